@@ -1,0 +1,1 @@
+"""The rules of spending. Nothing here does I/O."""

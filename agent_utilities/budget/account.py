@@ -1,0 +1,78 @@
+"""One budget's caps and running totals. The ledger does the locking."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from agent_utilities.budget.claim import Bill
+from agent_utilities.budget.money import to_picos, to_usd
+from agent_utilities.models.stop import Amount, Cap, Stop
+from agent_utilities.models.usage import ExecutionBudget, Usage
+
+
+@dataclass(eq=False, slots=True)
+class Account:
+    caps: dict[Cap, int]
+    """Only the caps that apply. Time is kept apart, as a deadline."""
+    seconds: float | None
+    opened_at: float
+    step_id: str | None
+    ended_at: float | None = None
+    spent: Counter[str] = field(default_factory=Counter)
+    held: Counter[str] = field(default_factory=Counter)
+    sharers: int = 0
+    """Steps and delegates that are drawing on it now."""
+    stop: Stop | None = None
+    is_closed: bool = False
+
+    @classmethod
+    def open(cls, budget: ExecutionBudget | None, now: float, step_id: str | None) -> "Account":
+        if budget is None:
+            return cls({}, None, now, step_id)
+        caps: dict[Cap, int | None] = {
+            "node_transitions": budget.max_node_transitions,
+            "tool_calls": budget.max_tool_calls,
+            "model_requests": budget.max_model_requests,
+            "total_tokens": budget.max_total_tokens,
+            "cost_usd": None if budget.max_cost_usd is None else to_picos(budget.max_cost_usd),
+        }
+        applied = {cap: limit for cap, limit in caps.items() if limit is not None}
+        return cls(applied, budget.max_duration_seconds, now, step_id)
+
+    def unspent(self, cap: Cap) -> int:
+        return self.caps[cap] - self.spent[cap]
+
+    def free(self, cap: Cap) -> int:
+        return self.unspent(cap) - self.held[cap]
+
+    def charge(self, bill: Bill) -> None:
+        self.spent["input_tokens"] += bill.input_tokens
+        self.spent["output_tokens"] += bill.output_tokens
+        self.spent["total_tokens"] += bill.tokens
+        self.spent["cost_usd"] += bill.cost
+        self.spent["estimated_cost_usd"] += bill.estimated_cost
+
+    def trip(self, cap: Cap, needed: int, now: float) -> Stop:
+        """Stop for good. Only the first reason is kept."""
+        if self.stop is None:
+            amounts: list[Amount]
+            if cap == "duration":
+                amounts = [self.seconds or 0, now - self.opened_at, 0]
+            else:
+                whole = [self.caps[cap], self.caps[cap] - self.free(cap) if needed else self.spent[cap], needed]
+                amounts = [to_usd(amount) if cap == "cost_usd" else amount for amount in whole]
+            limit, used, more = amounts
+            self.stop = Stop(cap, limit, used, more, at=now, step_id=self.step_id)
+        return self.stop
+
+
+def usage_of(accounts: list[Account], now: float) -> Usage:
+    spent: Counter[str] = Counter()
+    for account in accounts:
+        spent.update(account.spent)
+    return Usage.model_validate(
+        {name: to_usd(amount) if name.endswith("_usd") else amount for name, amount in spent.items()}
+        | {
+            "reserved_cost_usd": to_usd(sum(account.held["cost_usd"] for account in accounts)),
+            "duration_seconds": sum((account.ended_at or now) - account.opened_at for account in accounts),
+        }
+    )

@@ -1,0 +1,199 @@
+"""Decides which calls go, which wait and which are denied.
+
+A call draws on a chain of accounts: its step's, its run's, and those of any runs above. It is
+
+- denied if its least worst case does not fit what is *unspent* in each, since waiting cannot help;
+- admitted if it fits what is *free*, which is unspent less what other calls hold;
+- otherwise kept waiting, in order, until those holds are settled.
+
+A hold can itself be waiting: a `spend` block with a model call inside. When all the holds in a call's way are
+like that, one such call goes on with what is free, or is denied. So nothing deadlocks.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from agent_utilities.budget.account import Account
+from agent_utilities.budget.claim import HELD, USEFUL_OUTPUT, Bill, Claim, Held
+from agent_utilities.models.errors import BudgetExceeded
+from agent_utilities.models.stop import Stop
+
+Chain = tuple[Account, ...]
+"""Innermost first."""
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    chain: Chain
+    claim: Claim
+    owner: object = None
+    """Whose progress the hold's settling depends on."""
+    within: tuple[object, ...] = ()
+    """The owners that cannot go on until this call does."""
+
+    def limits(self) -> list[tuple[Account, Held]]:
+        return [(account, cap) for account in self.chain for cap in HELD if cap in account.caps]
+
+    def output_within(self, room: Callable[[Account, Held], int]) -> int:
+        outputs = (self.claim.output_within(cap, room(account, cap)) for account, cap in self.limits())
+        return min(outputs, default=self.claim.most_output)
+
+
+@dataclass(eq=False, slots=True)
+class Hold:
+    request: Request
+    output_cap: int
+
+    def amount(self, cap: Held) -> int:
+        return self.request.claim.amount(cap, self.output_cap)
+
+    def whole_bill(self) -> Bill:
+        """Unknown is not free: what a call is charged when nobody reports what it used."""
+        claim, cost = self.request.claim, self.amount("cost_usd")
+        return Bill(claim.input_tokens, self.output_cap * claim.replies, cost, estimated_cost=cost, is_reported=False)
+
+
+@dataclass
+class Admission:
+    """Shared by a run, its steps and the runs nested in it. Call its methods with `lock` held."""
+
+    clock: Callable[[], float]
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    holds: set[Hold] = field(default_factory=set)
+    waiting: dict[Request, Future[Hold]] = field(default_factory=dict)
+    sleeping: dict[Future[None], Chain] = field(default_factory=dict)
+
+    def stop_of(self, chain: Chain) -> Stop | None:
+        for account in reversed(chain):
+            if account.stop is None and account.seconds is not None and account.ended_at is None:
+                now = self.clock()
+                if now >= account.opened_at + account.seconds:
+                    account.trip("duration", 0, now)
+            if account.stop:
+                return account.stop
+        return None
+
+    def refusal(self, chain: Chain) -> Exception | None:
+        """Why nothing at all can be admitted on `chain`."""
+        if stop := self.stop_of(chain):
+            return BudgetExceeded(stop)
+        if any(account.is_closed for account in chain):
+            return RuntimeError("The run that this call belongs to has ended. Await it before its step returns.")
+        return None
+
+    def submit(self, request: Request) -> Future[Hold]:
+        answer = self.waiting[request] = Future()
+        answer.set_running_or_notify_cancel()  # Only `withdraw` takes a request back.
+        self.serve()
+        return answer
+
+    def withdraw(self, request: Request, answer: Future[Hold]) -> None:
+        """The caller was cancelled before it sent anything, so it owes nothing."""
+        if self.waiting.pop(request, None) is None and answer.exception() is None:
+            for account in request.chain:
+                account.spent["model_requests"] -= request.claim.is_model_request
+            self.settle(answer.result(), Bill())
+        self.serve()
+
+    def settle(self, hold: Hold, bill: Bill) -> bool:
+        """Book `bill` in full, even above the hold. False if the hold was settled before."""
+        if hold not in self.holds:
+            return False
+        self.holds.remove(hold)
+        for account in hold.request.chain:
+            account.charge(bill)
+            for cap in HELD:
+                account.held[cap] -= hold.amount(cap)
+                if cap in account.caps and account.unspent(cap) < 0:
+                    account.trip(cap, 0, self.clock())
+        self.serve()
+        return True
+
+    def deny(self, request: Request, room: Callable[[Account, Held], int] = Account.unspent) -> Stop:
+        """Trip the innermost cap that has too little room, so that no more is stopped than must be."""
+        claim = request.claim
+
+        def shortage(limit: tuple[Account, Held]) -> int:
+            output = claim.output_within(limit[1], room(*limit))
+            return output if output >= claim.least_output else -1
+
+        account, cap = min(request.limits(), key=shortage)
+        return account.trip(cap, claim.amount(cap, claim.least_output), self.clock())
+
+    def serve(self) -> None:
+        """Answer all who can be answered. Call it after any change."""
+        while self.waiting and self._answer_one():
+            pass
+        for alarm, chain in list(self.sleeping.items()):
+            if self.refusal(chain):
+                del self.sleeping[alarm]
+                alarm.set_result(None)
+
+    def _answer_one(self) -> bool:
+        owners = {hold.request.owner for hold in self.holds}
+        queued_at: set[Account] = set()
+        blocked_holders: dict[Request, set[Account]] = {}
+        for request in self.waiting:
+            if error := self.refusal(request.chain) or self._denial(request):
+                self.waiting.pop(request).set_exception(error)
+                return True
+            output = self._output_for(request)
+            short = {
+                account for account, cap in request.limits() if request.claim.amount(cap, output) > account.free(cap)
+            }
+            # A holder skips the queue: those ahead may be waiting for it.
+            is_holder = not owners.isdisjoint(request.within)
+            if not short and (is_holder or queued_at.isdisjoint(request.chain)):
+                self._admit(request, output)
+                return True
+            queued_at |= short
+            if is_holder:
+                blocked_holders[request] = short
+        return self._break_deadlock(blocked_holders)
+
+    def _denial(self, request: Request) -> BudgetExceeded | None:
+        if request.claim.is_model_request:
+            for account in request.chain:
+                if "model_requests" in account.caps and account.unspent("model_requests") < 1:
+                    return BudgetExceeded(account.trip("model_requests", 1, self.clock()))
+        if request.output_within(Account.unspent) < request.claim.least_output:
+            return BudgetExceeded(self.deny(request))
+        return None
+
+    def _output_for(self, request: Request) -> int:
+        most = request.output_within(Account.unspent)
+        if request.claim.takes_all_room:
+            return most
+        share = request.output_within(lambda it, cap: min(it.unspent(cap) // max(it.sharers, 1), it.free(cap)))
+        return min(most, max(share, USEFUL_OUTPUT, request.claim.least_output))
+
+    def _break_deadlock(self, blocked_holders: dict[Request, set[Account]]) -> bool:
+        waiting_owners = {owner for request in blocked_holders for owner in request.within}
+        stuck = [
+            request
+            for request, short in blocked_holders.items()
+            if all(hold.request.owner in waiting_owners for hold in self.holds_on(short))
+        ]
+        for request in stuck:
+            output = min(request.output_within(Account.free), self._output_for(request))
+            if output >= request.claim.least_output:
+                self._admit(request, output)
+                return True
+        if stuck:
+            self.waiting.pop(stuck[0]).set_exception(BudgetExceeded(self.deny(stuck[0], Account.free)))
+        return bool(stuck)
+
+    def holds_on(self, accounts: Iterable[Account]) -> list[Hold]:
+        wanted = set(accounts)
+        return [hold for hold in self.holds if not wanted.isdisjoint(hold.request.chain)]
+
+    def _admit(self, request: Request, output: int) -> None:
+        hold = Hold(request, output)
+        self.holds.add(hold)
+        for account in request.chain:
+            account.spent["model_requests"] += request.claim.is_model_request
+            for cap in HELD:
+                account.held[cap] += hold.amount(cap)
+        self.waiting.pop(request).set_result(hold)

@@ -1,0 +1,55 @@
+"""What a call asks of the ledger, and what it is charged."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Held = Literal["total_tokens", "cost_usd"]
+"""The caps whose use is known only afterwards. Tokens are counted whole, and money in picodollars."""
+
+HELD: tuple[Held, ...] = ("total_tokens", "cost_usd")
+
+USEFUL_OUTPUT = 4_096
+"""An output cap goes below this only when that is all the budget has."""
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """The worst case of one call: a fixed part, and an output cap that the ledger picks from a range."""
+
+    input_tokens: int = 0
+    fixed_cost: int = 0
+    is_model_request: bool = False
+    least_output: int = 0
+    most_output: int = 0
+    cost_per_output: int = 0
+    replies: int = 1
+    """How many times the output cap can be billed."""
+    takes_all_room: bool = False
+    """Wait for all the room there is, rather than settle for a fair share."""
+
+    def amount(self, cap: Held, output: int) -> int:
+        if cap == "total_tokens":
+            return self.input_tokens + output * self.replies
+        return self.fixed_cost + output * self.replies * self.cost_per_output
+
+    def output_within(self, cap: Held, room: int) -> int:
+        """The largest output cap whose worst case fits `room`; negative if even the fixed part does not."""
+        fixed = self.amount(cap, 0)
+        if room < fixed:
+            return -1
+        per_token = self.amount(cap, 1) - fixed
+        return min((room - fixed) // per_token, self.most_output) if per_token else self.most_output
+
+
+@dataclass(frozen=True, slots=True)
+class Bill:
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: int = 0
+    estimated_cost: int = 0
+    """The part of `cost` that is assumed."""
+    is_reported: bool = True
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens

@@ -1,0 +1,52 @@
+"""Keeps a deadline even against work that ignores cancellation."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import anyio
+
+from agent_utilities.budget.ledger import Ledger
+
+T = TypeVar("T")
+
+# How long cancelled work gets to unwind before it is left to finish by itself.
+_GRACE_AT_DEADLINE_SECONDS = 0.05
+_GRACE_ON_CANCEL_SECONDS = 0.5
+
+# The event loop keeps only weak references to tasks.
+_abandoned: set[asyncio.Task[Any]] = set()
+
+
+async def run_to_deadline(work: Coroutine[Any, Any, T], ledger: Ledger) -> T | None:
+    """Run `work`, then close `ledger`. None if the deadline came first; the ledger then has the stop."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.wait([task], timeout=ledger.seconds_left)
+    except asyncio.CancelledError:
+        ledger.close()
+        await _cancel(task, _GRACE_ON_CANCEL_SECONDS)
+        raise
+    try:
+        if not task.done():
+            ledger.expire()
+            await _cancel(task, _GRACE_AT_DEADLINE_SECONDS)
+            if not task.done() or task.cancelled():
+                return None
+        return task.result()
+    finally:
+        ledger.close()
+
+
+async def _cancel(task: asyncio.Task[Any], grace_seconds: float) -> None:
+    task.cancel()
+    _abandoned.add(task)
+    task.add_done_callback(_forget)
+    with anyio.CancelScope(shield=True):  # An anyio caller would cancel this wait too.
+        await asyncio.wait([task], timeout=grace_seconds)
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _abandoned.discard(task)
+    if not task.cancelled():
+        task.exception()  # Nobody is left to raise it to.

@@ -1,0 +1,192 @@
+"""The ledger that every call asks first: reserve, send, settle."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Literal
+
+from agent_utilities.budget.account import Account, usage_of
+from agent_utilities.budget.admission import Admission, Chain, Hold, Request
+from agent_utilities.budget.claim import Bill, Claim
+from agent_utilities.budget.money import to_usd
+from agent_utilities.models.errors import BudgetExceeded
+from agent_utilities.models.stop import Cap, Stop
+from agent_utilities.models.usage import ExecutionBudget, Usage
+
+Counted = Literal["node_transitions", "tool_calls"]
+
+
+class Ledger:
+    """One budget, and through it every budget above. Safe to call from any thread.
+
+    A denial is final for the budget that made it, and for all below.
+    """
+
+    def __init__(self, admission: Admission, chain: Chain) -> None:
+        self._admission = admission
+        self._lock = admission.lock
+        self._chain = chain
+        self._account = chain[0]
+        self.clock = admission.clock
+
+    @classmethod
+    def open(cls, budget: ExecutionBudget, clock: Callable[[], float]) -> "Ledger":
+        return cls(Admission(clock), (Account.open(budget, clock(), None),))
+
+    def child(self, budget: ExecutionBudget | None = None, step_id: str | None = None) -> "Ledger":
+        """A ledger for a step, a delegate or a nested run. It has a fair share of this one until it `end`s."""
+        with self._lock:
+            for account in self._chain:
+                account.sharers += 1
+        return Ledger(self._admission, (Account.open(budget, self.clock(), step_id), *self._chain))
+
+    def end(self) -> None:
+        """Stop the clock and give up the fair share."""
+        with self._lock:
+            if self._account.ended_at is None:
+                self._admission.stop_of(self._chain)  # Work that ran past its deadline is over budget.
+                self._account.ended_at = self.clock()
+                for account in self._chain[1:]:
+                    account.sharers -= 1
+
+    def close(self) -> None:
+        """End, admit nothing more, and charge every call still in flight its whole hold."""
+        with self._lock:
+            self.end()
+            self._account.is_closed = True
+            for hold in self._admission.holds_on([self._account]):
+                self._admission.settle(hold, hold.whole_bill())
+            self._admission.serve()
+
+    # Spending
+
+    def count(self, cap: Counted) -> None:
+        """Use one of something, or raise `BudgetExceeded`."""
+        with self._lock:
+            self.raise_if_stopped()
+            for account in self._chain:
+                if cap in account.caps and account.unspent(cap) < 1:
+                    stop = account.trip(cap, 1, self.clock())
+                    self._admission.serve()
+                    raise BudgetExceeded(stop)
+            for account in self._chain:
+                account.spent[cap] += 1
+
+    def count_tool_success(self) -> None:
+        with self._lock:
+            for account in self._chain:
+                account.spent["successful_tool_calls"] += 1
+
+    async def reserve(self, claim: Claim, *, owner: object = None, within: tuple[object, ...] = ()) -> Hold:
+        """Hold a call's worst case, waiting for other holds if need be, or raise `BudgetExceeded`."""
+        request = Request(self._chain, claim, owner, within)
+        with self._lock:
+            answer = self._admission.submit(request)
+        try:
+            if not answer.done():
+                await asyncio.wrap_future(answer)
+            elif answer.exception():
+                await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
+        except asyncio.CancelledError:
+            with self._lock:
+                self._admission.withdraw(request, answer)
+            raise
+        return answer.result()
+
+    def reserve_in_thread(self, claim: Claim, *, owner: object = None, within: tuple[object, ...] = ()) -> Hold:
+        with self._lock:
+            answer = self._admission.submit(Request(self._chain, claim, owner, within))
+        return answer.result()
+
+    def settle(self, hold: Hold, bill: Bill) -> bool:
+        """False if the hold was settled before, as `close` does to a call that outlives its run."""
+        with self._lock:
+            return self._admission.settle(hold, bill)
+
+    async def pause(self, seconds: float) -> None:
+        """Sleep, but no longer than there is something to wake up for."""
+        alarm: Future[None] = Future()
+        alarm.set_running_or_notify_cancel()
+        with self._lock:
+            self._admission.sleeping[alarm] = self._chain
+            self._admission.serve()
+        try:
+            await asyncio.wait([asyncio.wrap_future(alarm)], timeout=seconds)
+        finally:
+            with self._lock:
+                self._admission.sleeping.pop(alarm, None)
+
+    # Stopping
+
+    @property
+    def stop(self) -> Stop | None:
+        """Why nothing more is admitted: a denial, a bill that passed a cap, or the deadline."""
+        with self._lock:
+            return self._admission.stop_of(self._chain)
+
+    @property
+    def own_stop(self) -> Stop | None:
+        return self._account.stop
+
+    def raise_if_stopped(self) -> None:
+        with self._lock:
+            if refusal := self._admission.refusal(self._chain):
+                raise refusal
+
+    def deny(self, claim: Claim) -> BudgetExceeded:
+        """Stop on the cap that leaves `claim` the least room."""
+        with self._lock:
+            stop = self._admission.deny(Request(self._chain, claim))
+            self._admission.serve()
+        return BudgetExceeded(stop)
+
+    def deny_oversized_request(self, tokens: int, limit: int) -> BudgetExceeded:
+        with self._lock:
+            stop = self._account.stop = self.stop or Stop("request_input_tokens", limit, tokens, 0, at=self.clock())
+            self._admission.serve()
+        return BudgetExceeded(stop)
+
+    def expire(self) -> None:
+        """The deadline's timer fired, which can be a clock tick early."""
+        with self._lock:
+            timed = [account for account in self._chain if account.seconds is not None]
+            min(timed, key=lambda it: it.opened_at + (it.seconds or 0)).trip("duration", 0, self.clock())
+            self._admission.serve()
+
+    # Reading
+
+    @property
+    def deadline(self) -> float | None:
+        return min((it.opened_at + it.seconds for it in self._chain if it.seconds is not None), default=None)
+
+    @property
+    def seconds_left(self) -> float | None:
+        deadline = self.deadline
+        return None if deadline is None else max(deadline - self.clock(), 0)
+
+    def left(self, cap: Cap) -> int | None:
+        """What is neither spent nor held; None if there is no such cap."""
+        with self._lock:
+            return min((max(it.free(cap), 0) for it in self._chain if cap in it.caps), default=None)
+
+    def could_admit(self, claim: Claim) -> bool:
+        """Whether `claim` fits once the calls in flight are out of the way, should they cost nothing."""
+        with self._lock:
+            return Request(self._chain, claim).output_within(Account.unspent) >= claim.least_output
+
+    def remaining(self) -> ExecutionBudget:
+        with self._lock:
+            picos = self.left("cost_usd")
+            return ExecutionBudget(
+                max_node_transitions=self.left("node_transitions"),
+                max_tool_calls=self.left("tool_calls"),
+                max_total_tokens=self.left("total_tokens"),
+                max_cost_usd=None if picos is None else to_usd(picos),
+                max_duration_seconds=self.seconds_left,
+                max_model_requests=self.left("model_requests"),
+            )
+
+    def usage(self, *others: "Ledger") -> Usage:
+        """This ledger's totals, added to those of `others`."""
+        with self._lock:
+            return usage_of([self._account, *(other._account for other in others)], self.clock())

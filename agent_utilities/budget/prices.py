@@ -1,0 +1,148 @@
+"""What a request can cost at worst, and what it did cost. All sums are in picodollars."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from typing import Any, Literal, Protocol
+
+from genai_prices import Usage, calc_price
+from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
+from pydantic_ai.usage import RequestUsage
+
+from agent_utilities.budget.money import to_picos
+from agent_utilities.models.usage import Price
+
+_MILLION = 1_000_000
+_LONGEST_REQUEST = timedelta(minutes=30)  # A list price can change while a request is in flight.
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What decides which of a model's rates can apply to a request."""
+
+    options: Mapping[str, str] = field(default_factory=dict)
+    """Such as `service_tier` and `speed`."""
+    cache_writes: Literal["none", "short", "long"] = "short"
+    sends_media: bool = False
+    wants_images: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    input_token: int = 0
+    output_token: int = 0
+    request: int = 0
+    web_search: int | None = None
+
+
+class Tariff(Protocol):
+    def dearest(self, input_tokens: int, terms: Terms) -> Rates: ...
+
+    def cost(self, usage: RequestUsage, terms: Terms, served_by: str | None, details: Mapping[str, Any]) -> int: ...
+
+
+class FlatTariff:
+    """A price that the user gave."""
+
+    def __init__(self, price: Price) -> None:
+        def per_token(usd: Decimal | None) -> int:
+            return to_picos(price.input_mtok if usd is None else usd, per=_MILLION)
+
+        self._input, self._output = per_token(price.input_mtok), per_token(price.output_mtok)
+        self._read, self._write = per_token(price.cache_read_mtok), per_token(price.cache_write_mtok)
+
+    def dearest(self, input_tokens: int, terms: Terms) -> Rates:
+        return Rates(max(self._input, self._read, self._write), self._output)
+
+    def cost(self, usage: RequestUsage, terms: Terms, served_by: str | None, details: Mapping[str, Any]) -> int:
+        plain = max(usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens, 0)
+        cached = usage.cache_read_tokens * self._read + usage.cache_write_tokens * self._write
+        return plain * self._input + cached + usage.output_tokens * self._output
+
+
+FREE = FlatTariff(Price(input_mtok=0, output_mtok=0))
+
+
+class ListedTariff:
+    """A price from genai-prices. If a reply comes from another model or tier, later holds allow for that too."""
+
+    def __init__(self, model: ModelInfo, provider: str, url: str | None) -> None:
+        self._model, self._provider, self._url = model, provider, url
+        self._seen: list[tuple[ModelInfo, dict[str, str]]] = []
+
+    @classmethod
+    def find(cls, name: str, provider: str, url: str | None) -> "ListedTariff | None":
+        model = _look_up(name, provider, url)
+        return cls(model, provider, url) if model else None
+
+    def dearest(self, input_tokens: int, terms: Terms) -> Rates:
+        now = datetime.now(UTC)
+        prices = [
+            model.get_prices(when, options)
+            for model, options in [(self._model, {}), (self._model, self._options(terms)), *self._seen]
+            for when in (now, now + _LONGEST_REQUEST)
+        ]
+
+        def dearest(keys: list[str], per: int) -> int:
+            return to_picos(max(_rate(price, key, input_tokens) for price in prices for key in keys), per=per)
+
+        inputs = ["input_mtok", "cache_read_mtok"]
+        if terms.cache_writes != "none":
+            inputs.append("cache_write_mtok")
+        if terms.cache_writes == "long":
+            inputs.append("cache_write_1h_mtok")
+        if terms.sends_media:
+            inputs += ["input_audio_mtok", "input_image_mtok", "input_video_mtok"]
+        outputs = ["output_mtok", "output_reasoning_mtok", "output_audio_mtok", "output_citation_mtok"]
+        if terms.wants_images:
+            outputs.append("output_image_mtok")
+        return Rates(
+            input_token=dearest(inputs, _MILLION),
+            output_token=dearest(outputs, _MILLION),
+            request=dearest(["requests_kcount"], 1_000),
+            web_search=dearest(["web_searches_kcount"], 1_000) or None,
+        )
+
+    def cost(self, usage: RequestUsage, terms: Terms, served_by: str | None, details: Mapping[str, Any]) -> int:
+        model = (_look_up(served_by, self._provider, self._url) if served_by else None) or self._model
+        keys = {key for variant in model.price_variants or () for key in variant.when}
+        options = self._options(terms) | {key: details[key] for key in keys if isinstance(details.get(key), str)}
+        if (model, options) not in self._seen:
+            self._seen.append((model, options))
+        if usage.cost is not None:  # Some gateways report the bill itself.
+            return to_picos(usage.cost)
+        try:
+            return to_picos(model.get_prices(datetime.now(UTC), options).calc_price(usage)["total_price"])
+        except ValueError:  # The provider's figures contradict each other, so trust no discount.
+            rates = self.dearest(usage.input_tokens, terms)
+            return usage.input_tokens * rates.input_token + usage.output_tokens * rates.output_token + rates.request
+
+    def _options(self, terms: Terms) -> dict[str, str]:
+        """The request's options in the price list's words, which has `priority` for Google's `priority_only`."""
+        return {
+            key: str(value)
+            for variant in self._model.price_variants or ()
+            for key, value in variant.when.items()
+            if str(value) in terms.options.get(key, "").split("_")
+        }
+
+
+def _look_up(name: str, provider: str, url: str | None) -> ModelInfo | None:
+    """By URL first: many providers are reached through OpenAI's client."""
+    for place in ({"provider_api_url": url or ""}, {"provider_id": provider}):
+        try:
+            found = calc_price(Usage(), name, **place)  # type: ignore[call-overload]
+        except LookupError:
+            continue
+        # A listing without a token price is billed some other way, or not known.
+        has_price = found.model_price.input_mtok or found.model_price.output_mtok or name.endswith(":free")
+        return found.model if has_price else None
+    return None
+
+
+def _rate(price: ModelPrice, key: str, input_tokens: int) -> Decimal:
+    rate: Decimal | TieredPrices | None = getattr(price, key)
+    if isinstance(rate, TieredPrices):
+        return max([rate.base, *(tier.price for tier in rate.tiers if input_tokens > tier.start)])
+    return rate or Decimal(0)

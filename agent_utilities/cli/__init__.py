@@ -1,0 +1,1 @@
+"""The `agent-utilities` command."""

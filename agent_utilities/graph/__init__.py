@@ -1,0 +1,1 @@
+"""The loop: plan, dispatch, synthesize, verify, recover."""

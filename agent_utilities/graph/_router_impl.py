@@ -1,0 +1,106 @@
+"""The dispatcher: runs a plan's steps, each the moment that its own needs are done."""
+
+import asyncio
+from collections import deque
+from dataclasses import replace
+from graphlib import TopologicalSorter
+
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.graph.jobs import Job, Node, finish, start
+from agent_utilities.graph.state import Answer, Failure, GraphState, Next, Setback
+from agent_utilities.models.events import StepFinished
+from agent_utilities.models.plan import Step
+from agent_utilities.models.stop import Stop
+
+
+async def dispatcher_step(node: Node) -> Next | Setback:
+    """Start what is ready, wake when a step ends, and route on when nothing more can run.
+
+    Every wake asks the ledger about every cap: it counts the transition of each start, and has a stop as
+    soon as the deadline has passed or tool calls, tokens, money or requests were denied or overdrawn.
+    After a stop nothing starts, but running steps are awaited, so that what is paid for is kept.
+    """
+    state = node.state
+    schedule = _Schedule(state)
+    ended: asyncio.Queue[None] = asyncio.Queue()
+    running = 0
+
+    async def run(step: Step, job: Job, ledger: Ledger) -> None:
+        try:
+            schedule.record(step, await finish(node, job, ledger), is_within_budget=not ledger.own_stop)
+        finally:
+            ended.put_nowait(None)
+
+    async with asyncio.TaskGroup() as steps:
+        while True:
+            while schedule.ready and _may_start(state, running):
+                step = schedule.ready.popleft()
+                job = _job_for(step, state)
+                ledger = start(state, job)
+                if isinstance(ledger, Stop):
+                    schedule.record(step, ledger, is_within_budget=False)
+                else:
+                    running += 1
+                    steps.create_task(run(step, job, ledger))
+            if not running:
+                break
+            await ended.get()
+            running -= 1
+
+    if setback := state.stop or schedule.first_failure:
+        return setback
+    return Next.SYNTHESIZE if state.plan.final else Next.PLAN
+
+
+def _may_start(state: GraphState, running: int) -> bool:
+    if running >= state.graph.max_concurrency or state.ledger.stop:
+        return False
+    # A denial stops the running steps too, so they get to finish before the start that is one too many.
+    return not running or state.ledger.left("node_transitions") != 0
+
+
+def _job_for(step: Step, state: GraphState) -> Job:
+    specialist = state.graph.team[step.specialist]
+    missing = [
+        f"{state.failures.get(need) or f'Step {need!r} ran out of budget.'}\nIt was optional, so go on without it."
+        for need in step.needs
+        if need not in state.results
+    ]
+    context = replace(
+        state.request,
+        task=step.task,
+        inputs={need: state.results[need] for need in step.needs if need in state.results},
+        feedback="\n".join(missing) or None,
+    )
+    return Job(step.id, specialist.worker, context, finished=state.finished, budget=specialist.caps)
+
+
+class _Schedule:
+    """Which of the plan's unfinished steps are ready. Those behind a failed step never are."""
+
+    def __init__(self, state: GraphState) -> None:
+        self.ready: deque[Step] = deque()
+        self.first_failure: Failure | None = None
+        self._state = state
+        self._steps = {step.id: step for step in state.plan.steps if step.id not in state.finished}
+        self._order = TopologicalSorter(dict.fromkeys(self._steps, ()))  # Ties go in the plan's order.
+        for step in self._steps.values():
+            self._order.add(step.id, *(need for need in step.needs if need in self._steps))
+        self._order.prepare()
+        self._advance()
+
+    def record(self, step: Step, ending: Answer | Failure | Stop, *, is_within_budget: bool) -> None:
+        state = self._state
+        if isinstance(ending, Answer):
+            state.finished[step.id], state.results[step.id] = step, ending.value
+            state.emit(StepFinished(step.id, ending.value))
+        elif isinstance(ending, Failure):
+            state.failures[step.id] = ending
+            if not step.optional:
+                self.first_failure = self.first_failure or ending
+        if step.optional or (isinstance(ending, Answer) and is_within_budget):
+            self._order.done(step.id)
+            self._advance()
+
+    def _advance(self) -> None:
+        self.ready.extend(self._steps[step_id] for step_id in self._order.get_ready())

@@ -1,0 +1,166 @@
+"""What a user defines: a graph, and the workers in its roles."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property, partial
+from types import MappingProxyType
+from typing import Any, Generic, TypeAlias
+
+from pydantic import ConfigDict, TypeAdapter
+from pydantic_ai import Agent
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.models import Model
+
+from agent_utilities.graph.plans import fault_in
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.plan import DepsT, Plan, Step, StepContext
+from agent_utilities.models.result import OutputT
+from agent_utilities.models.usage import ExecutionBudget
+
+PLANNER, SYNTHESIZER, VERIFIER = "planner", "synthesizer", "verifier"
+ONLY_STEP = "main"
+
+Worker: TypeAlias = AbstractAgent[DepsT, Any] | Callable[[StepContext[DepsT]], Any]
+
+
+@dataclass(frozen=True)
+class Specialist(Generic[DepsT]):
+    """An `Agent` or a function, with what the planner is told of it and the caps on each of its steps."""
+
+    worker: Worker[DepsT]
+    _: KW_ONLY
+    description: str | None = None
+    """By default, the agent's description or the function's docstring."""
+    budget: ExecutionBudget | None = None
+    """Only the caps that were set on it apply; the run's budget applies as well."""
+
+    def __post_init__(self) -> None:
+        if not _is_worker(self.worker):
+            raise ConfigurationError(
+                f"A specialist must be an Agent or a function of one StepContext, not {self.worker!r}."
+            )
+        if not isinstance(self.budget, ExecutionBudget | None):
+            raise ConfigurationError(f"A specialist's budget must be an ExecutionBudget, not {self.budget!r}.")
+
+    @cached_property
+    def caps(self) -> ExecutionBudget | None:
+        if self.budget is None:
+            return None
+        lifted: dict[str, Any] = dict.fromkeys(ExecutionBudget.model_fields)
+        return ExecutionBudget(**lifted | self.budget.model_dump(exclude_unset=True))
+
+    def describe(self) -> str:
+        worker = self.worker.func if isinstance(self.worker, partial) else self.worker
+        own = worker.description if isinstance(worker, AbstractAgent) else inspect.getdoc(worker)
+        return self.description or own or ""
+
+
+@dataclass(frozen=True, eq=False)
+class ModelRole:
+    """A role that was given as a bare model."""
+
+    name: str
+    model: Model | str
+
+    @cached_property
+    def agent(self) -> Agent[Any, Any]:
+        # Made on first use, so that defining a graph needs no API key.
+        return Agent(self.model, name=self.name, retries=2)
+
+
+Role: TypeAlias = Worker[Any] | ModelRole
+
+
+@dataclass(frozen=True, eq=False)
+class AgentGraph(Generic[DepsT, OutputT]):
+    """A planner and its specialists. It holds no state of a run, so runs can share it."""
+
+    specialists: Mapping[str, Worker[DepsT] | Specialist[DepsT]]
+    planner: Plan | Model | str | Worker[DepsT]
+    verifier: Model | str | Worker[DepsT] | None = None
+    synthesizer: Model | str | Worker[DepsT] | None = None
+    output_type: type[OutputT] | None = None
+    max_concurrency: int = 8
+    max_replans: int = 2
+
+    team: Mapping[str, Specialist[DepsT]] = field(init=False, repr=False)
+    """`specialists`, each as a `Specialist`."""
+    roles: Mapping[str, Role] = field(init=False, repr=False)
+    """Who plans, synthesizes and verifies. A fixed plan has no planner."""
+
+    def __post_init__(self) -> None:
+        for name, least in (("max_concurrency", 1), ("max_replans", 0)):
+            if type(value := getattr(self, name)) is not int or value < least:
+                raise ConfigurationError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        object.__setattr__(self, "team", MappingProxyType(self._team()))
+        object.__setattr__(self, "roles", MappingProxyType(self._roles()))
+        if isinstance(self.planner, Plan):
+            self._check_fixed_plan(self.planner)
+
+    @classmethod
+    def of_one(cls, worker: Worker[Any], task: str) -> "AgentGraph[Any, Any]":
+        """A bare agent or function, as a single step."""
+        return cls({ONLY_STEP: worker}, Plan(steps=[Step(id=ONLY_STEP, specialist=ONLY_STEP, task=task)]))
+
+    def conform(self, answer: Any, *, strict: bool) -> Any:
+        """`answer` as `output_type`, or a `ValidationError`."""
+        if self.output_type is None:
+            return answer
+        return self._output_adapter.validate_python((answer,), strict=strict)[0]
+
+    @cached_property
+    def _output_adapter(self) -> TypeAdapter[tuple[Any]]:
+        # In a tuple, since pydantic takes no config for a type that has its own.
+        boxed: Any = tuple.__class_getitem__(self.output_type)
+        return TypeAdapter(boxed, config=ConfigDict(arbitrary_types_allowed=True))
+
+    def _team(self) -> dict[str, Specialist[DepsT]]:
+        if not isinstance(self.specialists, Mapping) or not self.specialists:
+            raise ConfigurationError('A graph needs specialists by name, as in specialists={"research": agent}.')
+        team = {}
+        for name, given in self.specialists.items():
+            try:
+                team[name] = given if isinstance(given, Specialist) else Specialist(given)
+            except ConfigurationError as error:
+                raise ConfigurationError(f"Specialist {name!r}: {error}") from None
+        return team
+
+    def _roles(self) -> dict[str, Role]:
+        roles: dict[str, Role] = {}
+        for name in (PLANNER, SYNTHESIZER, VERIFIER):
+            given = getattr(self, name)
+            if isinstance(given, Model | str):
+                roles[name] = ModelRole(name, given)
+            elif _is_worker(given):
+                roles[name] = given
+            elif not (isinstance(given, Plan) if name == PLANNER else given is None):
+                kinds = "a Plan, a model" if name == PLANNER else "a model"
+                raise ConfigurationError(
+                    f"The {name} must be {kinds}, an Agent or a function of one StepContext, not {given!r}."
+                )
+        if isinstance(self.planner, Model | str):
+            roles.setdefault(SYNTHESIZER, ModelRole(SYNTHESIZER, self.planner))
+        return roles
+
+    def _check_fixed_plan(self, plan: Plan) -> None:
+        if not plan.steps:
+            raise ConfigurationError("The fixed plan has no steps. Add one.")
+        if not plan.final:
+            raise ConfigurationError("A fixed plan cannot be consulted again. Drop final=False, or use a function.")
+        if fault := fault_in(plan, specialists=self.team, reserved=self.roles, finished={}):
+            raise ConfigurationError(f"The fixed plan is invalid. {fault}")
+
+
+def _is_worker(candidate: object) -> bool:
+    if isinstance(candidate, AbstractAgent):
+        return True
+    if not callable(candidate):
+        return False
+    try:
+        inspect.signature(candidate).bind(None)
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # Some built-ins have no signature to check.
+    return True

@@ -1,0 +1,111 @@
+"""One start of a step or a role: counted, run under its own ledger, and never raising."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from agent_utilities.budget.deadline import run_to_deadline
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.graph.definition import Role
+from agent_utilities.graph.state import Answer, Failure, GraphState
+from agent_utilities.models.errors import BudgetExceeded
+from agent_utilities.models.events import RoleFinished, StepFailed, StepStarted
+from agent_utilities.models.plan import Step, StepContext
+from agent_utilities.models.stop import Stop
+from agent_utilities.models.usage import ExecutionBudget
+
+logger = logging.getLogger("agent_utilities")
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    id: str
+    worker: Role
+    context: StepContext[Any]
+    finished: Mapping[str, Step] = field(default_factory=dict)
+    """The steps behind `context.inputs`."""
+    instructions: str | None = None
+    """What a model or an agent is told of its role."""
+    output_type: Any = None
+    """What a model or an agent must give; None for its own type."""
+    fault_in: Callable[[Any], str | None] | None = None
+    """Why an output will not do. A model is asked again with the reason; a function fails."""
+    budget: ExecutionBudget | None = None
+
+
+class Workers(Protocol):
+    async def run(self, job: Job, ledger: Ledger) -> Any:
+        """Run the job's worker, with all that it spends drawn on `ledger`."""
+
+
+class Node(Protocol):
+    """What pydantic-graph gives each step of the loop. mypy cannot read the type parameters of its own class."""
+
+    @property
+    def state(self) -> GraphState: ...
+    @property
+    def deps(self) -> Workers: ...
+    @property
+    def inputs(self) -> Any: ...
+
+
+def start(state: GraphState, job: Job) -> Ledger | Stop:
+    """Count the job as a transition, and open its ledger."""
+    ledger = state.ledger.child(job.budget, job.id)
+    try:
+        ledger.count("node_transitions")
+    except BudgetExceeded as denial:
+        _end(state, ledger)
+        return denial.stop
+    state.step_ledgers.setdefault(job.id, []).append(ledger)
+    state.emit(StepStarted(job.id))
+    return ledger
+
+
+async def finish(node: Node, job: Job, ledger: Ledger) -> Answer | Failure | Stop:
+    """Run a started job. An answer is kept even if a cap tripped meanwhile: it is paid for."""
+    try:
+        if job.budget and job.budget.max_duration_seconds is not None:
+            ending = await run_to_deadline(_attempt(node.deps, job, ledger), ledger)
+        else:
+            ending = await _attempt(node.deps, job, ledger)
+    finally:
+        _end(node.state, ledger)
+    if isinstance(ending, Answer):
+        return ending
+    # Whatever a denial was turned into on its way up, the ledger knows.
+    if stop := ledger.own_stop or node.state.ledger.stop:
+        node.state.emit(StepFailed(job.id, stop))
+        return stop
+    assert ending is not None, "Only a deadline cuts a job off, and that leaves a stop."
+    logger.warning("Step %r failed", job.id, exc_info=ending.error)
+    node.state.emit(StepFailed(job.id, ending.error))
+    return ending
+
+
+async def perform(node: Node, job: Job) -> Answer | Failure | Stop:
+    """Start and finish the job of the planner, the synthesizer or the verifier."""
+    ledger = start(node.state, job)
+    ending = ledger if isinstance(ledger, Stop) else await finish(node, job, ledger)
+    if isinstance(ending, Answer):
+        node.state.emit(RoleFinished(job.id, ending.value))
+    return ending
+
+
+async def _attempt(workers: Workers, job: Job, ledger: Ledger) -> Answer | Failure:
+    try:
+        return Answer(await workers.run(job, ledger))
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:  # `sys.exit()` or a stray cancellation fails the step, not the process.
+        if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+            raise
+        return Failure(job.id, error)
+
+
+def _end(state: GraphState, ledger: Ledger) -> None:
+    ledger.end()
+    if ledger.own_stop:
+        state.step_stops.append(ledger.own_stop)

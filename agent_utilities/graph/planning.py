@@ -1,0 +1,57 @@
+"""The planner's turn."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from pydantic import Field, create_model
+
+from agent_utilities.graph import prompts
+from agent_utilities.graph.definition import PLANNER
+from agent_utilities.graph.jobs import Job, Node, perform
+from agent_utilities.graph.plans import fault_in
+from agent_utilities.graph.state import Answer, GraphState, Next, Setback
+from agent_utilities.models.events import PlanMade
+from agent_utilities.models.plan import Plan, Step
+
+
+async def planner_step(node: Node) -> Next | Setback:
+    state = node.state
+    if isinstance(state.graph.planner, Plan):
+        state.plan = state.graph.planner
+    else:
+        ending = await perform(node, _planning_job(state))
+        if not isinstance(ending, Answer):
+            return ending
+        state.plan = Plan(steps=ending.value.steps, final=ending.value.final)
+        state.failures = {}
+    state.emit(PlanMade(state.plan))
+    return Next.DISPATCH
+
+
+def _planning_job(state: GraphState) -> Job:
+    graph = state.graph
+
+    def fault(plan: object) -> str | None:
+        if not isinstance(plan, Plan):
+            return f"A planner must return a Plan, not {type(plan).__name__}."
+        reason = fault_in(plan, specialists=graph.team, reserved=graph.roles, finished=state.finished)
+        return reason and f"The plan is invalid. {reason}"
+
+    return Job(
+        PLANNER,
+        graph.roles[PLANNER],
+        replace(state.request, inputs=dict(state.results), feedback=state.feedback),
+        finished=state.finished,
+        instructions=prompts.planner(graph.team, state.ledger.left("node_transitions")),
+        output_type=_plan_type(tuple(graph.team)),
+        fault_in=fault,
+    )
+
+
+@lru_cache(maxsize=128)
+def _plan_type(specialists: tuple[str, ...]) -> type[Plan]:
+    """A `Plan` whose schema lists the specialists, so that constrained decoding cannot invent one."""
+    names = Field(json_schema_extra={"enum": list(specialists)})
+    step: Any = create_model("Step", __base__=Step, __doc__=Step.__doc__, specialist=(str, names))
+    return create_model("Plan", __base__=Plan, __doc__=Plan.__doc__, steps=(list[step], ...))

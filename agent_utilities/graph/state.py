@@ -1,0 +1,158 @@
+"""A run's state, and the cutting of payloads that are too large for a prompt."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.tokens import likely_tokens
+from agent_utilities.graph.definition import AgentGraph
+from agent_utilities.models.events import Emit
+from agent_utilities.models.plan import Plan, Step, StepContext
+from agent_utilities.models.stop import Stop
+from agent_utilities.models.text import as_text, byte_length
+
+PAGING_TOOL = "read_cut_text"
+MARKER_BYTES = 200
+_MOST_ERROR_CHARACTERS = 2_000
+
+
+class Next(Enum):
+    """Where the loop goes when nothing is wrong."""
+
+    PLAN = auto()
+    DISPATCH = auto()
+    SYNTHESIZE = auto()
+    VERIFY = auto()
+    END = auto()
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An ordinary failure, which another plan may mend."""
+
+    step_id: str
+    error: BaseException
+
+    def __str__(self) -> str:
+        return f"Step {self.step_id!r} failed: {_summary(self.error)[:_MOST_ERROR_CHARACTERS]}"
+
+
+@dataclass(frozen=True)
+class Objection:
+    """The verifier would not pass the answer."""
+
+    feedback: str
+
+    def __str__(self) -> str:
+        return f"The verifier rejected the answer: {as_text(self.feedback) or 'it gave no reason.'}"
+
+
+Setback = Stop | Failure | Objection
+
+
+@dataclass(frozen=True)
+class Answer:
+    value: Any
+
+
+@dataclass
+class GraphState:
+    graph: AgentGraph[Any, Any]
+    request: StepContext[Any]
+    """The caller's query, history and deps, from which each worker's context is made."""
+    ledger: Ledger
+    """The run's cost governor."""
+    emit: Emit
+
+    plan: Plan = field(default_factory=lambda: Plan(steps=[]))
+    finished: dict[str, Step] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
+    failures: dict[str, Failure] = field(default_factory=dict)
+    """Of the current plan, those of optional steps too."""
+    step_ledgers: dict[str, list[Ledger]] = field(default_factory=dict)
+    """One for each time that a step or a role was started."""
+    step_stops: list[Stop] = field(default_factory=list)
+    """Specialists' own budgets that tripped."""
+    draft: Answer | None = None
+    objection: Objection | None = None
+    replans: int = 0
+    ended_by: Setback | None = None
+
+    @property
+    def stop(self) -> Stop | None:
+        """The cap that tripped first."""
+        stops = [*self.step_stops, self.ledger.stop]
+        return min(filter(None, stops), key=lambda stop: stop.at, default=None)
+
+    @property
+    def feedback(self) -> str | None:
+        return "\n".join(map(str, filter(None, [self.objection, *self.failures.values()]))) or None
+
+
+def _summary(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return f"{error.message}: {'; '.join(map(_summary, error.exceptions))}"
+    try:
+        return as_text(f"{type(error).__name__}: {error}".removesuffix(": "))
+    except Exception:
+        return type(error).__name__
+
+
+class Payloads:
+    """Cuts the texts that one agent is shown, and keeps them whole so that it can page through the rest."""
+
+    def __init__(self, max_bytes: int | None) -> None:
+        self.max_bytes = max_bytes
+        self._whole: dict[str, bytes] = {}
+
+    @property
+    def has_cuts(self) -> bool:
+        return bool(self._whole)
+
+    def cut(self, text: str, allowed_bytes: int | None = None) -> str:
+        """`text`, or its start and a marker, if it is over `allowed_bytes` or `max_bytes`."""
+        if self.max_bytes is None:
+            return text
+        allowed = self.max_bytes if allowed_bytes is None else min(allowed_bytes, self.max_bytes)
+        if byte_length(text) <= max(allowed, min(MARKER_BYTES, self.max_bytes)):
+            return text
+        data = text.encode(errors="backslashreplace")
+        key = hashlib.sha256(data).hexdigest()[:10]
+        self._whole[key] = data
+        return self._excerpt(key, 0, _less_marker(allowed))
+
+    def share(self, texts: Sequence[str], room_tokens: int | None) -> list[str]:
+        """Cut `texts` to fit the room together. Short ones stay whole, and leave what they spare to the rest."""
+        cut = [self.cut(text) for text in texts]
+        if room_tokens is None:
+            return cut
+        sizes = [likely_tokens(text) for text in cut]
+        for done, index in enumerate(sorted(range(len(texts)), key=sizes.__getitem__)):
+            fair = max(room_tokens, 0) // (len(texts) - done)
+            if sizes[index] > fair:
+                cut[index] = self.cut(texts[index], byte_length(cut[index]) * fair // sizes[index])
+            room_tokens -= min(sizes[index], fair)
+        return cut
+
+    def page(self, key: str, offset: int) -> str | None:
+        """None if nothing was cut under `key`, or `offset` is outside it."""
+        if self.max_bytes is None or not 0 <= offset < len(self._whole.get(key, b"")):
+            return None
+        return self._excerpt(key, offset, max(_less_marker(self.max_bytes), 4))
+
+    def _excerpt(self, key: str, start: int, length: int) -> str:
+        data = self._whole[key]
+        end = min(start + length, len(data))
+        while start < end < len(data) and data[end] & 0xC0 == 0x80:  # Inside a character.
+            end -= 1
+        text = data[start:end].decode(errors="ignore")
+        if end == len(data):
+            return text
+        return f'{text}\n[Truncated at byte {end} of {len(data)}. For more: {PAGING_TOOL}(key="{key}", offset={end})]'
+
+
+def _less_marker(size: int) -> int:
+    return max(size - MARKER_BYTES, size // 2)

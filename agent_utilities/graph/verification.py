@@ -1,0 +1,51 @@
+"""The verifier's turn, and what follows a setback."""
+
+from dataclasses import replace
+
+from agent_utilities.graph import prompts
+from agent_utilities.graph.definition import PLANNER, VERIFIER
+from agent_utilities.graph.jobs import Job, Node, perform
+from agent_utilities.graph.state import Answer, Failure, Next, Objection, Setback
+from agent_utilities.models.plan import Verdict
+from agent_utilities.models.stop import Stop
+
+
+async def verifier_step(node: Node) -> Next | Setback:
+    state = node.state
+    assert state.draft is not None
+    if VERIFIER not in state.graph.roles:
+        return Next.END
+    job = Job(
+        VERIFIER,
+        state.graph.roles[VERIFIER],
+        replace(state.request, inputs=dict(state.results), feedback=state.feedback, output=state.draft.value),
+        finished=state.finished,
+        instructions=prompts.VERIFIER,
+        output_type=Verdict,
+        fault_in=_not_a_verdict,
+    )
+    ending = await perform(node, job)
+    if not isinstance(ending, Answer):
+        return ending
+    return Next.END if ending.value.ok else Objection(ending.value.feedback)
+
+
+async def error_recovery_step(node: Node) -> Next:
+    """Go back to the planner if another plan could help. A budget stop is always the end."""
+    state = node.state
+    setback: Setback = state.stop or node.inputs
+    if isinstance(setback, Failure):
+        state.failures[setback.step_id] = setback
+    elif isinstance(setback, Objection):
+        state.objection = setback
+
+    has_planner = PLANNER in state.graph.roles and PLANNER not in state.failures
+    if isinstance(setback, Stop) or not has_planner or state.replans >= state.graph.max_replans:
+        state.ended_by = setback
+        return Next.END
+    state.replans += 1
+    return Next.PLAN
+
+
+def _not_a_verdict(output: object) -> str | None:
+    return None if isinstance(output, Verdict) else f"A verifier must return a Verdict, not {type(output).__name__}."

@@ -1,0 +1,108 @@
+"""One model request, over all its attempts: reserve, settle, and decide whether to send again."""
+
+from dataclasses import replace
+
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models import Model
+from pydantic_ai.settings import ModelSettings
+
+from agent_utilities.budget.admission import Hold
+from agent_utilities.budget.claim import Bill
+from agent_utilities.metering import failures
+from agent_utilities.metering.conversation import Conversation, Tries
+from agent_utilities.metering.quote import Quote, stated_output_limits
+from agent_utilities.models.errors import ReplyCut
+from agent_utilities.models.events import TextWritten
+from agent_utilities.models.text import as_text
+
+
+class Call:
+    def __init__(self, model: Model, conversation: Conversation, quote: Quote, tries: Tries | None = None) -> None:
+        self.tries = tries or Tries()
+        self._model, self._conversation, self._quote = model, conversation, quote
+        self._scope = conversation.scope
+        self._ledger = conversation.scope.ledger
+
+    async def reserve(self) -> Hold:
+        quote, guards, cut_at = self._quote, self._scope.run.guards, self.tries.cut_at
+        if cut_at is not None and quote.output_ceiling <= cut_at:
+            raise self._cut_by_model(cut_at)
+        self._ledger.raise_if_stopped()
+        claim, limit = quote.claim(cut_at), guards.per_request_input_tokens_limit
+        is_in_doubt = not self._ledger.could_admit(claim) or (limit is not None and quote.input.bound > limit)
+        if (is_in_doubt or guards.count_tokens_before_request) and self._ledger.left("model_requests") != 0:
+            await quote.ask_counter()
+            claim = quote.claim(cut_at)
+        if limit is not None and quote.input.estimate > limit:
+            raise self._scope.run.ledger.deny_oversized_request(quote.input.estimate, limit)
+        return await self._ledger.reserve(claim, owner=self._conversation.owner, within=self._scope.within)
+
+    def settings_for(self, hold: Hold) -> ModelSettings:
+        return self._quote.options.to_send(hold.output_cap)
+
+    def accepts(self, hold: Hold, reply: ModelResponse) -> bool:
+        """Settle a reply. False if our cap cut it and it is to be asked for again, with more room."""
+        bill = self._quote.bill(reply)
+        self._settle(hold, bill or hold.whole_bill())
+        is_cut = reply.finish_reason == "length" and hold.output_cap != self._quote.options.users_output_cap
+        self._keep_text(reply, complete=not is_cut)
+
+        limit = self._scope.run.guards.per_request_input_tokens_limit
+        if limit is not None and bill and bill.input_tokens > limit and not self._quote.read_more_than_once(reply):
+            self._scope.run.ledger.deny_oversized_request(bill.input_tokens, limit)  # The reply is paid for: keep it.
+        if not is_cut:
+            return True
+
+        cap = hold.output_cap
+        if bill and bill.output_tokens < cap * 0.9:
+            raise self._cut_by_model(bill.output_tokens)
+        if cap >= self._quote.output_ceiling:
+            raise self._cut_by_model(cap)
+        wanted = self._quote.claim(cut_at=cap)
+        if self.tries.cut_at is not None or not self._ledger.could_admit(wanted):
+            raise self._ledger.deny(wanted)
+        self.tries.cut_at = cap
+        return False
+
+    def forfeit(self, hold: Hold, so_far: ModelResponse) -> None:
+        """Settle a stream that did not reach its end."""
+        whole, usage = hold.whole_bill(), so_far.usage
+        self._settle(hold, replace(whole, input_tokens=max(whole.input_tokens, usage.input_tokens)))
+        self._keep_text(so_far, complete=False)
+
+    def fail(self, hold: Hold, error: BaseException) -> None:
+        self._settle(hold, hold.whole_bill() if failures.may_be_billed(error) else Bill())
+
+    async def retries_after(self, error: BaseException, hold: Hold) -> bool:
+        """Whether to send again. If so, this has waited until it is time."""
+        quote, model = self._quote, self._model
+        if hold.output_cap != quote.options.users_output_cap and (lower := failures.lower_cap(error, hold.output_cap)):
+            if lower.tokens < quote.options.least_output:
+                return False
+            self._conversation.output_limits[model.model_id] = lower.tokens
+            if lower.is_models_limit:
+                stated_output_limits[model.base_url, model.model_name] = lower.tokens
+            return True
+
+        delay, left = failures.retry_delay(error, self.tries.failures), self._ledger.seconds_left
+        if delay is None or self.tries.failures >= quote.options.most_retries or (left is not None and delay >= left):
+            return False
+        self.tries.failures += 1
+        if self._ledger.left("model_requests") != 0:
+            await self._ledger.pause(delay)
+        return True
+
+    def _settle(self, hold: Hold, bill: Bill) -> None:
+        self._scope.settle(hold, bill, on=self._model.model_name)
+
+    def _keep_text(self, reply: ModelResponse, *, complete: bool) -> None:
+        # A typed answer that is cut short is in the arguments of its output tool.
+        calls = [] if complete else [as_text(call.args) for call in reply.tool_calls if call.args]
+        if text := "\n\n".join(filter(None, [reply.text, *calls])):
+            self._scope.run.emit(TextWritten(self._scope.step_id, text, complete))
+
+    def _cut_by_model(self, tokens: int) -> ReplyCut:
+        return ReplyCut(
+            f"The reply of {self._model.model_name!r} was cut short at {tokens:,} tokens by the model's own limit. "
+            "Ask for less at a time."
+        )

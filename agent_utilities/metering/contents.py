@@ -1,0 +1,113 @@
+"""Takes a request apart into the texts and files that a provider will count."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_ai import ToolDefinition
+from pydantic_ai.messages import (
+    BaseToolCallPart,
+    BaseToolReturnPart,
+    CachePoint,
+    CapabilityPart,
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    StructuredContent,
+    SystemPromptPart,
+    TextContent,
+    TextPart,
+    ThinkingPart,
+    UserPromptPart,
+)
+from pydantic_ai.models import ModelRequestParameters
+
+from agent_utilities.graph.prompts import FILES
+from agent_utilities.models.text import as_text
+
+# Stands for the JSON that a provider puts around each tool's name and schema.
+_TOOL_FRAME = " " * 100
+
+
+@dataclass(slots=True)
+class Contents:
+    texts: list[str] = field(default_factory=list)
+    files: list[Any] = field(default_factory=list)
+    cache_points: list[CachePoint] = field(default_factory=list)
+    hidden_reasoning_tokens: int = 0
+    """Reasoning that goes back by reference or encrypted, and is billed as input at its full length."""
+    has_tools: bool = False
+    preamble: int = 0
+    """How many of `texts` are instructions and schemas, ahead of the messages."""
+
+    def add_messages(self, messages: Iterable[ModelMessage]) -> None:
+        texts = self.texts
+        for message in messages:
+            reasons = False
+            for part in message.parts:
+                if isinstance(part, BaseToolCallPart):
+                    texts += (part.tool_name, part.tool_call_id, _text(part.args))
+                    reasons = reasons or bool(part.provider_details)
+                elif isinstance(part, BaseToolReturnPart):
+                    text, files = split_result(part)
+                    texts += (part.tool_call_id, text)
+                    self.files += files
+                elif isinstance(part, TextPart | SystemPromptPart | ThinkingPart):
+                    texts.append(part.content)
+                    reasons = reasons or isinstance(part, ThinkingPart) or bool(getattr(part, "provider_details", None))
+                elif isinstance(part, UserPromptPart):
+                    self._add_user_content(part.content)
+                elif isinstance(part, CapabilityPart):
+                    self._add_user_content(part.model_content())
+                elif isinstance(file := getattr(part, "content", None), FILES):
+                    self.files.append(file)
+                else:
+                    texts.append(as_text(part))  # All its fields are at least what is sent of it.
+            if reasons and isinstance(message, ModelResponse):
+                self.hidden_reasoning_tokens += message.usage.output_reasoning_tokens or message.usage.output_tokens
+
+    def _add_user_content(self, content: Any) -> None:
+        for item in content if isinstance(content, list | tuple) else [content]:
+            if isinstance(item, FILES):
+                self.files.append(item)
+            elif isinstance(item, CachePoint):
+                self.cache_points.append(item)
+            elif isinstance(item, StructuredContent):
+                self.texts.append(item.render())
+            else:
+                self.texts.append(item.content if isinstance(item, TextContent) else _text(item))
+
+
+def contents_of(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> Contents:
+    tools = [*parameters.function_tools, *parameters.output_tools]
+    texts = [_tool_text(tool) for tool in tools]
+    if parameters.instruction_parts is not None:
+        texts += (part.content for part in parameters.instruction_parts)
+    elif last := next((it for it in reversed(messages) if isinstance(it, ModelRequest) and it.instructions), None):
+        texts.append(last.instructions or "")
+    # While the mode is open, the schema is in both places, and only one is sent.
+    if parameters.output_object and not (parameters.output_mode == "auto" and parameters.output_tools):
+        texts += (as_text(parameters.output_object), parameters.prompted_output_template or _TOOL_FRAME)
+    contents = Contents(texts, has_tools=bool(tools or parameters.native_tools), preamble=len(texts))
+    contents.add_messages(messages)
+    return contents
+
+
+def split_result(part: BaseToolReturnPart) -> tuple[str, Sequence[Any]]:
+    """A tool result's text, and its files."""
+    content: Any = part.content
+    if isinstance(content, str):
+        return content, ()
+    items = content if isinstance(content, list | tuple) else [content]
+    if files := [item for item in items if isinstance(item, FILES)]:
+        return as_text([item for item in items if not isinstance(item, FILES)]), files
+    return as_text(content), ()
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else as_text(value)
+
+
+def _tool_text(tool: ToolDefinition) -> str:
+    returns = as_text(tool.return_schema) if tool.include_return_schema else ""
+    return f"{_TOOL_FRAME}{tool.name}{tool.description or ''}{as_text(tool.parameters_json_schema)}{returns}"

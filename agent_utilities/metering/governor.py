@@ -1,0 +1,74 @@
+"""The capability that puts one agent run under the ledger."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai import RetryModelRequest, RunContext
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.messages import ModelRequest, ModelResponse, UserPromptPart
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.toolsets import AbstractToolset
+
+from agent_utilities.graph.state import Payloads
+from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.fitting import Fitter
+from agent_utilities.metering.model import meter
+from agent_utilities.metering.paging import Pager
+from agent_utilities.metering.scope import Scope
+from agent_utilities.metering.tools import GovernedToolset, ToolAttempts
+
+
+class Governor(AbstractCapability[Any]):
+    """Meters each model attempt and tool call, keeps requests under the input limit, and notices repeats."""
+
+    def __init__(self, scope: Scope, agent_name: str | None, payloads: Payloads) -> None:
+        self.is_new = True
+        self._scope = scope
+        self._conversation = Conversation(scope, owner=scope.within[-1])
+        self._attempts = ToolAttempts(scope, agent_name or scope.step_id)
+        self._pager = Pager(payloads)
+        self._fitter = Fitter(payloads, scope.run.guards.per_request_input_tokens_limit)
+        self._repeats = scope.run.guards.repeat_detector()
+        self._metered: tuple[Model, Model] | None = None
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")  # To see the model and the tools that are really used.
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return GovernedToolset(toolset, self._attempts, self._pager)
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        request = request_context
+        self._conversation.wants_stream_again = False
+        last_turn = self._attempts.end_turn(ctx.messages[-1:])
+        self._scope.ledger.raise_if_stopped()
+        warning = self._repeats.observe(last_turn)
+
+        messages = self._fitter.fit(request.messages, request.model_request_parameters, self._conversation.gauge)
+        if warning and isinstance(last := messages[-1], ModelRequest):
+            messages = [*messages[:-1], replace(last, parts=[*last.parts, UserPromptPart(warning)])]
+        if self._metered is None or self._metered[0] is not request.model:
+            self._metered = request.model, meter(request.model, self._conversation)
+        parameters = self._pager.offer_if_needed(request.model_request_parameters, request.model)
+        return replace(request, model=self._metered[1], messages=messages, model_request_parameters=parameters)
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        self._attempts.expect(response, request_context.model_request_parameters)
+        return response
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        if self._conversation.wants_stream_again:
+            raise RetryModelRequest
+        raise error
+
+    def close(self, error: BaseException | None) -> None:
+        self._attempts.close(error)

@@ -1,0 +1,41 @@
+"""Finds the models that really send, inside wrappers and fallback chains."""
+
+import copy
+from collections.abc import Callable
+
+from pydantic_ai.models import Model
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.test import TestModel
+from pydantic_ai.models.wrapper import WrapperModel
+
+
+def map_leaves(model: Model, change: Callable[[Model], Model], *, leaf_type: type[Model] | None = None) -> Model:
+    """`model` with each leaf changed. The user's own wrappers are copied, since other runs share them."""
+    if not isinstance(model, WrapperModel | FallbackModel) or type(model) is leaf_type:
+        return change(model)
+    changed = copy.copy(model)
+    # Not only `wrapped` and `models`: a wrapper that routes keeps its other models under names of its own.
+    for name, value in vars(model).items():
+        if isinstance(value, Model):
+            vars(changed)[name] = map_leaves(value, change, leaf_type=leaf_type)
+        elif isinstance(value, list | tuple) and value and all(isinstance(item, Model) for item in value):
+            vars(changed)[name] = [map_leaves(item, change, leaf_type=leaf_type) for item in value]
+        elif isinstance(value, dict) and value and all(isinstance(item, Model) for item in value.values()):
+            vars(changed)[name] = {key: map_leaves(item, change, leaf_type=leaf_type) for key, item in value.items()}
+    return changed
+
+
+def leaves(model: Model) -> list[Model]:
+    found: list[Model] = []
+
+    def note(leaf: Model) -> Model:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(model, note)
+    return found
+
+
+def is_test_model(model: object) -> bool:
+    return isinstance(model, TestModel | FunctionModel)

@@ -1,0 +1,137 @@
+"""The wrapper through which every model request goes."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from pydantic_ai import RunContext
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse
+from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
+
+from agent_utilities.metering.call import Call
+from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.google import without_continuations
+from agent_utilities.metering.leaves import is_test_model, map_leaves
+from agent_utilities.metering.quote import Quote
+from agent_utilities.models.errors import ConfigurationError, ReplyCut
+
+
+def meter(model: Model, conversation: Conversation) -> Model:
+    """Wrap each model that really sends, so that a fallback's every attempt is seen."""
+
+    def wrap(leaf: Model) -> Model:
+        sender = leaf.wrapped if isinstance(leaf, MeteredModel) else without_continuations(leaf)
+        return MeteredModel(sender, conversation)
+
+    return map_leaves(model, wrap, leaf_type=MeteredModel)
+
+
+def refuse_batches() -> NoReturn:
+    raise ConfigurationError("A batch is billed after the run that sent it may have ended. Remove BatchModelRequests.")
+
+
+class MeteredModel(WrapperModel):
+    def __init__(self, wrapped: Model, conversation: Conversation) -> None:
+        super().__init__(wrapped)
+        self._conversation = conversation
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        quote = Quote(self.wrapped, self._conversation, messages, model_settings, model_request_parameters)
+        return await self._send(quote, lambda sent: self.wrapped.request(messages, sent, model_request_parameters))
+
+    async def compact_messages(
+        self, request_context: ModelRequestContext, *, instructions: str | None = None
+    ) -> ModelResponse:
+        asked = request_context
+        # A conversation of its own: what a compaction reports says nothing of the next request's size.
+        aside = Conversation(self._conversation.scope, self._conversation.owner)
+        quote = Quote(
+            self.wrapped,
+            aside,
+            [*asked.messages, ModelRequest.user_text_prompt(instructions or "")],
+            asked.model_settings,
+            asked.model_request_parameters,
+            obeys_cap=self.wrapped.system == "anthropic",
+        )
+
+        def send(settings: ModelSettings) -> Awaitable[ModelResponse]:
+            return self.wrapped.compact_messages(replace(asked, model_settings=settings), instructions=instructions)
+
+        return await self._send(quote, send)
+
+    async def _send(self, quote: Quote, send: Callable[[ModelSettings], Awaitable[ModelResponse]]) -> ModelResponse:
+        call = Call(self.wrapped, self._conversation, quote)
+        while True:
+            hold = await call.reserve()
+            try:
+                reply = await send(call.settings_for(hold))
+            except BaseException as error:
+                call.fail(hold, error)
+                if not await call.retries_after(error, hold):
+                    raise
+            else:
+                if call.accepts(hold, reply):
+                    return reply
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncGenerator[StreamedResponse]:
+        model, conversation = self.wrapped, self._conversation
+        quote = Quote(model, conversation, messages, model_settings, model_request_parameters)
+        call = Call(model, conversation, quote, conversation.stream_tries.pop(model.model_id, None))
+
+        def ask_again() -> None:
+            # What was streamed cannot be taken back here. The governor has the agent discard it and ask again.
+            conversation.stream_tries[model.model_id] = call.tries
+            conversation.wants_stream_again = True
+
+        async with AsyncExitStack() as stack:
+            while True:
+                hold = await call.reserve()
+                opening = model.request_stream(messages, call.settings_for(hold), model_request_parameters, run_context)
+                try:
+                    stream = await stack.enter_async_context(opening)
+                    break
+                except BaseException as error:
+                    call.fail(hold, error)
+                    if not await call.retries_after(error, hold):
+                        raise
+            try:
+                yield stream
+            except BaseException as error:
+                call.forfeit(hold, stream.get())
+                if await call.retries_after(error, hold):
+                    ask_again()
+                raise
+            reply = stream.get()
+            if not _reached_its_end(reply, model):
+                call.forfeit(hold, reply)
+            elif not call.accepts(hold, reply):
+                ask_again()
+                raise ReplyCut(f"The streamed reply was cut short at {hold.output_cap:,} tokens. Set max_tokens.")
+
+    async def batch_encode(self, request: Any) -> NoReturn:
+        refuse_batches()
+
+    async def batch_create(self, requests: Any) -> NoReturn:
+        refuse_batches()
+
+
+def _reached_its_end(reply: ModelResponse, model: Model) -> bool:
+    if reply.state == "suspended":
+        return True
+    # Without a finish reason, the usage is only a running total.
+    return reply.state == "complete" and (reply.finish_reason is not None or is_test_model(model))

@@ -1,0 +1,117 @@
+"""Reads what bears on the bill from a request's settings, and writes the output cap into them."""
+
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from typing import Any, Literal, cast
+
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.settings import ModelSettings
+
+from agent_utilities.budget.prices import Terms
+from agent_utilities.metering.contents import Contents
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.text import as_text
+
+LEAST_OUTPUT = 256
+_MOST_RETRIES = 2
+_LEAST_CLAUDE_THINKING = 1_024
+
+# `extra_body` is merged into the request last, so these would override the cap.
+_OUTPUT_CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
+_STORED_INPUT_SETTINGS = ("openai_previous_response_id", "openai_conversation_id", "google_cached_content")
+_STORED_INPUT = object()
+
+
+class Options:
+    def __init__(self, model: Model, settings: ModelSettings | None) -> None:
+        self._model = model
+        self._given = settings or {}
+        self.settings: Mapping[str, Any] = {**(model.settings or {}), **self._given}
+        body = self.settings.get("extra_body")
+        self.body: Mapping[str, Any] = body if isinstance(body, Mapping) else {}
+
+    @property
+    def users_output_cap(self) -> int | None:
+        for cap in (*map(self.body.get, _OUTPUT_CAP_FIELDS), self.settings.get("max_tokens")):
+            if isinstance(cap, int) and cap > 0:
+                return cap
+        return None
+
+    @property
+    def least_output(self) -> int:
+        """The smallest cap that leaves room for a valid reply."""
+        thinking = max(_thinking_budgets(self.settings), default=0)
+        if self.settings.get("thinking") and "claude" in self._model.model_name:
+            thinking = max(thinking, _LEAST_CLAUDE_THINKING)
+        return thinking + LEAST_OUTPUT
+
+    @property
+    def passes(self) -> int:
+        """How many times the input and the output can be billed: compaction inside a request is a pass of its own."""
+        edits = self.settings.get("openai_context_management") or self.settings.get("anthropic_context_management")
+        return 2 if edits and "compact" in as_text(edits) else 1
+
+    @property
+    def choices(self) -> int:
+        return max(int(self.body.get(field) or 1) for field in ("n", "best_of"))
+
+    @property
+    def most_retries(self) -> int:
+        return min(int(self.settings.get("max_retries", _MOST_RETRIES)), _MOST_RETRIES)
+
+    def add_to(self, contents: Contents) -> None:
+        """Input that the settings bring in."""
+        if self.body:
+            contents.texts.insert(0, as_text(self.body))
+            contents.preamble += 1
+        if any(self.settings.get(name) not in (None, "auto") for name in _STORED_INPUT_SETTINGS):
+            contents.files.append(_STORED_INPUT)  # Of unknown size, like a file behind a URL.
+
+    def terms(self, contents: Contents, parameters: ModelRequestParameters) -> Terms:
+        options = {
+            option: value
+            for name, value in (*sorted(self.settings.items(), key=lambda it: len(it[0])), *self.body.items())
+            for option in ("service_tier", "speed")
+            if name.endswith(option) and isinstance(value, str)
+        }
+        return Terms(options, self._cache_writes(contents), bool(contents.files), parameters.allow_image_output)
+
+    def refuse_unmeterable(self) -> None:
+        name = self._model.model_name
+        if self.settings.get("openai_background") or self.body.get("background"):
+            raise ConfigurationError(
+                f"Model {name!r} is set to answer in the background, where its bill can outlive the run. "
+                "Remove openai_background."
+            )
+        if self.body.get("model", name) != name:
+            raise ConfigurationError(
+                f"extra_body sends requests for {name!r} to another model, at another price. Name that model instead."
+            )
+
+    def to_send(self, output_cap: int | None) -> ModelSettings:
+        changes: dict[str, Any] = {"max_retries": 0}
+        if output_cap is not None:
+            changes["max_tokens"] = output_cap
+            if overridden := {field: output_cap for field in _OUTPUT_CAP_FIELDS if field in self.body}:
+                changes["extra_body"] = {**self.body, **overridden}
+        supported = {name: value for name, value in changes.items() if name not in self._model.unsupported_settings}
+        return cast(ModelSettings, {**self._given, **supported})
+
+    def _cache_writes(self, contents: Contents) -> Literal["none", "short", "long"]:
+        retention = self._model.resolve_cache_retention(self._given) if self.settings else None
+        if (
+            (retention and retention >= timedelta(hours=1))
+            or any(point.ttl == "1h" for point in contents.cache_points)
+            or "cache_control" in self.body
+        ):
+            return "long"
+        # Anthropic writes to its cache only when asked. Others may do so by default.
+        return "short" if retention or contents.cache_points or self._model.system != "anthropic" else "none"
+
+
+def _thinking_budgets(settings: Mapping[str, Any]) -> Iterator[int]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _thinking_budgets(value)
+        elif name in ("budget_tokens", "thinking_budget") and isinstance(value, int):
+            yield max(value, 0)

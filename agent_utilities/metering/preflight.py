@@ -1,0 +1,80 @@
+"""Refuses, before anything is spent, what could not be metered later."""
+
+from typing import Any, NoReturn
+
+from pydantic_ai import RunContext, UserError
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import AbstractCapability, BatchModelRequests
+from pydantic_ai.models import Model, infer_model
+from pydantic_ai.native_tools import AbstractNativeTool
+
+from agent_utilities.budget.prices import Terms
+from agent_utilities.graph.definition import AgentGraph, ModelRole, Role
+from agent_utilities.metering.leaves import leaves
+from agent_utilities.metering.model import refuse_batches
+from agent_utilities.metering.native_tools import NativeTools
+from agent_utilities.metering.options import Options
+from agent_utilities.metering.scope import Run
+from agent_utilities.metering.tariffs import tariff_for
+from agent_utilities.metering.tools import refuse_sampling
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.plan import Plan
+
+
+async def check(graph: AgentGraph[Any, Any], run: Run, deps: Any) -> None:
+    has_cost_cap = run.ledger.left("cost_usd") is not None
+    for name, role in graph.roles.items():
+        await _check_worker(f"The {name}", role, run, deps, has_cost_cap)
+    used = {step.specialist for step in graph.planner.steps} if isinstance(graph.planner, Plan) else graph.team
+    for name, specialist in graph.team.items():
+        if name in used:
+            has_own_cap = specialist.caps is not None and specialist.caps.max_cost_usd is not None
+            await _check_worker(f"Specialist {name!r}", specialist.worker, run, deps, has_cost_cap or has_own_cap)
+
+
+async def _check_worker(label: str, worker: Role, run: Run, deps: Any, has_cost_cap: bool) -> None:
+    try:
+        agent = worker.agent if isinstance(worker, ModelRole) else worker
+        if not isinstance(agent, AbstractAgent):
+            return
+        agent.root_capability.apply(lambda it: refuse_batches() if isinstance(it, BatchModelRequests) else None)
+        for toolset in agent.toolsets:
+            toolset.apply(refuse_sampling)
+        if agent.root_capability.get_model() is not None:
+            return  # It is chosen as the agent runs, and checked then.
+        try:
+            _check_model(agent.model if isinstance(agent.model, Model) else None, agent, run, has_cost_cap)
+        except ConfigurationError:
+            _check_model(await _model_in_effect(agent, deps), agent, run, has_cost_cap)
+    except (UserError, ValueError, ImportError) as error:
+        raise ConfigurationError(f"{label}: {error}") from error
+
+
+def _check_model(model: Model | None, agent: AbstractAgent[Any, Any], run: Run, has_cost_cap: bool) -> None:
+    if model is None:
+        raise ConfigurationError("It has no model.")
+    tools = [tool for tool in agent.root_capability.get_native_tools() if isinstance(tool, AbstractNativeTool)]
+    settings = getattr(agent, "model_settings", None)
+    for leaf in leaves(model):
+        options = Options(leaf, settings if isinstance(settings, dict) else None)  # type: ignore[arg-type]
+        options.refuse_unmeterable()
+        rates = tariff_for(leaf, run, has_cost_cap=has_cost_cap).dearest(0, Terms())
+        NativeTools.of(leaf, tools, options, rates, run.guards.native_tool_allowance_usd, has_cost_cap=has_cost_cap)
+
+
+async def _model_in_effect(agent: AbstractAgent[Any, Any], deps: Any) -> Model:
+    """Only a run shows what a model's name or an `agent.override` comes to, so start one and break it off."""
+    try:
+        async with agent.iter("", deps=deps, capabilities=[_Peek()], infer_name=False):
+            raise AssertionError("A run resolves its capabilities before it starts.")
+    except _Found as found:
+        return infer_model(found.args[0])
+
+
+class _Found(Exception):
+    pass
+
+
+class _Peek(AbstractCapability[Any]):
+    async def for_run(self, ctx: RunContext[Any]) -> NoReturn:
+        raise _Found(ctx.model)

@@ -1,0 +1,69 @@
+"""Which run and which step the current code belongs to."""
+
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, Protocol
+
+from pydantic_ai.usage import UsageLimits
+
+from agent_utilities.budget.admission import Hold
+from agent_utilities.budget.claim import Bill
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.money import to_usd
+from agent_utilities.budget.prices import Tariff
+from agent_utilities.graph.state import Payloads
+from agent_utilities.models.events import Emit, Spent
+from agent_utilities.models.usage import Price
+
+
+class RepeatDetector(Protocol):
+    def observe(self, calls: Iterable[tuple[str, Any, Any]]) -> str | None:
+        """Take one turn's (tool, arguments, result)s. Give a warning for the model, or raise `Stalled`."""
+
+
+class Guards(Protocol):
+    """The limits on any single call, as metering needs them."""
+
+    @property
+    def per_request_input_tokens_limit(self) -> int | None: ...
+    @property
+    def count_tokens_before_request(self) -> bool: ...
+    @property
+    def max_payload_bytes(self) -> int | None: ...
+    @property
+    def tool_timeout_seconds(self) -> float | None: ...
+    @property
+    def native_tool_allowance_usd(self) -> Decimal | None: ...
+    def usage_limits(self, given: UsageLimits | None) -> UsageLimits: ...
+    def repeat_detector(self) -> RepeatDetector: ...
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    ledger: Ledger
+    guards: Guards
+    prices: Mapping[str, Price]
+    emit: Emit
+    tariffs: dict[tuple[str, str, str | None], Tariff | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    run: Run
+    step_id: str
+    ledger: Ledger
+    within: tuple[object, ...] = ()
+    """The `spend` blocks and agent runs that this code is inside, and so holds up."""
+    payloads: Payloads | None = None
+    """Set only until the step's own agent starts, which takes over what was cut from its prompt."""
+
+    def settle(self, hold: Hold, bill: Bill, *, on: str) -> None:
+        if self.ledger.settle(hold, bill):
+            estimated = not bill.is_reported or bill.estimated_cost > 0
+            self.run.emit(Spent(self.step_id, on, bill.tokens, to_usd(bill.cost), estimated))
+
+
+current_scope: ContextVar[Scope | None] = ContextVar("agent_utilities_scope", default=None)

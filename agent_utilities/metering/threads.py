@@ -1,0 +1,33 @@
+"""Threads that cannot hold up a deadline or the process's exit."""
+
+import contextvars
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class DaemonThreads(ThreadPoolExecutor):
+    """A daemon thread for each call, in the caller's context. A pool's threads would be joined at exit.
+
+    It is a `ThreadPoolExecutor` only because an event loop takes no other as its default.
+    """
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
+            try:
+                future.set_result(fn(*args, **kwargs))
+            except StopIteration as error:  # An asyncio future cannot carry it, and would never finish.
+                future.set_exception(RuntimeError(f"The function raised {error!r}."))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+        return future

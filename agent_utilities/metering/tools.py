@@ -1,0 +1,189 @@
+"""Counts, times and records tool calls."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolFailed
+from pydantic_ai.exceptions import ToolRetriesExceeded
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturn, ToolReturnPart
+from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+
+from agent_utilities.graph.state import PAGING_TOOL
+from agent_utilities.metering.paging import Pager
+from agent_utilities.metering.scope import Scope
+from agent_utilities.models.errors import BudgetExceeded, ConfigurationError
+from agent_utilities.models.events import ToolCallEnded, ToolCallStarted
+from agent_utilities.models.result import ToolStatus
+
+_attempt_ids = itertools.count()
+
+# For calls that never reached their tool, by what the model was told of them.
+_STATUS_OF_OUTCOME: dict[str, ToolStatus] = {"success": "ok", "failed": "error", "retried": "error", "denied": "denied"}
+
+
+@dataclass(slots=True)
+class _Attempt:
+    id: int
+    call: ToolCallPart
+    args: Any
+    started_at: float | None = None
+    status: ToolStatus | None = None
+    result: Any = None
+
+
+class ToolAttempts:
+    """The tool calls of one agent run.
+
+    A reply's calls are counted together and in its order, when the first is about to run or the turn ends. That
+    takes in malformed and unknown calls, which reach no tool, and leaves out those that a final output made moot.
+    """
+
+    def __init__(self, scope: Scope, agent_name: str) -> None:
+        self._scope = scope
+        self._agent_name = agent_name
+        self._expected: list[ToolCallPart] = []
+        self._has_output = False
+        self._turn: list[_Attempt] = []
+        self._failure: BaseException | None = None
+
+    def expect(self, reply: ModelResponse, parameters: ModelRequestParameters) -> None:
+        outputs = {tool.name for tool in parameters.output_tools}
+        calls = reply.tool_calls
+        self._expected = [call for call in calls if call.tool_name not in outputs]
+        self._has_output = len(self._expected) < len(calls)
+
+    async def run(self, call: ToolCallPart, tool: Callable[[], Awaitable[Any]]) -> Any:
+        """A denial reaches the agent as a failed call, since an exception would cancel the calls beside it."""
+        self._admit_expected()
+        attempt = self._find(call) or self._admit(call)
+        ledger, seconds = self._scope.ledger, self._scope.run.guards.tool_timeout_seconds
+        if attempt.status == "denied":
+            raise ToolFailed(attempt.result)
+        attempt.started_at = ledger.clock()
+        try:
+            # The deadline needs no timer here: it cancels the whole step.
+            async with asyncio.timeout(seconds) as timer:
+                result = await tool()
+        except (ApprovalRequired, CallDeferred):
+            attempt.started_at = None  # It may yet run, as this same attempt.
+            raise
+        except BaseException as error:
+            if timer.expired() and isinstance(error, TimeoutError):
+                self._end(attempt, "timeout", f"Timed out after {seconds:g} seconds.")
+                raise ToolFailed(attempt.result) from None
+            self._end(attempt, self._status_of(error), f"{type(error).__name__}: {error}".removesuffix(": "))
+            if isinstance(error, Exception) and ledger.stop:
+                raise ToolFailed(attempt.result) from error
+            if isinstance(error, SystemExit):  # In a task, it would take the event loop down.
+                raise RuntimeError(f"Tool {call.tool_name!r} called sys.exit({error.code!r}).") from error
+            raise
+        self._end(attempt, "ok", result.return_value if isinstance(result, ToolReturn) else result)
+        return result
+
+    def end_turn(self, answers: Sequence[ModelMessage]) -> list[tuple[str, Any, Any]]:
+        """Account for the calls that reached no tool. Gives each call's tool, arguments and result."""
+        if answers or not self._has_output:
+            self._admit_expected()
+        turn, self._turn, self._expected = self._turn, [], []
+        for attempt in turn:
+            if attempt.status is None:
+                self._end(attempt, *self._ending_without_tool(attempt, answers))
+        return [(attempt.call.tool_name, attempt.args, attempt.result) for attempt in turn]
+
+    def close(self, error: BaseException | None) -> None:
+        # A malformed call that uses up the last retry ends the agent's run with no answer to it.
+        if isinstance(error, ToolRetriesExceeded) and not any(attempt.started_at for attempt in self._turn):
+            self._failure = error
+        self.end_turn([])
+
+    def _ending_without_tool(self, attempt: _Attempt, answers: Sequence[ModelMessage]) -> tuple[ToolStatus, Any]:
+        for part in (part for message in answers for part in message.parts):
+            if isinstance(part, ToolReturnPart) and part.tool_call_id == attempt.call.tool_call_id:
+                return _STATUS_OF_OUTCOME.get(part.outcome, "interrupted"), part.content
+        if self._failure:
+            return "error", str(self._failure)
+        return "interrupted", "The agent's run ended before the call did."
+
+    def _status_of(self, error: BaseException) -> ToolStatus:
+        if isinstance(error, asyncio.CancelledError):
+            stop = self._scope.ledger.stop
+            return "timeout" if stop and self._scope.ledger.seconds_left == 0 else "interrupted"
+        if isinstance(error, BudgetExceeded):
+            return "interrupted"
+        # This is how pydantic-ai reports a tool's own timeout.
+        return "timeout" if isinstance(error, ModelRetry) and isinstance(error.__context__, TimeoutError) else "error"
+
+    def _find(self, call: ToolCallPart) -> _Attempt | None:
+        for attempt in self._turn:
+            if attempt.call.tool_call_id == call.tool_call_id and attempt.started_at is None:
+                return attempt
+        return None
+
+    def _admit_expected(self) -> None:
+        expected, self._expected = self._expected, []
+        for call in expected:
+            self._admit(call)
+
+    def _admit(self, call: ToolCallPart) -> _Attempt:
+        scope = self._scope
+        attempt = _Attempt(next(_attempt_ids), call, _arguments(call))
+        self._turn.append(attempt)
+        scope.run.emit(ToolCallStarted(scope.step_id, attempt.id, self._agent_name, call.tool_name, attempt.args))
+        try:
+            scope.ledger.count("tool_calls")
+        except (BudgetExceeded, RuntimeError) as denial:
+            self._end(attempt, "denied", str(denial))
+        return attempt
+
+    def _end(self, attempt: _Attempt, status: ToolStatus, result: Any) -> None:
+        if attempt.status is not None:
+            return
+        scope = self._scope
+        attempt.status, attempt.result = status, result
+        if status == "ok":
+            scope.ledger.count_tool_success()
+        seconds = 0 if attempt.started_at is None else scope.ledger.clock() - attempt.started_at
+        scope.run.emit(ToolCallEnded(scope.step_id, attempt.id, status, result, seconds))
+
+
+def _arguments(call: ToolCallPart) -> Any:
+    try:
+        return call.args_as_dict(raise_if_invalid=True)
+    except (ValueError, AssertionError):
+        return call.args
+
+
+@dataclass
+class GovernedToolset(WrapperToolset[Any]):
+    """Around all of an agent's tools, those of MCP servers included."""
+
+    attempts: ToolAttempts
+    pager: Pager
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await self.wrapped.get_tools(ctx)
+        self.wrapped.apply(refuse_sampling)
+        if PAGING_TOOL in tools:
+            raise ConfigurationError(f"The tool name {PAGING_TOOL!r} is taken by a built-in tool. Rename yours.")
+        return {**tools, PAGING_TOOL: self.pager.tool(self)}
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        async def call() -> Any:
+            if name == PAGING_TOOL:
+                return self.pager.read(tool_args["key"], tool_args["offset"])
+            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+
+        return await self.attempts.run(ToolCallPart(name, tool_args, ctx.tool_call_id or ""), call)
+
+
+def refuse_sampling(toolset: AbstractToolset[Any]) -> None:
+    if getattr(toolset, "sampling_model", None) is not None:
+        raise ConfigurationError(
+            f"{toolset.label} has a sampling_model, which its server can call outside any budget. Remove it."
+        )

@@ -1,0 +1,113 @@
+"""Runs the agent or the function behind a job, inside the run's scope."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_ai import ModelRetry, NativeOutput, RunContext
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import AbstractCapability, OutputContext, ReinjectSystemPrompt
+from pydantic_ai.messages import ModelMessage, UserContent
+from pydantic_ai.models import Model, ModelRequestParameters
+
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.tokens import likely_tokens
+from agent_utilities.graph.definition import PLANNER, VERIFIER, ModelRole
+from agent_utilities.graph.jobs import Job
+from agent_utilities.graph.prompts import FILES, brief
+from agent_utilities.graph.state import Payloads
+from agent_utilities.metering.contents import contents_of
+from agent_utilities.metering.leaves import is_test_model, leaves
+from agent_utilities.metering.scope import Run, Scope, current_scope
+from agent_utilities.metering.threads import DaemonThreads
+
+THREADS = DaemonThreads()
+
+
+@dataclass
+class ScopedWorkers:
+    of_run: Run
+    within: tuple[object, ...]
+    direct_prompt: str | list[UserContent] | None
+    """The caller's query, if the run is one bare agent, which is given it as it is."""
+    direct_messages: list[ModelMessage] | None = None
+
+    async def run(self, job: Job, ledger: Ledger) -> Any:
+        worker = job.worker.agent if isinstance(job.worker, ModelRole) else job.worker
+        is_agent = isinstance(worker, AbstractAgent)
+        payloads = Payloads(self.of_run.guards.max_payload_bytes) if is_agent else None
+        # Each job has a task of its own, so this needs no undoing.
+        current_scope.set(Scope(self.of_run, job.id, ledger, self.within, payloads))
+        if isinstance(worker, AbstractAgent) and payloads:
+            return await self._run_agent(worker, job, payloads)
+        assert callable(worker)
+        result = await _call(worker, job)
+        if job.fault_in and (fault := job.fault_in(result)):
+            raise ValueError(fault)
+        return result
+
+    async def _run_agent(self, agent: AbstractAgent[Any, Any], job: Job, payloads: Payloads) -> Any:
+        is_direct, history = self.direct_prompt is not None, job.context.message_history
+        capabilities: list[AbstractCapability[Any]] = [_OutputCheck(job.fault_in)] if job.fault_in else []
+        if history:  # With a history, pydantic-ai takes the system prompt from it, and it may be another agent's.
+            capabilities.append(ReinjectSystemPrompt(replace_existing=not is_direct))
+        prompt = self.direct_prompt if is_direct else self._prompt(job, payloads)
+        result = await agent.run(
+            prompt,
+            deps=job.context.deps,
+            message_history=history or None,
+            instructions=job.instructions,
+            output_type=_output_type(agent, job, payloads),
+            capabilities=capabilities,
+            infer_name=False,
+        )
+        if is_direct:
+            self.direct_messages = result.new_messages()
+        return result.output
+
+    def _prompt(self, job: Job, payloads: Payloads) -> str | list[UserContent]:
+        context, room = job.context, self.of_run.guards.per_request_input_tokens_limit
+        if room is not None:
+            history = contents_of(context.message_history, ModelRequestParameters()).texts
+            room -= sum(map(likely_tokens, [job.instructions or "", *history]))
+        text = brief(job, payloads, room)
+        files = [*context.attachments, *(result for result in context.inputs.values() if isinstance(result, FILES))]
+        return [text, *files] if files else text
+
+
+async def _call(function: Callable[..., Any], job: Job) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(job.context)
+    result = await asyncio.wrap_future(THREADS.submit(function, job.context))
+    return await result if inspect.isawaitable(result) else result
+
+
+def _output_type(agent: AbstractAgent[Any, Any], job: Job, payloads: Payloads) -> Any:
+    """None leaves an agent its own, as one with output validators must have."""
+    wanted, own = job.output_type, getattr(agent.output_type, "outputs", agent.output_type)
+    own = getattr(own, "output", own)
+    if wanted is None or own == wanted or (job.id == PLANNER and own is wanted.__base__):
+        return None
+    # Small models write valid plans far more often under a schema than as a tool call.
+    is_plain_role = isinstance(job.worker, ModelRole) and job.id in (PLANNER, VERIFIER) and not payloads.has_cuts
+    if is_plain_role and isinstance(agent.model, Model) and all(map(_has_native_output, leaves(agent.model))):
+        return NativeOutput(wanted)
+    return wanted
+
+
+def _has_native_output(model: Model) -> bool:
+    return model.profile.get("supports_json_schema_output", False) and not is_test_model(model)
+
+
+@dataclass
+class _OutputCheck(AbstractCapability[Any]):
+    """Sends an output that will not do back to the model, with the reason."""
+
+    fault_in: Callable[[Any], str | None]
+
+    async def after_output_process(self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any) -> Any:
+        if not ctx.partial_output and (fault := self.fault_in(output)):
+            raise ModelRetry(fault)
+        return output

@@ -1,0 +1,1 @@
+"""Plain data: what callers pass in and what they get back."""

@@ -1,0 +1,120 @@
+"""The typed events of a run. Whatever reports on a run reads these, in order, and nothing else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from agent_utilities.models.plan import Plan
+from agent_utilities.models.result import Outcome, ToolStatus
+from agent_utilities.models.stop import Stop
+from agent_utilities.models.usage import ExecutionBudget
+
+# Prompts, arguments and results are left out of `repr`, so that events are safe to log.
+
+
+@dataclass(frozen=True, slots=True)
+class RunStarted:
+    budget: ExecutionBudget
+
+
+@dataclass(frozen=True, slots=True)
+class PlanMade:
+    plan: Plan = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class StepStarted:
+    """A step began, or the planner, synthesizer or verifier did."""
+
+    step_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class StepFinished:
+    step_id: str
+    result: Any = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class RoleFinished:
+    """The planner, the synthesizer or the verifier gave its output."""
+
+    step_id: str
+    output: Any = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class StepFailed:
+    step_id: str
+    cause: BaseException | Stop = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class NestedStepFinished:
+    """A step finished in a graph that `step_id` runs."""
+
+    step_id: str
+    nested_step_id: str
+    result: Any = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Spent:
+    """A model request or a `spend` block was settled."""
+
+    step_id: str
+    on: str
+    """The model's or the block's name."""
+    tokens: int
+    cost_usd: Decimal
+    estimated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class TextWritten:
+    step_id: str
+    text: str = field(repr=False)
+    complete: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallStarted:
+    step_id: str
+    attempt_id: int
+    agent: str
+    tool_name: str
+    args: Any = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallEnded:
+    step_id: str
+    attempt_id: int
+    status: ToolStatus
+    result: Any = field(repr=False)
+    """What the tool returned, or why it did not."""
+    duration_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class RunFinished:
+    outcome: Outcome
+    stop: Stop | None
+
+
+Event = (
+    RunStarted
+    | PlanMade
+    | StepStarted
+    | StepFinished
+    | RoleFinished
+    | StepFailed
+    | NestedStepFinished
+    | Spent
+    | TextWritten
+    | ToolCallStarted
+    | ToolCallEnded
+    | RunFinished
+)
+Emit = Callable[[Event], None]

@@ -1,0 +1,68 @@
+"""What the roles hand to one another."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic_ai.messages import ModelMessage, UserContent
+from typing_extensions import TypeVar
+
+DepsT = TypeVar("DepsT", default=Any)
+
+# Models read the docstrings of the next three classes, as part of their output schema.
+
+
+class Step(BaseModel):
+    """One task for one specialist."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    id: str = Field(min_length=1)
+    """A short name, unique in the run."""
+    specialist: str
+    task: str
+    """What the specialist is to do."""
+    needs: list[str] = []
+    """Ids of the steps whose results this one needs."""
+    optional: bool = False
+    """If true, the run goes on without this step should it fail."""
+
+
+class Plan(BaseModel):
+    """Steps to run. Each starts as soon as the steps that it needs are done."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    steps: list[Step]
+    final: bool = True
+    """False asks for the planner to be consulted again with the results."""
+
+
+class Verdict(BaseModel):
+    """Whether an answer is good enough."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    ok: bool
+    feedback: str = ""
+    """What must change, if the answer is not ok."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepContext(Generic[DepsT]):
+    """What a function in any role is given."""
+
+    query: str
+    """The text of the run's query."""
+    task: str
+    """The step's task. For the other roles, the query."""
+    deps: DepsT
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """Step id to result: a step's `needs`, or every finished step for the other roles."""
+    feedback: str | None = None
+    """What went wrong so far: failed steps, or the verifier's objection."""
+    output: Any = None
+    """For the verifier, the draft answer."""
+    attachments: list[UserContent] = field(default_factory=list)
+    """The images and files of the run's query."""
+    message_history: list[ModelMessage] = field(default_factory=list)

@@ -1,0 +1,117 @@
+"""What `run_graph` returns."""
+
+from typing import Annotated, Any, Generic, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PrivateAttr
+from pydantic_ai.messages import ModelMessage
+from typing_extensions import TypeVar
+
+from agent_utilities.models.stop import Dimension
+from agent_utilities.models.text import as_json
+from agent_utilities.models.usage import Usage
+
+OutputT = TypeVar("OutputT", default=Any)
+
+Outcome = Literal["budget_exceeded", "stalled", "error", "unverified", "ok"]
+ToolStatus = Literal["ok", "error", "timeout", "denied", "interrupted"]
+
+# Users' values stay as they are in Python, and can never make the JSON dump fail.
+_ALWAYS_DUMPS = PlainSerializer(as_json, when_used="json")
+_Value = Annotated[Any, _ALWAYS_DUMPS]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True, arbitrary_types_allowed=True)
+
+
+class ToolCall(_Record):
+    """One attempt to call a tool."""
+
+    seq: int
+    step_id: str
+    agent: str
+    tool_name: str
+    args: _Value
+    """With secrets masked. Text, if the model sent something that is not a JSON object."""
+    status: ToolStatus
+    result_preview: str = ""
+    duration_seconds: float = 0
+
+
+class ToolResult(_Record):
+    tool_name: str
+    args: _Value
+    result: _Value
+
+
+class Unfinished(_Record):
+    """What a step had when it stopped or failed."""
+
+    text: str = ""
+    """What its models had written, including a reply that was cut short."""
+    tool_results: list[ToolResult] = []
+    partial_results: dict[str, _Value] = {}
+    """Finished steps of the graphs that it ran itself."""
+
+
+class Results(_Record, Generic[OutputT]):
+    output: Annotated[OutputT | None, _ALWAYS_DUMPS] = None
+    """The answer; None unless the outcome is `ok` or `unverified`."""
+    draft: _Value = None
+    """The latest answer that was written, if the run then ended without an `output`."""
+    partial_results: dict[str, _Value] = {}
+    """Step id to result, whole, for every finished step."""
+    unfinished: dict[str, Unfinished] = {}
+
+
+class Metadata(_Record):
+    run_id: str
+    outcome: Outcome
+    budget_dimension: Dimension | None = None
+    """The cap that tripped first."""
+    usage: Usage
+    usage_by_step: dict[str, Usage] = {}
+
+
+class GraphResult(_Record, Generic[OutputT]):
+    """A run's outcome and its work. It has this shape on every ending, and always dumps to JSON."""
+
+    metadata: Metadata
+    results: Results[OutputT]
+    tool_calls: list[ToolCall] = []
+    error: str | None = None
+    """Why the outcome is not `ok`, and what to change."""
+
+    _exception: BaseException | None = PrivateAttr(default=None)
+    _new_messages: list[ModelMessage] = PrivateAttr(default_factory=list)
+
+    @property
+    def exception(self) -> BaseException | None:
+        """The exception behind a failure. It is not part of the JSON."""
+        return self._exception
+
+    def new_messages(self) -> list[ModelMessage]:
+        """This turn of the chat. Add it to the `message_history` of the next run."""
+        return list(self._new_messages)
+
+    def raise_for_outcome(self) -> Self:
+        """Raise `RunFailed` unless the outcome is `ok`."""
+        if self.metadata.outcome != "ok":
+            raise RunFailed(self) from self._exception
+        return self
+
+    def attach(self, exception: BaseException | None, new_messages: list[ModelMessage]) -> Self:
+        """Set the parts that stay outside the JSON."""
+        self._exception, self._new_messages = exception, new_messages
+        return self
+
+
+class RunFailed(Exception):
+    """Raised by `raise_for_outcome`. `result` has the run's finished work."""
+
+    def __init__(self, result: GraphResult[Any]) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"{self.result.metadata.outcome}: {self.result.error}"

@@ -1,0 +1,44 @@
+"""The base of every limit that a user sets."""
+
+import difflib
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from agent_utilities.models.errors import ConfigurationError
+
+
+def _not_a_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed")
+    return value
+
+
+NUMBER = BeforeValidator(_not_a_bool)
+Count = Annotated[int, Field(ge=0), NUMBER]
+Seconds = Annotated[float, Field(ge=0), NUMBER]
+
+
+class Settings(BaseModel):
+    """Frozen and strict about names: a cap that is silently ignored is no cap."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            problems = " ".join(self._explain(problem) for problem in error.errors())
+            raise ConfigurationError(f"{type(self).__name__}: {problems}") from None
+
+    @classmethod
+    def _explain(cls, problem: ErrorDetails) -> str:
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            known = difflib.get_close_matches(name, cls.model_fields, n=1) or cls.model_fields
+            return f"there is no field {name}. Did you mean {' or '.join(known)}?"
+        if problem["type"] == "missing":
+            return f"{name} is required."
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        return f"{name}={problem['input']!r} is refused: {reason}."

@@ -1,0 +1,43 @@
+"""Why a budget ended a run or a step."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal
+
+Cap = Literal["node_transitions", "tool_calls", "total_tokens", "cost_usd", "duration", "model_requests"]
+Dimension = Cap | Literal["request_input_tokens"]
+Amount = int | float | Decimal
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A denial, as a value. Its message is made from it and never parsed back."""
+
+    dimension: Dimension
+    limit: Amount
+    used: Amount
+    needed: Amount
+    """The worst case of the call that was denied; 0 if `used` alone reached or passed the limit."""
+    at: float
+    """When, on the event loop's clock."""
+    step_id: str | None = None
+    """The step whose own budget tripped; None for the run's."""
+
+    def __str__(self) -> str:
+        if self.dimension == "request_input_tokens":
+            return (
+                f"Stopped by request_input_tokens: one request came to {self.used:,} input tokens, over the limit "
+                f"of {self.limit:,}. Send less, or raise per_request_input_tokens_limit in LoopGuards."
+            )
+        field = "max_duration_seconds" if self.dimension == "duration" else f"max_{self.dimension}"
+        subject, owner = (f"Step {self.step_id!r} stopped", "its specialist's") if self.step_id else ("Stopped", "the")
+        used, limit, needed = (show(self.dimension, amount) for amount in (self.used, self.limit, self.needed))
+        more = f", and going on needs room for {needed} more" if self.needed else ""
+        return f"{subject} by {self.dimension}: used {used} of {limit}{more}. Raise {field} in {owner} ExecutionBudget."
+
+
+def show(dimension: Dimension, amount: Amount) -> str:
+    if dimension == "cost_usd":
+        dollars, _, fraction = f"{amount:,.6f}".partition(".")
+        return f"${dollars}.{fraction.rstrip('0'):0<2}"
+    return f"{round(amount, 3):,g} s" if dimension == "duration" else f"{amount:,}"

@@ -1,0 +1,80 @@
+"""What a run may use, and what it used."""
+
+from decimal import Decimal
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from agent_utilities.models.settings import NUMBER, Count, Seconds, Settings
+
+Usd = Annotated[Decimal, Field(ge=0, le=10**15), NUMBER]
+
+
+class ExecutionBudget(Settings):
+    """A run's totals. Zero allows nothing, exactly the cap is allowed, and only `None` lifts a cap."""
+
+    max_node_transitions: Count | None = 50
+    """Starts of the planner, a step, the verifier or the synthesizer. A fixed `Plan` is free."""
+    max_tool_calls: Count | None = 200
+    """Attempts, failed and malformed ones too. Output tools do not count."""
+    max_total_tokens: Count | None = 500_000
+    """Input and output, cached and reasoning included."""
+    max_cost_usd: Usd | None = Decimal(10)
+    """Models and `spend` blocks."""
+    max_duration_seconds: Seconds | None = 600
+    """One deadline from the call, over every wait."""
+    max_model_requests: Count | None = 300
+    """Attempts on the wire, retries and fallbacks too."""
+
+    if TYPE_CHECKING:
+        # Money goes in as any number and comes out as a Decimal.
+        def __init__(
+            self,
+            *,
+            max_node_transitions: int | None = ...,
+            max_tool_calls: int | None = ...,
+            max_total_tokens: int | None = ...,
+            max_cost_usd: Decimal | float | None = ...,
+            max_duration_seconds: float | None = ...,
+            max_model_requests: int | None = ...,
+        ) -> None: ...
+
+
+class Price(Settings):
+    """A model's price in USD per million tokens. Cached tokens cost the same as other input unless priced here."""
+
+    input_mtok: Usd
+    output_mtok: Usd
+    cache_read_mtok: Usd | None = None
+    cache_write_mtok: Usd | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *,
+            input_mtok: Decimal | float,
+            output_mtok: Decimal | float,
+            cache_read_mtok: Decimal | float | None = ...,
+            cache_write_mtok: Decimal | float | None = ...,
+        ) -> None: ...
+
+
+class Usage(BaseModel):
+    """What a run or one of its steps has used."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    node_transitions: int = 0
+    tool_calls: int = 0
+    successful_tool_calls: int = 0
+    model_requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0
+    cost_usd: Decimal = Decimal(0)
+    estimated_cost_usd: Decimal = Decimal(0)
+    """The part of `cost_usd` that was assumed, not reported."""
+    reserved_cost_usd: Decimal = Decimal(0)
+    """Held right now for calls in flight; not part of `cost_usd`."""
+    duration_seconds: float = 0

@@ -1,0 +1,112 @@
+"""`run_graph`: wires a run, keeps its deadline, and surfaces the outcome."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeAlias, cast
+
+from pydantic_ai import Agent
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, TextPart, UserContent, UserPromptPart
+
+from agent_utilities.budget.deadline import run_to_deadline
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.graph.definition import AgentGraph
+from agent_utilities.graph.loop import the_loop
+from agent_utilities.graph.state import Failure, GraphState
+from agent_utilities.metering import preflight, seam
+from agent_utilities.metering.scope import Run, Scope, current_scope
+from agent_utilities.metering.workers import THREADS, ScopedWorkers
+from agent_utilities.models.events import RunFinished, RunStarted
+from agent_utilities.models.plan import DepsT, StepContext
+from agent_utilities.models.result import GraphResult, OutputT
+from agent_utilities.models.text import as_text
+from agent_utilities.models.usage import ExecutionBudget, Price
+from agent_utilities.orchestration.arguments import Query, as_graph, checked_prices, request_of, require
+from agent_utilities.orchestration.events import EventStream, log_reader, parent_reader
+from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.orchestration.outcome import exception_of, outcome_of, result_of, setback_of
+from agent_utilities.orchestration.recorder import Recorder
+
+logger = logging.getLogger("agent_utilities")
+
+Runnable: TypeAlias = (
+    AgentGraph[DepsT, OutputT]
+    | AbstractAgent[DepsT, OutputT]
+    | Callable[[StepContext[DepsT]], Awaitable[OutputT] | OutputT]
+)
+
+
+async def run_graph(
+    graph: Runnable[DepsT, OutputT],
+    query: Query,
+    *,
+    budget: ExecutionBudget | None = None,
+    guards: LoopGuards | None = None,
+    deps: DepsT | None = None,
+    message_history: Sequence[ModelMessage] | None = None,
+    prices: Mapping[str, Price] | None = None,
+    run_id: str | None = None,
+) -> GraphResult[OutputT]:
+    """Run a graph, or one bare agent or function, under a budget that it cannot pass.
+
+    A `ConfigurationError` is raised before anything is spent. After that a result is returned whatever happens,
+    and only the caller's own cancellation propagates.
+
+    Called inside another run, this draws on that run's budget too, and takes its guards and prices as defaults.
+    """
+    require("budget", budget, ExecutionBudget)
+    require("guards", guards, LoopGuards)
+    require("run_id", run_id, str)
+    request = request_of(query, deps, message_history)
+    prompt = query if isinstance(query, str) else list(query) if isinstance(query, Sequence) else [query]
+    own_prices, run_id = checked_prices(prices), run_id or uuid.uuid4().hex
+
+    parent = current_scope.get()
+    ledger = _open_ledger(budget, parent)
+    recorder = Recorder(ledger.clock)
+    events = EventStream([recorder.read, log_reader(run_id), *([parent_reader(parent)] if parent else [])])
+    run = Run(
+        id=run_id,
+        ledger=ledger,
+        guards=guards or (parent.run.guards if parent else LoopGuards()),
+        prices={**(parent.run.prices if parent else {}), **own_prices},
+        emit=events.emit,
+    )
+    workers = ScopedWorkers(run, parent.within if parent else (), None if isinstance(graph, AgentGraph) else prompt)
+    try:
+        state = GraphState(as_graph(graph, request.query), request, ledger, events.emit)
+        await seam.install()
+        await preflight.check(state.graph, run, deps)
+        events.emit(RunStarted(ledger.remaining()))
+        await run_to_deadline(_run_loop(state, workers), ledger)
+    finally:
+        ledger.close()
+
+    setback = setback_of(state)
+    events.emit(RunFinished(outcome_of(setback), state.stop))
+    result = result_of(state, setback, recorder, run_id)
+    result.attach(exception_of(state, setback), workers.direct_messages or _chat_turn(prompt, result))
+    return cast(GraphResult[OutputT], result)
+
+
+def _open_ledger(budget: ExecutionBudget | None, parent: Scope | None) -> Ledger:
+    if parent:
+        return parent.ledger.child(budget)
+    return Ledger.open(budget or ExecutionBudget(), asyncio.get_running_loop().time)
+
+
+async def _run_loop(state: GraphState, workers: ScopedWorkers) -> None:
+    try:
+        with Agent.using_thread_executor(THREADS):
+            await the_loop().run(state=state, deps=workers)
+    except Exception as error:  # Such as a validator of `output_type` that raises. The finished work still counts.
+        logger.exception("Run %s failed", workers.of_run.id)
+        state.ended_by = Failure("run", error)
+
+
+def _chat_turn(prompt: str | list[UserContent], result: GraphResult[Any]) -> list[ModelMessage]:
+    asked = ModelRequest([UserPromptPart(prompt)])
+    answer = result.results.output
+    return [asked] if answer is None else [asked, ModelResponse([TextPart(as_text(answer))])]

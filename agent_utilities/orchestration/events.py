@@ -1,0 +1,55 @@
+"""A run's one ordered stream of events, and two of its readers."""
+
+import logging
+import threading
+from dataclasses import replace
+
+from agent_utilities.metering.scope import Scope
+from agent_utilities.models.events import (
+    Emit,
+    Event,
+    NestedStepFinished,
+    RunFinished,
+    Spent,
+    StepFinished,
+    TextWritten,
+    ToolCallEnded,
+    ToolCallStarted,
+)
+
+logger = logging.getLogger("agent_utilities.events")
+
+
+class EventStream:
+    """Every reader gets the same events in the same order, from whichever thread. `RunFinished` is the last."""
+
+    def __init__(self, readers: list[Emit]) -> None:
+        self._readers = readers
+        self._lock = threading.RLock()
+
+    def emit(self, event: Event) -> None:
+        with self._lock:
+            for reader in self._readers:
+                reader(event)
+            if isinstance(event, RunFinished):
+                self._readers = []
+
+
+def log_reader(run_id: str) -> Emit:
+    def read(event: Event) -> None:
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("run %s: %r", run_id, event, extra={"run_id": run_id, "event": event})
+
+    return read
+
+
+def parent_reader(parent: Scope) -> Emit:
+    """To the run above, what a nested run does is the work of one step."""
+
+    def read(event: Event) -> None:
+        if isinstance(event, Spent | TextWritten | ToolCallStarted | ToolCallEnded):
+            parent.run.emit(replace(event, step_id=parent.step_id))
+        elif isinstance(event, StepFinished):
+            parent.run.emit(NestedStepFinished(parent.step_id, event.step_id, event.result))
+
+    return read

@@ -1,0 +1,103 @@
+"""Reads a run's events into its record of tool calls and unfinished work.
+
+Each record is made as its event arrives, so that little is left to do at the deadline.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from agent_utilities.models import events
+from agent_utilities.models.result import ToolCall, ToolResult, ToolStatus, Unfinished
+from agent_utilities.models.text import as_json, as_text
+from agent_utilities.orchestration.masking import Masker
+
+_PREVIEW_CHARACTERS = 200
+_SCANNED_CHARACTERS = 400  # More than is shown, to catch a secret that the preview cuts through.
+
+
+@dataclass(slots=True)
+class _Running:
+    call: ToolCall
+    masker: Masker
+    started_at: float
+
+
+@dataclass(slots=True)
+class _Work:
+    texts: list[events.TextWritten] = field(default_factory=list)
+    tool_results: list[tuple[ToolCall, Any]] = field(default_factory=list)
+    nested_results: dict[str, Any] = field(default_factory=dict)
+
+
+class Recorder:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._calls: list[ToolCall] = []
+        self._running: dict[int, _Running] = {}
+        self._work: dict[str, _Work] = {}
+
+    def read(self, event: events.Event) -> None:
+        match event:
+            case events.StepStarted():
+                self._work.setdefault(event.step_id, _Work())
+            case events.StepFinished() | events.RoleFinished():
+                self._work.pop(event.step_id, None)
+            case events.ToolCallStarted():
+                self._start_call(event)
+            case events.ToolCallEnded():
+                self._end_call(event)
+            case events.TextWritten() if work := self._work.get(event.step_id):
+                work.texts.append(event)
+            case events.NestedStepFinished() if work := self._work.get(event.step_id):
+                work.nested_results[event.nested_step_id] = event.result
+
+    def tool_calls(self, status_if_running: ToolStatus) -> list[ToolCall]:
+        for running in self._running.values():
+            running.call.status = status_if_running
+            running.call.duration_seconds = self._clock() - running.started_at
+        return self._calls
+
+    def unfinished(self) -> dict[str, Unfinished]:
+        return {
+            step_id: Unfinished(
+                text=_joined(work.texts),
+                tool_results=[
+                    ToolResult(tool_name=call.tool_name, args=call.args, result=result)
+                    for call, result in work.tool_results
+                ],
+                partial_results=work.nested_results,
+            )
+            for step_id, work in self._work.items()
+        }
+
+    def _start_call(self, event: events.ToolCallStarted) -> None:
+        masker = Masker()
+        call = ToolCall(
+            seq=len(self._calls) + 1,
+            step_id=event.step_id,
+            agent=event.agent,
+            tool_name=as_text(event.tool_name),
+            args=masker.data(as_json(event.args)),
+            status="interrupted",
+        )
+        self._calls.append(call)
+        self._running[event.attempt_id] = _Running(call, masker, self._clock())
+
+    def _end_call(self, event: events.ToolCallEnded) -> None:
+        running = self._running.pop(event.attempt_id)
+        call = running.call
+        call.status, call.duration_seconds = event.status, event.duration_seconds
+        call.result_preview = running.masker.text(as_text(event.result)[:_SCANNED_CHARACTERS])[:_PREVIEW_CHARACTERS]
+        if event.status == "ok" and (work := self._work.get(event.step_id)):
+            work.tool_results.append((call, event.result))
+
+
+def _joined(texts: list[events.TextWritten]) -> str:
+    """A cut reply is left out if asking again gave a longer one."""
+    kept = [
+        written.text
+        for written, following in zip(texts, [*texts[1:], None], strict=False)
+        if written.complete or following is None or len(following.text) < len(written.text)
+    ]
+    return as_text("\n\n".join(kept))
