@@ -1,6 +1,6 @@
 """One budget's caps and running totals. The ledger does the locking."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from agent_utilities.budget.claim import Bill
@@ -17,8 +17,8 @@ class Account:
     opened_at: float
     step_id: str | None
     ended_at: float | None = None
-    spent: Counter[str] = field(default_factory=Counter)
-    held: Counter[str] = field(default_factory=Counter)
+    spent: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    held: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     sharers: int = 0
     """Steps and delegates that are drawing on it now."""
     stop: Stop | None = None
@@ -43,6 +43,9 @@ class Account:
 
     def free(self, cap: Cap) -> int:
         return self.unspent(cap) - self.held[cap]
+
+    def fair_share(self, cap: Cap) -> int:
+        return min(self.unspent(cap) // (self.sharers or 1), self.free(cap))
 
     def charge(self, bill: Bill) -> None:
         self.spent["input_tokens"] += bill.input_tokens

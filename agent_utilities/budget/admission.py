@@ -33,25 +33,36 @@ class Request:
     within: tuple[object, ...] = ()
     """The owners that cannot go on until this call does."""
 
-    def limits(self) -> list[tuple[Account, Held]]:
-        return [(account, cap) for account in self.chain for cap in HELD if cap in account.caps]
+    limits: list[tuple[Account, Held]] = field(init=False)
+    answer: "Hold | Exception | None" = None
+    answered: Future[None] | None = None
+    """Made only for a request that has to wait."""
+
+    def __post_init__(self) -> None:
+        self.limits = [(account, cap) for account in self.chain for cap in HELD if cap in account.caps]
 
     def output_within(self, room: Callable[[Account, Held], int]) -> int:
-        outputs = (self.claim.output_within(cap, room(account, cap)) for account, cap in self.limits())
-        return min(outputs, default=self.claim.most_output)
+        output = self.claim.most_output
+        for account, cap in self.limits:
+            output = min(output, self.claim.output_within(cap, room(account, cap)))
+        return output
+
+    def hold(self) -> "Hold":
+        if isinstance(self.answer, Exception):
+            raise self.answer
+        assert self.answer is not None
+        return self.answer
 
 
 @dataclass(eq=False, slots=True)
 class Hold:
     request: Request
     output_cap: int
-
-    def amount(self, cap: Held) -> int:
-        return self.request.claim.amount(cap, self.output_cap)
+    amounts: dict[Held, int]
 
     def whole_bill(self) -> Bill:
         """Unknown is not free: what a call is charged when nobody reports what it used."""
-        claim, cost = self.request.claim, self.amount("cost_usd")
+        claim, cost = self.request.claim, self.amounts["cost_usd"]
         return Bill(claim.input_tokens, self.output_cap * claim.replies, cost, estimated_cost=cost, is_reported=False)
 
 
@@ -62,7 +73,7 @@ class Admission:
     clock: Callable[[], float]
     lock: threading.RLock = field(default_factory=threading.RLock)
     holds: set[Hold] = field(default_factory=set)
-    waiting: dict[Request, Future[Hold]] = field(default_factory=dict)
+    waiting: list[Request] = field(default_factory=list)
     sleeping: dict[Future[None], Chain] = field(default_factory=dict)
 
     def stop_of(self, chain: Chain) -> Stop | None:
@@ -79,22 +90,25 @@ class Admission:
         """Why nothing at all can be admitted on `chain`."""
         if stop := self.stop_of(chain):
             return BudgetExceeded(stop)
-        if any(account.is_closed for account in chain):
-            return RuntimeError("The run that this call belongs to has ended. Await it before its step returns.")
+        for account in chain:
+            if account.is_closed:
+                return RuntimeError("The run that this call belongs to has ended. Await it before its step returns.")
         return None
 
-    def submit(self, request: Request) -> Future[Hold]:
-        answer = self.waiting[request] = Future()
-        answer.set_running_or_notify_cancel()  # Only `withdraw` takes a request back.
+    def submit(self, request: Request) -> None:
+        self.waiting.append(request)
         self.serve()
-        return answer
+        if request.answer is None:
+            request.answered = new_alarm()
 
-    def withdraw(self, request: Request, answer: Future[Hold]) -> None:
+    def withdraw(self, request: Request) -> None:
         """The caller was cancelled before it sent anything, so it owes nothing."""
-        if self.waiting.pop(request, None) is None and answer.exception() is None:
+        if request.answer is None:
+            self.waiting.remove(request)
+        elif request.answer in self.holds:
             for account in request.chain:
                 account.spent["model_requests"] -= request.claim.is_model_request
-            self.settle(answer.result(), Bill())
+            self.settle(request.hold(), Bill())
         self.serve()
 
     def settle(self, hold: Hold, bill: Bill) -> bool:
@@ -104,8 +118,8 @@ class Admission:
         self.holds.remove(hold)
         for account in hold.request.chain:
             account.charge(bill)
-            for cap in HELD:
-                account.held[cap] -= hold.amount(cap)
+            for cap, amount in hold.amounts.items():
+                account.held[cap] -= amount
                 if cap in account.caps and account.unspent(cap) < 0:
                     account.trip(cap, 0, self.clock())
         self.serve()
@@ -119,16 +133,15 @@ class Admission:
             output = claim.output_within(limit[1], room(*limit))
             return output if output >= claim.least_output else -1
 
-        account, cap = min(request.limits(), key=shortage)
+        account, cap = min(request.limits, key=shortage)
         return account.trip(cap, claim.amount(cap, claim.least_output), self.clock())
 
     def serve(self) -> None:
         """Answer all who can be answered. Call it after any change."""
         while self.waiting and self._answer_one():
             pass
-        for alarm, chain in list(self.sleeping.items()):
-            if self.refusal(chain):
-                del self.sleeping[alarm]
+        for alarm, chain in self.sleeping.items():
+            if not alarm.done() and self.refusal(chain):
                 alarm.set_result(None)
 
     def _answer_one(self) -> bool:
@@ -137,11 +150,11 @@ class Admission:
         blocked_holders: dict[Request, set[Account]] = {}
         for request in self.waiting:
             if error := self.refusal(request.chain) or self._denial(request):
-                self.waiting.pop(request).set_exception(error)
+                self._answer(request, error)
                 return True
             output = self._output_for(request)
             short = {
-                account for account, cap in request.limits() if request.claim.amount(cap, output) > account.free(cap)
+                account for account, cap in request.limits if request.claim.amount(cap, output) > account.free(cap)
             }
             # A holder skips the queue: those ahead may be waiting for it.
             is_holder = not owners.isdisjoint(request.within)
@@ -163,11 +176,13 @@ class Admission:
         return None
 
     def _output_for(self, request: Request) -> int:
+        share = request.output_within(Account.fair_share)
+        if share == request.claim.most_output:
+            return share
         most = request.output_within(Account.unspent)
-        if request.claim.takes_all_room:
-            return most
-        share = request.output_within(lambda it, cap: min(it.unspent(cap) // max(it.sharers, 1), it.free(cap)))
-        return min(most, max(share, USEFUL_OUTPUT, request.claim.least_output))
+        return (
+            most if request.claim.takes_all_room else min(most, max(share, USEFUL_OUTPUT, request.claim.least_output))
+        )
 
     def _break_deadlock(self, blocked_holders: dict[Request, set[Account]]) -> bool:
         waiting_owners = {owner for request in blocked_holders for owner in request.within}
@@ -182,7 +197,7 @@ class Admission:
                 self._admit(request, output)
                 return True
         if stuck:
-            self.waiting.pop(stuck[0]).set_exception(BudgetExceeded(self.deny(stuck[0], Account.free)))
+            self._answer(stuck[0], BudgetExceeded(self.deny(stuck[0], Account.free)))
         return bool(stuck)
 
     def holds_on(self, accounts: Iterable[Account]) -> list[Hold]:
@@ -190,10 +205,23 @@ class Admission:
         return [hold for hold in self.holds if not wanted.isdisjoint(hold.request.chain)]
 
     def _admit(self, request: Request, output: int) -> None:
-        hold = Hold(request, output)
+        hold = Hold(request, output, {cap: request.claim.amount(cap, output) for cap in HELD})
         self.holds.add(hold)
         for account in request.chain:
             account.spent["model_requests"] += request.claim.is_model_request
-            for cap in HELD:
-                account.held[cap] += hold.amount(cap)
-        self.waiting.pop(request).set_result(hold)
+            for cap, amount in hold.amounts.items():
+                account.held[cap] += amount
+        self._answer(request, hold)
+
+    def _answer(self, request: Request, answer: Hold | Exception) -> None:
+        self.waiting.remove(request)
+        request.answer = answer
+        if request.answered:
+            request.answered.set_result(None)
+
+
+def new_alarm() -> Future[None]:
+    """A future that any thread can wait for, and that a waiter's cancellation leaves alone."""
+    alarm: Future[None] = Future()
+    alarm.set_running_or_notify_cancel()
+    return alarm

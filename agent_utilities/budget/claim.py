@@ -12,7 +12,7 @@ USEFUL_OUTPUT = 4_096
 """An output cap goes below this only when that is all the budget has."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Claim:
     """The worst case of one call: a fixed part, and an output cap that the ledger picks from a range."""
 
@@ -34,14 +34,13 @@ class Claim:
 
     def output_within(self, cap: Held, room: int) -> int:
         """The largest output cap whose worst case fits `room`; negative if even the fixed part does not."""
+        if self.amount(cap, self.most_output) <= room:
+            return self.most_output
         fixed = self.amount(cap, 0)
-        if room < fixed:
-            return -1
-        per_token = self.amount(cap, 1) - fixed
-        return min((room - fixed) // per_token, self.most_output) if per_token else self.most_output
+        return (room - fixed) // (self.amount(cap, 1) - fixed) if room >= fixed else -1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Bill:
     input_tokens: int = 0
     output_tokens: int = 0

@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Literal
 
 from agent_utilities.budget.account import Account, usage_of
-from agent_utilities.budget.admission import Admission, Chain, Hold, Request
+from agent_utilities.budget.admission import Admission, Chain, Hold, Request, new_alarm
 from agent_utilities.budget.claim import Bill, Claim
 from agent_utilities.budget.money import to_usd
 from agent_utilities.models.errors import BudgetExceeded
@@ -28,6 +27,7 @@ class Ledger:
         self._chain = chain
         self._account = chain[0]
         self.clock = admission.clock
+        self.has_cost_cap = any("cost_usd" in account.caps for account in chain)
 
     @classmethod
     def open(cls, budget: ExecutionBudget, clock: Callable[[], float]) -> "Ledger":
@@ -81,22 +81,25 @@ class Ledger:
         """Hold a call's worst case, waiting for other holds if need be, or raise `BudgetExceeded`."""
         request = Request(self._chain, claim, owner, within)
         with self._lock:
-            answer = self._admission.submit(request)
+            self._admission.submit(request)
         try:
-            if not answer.done():
-                await asyncio.wrap_future(answer)
-            elif answer.exception():
+            if request.answered:
+                await asyncio.wrap_future(request.answered)
+            elif isinstance(request.answer, Exception):
                 await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
         except asyncio.CancelledError:
             with self._lock:
-                self._admission.withdraw(request, answer)
+                self._admission.withdraw(request)
             raise
-        return answer.result()
+        return request.hold()
 
     def reserve_in_thread(self, claim: Claim, *, owner: object = None, within: tuple[object, ...] = ()) -> Hold:
+        request = Request(self._chain, claim, owner, within)
         with self._lock:
-            answer = self._admission.submit(Request(self._chain, claim, owner, within))
-        return answer.result()
+            self._admission.submit(request)
+        if request.answered:
+            request.answered.result()
+        return request.hold()
 
     def settle(self, hold: Hold, bill: Bill) -> bool:
         """False if the hold was settled before, as `close` does to a call that outlives its run."""
@@ -105,8 +108,7 @@ class Ledger:
 
     async def pause(self, seconds: float) -> None:
         """Sleep, but no longer than there is something to wake up for."""
-        alarm: Future[None] = Future()
-        alarm.set_running_or_notify_cancel()
+        alarm = new_alarm()
         with self._lock:
             self._admission.sleeping[alarm] = self._chain
             self._admission.serve()
@@ -114,7 +116,7 @@ class Ledger:
             await asyncio.wait([asyncio.wrap_future(alarm)], timeout=seconds)
         finally:
             with self._lock:
-                self._admission.sleeping.pop(alarm, None)
+                del self._admission.sleeping[alarm]
 
     # Stopping
 

@@ -1,8 +1,9 @@
 """Money is added up in whole picodollars, so no rounding and no `decimal` context can change a sum."""
 
-from decimal import Decimal
+from decimal import Context, Decimal
 
 PICOS_PER_USD = 10**12
+_EXACT = Context(prec=40)
 
 
 def to_picos(usd: Decimal, *, per: int = 1) -> int:
@@ -12,5 +13,4 @@ def to_picos(usd: Decimal, *, per: int = 1) -> int:
 
 
 def to_usd(picos: int) -> Decimal:
-    dollars, fraction = divmod(picos, PICOS_PER_USD)
-    return Decimal(f"{dollars}.{fraction:012}".rstrip("0"))
+    return _EXACT.divide(picos, PICOS_PER_USD)

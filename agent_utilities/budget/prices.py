@@ -17,7 +17,7 @@ _MILLION = 1_000_000
 _LONGEST_REQUEST = timedelta(minutes=30)  # A list price can change while a request is in flight.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Terms:
     """What decides which of a model's rates can apply to a request."""
 
@@ -28,7 +28,7 @@ class Terms:
     wants_images: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Rates:
     input_token: int = 0
     output_token: int = 0

@@ -10,7 +10,7 @@ from agent_utilities.budget.admission import Hold
 from agent_utilities.budget.claim import Bill
 from agent_utilities.metering import failures
 from agent_utilities.metering.conversation import Conversation, Tries
-from agent_utilities.metering.quote import Quote, stated_output_limits
+from agent_utilities.metering.quote import Quote
 from agent_utilities.models.errors import ReplyCut
 from agent_utilities.models.events import TextWritten
 from agent_utilities.models.text import as_text
@@ -27,10 +27,10 @@ class Call:
         quote, guards, cut_at = self._quote, self._scope.run.guards, self.tries.cut_at
         if cut_at is not None and quote.output_ceiling <= cut_at:
             raise self._cut_by_model(cut_at)
-        self._ledger.raise_if_stopped()
         claim, limit = quote.claim(cut_at), guards.per_request_input_tokens_limit
         is_in_doubt = not self._ledger.could_admit(claim) or (limit is not None and quote.input.bound > limit)
         if (is_in_doubt or guards.count_tokens_before_request) and self._ledger.left("model_requests") != 0:
+            self._ledger.raise_if_stopped()
             await quote.ask_counter()
             claim = quote.claim(cut_at)
         if limit is not None and quote.input.estimate > limit:
@@ -75,13 +75,11 @@ class Call:
 
     async def retries_after(self, error: BaseException, hold: Hold) -> bool:
         """Whether to send again. If so, this has waited until it is time."""
-        quote, model = self._quote, self._model
+        quote = self._quote
         if hold.output_cap != quote.options.users_output_cap and (lower := failures.lower_cap(error, hold.output_cap)):
             if lower.tokens < quote.options.least_output:
                 return False
-            self._conversation.output_limits[model.model_id] = lower.tokens
-            if lower.is_models_limit:
-                stated_output_limits[model.base_url, model.model_name] = lower.tokens
+            quote.lower_ceiling(lower)
             return True
 
         delay, left = failures.retry_delay(error, self.tries.failures), self._ledger.seconds_left
@@ -98,7 +96,7 @@ class Call:
     def _keep_text(self, reply: ModelResponse, *, complete: bool) -> None:
         # A typed answer that is cut short is in the arguments of its output tool.
         calls = [] if complete else [as_text(call.args) for call in reply.tool_calls if call.args]
-        if text := "\n\n".join(filter(None, [reply.text, *calls])):
+        if text := "\n\n".join(filter(None, [reply.text, *calls])) if calls else reply.text:
             self._scope.run.emit(TextWritten(self._scope.step_id, text, complete))
 
     def _cut_by_model(self, tokens: int) -> ReplyCut:

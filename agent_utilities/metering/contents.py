@@ -18,15 +18,18 @@ from pydantic_ai.messages import (
     TextContent,
     TextPart,
     ThinkingPart,
+    ToolReturnPart,
     UserPromptPart,
 )
 from pydantic_ai.models import ModelRequestParameters
+from pydantic_core import SchemaSerializer, core_schema
 
 from agent_utilities.graph.prompts import FILES
 from agent_utilities.models.text import as_text
 
 # Stands for the JSON that a provider puts around each tool's name and schema.
 _TOOL_FRAME = " " * 100
+_TO_JSON = SchemaSerializer(core_schema.any_schema()).to_json
 
 
 @dataclass(slots=True)
@@ -45,7 +48,9 @@ class Contents:
         for message in messages:
             reasons = False
             for part in message.parts:
-                if isinstance(part, BaseToolCallPart):
+                if type(part) is ToolReturnPart and type(part.content) is str:  # The common case, made quick.
+                    texts += (part.tool_call_id, part.content)
+                elif isinstance(part, BaseToolCallPart):
                     texts += (part.tool_name, part.tool_call_id, _text(part.args))
                     reasons = reasons or bool(part.provider_details)
                 elif isinstance(part, BaseToolReturnPart):
@@ -79,6 +84,7 @@ class Contents:
 
 
 def contents_of(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> Contents:
+    """All of it, every time: a history processor, or a tool that returns one growing list, changes old messages."""
     tools = [*parameters.function_tools, *parameters.output_tools]
     texts = [_tool_text(tool) for tool in tools]
     if parameters.instruction_parts is not None:
@@ -105,9 +111,10 @@ def split_result(part: BaseToolReturnPart) -> tuple[str, Sequence[Any]]:
 
 
 def _text(value: Any) -> str:
-    return value if isinstance(value, str) else as_text(value)
+    """For what goes on the wire as it is, and so has a JSON form."""
+    return value if isinstance(value, str) else _TO_JSON(value).decode()
 
 
 def _tool_text(tool: ToolDefinition) -> str:
     returns = as_text(tool.return_schema) if tool.include_return_schema else ""
-    return f"{_TOOL_FRAME}{tool.name}{tool.description or ''}{as_text(tool.parameters_json_schema)}{returns}"
+    return f"{_TOOL_FRAME}{tool.name}{tool.description or ''}{_text(tool.parameters_json_schema)}{returns}"

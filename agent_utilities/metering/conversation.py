@@ -10,10 +10,6 @@ from agent_utilities.metering.scope import Scope
 _ASSUMED_CONTEXT_WINDOW = 128_000
 
 
-def context_window(model: Model) -> int:
-    return model.context_window or _ASSUMED_CONTEXT_WINDOW
-
-
 @dataclass
 class Tries:
     """How one request has fared so far."""
@@ -30,15 +26,14 @@ class Conversation:
     """Marks this agent run's holds, for code that runs inside its stream."""
     gauge: Gauge = field(default_factory=lambda: Gauge("", _ASSUMED_CONTEXT_WINDOW))
     """That of the model last used."""
-    output_limits: dict[str, int] = field(default_factory=dict)
-    """By model id: lowered caps that hold for this conversation, but may not for others."""
     stream_tries: dict[str, Tries] = field(default_factory=dict)
     wants_stream_again: bool = False
     _gauges: dict[str, Gauge] = field(default_factory=dict)
 
     def gauge_for(self, model: Model) -> Gauge:
         # One each, since models count tokens differently.
-        if model.model_id not in self._gauges:
-            self._gauges[model.model_id] = Gauge(model.model_name, context_window(model))
-        self.gauge = self._gauges[model.model_id]
+        model_id = model.model_id
+        if model_id not in self._gauges:
+            self._gauges[model_id] = Gauge(model.model_name, model.context_window or _ASSUMED_CONTEXT_WINDOW)
+        self.gauge = self._gauges[model_id]
         return self.gauge

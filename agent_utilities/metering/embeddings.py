@@ -24,7 +24,7 @@ class MeteredEmbeddingModel(WrapperEmbeddingModel):
         self, inputs: str | Sequence[str], *, input_type: EmbedInputType, settings: EmbeddingSettings | None = None
     ) -> EmbeddingResult:
         scope, terms = self._scope, Terms()
-        tariff = tariff_for(self.wrapped, scope.run, has_cost_cap=scope.ledger.left("cost_usd") is not None)
+        tariff = tariff_for(self.wrapped, scope.run, has_cost_cap=scope.ledger.has_cost_cap)
         texts = [inputs] if isinstance(inputs, str) else inputs
         tokens = sum(byte_length(text) + _TOKENS_PER_INPUT for text in texts)
         rates = tariff.dearest(tokens, terms)

@@ -11,6 +11,7 @@ from agent_utilities.budget.tokens import likely_tokens
 from agent_utilities.graph.state import PAGING_TOOL, Payloads
 from agent_utilities.metering.contents import contents_of, split_result
 from agent_utilities.metering.gauge import Gauge
+from agent_utilities.models.text import byte_length
 
 # Making room changes the prompt's prefix and so misses the provider's cache. Make plenty at a time.
 _FULL = 0.95
@@ -31,13 +32,17 @@ class Fitter:
     def fit(self, messages: list[ModelMessage], parameters: ModelRequestParameters, gauge: Gauge) -> list[ModelMessage]:
         if self._payloads.max_bytes is None:
             return messages
+        new_bytes = 0
         for part in _results(messages[-1:] if self._has_seen_history else messages):
+            text = split_result(part)[0]
+            new_bytes += byte_length(text)
             if part.tool_name != PAGING_TOOL and _key(part) not in self._shown:
-                self._show(part, self._payloads.cut(split_result(part)[0]))
+                self._show(part, self._payloads.cut(text))
         self._has_seen_history = True
 
         view = self._view(messages)
-        if self._limit is not None:
+        # Measuring the whole request is the slow part, and most are nowhere near the limit.
+        if self._limit is not None and not 0 < gauge.reported < self._limit // 2 - new_bytes:
             likely = gauge.likely(contents_of(view, parameters))
             if likely > self._limit * _FULL:
                 self._make_room(messages, likely, self._limit, gauge)

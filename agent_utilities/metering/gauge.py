@@ -19,7 +19,7 @@ _FOR_CLAUDES_TOOLS = 800
 _ENOUGH_BYTES_TO_JUDGE_DENSITY = 4_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class InputSize:
     bound: int
     """What it cannot pass. Holds rest on this."""
@@ -32,12 +32,19 @@ class Gauge:
 
     def __init__(self, model_name: str, context_window: int) -> None:
         self._model_name = model_name
-        self._context_window = context_window
+        self.context_window = context_window
+        self.output_limit: int | None = None
+        """An output cap that was lowered after the model rejected a larger one."""
         self._sent = Contents()
         self._sent_tokens = 0
         self._reply = Contents()
         self._reply_tokens = 0
         self._density = 1 / BYTES_PER_TOKEN
+
+    @property
+    def reported(self) -> int:
+        """The tokens of the last request and its reply."""
+        return self._sent_tokens + self._reply_tokens
 
     def learn(self, sent: Contents, input_tokens: int, reply: ModelResponse) -> None:
         self._sent, self._sent_tokens = sent, input_tokens
@@ -106,8 +113,8 @@ class Gauge:
             return 0
         new = Counter(map(id, contents.files)) - Counter(map(id, known.files))
         files = {id(file): file for file in contents.files}
-        bounds = (file_tokens(files[key], self._model_name, self._context_window) * n for key, n in new.items())
-        return min(sum(bounds), self._context_window)
+        bounds = (file_tokens(files[key], self._model_name, self.context_window) * n for key, n in new.items())
+        return min(sum(bounds), self.context_window)
 
     def _tools_overhead(self) -> int:
         return _FOR_CLAUDES_TOOLS if "claude" in self._model_name else _FOR_TOOLS

@@ -55,7 +55,8 @@ class Governor(AbstractCapability[Any]):
         if self._metered is None or self._metered[0] is not request.model:
             self._metered = request.model, meter(request.model, self._conversation)
         parameters = self._pager.offer_if_needed(request.model_request_parameters, request.model)
-        return replace(request, model=self._metered[1], messages=messages, model_request_parameters=parameters)
+        request.model, request.messages, request.model_request_parameters = self._metered[1], messages, parameters
+        return request
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse

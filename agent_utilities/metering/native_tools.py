@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 
 from pydantic_ai.messages import ModelResponse, NativeToolCallPart
 from pydantic_ai.models import Model
 from pydantic_ai.native_tools import AbstractNativeTool, WebSearchTool
 
 from agent_utilities.budget.money import to_picos
-from agent_utilities.budget.prices import Rates
+from agent_utilities.budget.prices import Rates, Tariff, Terms
 from agent_utilities.metering.leaves import is_test_model
 from agent_utilities.metering.options import Options
+from agent_utilities.metering.scope import Guards
 from agent_utilities.models.errors import ConfigurationError
 
 # The client runs these, or they only reveal tools that the input bound has counted.
@@ -35,22 +35,25 @@ class NativeTools:
         model: Model,
         tools: Sequence[AbstractNativeTool],
         options: Options,
-        rates: Rates,
-        allowance_usd: Decimal | None,
+        tariff: Tariff,
+        guards: Guards,
         *,
         has_cost_cap: bool,
     ) -> "NativeTools":
+        if not (tools or options.settings):
+            return _NONE
         sent = [tool for tool in tools if tool.kind not in _UNBILLED and _is_sent(tool, model)]
         raw = [name for name in _BODY_FIELDS if name in options.body]
         raw += ["openai_native_tools"] if options.settings.get("openai_native_tools") else []
         if not (sent or raw) or is_test_model(model):
-            return cls()
-        if allowance_usd is not None:
-            return cls(allowance=to_picos(allowance_usd))
+            return _NONE
+        if guards.native_tool_allowance_usd is not None:
+            return cls(allowance=to_picos(guards.native_tool_allowance_usd))
+        # Only Anthropic enforces `max_uses`.
+        can_bound_search = model.system == "anthropic" and tariff.dearest(0, Terms()).web_search
         searches = 0
         for tool in sent:
-            # Only Anthropic enforces `max_uses`.
-            if isinstance(tool, WebSearchTool) and tool.max_uses and model.system == "anthropic" and rates.web_search:
+            if isinstance(tool, WebSearchTool) and tool.max_uses and can_bound_search:
                 searches += tool.max_uses
             else:
                 raw.append(tool.kind)
@@ -64,7 +67,7 @@ class NativeTools:
 
     def rereads(self, input_tokens: int) -> int:
         """After each search, the model reads the request and all results so far again."""
-        return sum(input_tokens + _TOKENS_PER_SEARCH * done for done in range(1, self.searches + 1))
+        return self.searches * input_tokens + _TOKENS_PER_SEARCH * self.searches * (self.searches + 1) // 2
 
     def allowance_tokens(self, rates: Rates) -> int:
         return min(self.allowance // max(rates.input_token, 1), _MOST_TOKENS_FOR_ALLOWANCE)
@@ -77,11 +80,11 @@ class NativeTools:
         priced = {"web_fetch", *_UNBILLED}
         if rates.web_search and getattr(reply.usage, "web_searches", 0):
             priced.add("web_search")
-        return self.allowance if ran_in(reply) - priced else 0
+        ran = {part.tool_name for part in reply.parts if isinstance(part, NativeToolCallPart)}
+        return self.allowance if ran - priced else 0
 
 
-def ran_in(reply: ModelResponse) -> set[str]:
-    return {part.tool_name for part in reply.parts if isinstance(part, NativeToolCallPart)}
+_NONE = NativeTools()
 
 
 def _is_sent(tool: AbstractNativeTool, model: Model) -> bool:

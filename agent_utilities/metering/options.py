@@ -29,31 +29,24 @@ class Options:
         self.settings: Mapping[str, Any] = {**(model.settings or {}), **self._given}
         body = self.settings.get("extra_body")
         self.body: Mapping[str, Any] = body if isinstance(body, Mapping) else {}
-
-    @property
-    def users_output_cap(self) -> int | None:
-        for cap in (*map(self.body.get, _OUTPUT_CAP_FIELDS), self.settings.get("max_tokens")):
-            if isinstance(cap, int) and cap > 0:
-                return cap
-        return None
-
-    @property
-    def least_output(self) -> int:
+        self.users_output_cap: int | None = None
+        self.least_output = LEAST_OUTPUT
         """The smallest cap that leaves room for a valid reply."""
-        thinking = max(_thinking_budgets(self.settings), default=0)
-        if self.settings.get("thinking") and "claude" in self._model.model_name:
-            thinking = max(thinking, _LEAST_CLAUDE_THINKING)
-        return thinking + LEAST_OUTPUT
+        self.passes = 1
+        """How many times input and output can be billed: compaction inside a request is a pass of its own."""
+        self.choices = 1
+        if self.settings:
+            self._read()
 
-    @property
-    def passes(self) -> int:
-        """How many times the input and the output can be billed: compaction inside a request is a pass of its own."""
-        edits = self.settings.get("openai_context_management") or self.settings.get("anthropic_context_management")
-        return 2 if edits and "compact" in as_text(edits) else 1
-
-    @property
-    def choices(self) -> int:
-        return max(int(self.body.get(field) or 1) for field in ("n", "best_of"))
+    def _read(self) -> None:
+        settings, body = self.settings, self.body
+        caps = (*map(body.get, _OUTPUT_CAP_FIELDS), settings.get("max_tokens"))
+        self.users_output_cap = next((cap for cap in caps if isinstance(cap, int) and cap > 0), None)
+        claude_thinks = settings.get("thinking") and "claude" in self._model.model_name
+        self.least_output += max([*_thinking_budgets(settings), _LEAST_CLAUDE_THINKING if claude_thinks else 0])
+        edits = settings.get("openai_context_management") or settings.get("anthropic_context_management")
+        self.passes = 2 if edits and "compact" in as_text(edits) else 1
+        self.choices = max(int(body.get(field) or 1) for field in ("n", "best_of"))
 
     @property
     def most_retries(self) -> int:
@@ -64,7 +57,7 @@ class Options:
         if self.body:
             contents.texts.insert(0, as_text(self.body))
             contents.preamble += 1
-        if any(self.settings.get(name) not in (None, "auto") for name in _STORED_INPUT_SETTINGS):
+        if self.settings and any(self.settings.get(name) not in (None, "auto") for name in _STORED_INPUT_SETTINGS):
             contents.files.append(_STORED_INPUT)  # Of unknown size, like a file behind a URL.
 
     def terms(self, contents: Contents, parameters: ModelRequestParameters) -> Terms:

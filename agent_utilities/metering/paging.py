@@ -28,7 +28,7 @@ class Pager:
         self._payloads = payloads
 
     def tool(self, toolset: AbstractToolset[Any]) -> ToolsetTool[Any]:
-        return ToolsetTool(toolset=toolset, tool_def=_DEFINITION, max_retries=3, args_validator=_VALIDATOR)
+        return ToolsetTool(toolset=toolset, tool_def=_PLACEHOLDER, max_retries=3, args_validator=_VALIDATOR)
 
     def read(self, key: str, offset: int) -> str:
         page = self._payloads.page(key, offset)
@@ -39,7 +39,7 @@ class Pager:
     def offer_if_needed(self, parameters: ModelRequestParameters, model: Model) -> ModelRequestParameters:
         others = [tool for tool in parameters.function_tools if tool.name != PAGING_TOOL]
         if self._payloads.has_cuts and (others or all(_takes_tools(leaf, parameters) for leaf in leaves(model))):
-            return parameters
+            others.append(_DEFINITION)
         return replace(parameters, function_tools=others)
 
 
@@ -52,6 +52,7 @@ def _takes_tools(model: Model, parameters: ModelRequestParameters) -> bool:
 
 
 _VALIDATOR = SchemaValidator(TypeAdapter(_Arguments).core_schema)
+_PLACEHOLDER = ToolDefinition(name=PAGING_TOOL, parameters_json_schema={})  # pydantic-ai copies schemas on every turn.
 _DEFINITION = ToolDefinition(
     name=PAGING_TOOL,
     description="Read on in a text that was truncated. Its marker gives the key and the offset.",

@@ -8,7 +8,6 @@ from pydantic_ai.capabilities import AbstractCapability, BatchModelRequests
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.native_tools import AbstractNativeTool
 
-from agent_utilities.budget.prices import Terms
 from agent_utilities.graph.definition import AgentGraph, ModelRole, Role
 from agent_utilities.metering.leaves import leaves
 from agent_utilities.metering.model import refuse_batches
@@ -22,7 +21,7 @@ from agent_utilities.models.plan import Plan
 
 
 async def check(graph: AgentGraph[Any, Any], run: Run, deps: Any) -> None:
-    has_cost_cap = run.ledger.left("cost_usd") is not None
+    has_cost_cap = run.ledger.has_cost_cap
     for name, role in graph.roles.items():
         await _check_worker(f"The {name}", role, run, deps, has_cost_cap)
     used = {step.specialist for step in graph.planner.steps} if isinstance(graph.planner, Plan) else graph.team
@@ -58,8 +57,8 @@ def _check_model(model: Model | None, agent: AbstractAgent[Any, Any], run: Run, 
     for leaf in leaves(model):
         options = Options(leaf, settings if isinstance(settings, dict) else None)  # type: ignore[arg-type]
         options.refuse_unmeterable()
-        rates = tariff_for(leaf, run, has_cost_cap=has_cost_cap).dearest(0, Terms())
-        NativeTools.of(leaf, tools, options, rates, run.guards.native_tool_allowance_usd, has_cost_cap=has_cost_cap)
+        tariff = tariff_for(leaf, run, has_cost_cap=has_cost_cap)
+        NativeTools.of(leaf, tools, options, tariff, run.guards, has_cost_cap=has_cost_cap)
 
 
 async def _model_in_effect(agent: AbstractAgent[Any, Any], deps: Any) -> Model:

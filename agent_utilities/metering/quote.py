@@ -1,7 +1,7 @@
 """Works out one model request's worst case, and afterwards its bill."""
 
 from pydantic_ai.exceptions import AgentRunError, UserError
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import CompactionPart, ModelMessage, ModelResponse, NativeToolCallPart
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
@@ -9,10 +9,11 @@ from agent_utilities.budget.claim import USEFUL_OUTPUT, Bill, Claim
 from agent_utilities.budget.money import to_usd
 from agent_utilities.budget.prices import Rates
 from agent_utilities.metering.contents import contents_of
-from agent_utilities.metering.conversation import Conversation, context_window
+from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.failures import LowerCap
 from agent_utilities.metering.gauge import InputSize
 from agent_utilities.metering.leaves import is_test_model
-from agent_utilities.metering.native_tools import NativeTools, ran_in
+from agent_utilities.metering.native_tools import NativeTools
 from agent_utilities.metering.options import Options
 from agent_utilities.metering.tariffs import tariff_for
 from agent_utilities.models.text import byte_length
@@ -21,7 +22,7 @@ _MOST_USUAL_OUTPUT = 32_768
 _MOST_OUTPUT = 128_000
 
 # Output limits that providers have stated, kept so that only a process's first request meets the rejection.
-stated_output_limits: dict[tuple[str | None, str], int] = {}
+_stated_output_limits: dict[tuple[str | None, str], int] = {}
 
 
 class Quote:
@@ -38,11 +39,11 @@ class Quote:
         obeys_cap: bool = True,
     ) -> None:
         scope = conversation.scope
-        has_cost_cap = scope.ledger.left("cost_usd") is not None
+        has_cost_cap = scope.ledger.has_cost_cap
         self.options = Options(model, settings)
         self.options.refuse_unmeterable()
         self.obeys_cap = obeys_cap and "max_tokens" not in model.unsupported_settings
-        self._model, self._conversation = model, conversation
+        self._model = model
         self._messages, self._parameters = messages, parameters
         self._contents = contents_of(messages, parameters)
         self.options.add_to(self._contents)
@@ -52,12 +53,7 @@ class Quote:
         self.input = self._gauge.size(self._contents)
         self._is_counted = False
         self._native = NativeTools.of(
-            model,
-            parameters.native_tools,
-            self.options,
-            self._rates(0),
-            scope.run.guards.native_tool_allowance_usd,
-            has_cost_cap=has_cost_cap,
+            model, parameters.native_tools, self.options, self._tariff, scope.run.guards, has_cost_cap=has_cost_cap
         )
 
     @property
@@ -65,17 +61,22 @@ class Quote:
         """The largest cap worth sending, budget aside."""
         model = self._model
         limits = (
-            self.options.users_output_cap or min(context_window(model), _MOST_OUTPUT),
-            stated_output_limits.get((model.base_url, model.model_name)),
-            self._conversation.output_limits.get(model.model_id),
+            self.options.users_output_cap or min(self._gauge.context_window, _MOST_OUTPUT),
+            _stated_output_limits.get((model.base_url, model.model_name)),
+            self._gauge.output_limit,
             model.profile.get("anthropic_max_output_tokens"),
         )
         return min(limit for limit in limits if isinstance(limit, int))
 
+    def lower_ceiling(self, cap: LowerCap) -> None:
+        self._gauge.output_limit = cap.tokens
+        if cap.is_models_limit:
+            _stated_output_limits[self._model.base_url, self._model.model_name] = cap.tokens
+
     def claim(self, cut_at: int | None = None) -> Claim:
         """After a reply was cut at `cut_at`, the claim is for all the room there is, if that is more."""
         options, native, ceiling = self.options, self._native, self.output_ceiling
-        eighth = min(max(context_window(self._model) // 8, USEFUL_OUTPUT), _MOST_USUAL_OUTPUT)
+        eighth = min(max(self._gauge.context_window // 8, USEFUL_OUTPUT), _MOST_USUAL_OUTPUT)
         least = options.least_output
         most = options.users_output_cap or max(eighth, least + USEFUL_OUTPUT if least > eighth // 2 else 0)
         if cut_at is not None:
@@ -126,7 +127,7 @@ class Quote:
 
     def read_more_than_once(self, reply: ModelResponse) -> bool:
         """If so, the reported input is a sum over several readings, and not the request's size."""
-        return bool(ran_in(reply)) or any(part.part_kind == "compaction" for part in reply.parts)
+        return any(isinstance(part, NativeToolCallPart | CompactionPart) for part in reply.parts)
 
     def _rates(self, input_tokens: int) -> Rates:
         return self._tariff.dearest(input_tokens, self._terms)

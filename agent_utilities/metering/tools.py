@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolFailed
@@ -56,30 +57,30 @@ class ToolAttempts:
         self._expected = [call for call in calls if call.tool_name not in outputs]
         self._has_output = len(self._expected) < len(calls)
 
-    async def run(self, call: ToolCallPart, tool: Callable[[], Awaitable[Any]]) -> Any:
+    async def run(self, call_id: str, name: str, args: dict[str, Any], tool: Callable[[], Awaitable[Any]]) -> Any:
         """A denial reaches the agent as a failed call, since an exception would cancel the calls beside it."""
         self._admit_expected()
-        attempt = self._find(call) or self._admit(call)
+        attempt = self._find(call_id) or self._admit(ToolCallPart(name, args, call_id))
         ledger, seconds = self._scope.ledger, self._scope.run.guards.tool_timeout_seconds
         if attempt.status == "denied":
             raise ToolFailed(attempt.result)
         attempt.started_at = ledger.clock()
+        timer = asyncio.timeout(seconds) if seconds else None  # The deadline needs none: it cancels the whole step.
         try:
-            # The deadline needs no timer here: it cancels the whole step.
-            async with asyncio.timeout(seconds) as timer:
+            async with timer or nullcontext():
                 result = await tool()
         except (ApprovalRequired, CallDeferred):
             attempt.started_at = None  # It may yet run, as this same attempt.
             raise
         except BaseException as error:
-            if timer.expired() and isinstance(error, TimeoutError):
+            if timer and timer.expired() and isinstance(error, TimeoutError):
                 self._end(attempt, "timeout", f"Timed out after {seconds:g} seconds.")
                 raise ToolFailed(attempt.result) from None
             self._end(attempt, self._status_of(error), f"{type(error).__name__}: {error}".removesuffix(": "))
             if isinstance(error, Exception) and ledger.stop:
                 raise ToolFailed(attempt.result) from error
             if isinstance(error, SystemExit):  # In a task, it would take the event loop down.
-                raise RuntimeError(f"Tool {call.tool_name!r} called sys.exit({error.code!r}).") from error
+                raise RuntimeError(f"Tool {name!r} called sys.exit({error.code!r}).") from error
             raise
         self._end(attempt, "ok", result.return_value if isinstance(result, ToolReturn) else result)
         return result
@@ -117,9 +118,9 @@ class ToolAttempts:
         # This is how pydantic-ai reports a tool's own timeout.
         return "timeout" if isinstance(error, ModelRetry) and isinstance(error.__context__, TimeoutError) else "error"
 
-    def _find(self, call: ToolCallPart) -> _Attempt | None:
+    def _find(self, call_id: str) -> _Attempt | None:
         for attempt in self._turn:
-            if attempt.call.tool_call_id == call.tool_call_id and attempt.started_at is None:
+            if attempt.call.tool_call_id == call_id and attempt.started_at is None:
                 return attempt
         return None
 
@@ -132,7 +133,8 @@ class ToolAttempts:
         scope = self._scope
         attempt = _Attempt(next(_attempt_ids), call, _arguments(call))
         self._turn.append(attempt)
-        scope.run.emit(ToolCallStarted(scope.step_id, attempt.id, self._agent_name, call.tool_name, attempt.args))
+        now = scope.ledger.clock()
+        scope.run.emit(ToolCallStarted(scope.step_id, attempt.id, self._agent_name, call.tool_name, attempt.args, now))
         try:
             scope.ledger.count("tool_calls")
         except (BudgetExceeded, RuntimeError) as denial:
@@ -163,12 +165,15 @@ class GovernedToolset(WrapperToolset[Any]):
 
     attempts: ToolAttempts
     pager: Pager
+    checked: set[str] = field(default_factory=set)
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await self.wrapped.get_tools(ctx)
-        self.wrapped.apply(refuse_sampling)
-        if PAGING_TOOL in tools:
-            raise ConfigurationError(f"The tool name {PAGING_TOOL!r} is taken by a built-in tool. Rename yours.")
+        if not self.checked.issuperset(tools):
+            self.checked.update(tools)
+            self.wrapped.apply(refuse_sampling)
+            if PAGING_TOOL in tools:
+                raise ConfigurationError(f"The tool name {PAGING_TOOL!r} is taken by a built-in tool. Rename yours.")
         return {**tools, PAGING_TOOL: self.pager.tool(self)}
 
     async def call_tool(
@@ -179,7 +184,7 @@ class GovernedToolset(WrapperToolset[Any]):
                 return self.pager.read(tool_args["key"], tool_args["offset"])
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
-        return await self.attempts.run(ToolCallPart(name, tool_args, ctx.tool_call_id or ""), call)
+        return await self.attempts.run(ctx.tool_call_id or "", name, tool_args, call)
 
 
 def refuse_sampling(toolset: AbstractToolset[Any]) -> None:

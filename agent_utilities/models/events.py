@@ -85,6 +85,8 @@ class ToolCallStarted:
     agent: str
     tool_name: str
     args: Any = field(repr=False)
+    at: float
+    """On the event loop's clock."""
 
 
 @dataclass(frozen=True, slots=True)

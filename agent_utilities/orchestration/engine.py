@@ -65,7 +65,7 @@ async def run_graph(
 
     parent = current_scope.get()
     ledger = _open_ledger(budget, parent)
-    recorder = Recorder(ledger.clock)
+    recorder = Recorder()
     events = EventStream([recorder.read, log_reader(run_id), *([parent_reader(parent)] if parent else [])])
     run = Run(
         id=run_id,

@@ -1,8 +1,5 @@
 """The limits on any single call, and repeat detection."""
 
-import hashlib
-import json
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
@@ -79,8 +76,8 @@ class RepeatDetector:
     """Notices one agent run going round: A, A, A or A, B, A, B. Any new call or result is progress."""
 
     max_repeats: int | None
-    _seen: set[bytes] = field(default_factory=set)
-    _since_progress: Counter[bytes] = field(default_factory=Counter)
+    _seen: set[int] = field(default_factory=set)
+    _since_progress: dict[int, int] = field(default_factory=dict)
 
     def observe(self, calls: Iterable[tuple[str, Any, Any]]) -> str | None:
         if self.max_repeats is None:
@@ -90,8 +87,10 @@ class RepeatDetector:
             return None
         if not self._seen.issuperset(tools):
             self._seen.update(tools)
-            self._since_progress.clear()
-        self._since_progress.update(tools.keys())
+            self._since_progress = dict.fromkeys(tools, 1)
+            return None
+        for call in tools:
+            self._since_progress[call] = self._since_progress.get(call, 0) + 1
         call = max(tools, key=self._since_progress.__getitem__)
         times, tool = self._since_progress[call], tools[call]
         if times >= self.max_repeats:
@@ -107,6 +106,5 @@ class RepeatDetector:
         return None
 
 
-def _digest(tool: str, args: Any, result: Any) -> bytes:
-    call = json.dumps([tool, args], sort_keys=True, default=repr)
-    return hashlib.blake2b(f"{call}{as_text(result)}".encode(), digest_size=16).digest()
+def _digest(tool: str, args: Any, result: Any) -> int:
+    return hash((tool, repr(sorted(args.items()) if isinstance(args, dict) else args), as_text(result)))

@@ -18,6 +18,13 @@ _SECRETS_IN_TEXT = (
     re.compile(r"[?&](?:key|sig)=([^&\s\"']+)"),
 )
 _NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]{3,60})["']?\s{0,3}[:=]\s{0,3}(?:"([^"]*)|'([^']*)|(?=([^\s&"',;]+)))""")
+_HINTS = ("pass", "pwd", "secret", "credential", "auth", "cookie", "sig", "key", "token", "bearer", "basic", "@")
+_HINTS_OF_KEYS = ("k-", "k_", "ghp", "gho", "github_pat", "xox", "akia", "aiza")
+
+
+def _might_hold_a_secret(text: str) -> bool:
+    """Far quicker than the patterns, and true wherever one of them would match."""
+    return any(map(text.lower().__contains__, _HINTS + _HINTS_OF_KEYS))
 
 
 class Masker:
@@ -35,11 +42,12 @@ class Masker:
         return self.text(value) if isinstance(value, str) else value
 
     def text(self, text: str) -> str:
-        for pattern in _SECRETS_IN_TEXT:
-            self._found.update(pattern.findall(text))
-        for name, *values in _NAMED_VALUE.findall(text):
-            if _SECRET_NAME.search(name):
-                self._found.add("".join(values))
+        if _might_hold_a_secret(text):
+            for pattern in _SECRETS_IN_TEXT:
+                self._found.update(pattern.findall(text))
+            for name, *values in _NAMED_VALUE.findall(text):
+                if _SECRET_NAME.search(name):
+                    self._found.add("".join(values))
         for secret in sorted(self._found - {"", MASK}, key=len, reverse=True):
             text = text.replace(secret, MASK)
         return text

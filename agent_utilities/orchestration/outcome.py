@@ -32,7 +32,7 @@ def result_of(state: GraphState, setback: Setback | None, recorder: Recorder, ru
     outcome = outcome_of(setback)
     answer = state.draft.value if state.draft else None
     has_output = outcome in ("ok", "unverified")
-    stop = state.ledger.stop
+    is_out_of_time = state.ledger.stop and state.ledger.seconds_left == 0
     # A planner that fails while replanning must not hide why it was asked.
     causes = [setback, *state.failures.values()] if isinstance(setback, Failure) else [setback]
     return GraphResult(
@@ -49,7 +49,7 @@ def result_of(state: GraphState, setback: Setback | None, recorder: Recorder, ru
             partial_results=state.results,
             unfinished=recorder.unfinished(),
         ),
-        tool_calls=recorder.tool_calls("timeout" if stop and state.ledger.seconds_left == 0 else "interrupted"),
+        tool_calls=recorder.tool_calls("timeout" if is_out_of_time else "interrupted", state.ledger.clock()),
         error="\n".join(dict.fromkeys(map(str, causes))) if setback else None,
     )
 

@@ -1,9 +1,8 @@
 """Reads a run's events into its record of tool calls and unfinished work.
 
-Each record is made as its event arrives, so that little is left to do at the deadline.
+Events are read in small batches: that is several times cheaper than one by one, and leaves little for the deadline.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +11,7 @@ from agent_utilities.models.result import ToolCall, ToolResult, ToolStatus, Unfi
 from agent_utilities.models.text import as_json, as_text
 from agent_utilities.orchestration.masking import Masker
 
+_BATCH = 64
 _PREVIEW_CHARACTERS = 200
 _SCANNED_CHARACTERS = 400  # More than is shown, to catch a secret that the preview cuts through.
 
@@ -31,13 +31,20 @@ class _Work:
 
 
 class Recorder:
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
+    def __init__(self) -> None:
         self._calls: list[ToolCall] = []
         self._running: dict[int, _Running] = {}
         self._work: dict[str, _Work] = {}
+        self._unread: list[events.Event] = []
 
     def read(self, event: events.Event) -> None:
+        self._unread.append(event)
+        if len(self._unread) >= _BATCH or isinstance(event, events.RunFinished):
+            batch, self._unread = self._unread, []
+            for unread in batch:
+                self._record(unread)
+
+    def _record(self, event: events.Event) -> None:
         match event:
             case events.StepStarted():
                 self._work.setdefault(event.step_id, _Work())
@@ -52,10 +59,10 @@ class Recorder:
             case events.NestedStepFinished() if work := self._work.get(event.step_id):
                 work.nested_results[event.nested_step_id] = event.result
 
-    def tool_calls(self, status_if_running: ToolStatus) -> list[ToolCall]:
+    def tool_calls(self, status_if_running: ToolStatus, now: float) -> list[ToolCall]:
         for running in self._running.values():
             running.call.status = status_if_running
-            running.call.duration_seconds = self._clock() - running.started_at
+            running.call.duration_seconds = now - running.started_at
         return self._calls
 
     def unfinished(self) -> dict[str, Unfinished]:
@@ -82,7 +89,7 @@ class Recorder:
             status="interrupted",
         )
         self._calls.append(call)
-        self._running[event.attempt_id] = _Running(call, masker, self._clock())
+        self._running[event.attempt_id] = _Running(call, masker, event.at)
 
     def _end_call(self, event: events.ToolCallEnded) -> None:
         running = self._running.pop(event.attempt_id)
