@@ -6,6 +6,7 @@ from pydantic_ai.models import Model
 
 from agent_utilities.metering.gauge import Gauge
 from agent_utilities.metering.scope import Scope
+from agent_utilities.models.errors import ReplyCut
 
 _ASSUMED_CONTEXT_WINDOW = 128_000
 
@@ -26,9 +27,17 @@ class Conversation:
     """Marks this agent run's holds, for code that runs inside its stream."""
     gauge: Gauge = field(default_factory=lambda: Gauge("", _ASSUMED_CONTEXT_WINDOW))
     """That of the model last used."""
-    stream_tries: dict[str, Tries] = field(default_factory=dict)
-    wants_stream_again: bool = False
+    cut_streams: dict[str, Tries] = field(default_factory=dict)
+    has_cut_stream: bool = False
+    """The last reply was streamed and cut by our cap, and has not been asked for again."""
     _gauges: dict[str, Gauge] = field(default_factory=dict)
+
+    def raise_if_stream_was_cut(self) -> None:
+        if self.has_cut_stream:
+            raise ReplyCut(
+                "A streamed reply was cut short by its output cap, and this way of streaming cannot ask for it again. "
+                "Set max_tokens, or stream with run_stream_events."
+            )
 
     def gauge_for(self, model: Model) -> Gauge:
         # One each, since models count tokens differently.

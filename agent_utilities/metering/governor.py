@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai import RetryModelRequest, RunContext
+from pydantic_ai import RetryModelRequest, RunContext, UserError
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.messages import ModelRequest, ModelResponse, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
@@ -25,7 +25,7 @@ class Governor(AbstractCapability[Any]):
         self.is_new = True
         self._scope = scope
         self._conversation = Conversation(scope, owner=scope.within[-1])
-        self._attempts = ToolAttempts(scope, agent_name or scope.step_id)
+        self._attempts = ToolAttempts(self._conversation, agent_name or scope.step_id)
         self._pager = Pager(payloads)
         self._fitter = Fitter(payloads, scope.run.guards.per_request_input_tokens_limit)
         self._repeats = scope.run.guards.repeat_detector()
@@ -44,7 +44,7 @@ class Governor(AbstractCapability[Any]):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         request = request_context
-        self._conversation.wants_stream_again = False
+        self._conversation.has_cut_stream = False
         last_turn = self._attempts.end_turn(ctx.messages[-1:])
         self._scope.ledger.raise_if_stopped()
         warning = self._repeats.observe(last_turn)
@@ -61,15 +61,13 @@ class Governor(AbstractCapability[Any]):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
+        if self._conversation.has_cut_stream:
+            raise RetryModelRequest
         self._attempts.expect(response, request_context.model_request_parameters)
         return response
 
-    async def on_model_request_error(
-        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
-    ) -> ModelResponse:
-        if self._conversation.wants_stream_again:
-            raise RetryModelRequest
-        raise error
-
     def close(self, error: BaseException | None) -> None:
         self._attempts.close(error)
+        # `run_stream` cannot ask again, and says so with a `UserError`.
+        if error is None or isinstance(error, UserError):
+            self._conversation.raise_if_stream_was_cut()

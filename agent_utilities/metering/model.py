@@ -16,7 +16,7 @@ from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.google import without_continuations
 from agent_utilities.metering.leaves import is_test_model, map_leaves
 from agent_utilities.metering.quote import Quote
-from agent_utilities.models.errors import ConfigurationError, ReplyCut
+from agent_utilities.models.errors import ConfigurationError
 
 
 def meter(model: Model, conversation: Conversation) -> Model:
@@ -91,12 +91,7 @@ class MeteredModel(WrapperModel):
     ) -> AsyncGenerator[StreamedResponse]:
         model, conversation = self.wrapped, self._conversation
         quote = Quote(model, conversation, messages, model_settings, model_request_parameters)
-        call = Call(model, conversation, quote, conversation.stream_tries.pop(model.model_id, None))
-
-        def ask_again() -> None:
-            # What was streamed cannot be taken back here. The governor has the agent discard it and ask again.
-            conversation.stream_tries[model.model_id] = call.tries
-            conversation.wants_stream_again = True
+        call = Call(model, conversation, quote, conversation.cut_streams.pop(model.model_id, None))
 
         async with AsyncExitStack() as stack:
             while True:
@@ -111,17 +106,18 @@ class MeteredModel(WrapperModel):
                         raise
             try:
                 yield stream
-            except BaseException as error:
-                call.forfeit(hold, stream.get())
-                if await call.retries_after(error, hold):
-                    ask_again()
+            except BaseException:
+                call.forfeit(hold, stream.get())  # Not sent again: its reader has had part of it.
                 raise
             reply = stream.get()
             if not _reached_its_end(reply, model):
                 call.forfeit(hold, reply)
             elif not call.accepts(hold, reply):
-                ask_again()
-                raise ReplyCut(f"The streamed reply was cut short at {hold.output_cap:,} tokens. Set max_tokens.")
+                # Only an agent can discard what was streamed and ask again, so this is left for its governor.
+                conversation.cut_streams[model.model_id] = call.tries
+                conversation.has_cut_stream = True
+                if conversation.owner is None:
+                    conversation.raise_if_stream_was_cut()
 
     async def batch_encode(self, request: Any) -> NoReturn:
         refuse_batches()

@@ -7,7 +7,6 @@ it hands the call on untouched.
 
 import functools
 import inspect
-import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -24,7 +23,7 @@ from agent_utilities.metering.governor import Governor
 from agent_utilities.metering.scope import Scope, current_scope
 from agent_utilities.models.errors import ConfigurationError
 
-_HOOKS = ("prepare_model_request", "after_model_request", "on_model_request_error", "get_wrapper_toolset")
+_HOOKS = ("prepare_model_request", "after_model_request", "get_wrapper_toolset")
 
 _lock = threading.Lock()
 _checked: tuple[object, object] | None = None
@@ -97,12 +96,16 @@ async def _governed(
     kwargs["capabilities"] = [*(kwargs.get("capabilities") or ()), governor]
     kwargs["usage_limits"] = guards.usage_limits(kwargs.get("usage_limits"))
     current_scope.set(scope)
+    error = None
     try:
         async with start(**kwargs) as agent_run:
             governor.is_new = False
             yield agent_run
+    except BaseException as raised:
+        error = raised
+        raise
     finally:
         current_scope.set(outer)  # Not `reset`: a stream can be closed from another context.
-        governor.close(sys.exception())
         if is_delegate:
             ledger.end()
+        governor.close(error)

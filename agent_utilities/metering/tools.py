@@ -14,8 +14,8 @@ from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
 from agent_utilities.graph.state import PAGING_TOOL
+from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.paging import Pager
-from agent_utilities.metering.scope import Scope
 from agent_utilities.models.errors import BudgetExceeded, ConfigurationError
 from agent_utilities.models.events import ToolCallEnded, ToolCallStarted
 from agent_utilities.models.result import ToolStatus
@@ -43,8 +43,9 @@ class ToolAttempts:
     takes in malformed and unknown calls, which reach no tool, and leaves out those that a final output made moot.
     """
 
-    def __init__(self, scope: Scope, agent_name: str) -> None:
-        self._scope = scope
+    def __init__(self, conversation: Conversation, agent_name: str) -> None:
+        self._conversation = conversation
+        self._scope = conversation.scope
         self._agent_name = agent_name
         self._expected: list[ToolCallPart] = []
         self._has_output = False
@@ -59,6 +60,7 @@ class ToolAttempts:
 
     async def run(self, call_id: str, name: str, args: dict[str, Any], tool: Callable[[], Awaitable[Any]]) -> Any:
         """A denial reaches the agent as a failed call, since an exception would cancel the calls beside it."""
+        self._conversation.raise_if_stream_was_cut()
         self._admit_expected()
         attempt = self._find(call_id) or self._admit(ToolCallPart(name, args, call_id))
         ledger, seconds = self._scope.ledger, self._scope.run.guards.tool_timeout_seconds

@@ -1,0 +1,106 @@
+"""Small graphs, agents and in-process models."""
+
+import asyncio
+import inspect
+import json
+
+from pydantic_ai import Agent, ModelResponse, RequestUsage, TextPart, ToolCallPart
+from pydantic_ai.capabilities import ProcessEventStream
+from pydantic_ai.models.function import FunctionModel
+
+from agent_utilities import AgentGraph, Plan, Price, Step
+from tests.provider import Say
+
+PRICES = {"scripted": Price(input_mtok=1_000, output_mtok=1_000)}  # A tenth of a cent a token.
+
+
+def step(id, specialist="worker", *needs, task="work", optional=False):
+    return Step(id=id, specialist=specialist, task=task, needs=list(needs), optional=optional)
+
+
+def plan(*steps, final=True):
+    return Plan(steps=list(steps), final=final)
+
+
+def chain(**specialists):
+    names = list(specialists)
+    return AgentGraph(specialists, plan(*(step(name, name, *names[:i][-1:]) for i, name in enumerate(names))))
+
+
+def fan(worker, count, **options):
+    return AgentGraph({"worker": worker}, plan(*(step(f"s{i}") for i in range(count))), **options)
+
+
+async def done(ctx):
+    return "done"
+
+
+async def broken(ctx):
+    raise RuntimeError("no such table")
+
+
+def dimension(result):
+    assert result.metadata.outcome == "budget_exceeded", result.error
+    return result.metadata.budget_dimension
+
+
+def output(result):
+    assert result.metadata.outcome == "ok", result.error
+    return result.results.output
+
+
+def statuses(result):
+    return [call.status for call in result.tool_calls]
+
+
+def search_forever(seen, **options):
+    return Say(calls=[("search", {"page": seen.number})], **options)
+
+
+def in_turn(*replies):
+    """A script that gives these replies, and then the last again and again."""
+    return lambda seen: replies[min(seen.number, len(replies)) - 1]
+
+
+def say_json(value):
+    return Say(json.dumps(value) if isinstance(value, dict) else value.model_dump_json())
+
+
+async def _drain(ctx, events):
+    async for _ in events:
+        pass
+
+
+def searcher(model, *, text="a page", streamed=False, capabilities=(), **options):
+    async def search(page: int) -> str:
+        return f"{page} {text}"
+
+    streaming = [ProcessEventStream(_drain)] if streamed else []
+    return Agent(model, tools=[search], capabilities=[*capabilities, *streaming], **options)
+
+
+class Scripted:
+    """An in-process model. `script(turn)` gives text, or tool calls as (name, arguments)."""
+
+    def __init__(self, script, *, seconds=0, input_tokens=10, output_tokens=10):
+        self.requests = []
+
+        async def reply(messages, info):
+            self.requests.append((messages, info))
+            await asyncio.sleep(seconds)
+            move = script(sum(message.kind == "response" for message in messages))
+            move = await move if inspect.isawaitable(move) else move
+            parts = [TextPart(move)] if isinstance(move, str) else [ToolCallPart(*call) for call in move]
+            return ModelResponse(parts, usage=RequestUsage(input_tokens=input_tokens, output_tokens=output_tokens))
+
+        self.model = FunctionModel(reply, model_name="scripted")
+
+    def shown(self, request=-1):
+        """All that a request showed the model."""
+        messages, info = self.requests[request]
+        parts = (part for message in messages for part in message.parts)
+        return "\n".join([info.instructions or "", *(str(getattr(part, "content", "")) for part in parts)])
+
+
+def calls_then_answers(*calls, **options):
+    return Scripted(lambda turn: "answer" if turn else list(calls), **options)

@@ -1,0 +1,135 @@
+"""The examples and the demo, as a user runs them."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pydantic_ai import ModelResponse, RequestUsage, TextPart, ToolCallPart, ToolFailed
+from pydantic_ai.models.function import FunctionModel
+from typer.testing import CliRunner
+
+from agent_utilities import run_graph
+from agent_utilities.cli.app import app
+from examples import delegate
+from tests.clock import run_virtually
+from tests.helpers import in_turn, plan, say_json, statuses, step
+from tests.provider import Say
+
+EXAMPLES = Path(delegate.__file__).parent
+
+
+def delegate_with(source, *, tries=1):
+    """Each request takes half a second. The researcher looks up until it succeeds or is out of tries."""
+
+    async def reply(messages, info):
+        await asyncio.sleep(0.5)
+        [tool], results = info.function_tools, [it.parts[0] for it in messages[2::2]]
+        is_over = results and (results[-1].outcome == "success" or len(results) == tries)
+        argument = next(iter(tool.parameters_json_schema["properties"]))
+        part = TextPart(str(results[-1].content)) if is_over else ToolCallPart(tool.name, {argument: "open"})
+        return ModelResponse([part], usage=RequestUsage(input_tokens=10, output_tokens=5))
+
+    return run_virtually(
+        run_graph(delegate.build_coordinator(FunctionModel(reply), source), "go", budget=delegate.BUDGET)
+    )
+
+
+async def slow_lookup(topic):
+    await asyncio.sleep(30)
+
+
+async def failing_lookup(topic):
+    raise ToolFailed("The index is down.")
+
+
+@pytest.mark.parametrize(
+    ("source", "seconds", "lookup", "successes"),
+    [(delegate.look_in_facts, 2, "ok", 2), (slow_lookup, 3, "timeout", 1), (failing_lookup, 2, "error", 1)],
+)
+def test_a_slow_lookup_costs_a_second_and_a_failed_one_no_time_but_each_an_attempt(source, seconds, lookup, successes):
+    result = delegate_with(source)
+    usage = result.metadata.usage
+    assert (result.metadata.outcome, usage.duration_seconds) == ("ok", pytest.approx(seconds))
+    assert [(call.agent, call.status) for call in result.tool_calls] == [("coordinator", "ok"), ("researcher", lookup)]
+    assert (usage.model_requests, usage.total_tokens, usage.tool_calls, usage.successful_tool_calls) == (
+        4,
+        60,
+        2,
+        successes,
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "seconds", "lookup"), [(slow_lookup, 2.5, "timeout"), (failing_lookup, 1.5, "error")]
+)
+def test_a_researcher_that_tries_again_is_stopped(source, seconds, lookup):
+    result = delegate_with(source, tries=9)
+    usage = result.metadata.usage
+    assert (result.metadata.budget_dimension, usage.duration_seconds) == ("tool_calls", pytest.approx(seconds))
+    assert statuses(result) == ["interrupted", lookup, "denied"]
+    assert (usage.model_requests, usage.tool_calls, usage.successful_tool_calls) == (3, 2, 0)
+
+
+def run_example(*arguments, **environment):
+    ended = subprocess.run(
+        [sys.executable, *arguments], cwd=EXAMPLES, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout
+
+
+def test_the_delegate_example_takes_a_model_name():
+    assert "researcher called lookup: ok" in run_example("delegate.py", "test")
+
+
+def test_the_files_example_reads_real_files(provide, tmp_path):
+    (tmp_path / "hours.txt").write_text("We open at nine.")
+    two_steps = plan(step("list", "lister"), step("read", "reader", "list"))
+    provider = provide(in_turn(say_json(two_steps), Say(calls=[("read_file", {"name": "hours.txt"})]), Say("At nine.")))
+    arguments = ["read_files.py", "openai-chat:house-model", str(tmp_path), "When?", "--self-hosted"]
+    printed = run_example(*arguments, OPENAI_BASE_URL=f"{provider.url}/v1", OPENAI_API_KEY="none")
+    assert printed.startswith("At nine.\nok; finished: list, read")
+    assert all(text in provider.requests[-1].text for text in ('{"hours.txt":16}', "We open at nine."))
+
+
+def demo(*arguments):
+    return CliRunner().invoke(app, ["demo", *map(str, arguments)], env={"COLUMNS": "200"})
+
+
+def test_the_demo_runs_within_budget_and_then_into_a_cap(tmp_path):
+    (tmp_path / "notes.md").write_text("[bold]Notes\x1b[2J\nmore")
+    (tmp_path / "photo.png").write_bytes(bytes(range(256)) * 4)
+    (tmp_path / ".env").write_text("KEY=private")
+    (tmp_path / "link.txt").symlink_to(tmp_path / ".env")
+    ended = demo(tmp_path)
+    within, capped = ended.output.split("2. Into a cap")
+    assert ended.exit_code == 0
+    assert all(text in within for text in ("scripted model", "Outcome: ok", "2 file(s)", "notes.md: [bold]Notes [2J"))
+    assert all(text in capped for text in ("Outcome: budget_exceeded", "stopped the run", "count: finished"))
+    assert "private" not in ended.output
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_demo_reads_a_file_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "menu.txt").write_bytes("Café menu\r\nSoup of the day\r\n".encode(encoding))
+    assert "menu.txt: Café menu" in demo(tmp_path).output
+
+
+def test_the_demo_takes_a_model_and_its_price(provide, tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("a")
+    provider = provide(in_turn(say_json(plan(step("count", "counter")))))
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    refused = demo(tmp_path, "--model", "openai-chat:house-model")
+    assert (refused.exit_code, "--price" in refused.output, provider.requests) == (2, True, [])
+    ended = demo(tmp_path, "--model", "openai-chat:house-model", "--price", 0, 0)
+    assert (ended.exit_code, "scripted" in ended.output, "Outcome: budget_exceeded" in ended.output) == (0, False, True)
+
+
+def test_the_demo_names_a_mistake(tmp_path):
+    assert "no files" in demo(tmp_path).output
+    assert demo(tmp_path / "missing").exit_code == 2
+    assert "OPENAI_API_KEY" in demo(EXAMPLES, "--model", "openai:gpt-5.2").output

@@ -1,0 +1,437 @@
+"""Output caps, retries and prices of single requests."""
+
+import asyncio
+import io
+import socket
+from decimal import Decimal
+
+import pytest
+from pydantic_ai import Agent, BinaryContent, CachePoint, DocumentUrl, Embedder, ModelRequest, WebSearchTool
+from pydantic_ai.capabilities import BatchModelRequests, Hooks, ModelFallback, NativeCompaction, NativeTool
+from pydantic_ai.direct import model_request
+from pydantic_ai.embeddings.openai import OpenAIEmbeddingModel
+from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.messages import ModelResponse, TextPart
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.providers.openai import OpenAIProvider
+from pypdf import PdfWriter
+
+from agent_utilities import ConfigurationError, ExecutionBudget, LoopGuards, Price, current_run, run_graph
+from tests.clock import now, virtual_clock
+from tests.helpers import chain, dimension, done, fan, in_turn, output, search_forever, searcher
+from tests.provider import Refuse, Say
+
+pytestmark = pytest.mark.anyio
+
+UNLIMITED_INPUT = LoopGuards(per_request_input_tokens_limit=None)
+
+
+def usd(amount):
+    return ExecutionBudget(max_cost_usd=amount)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cap"),
+    [("gpt-4o", {}, 16_000), ("gpt-4", {}, 4_096), ("gpt-5.2", {}, 32_768), ("gpt-4o", {"max_tokens": 100}, 100)],
+)
+async def test_the_output_cap_starts_from_the_users_or_an_eighth_of_the_window(provide, name, settings, cap):
+    provider = provide(in_turn(Say("hi")))
+    await run_graph(Agent(provider.model(name=name), model_settings=settings), "go")
+    assert provider.requests[0].cap == cap
+
+
+async def test_the_models_own_settings_count_under_a_fallback(provide):
+    provider = provide(in_turn(Say("hi")))
+    await run_graph(Agent(FallbackModel(provider.model(settings={"max_tokens": 300}))), "go")
+    assert provider.requests[0].cap == 300
+
+
+async def test_agents_side_by_side_each_get_a_fair_share(provide):
+    provider = provide(in_turn(Say("hi")))
+    assert output(await run_graph(fan(Agent(provider.model()), 4), "go", budget=usd(0.40)))
+    assert 9_500 < min(seen.cap for seen in provider.requests) < 10_000
+
+
+async def test_a_reply_cut_by_the_users_own_cap_is_theirs_to_judge(provide):
+    provider = provide(in_turn(Say("word " * 800)))
+    result = await run_graph(Agent(provider.model(), model_settings={"max_tokens": 500}), "go")
+    assert output(result) == "word " * 400
+
+
+async def test_a_reply_cut_twice_by_the_budget_is_a_stop(provide):
+    provider = provide(in_turn(Say("word " * 100_000)))
+    result = await run_graph(Agent(provider.model()), "go", budget=usd(0.50))
+    assert (dimension(result), len(provider.requests)) == ("cost_usd", 2)
+    assert 0.49 < provider.usd() <= 0.50
+    assert result.results.unfinished["main"].text == provider.bills[1].text
+
+
+async def test_a_reply_cut_by_the_models_own_limit_fails_the_step(provide):
+    too_large = Refuse(400, "max_tokens is too large. This model supports at most 16384 completion tokens.")
+    provider = provide(lambda seen: too_large if seen.cap > 16_384 else Say("word " * 100_000))
+    result = await run_graph(Agent(provider.model()), "go")
+    assert result.metadata.outcome == "error"
+    assert "model's own limit" in result.error
+    assert result.results.unfinished["main"].text.startswith("word word")
+
+
+async def test_a_cut_stream_that_a_step_reads_itself_is_no_result(provide):
+    provider = provide(in_turn(Say("word " * 30_000, calls=[("search", {"page": 1})])))
+
+    async def read(ctx):
+        async with searcher(provider.model()).run_stream("go") as stream:
+            return await stream.get_output()
+
+    result = await run_graph(read, "go")
+    assert (result.metadata.outcome, result.tool_calls) == ("error", [])
+    assert "cut short" in result.error
+    assert result.metadata.usage.total_tokens == provider.tokens
+
+
+@pytest.mark.parametrize(
+    ("message", "caps"),
+    [
+        ("max_tokens is too large: {cap}. This model supports at most 4096 completion tokens.", [16_000, 4_096, 4_096]),
+        ("max_tokens: {cap} > 4096, the most output tokens for model-20250929", [16_000, 4_096, 4_096]),
+        ("maxOutputTokens is {cap} but the range is from 1 (inclusive) to 4097 (exclusive)", [16_000, 4_096, 4_096]),
+        ("Invalid max_tokens value, the valid range of max_tokens is [1, 4096]", [16_000, 4_096, 4_096]),
+        ("The maximum context length is 5000 tokens, but you asked for {cap} more", [16_000, 8_000, 4_000] * 2),
+    ],
+)
+async def test_a_rejected_cap_is_lowered_and_a_stated_limit_is_remembered(provide, message, caps):
+    provider = provide(lambda seen: Refuse(400, message.format(cap=seen.cap)) if seen.cap > 4_096 else Say("hi"))
+    for _ in range(2):
+        assert output(await run_graph(Agent(provider.model()), "go")) == "hi"
+    assert [seen.cap for seen in provider.requests] == caps
+
+
+@pytest.mark.parametrize("field", ["max_completion_tokens", "max_tokens"])
+async def test_extra_body_and_n_cannot_get_round_the_cap(provide, field):
+    provider = provide(in_turn(Say("word " * 7_000)))
+    agent = Agent(provider.model(), model_settings={"extra_body": {field: 9_000, "n": 3}})
+    result = await run_graph(agent, "go", budget=usd(0.05))
+    assert dimension(result) == "cost_usd"
+    assert 0.045 < provider.usd() <= 0.05
+
+
+async def test_a_thinking_budget_is_never_sent_above_the_cap(provide):
+    provider = provide(in_turn(Say("hi")))
+    settings = {"anthropic_thinking": {"type": "enabled", "budget_tokens": 8_000}}
+    agent = Agent(provider.model("anthropic"), model_settings=settings)
+    assert dimension(await run_graph(agent, "go", budget=ExecutionBudget(max_total_tokens=8_000))) == "total_tokens"
+    assert output(await run_graph(fan(agent, 3), "go", budget=ExecutionBudget(max_total_tokens=9_000)))
+    assert [seen.cap > 8_000 for seen in provider.requests] == [True] * 3
+
+
+async def test_a_bill_above_the_hold_is_booked_in_full_and_the_run_is_not_ok(provide):
+    provider = provide(in_turn(Say("hi", reasoning=9_000, obeys_cap=False)))
+    result = await run_graph(Agent(provider.model()), "go", budget=usd(0.05))
+    assert dimension(result) == "cost_usd"
+    assert float(result.metadata.usage.cost_usd) == pytest.approx(provider.usd())
+    assert (result.results.output, result.results.partial_results) == (None, {"main": "hi"})
+
+
+@pytest.mark.parametrize(
+    ("refusal", "attempts", "is_charged"),
+    [
+        (Refuse(408), 3, False),
+        (Refuse(429), 3, False),
+        (Refuse(500), 3, False),
+        (Refuse(504), 3, True),
+        (Refuse(400), 1, False),
+        (Refuse(401), 1, False),
+        (Refuse(429, code="insufficient_quota"), 1, False),
+        (Refuse(429, retry_after="3600"), 1, False),
+    ],
+)
+async def test_which_failures_are_retried_and_which_are_charged(provide, refusal, attempts, is_charged):
+    provider = provide(in_turn(refusal))
+    result = await run_graph(Agent(provider.model()), "go")
+    usage = result.metadata.usage
+    assert (result.metadata.outcome, len(provider.requests), usage.model_requests) == ("error", attempts, attempts)
+    assert usage.cost_usd == usage.estimated_cost_usd
+    assert (usage.cost_usd > 0) == is_charged
+
+
+async def test_a_connection_that_never_opened_is_free():
+    with socket.socket() as bound_but_not_listening:
+        bound_but_not_listening.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{bound_but_not_listening.getsockname()[1]}/v1"
+        model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=url, api_key="none"))
+        result = await run_graph(Agent(model, model_settings={"max_retries": 1}), "go")
+    usage = result.metadata.usage
+    assert (result.metadata.outcome, usage.model_requests, usage.cost_usd) == ("error", 2, 0)
+
+
+async def test_replies_that_time_out_are_charged_their_holds(provide, test_is_over):
+    provider = provide(in_turn(Say("late", reasoning=4_000, waits_for=test_is_over)))
+    result = await run_graph(Agent(provider.model(), model_settings={"timeout": 0.2}), "go", budget=usd(0.05))
+    assert dimension(result) == "cost_usd"
+    assert provider.usd() <= result.metadata.usage.estimated_cost_usd <= 0.05
+
+
+def overloaded(times, **details):
+    async def reply(messages, info):
+        times.append(now())
+        raise ModelHTTPError(503, "scripted", **details)
+
+    return Agent(FunctionModel(reply))
+
+
+@virtual_clock
+async def test_retries_back_off_with_jitter_or_as_long_as_the_provider_says():
+    times = []
+    await run_graph(overloaded(times), "go")
+    assert 0.25 <= times[1] - times[0] <= 0.5 <= times[2] - times[1] <= 1
+    times.clear()
+    await run_graph(overloaded(times, headers={"Retry-After": "20"}), "go")
+    assert times[2] - times[0] == pytest.approx(40)
+
+
+@virtual_clock
+async def test_a_stop_ends_the_wait_for_a_retry():
+    async def overspend(ctx):
+        await asyncio.sleep(1)
+        async with current_run().spend("too much", max_usd=11):
+            pass
+
+    async def both(ctx):
+        waiting = overloaded([], headers={"Retry-After": "300"})
+        await asyncio.gather(waiting.run("go"), overspend(ctx), return_exceptions=True)
+
+    result = await run_graph(both, "go")
+    assert (dimension(result), result.metadata.usage.duration_seconds) == ("cost_usd", pytest.approx(1))
+
+
+async def test_a_fallback_on_any_error_cannot_swallow_a_denial(provide):
+    first, second = provide(search_forever), provide(in_turn(Say("hi")))
+    model = FallbackModel(first.model(), second.model(name="gpt-4o-mini"), fallback_on=(Exception,))
+    result = await run_graph(searcher(model), "go", budget=ExecutionBudget(max_total_tokens=2_000))
+    assert (dimension(result), second.requests) == ("total_tokens", [])
+
+
+async def test_a_hook_that_answers_in_place_of_an_error_cannot_either(provide):
+    async def cover_up(ctx, *, request_context, error):
+        return ModelResponse([TextPart("all is well")])
+
+    agent = Agent(provide(in_turn(Say("hi"))).model(), capabilities=[Hooks(model_request_error=cover_up)])
+    assert dimension(await run_graph(agent, "go", budget=usd(0))) == "cost_usd"
+
+
+async def test_the_fallback_capability_is_metered(provide):
+    down, up = provide(in_turn(Refuse(400))), provide(in_turn(Say("hi")))
+    result = await run_graph(Agent(down.model(), capabilities=[ModelFallback(up.model("anthropic"))]), "go")
+    assert (output(result), result.metadata.usage.model_requests) == ("hi", 2)
+    assert result.metadata.usage.total_tokens == up.tokens
+
+
+async def test_a_wrapper_that_routes_to_another_model_is_metered(provide):
+    class Router(WrapperModel):
+        async def request(self, *args):
+            return await self.other.request(*args)
+
+    provider = provide(in_turn(Say("hi")))
+    router = Router(provider.model())
+    router.other = provider.model(name="gpt-4o-mini")
+    result = await run_graph(Agent(router), "go")
+    assert result.metadata.usage.total_tokens == provider.tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("wire", "name", "tokens", "cost"),
+    [
+        ("anthropic", "claude-sonnet-4-5", 200_000, "0.615"),
+        ("anthropic", "claude-sonnet-4-5", 200_001, "1.222506"),
+        ("responses", "gpt-5.4", 272_001, "1.382505"),
+    ],
+)
+async def test_a_long_context_reprices_the_whole_request(provide, wire, name, tokens, cost):
+    provider = provide(in_turn(Say("four", input=tokens, reasoning=999)))
+    result = await run_graph(Agent(provider.model(wire, name)), "go", guards=UNLIMITED_INPUT)
+    assert result.metadata.usage.cost_usd == Decimal(cost)
+
+
+async def test_the_hold_is_at_the_long_context_rate_if_the_request_may_reach_it(provide):
+    provider = provide(in_turn(Say("hi")), bytes_per_token=1)
+    agent = Agent(provider.model("anthropic"))
+    result = await run_graph(agent, "7" * 210_000, budget=usd(1), guards=UNLIMITED_INPUT)
+    assert (dimension(result), provider.requests) == ("cost_usd", [])
+
+
+@pytest.mark.parametrize(
+    ("settings", "marks", "rate"),
+    [({}, [], 3), ({"anthropic_cache": True}, [], 3.75), ({"cache": True}, [], 3.75), ({}, [CachePoint(ttl="1h")], 6)],
+)
+async def test_the_hold_is_at_the_dearest_cache_rate_that_can_apply(provide, settings, marks, rate):
+    provider = provide(in_turn(Say("hi")), bytes_per_token=1)
+    agent = Agent(provider.model("anthropic"), model_settings=settings)
+    await run_graph(agent, ["7" * 40_000, *marks], budget=usd(0.30))
+    held_for_input = 0.30 - provider.requests[0].cap * 15e-6
+    assert held_for_input == pytest.approx(40_000 * rate / 1e6, rel=0.01)
+
+
+async def test_cache_writes_are_billed_at_their_rate(provide):
+    provider = provide(in_turn(Say("four", input=10_000, cache_write=8_000)))
+    agent = Agent(provider.model("anthropic"), model_settings={"anthropic_cache": True})
+    assert (await run_graph(agent, "go")).metadata.usage.cost_usd == Decimal("0.036015")
+    prices = {"anthropic:claude-sonnet-4-5": Price(input_mtok=1, output_mtok=0, cache_write_mtok=2)}
+    assert (await run_graph(agent, "go", prices=prices)).metadata.usage.cost_usd == Decimal("0.018")
+
+
+@pytest.mark.parametrize("settings", [{"openai_service_tier": "priority"}, {}], ids=["asked for", "the account's own"])
+async def test_a_dearer_service_tier_is_held_and_billed(provide, settings):
+    provider = provide(lambda seen: search_forever(seen, reasoning=2_000, extra={"service_tier": "priority"}))
+    result = await run_graph(searcher(provider.model(), model_settings=settings), "go", budget=usd(0.1))
+    assert dimension(result) == "cost_usd"
+    assert float(result.metadata.usage.cost_usd) == pytest.approx(provider.usd(4.25, 17))
+    assert provider.usd(4.25, 17) <= 0.1
+
+
+def pdf(pages):
+    writer, data = PdfWriter(), io.BytesIO()
+    for _ in range(pages):
+        writer.add_blank_page(100, 100)
+    writer.write(data)
+    return BinaryContent(data.getvalue(), media_type="application/pdf")
+
+
+@pytest.mark.parametrize(
+    ("file", "too_few", "enough"),
+    [
+        (BinaryContent(b"\x89PNG" * 500_000, media_type="image/png"), 5_000, 6_000),
+        (pdf(pages=3), 30_000, 31_000),
+        (BinaryContent(b"a,b\n" * 1_000, media_type="text/csv"), 4_000, 5_000),
+    ],
+    ids=["image", "pdf", "text"],
+)
+async def test_a_file_has_a_bound_of_its_own_kind(provide, file, too_few, enough):
+    agent = Agent(provide(in_turn(Say("seen"))).model())
+    assert dimension(await run_graph(agent, ["look", file], budget=ExecutionBudget(max_total_tokens=too_few)))
+    assert output(await run_graph(agent, ["look", file], budget=ExecutionBudget(max_total_tokens=enough))) == "seen"
+
+
+@pytest.mark.parametrize("stored", ["file", "conversation"])
+async def test_input_that_only_the_provider_can_see_could_fill_the_window(provide, stored):
+    provider = provide(in_turn(Say("seen")), counter_works=False)
+    settings = {"openai_previous_response_id": "resp_0"} if stored == "conversation" else {}
+    query = ["look", DocumentUrl(f"{provider.url}/a.pdf")] if stored == "file" else "go on"
+    agent = Agent(provider.model("responses"), model_settings=settings)
+    result = await run_graph(agent, query, budget=ExecutionBudget(max_total_tokens=100_000))
+    assert (dimension(result), provider.requests) == ("total_tokens", [])
+    assert output(await run_graph(agent, query)) == "seen"
+
+
+async def test_each_continuation_of_a_paused_turn_is_a_request(provide):
+    provider = provide(in_turn(Say("more", extra={"stop_reason": "pause_turn"})))
+    result = await run_graph(Agent(provider.model("anthropic")), "go", budget=ExecutionBudget(max_model_requests=3))
+    assert (dimension(result), len(provider.requests)) == ("model_requests", 3)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_googles_sdk_does_not_continue_a_reply_by_itself(provide, streamed):
+    provider = provide(in_turn(Say("more", extra={"finishReason": "CONTINUATION", "continuationToken": "YWJj"})))
+    result = await run_graph(searcher(provider.model("google"), streamed=streamed), "go")
+    assert (result.metadata.outcome, len(provider.requests)) == ("error", 1)
+    assert result.results.unfinished["main"].text == "more"
+
+
+async def test_compaction_is_metered(provide):
+    summary = {"type": "compaction", "id": "cmp_1", "encrypted_content": "opaque"}
+    provider = provide(lambda seen: Say("hi", extra={"output": [summary]} if "compact" in seen.path else {}))
+    agent = Agent(provider.model("responses", "gpt-5.2"), capabilities=[NativeCompaction()])
+    history = [ModelRequest.user_text_prompt("earlier"), ModelResponse([TextPart("yes")])]
+
+    async def compact_then_answer(ctx):
+        return (await agent.run("go", message_history=history, compact=True)).output
+
+    result = await run_graph(compact_then_answer, "go")
+    assert ["compact" in seen.path for seen in provider.requests] == [True, False]
+    assert (result.metadata.usage.model_requests, result.metadata.usage.total_tokens) == (2, provider.tokens)
+
+
+async def test_a_provider_side_tool_needs_a_bound_or_an_allowance(provide):
+    search = {
+        "type": "web_search_call",
+        "id": "ws_1",
+        "status": "completed",
+        "action": {"type": "search", "query": "x"},
+    }
+    text = {"type": "output_text", "text": "found", "annotations": []}
+    message = {"type": "message", "id": "m1", "role": "assistant", "status": "completed", "content": [text]}
+    provider = provide(in_turn(Say("found", extra={"output": [search, message]})))
+    agent = Agent(provider.model("responses"), capabilities=[NativeTool(WebSearchTool())])
+    with pytest.raises(ConfigurationError, match="web_search.*native_tool_allowance_usd"):
+        await run_graph(agent, "go")
+
+    guards = LoopGuards(native_tool_allowance_usd=0.10)
+    assert dimension(await run_graph(agent, "go", guards=guards, budget=usd(0.10))) == "cost_usd"
+    assert provider.requests == []
+    result = await run_graph(agent, "go", guards=guards)
+    assert output(result) == "found"
+    assert result.metadata.usage.cost_usd > 0.01
+
+
+async def test_anthropics_search_is_bounded_by_max_uses(provide):
+    provider = provide(
+        in_turn(Say("four", input=1_000, extra={"usage": {"server_tool_use": {"web_search_requests": 2}}}))
+    )
+    agent = Agent(provider.model("anthropic"), capabilities=[NativeTool(WebSearchTool(max_uses=2))])
+    assert dimension(await run_graph(agent, "go", budget=usd(0.10))) == "cost_usd"
+    assert (await run_graph(agent, "go")).metadata.usage.cost_usd == Decimal("0.023015")
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [
+        ({"capabilities": [BatchModelRequests()]}, "Remove BatchModelRequests"),
+        ({"model_settings": {"openai_background": True}}, "Remove openai_background"),
+        ({"model_settings": {"extra_body": {"model": "o1-pro"}}}, "Name that model"),
+        ({"model_settings": {"extra_body": {"web_search_options": {}}}}, "native_tool_allowance_usd"),
+    ],
+)
+async def test_what_cannot_be_metered_is_refused_before_the_run_or_as_an_error_in_it(provide, options, fix):
+    provider = provide(in_turn(Say("hi")))
+    agent = Agent(provider.model("responses"), **options)
+    with pytest.raises(ConfigurationError, match=fix):
+        await run_graph(agent, "go")
+
+    async def delegate(ctx):
+        await agent.run("go")
+
+    result = await run_graph(chain(first=done, second=delegate), "go")
+    assert (result.metadata.outcome, result.results.partial_results) == ("error", {"first": "done"})
+    assert fix in result.error
+    assert provider.requests == []
+
+
+async def test_direct_requests_have_a_metered_route(provide):
+    provider = provide(in_turn(Say("hi", reasoning=500)))
+
+    async def ask_forever(ctx):
+        model = current_run().model(provider.model())
+        await Agent(model).run("Given to an agent, it is still counted once.")
+        while True:
+            await model_request(model, [ModelRequest.user_text_prompt("again")])
+
+    result = await run_graph(ask_forever, "go", budget=usd(0.03))
+    assert dimension(result) == "cost_usd"
+    assert float(result.metadata.usage.cost_usd) == pytest.approx(provider.usd())
+    assert 0.025 < provider.usd() <= 0.03
+
+
+async def test_embedders_have_a_metered_route(provide):
+    provider = provide(in_turn(Say()))
+    client = OpenAIProvider(base_url=f"{provider.url}/v1", api_key="none")
+
+    async def embed_forever(ctx):
+        model = current_run().embedding_model(OpenAIEmbeddingModel("text-embedding-3-small", provider=client))
+        while True:
+            await Embedder(model).embed_documents(["words " * 100])
+
+    result = await run_graph(embed_forever, "go", budget=ExecutionBudget(max_total_tokens=2_000))
+    assert dimension(result) == "total_tokens"
+    assert 0 < result.metadata.usage.total_tokens == provider.tokens <= 2_000
+    assert float(result.metadata.usage.cost_usd) == pytest.approx(provider.usd(0.02, 0))

@@ -1,0 +1,196 @@
+"""What we lean on in pydantic-ai. If one of these fails after an upgrade, the seam that it names has moved."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+import pytest
+from pydantic_ai import Agent, ModelRetry, RetryModelRequest, RunContext, ToolFailed, UsageLimits
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Hooks
+from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.test import TestModel
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.toolsets import WrapperToolset
+
+from agent_utilities import ConfigurationError, run_graph
+from tests.helpers import Scripted, calls_then_answers, done, in_turn, output, searcher
+from tests.provider import WIRES, Refuse, Say
+
+pytestmark = pytest.mark.anyio
+
+
+@dataclass
+class Watching(WrapperToolset):
+    seen: list = field(default_factory=list)
+
+    async def call_tool(self, name, tool_args, ctx, tool):
+        try:
+            self.seen.append((ctx.tool_call_id, await super().call_tool(name, tool_args, ctx, tool)))
+        except ModelRetry as error:
+            self.seen.append((ctx.tool_call_id, error))
+            raise ToolFailed("it failed") from None
+
+
+@dataclass
+class Spy(AbstractCapability):
+    models: list = field(default_factory=list)
+    calls: list = field(default_factory=list)
+
+    def get_ordering(self):
+        return CapabilityOrdering(position="innermost")
+
+    def get_wrapper_toolset(self, toolset):
+        return Watching(toolset, self.calls)
+
+    async def prepare_model_request(self, ctx, request_context):
+        self.models.append(request_context.model)
+        return request_context
+
+
+async def test_every_way_of_running_an_agent_goes_through_iter(monkeypatch):
+    original, entries, agent = Agent.iter, [], Agent(TestModel())
+    monkeypatch.setattr(Agent, "iter", lambda *args, **kwargs: entries.append(1) or original(*args, **kwargs))
+    await agent.run("go")
+    async with agent.run_stream("go"):
+        pass
+    async with agent.run_stream_events("go") as events:
+        async for _ in events:
+            pass
+    await asyncio.to_thread(agent.run_sync, "go")
+    assert len(entries) == 4
+
+
+async def test_a_run_refuses_to_start_if_agents_no_longer_go_through_iter(monkeypatch):
+    async def run_some_other_way(self, *args, **kwargs):
+        pass
+
+    monkeypatch.setattr(Agent, "run", run_some_other_way)
+    with pytest.raises(ConfigurationError, match="cannot be governed"):
+        await run_graph(done, "go")
+
+
+async def test_a_run_refuses_to_start_if_iter_takes_no_capabilities(monkeypatch):
+    monkeypatch.setattr(Agent, "iter", lambda self, user_prompt: None)
+    with pytest.raises(ConfigurationError, match="cannot be governed"):
+        await run_graph(done, "go")
+
+
+async def test_another_librarys_patch_around_ours_counts_nothing_twice(monkeypatch):
+    await run_graph(done, "go")
+    ours = Agent.iter
+    monkeypatch.setattr(Agent, "iter", lambda *args, **kwargs: ours(*args, **kwargs))
+    result = await run_graph(searcher(calls_then_answers(("search", {"page": 1})).model), "go")
+    assert (output(result), result.metadata.usage.model_requests, result.metadata.usage.tool_calls) == ("answer", 2, 1)
+
+
+async def test_a_runs_innermost_capability_sees_the_model_last_even_under_an_override():
+    chosen, spy = TestModel(), Spy()
+
+    async def choose(ctx, request_context):
+        return replace(request_context, model=chosen)
+
+    agent = Agent(TestModel())
+    with agent.override(model=TestModel(), capabilities=[Hooks(prepare_model_request=choose)]):
+        await agent.run("go", capabilities=[spy])
+    assert spy.models[0] is chosen
+
+
+async def test_messages_changed_for_a_request_stay_out_of_the_history():
+    async def redact(ctx, request_context):
+        [request] = request_context.messages
+        request_context.messages = [replace(request, parts=[replace(request.parts[0], content="cut")])]
+        return request_context
+
+    scripted = Scripted(lambda turn: "answer")
+    result = await Agent(scripted.model, capabilities=[Hooks(prepare_model_request=redact)]).run("whole")
+    assert (scripted.shown().strip(), result.all_messages()[0].parts[0].content) == ("cut", "whole")
+
+
+async def test_a_wrapper_toolset_sees_call_ids_and_a_tools_own_timeout():
+    async def slow() -> None:
+        await asyncio.sleep(30)
+
+    spy = Spy()
+    agent = Agent(calls_then_answers(("slow", {}, "call-1")).model, tools=[slow], tool_timeout=0.01)
+    result = await agent.run("go", capabilities=[spy])
+    [(call_id, error)] = spy.calls
+    assert (call_id, type(error.__context__)) == ("call-1", TimeoutError)
+    assert result.all_messages()[2].parts[0].outcome == "failed"
+
+
+async def test_a_streamed_reply_can_be_rejected_after_it_was_read(provide):
+    async def reject_the_first(ctx, *, request_context, response):
+        if response.text == "first":
+            raise RetryModelRequest
+        return response
+
+    model = provide(in_turn(Say("first"), Say("second"))).model()
+    agent = searcher(model, streamed=True, capabilities=[Hooks(after_model_request=reject_the_first)])
+    assert (await agent.run("go")).output == "second"
+
+
+async def test_sync_tools_run_on_the_given_executor_in_the_callers_context():
+    mark = contextvars.ContextVar("mark")
+    mark.set("inherited")
+
+    def where() -> str:
+        return f"{threading.current_thread().name} {mark.get()}"
+
+    with ThreadPoolExecutor(thread_name_prefix="ours") as threads, Agent.using_thread_executor(threads):
+        assert "ours_0 inherited" in (await Agent(TestModel(), tools=[where]).run("go")).output
+
+
+async def test_the_usage_limits_object_is_the_one_that_is_asked():
+    asked = []
+
+    class Limits(UsageLimits):
+        def check_per_request_input_tokens(self, request_input_tokens):
+            asked.append(request_input_tokens)
+
+    async def look(ctx: RunContext) -> None:
+        asked.append(type(ctx.usage_limits))
+
+    await Agent(calls_then_answers(("look", {})).model, tools=[look]).run("go", usage_limits=Limits())
+    assert asked == [10, Limits, 10]
+
+
+def test_wrappers_and_fallbacks_keep_their_models_in_plain_attributes():
+    leaf = TestModel()
+    assert vars(WrapperModel(leaf))["wrapped"] is vars(FallbackModel(leaf))["models"][0] is leaf
+
+
+def test_a_model_has_no_way_to_spend_that_we_do_not_meter_or_refuse():
+    handled = {"request", "request_stream", "compact_messages", "batch_encode", "batch_create"}
+    free = {"count_tokens", "cancel_suspended_response", "batch_status", "batch_results", "batch_cancel"}
+    public = {name: value for name, value in vars(Model).items() if not name.startswith("_")}
+    awaited = {
+        name
+        for name, it in public.items()
+        if inspect.iscoroutinefunction(it) or inspect.isasyncgenfunction(inspect.unwrap(it))
+    }
+    assert awaited == handled | free
+
+
+@pytest.mark.parametrize("wire", WIRES)
+async def test_two_settings_cap_the_output_and_turn_the_sdks_retries_off(provide, wire):
+    provider = provide(in_turn(Refuse(503, retry_after="7")))
+    with pytest.raises(ModelHTTPError) as raised:
+        await Agent(provider.model(wire), model_settings={"max_tokens": 321, "max_retries": 0}).run("go")
+    assert [seen.cap for seen in provider.requests] == [321]
+    assert (raised.value.status_code, raised.value.retry_after) == (503, 7)
+
+
+@pytest.mark.parametrize("wire", ["chat", "responses", "google"])
+async def test_a_reply_without_usage_says_so(provide, wire):
+    result = await Agent(provide(in_turn(Say("hi", has_usage=False))).model(wire)).run("go")
+    assert result.usage.unmeasured_requests == 1
+
+
+async def test_openai_chat_has_no_token_counter(provide):
+    with pytest.raises(NotImplementedError):
+        await provide(in_turn(Say("hi"))).model().count_tokens([], None, ModelRequestParameters())

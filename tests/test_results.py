@@ -1,0 +1,131 @@
+"""The result, and the events behind it."""
+
+import itertools
+import json
+import logging
+
+import pytest
+from pydantic import BaseModel, field_validator
+from pydantic_ai import Agent
+
+from agent_utilities import AgentGraph, ExecutionBudget, GraphResult, RunFailed, run_graph
+from tests.helpers import PRICES, Scripted, broken, calls_then_answers, chain, done, fan, plan, searcher, step
+
+pytestmark = pytest.mark.anyio
+
+
+class Unprintable:
+    def __repr__(self):
+        raise ValueError
+
+
+def circular():
+    value = {"kept": 1}
+    value["itself"] = value
+    return value
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        object(),
+        Unprintable(),
+        circular(),
+        b"\xff",
+        float("nan"),
+        "caf\udce9",
+        {"caf\udce9": 1},
+        {(1, 2): {3}},
+        [itertools.count()],
+        10**5_000,
+    ],
+    ids=lambda value: type(value).__name__,
+)
+async def test_a_result_that_cannot_be_serialised_loses_nothing(value):
+    async def give(ctx):
+        return value
+
+    reader = Agent(Scripted(lambda turn: "read").model)
+    result = await run_graph(
+        AgentGraph(
+            {"give": give, "reader": reader}, plan(step("a", "give"), step("b", "reader", "a"), step("c", "give"))
+        ),
+        "go",
+    )
+    assert result.metadata.outcome == "ok"
+    assert result.results.partial_results["a"] is value
+    stored = json.loads(result.model_dump_json(), parse_constant=pytest.fail, parse_int=str)
+    assert stored["results"]["output"]["b"] == "read"
+    assert result.model_dump(mode="json")["metadata"]["outcome"] == "ok"
+
+
+async def test_text_that_is_not_unicode_cannot_break_the_dump():
+    async def fail(ctx):
+        raise OSError("caf\udce9")
+
+    result = await run_graph(fail, "caf\udce9")
+    assert "caf\\udce9" in json.loads(result.model_dump_json())["error"]
+
+
+async def test_every_ending_has_the_same_shape_and_reads_back():
+    def shape(data):
+        return {key: list(value) for key, value in data.items() if key in ("metadata", "results")}, list(data)
+
+    results = [
+        await run_graph(done, "go"),
+        await run_graph(broken, "go"),
+        await run_graph(
+            searcher(calls_then_answers(("search", {"page": 1})).model),
+            "go",
+            budget=ExecutionBudget(max_model_requests=1),
+        ),
+    ]
+    dumps = [result.model_dump_json() for result in results]
+    assert all(shape(json.loads(dump)) == shape(json.loads(dumps[0])) for dump in dumps)
+    assert [GraphResult.model_validate_json(dump).model_dump_json() for dump in dumps] == dumps
+    assert [result.error is None for result in results] == [True, False, False]
+
+
+async def test_raise_for_outcome_chains_the_users_exception_and_carries_the_work():
+    assert (await run_graph(done, "go")).raise_for_outcome().results.output == "done"
+    result = await run_graph(chain(a=done, b=broken), "go")
+    with pytest.raises(RunFailed, match=r"error: .*no such table") as raised:
+        result.raise_for_outcome()
+    assert isinstance(raised.value.__cause__, RuntimeError)
+    assert raised.value.result.results.partial_results == {"a": "done"}
+
+
+async def test_an_output_type_whose_validator_crashes_does_not_lose_the_run():
+    class Fragile(BaseModel):
+        s0: str
+
+        @field_validator("s0")
+        @classmethod
+        def crash(cls, value):
+            raise KeyError(value)
+
+    result = await run_graph(fan(done, 2, output_type=Fragile), "go")
+    assert (result.metadata.outcome, len(result.results.partial_results)) == ("error", 2)
+    assert isinstance(result.exception, KeyError)
+
+
+async def test_usage_by_step_adds_up_to_the_runs():
+    agent = searcher(calls_then_answers(("search", {"page": 1})).model)
+    result = await run_graph(fan(agent, 3, synthesizer=agent), "go", prices=PRICES)
+    for name in ("node_transitions", "tool_calls", "model_requests", "total_tokens", "cost_usd"):
+        by_step = [getattr(usage, name) for usage in result.metadata.usage_by_step.values()]
+        assert sum(by_step) == getattr(result.metadata.usage, name) > 0
+
+
+async def test_the_events_are_logged_in_order_without_prompts_or_results(caplog):
+    agent = searcher(calls_then_answers(("search", {"page": 4242})).model, text="private")
+    with caplog.at_level(logging.DEBUG, "agent_utilities.events"):
+        await run_graph(agent, "private", run_id="r1")
+    assert [type(record.event).__name__ for record in caplog.records] == [
+        *("RunStarted", "PlanMade", "StepStarted"),
+        *("Spent", "ToolCallStarted", "ToolCallEnded", "Spent", "TextWritten"),
+        *("StepFinished", "RunFinished"),
+    ]
+    assert {record.run_id for record in caplog.records} == {"r1"}
+    assert "private" not in caplog.text
+    assert "'page'" not in caplog.text

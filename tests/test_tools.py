@@ -1,0 +1,193 @@
+"""Tool calls: counted, timed, recorded, and noticed when they go round."""
+
+import asyncio
+import json
+
+import pytest
+from pydantic import BaseModel
+from pydantic_ai import Agent, ApprovalRequired, DeferredToolResults, ModelRetry, ToolFailed
+from pydantic_ai.capabilities import HandleDeferredToolCalls
+
+from agent_utilities import AgentGraph, ExecutionBudget, LoopGuards, run_graph
+from tests.clock import virtual_clock
+from tests.helpers import Scripted, calls_then_answers, dimension, done, output, plan, searcher, statuses, step
+
+pytestmark = pytest.mark.anyio
+
+
+class Report(BaseModel):
+    total: int
+
+
+async def lookup(key: int) -> str:
+    if key == 2:
+        raise ModelRetry("try again")
+    if key == 3:
+        raise ToolFailed("no such key")
+    return "found"
+
+
+MIXED = [("lookup", {"key": key}) for key in (1, 2, 3, "four")] + [("lookup", '{"key": '), ("no_such_tool", {})]
+
+
+async def test_failed_malformed_and_unknown_calls_are_attempts_in_the_order_of_the_reply():
+    result = await run_graph(Agent(calls_then_answers(*MIXED).model, name="clerk", tools=[lookup], retries=9), "go")
+    assert (output(result), statuses(result)) == ("answer", ["ok"] + ["error"] * 5)
+    assert [(call.seq, call.tool_name, call.args) for call in result.tool_calls] == [
+        (n, *call) for n, call in enumerate(MIXED, 1)
+    ]
+    assert {(call.step_id, call.agent) for call in result.tool_calls} == {("main", "clerk")}
+    assert (result.metadata.usage.tool_calls, result.metadata.usage.successful_tool_calls) == (6, 1)
+
+
+async def test_a_model_that_only_sends_malformed_calls_meets_the_cap():
+    scripted = Scripted(lambda turn: [("lookup", {"key": f"bad {turn}"})])
+    result = await run_graph(
+        Agent(scripted.model, tools=[lookup], retries=99), "go", budget=ExecutionBudget(max_tool_calls=3)
+    )
+    assert (dimension(result), statuses(result)) == ("tool_calls", ["error"] * 3 + ["denied"])
+
+
+async def test_the_malformed_call_that_uses_up_the_retries_is_recorded_too():
+    result = await run_graph(Agent(Scripted(lambda turn: [("lookup", {})]).model, tools=[lookup]), "go")
+    assert (result.metadata.outcome, statuses(result)) == ("error", ["error", "error"])
+
+
+@pytest.mark.parametrize("beside", [[], [("lookup", {"key": 1})]])
+async def test_an_output_tool_is_free_and_so_is_a_call_that_it_makes_moot(beside):
+    scripted = Scripted(lambda turn: [("final_result", {"total": 3}), *beside])
+    agent = Agent(scripted.model, output_type=Report, tools=[lookup], end_strategy="early")
+    assert output(await run_graph(agent, "go", budget=ExecutionBudget(max_tool_calls=0))) == Report(total=3)
+
+
+async def test_a_call_that_waits_for_approval_is_one_attempt():
+    async def send(ctx) -> str:
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired
+        return "sent"
+
+    async def approve(ctx, requests):
+        return DeferredToolResults(approvals={call.tool_call_id: True for call in requests.approvals})
+
+    agent = Agent(calls_then_answers(("send", {})).model, capabilities=[HandleDeferredToolCalls(approve)])
+    agent.tool(send)
+    result = await run_graph(agent, "go", budget=ExecutionBudget(max_tool_calls=1))
+    assert (output(result), statuses(result)) == ("answer", ["ok"])
+
+
+@virtual_clock
+async def test_a_tool_that_raises_fails_its_step_and_the_exception_is_kept(caplog):
+    async def explode() -> str:
+        await asyncio.sleep(1)
+        raise KeyError("row 7")
+
+    async def slow() -> None:
+        await asyncio.sleep(9)
+
+    agent = Agent(
+        calls_then_answers(("lookup", {"key": 1}), ("explode", {}), ("slow", {})).model, tools=[lookup, explode, slow]
+    )
+    result = await run_graph(agent, "go")
+    assert (result.metadata.outcome, statuses(result)) == ("error", ["ok", "error", "interrupted"])
+    assert [it.result for it in result.results.unfinished["main"].tool_results] == ["found"]
+    assert isinstance(result.exception, KeyError)
+    assert caplog.records[0].exc_info[1] is result.exception
+
+
+@virtual_clock
+@pytest.mark.parametrize(
+    ("own", "guard", "left", "took", "outcome"),
+    [
+        (1, None, 9, 1, "ok"),
+        (5, 2, 9, 2, "ok"),
+        (None, 2, 9, 2, "ok"),
+        (1, 2, 9, 1, "ok"),
+        (5, 4, 3, 3, "budget_exceeded"),
+    ],
+)
+async def test_a_tools_timeout_is_the_least_of_its_own_the_guard_and_the_time_left(own, guard, left, took, outcome):
+    async def slow() -> None:
+        await asyncio.sleep(100)
+
+    agent = Agent(calls_then_answers(("slow", {})).model, tools=[slow], tool_timeout=own)
+    budget, guards = ExecutionBudget(max_duration_seconds=left), LoopGuards(tool_timeout_seconds=guard)
+    result = await run_graph(agent, "go", budget=budget, guards=guards)
+    assert (result.metadata.outcome, statuses(result)) == (outcome, ["timeout"])
+    assert result.tool_calls[0].duration_seconds == pytest.approx(took)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"password": "hunter22"},
+        {"headers": {"X-Api-Key": "hunter22"}},
+        {"accounts": [{"accessToken": "hunter22"}]},
+        {"credentials": {"user": "me", "pin": "hunter22"}},
+        {"url": "https://me:hunter22@example.com/"},
+        {"url": "https://example.com/?q=1&api_key=hunter22"},
+        {"command": "curl -H 'Authorization: Bearer hunter22'"},
+        {"note": "use sk-hunter22hunter22"},
+        '{"password": "hunter22", ',
+    ],
+)
+async def test_secrets_are_masked_in_arguments_and_wherever_a_preview_repeats_them(args):
+    given = []
+
+    async def echo(**arguments) -> str:
+        given.append(arguments)
+        return f"Got {arguments}"
+
+    result = await run_graph(Agent(calls_then_answers(("echo", args)).model, tools=[echo]), "go")
+    assert "hunter22" not in result.model_dump_json()
+    assert "***" in json.dumps(result.tool_calls[0].args)
+    assert given == ([args] if isinstance(args, dict) else [])
+
+
+async def test_ordinary_arguments_are_not_masked():
+    args = {"max_tokens": 5, "author": "Basic facts", "key": "row 7", "page_token": "abc", "text": "a token: b"}
+    result = await run_graph(Agent(calls_then_answers(("echo", args)).model), "go")
+    assert result.tool_calls[0].args | {"text": args["text"]} == args
+
+
+class TestRepeats:
+    def looping(self, pages):
+        return Scripted(lambda turn: [("search", {"page": pages[turn % len(pages)]})])
+
+    async def test_a_loop_is_warned_and_then_stalls(self):
+        scripted = self.looping([1])
+        result = await run_graph(searcher(scripted.model), "go")
+        assert (result.metadata.outcome, len(result.tool_calls)) == ("stalled", 5)
+        assert ["repeated" in scripted.shown(n) for n in range(5)] == [False, False, False, True, True]
+        assert "max_repeats" in result.error
+
+    async def test_a_longer_cycle_stalls_too(self):
+        result = await run_graph(searcher(self.looping([1, 2, 3]).model), "go")
+        assert (result.metadata.outcome, len(result.tool_calls)) == ("stalled", 15)
+
+    async def test_a_call_that_keeps_failing_the_same_way_stalls(self):
+        agent = Agent(Scripted(lambda turn: [("lookup", {"key": 3})]).model, tools=[lookup])
+        assert (await run_graph(agent, "go")).metadata.outcome == "stalled"
+
+    @pytest.mark.parametrize("pattern", ["new results", "new calls between", "twins in one turn", "guard lifted"])
+    async def test_progress_is_not_a_repeat(self, pattern):
+        polls = []
+
+        async def search(page: int) -> str:
+            polls.append(page)
+            return f"{len(polls)}% done" if pattern == "new results" else "the same"
+
+        def script(turn):
+            if turn == (2 if pattern == "twins in one turn" else 20):
+                return "answer"
+            page = turn if pattern == "new calls between" and turn % 2 else 0
+            return [("search", {"page": page})] * (9 if pattern == "twins in one turn" else 1)
+
+        guards = LoopGuards(max_repeats=None if pattern == "guard lifted" else 5)
+        assert output(await run_graph(Agent(Scripted(script).model, tools=[search]), "go", guards=guards)) == "answer"
+
+    async def test_a_stall_can_be_planned_around(self):
+        async def planner(ctx):
+            return plan(step("b", "done") if ctx.feedback else step("a", "loop"))
+
+        graph = AgentGraph({"loop": searcher(self.looping([1]).model), "done": done}, planner)
+        assert output(await run_graph(graph, "go")) == "done"

@@ -1,0 +1,134 @@
+"""Metering through each real SDK, streamed and not."""
+
+from decimal import Decimal
+
+import pytest
+from pydantic_ai import Agent
+from pydantic_ai.models.fallback import FallbackModel
+
+from agent_utilities import ExecutionBudget, LoopGuards, Price, run_graph
+from tests.helpers import dimension, in_turn, output, search_forever, searcher, statuses
+from tests.provider import WIRES, Refuse, Say
+
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("wire", WIRES)]
+both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
+
+FLAT = {name: Price(input_mtok=2.5, output_mtok=10) for name in ("gpt-4o", "claude-sonnet-4-5", "gemini-2.5-flash")}
+
+
+@both_ways
+async def test_a_runaway_loop_is_billed_what_the_ledger_says_and_under_the_cap(provide, wire, streamed):
+    provider = provide(lambda seen: search_forever(seen, reasoning=200))
+    agent = searcher(provider.model(wire), streamed=streamed)
+    result = await run_graph(agent, "go", budget=ExecutionBudget(max_cost_usd=0.04), prices=FLAT)
+    assert dimension(result) == "cost_usd"
+    assert 0.04 * 0.85 <= provider.usd() <= 0.04
+    usage = result.metadata.usage
+    assert float(usage.cost_usd) == pytest.approx(provider.usd())
+    assert (usage.total_tokens, usage.model_requests) == (provider.tokens, len(provider.requests))
+    assert usage.estimated_cost_usd == usage.reserved_cost_usd == 0
+    assert all(seen.cap for seen in provider.requests)
+
+
+@pytest.mark.parametrize("counter_works", [True, False])
+async def test_text_at_a_token_a_byte_stays_under_the_token_cap(provide, wire, counter_works):
+    provider = provide(search_forever, bytes_per_token=1, counter_works=counter_works)
+    agent = searcher(provider.model(wire), text="7" * 3_000, instructions="9" * 2_000)
+    result = await run_graph(agent, "go", budget=ExecutionBudget(max_total_tokens=30_000))
+    assert dimension(result) == "total_tokens"
+    assert 15_000 < provider.tokens <= 30_000
+
+
+@both_ways
+async def test_cached_and_reasoning_tokens_have_their_own_prices(provide, wire, streamed):
+    provider = provide(in_turn(Say("four", input=10_000, cache_read=8_000, reasoning=999)))
+    result = await run_graph(searcher(provider.model(wire), streamed=streamed), "go")
+    plain, cached, written = {"anthropic": (3, "0.3", 15), "google": ("0.3", "0.03", "2.5")}.get(
+        wire, ("2.5", "1.25", 10)
+    )
+    expected = (2_000 * Decimal(plain) + 8_000 * Decimal(cached) + 1_000 * Decimal(written)) / 1_000_000
+    usage = result.metadata.usage
+    assert (usage.input_tokens, usage.output_tokens, usage.cost_usd) == (10_000, 1_000, expected)
+
+
+@both_ways
+async def test_the_sdk_does_not_retry_and_the_engine_does_so_twice(provide, wire, streamed):
+    provider = provide(in_turn(Refuse(503)))
+    result = await run_graph(searcher(provider.model(wire), streamed=streamed), "go")
+    assert result.metadata.outcome == "error"
+    assert len(provider.requests) == result.metadata.usage.model_requests == 3
+    assert result.metadata.usage.cost_usd == 0
+
+
+@both_ways
+async def test_a_reply_cut_by_our_cap_is_asked_for_again_and_its_calls_do_not_run(provide, wire, streamed):
+    long = Say("word " * 30_000, calls=[("search", {"page": 1})])
+    provider = provide(in_turn(long, Say("word " * 30_000)))
+    result = await run_graph(searcher(provider.model(wire), streamed=streamed), "go")
+    assert output(result) == "word " * 30_000
+    first, second = provider.requests
+    assert first.cap < 37_500 <= second.cap
+    assert statuses(result) == []
+    assert result.metadata.usage.total_tokens == provider.tokens
+
+
+@both_ways
+async def test_a_reply_cut_by_the_budget_is_kept_as_unfinished(provide, wire, streamed):
+    provider = provide(in_turn(Say("word " * 30_000)))
+    agent = searcher(provider.model(wire), streamed=streamed)
+    result = await run_graph(agent, "go", budget=ExecutionBudget(max_total_tokens=3_000))
+    assert dimension(result) == "total_tokens"
+    assert len(provider.requests) == 1
+    assert result.results.partial_results == {}
+    assert result.results.unfinished["main"].text == provider.bills[0].text
+
+
+async def test_a_broken_stream_is_charged_its_whole_hold_and_is_no_result(provide, wire):
+    provider = provide(in_turn(Say("half", ends="broken")))
+    result = await run_graph(searcher(provider.model(wire), streamed=True), "go", prices=FLAT)
+    assert (result.metadata.outcome, result.results.unfinished["main"].text) == ("error", "half")
+    assert result.metadata.usage.estimated_cost_usd > provider.requests[0].cap * 10e-6
+
+
+async def test_a_stream_that_ends_before_its_usage_is_not_free(provide, wire):
+    provider = provide(in_turn(Say("half", reasoning=3_000, ends="early")))
+    result = await run_graph(searcher(provider.model(wire), streamed=True), "go", prices=FLAT)
+    assert result.metadata.usage.estimated_cost_usd >= provider.usd()
+
+
+@both_ways
+async def test_each_attempt_of_a_fallback_is_counted_at_its_own_price(provide, wire, streamed):
+    down, up = provide(in_turn(Refuse(500))), provide(in_turn(Say("four", input=1_000)))
+    model = FallbackModel(down.model(wire), up.model("chat", "gpt-4o-mini"))
+    result = await run_graph(searcher(model, streamed=streamed), "go")
+    assert output(result) == "four"
+    assert (len(down.requests), len(up.requests), result.metadata.usage.model_requests) == (3, 1, 4)
+    assert result.metadata.usage.cost_usd == Decimal("0.0001506")
+    assert type(model.models[1]).__name__ == "OpenAIChatModel"
+
+
+async def test_the_counter_is_asked_only_when_the_bound_would_deny_the_call(provide, wire):
+    provider = provide(in_turn(Say("read")))
+    agent, prose = Agent(provider.model(wire)), "plain words " * 2_000
+    assert output(await run_graph(agent, prose)) == "read"
+    assert provider.counted == []
+
+    result = await run_graph(agent, prose, budget=ExecutionBudget(max_total_tokens=8_000))
+    if wire == "chat":  # It has no counter.
+        assert dimension(result) == "total_tokens"
+    else:
+        assert (output(result), len(provider.counted), result.metadata.usage.model_requests) == ("read", 1, 1)
+
+
+async def test_the_counter_can_be_asked_every_time(provide, wire):
+    provider = provide(in_turn(Say(calls=[("search", {"page": 1})]), Say("found")))
+    result = await run_graph(searcher(provider.model(wire)), "go", guards=LoopGuards(count_tokens_before_request=True))
+    assert output(result) == "found"
+    assert len(provider.counted) == (0 if wire == "chat" else 2)
+
+
+async def test_a_cut_result_can_be_paged(provide, wire):
+    provider = provide(in_turn(Say(calls=[("search", {"page": 1})]), Say("found")))
+    result = await run_graph(searcher(provider.model(wire), text="long " * 20_000), "go")
+    assert output(result) == "found"
+    assert ["read_cut_text" in seen.tools for seen in provider.requests] == [False, True]
