@@ -7,6 +7,7 @@ import argparse
 import asyncio
 from pathlib import Path
 
+from charset_normalizer import from_path
 from pydantic_ai import Agent, RunContext, ToolFailed
 from pydantic_ai.models import Model, infer_model
 
@@ -34,7 +35,8 @@ def read_file(ctx: RunContext[Path], name: str) -> str:
     files = visible_files(ctx.deps)
     if name not in files:
         raise ToolFailed(f"There is no such file. Some that exist: {list(files)[:20]}")
-    return files[name].read_text(encoding="utf-8-sig", errors="replace")  # A long one is cut, and can be paged.
+    # A long file needs no care here: the run cuts it, and the model can page through the rest.
+    return str(from_path(files[name], cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "It is not text.")
 
 
 def build_graph(model: Model) -> AgentGraph[Path, str]:

@@ -107,12 +107,12 @@ def test_the_demo_runs_within_budget_and_then_into_a_cap(tmp_path):
     ended = demo(tmp_path)
     within, capped = ended.output.split("2. Into a cap")
     assert ended.exit_code == 0
-    assert all(text in within for text in ("scripted model", "Outcome: ok", "2 file(s)", "notes.md: [bold]Notes [2J"))
+    assert all(text in within for text in ("scripted model", "Outcome: ok", "photo.png: (not text)", "notes.md: [bold]Notes [2J"))
     assert all(text in capped for text in ("Outcome: budget_exceeded", "stopped the run", "count: finished"))
     assert "private" not in ended.output
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_the_demo_reads_a_file_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "menu.txt").write_bytes("Café menu\r\nSoup of the day\r\n".encode(encoding))
     assert "menu.txt: Café menu" in demo(tmp_path).output

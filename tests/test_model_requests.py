@@ -363,7 +363,7 @@ async def test_a_provider_side_tool_needs_a_bound_or_an_allowance(provide):
     message = {"type": "message", "id": "m1", "role": "assistant", "status": "completed", "content": [text]}
     provider = provide(in_turn(Say("found", extra={"output": [search, message]})))
     agent = Agent(provider.model("responses"), capabilities=[NativeTool(WebSearchTool())])
-    with pytest.raises(ConfigurationError, match="web_search.*native_tool_allowance_usd"):
+    with pytest.raises(ConfigurationError, match=r"web_search.*native_tool_allowance_usd"):
         await run_graph(agent, "go")
 
     guards = LoopGuards(native_tool_allowance_usd=0.10)

@@ -59,7 +59,9 @@ async def test_a_result_that_cannot_be_serialised_loses_nothing(value):
     assert result.model_dump(mode="json")["metadata"]["outcome"] == "ok"
 
 
-async def test_text_that_is_not_unicode_cannot_break_the_dump():
+async def test_text_that_is_not_unicode_cannot_break_the_dump(caplog):
+    caplog.set_level(logging.ERROR, "agent_utilities")  # pytest-xdist could not send the logged text on.
+
     async def fail(ctx):
         raise OSError("caf\udce9")
 

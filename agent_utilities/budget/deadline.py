@@ -1,7 +1,7 @@
 """Keeps a deadline even against work that ignores cancellation."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from typing import Any, TypeVar
 
 import anyio
@@ -25,12 +25,12 @@ async def run_to_deadline(work: Coroutine[Any, Any, T], ledger: Ledger) -> T | N
         await asyncio.wait([task], timeout=ledger.seconds_left)
     except asyncio.CancelledError:
         ledger.close()
-        await _cancel(task, _GRACE_ON_CANCEL_SECONDS)
+        await cancel_and_wait([task], _GRACE_ON_CANCEL_SECONDS)
         raise
     try:
         if not task.done():
             ledger.expire()
-            await _cancel(task, _GRACE_AT_DEADLINE_SECONDS)
+            await cancel_and_wait([task], _GRACE_AT_DEADLINE_SECONDS)
             if not task.done() or task.cancelled():
                 return None
         return task.result()
@@ -38,12 +38,14 @@ async def run_to_deadline(work: Coroutine[Any, Any, T], ledger: Ledger) -> T | N
         ledger.close()
 
 
-async def _cancel(task: asyncio.Task[Any], grace_seconds: float) -> None:
-    task.cancel()
-    _abandoned.add(task)
-    task.add_done_callback(_forget)
-    with anyio.CancelScope(shield=True):  # An anyio caller would cancel this wait too.
-        await asyncio.wait([task], timeout=grace_seconds)
+async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]], grace_seconds: float | None = None) -> None:
+    for task in tasks:
+        task.cancel()
+        _abandoned.add(task)
+        task.add_done_callback(_forget)
+    if tasks:
+        with anyio.CancelScope(shield=True):  # anyio, which pydantic-graph runs on, would cancel this wait too.
+            await asyncio.wait(tasks, timeout=grace_seconds)
 
 
 def _forget(task: asyncio.Task[Any]) -> None:

@@ -130,6 +130,11 @@ class Ledger:
     def own_stop(self) -> Stop | None:
         return self._account.stop
 
+    @property
+    def is_closed(self) -> bool:
+        """Its work is over, or is being cancelled."""
+        return any(account.is_closed for account in self._chain)
+
     def raise_if_stopped(self) -> None:
         with self._lock:
             if refusal := self._admission.refusal(self._chain):
@@ -153,6 +158,7 @@ class Ledger:
         with self._lock:
             timed = [account for account in self._chain if account.seconds is not None]
             min(timed, key=lambda it: it.opened_at + (it.seconds or 0)).trip("duration", 0, self.clock())
+            self._account.is_closed = True
             self._admission.serve()
 
     # Reading

@@ -13,6 +13,7 @@ from agent_utilities.models.text import as_text
 MOST_FILES = 5_000
 _LISTED = 20
 _EXCERPT_CHARACTERS = 3_000
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _GENERATED = {"__pycache__", "node_modules", "venv"}
 
 
@@ -39,8 +40,8 @@ class Folder:
                 data = file.read(1_000_000)  # Whole if it is small, so that no character is split.
         except OSError as error:
             raise ToolFailed(f"{name} cannot be read: {error.strerror}.") from None
-        text = charset_normalizer.from_bytes(data).best()
-        return "(not text)" if text is None else "\n".join(str(text)[:_EXCERPT_CHARACTERS].splitlines())
+        text = str(charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best() or "\0")
+        return "(not text)" if "\0" in text else "\n".join(text[:_EXCERPT_CHARACTERS].splitlines())
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, int]]:

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import replace
 from graphlib import TopologicalSorter
 
+from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph.jobs import Job, Node, finish, start
 from agent_utilities.graph.state import Answer, Failure, GraphState, Next, Setback
@@ -22,30 +23,32 @@ async def dispatcher_step(node: Node) -> Next | Setback:
     """
     state = node.state
     schedule = _Schedule(state)
-    ended: asyncio.Queue[None] = asyncio.Queue()
-    running = 0
+    running: set[asyncio.Task[None]] = set()
+    ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
 
     async def run(step: Step, job: Job, ledger: Ledger) -> None:
-        try:
-            schedule.record(step, await finish(node, job, ledger), is_within_budget=not ledger.own_stop)
-        finally:
-            ended.put_nowait(None)
+        schedule.record(step, await finish(node, job, ledger), is_within_budget=not ledger.own_stop)
 
-    async with asyncio.TaskGroup() as steps:
+    try:
         while True:
-            while schedule.ready and _may_start(state, running):
+            while schedule.ready and _may_start(state, len(running)):
                 step = schedule.ready.popleft()
                 job = _job_for(step, state)
                 ledger = start(state, job)
                 if isinstance(ledger, Stop):
                     schedule.record(step, ledger, is_within_budget=False)
                 else:
-                    running += 1
-                    steps.create_task(run(step, job, ledger))
+                    task = asyncio.create_task(run(step, job, ledger))
+                    task.add_done_callback(ended.put_nowait)
+                    running.add(task)
             if not running:
                 break
-            await ended.get()
-            running -= 1
+            task = await ended.get()
+            running.remove(task)
+            if not task.cancelled():
+                task.result()
+    finally:
+        await cancel_and_wait(running)
 
     if setback := state.stop or schedule.first_failure:
         return setback

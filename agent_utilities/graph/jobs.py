@@ -100,7 +100,7 @@ async def _attempt(workers: Workers, job: Job, ledger: Ledger) -> Answer | Failu
     except (KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:  # `sys.exit()` or a stray cancellation fails the step, not the process.
-        if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+        if isinstance(error, asyncio.CancelledError) and ledger.is_closed:
             raise
         return Failure(job.id, error)
 

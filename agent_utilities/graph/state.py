@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from pydantic_ai.exceptions import OutputRetriesExceeded, ToolRetriesExceeded
+
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.tokens import likely_tokens
 from agent_utilities.graph.definition import AgentGraph
@@ -95,6 +97,8 @@ class GraphState:
 def _summary(error: BaseException) -> str:
     if isinstance(error, BaseExceptionGroup):
         return f"{error.message}: {'; '.join(map(_summary, error.exceptions))}"
+    if isinstance(error, OutputRetriesExceeded | ToolRetriesExceeded) and error.__cause__:
+        return f"{type(error).__name__}: {error} The last attempt: {_summary(error.__cause__)}"
     try:
         return as_text(f"{type(error).__name__}: {error}".removesuffix(": "))
     except Exception:

@@ -34,7 +34,7 @@ class Call:
             await quote.ask_counter()
             claim = quote.claim(cut_at)
         if limit is not None and quote.input.estimate > limit:
-            raise self._scope.run.ledger.deny_oversized_request(quote.input.estimate, limit)
+            raise self._scope.run.guarded.deny_oversized_request(quote.input.estimate, limit)
         return await self._ledger.reserve(claim, owner=self._conversation.owner, within=self._scope.within)
 
     def settings_for(self, hold: Hold) -> ModelSettings:
@@ -49,7 +49,7 @@ class Call:
 
         limit = self._scope.run.guards.per_request_input_tokens_limit
         if limit is not None and bill and bill.input_tokens > limit and not self._quote.read_more_than_once(reply):
-            self._scope.run.ledger.deny_oversized_request(bill.input_tokens, limit)  # The reply is paid for: keep it.
+            self._scope.run.guarded.deny_oversized_request(bill.input_tokens, limit)  # The reply is paid for: keep it.
         if not is_cut:
             return True
 

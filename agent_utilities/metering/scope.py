@@ -45,6 +45,8 @@ class Run:
     id: str
     ledger: Ledger
     guards: Guards
+    guarded: Ledger
+    """The ledger that a guard's denial stops: that of the run on which the guards were set."""
     prices: Mapping[str, Price]
     emit: Emit
     tariffs: dict[tuple[str, str, str | None], Tariff | None] = field(default_factory=dict)

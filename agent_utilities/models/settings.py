@@ -4,7 +4,7 @@ import difflib
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, PydanticUndefined
 
 from agent_utilities.models.errors import ConfigurationError
 
@@ -41,4 +41,7 @@ class Settings(BaseModel):
         if problem["type"] == "missing":
             return f"{name} is required."
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        return f"{name}={problem['input']!r} is refused: {reason}."
+        lift = (
+            " Pass None for no limit." if cls.model_fields[name].default not in (None, False, PydanticUndefined) else ""
+        )
+        return f"{name}={problem['input']!r} is refused: {reason}.{lift}"

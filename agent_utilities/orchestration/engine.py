@@ -71,6 +71,7 @@ async def run_graph(
         id=run_id,
         ledger=ledger,
         guards=guards or (parent.run.guards if parent else LoopGuards()),
+        guarded=parent.run.guarded if parent and not guards else ledger,
         prices={**(parent.run.prices if parent else {}), **own_prices},
         emit=events.emit,
     )
