@@ -106,9 +106,9 @@ async def main() -> None:
 python benchmarks/overhead.py > reports/performance.md
 ```
 
-Each row runs its work and its baseline in turn, {ROUNDS} times, in one process. Figures are medians of process CPU time.
-The tool loop runs one agent on an in-process model, with the default budget and guards and a price to meter.
-Nothing goes over a network, so the ratio is higher than it is with a real provider. Steps are functions that do nothing.
+Each row runs its work and its baseline in turn, {ROUNDS} times, in one process. Figures are medians of process
+CPU time. The tool loop runs one agent on an in-process model, with the default budget and guards and a price to
+meter. No SDK runs, so governing is a larger share here than with a provider. Steps are functions that do nothing.
 
 Measured on {os.cpu_count()} cores ({platform.machine()}, {platform.system()}), Python {platform.python_version()}, \
 pydantic-ai {version("pydantic-ai-slim")}.""")

@@ -12,7 +12,7 @@ class _Jumping(selectors.DefaultSelector):
     def select(self, timeout=None):
         if timeout is None:
             raise AssertionError("Deadlock: every task is waiting, and no timer is set.")
-        self.now += timeout
+        self.now += timeout + (min(timeout / 1_000, 0.1) if timeout > 60 else 0)  # As Linux does to a long wait.
         return super().select(0)
 
 

@@ -25,7 +25,7 @@ def seconds(limit):
 async def ignore_cancellation(ctx=None) -> str:
     for _ in range(3):
         with suppress(asyncio.CancelledError):
-            await asyncio.sleep(10)
+            await asyncio.sleep(700)
     return "late"
 
 
@@ -38,13 +38,13 @@ async def test_the_run_returns_within_100_ms_though_cancellation_is_ignored(wher
     agent = Agent(calls_then_answers(("stubborn", {})).model, tools=[stubborn])
     started = now()
     result = await run_graph(
-        chain(a=done, b=agent if where == "tool" else ignore_cancellation), "go", budget=seconds(2)
+        chain(a=done, b=agent if where == "tool" else ignore_cancellation), "go", budget=seconds(600)
     )
-    assert 2 <= now() - started < 2.1
+    assert 600 <= now() - started < 600.1
     before = result.model_dump_json()
     assert (dimension(result), result.results.partial_results) == ("duration", {"a": "done"})
     assert statuses(result) == ["timeout"] * (where == "tool")
-    await asyncio.sleep(100)
+    await asyncio.sleep(3_000)
     assert result.model_dump_json() == before
 
 

@@ -107,7 +107,10 @@ def test_the_demo_runs_within_budget_and_then_into_a_cap(tmp_path):
     ended = demo(tmp_path)
     within, capped = ended.output.split("2. Into a cap")
     assert ended.exit_code == 0
-    assert all(text in within for text in ("scripted model", "Outcome: ok", "photo.png: (not text)", "notes.md: [bold]Notes [2J"))
+    assert all(
+        text in within
+        for text in ("scripted model", "Outcome: ok", "photo.png: (not text)", "notes.md: [bold]Notes [2J")
+    )
     assert all(text in capped for text in ("Outcome: budget_exceeded", "stopped the run", "count: finished"))
     assert "private" not in ended.output
 

@@ -60,7 +60,7 @@ async def test_a_result_that_cannot_be_serialised_loses_nothing(value):
 
 
 async def test_text_that_is_not_unicode_cannot_break_the_dump(caplog):
-    caplog.set_level(logging.ERROR, "agent_utilities")  # pytest-xdist could not send the logged text on.
+    caplog.set_level(logging.ERROR, "agent_utilities")  # pytest-xdist could not send the logged traceback on.
 
     async def fail(ctx):
         raise OSError("caf\udce9")

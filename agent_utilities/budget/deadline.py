@@ -22,7 +22,11 @@ async def run_to_deadline(work: Coroutine[Any, Any, T], ledger: Ledger) -> T | N
     """Run `work`, then close `ledger`. None if the deadline came first; the ledger then has the stop."""
     task = asyncio.create_task(work)
     try:
-        await asyncio.wait([task], timeout=ledger.seconds_left)
+        # Linux lets a long wait run over by a thousandth of its length, so stop short and wait again.
+        while (left := ledger.seconds_left) is not None and left > 1 and not task.done():
+            await asyncio.wait([task], timeout=left * 0.99)
+        if not task.done():
+            await asyncio.wait([task], timeout=left)
     except asyncio.CancelledError:
         ledger.close()
         await cancel_and_wait([task], _GRACE_ON_CANCEL_SECONDS)

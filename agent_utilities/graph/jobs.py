@@ -10,7 +10,7 @@ from agent_utilities.budget.deadline import run_to_deadline
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph.definition import Role
 from agent_utilities.graph.state import Answer, Failure, GraphState
-from agent_utilities.models.errors import BudgetExceeded
+from agent_utilities.models.errors import BudgetExceeded, ReplyCut, Stalled
 from agent_utilities.models.events import RoleFinished, StepFailed, StepStarted
 from agent_utilities.models.plan import Step, StepContext
 from agent_utilities.models.stop import Stop
@@ -80,7 +80,7 @@ async def finish(node: Node, job: Job, ledger: Ledger) -> Answer | Failure | Sto
         node.state.emit(StepFailed(job.id, stop))
         return stop
     assert ending is not None, "Only a deadline cuts a job off, and that leaves a stop."
-    logger.warning("Step %r failed", job.id, exc_info=ending.error)
+    logger.warning("%s", ending, exc_info=None if isinstance(ending.error, Stalled | ReplyCut) else ending.error)
     node.state.emit(StepFailed(job.id, ending.error))
     return ending
 

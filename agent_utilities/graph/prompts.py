@@ -11,6 +11,7 @@ from agent_utilities.graph.definition import VERIFIER as VERIFIER_ID
 from agent_utilities.graph.definition import Specialist
 from agent_utilities.graph.jobs import Job
 from agent_utilities.graph.state import Payloads
+from agent_utilities.models.plan import Plan, Step
 from agent_utilities.models.text import as_text
 
 FILES = (BinaryContent, ImageUrl, AudioUrl, DocumentUrl, VideoUrl, UploadedFile)
@@ -34,11 +35,14 @@ def planner(team: Mapping[str, Specialist[Any]], starts_left: int | None) -> str
         f"- {name}: {specialist.describe()}".removesuffix(": ") for name, specialist in team.items()
     )
     limit = "" if starts_left is None else f" The budget has room for about {max(starts_left - 3, 1)} more."
+    # Some servers enforce a schema without showing it to the model.
+    example = Plan(steps=[Step(id="step1", specialist=next(iter(team)), task="What to do, in full.")])
     return (
         f"Plan how to meet the request with these specialists:\n{specialists}\n\n"
         f"Use as few steps as will do.{limit} Steps run side by side, unless one lists another's id in `needs` to "
         "get its result. If you must see results before you can plan the rest, set `final` to false. "
-        "Finished steps are not run again, and new steps can need them; doing one over takes a new id."
+        "Finished steps are not run again, and new steps can need them; doing one over takes a new id.\n\n"
+        f"A plan of one step has this form: {example.model_dump_json()}"
     )
 
 
