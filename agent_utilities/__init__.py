@@ -1,6 +1,6 @@
 """Run a planner and its specialist agents under a budget that the run cannot pass."""
 
-from agent_utilities.graph.definition import AgentGraph, Specialist
+from agent_utilities.graph.definition import AgentGraph, Specialist, Worker
 from agent_utilities.models.errors import BudgetExceeded, ConfigurationError
 from agent_utilities.models.plan import Plan, Step, StepContext, Verdict
 from agent_utilities.models.result import GraphResult, RunFailed
@@ -25,6 +25,7 @@ __all__ = [
     "StepContext",
     "Usage",
     "Verdict",
+    "Worker",
     "current_run",
     "run_graph",
     "run_graph_sync",

@@ -51,6 +51,8 @@ async def main() -> None:
     parser.add_argument("question")
     parser.add_argument("--self-hosted", action="store_true", help="the model costs nothing")
     args = parser.parse_args()
+    if not args.folder.is_dir():
+        parser.error(f"{args.folder} is not a folder")
     model = infer_model(args.model)
     prices = {model.model_name: Price(input_mtok=0, output_mtok=0)} if args.self_hosted else None
 

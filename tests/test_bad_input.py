@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from pydantic import ValidationError
-from pydantic_ai import Agent
+from pydantic_ai import Agent, NativeOutput
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.test import TestModel
 
@@ -39,6 +39,11 @@ TEAM = {"worker": done}
         (lambda: AgentGraph(TEAM, plan(step("a", "worker", "b"), step("b", "worker", "a"))), "cycle: a -> b -> a"),
         (lambda: AgentGraph(TEAM, plan(step("a", "wroker"))), "unknown specialist 'wroker'. Use one of 'worker'"),
         (lambda: AgentGraph(TEAM, plan(step("a")), max_concurrency=0), "at least 1"),
+        (lambda: ExecutionBudget().model_copy(update={"max_tool_call": 0}), "Did you mean max_tool_calls"),
+        (lambda: AgentGraph({"worker": lambda ctx: (yield)}, plan(step("a"))), "function of one StepContext"),
+        (lambda: AgentGraph(TEAM, plan(step("a")), output_type=[int, str]), "must be a type"),
+        (lambda: AgentGraph(TEAM, plan(step("a")), output_type=NativeOutput(int)), "make the synthesizer an Agent"),
+        (lambda: AgentGraph(TEAM, plan(step("a")), synthesizer="test", output_type=range), "synthesizer a function"),
         (lambda: Specialist(done, budget={"max_cost_usd": 1}), "must be an ExecutionBudget"),
     ],
 )
@@ -115,10 +120,17 @@ async def test_an_agent_overridden_with_a_test_model_needs_no_key():
     assert (output(result), result.metadata.usage.cost_usd) == ("hi", 0)
 
 
+async def test_an_agent_that_cannot_take_its_roles_output_type_is_refused():
+    verifier = Agent("test")
+    verifier.output_validator(lambda text: text)
+    with pytest.raises(ConfigurationError, match="Make that Agent with output_type=Verdict"):
+        await run_graph(AgentGraph(TEAM, plan(step("a")), verifier), "go")
+
+
 def test_importing_the_package_has_no_side_effects():
     program = """
 import logging, os, sys, threading
-from pydantic_ai import Agent
+from pydantic_ai import Agent, NativeOutput
 
 def snapshot():
     return Agent.iter, dict(os.environ), threading.active_count(), list(logging.root.handlers)

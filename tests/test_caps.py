@@ -316,6 +316,25 @@ class TestDelegates:
             await task
         assert scripted.requests == []
 
+    async def test_called_between_a_streams_events_do_not_wait_for_its_hold(self, provide):
+        provider = provide(in_turn(Say("answer")))
+
+        async def moderate(ctx):
+            writer = Agent(provider.model(), model_settings={"max_tokens": 4_000})
+            async with writer.run_stream_events("go") as events:
+                return {(await Agent(provider.model()).run("is it fine?")).output async for _ in events}
+
+        budget = ExecutionBudget(max_total_tokens=6_000, max_duration_seconds=20)
+        assert output(await run_graph(moderate, "go", budget=budget)) == {"answer"}
+
+    async def test_that_stream_side_by_side_do_wait_for_each_other(self, provide):
+        agent = searcher(provide(in_turn(Say("answer"))).model(), streamed=True)
+
+        async def gather(ctx):
+            return [it.output for it in await asyncio.gather(*(agent.run("go") for _ in range(3)))]
+
+        assert output(await run_graph(gather, "go", budget=ExecutionBudget(max_total_tokens=3_000))) == ["answer"] * 3
+
     async def test_inside_an_open_stream_do_not_wait_for_its_hold(self, provide):
         provider = provide(in_turn(Say("answer")))
 

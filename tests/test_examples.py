@@ -121,6 +121,11 @@ def test_the_demo_reads_a_file_however_it_was_saved(tmp_path, encoding):
     assert "menu.txt: Café menu" in demo(tmp_path).output
 
 
+def test_the_demo_reads_the_start_of_a_large_file(tmp_path):
+    (tmp_path / "large.txt").write_text("# Title\n" + "€" * 400_000, encoding="utf-8")
+    assert "large.txt: # Title" in demo(tmp_path).output
+
+
 def test_the_demo_takes_a_model_and_its_price(provide, tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("a")
     provider = provide(in_turn(say_json(plan(step("count", "counter")))))

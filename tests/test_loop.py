@@ -96,6 +96,19 @@ class TestAModelAsPlanner:
         assert (result.metadata.outcome, len(provider.requests)) == ("error", 3)
         assert "unknown specialist" in result.error
 
+    @pytest.mark.parametrize("why", ["a failure", "a dynamic round"])
+    async def test_that_plans_again_does_not_lose_finished_work_from_the_answer(self, provide, why):
+        first = plan(
+            step("paris", task="rain"), step("rome", "broken", task="look up Rome"), step("map", "worker", "rome")
+        )
+        first = first if why == "a failure" else plan(first.steps[0], final=False)
+        provider = provide(in_turn(say_json(first), say_json(plan(step("rome2", task="sun"))), Say("both")))
+        result = await run_graph(AgentGraph({"worker": echo, "broken": broken}, provider.model()), "go")
+        assert output(result) == "both"
+        assert all(text in provider.requests[2].text for text in ("```\nrain", "```\nsun"))
+        if why == "a failure":
+            assert all(text in provider.requests[1].text for text in ("no such table", "look up Rome", '"id":"map"'))
+
     async def test_can_be_named(self, provide, monkeypatch):
         graph = AgentGraph({"worker": echo}, "openai-chat:gpt-4o")
         monkeypatch.setenv("OPENAI_API_KEY", "none")
@@ -173,6 +186,11 @@ async def test_a_function_that_plans_badly_is_an_error_that_also_says_why_it_was
     assert "no such table" in result.error
 
 
+async def test_a_planner_that_gives_up_with_nothing_done_is_an_error():
+    result = await run_graph(AgentGraph({"worker": broken}, planning(plan(step("a")), plan()), max_replans=1), "go")
+    assert (result.metadata.outcome, "no answer" in result.error) == ("error", True)
+
+
 class TestOptionalSteps:
     async def test_dependants_run_without_it_and_are_told(self):
         async def look(ctx):
@@ -195,6 +213,11 @@ class TestOptionalSteps:
     async def test_one_at_the_end_leaves_the_rest_as_the_answer(self, needs, answer):
         steps = step("a", "done"), step("b", "broken", *needs, optional=True)
         assert output(await run_graph(AgentGraph({"broken": broken, "done": done}, plan(*steps)), "go")) == answer
+
+    async def test_one_at_the_end_of_a_branch_gives_way_to_what_it_needed(self):
+        steps = step("a", "done"), step("polish", "broken", "a", optional=True), step("c", "done")
+        result = await run_graph(AgentGraph({"broken": broken, "done": done}, plan(*steps)), "go")
+        assert output(result) == {"a": "done", "c": "done"}
 
     async def test_a_run_with_no_result_at_all_is_not_ok(self):
         result = await run_graph(AgentGraph({"worker": broken}, plan(step("a", optional=True))), "go")
@@ -223,6 +246,16 @@ class TestTheVerifier:
         result = await run_graph(AgentGraph({"worker": done}, planning(plan(step("a"))), verifier), "go")
         assert (result.metadata.outcome, result.results.output, result.results.draft) == ("error", None, "done")
 
+    async def test_has_its_objection_and_the_draft_shown_to_those_who_must_mend_it(self):
+        worker, writer = planning("result"), Scripted(lambda turn: "the first draft")
+        planner = planning(plan(step("a")), plan(step("b")))
+        output(
+            await run_graph(AgentGraph({"worker": worker}, planner, judging("Too rough.", True), writer.model), "go")
+        )
+        assert planner.contexts[1].output == "the first draft"
+        assert all(text in writer.shown() for text in ("Too rough.", "the first draft"))
+        assert [ctx.feedback for ctx in worker.contexts] == [None, "The verifier rejected the answer: Too rough."]
+
     async def test_judges_the_synthesized_answer_which_a_stop_does_not_lose(self):
         verifier = judging(True)
         graph = AgentGraph(
@@ -246,7 +279,15 @@ class TestTypes:
     async def test_an_answer_of_another_type_is_an_error(self):
         result = await run_graph(fan(done, 1, output_type=Total), "go")
         assert (result.metadata.outcome, result.results.partial_results) == ("error", {"s0": "done"})
-        assert "output_type" in result.error
+        assert "The answer is a str, not the graph's output_type Total" in result.error
+
+    async def test_a_type_that_no_model_can_write_can_come_from_a_function(self, provide):
+        class Frame:
+            pass
+
+        planner = provide(in_turn(say_json(plan(step("a"))))).model()
+        graph = AgentGraph({"worker": lambda ctx: Frame()}, planner, output_type=Frame)
+        assert isinstance(output(await run_graph(graph, "go")), Frame)
 
     async def test_any_kind_of_callable_can_work(self):
         class Callable:
@@ -275,11 +316,13 @@ class TestWhatWorkersAreGiven:
 
         async def draw(ctx):
             seen.append((ctx.query, ctx.attachments))
-            return chart
+            return {"chart": chart}
 
         await run_graph(chain(a=draw, b=Agent(scripted.model)), ["What is this?", image])
         assert seen == [("What is this?", [image])]
-        assert scripted.requests[0][0][0].parts[0].content[1:] == [image, chart]
+        words, first, brief, second = scripted.requests[0][0][0].parts[0].content
+        assert (words, first, second) == ("What is this?", image, chart)
+        assert '{"chart":"(an attached file)"}' in brief
 
     @pytest.mark.parametrize("is_bare", [True, False])
     async def test_a_chat_carries_on_and_each_agent_keeps_its_system_prompt(self, is_bare):

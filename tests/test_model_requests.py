@@ -3,6 +3,7 @@
 import asyncio
 import io
 import socket
+import zipfile
 from decimal import Decimal
 
 import pytest
@@ -12,6 +13,7 @@ from pydantic_ai.direct import model_request
 from pydantic_ai.embeddings.openai import OpenAIEmbeddingModel
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ModelResponse, TextPart
+from pydantic_ai.models import override_allow_model_requests
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -99,6 +101,7 @@ async def test_a_cut_stream_that_a_step_reads_itself_is_no_result(provide):
         ("maxOutputTokens is {cap} but the range is from 1 (inclusive) to 4097 (exclusive)", [16_000, 4_096, 4_096]),
         ("Invalid max_tokens value, the valid range of max_tokens is [1, 4096]", [16_000, 4_096, 4_096]),
         ("The maximum context length is 5000 tokens, but you asked for {cap} more", [16_000, 8_000, 4_000] * 2),
+        ("`inputs` tokens + `max_new_tokens` must be <= 8192. Given: 3000 and {cap}", [16_000, 8_000, 4_000] * 2),
     ],
 )
 async def test_a_rejected_cap_is_lowered_and_a_stated_limit_is_remembered(provide, message, caps):
@@ -209,8 +212,9 @@ async def test_a_stop_ends_the_wait_for_a_retry():
 async def test_a_fallback_on_any_error_cannot_swallow_a_denial(provide):
     first, second = provide(search_forever), provide(in_turn(Say("hi")))
     model = FallbackModel(first.model(), second.model(name="gpt-4o-mini"), fallback_on=(Exception,))
-    result = await run_graph(searcher(model), "go", budget=ExecutionBudget(max_total_tokens=2_000))
-    assert (dimension(result), second.requests) == ("total_tokens", [])
+    result = await run_graph(searcher(model), "go", budget=usd(0.01))
+    assert (dimension(result), second.requests) == ("cost_usd", [])
+    assert 0.01 - first.usd() > 0.001  # Enough for the cheaper model.
 
 
 async def test_a_hook_that_answers_in_place_of_an_error_cannot_either(provide):
@@ -290,6 +294,14 @@ async def test_a_dearer_service_tier_is_held_and_billed(provide, settings):
     assert provider.usd(4.25, 17) <= 0.1
 
 
+def docx(text):
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("word/document.xml", text)
+    kind = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
+    return BinaryContent(data.getvalue(), media_type=kind)
+
+
 def pdf(pages):
     writer, data = PdfWriter(), io.BytesIO()
     for _ in range(pages):
@@ -303,9 +315,10 @@ def pdf(pages):
     [
         (BinaryContent(b"\x89PNG" * 500_000, media_type="image/png"), 5_000, 6_000),
         (pdf(pages=3), 30_000, 31_000),
+        (docx("word " * 2_000), 10_000, 11_000),
         (BinaryContent(b"a,b\n" * 1_000, media_type="text/csv"), 4_000, 5_000),
     ],
-    ids=["image", "pdf", "text"],
+    ids=["image", "pdf", "docx", "text"],
 )
 async def test_a_file_has_a_bound_of_its_own_kind(provide, file, too_few, enough):
     agent = Agent(provide(in_turn(Say("seen"))).model())
@@ -321,6 +334,7 @@ async def test_input_that_only_the_provider_can_see_could_fill_the_window(provid
     agent = Agent(provider.model("responses"), model_settings=settings)
     result = await run_graph(agent, query, budget=ExecutionBudget(max_total_tokens=100_000))
     assert (dimension(result), provider.requests) == ("total_tokens", [])
+    assert "attached files or stored input" in result.error
     assert output(await run_graph(agent, query)) == "seen"
 
 
@@ -435,3 +449,28 @@ async def test_embedders_have_a_metered_route(provide):
     assert dimension(result) == "total_tokens"
     assert 0 < result.metadata.usage.total_tokens == provider.tokens <= 2_000
     assert float(result.metadata.usage.cost_usd) == pytest.approx(provider.usd(0.02, 0))
+
+
+async def test_each_retry_of_an_embedder_is_a_request(provide):
+    provider = provide(in_turn(Refuse(500)))
+    client = OpenAIProvider(base_url=f"{provider.url}/v1", api_key="none")
+
+    async def embed(ctx):
+        model = current_run().embedding_model(OpenAIEmbeddingModel("text-embedding-3-small", provider=client))
+        await Embedder(model).embed_query("words")
+
+    result = await run_graph(embed, "go", budget=ExecutionBudget(max_model_requests=2))
+    assert (dimension(result), len(provider.requests), client.client.max_retries) == ("model_requests", 2, 2)
+
+
+async def test_a_cap_that_passes_a_rate_limit_by_itself_is_lowered(provide):
+    message = "Request too large for gpt-4.1 on tokens per min (TPM): Limit 30000, Requested {}."
+    provider = provide(lambda seen: Refuse(429, message.format(seen.cap + 5)) if seen.cap > 29_995 else Say("hi"))
+    assert output(await run_graph(Agent(provider.model(name="gpt-4.1")), "go")) == "hi"
+    assert [seen.cap for seen in provider.requests] == [32_768, 16_384]
+
+
+async def test_a_request_that_pydantic_ai_does_not_allow_is_free(provide):
+    with override_allow_model_requests(False):
+        result = await run_graph(Agent(provide(in_turn(Say("hi"))).model()), "go")
+    assert (result.metadata.outcome, result.metadata.usage.cost_usd) == ("error", 0)

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from pydantic_ai import Agent, BinaryContent
+from pydantic_ai import Agent, BinaryContent, ToolReturn
 
 from agent_utilities import AgentGraph, ExecutionBudget, LoopGuards, run_graph
 from tests.helpers import Scripted, calls_then_answers, dimension, in_turn, output, plan, searcher, statuses, step
@@ -131,3 +131,19 @@ async def test_the_users_own_query_is_never_cut():
     scripted = Scripted(lambda turn: "answer")
     result = await run_graph(Agent(scripted.model), "word " * 50_000)
     assert (dimension(result), scripted.requests) == ("request_input_tokens", [])
+
+
+async def test_a_long_query_in_another_script_leaves_room_for_the_inputs():
+    scripted = Scripted(lambda turn: "answer")
+    graph = AgentGraph({"worker": lambda ctx: "итог " * 90}, plan(step("a"), step("b")), synthesizer=scripted.model)
+    assert output(await run_graph(graph, "длинный вопрос " * 4_000)) == "answer"
+    assert scripted.shown().count("итог") == 180
+
+
+async def test_a_tools_extra_content_is_cut_too():
+    async def fetch():
+        return ToolReturn("see below", content="word " * 60_000)
+
+    scripted = calls_then_answers(("fetch", {}))
+    assert output(await run_graph(Agent(scripted.model, tools=[fetch]), "go")) == "answer"
+    assert MARKER.search(scripted.shown())

@@ -1,5 +1,6 @@
 """The result, and the events behind it."""
 
+import dataclasses
 import itertools
 import json
 import logging
@@ -65,7 +66,7 @@ async def test_text_that_is_not_unicode_cannot_break_the_dump(caplog):
     async def fail(ctx):
         raise OSError("caf\udce9")
 
-    result = await run_graph(fail, "caf\udce9")
+    result = await run_graph(fail, "caf\udce9", run_id="caf\udce9")
     assert "caf\\udce9" in json.loads(result.model_dump_json())["error"]
 
 
@@ -131,3 +132,15 @@ async def test_the_events_are_logged_in_order_without_prompts_or_results(caplog)
     assert {record.run_id for record in caplog.records} == {"r1"}
     assert "private" not in caplog.text
     assert "'page'" not in caplog.text
+
+
+async def test_an_iterator_inside_a_result_is_never_used_up():
+    @dataclasses.dataclass
+    class Box:
+        name: str
+        rows: object
+
+    result = await run_graph(lambda ctx: Box("kept", iter([1, 2])), "go")
+    assert json.loads(result.model_dump_json())["results"]["output"]["name"] == "kept"
+    assert "kept" in result.new_messages()[1].text
+    assert list(result.results.output.rows) == [1, 2]

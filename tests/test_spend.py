@@ -1,14 +1,17 @@
 """`current_run()` and its `spend` blocks."""
 
 import asyncio
+import concurrent.futures
+import threading
 from decimal import Decimal
 
 import pytest
-from pydantic_ai import Agent
+from pydantic_ai import Agent, ModelRequest
+from pydantic_ai.direct import model_request
 
 from agent_utilities import ExecutionBudget, current_run, run_graph
 from tests.clock import now, virtual_clock
-from tests.helpers import PRICES, Scripted, calls_then_answers, dimension, fan, output, statuses
+from tests.helpers import PRICES, Scripted, calls_then_answers, chain, dimension, fan, output, statuses
 
 pytestmark = pytest.mark.anyio
 
@@ -128,3 +131,38 @@ async def test_a_blocking_hold_is_refused_in_async_code():
 def test_there_is_no_current_run_outside_one():
     with pytest.raises(RuntimeError, match="only inside"):
         current_run()
+
+
+@virtual_clock
+async def test_a_model_or_a_block_made_outside_a_block_does_not_wait_for_it():
+    async def build(ctx):
+        run = current_run()
+        model, inner = run.model(Scripted(lambda turn: "answer").model), run.spend("inner", max_usd=2)
+        async with run.spend("outer", max_usd=11):
+            await model_request(model, [ModelRequest.user_text_prompt("go")])
+            async with inner:
+                pass
+
+    result = await run_graph(build, "go", budget=TWELVE, prices=PRICES)
+    assert (dimension(result), result.metadata.usage.duration_seconds) == ("cost_usd", 0)
+    assert "used $0.02 of $12.00, with $11.00 more held, and going on needs room for $2.00 more" in result.error
+
+
+async def test_a_tool_that_was_cut_off_can_spend_nothing_more():
+    go_on, ending = threading.Event(), concurrent.futures.Future()
+
+    def slow() -> None:
+        go_on.wait(30)
+        try:
+            with current_run().spend("late", max_usd=2):
+                ending.set_result("it spent")
+        except RuntimeError as error:
+            ending.set_result(str(error))
+
+    async def afterwards(ctx):
+        go_on.set()
+        return await asyncio.wrap_future(ending)
+
+    agent = Agent(calls_then_answers(("slow", {})).model, tools=[slow], tool_timeout=0.2)
+    result = await run_graph(chain(a=agent, b=afterwards), "go")
+    assert ("was cut off" in output(result), result.metadata.usage.cost_usd) == (True, 0)

@@ -126,6 +126,8 @@ async def test_a_tools_timeout_is_the_least_of_its_own_the_guard_and_the_time_le
         {"url": "https://me:hunter22@example.com/"},
         {"url": "https://example.com/?q=1&api_key=hunter22"},
         {"command": "curl -H 'Authorization: Bearer hunter22'"},
+        {"note": "use hunter22", "password": "hunter22"},
+        {"command": "curl -H 'Authorization: Token hunter22'"},
         {"note": "use sk-hunter22hunter22"},
         '{"password": "hunter22", ',
     ],
@@ -144,9 +146,35 @@ async def test_secrets_are_masked_in_arguments_and_wherever_a_preview_repeats_th
 
 
 async def test_ordinary_arguments_are_not_masked():
-    args = {"max_tokens": 5, "author": "Basic facts", "key": "row 7", "page_token": "abc", "text": "a token: b"}
+    args = {
+        "max_tokens": 5,
+        "author": "Basic facts",
+        "key": "row 7",
+        "page_token": "abc",
+        "text": "Basic sums: token = 1; 10+11",
+    }
     result = await run_graph(Agent(calls_then_answers(("echo", args)).model), "go")
-    assert result.tool_calls[0].args | {"text": args["text"]} == args
+    assert result.tool_calls[0].args == args
+
+
+async def test_a_secret_in_an_exception_is_masked_in_the_error():
+    async def fetch(password: str) -> None:
+        raise OSError(f"{password} was refused at https://example.com/?api_key=other-secret")
+
+    result = await run_graph(Agent(calls_then_answers(("fetch", {"password": "hunter22"})).model, tools=[fetch]), "go")
+    assert result.error == "Step 'main' failed: OSError: *** was refused at https://example.com/?api_key=***"
+
+
+async def test_a_preview_shows_the_result_as_it_was_when_the_call_ended():
+    notes = []
+
+    async def note(page: int) -> list[int]:
+        notes.append(page)
+        return notes
+
+    scripted = Scripted(lambda turn: "answer" if turn == 2 else [("note", {"page": turn})])
+    result = await run_graph(Agent(scripted.model, tools=[note]), "go")
+    assert [call.result_preview for call in result.tool_calls] == ["[0]", "[0,1]"]
 
 
 class TestRepeats:

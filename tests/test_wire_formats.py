@@ -3,11 +3,12 @@
 from decimal import Decimal
 
 import pytest
-from pydantic_ai import Agent
+from pydantic_ai import Agent, ModelRequest
+from pydantic_ai.direct import model_request_stream
 from pydantic_ai.models.fallback import FallbackModel
 
-from agent_utilities import ExecutionBudget, LoopGuards, Price, run_graph
-from tests.helpers import dimension, in_turn, output, search_forever, searcher, statuses
+from agent_utilities import ExecutionBudget, LoopGuards, Price, current_run, run_graph
+from tests.helpers import dimension, fan, in_turn, output, search_forever, searcher, statuses
 from tests.provider import WIRES, Refuse, Say
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("wire", WIRES)]
@@ -90,10 +91,11 @@ async def test_a_broken_stream_is_charged_its_whole_hold_and_is_no_result(provid
     assert result.metadata.usage.estimated_cost_usd > provider.requests[0].cap * 10e-6
 
 
-async def test_a_stream_that_ends_before_its_usage_is_not_free(provide, wire):
+async def test_a_stream_that_ends_before_its_usage_is_neither_free_nor_a_result(provide, wire):
     provider = provide(in_turn(Say("half", reasoning=3_000, ends="early")))
     result = await run_graph(searcher(provider.model(wire), streamed=True), "go", prices=FLAT)
     assert result.metadata.usage.estimated_cost_usd >= provider.usd()
+    assert (result.metadata.outcome, result.results.unfinished["main"].text) == ("error", "half")
 
 
 @both_ways
@@ -132,3 +134,29 @@ async def test_a_cut_result_can_be_paged(provide, wire):
     result = await run_graph(searcher(provider.model(wire), text="long " * 20_000), "go")
     assert output(result) == "found"
     assert ["read_cut_text" in seen.tools for seen in provider.requests] == [False, True]
+
+
+async def test_a_call_that_waited_for_room_is_counted_before_it_is_denied(provide, wire):
+    provider = provide(in_turn(Say("read")))
+    agent = Agent(provider.model(wire), instructions="plain words " * 1_700)
+    result = await run_graph(fan(agent, 3), "go", budget=ExecutionBudget(max_total_tokens=24_000))
+    # Chat has no counter, and Gemini's leaves instructions out.
+    assert result.metadata.outcome == ("budget_exceeded" if wire in ("chat", "google") else "ok")
+
+
+@pytest.mark.parametrize("how", ["leaves", "cancels", "leaves a direct stream"])
+async def test_a_reader_may_leave_a_stream_and_is_charged_its_hold(provide, wire, how):
+    model = provide(in_turn(Say("half"))).model(wire)
+
+    async def peek(ctx):
+        if how == "leaves a direct stream":
+            async with model_request_stream(current_run().model(model), [ModelRequest.user_text_prompt("go")]):
+                return "left"
+        async with Agent(model).run_stream("go") as stream:
+            if how == "cancels":
+                await stream.cancel()
+        return "left"
+
+    result = await run_graph(peek, "go")
+    assert (output(result), result.metadata.usage.reserved_cost_usd) == ("left", 0)
+    assert result.metadata.usage.estimated_cost_usd > 0

@@ -54,17 +54,17 @@ class Account:
         self.spent["cost_usd"] += bill.cost
         self.spent["estimated_cost_usd"] += bill.estimated_cost
 
-    def trip(self, cap: Cap, needed: int, now: float) -> Stop:
+    def trip(self, cap: Cap, needed: int, now: float, *, held: int = 0, note: str = "") -> Stop:
         """Stop for good. Only the first reason is kept."""
         if self.stop is None:
             amounts: list[Amount]
             if cap == "duration":
-                amounts = [self.seconds or 0, now - self.opened_at, 0]
+                amounts = [self.seconds or 0, now - self.opened_at, 0, 0]
             else:
-                whole = [self.caps[cap], self.caps[cap] - self.free(cap) if needed else self.spent[cap], needed]
+                whole = [self.caps[cap], self.spent[cap], needed, held]
                 amounts = [to_usd(amount) if cap == "cost_usd" else amount for amount in whole]
-            limit, used, more = amounts
-            self.stop = Stop(cap, limit, used, more, at=now, step_id=self.step_id)
+            limit, used, more, in_the_way = amounts
+            self.stop = Stop(cap, limit, used, more, at=now, step_id=self.step_id, held=in_the_way, note=note)
         return self.stop
 
 

@@ -24,15 +24,21 @@ Chain = tuple[Account, ...]
 """Innermost first."""
 
 
+class NoRoom(Exception):
+    pass
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     chain: Chain
     claim: Claim
-    owner: object = None
-    """Whose progress the hold's settling depends on."""
+    owners: tuple[object, ...] = ()
+    """The hold cannot be settled while any of these waits."""
     within: tuple[object, ...] = ()
     """The owners that cannot go on until this call does."""
 
+    is_tentative: bool = False
+    """The caller may be able to make the claim smaller, so a lack of room is `NoRoom` and stops nothing."""
     limits: list[tuple[Account, Held]] = field(init=False)
     answer: "Hold | Exception | None" = None
     answered: Future[None] | None = None
@@ -134,7 +140,11 @@ class Admission:
             return output if output >= claim.least_output else -1
 
         account, cap = min(request.limits, key=shortage)
-        return account.trip(cap, claim.amount(cap, claim.least_output), self.clock())
+        held = account.unspent(cap) - room(account, cap)
+        return account.trip(cap, claim.amount(cap, claim.least_output), self.clock(), held=held, note=claim.note)
+
+    def _lack_of_room(self, request: Request, room: Callable[[Account, Held], int]) -> Exception:
+        return NoRoom() if request.is_tentative else BudgetExceeded(self.deny(request, room))
 
     def serve(self) -> None:
         """Answer all who can be answered. Call it after any change."""
@@ -145,7 +155,7 @@ class Admission:
                 alarm.set_result(None)
 
     def _answer_one(self) -> bool:
-        owners = {hold.request.owner for hold in self.holds}
+        owners = {owner for hold in self.holds for owner in hold.request.owners}
         queued_at: set[Account] = set()
         blocked_holders: dict[Request, set[Account]] = {}
         for request in self.waiting:
@@ -166,13 +176,13 @@ class Admission:
                 blocked_holders[request] = short
         return self._break_deadlock(blocked_holders)
 
-    def _denial(self, request: Request) -> BudgetExceeded | None:
+    def _denial(self, request: Request) -> Exception | None:
         if request.claim.is_model_request:
             for account in request.chain:
                 if "model_requests" in account.caps and account.unspent("model_requests") < 1:
                     return BudgetExceeded(account.trip("model_requests", 1, self.clock()))
         if request.output_within(Account.unspent) < request.claim.least_output:
-            return BudgetExceeded(self.deny(request))
+            return self._lack_of_room(request, Account.unspent)
         return None
 
     def _output_for(self, request: Request) -> int:
@@ -189,7 +199,7 @@ class Admission:
         stuck = [
             request
             for request, short in blocked_holders.items()
-            if all(hold.request.owner in waiting_owners for hold in self.holds_on(short))
+            if all(not waiting_owners.isdisjoint(hold.request.owners) for hold in self.holds_on(short))
         ]
         for request in stuck:
             output = min(request.output_within(Account.free), self._output_for(request))
@@ -197,7 +207,7 @@ class Admission:
                 self._admit(request, output)
                 return True
         if stuck:
-            self._answer(stuck[0], BudgetExceeded(self.deny(stuck[0], Account.free)))
+            self._answer(stuck[0], self._lack_of_room(stuck[0], Account.free))
         return bool(stuck)
 
     def holds_on(self, accounts: Iterable[Account]) -> list[Hold]:

@@ -27,6 +27,9 @@ class Claim:
     takes_all_room: bool = False
     """Wait for all the room there is, rather than settle for a fair share."""
 
+    note: str = ""
+    """For the message of a denial, if the claim is larger than its caller would think."""
+
     def amount(self, cap: Held, output: int) -> int:
         if cap == "total_tokens":
             return self.input_tokens + output * self.replies

@@ -12,6 +12,7 @@ from agent_utilities.models.errors import BudgetExceeded
 from agent_utilities.models.stop import Cap, Stop
 from agent_utilities.models.usage import ExecutionBudget, Usage
 
+Owners = tuple[object, ...]
 Counted = Literal["node_transitions", "tool_calls"]
 
 
@@ -77,9 +78,11 @@ class Ledger:
             for account in self._chain:
                 account.spent["successful_tool_calls"] += 1
 
-    async def reserve(self, claim: Claim, *, owner: object = None, within: tuple[object, ...] = ()) -> Hold:
+    async def reserve(
+        self, claim: Claim, *, owners: Owners = (), within: Owners = (), is_tentative: bool = False
+    ) -> Hold:
         """Hold a call's worst case, waiting for other holds if need be, or raise `BudgetExceeded`."""
-        request = Request(self._chain, claim, owner, within)
+        request = Request(self._chain, claim, owners, within, is_tentative)
         with self._lock:
             self._admission.submit(request)
         try:
@@ -93,8 +96,8 @@ class Ledger:
             raise
         return request.hold()
 
-    def reserve_in_thread(self, claim: Claim, *, owner: object = None, within: tuple[object, ...] = ()) -> Hold:
-        request = Request(self._chain, claim, owner, within)
+    def reserve_in_thread(self, claim: Claim, *, owners: Owners = (), within: Owners = ()) -> Hold:
+        request = Request(self._chain, claim, owners, within)
         with self._lock:
             self._admission.submit(request)
         if request.answered:

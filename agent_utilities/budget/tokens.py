@@ -4,10 +4,12 @@ import string
 
 BYTES_PER_TOKEN = 4
 _WORD_BYTES = (string.ascii_letters + " ").encode()
+_OTHER_SCRIPTS = bytes(range(128, 256))
 
 
 def likely_tokens(text: str) -> int:
-    """On the high side: words at four bytes a token; digits, punctuation and other scripts at one."""
+    """On the high side: Latin words at four bytes a token, other scripts at two, digits and punctuation at one."""
     data = text.encode(errors="backslashreplace")
-    dense = len(data.translate(None, _WORD_BYTES))
-    return dense + (len(data) - dense) // BYTES_PER_TOKEN
+    not_latin = data.translate(None, _WORD_BYTES)
+    dense = len(not_latin.translate(None, _OTHER_SCRIPTS))
+    return dense + (len(not_latin) - dense) // 2 + (len(data) - len(not_latin)) // BYTES_PER_TOKEN

@@ -8,7 +8,7 @@ import pydantic_ai
 import typer
 
 from agent_utilities.cli.demo import run_demo
-from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.errors import ConfigurationError, UnknownPrice
 from agent_utilities.models.usage import Price
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -36,6 +36,7 @@ def demo(
     try:
         succeeded = run_demo(folder, model, Price(input_mtok=price[0], output_mtok=price[1]) if price else None)
     except ConfigurationError as error:
-        typer.echo(f"Error: {error}", err=True)
+        hint = " On the command line, that is --price INPUT OUTPUT." if isinstance(error, UnknownPrice) else ""
+        typer.echo(f"Error: {error}{hint}", err=True)
         raise typer.Exit(2) from None
     raise typer.Exit(0 if succeeded else 1)

@@ -42,10 +42,7 @@ def run_demo(root: Path, model_name: str | None, price: Price | None) -> bool:
     async def run(title: str, budget: ExecutionBudget) -> GraphResult[Any]:
         console.print()
         console.rule(title, align="left")
-        try:
-            result = await run_graph(graph, _QUERY, budget=budget, prices=prices)
-        except ConfigurationError as error:
-            raise ConfigurationError(f"{error} On the command line, that is --price INPUT OUTPUT.") from None
+        result = await run_graph(graph, _QUERY, budget=budget, prices=prices)
         print_result(console, result, budget)
         return result
 

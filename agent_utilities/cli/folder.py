@@ -13,6 +13,7 @@ from agent_utilities.models.text import as_text
 MOST_FILES = 5_000
 _LISTED = 20
 _EXCERPT_CHARACTERS = 3_000
+_MOST_BYTES = 100_000
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _GENERATED = {"__pycache__", "node_modules", "venv"}
 
@@ -37,9 +38,11 @@ class Folder:
             raise ToolFailed(f"There is no file {name!r}. Use a name from list_files.")
         try:
             with self._paths[name].open("rb") as file:
-                data = file.read(1_000_000)  # Whole if it is small, so that no character is split.
+                data = file.read(_MOST_BYTES)
         except OSError as error:
             raise ToolFailed(f"{name} cannot be read: {error.strerror}.") from None
+        if len(data) == _MOST_BYTES:
+            data = data.rpartition(b"\n")[0] or data  # Whole lines, so that no character is split.
         text = str(charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best() or "\0")
         return "(not text)" if "\0" in text else "\n".join(text[:_EXCERPT_CHARACTERS].splitlines())
 

@@ -8,7 +8,8 @@ from graphlib import TopologicalSorter
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph.jobs import Job, Node, finish, start
-from agent_utilities.graph.state import Answer, Failure, GraphState, Next, Setback
+from agent_utilities.graph.routes import Answer, Failure, Next, Setback
+from agent_utilities.graph.state import GraphState
 from agent_utilities.models.events import StepFinished
 from agent_utilities.models.plan import Step
 from agent_utilities.models.stop import Stop
@@ -73,7 +74,7 @@ def _job_for(step: Step, state: GraphState) -> Job:
         state.request,
         task=step.task,
         inputs={need: state.results[need] for need in step.needs if need in state.results},
-        feedback="\n".join(missing) or None,
+        feedback="\n".join(map(str, filter(None, [state.objection, *missing]))) or None,
     )
     return Job(step.id, specialist.worker, context, finished=state.finished, budget=specialist.caps)
 

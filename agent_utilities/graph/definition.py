@@ -1,20 +1,21 @@
 """What a user defines: a graph, and the workers in its roles."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, Generic, TypeAlias
 
-from pydantic import ConfigDict, TypeAdapter
 from pydantic_ai import Agent
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.models import Model
+from typing_extensions import TypeForm
 
+from agent_utilities.graph.output_type import OutputType
 from agent_utilities.graph.plans import fault_in
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.plan import DepsT, Plan, Step, StepContext
+from agent_utilities.models.plan import DepsT, Plan, Step, StepContext, Verdict
 from agent_utilities.models.result import OutputT
 from agent_utilities.models.usage import ExecutionBudget
 
@@ -77,15 +78,18 @@ class AgentGraph(Generic[DepsT, OutputT]):
     """A planner and its specialists. It holds no state of a run, so runs can share it."""
 
     specialists: Mapping[str, Worker[DepsT] | Specialist[DepsT]]
-    planner: Plan | Model | str | Worker[DepsT]
-    verifier: Model | str | Worker[DepsT] | None = None
+    planner: Plan | Model | str | AbstractAgent[DepsT, Any] | Callable[[StepContext[DepsT]], Plan | Awaitable[Plan]]
+    verifier: (
+        Model | str | AbstractAgent[DepsT, Any] | Callable[[StepContext[DepsT]], Verdict | Awaitable[Verdict]] | None
+    ) = None
     synthesizer: Model | str | Worker[DepsT] | None = None
-    output_type: type[OutputT] | None = None
+    output_type: TypeForm[OutputT] | None = None
     max_concurrency: int = 8
     max_replans: int = 2
 
     team: Mapping[str, Specialist[DepsT]] = field(init=False, repr=False)
     """`specialists`, each as a `Specialist`."""
+    output: OutputType = field(init=False, repr=False)
     roles: Mapping[str, Role] = field(init=False, repr=False)
     """Who plans, synthesizes and verifies. A fixed plan has no planner."""
 
@@ -94,6 +98,7 @@ class AgentGraph(Generic[DepsT, OutputT]):
             if type(value := getattr(self, name)) is not int or value < least:
                 raise ConfigurationError(f"{name} must be a whole number of at least {least}, not {value!r}.")
         object.__setattr__(self, "team", MappingProxyType(self._team()))
+        object.__setattr__(self, "output", OutputType(self.output_type))
         object.__setattr__(self, "roles", MappingProxyType(self._roles()))
         if isinstance(self.planner, Plan):
             self._check_fixed_plan(self.planner)
@@ -102,18 +107,6 @@ class AgentGraph(Generic[DepsT, OutputT]):
     def of_one(cls, worker: Worker[Any], task: str) -> "AgentGraph[Any, Any]":
         """A bare agent or function, as a single step."""
         return cls({ONLY_STEP: worker}, Plan(steps=[Step(id=ONLY_STEP, specialist=ONLY_STEP, task=task)]))
-
-    def conform(self, answer: Any, *, strict: bool) -> Any:
-        """`answer` as `output_type`, or a `ValidationError`."""
-        if self.output_type is None:
-            return answer
-        return self._output_adapter.validate_python((answer,), strict=strict)[0]
-
-    @cached_property
-    def _output_adapter(self) -> TypeAdapter[tuple[Any]]:
-        # In a tuple, since pydantic takes no config for a type that has its own.
-        boxed: Any = tuple.__class_getitem__(self.output_type)
-        return TypeAdapter(boxed, config=ConfigDict(arbitrary_types_allowed=True))
 
     def _team(self) -> dict[str, Specialist[DepsT]]:
         if not isinstance(self.specialists, Mapping) or not self.specialists:
@@ -139,8 +132,11 @@ class AgentGraph(Generic[DepsT, OutputT]):
                 raise ConfigurationError(
                     f"The {name} must be {kinds}, an Agent or a function of one StepContext, not {given!r}."
                 )
-        if isinstance(self.planner, Model | str):
-            roles.setdefault(SYNTHESIZER, ModelRole(SYNTHESIZER, self.planner))
+        if self.output.can_be_written_by_a_model:
+            if isinstance(self.planner, Model | str):
+                roles.setdefault(SYNTHESIZER, ModelRole(SYNTHESIZER, self.planner))
+        elif isinstance(roles.get(SYNTHESIZER), ModelRole):
+            raise ConfigurationError(f"A model cannot write a {self.output_type!r}. Make the synthesizer a function.")
         return roles
 
     def _check_fixed_plan(self, plan: Plan) -> None:
@@ -155,7 +151,7 @@ class AgentGraph(Generic[DepsT, OutputT]):
 def _is_worker(candidate: object) -> bool:
     if isinstance(candidate, AbstractAgent):
         return True
-    if not callable(candidate):
+    if not callable(candidate) or inspect.isgeneratorfunction(candidate) or inspect.isasyncgenfunction(candidate):
         return False
     try:
         inspect.signature(candidate).bind(None)

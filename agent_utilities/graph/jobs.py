@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from agent_utilities.budget.deadline import run_to_deadline
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph.definition import Role
-from agent_utilities.graph.state import Answer, Failure, GraphState
+from agent_utilities.graph.routes import Answer, Failure
+from agent_utilities.graph.state import GraphState
 from agent_utilities.models.errors import BudgetExceeded, ReplyCut, Stalled
 from agent_utilities.models.events import RoleFinished, StepFailed, StepStarted
 from agent_utilities.models.plan import Step, StepContext
@@ -26,6 +27,8 @@ class Job:
     context: StepContext[Any]
     finished: Mapping[str, Step] = field(default_factory=dict)
     """The steps behind `context.inputs`."""
+    left_undone: Sequence[Step] = ()
+    """For the planner, the steps of its last plan that did not finish."""
     instructions: str | None = None
     """What a model or an agent is told of its role."""
     output_type: Any = None
@@ -49,6 +52,13 @@ class Node(Protocol):
     def deps(self) -> Workers: ...
     @property
     def inputs(self) -> Any: ...
+
+
+def role_job(state: GraphState, role: str, **details: Any) -> Job:
+    """A job for the planner, the synthesizer or the verifier, each of which sees all that is finished."""
+    draft = state.draft.value if state.draft else None
+    context = replace(state.request, inputs=dict(state.results), feedback=state.feedback, output=draft)
+    return Job(role, state.graph.roles[role], context, state.finished, **details)
 
 
 def start(state: GraphState, job: Job) -> Ledger | Stop:
@@ -90,6 +100,7 @@ async def perform(node: Node, job: Job) -> Answer | Failure | Stop:
     ledger = start(node.state, job)
     ending = ledger if isinstance(ledger, Stop) else await finish(node, job, ledger)
     if isinstance(ending, Answer):
+        node.state.failures.pop(job.id, None)
         node.state.emit(RoleFinished(job.id, ending.value))
     return ending
 

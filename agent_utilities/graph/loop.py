@@ -9,7 +9,8 @@ from pydantic_graph import GraphBuilder
 from agent_utilities.graph._router_impl import dispatcher_step
 from agent_utilities.graph.jobs import Workers
 from agent_utilities.graph.planning import planner_step
-from agent_utilities.graph.state import GraphState, Next
+from agent_utilities.graph.routes import Next
+from agent_utilities.graph.state import GraphState
 from agent_utilities.graph.synthesis import synthesizer_step
 from agent_utilities.graph.verification import error_recovery_step, verifier_step
 

@@ -1,6 +1,5 @@
 """The planner's turn."""
 
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -8,9 +7,10 @@ from pydantic import Field, create_model
 
 from agent_utilities.graph import prompts
 from agent_utilities.graph.definition import PLANNER
-from agent_utilities.graph.jobs import Job, Node, perform
+from agent_utilities.graph.jobs import Job, Node, perform, role_job
 from agent_utilities.graph.plans import fault_in
-from agent_utilities.graph.state import Answer, GraphState, Next, Setback
+from agent_utilities.graph.routes import Answer, Next, Setback
+from agent_utilities.graph.state import GraphState
 from agent_utilities.models.events import PlanMade
 from agent_utilities.models.plan import Plan, Step
 
@@ -24,7 +24,7 @@ async def planner_step(node: Node) -> Next | Setback:
         if not isinstance(ending, Answer):
             return ending
         state.plan = Plan(steps=ending.value.steps, final=ending.value.final)
-        state.failures = {}
+        state.failures = {key: failure for key, failure in state.failures.items() if key in state.graph.roles}
     state.emit(PlanMade(state.plan))
     return Next.DISPATCH
 
@@ -38,12 +38,11 @@ def _planning_job(state: GraphState) -> Job:
         reason = fault_in(plan, specialists=graph.team, reserved=graph.roles, finished=state.finished)
         return reason and f"The plan is invalid. {reason}"
 
-    return Job(
+    return role_job(
+        state,
         PLANNER,
-        graph.roles[PLANNER],
-        replace(state.request, inputs=dict(state.results), feedback=state.feedback),
-        finished=state.finished,
-        instructions=prompts.planner(graph.team, state.ledger.left("node_transitions")),
+        left_undone=[step for step in state.plan.steps if step.id not in state.finished],
+        instructions=prompts.to_plan(graph.team, state.ledger.left("node_transitions")),
         output_type=_plan_type(tuple(graph.team)),
         fault_in=fault,
     )

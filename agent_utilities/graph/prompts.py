@@ -4,24 +4,19 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic_ai.messages import AudioUrl, BinaryContent, DocumentUrl, ImageUrl, UploadedFile, VideoUrl
-
-from agent_utilities.budget.tokens import likely_tokens
-from agent_utilities.graph.definition import VERIFIER as VERIFIER_ID
-from agent_utilities.graph.definition import Specialist
+from agent_utilities.budget.tokens import BYTES_PER_TOKEN
+from agent_utilities.graph.definition import VERIFIER, Specialist
 from agent_utilities.graph.jobs import Job
 from agent_utilities.graph.state import Payloads
 from agent_utilities.models.plan import Plan, Step
-from agent_utilities.models.text import as_text
+from agent_utilities.models.text import as_text, byte_length, without_files
 
-FILES = (BinaryContent, ImageUrl, AudioUrl, DocumentUrl, VideoUrl, UploadedFile)
-
-SYNTHESIZER = (
+TO_SYNTHESIZE = (
     "Answer the request from the results of the finished steps. Write the answer itself, not an account of the "
     "steps. If the results leave something open, say so rather than guess."
 )
 
-VERIFIER = (
+TO_VERIFY = (
     "Judge whether the draft answers the request, and whether the results of the steps bear it out. "
     "If it does not, say in your feedback exactly what must change."
 )
@@ -30,7 +25,7 @@ VERIFIER = (
 _SHARE_FOR_INPUTS = 0.7
 
 
-def planner(team: Mapping[str, Specialist[Any]], starts_left: int | None) -> str:
+def to_plan(team: Mapping[str, Specialist[Any]], starts_left: int | None) -> str:
     specialists = "\n".join(
         f"- {name}: {specialist.describe()}".removesuffix(": ") for name, specialist in team.items()
     )
@@ -41,33 +36,37 @@ def planner(team: Mapping[str, Specialist[Any]], starts_left: int | None) -> str
         f"Plan how to meet the request with these specialists:\n{specialists}\n\n"
         f"Use as few steps as will do.{limit} Steps run side by side, unless one lists another's id in `needs` to "
         "get its result. If you must see results before you can plan the rest, set `final` to false. "
-        "Finished steps are not run again, and new steps can need them; doing one over takes a new id.\n\n"
+        "Finished steps are not run again, and new steps can need them; doing one over takes a new id. "
+        "The answer comes from the steps that no other needs, so list a finished step again if it belongs there.\n\n"
         f"A plan of one step has this form: {example.model_dump_json()}"
     )
 
 
-def brief(job: Job, payloads: Payloads, room_tokens: int | None) -> str:
-    """The prompt for a job: the request, its task, and its inputs cut to share the room."""
+def brief(job: Job, payloads: Payloads, room_tokens: int | None) -> tuple[str, list[Any]]:
+    """A job's prompt, with its inputs cut to share the room, and the files among those inputs."""
     context = job.context
-    own = {"Request": context.query}
+    own = {"Request": "(given above)" if context.attachments else context.query}
     if context.task != context.query:
         own["Your task, as one part of that request"] = context.task
     if context.feedback:
         own["What went wrong so far"] = context.feedback
+    if job.left_undone:
+        own["Steps of your last plan that did not finish"] = as_text(job.left_undone)
 
-    inputs = {}
-    for step_id, result in context.inputs.items():
-        step = job.finished[step_id]
-        title = f"Result of step {step_id!r} (specialist {step.specialist!r}, task {step.task!r})"
-        inputs[title] = "See the attached file." if isinstance(result, FILES) else as_text(result)
-    if job.id == VERIFIER_ID:
-        inputs["Draft answer"] = as_text(context.output)
+    values = {
+        f"Result of step {step.id!r} (specialist {step.specialist!r}, task {step.task!r})": context.inputs[step.id]
+        for step in map(job.finished.__getitem__, context.inputs)
+    }
+    if job.id == VERIFIER or context.output is not None:
+        values["Draft answer"] = context.output
+    parted = [without_files(value) for value in values.values()]
+    files = {id(file): file for _, found in parted for file in found}
 
     if room_tokens is not None:
-        room_tokens -= sum(map(likely_tokens, [*own.values(), *inputs]))
-        room_tokens = int(room_tokens * _SHARE_FOR_INPUTS)
-    shown = dict(zip(inputs, payloads.share(list(inputs.values()), room_tokens), strict=True))
-    return "\n\n".join(f"{title}:\n{_fenced(text)}" for title, text in (own | shown).items())
+        taken = sum(map(byte_length, [*(own | {"Request": context.query}).values(), *values])) // BYTES_PER_TOKEN
+        room_tokens = int((room_tokens - taken) * _SHARE_FOR_INPUTS)
+    shown = dict(zip(values, payloads.share([as_text(value) for value, _ in parted], room_tokens), strict=True))
+    return "\n\n".join(f"{title}:\n{_fenced(text)}" for title, text in (own | shown).items()), list(files.values())
 
 
 def _fenced(text: str) -> str:

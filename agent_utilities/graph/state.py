@@ -3,61 +3,19 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any
-
-from pydantic_ai.exceptions import OutputRetriesExceeded, ToolRetriesExceeded
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.tokens import likely_tokens
 from agent_utilities.graph.definition import AgentGraph
+from agent_utilities.graph.routes import Answer, Failure, Objection, Setback
 from agent_utilities.models.events import Emit
 from agent_utilities.models.plan import Plan, Step, StepContext
 from agent_utilities.models.stop import Stop
-from agent_utilities.models.text import as_text, byte_length
+from agent_utilities.models.text import byte_length
 
 PAGING_TOOL = "read_cut_text"
 MARKER_BYTES = 200
-_MOST_ERROR_CHARACTERS = 2_000
-
-
-class Next(Enum):
-    """Where the loop goes when nothing is wrong."""
-
-    PLAN = auto()
-    DISPATCH = auto()
-    SYNTHESIZE = auto()
-    VERIFY = auto()
-    END = auto()
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An ordinary failure, which another plan may mend."""
-
-    step_id: str
-    error: BaseException
-
-    def __str__(self) -> str:
-        return f"Step {self.step_id!r} failed: {_summary(self.error)[:_MOST_ERROR_CHARACTERS]}"
-
-
-@dataclass(frozen=True)
-class Objection:
-    """The verifier would not pass the answer."""
-
-    feedback: str
-
-    def __str__(self) -> str:
-        return f"The verifier rejected the answer: {as_text(self.feedback) or 'it gave no reason.'}"
-
-
-Setback = Stop | Failure | Objection
-
-
-@dataclass(frozen=True)
-class Answer:
-    value: Any
 
 
 @dataclass
@@ -72,14 +30,16 @@ class GraphState:
     plan: Plan = field(default_factory=lambda: Plan(steps=[]))
     finished: dict[str, Step] = field(default_factory=dict)
     results: dict[str, Any] = field(default_factory=dict)
-    failures: dict[str, Failure] = field(default_factory=dict)
-    """Of the current plan, those of optional steps too."""
+    failures: dict[str | None, Failure] = field(default_factory=dict)
+    """Those of the current plan's steps, optional ones too, and of roles that have not succeeded since."""
     step_ledgers: dict[str, list[Ledger]] = field(default_factory=dict)
     """One for each time that a step or a role was started."""
     step_stops: list[Stop] = field(default_factory=list)
     """Specialists' own budgets that tripped."""
     draft: Answer | None = None
     objection: Objection | None = None
+    rejected: set[str] = field(default_factory=set)
+    """The steps that had finished when the verifier last objected."""
     replans: int = 0
     ended_by: Setback | None = None
 
@@ -92,17 +52,6 @@ class GraphState:
     @property
     def feedback(self) -> str | None:
         return "\n".join(map(str, filter(None, [self.objection, *self.failures.values()]))) or None
-
-
-def _summary(error: BaseException) -> str:
-    if isinstance(error, BaseExceptionGroup):
-        return f"{error.message}: {'; '.join(map(_summary, error.exceptions))}"
-    if isinstance(error, OutputRetriesExceeded | ToolRetriesExceeded) and error.__cause__:
-        return f"{type(error).__name__}: {error} The last attempt: {_summary(error.__cause__)}"
-    try:
-        return as_text(f"{type(error).__name__}: {error}".removesuffix(": "))
-    except Exception:
-        return type(error).__name__
 
 
 class Payloads:

@@ -1,61 +1,63 @@
 """Turns the finished steps into the answer."""
 
 from contextlib import suppress
-from dataclasses import replace
-
-from pydantic import ValidationError
 
 from agent_utilities.graph import prompts
 from agent_utilities.graph.definition import SYNTHESIZER
-from agent_utilities.graph.jobs import Job, Node, perform
+from agent_utilities.graph.jobs import Node, perform, role_job
+from agent_utilities.graph.output_type import WrongOutputType
 from agent_utilities.graph.plans import end_steps
-from agent_utilities.graph.state import Answer, Failure, GraphState, Next, Setback
+from agent_utilities.graph.routes import Answer, Failure, Next, Setback
+from agent_utilities.graph.state import GraphState
 
 
 async def synthesizer_step(node: Node) -> Next | Setback:
     state, graph = node.state, node.state.graph
-    ends = _end_steps(state)
-    results = {step_id: state.results[step_id] for step_id in ends if step_id in state.results}
-
-    if graph.synthesizer is None and len(ends) == 1:
-        with suppress(ValidationError):
-            state.draft = Answer(graph.conform(results[ends[0]], strict=True))
-            return Next.VERIFY
-
-    if SYNTHESIZER in graph.roles:
-        ending = await perform(node, _synthesis_job(state))
-        if not isinstance(ending, Answer):
-            return ending
-        state.draft, source = ending, SYNTHESIZER
-    elif not results and state.failures:
-        return next(iter(state.failures.values()))  # Every step was optional, and none left an answer.
-    elif len(ends) == 1:
-        state.draft, source = Answer(results[ends[0]]), ends[0]
+    answer: Answer | Setback
+    if SYNTHESIZER not in graph.roles:
+        answer = _from_end_steps(state)
+    elif graph.synthesizer is None and (sole := _sole_result(state)):
+        answer = sole
     else:
-        state.draft, source = Answer(results), SYNTHESIZER
+        job = role_job(state, SYNTHESIZER, instructions=prompts.TO_SYNTHESIZE, output_type=graph.output_type)
+        answer = await perform(node, job)
+    if not isinstance(answer, Answer):
+        return answer
 
+    state.draft = answer
     try:
-        state.draft = Answer(graph.conform(state.draft.value, strict=False))
-    except ValidationError as error:
-        mismatch = TypeError(f"The answer is not of the graph's output_type. {error}")
-        return Failure(source, mismatch)
+        state.draft = Answer(graph.output.conform(answer.value))
+    except WrongOutputType as error:
+        return Failure(None, error)
     return Next.VERIFY
 
 
-def _end_steps(state: GraphState) -> list[str]:
-    """The plan's end steps; or, if it has none with a result, the last steps that have one."""
-    ends = end_steps(state.plan.steps)
-    if any(step_id in state.results for step_id in ends):
-        return ends
-    return end_steps([step for step in state.plan.steps if step.id in state.results] or state.finished.values())
+def _from_end_steps(state: GraphState) -> Answer | Failure:
+    results = {step_id: state.results[step_id] for step_id in _finished_ends(state)}
+    if not results:
+        return next(iter(state.failures.values()), Failure(None, ValueError("No step ran, so there is no answer.")))
+    if len(results) == 1 and len(end_steps(state.plan.steps)) <= 1:
+        return Answer(*results.values())
+    return Answer(results)
 
 
-def _synthesis_job(state: GraphState) -> Job:
-    return Job(
-        SYNTHESIZER,
-        state.graph.roles[SYNTHESIZER],
-        replace(state.request, inputs=dict(state.results), feedback=state.feedback),
-        finished=state.finished,
-        instructions=prompts.SYNTHESIZER,
-        output_type=state.graph.output_type,
-    )
+def _sole_result(state: GraphState) -> Answer | None:
+    """The one end step's result, if there is nothing for a model planner to put together or to convert."""
+    ends = _finished_ends(state)
+    if len(ends) != 1 or len(end_steps(state.plan.steps)) > 1:
+        return None
+    # A model that plans again seldom lists what is already done, though it belongs in the answer.
+    unused = {step_id for step_id in end_steps(state.finished.values()) if step_id not in state.rejected}
+    if unused - {*ends, *(need for step in state.plan.steps for need in step.needs)}:
+        return None
+    with suppress(WrongOutputType):
+        return Answer(state.graph.output.conform(state.results[ends[0]], strict=True))
+    return None
+
+
+def _finished_ends(state: GraphState) -> list[str]:
+    """The plan's end steps. One that was optional and failed gives way to those that only it needed."""
+    steps = state.plan.steps
+    while failed := set(end_steps(steps)) - state.results.keys():
+        steps = [step for step in steps if step.id not in failed]
+    return end_steps(steps or state.finished.values())

@@ -1,29 +1,18 @@
 """The verifier's turn, and what follows a setback."""
 
-from dataclasses import replace
-
 from agent_utilities.graph import prompts
 from agent_utilities.graph.definition import PLANNER, VERIFIER
-from agent_utilities.graph.jobs import Job, Node, perform
-from agent_utilities.graph.state import Answer, Failure, Next, Objection, Setback
+from agent_utilities.graph.jobs import Node, perform, role_job
+from agent_utilities.graph.routes import Answer, Failure, Next, Objection, Setback
 from agent_utilities.models.plan import Verdict
 from agent_utilities.models.stop import Stop
 
 
 async def verifier_step(node: Node) -> Next | Setback:
     state = node.state
-    assert state.draft is not None
     if VERIFIER not in state.graph.roles:
         return Next.END
-    job = Job(
-        VERIFIER,
-        state.graph.roles[VERIFIER],
-        replace(state.request, inputs=dict(state.results), feedback=state.feedback, output=state.draft.value),
-        finished=state.finished,
-        instructions=prompts.VERIFIER,
-        output_type=Verdict,
-        fault_in=_not_a_verdict,
-    )
+    job = role_job(state, VERIFIER, instructions=prompts.TO_VERIFY, output_type=Verdict, fault_in=_not_a_verdict)
     ending = await perform(node, job)
     if not isinstance(ending, Answer):
         return ending
@@ -37,7 +26,7 @@ async def error_recovery_step(node: Node) -> Next:
     if isinstance(setback, Failure):
         state.failures[setback.step_id] = setback
     elif isinstance(setback, Objection):
-        state.objection = setback
+        state.objection, state.rejected = setback, set(state.finished)
 
     has_planner = PLANNER in state.graph.roles and PLANNER not in state.failures
     if isinstance(setback, Stop) or not has_planner or state.replans >= state.graph.max_replans:

@@ -1,12 +1,13 @@
 """One model request, over all its attempts: reserve, settle, and decide whether to send again."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
-from agent_utilities.budget.admission import Hold
+from agent_utilities.budget.admission import Hold, NoRoom
 from agent_utilities.budget.claim import Bill
 from agent_utilities.metering import failures
 from agent_utilities.metering.conversation import Conversation, Tries
@@ -23,19 +24,22 @@ class Call:
         self._scope = conversation.scope
         self._ledger = conversation.scope.ledger
 
-    async def reserve(self) -> Hold:
-        quote, guards, cut_at = self._quote, self._scope.run.guards, self.tries.cut_at
+    async def reserve(self, *, is_stream: bool = False) -> Hold:
+        quote, scope, cut_at = self._quote, self._scope, self.tries.cut_at
         if cut_at is not None and quote.output_ceiling <= cut_at:
             raise self._cut_by_model(cut_at)
-        claim, limit = quote.claim(cut_at), guards.per_request_input_tokens_limit
-        is_in_doubt = not self._ledger.could_admit(claim) or (limit is not None and quote.input.bound > limit)
-        if (is_in_doubt or guards.count_tokens_before_request) and self._ledger.left("model_requests") != 0:
-            self._ledger.raise_if_stopped()
-            await quote.ask_counter()
-            claim = quote.claim(cut_at)
+        within = scope.waiting_here()
+        owners = tuple(filter(None, (self._conversation.owner, scope.task))) if is_stream else ()
+        limit = scope.run.guards.per_request_input_tokens_limit
+        if not scope.run.guards.count_tokens_before_request and (limit is None or quote.input.bound <= limit):
+            with suppress(NoRoom):
+                return await self._ledger.reserve(quote.claim(cut_at), owners=owners, within=within, is_tentative=True)
+
+        self._ledger.raise_if_stopped()
+        await quote.ask_counter()
         if limit is not None and quote.input.estimate > limit:
-            raise self._scope.run.guarded.deny_oversized_request(quote.input.estimate, limit)
-        return await self._ledger.reserve(claim, owner=self._conversation.owner, within=self._scope.within)
+            raise scope.run.guarded.deny_oversized_request(quote.input.estimate, limit)
+        return await self._ledger.reserve(quote.claim(cut_at), owners=owners, within=within)
 
     def settings_for(self, hold: Hold) -> ModelSettings:
         return self._quote.options.to_send(hold.output_cap)
@@ -82,13 +86,9 @@ class Call:
             quote.lower_ceiling(lower)
             return True
 
-        delay, left = failures.retry_delay(error, self.tries.failures), self._ledger.seconds_left
-        if delay is None or self.tries.failures >= quote.options.most_retries or (left is not None and delay >= left):
-            return False
+        earlier = self.tries.failures
         self.tries.failures += 1
-        if self._ledger.left("model_requests") != 0:
-            await self._ledger.pause(delay)
-        return True
+        return earlier < quote.options.most_retries and await failures.waited_to_retry(error, earlier, self._ledger)
 
     def _settle(self, hold: Hold, bill: Bill) -> None:
         self._scope.settle(hold, bill, on=self._model.model_name)

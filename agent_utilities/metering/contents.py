@@ -22,14 +22,11 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 from pydantic_ai.models import ModelRequestParameters
-from pydantic_core import SchemaSerializer, core_schema
 
-from agent_utilities.graph.prompts import FILES
-from agent_utilities.models.text import as_text
+from agent_utilities.models.text import FILES, as_sent
 
 # Stands for the JSON that a provider puts around each tool's name and schema.
 _TOOL_FRAME = " " * 100
-_TO_JSON = SchemaSerializer(core_schema.any_schema()).to_json
 
 
 @dataclass(slots=True)
@@ -51,10 +48,10 @@ class Contents:
                 if type(part) is ToolReturnPart and type(part.content) is str:  # The common case, made quick.
                     texts += (part.tool_call_id, part.content)
                 elif isinstance(part, BaseToolCallPart):
-                    texts += (part.tool_name, part.tool_call_id, _text(part.args))
+                    texts += (part.tool_name, part.tool_call_id, as_sent(part.args))
                     reasons = reasons or bool(part.provider_details)
                 elif isinstance(part, BaseToolReturnPart):
-                    text, files = split_result(part)
+                    text, files = split_result(part.content)
                     texts += (part.tool_call_id, text)
                     self.files += files
                 elif isinstance(part, TextPart | SystemPromptPart | ThinkingPart):
@@ -67,7 +64,7 @@ class Contents:
                 elif isinstance(file := getattr(part, "content", None), FILES):
                     self.files.append(file)
                 else:
-                    texts.append(as_text(part))  # All its fields are at least what is sent of it.
+                    texts.append(as_sent(part))  # All its fields are at least what is sent of it.
             if reasons and isinstance(message, ModelResponse):
                 self.hidden_reasoning_tokens += message.usage.output_reasoning_tokens or message.usage.output_tokens
 
@@ -80,7 +77,7 @@ class Contents:
             elif isinstance(item, StructuredContent):
                 self.texts.append(item.render())
             else:
-                self.texts.append(item.content if isinstance(item, TextContent) else _text(item))
+                self.texts.append(item.content if isinstance(item, TextContent) else as_sent(item))
 
 
 def contents_of(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> Contents:
@@ -93,28 +90,22 @@ def contents_of(messages: Sequence[ModelMessage], parameters: ModelRequestParame
         texts.append(last.instructions or "")
     # While the mode is open, the schema is in both places, and only one is sent.
     if parameters.output_object and not (parameters.output_mode == "auto" and parameters.output_tools):
-        texts += (as_text(parameters.output_object), parameters.prompted_output_template or _TOOL_FRAME)
+        texts += (as_sent(parameters.output_object), parameters.prompted_output_template or _TOOL_FRAME)
     contents = Contents(texts, has_tools=bool(tools or parameters.native_tools), preamble=len(texts))
     contents.add_messages(messages)
     return contents
 
 
-def split_result(part: BaseToolReturnPart) -> tuple[str, Sequence[Any]]:
+def split_result(content: Any) -> tuple[str, Sequence[Any]]:
     """A tool result's text, and its files."""
-    content: Any = part.content
     if isinstance(content, str):
         return content, ()
     items = content if isinstance(content, list | tuple) else [content]
-    if files := [item for item in items if isinstance(item, FILES)]:
-        return as_text([item for item in items if not isinstance(item, FILES)]), files
-    return as_text(content), ()
-
-
-def _text(value: Any) -> str:
-    """For what goes on the wire as it is, and so has a JSON form."""
-    return value if isinstance(value, str) else _TO_JSON(value).decode()
+    if any(issubclass(kind, FILES) for kind in set(map(type, items))):
+        return as_sent([it for it in items if not isinstance(it, FILES)]), [it for it in items if isinstance(it, FILES)]
+    return as_sent(content), ()
 
 
 def _tool_text(tool: ToolDefinition) -> str:
-    returns = as_text(tool.return_schema) if tool.include_return_schema else ""
-    return f"{_TOOL_FRAME}{tool.name}{tool.description or ''}{_text(tool.parameters_json_schema)}{returns}"
+    returns = as_sent(tool.return_schema) if tool.include_return_schema else ""
+    return f"{_TOOL_FRAME}{tool.name}{tool.description or ''}{as_sent(tool.parameters_json_schema)}{returns}"

@@ -24,7 +24,7 @@ class Tries:
 class Conversation:
     scope: Scope
     owner: object = None
-    """Marks this agent run's holds, for code that runs inside its stream."""
+    """Marks this agent run, for code that runs inside its stream. None for direct requests."""
     gauge: Gauge = field(default_factory=lambda: Gauge("", _ASSUMED_CONTEXT_WINDOW))
     """That of the model last used."""
     cut_streams: dict[str, Tries] = field(default_factory=dict)

@@ -1,13 +1,17 @@
 """The metered route for embedding models."""
 
+import copy
 from collections.abc import Sequence
+from typing import Any
 
 from pydantic_ai.embeddings import EmbeddingModel, EmbeddingResult, EmbeddingSettings, WrapperEmbeddingModel
 from pydantic_ai.embeddings.result import EmbedInputType
+from pydantic_ai.exceptions import ModelAPIError
+from pydantic_ai.providers import Provider
 
 from agent_utilities.budget.claim import Bill, Claim
 from agent_utilities.budget.prices import Terms
-from agent_utilities.metering.failures import may_be_billed
+from agent_utilities.metering.failures import MOST_RETRIES, may_be_billed, waited_to_retry
 from agent_utilities.metering.scope import Scope
 from agent_utilities.metering.tariffs import tariff_for
 from agent_utilities.models.text import byte_length
@@ -18,10 +22,23 @@ _TOKENS_PER_INPUT = 16
 class MeteredEmbeddingModel(WrapperEmbeddingModel):
     def __init__(self, wrapped: EmbeddingModel | str, scope: Scope) -> None:
         super().__init__(wrapped.wrapped if isinstance(wrapped, MeteredEmbeddingModel) else wrapped)
+        self.wrapped = _without_sdk_retries(self.wrapped)
         self._scope = scope
 
     async def embed(
         self, inputs: str | Sequence[str], *, input_type: EmbedInputType, settings: EmbeddingSettings | None = None
+    ) -> EmbeddingResult:
+        failures = 0
+        while True:
+            try:
+                return await self._attempt(inputs, input_type, settings)
+            except ModelAPIError as error:
+                if failures >= MOST_RETRIES or not await waited_to_retry(error, failures, self._scope.ledger):
+                    raise
+                failures += 1
+
+    async def _attempt(
+        self, inputs: str | Sequence[str], input_type: EmbedInputType, settings: EmbeddingSettings | None
     ) -> EmbeddingResult:
         scope, terms = self._scope, Terms()
         tariff = tariff_for(self.wrapped, scope.run, has_cost_cap=scope.ledger.has_cost_cap)
@@ -29,7 +46,7 @@ class MeteredEmbeddingModel(WrapperEmbeddingModel):
         tokens = sum(byte_length(text) + _TOKENS_PER_INPUT for text in texts)
         rates = tariff.dearest(tokens, terms)
         claim = Claim(tokens, tokens * rates.input_token + rates.request, is_model_request=True)
-        hold = await scope.ledger.reserve(claim, within=scope.within)
+        hold = await scope.ledger.reserve(claim, within=scope.waiting_here())
         bill = hold.whole_bill()
         try:
             result = await self.wrapped.embed(inputs, input_type=input_type, settings=settings)
@@ -41,3 +58,14 @@ class MeteredEmbeddingModel(WrapperEmbeddingModel):
             raise
         finally:
             scope.settle(hold, bill, on=self.model_name)
+
+
+def _without_sdk_retries(holder: Any) -> Any:
+    """Embedding settings have no `max_retries`, so this copies its way down to an OpenAI client and sets it there."""
+    if hasattr(type(holder), "with_options") and hasattr(holder, "max_retries"):
+        return holder.with_options(max_retries=0)
+    if not isinstance(holder, EmbeddingModel | Provider):
+        return holder
+    changed = copy.copy(holder)
+    vars(changed).update({name: _without_sdk_retries(value) for name, value in vars(holder).items()})
+    return changed

@@ -4,6 +4,7 @@ import random
 import re
 from dataclasses import dataclass
 
+from pydantic_ai import models
 from pydantic_ai.exceptions import (
     ModelAPIError,
     ModelConnectionError,
@@ -15,13 +16,16 @@ from pydantic_ai.exceptions import (
     UserError,
 )
 
-from agent_utilities.metering.options import LEAST_OUTPUT
+from agent_utilities.budget.ledger import Ledger
 
+MOST_RETRIES = 2
 _FIRST_DELAY_SECONDS = 0.5
 
 _NUMBER = re.compile(r"(?<![\w.-])(\d+)(?![\w-]|\.\d)( \(exclusive\))?")
 _CAP_FIELD = re.compile(r"max_?(completion_?|output_?|new_?)?tokens", re.IGNORECASE)
-_CONTEXT = re.compile(r"context (length|limit|size)|max_model_len", re.IGNORECASE)
+_DEPENDS_ON_INPUT = re.compile(r"context (length|limit|size)|max_model_len|inputs?\W+tokens|prompt", re.IGNORECASE)
+_OVER_RATE_LIMIT = re.compile(r"too large.{0,200}Limit (\d{1,9}), Requested (\d{1,9})")
+_LEAST_MODEL_LIMIT = 1_024
 
 
 def may_be_billed(error: BaseException) -> bool:
@@ -31,11 +35,22 @@ def may_be_billed(error: BaseException) -> bool:
         return error.status_code in (504, 524) or error.status_code < 400  # A proxy gave up; the model may not have.
     if isinstance(error, ModelConnectionError):
         return error.phase not in ("pool", "connect")
+    if type(error) is RuntimeError and not models.ALLOW_MODEL_REQUESTS:
+        return False
     return not isinstance(error, UserError | NotImplementedError)  # Those come before anything is sent.
 
 
-def retry_delay(error: BaseException, failures: int) -> float | None:
-    """Seconds to wait before sending again; None if that would not help."""
+async def waited_to_retry(error: BaseException, failures: int, ledger: Ledger) -> bool:
+    """False, at once, if sending again would not help or the wait would pass the deadline."""
+    delay, left = _retry_delay(error, failures), ledger.seconds_left
+    if delay is None or (left is not None and delay >= left):
+        return False
+    if ledger.left("model_requests") != 0:  # Otherwise the denial may as well come now.
+        await ledger.pause(delay)
+    return True
+
+
+def _retry_delay(error: BaseException, failures: int) -> float | None:
     if isinstance(error, ModelQuotaExceededError) or not isinstance(error, ModelAPIError):
         return None
     is_transient = isinstance(error, ModelConnectionError | ModelRateLimitError | ModelServerError)
@@ -57,13 +72,17 @@ class LowerCap:
 
 def lower_cap(error: BaseException, cap: int) -> LowerCap | None:
     """What to try instead, if `error` rejects `cap` as too large. Providers say that only in words."""
-    if not isinstance(error, ModelHTTPError) or error.status_code not in (400, 413, 422):
+    if not isinstance(error, ModelHTTPError) or error.status_code not in (400, 413, 422, 429):
         return None
     text = str(error.body)
+    if over := _OVER_RATE_LIMIT.search(text):  # Some count the cap against a limit per minute, so waiting is no use.
+        return LowerCap(min(cap - (int(over[2]) - int(over[1])), cap // 2), is_models_limit=False)
+    if error.status_code == 429:
+        return None
     numbers = [int(digits) - bool(exclusive) for digits, exclusive in _NUMBER.findall(text) if len(digits) < 10]
-    stated = max((n for n in numbers if LEAST_OUTPUT <= n < cap and n != error.status_code), default=None)
+    stated = max((n for n in numbers if _LEAST_MODEL_LIMIT <= n < cap), default=None)
     names_field = _CAP_FIELD.search(text)
-    if names_field and stated and not _CONTEXT.search(text):
+    if names_field and stated and not _DEPENDS_ON_INPUT.search(text):
         return LowerCap(stated, is_models_limit=True)
     if cap in numbers or (names_field and re.search(r"too (large|high|big)|exceed", text)):
         return LowerCap(cap // 2, is_models_limit=False)

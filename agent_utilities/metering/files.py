@@ -1,20 +1,30 @@
 """The most tokens that an image or a file can be billed as."""
 
 import io
+import zipfile
+from contextlib import suppress
 from typing import Any
 
 from pydantic_ai.messages import BinaryContent, ImageUrl
 
-_IMAGE_TOKENS = 5_000
-_GPT_4O_MINI_IMAGE_TOKENS = 50_000  # It bills an image as 33 times the tokens that gpt-4o does.
-_PDF_PAGE_TOKENS = 10_000  # A page goes in both as text and as a picture.
+# By the first of these that is in the model's name.
+_IMAGE_TOKENS = {
+    "4o-mini": 50_000,
+    "gpt-4": 5_000,
+    "claude": 5_000,
+    "gemini": 5_000,
+    "gpt-": 16_500,
+    "qwen": 16_500,
+    "": 6_500,
+}
+_TEXT_TOKENS_PER_PDF_PAGE = 5_000  # A page goes in both as text and as a picture.
 _AUDIO_BYTES_PER_TOKEN = 20  # 32 tokens a second, at 6 kbit/s.
 _VIDEO_BYTES_PER_TOKEN = 2  # 300 tokens a second, of a still picture.
 
 
 def file_tokens(file: Any, model_name: str, context_window: int) -> int:
     """What cannot be measured here, such as a document behind a URL, could fill the context window."""
-    image = _GPT_4O_MINI_IMAGE_TOKENS if "4o-mini" in model_name else _IMAGE_TOKENS
+    image = next(tokens for name, tokens in _IMAGE_TOKENS.items() if name in model_name.lower())
     if isinstance(file, ImageUrl):
         return image
     if not isinstance(file, BinaryContent):
@@ -29,7 +39,10 @@ def file_tokens(file: Any, model_name: str, context_window: int) -> int:
     if file.is_video:
         return min(size // _VIDEO_BYTES_PER_TOKEN + image, context_window)
     if file.media_type == "application/pdf" and (pages := _pages(file.data)):
-        return min(pages * (_PDF_PAGE_TOKENS - _IMAGE_TOKENS + image), context_window)
+        return min(pages * (_TEXT_TOKENS_PER_PDF_PAGE + image), context_window)
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(file.data)) as office_document:
+        unpacked = sum(image if "/media/" in it.filename else it.file_size for it in office_document.infolist())
+        return min(unpacked, context_window)
     return context_window
 
 

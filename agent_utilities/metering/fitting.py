@@ -34,7 +34,7 @@ class Fitter:
             return messages
         new_bytes = 0
         for part in _results(messages[-1:] if self._has_seen_history else messages):
-            text = split_result(part)[0]
+            text = split_result(part.content)[0]
             new_bytes += byte_length(text)
             if part.tool_name != PAGING_TOOL and _key(part) not in self._shown:
                 self._show(part, self._payloads.cut(text))
@@ -54,24 +54,24 @@ class Fitter:
         for part in _results(messages[:-1]):
             if tokens <= limit * _ROOMY:
                 return
-            text, files = split_result(self._as_shown(part))
-            marker = self._payloads.cut(split_result(part)[0], 0) + "\n[Files left out.]" * bool(files)
+            text, files = split_result(self._as_shown(part).content)
+            marker = self._payloads.cut(split_result(part.content)[0], 0) + "\n[Files left out.]" * bool(files)
             if files or len(marker) < len(text):
                 self._shown[_key(part)] = replace(part, content=marker)
                 tokens -= gauge.known_size_of(text) + _LIKELY_FILE_TOKENS * len(files) - likely_tokens(marker)
 
         newest = _results(messages[-1:])
-        shown = [split_result(self._as_shown(part))[0] for part in newest]
+        shown = [split_result(self._as_shown(part).content)[0] for part in newest]
         size = sum(map(gauge.likely_of, shown))
         if size and tokens > limit * _FULL:
             share_kept = (size - tokens + limit * (_FULL + _ROOMY) / 2) / size
             room = int(sum(map(likely_tokens, shown)) * share_kept)
-            texts = self._payloads.share([split_result(part)[0] for part in newest], room)
+            texts = self._payloads.share([split_result(part.content)[0] for part in newest], room)
             for part, text in zip(newest, texts, strict=True):
                 self._show(part, text)
 
     def _show(self, part: ToolReturnPart, text: str) -> None:
-        whole, files = split_result(part)
+        whole, files = split_result(part.content)
         if text != whole:
             self._shown[_key(part)] = replace(part, content=[text, *files] if files else text)
 

@@ -14,17 +14,16 @@ from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.fitting import Fitter
 from agent_utilities.metering.model import meter
 from agent_utilities.metering.paging import Pager
-from agent_utilities.metering.scope import Scope
 from agent_utilities.metering.tools import GovernedToolset, ToolAttempts
 
 
 class Governor(AbstractCapability[Any]):
     """Meters each model attempt and tool call, keeps requests under the input limit, and notices repeats."""
 
-    def __init__(self, scope: Scope, agent_name: str | None, payloads: Payloads) -> None:
+    def __init__(self, conversation: Conversation, agent_name: str | None, payloads: Payloads) -> None:
         self.is_new = True
-        self._scope = scope
-        self._conversation = Conversation(scope, owner=scope.within[-1])
+        self._scope = scope = conversation.scope
+        self._conversation = conversation
         self._attempts = ToolAttempts(self._conversation, agent_name or scope.step_id)
         self._pager = Pager(payloads)
         self._fitter = Fitter(payloads, scope.run.guards.per_request_input_tokens_limit)

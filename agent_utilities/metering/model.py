@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from pydantic_ai import RunContext
+from pydantic_ai.exceptions import ModelConnectionError
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
@@ -14,7 +15,7 @@ from pydantic_ai.settings import ModelSettings
 from agent_utilities.metering.call import Call
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.google import without_continuations
-from agent_utilities.metering.leaves import is_test_model, map_leaves
+from agent_utilities.metering.leaves import map_leaves
 from agent_utilities.metering.quote import Quote
 from agent_utilities.models.errors import ConfigurationError
 
@@ -95,7 +96,7 @@ class MeteredModel(WrapperModel):
 
         async with AsyncExitStack() as stack:
             while True:
-                hold = await call.reserve()
+                hold = await call.reserve(is_stream=True)
                 opening = model.request_stream(messages, call.settings_for(hold), model_request_parameters, run_context)
                 try:
                     stream = await stack.enter_async_context(opening)
@@ -110,8 +111,12 @@ class MeteredModel(WrapperModel):
                 call.forfeit(hold, stream.get())  # Not sent again: its reader has had part of it.
                 raise
             reply = stream.get()
-            if not _reached_its_end(reply, model):
+            # An agent reads to the end unless it is interrupted. A direct reader may simply leave.
+            if reply.state == "interrupted" or (reply.state == "incomplete" and conversation.owner is None):
                 call.forfeit(hold, reply)
+            elif reply.state == "incomplete" or _ended_early(reply, model):
+                call.forfeit(hold, reply)
+                raise ModelConnectionError(model.model_name, "The stream ended before the reply did.", in_stream=True)
             elif not call.accepts(hold, reply):
                 # Only an agent can discard what was streamed and ask again, so this is left for its governor.
                 conversation.cut_streams[model.model_id] = call.tries
@@ -126,8 +131,9 @@ class MeteredModel(WrapperModel):
         refuse_batches()
 
 
-def _reached_its_end(reply: ModelResponse, model: Model) -> bool:
-    if reply.state == "suspended":
-        return True
-    # Without a finish reason, the usage is only a running total.
-    return reply.state == "complete" and (reply.finish_reason is not None or is_test_model(model))
+def _ended_early(reply: ModelResponse, model: Model) -> bool:
+    """A stream that is closed cleanly midway can pass for complete. These providers always say why a reply ended."""
+    if not model.system.startswith(("openai", "anthropic", "google")):
+        return False
+    is_doubtful = reply.finish_reason is None or reply.usage.unmeasured_requests > 0
+    return is_doubtful and "finish_reason" not in (reply.provider_details or {})

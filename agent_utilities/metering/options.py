@@ -9,11 +9,11 @@ from pydantic_ai.settings import ModelSettings
 
 from agent_utilities.budget.prices import Terms
 from agent_utilities.metering.contents import Contents
+from agent_utilities.metering.failures import MOST_RETRIES
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.text import as_text
 
-LEAST_OUTPUT = 256
-_MOST_RETRIES = 2
+_LEAST_OUTPUT = 256
 _LEAST_CLAUDE_THINKING = 1_024
 
 # `extra_body` is merged into the request last, so these would override the cap.
@@ -30,7 +30,7 @@ class Options:
         body = self.settings.get("extra_body")
         self.body: Mapping[str, Any] = body if isinstance(body, Mapping) else {}
         self.users_output_cap: int | None = None
-        self.least_output = LEAST_OUTPUT
+        self.least_output = _LEAST_OUTPUT
         """The smallest cap that leaves room for a valid reply."""
         self.passes = 1
         """How many times input and output can be billed: compaction inside a request is a pass of its own."""
@@ -50,7 +50,7 @@ class Options:
 
     @property
     def most_retries(self) -> int:
-        return min(int(self.settings.get("max_retries", _MOST_RETRIES)), _MOST_RETRIES)
+        return min(int(self.settings.get("max_retries", MOST_RETRIES)), MOST_RETRIES)
 
     def add_to(self, contents: Contents) -> None:
         """Input that the settings bring in."""

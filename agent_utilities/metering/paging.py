@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic import TypeAdapter
-from pydantic_ai import ToolDefinition, ToolFailed
+from pydantic_ai import ToolDefinition, ToolFailed, ToolReturn
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator
@@ -35,6 +35,14 @@ class Pager:
         if page is None:
             raise ToolFailed("There is no such text. Take the key and the offset from a marker.")
         return page
+
+    def cut_extra_content(self, result: Any) -> Any:
+        """A `ToolReturn`'s content becomes a user message, which could not be told from the user's own later."""
+        if not isinstance(result, ToolReturn) or not result.content:
+            return result
+        if isinstance(result.content, str):
+            return replace(result, content=self._payloads.cut(result.content))
+        return replace(result, content=[self._payloads.cut(it) if isinstance(it, str) else it for it in result.content])
 
     def offer_if_needed(self, parameters: ModelRequestParameters, model: Model) -> ModelRequestParameters:
         others = [tool for tool in parameters.function_tools if tool.name != PAGING_TOOL]

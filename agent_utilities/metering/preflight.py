@@ -8,7 +8,7 @@ from pydantic_ai.capabilities import AbstractCapability, BatchModelRequests
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.native_tools import AbstractNativeTool
 
-from agent_utilities.graph.definition import AgentGraph, ModelRole, Role
+from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, ModelRole, Role
 from agent_utilities.metering.leaves import leaves
 from agent_utilities.metering.model import refuse_batches
 from agent_utilities.metering.native_tools import NativeTools
@@ -16,14 +16,22 @@ from agent_utilities.metering.options import Options
 from agent_utilities.metering.scope import Run
 from agent_utilities.metering.tariffs import tariff_for
 from agent_utilities.metering.tools import refuse_sampling
+from agent_utilities.metering.workers import gives
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.plan import Plan
+from agent_utilities.models.plan import Plan, Verdict
 
 
 async def check(graph: AgentGraph[Any, Any], run: Run, deps: Any) -> None:
     has_cost_cap = run.ledger.has_cost_cap
+    output_types = {PLANNER: Plan, VERIFIER: Verdict, SYNTHESIZER: graph.output_type}
     for name, role in graph.roles.items():
         await _check_worker(f"The {name}", role, run, deps, has_cost_cap)
+        if isinstance(role, AbstractAgent) and not gives(role, output_types[name]):
+            try:
+                await _dry_run(role, deps, output_types[name])
+            except UserError as error:
+                wanted = getattr(output_types[name], "__name__", output_types[name])
+                raise ConfigurationError(f"The {name}: {error}. Make that Agent with output_type={wanted}.") from error
     used = {step.specialist for step in graph.planner.steps} if isinstance(graph.planner, Plan) else graph.team
     for name, specialist in graph.team.items():
         if name in used:
@@ -44,9 +52,10 @@ async def _check_worker(label: str, worker: Role, run: Run, deps: Any, has_cost_
         try:
             _check_model(agent.model if isinstance(agent.model, Model) else None, agent, run, has_cost_cap)
         except ConfigurationError:
-            _check_model(await _model_in_effect(agent, deps), agent, run, has_cost_cap)
+            _check_model(await _dry_run(agent, deps), agent, run, has_cost_cap)
     except (UserError, ValueError, ImportError) as error:
-        raise ConfigurationError(f"{label}: {error}") from error
+        kind = type(error) if isinstance(error, ConfigurationError) else ConfigurationError
+        raise kind(f"{label}: {error}") from error
 
 
 def _check_model(model: Model | None, agent: AbstractAgent[Any, Any], run: Run, has_cost_cap: bool) -> None:
@@ -61,10 +70,10 @@ def _check_model(model: Model | None, agent: AbstractAgent[Any, Any], run: Run, 
         NativeTools.of(leaf, tools, options, tariff, run.guards, has_cost_cap=has_cost_cap)
 
 
-async def _model_in_effect(agent: AbstractAgent[Any, Any], deps: Any) -> Model:
-    """Only a run shows what a model's name or an `agent.override` comes to, so start one and break it off."""
+async def _dry_run(agent: AbstractAgent[Any, Any], deps: Any, output_type: Any = None) -> Model:
+    """Start a run and break it off. Only that shows which model an `agent.override` or a name comes to."""
     try:
-        async with agent.iter("", deps=deps, capabilities=[_Peek()], infer_name=False):
+        async with agent.iter("", deps=deps, output_type=output_type, capabilities=[_Peek()], infer_name=False):
             raise AssertionError("A run resolves its capabilities before it starts.")
     except _Found as found:
         return infer_model(found.args[0])

@@ -20,6 +20,7 @@ from agent_utilities.models.text import byte_length
 
 _MOST_USUAL_OUTPUT = 32_768
 _MOST_OUTPUT = 128_000
+_NOTE_ON_FILES = "Most of that is the worst case of attached files or stored input, which could not be counted first."
 
 # Output limits that providers have stated, kept so that only a process's first request meets the rejection.
 _stated_output_limits: dict[tuple[str | None, str], int] = {}
@@ -94,6 +95,7 @@ class Quote:
             cost_per_output=rates.output_token,
             replies=options.choices * options.passes,
             takes_all_room=cut_at is not None,
+            note=_NOTE_ON_FILES if self._contents.files and self.input.bound > 2 * self.input.estimate else "",
         )
 
     async def ask_counter(self) -> None:

@@ -1,6 +1,8 @@
 """Which run and which step the current code belongs to."""
 
+import asyncio
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -19,7 +21,7 @@ from agent_utilities.models.usage import Price
 
 
 class RepeatDetector(Protocol):
-    def observe(self, calls: Iterable[tuple[str, Any, Any]]) -> str | None:
+    def observe(self, calls: Iterable[tuple[str, Any, str]]) -> str | None:
         """Take one turn's (tool, arguments, result)s. Give a warning for the model, or raise `Stalled`."""
 
 
@@ -52,15 +54,32 @@ class Run:
     tariffs: dict[tuple[str, str, str | None], Tariff | None] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
+class RunningTool:
+    is_cut_off: bool = False
+
+
+@dataclass(slots=True)
 class Scope:
     run: Run
     step_id: str
     ledger: Ledger
     within: tuple[object, ...] = ()
-    """The `spend` blocks and agent runs that this code is inside, and so holds up."""
+    """The `spend` blocks, agent runs and tool calls that this code is inside, and so holds up."""
+    task: object = None
+    """That of the step or the tool. It may be the one that reads a stream which runs in another."""
     payloads: Payloads | None = None
     """Set only until the step's own agent starts, which takes over what was cut from its prompt."""
+
+    def waiting_here(self) -> tuple[object, ...]:
+        """All that a call made now holds up. This scope may have been made further out than the call is."""
+        here = current_scope.get()
+        within = self.within if here is None or here is self else (*self.within, *here.within)
+        if any(isinstance(it, RunningTool) and it.is_cut_off for it in within):
+            raise RuntimeError("The tool call that this belongs to was cut off, and can spend nothing more.")
+        with suppress(RuntimeError):  # A thread has no task.
+            return (*within, asyncio.current_task())
+        return within
 
     def settle(self, hold: Hold, bill: Bill, *, on: str) -> None:
         if self.ledger.settle(hold, bill):

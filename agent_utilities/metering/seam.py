@@ -5,6 +5,7 @@ Every way of running an agent goes through `Agent.iter`. Inside a run, the wrapp
 it hands the call on untouched.
 """
 
+import asyncio
 import functools
 import inspect
 import threading
@@ -19,6 +20,7 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models.test import TestModel
 
 from agent_utilities.graph.state import Payloads
+from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.governor import Governor
 from agent_utilities.metering.scope import Scope, current_scope
 from agent_utilities.models.errors import ConfigurationError
@@ -91,8 +93,9 @@ async def _governed(
     guards = outer.run.guards
     is_delegate = outer.payloads is None
     ledger = outer.ledger.child() if is_delegate else outer.ledger
-    scope = replace(outer, ledger=ledger, within=(*outer.within, object()), payloads=None)
-    governor = Governor(scope, name, outer.payloads or Payloads(guards.max_payload_bytes))
+    this_run = object()
+    scope = replace(outer, ledger=ledger, within=(*outer.within, this_run, asyncio.current_task()), payloads=None)
+    governor = Governor(Conversation(scope, this_run), name, outer.payloads or Payloads(guards.max_payload_bytes))
     kwargs["capabilities"] = [*(kwargs.get("capabilities") or ()), governor]
     kwargs["usage_limits"] = guards.usage_limits(kwargs.get("usage_limits"))
     current_scope.set(scope)

@@ -6,7 +6,7 @@ from pydantic_ai.models import Model
 from agent_utilities.budget.prices import FREE, FlatTariff, ListedTariff, Tariff
 from agent_utilities.metering.leaves import is_test_model
 from agent_utilities.metering.scope import Run
-from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.errors import UnknownPrice
 
 
 def tariff_for(model: Model | EmbeddingModel, run: Run, *, has_cost_cap: bool) -> Tariff:
@@ -15,7 +15,7 @@ def tariff_for(model: Model | EmbeddingModel, run: Run, *, has_cost_cap: bool) -
         run.tariffs[key] = _find(model, run)
     tariff = run.tariffs[key]
     if tariff is None and has_cost_cap:
-        raise ConfigurationError(
+        raise UnknownPrice(
             f"Model {model.model_name!r} has no known price, so max_cost_usd could not hold. Give it one, in USD per "
             f"million tokens: prices={{{model.model_name!r}: Price(input_mtok=..., output_mtok=...)}}. "
             "Use 0 for a model that you host yourself."

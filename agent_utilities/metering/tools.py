@@ -14,8 +14,10 @@ from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
 from agent_utilities.graph.state import PAGING_TOOL
+from agent_utilities.metering.contents import split_result
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.paging import Pager
+from agent_utilities.metering.scope import RunningTool, Scope, current_scope
 from agent_utilities.models.errors import BudgetExceeded, ConfigurationError
 from agent_utilities.models.events import ToolCallEnded, ToolCallStarted
 from agent_utilities.models.result import ToolStatus
@@ -33,7 +35,7 @@ class _Attempt:
     args: Any
     started_at: float | None = None
     status: ToolStatus | None = None
-    result: Any = None
+    text: str = ""
 
 
 class ToolAttempts:
@@ -65,9 +67,12 @@ class ToolAttempts:
         attempt = self._find(call_id) or self._admit(ToolCallPart(name, args, call_id))
         ledger, seconds = self._scope.ledger, self._scope.run.guards.tool_timeout_seconds
         if attempt.status == "denied":
-            raise ToolFailed(attempt.result)
+            raise ToolFailed(attempt.text)
         attempt.started_at = ledger.clock()
         timer = asyncio.timeout(seconds) if seconds else None  # The deadline needs none: it cancels the whole step.
+        outer, running = current_scope.get(), RunningTool()
+        within = (*(outer or self._scope).within, running)
+        current_scope.set(Scope(self._scope.run, self._scope.step_id, ledger, within, asyncio.current_task()))
         try:
             async with timer or nullcontext():
                 result = await tool()
@@ -75,19 +80,22 @@ class ToolAttempts:
             attempt.started_at = None  # It may yet run, as this same attempt.
             raise
         except BaseException as error:
+            running.is_cut_off = True  # Its thread, if it has one, may still be going.
             if timer and timer.expired() and isinstance(error, TimeoutError):
                 self._end(attempt, "timeout", f"Timed out after {seconds:g} seconds.")
-                raise ToolFailed(attempt.result) from None
+                raise ToolFailed(attempt.text) from None
             self._end(attempt, self._status_of(error), f"{type(error).__name__}: {error}".removesuffix(": "))
             if isinstance(error, Exception) and ledger.stop:
-                raise ToolFailed(attempt.result) from error
+                raise ToolFailed(attempt.text) from error
             if isinstance(error, SystemExit):  # In a task, it would take the event loop down.
                 raise RuntimeError(f"Tool {name!r} called sys.exit({error.code!r}).") from error
             raise
+        finally:
+            current_scope.set(outer)
         self._end(attempt, "ok", result.return_value if isinstance(result, ToolReturn) else result)
         return result
 
-    def end_turn(self, answers: Sequence[ModelMessage]) -> list[tuple[str, Any, Any]]:
+    def end_turn(self, answers: Sequence[ModelMessage]) -> list[tuple[str, Any, str]]:
         """Account for the calls that reached no tool. Gives each call's tool, arguments and result."""
         if answers or not self._has_output:
             self._admit_expected()
@@ -95,7 +103,7 @@ class ToolAttempts:
         for attempt in turn:
             if attempt.status is None:
                 self._end(attempt, *self._ending_without_tool(attempt, answers))
-        return [(attempt.call.tool_name, attempt.args, attempt.result) for attempt in turn]
+        return [(attempt.call.tool_name, attempt.args, attempt.text) for attempt in turn]
 
     def close(self, error: BaseException | None) -> None:
         # A malformed call that uses up the last retry ends the agent's run with no answer to it.
@@ -147,11 +155,11 @@ class ToolAttempts:
         if attempt.status is not None:
             return
         scope = self._scope
-        attempt.status, attempt.result = status, result
+        attempt.status, (attempt.text, _) = status, split_result(result)
         if status == "ok":
             scope.ledger.count_tool_success()
         seconds = 0 if attempt.started_at is None else scope.ledger.clock() - attempt.started_at
-        scope.run.emit(ToolCallEnded(scope.step_id, attempt.id, status, result, seconds))
+        scope.run.emit(ToolCallEnded(scope.step_id, attempt.id, status, result, attempt.text, seconds))
 
 
 def _arguments(call: ToolCallPart) -> Any:
@@ -186,7 +194,7 @@ class GovernedToolset(WrapperToolset[Any]):
                 return self.pager.read(tool_args["key"], tool_args["offset"])
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
-        return await self.attempts.run(ctx.tool_call_id or "", name, tool_args, call)
+        return self.pager.cut_extra_content(await self.attempts.run(ctx.tool_call_id or "", name, tool_args, call))
 
 
 def refuse_sampling(toolset: AbstractToolset[Any]) -> None:

@@ -13,15 +13,17 @@ from pydantic_ai.messages import ModelMessage, UserContent
 from pydantic_ai.models import Model, ModelRequestParameters
 
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.budget.tokens import likely_tokens
+from agent_utilities.budget.tokens import BYTES_PER_TOKEN
 from agent_utilities.graph.definition import PLANNER, VERIFIER, ModelRole
 from agent_utilities.graph.jobs import Job
-from agent_utilities.graph.prompts import FILES, brief
+from agent_utilities.graph.prompts import brief
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.contents import contents_of
 from agent_utilities.metering.leaves import is_test_model, leaves
 from agent_utilities.metering.scope import Run, Scope, current_scope
 from agent_utilities.metering.threads import DaemonThreads
+from agent_utilities.models.plan import Plan
+from agent_utilities.models.text import byte_length
 
 THREADS = DaemonThreads()
 
@@ -30,30 +32,29 @@ THREADS = DaemonThreads()
 class ScopedWorkers:
     of_run: Run
     within: tuple[object, ...]
-    direct_prompt: str | list[UserContent] | None
-    """The caller's query, if the run is one bare agent, which is given it as it is."""
+    query: str | list[UserContent]
+    is_direct: bool
+    """The run is one bare agent or function, not a graph."""
     direct_messages: list[ModelMessage] | None = None
 
     async def run(self, job: Job, ledger: Ledger) -> Any:
         worker = job.worker.agent if isinstance(job.worker, ModelRole) else job.worker
-        is_agent = isinstance(worker, AbstractAgent)
-        payloads = Payloads(self.of_run.guards.max_payload_bytes) if is_agent else None
-        # Each job has a task of its own, so this needs no undoing.
-        current_scope.set(Scope(self.of_run, job.id, ledger, self.within, payloads))
-        if isinstance(worker, AbstractAgent) and payloads:
-            return await self._run_agent(worker, job, payloads)
-        assert callable(worker)
+        scope = Scope(self.of_run, job.id, ledger, self.within, asyncio.current_task())
+        current_scope.set(scope)  # Each job has a task of its own, so this needs no undoing.
+        if isinstance(worker, AbstractAgent):
+            scope.payloads = Payloads(self.of_run.guards.max_payload_bytes)
+            return await self._run_agent(worker, job, scope.payloads)
         result = await _call(worker, job)
         if job.fault_in and (fault := job.fault_in(result)):
             raise ValueError(fault)
         return result
 
     async def _run_agent(self, agent: AbstractAgent[Any, Any], job: Job, payloads: Payloads) -> Any:
-        is_direct, history = self.direct_prompt is not None, job.context.message_history
+        history = job.context.message_history
         capabilities: list[AbstractCapability[Any]] = [_OutputCheck(job.fault_in)] if job.fault_in else []
         if history:  # With a history, pydantic-ai takes the system prompt from it, and it may be another agent's.
-            capabilities.append(ReinjectSystemPrompt(replace_existing=not is_direct))
-        prompt = self.direct_prompt if is_direct else self._prompt(job, payloads)
+            capabilities.append(ReinjectSystemPrompt(replace_existing=not self.is_direct))
+        prompt = self.query if self.is_direct else self._prompt(job, payloads)
         result = await agent.run(
             prompt,
             deps=job.context.deps,
@@ -63,7 +64,7 @@ class ScopedWorkers:
             capabilities=capabilities,
             infer_name=False,
         )
-        if is_direct:
+        if self.is_direct:
             self.direct_messages = result.new_messages()
         return result.output
 
@@ -71,10 +72,10 @@ class ScopedWorkers:
         context, room = job.context, self.of_run.guards.per_request_input_tokens_limit
         if room is not None:
             history = contents_of(context.message_history, ModelRequestParameters()).texts
-            room -= sum(map(likely_tokens, [job.instructions or "", *history]))
-        text = brief(job, payloads, room)
-        files = [*context.attachments, *(result for result in context.inputs.values() if isinstance(result, FILES))]
-        return [text, *files] if files else text
+            room -= sum(map(byte_length, [job.instructions or "", *history])) // BYTES_PER_TOKEN
+        text, files = brief(job, payloads, room)
+        query = self.query if context.attachments else []  # As it is, so that each file stays by its words.
+        return [*query, text, *files] if query or files else text
 
 
 async def _call(function: Callable[..., Any], job: Job) -> Any:
@@ -84,11 +85,15 @@ async def _call(function: Callable[..., Any], job: Job) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
+def gives(agent: AbstractAgent[Any, Any], wanted: Any) -> bool:
+    own = getattr(agent.output_type, "outputs", agent.output_type)  # Inside `NativeOutput` and the like.
+    return wanted is None or bool(getattr(own, "output", own) == wanted)
+
+
 def _output_type(agent: AbstractAgent[Any, Any], job: Job, payloads: Payloads) -> Any:
     """None leaves an agent its own, as one with output validators must have."""
-    wanted, own = job.output_type, getattr(agent.output_type, "outputs", agent.output_type)
-    own = getattr(own, "output", own)
-    if wanted is None or own == wanted or (job.id == PLANNER and own is wanted.__base__):
+    wanted = job.output_type
+    if gives(agent, Plan if job.id == PLANNER and wanted else wanted):
         return None
     # Small models write valid plans far more often under a schema than as a tool call.
     is_plain_role = isinstance(job.worker, ModelRole) and job.id in (PLANNER, VERIFIER) and not payloads.has_cuts

@@ -7,6 +7,10 @@ class ConfigurationError(ValueError):
     """The caller's mistake. The message names the fix."""
 
 
+class UnknownPrice(ConfigurationError):
+    """A model has no price, under a cost cap."""
+
+
 class BudgetExceeded(Exception):
     """A call was denied. The ledger keeps the stop, so catching this admits nothing more."""
 

@@ -96,6 +96,8 @@ class ToolCallEnded:
     status: ToolStatus
     result: Any = field(repr=False)
     """What the tool returned, or why it did not."""
+    text: str = field(repr=False)
+    """The result as the model is sent it, taken as the call ended."""
     duration_seconds: float
 
 

@@ -62,7 +62,7 @@ class StepContext(Generic[DepsT]):
     feedback: str | None = None
     """What went wrong so far: failed steps, or the verifier's objection."""
     output: Any = None
-    """For the verifier, the draft answer."""
+    """The draft answer: for the verifier to judge, and for the planner and the synthesizer after it objected."""
     attachments: list[UserContent] = field(default_factory=list)
     """The images and files of the run's query."""
     message_history: list[ModelMessage] = field(default_factory=list)

@@ -3,11 +3,11 @@
 from typing import Annotated, Any, Generic, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PrivateAttr
-from pydantic_ai.messages import ModelMessage
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, TextPart
 from typing_extensions import TypeVar
 
 from agent_utilities.models.stop import Dimension
-from agent_utilities.models.text import as_json
+from agent_utilities.models.text import as_json, as_text, without_files
 from agent_utilities.models.usage import Usage
 
 OutputT = TypeVar("OutputT", default=Any)
@@ -83,7 +83,8 @@ class GraphResult(_Record, Generic[OutputT]):
     """Why the outcome is not `ok`, and what to change."""
 
     _exception: BaseException | None = PrivateAttr(default=None)
-    _new_messages: list[ModelMessage] = PrivateAttr(default_factory=list)
+    _query: ModelRequest | None = PrivateAttr(default=None)
+    _exchange: list[ModelMessage] | None = PrivateAttr(default=None)
 
     @property
     def exception(self) -> BaseException | None:
@@ -92,7 +93,11 @@ class GraphResult(_Record, Generic[OutputT]):
 
     def new_messages(self) -> list[ModelMessage]:
         """This turn of the chat. Add it to the `message_history` of the next run."""
-        return list(self._new_messages)
+        if self._exchange or self._query is None:
+            return list(self._exchange or ())
+        if self.results.output is None:
+            return [self._query]
+        return [self._query, ModelResponse([TextPart(as_text(without_files(self.results.output)[0]))])]
 
     def raise_for_outcome(self) -> Self:
         """Raise `RunFailed` unless the outcome is `ok`."""
@@ -100,10 +105,12 @@ class GraphResult(_Record, Generic[OutputT]):
             raise RunFailed(self) from self._exception
         return self
 
-    def attach(self, exception: BaseException | None, new_messages: list[ModelMessage]) -> Self:
-        """Set the parts that stay outside the JSON."""
-        self._exception, self._new_messages = exception, new_messages
-        return self
+
+def attach(
+    result: GraphResult[Any], exception: BaseException | None, query: ModelRequest, exchange: list[ModelMessage] | None
+) -> None:
+    """Give `result` the parts that stay outside its JSON. `exchange` is a bare agent's own messages."""
+    result._exception, result._query, result._exchange = exception, query, exchange
 
 
 class RunFailed(Exception):

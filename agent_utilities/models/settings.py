@@ -1,7 +1,8 @@
 """The base of every limit that a user sets."""
 
 import difflib
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails, PydanticUndefined
@@ -31,6 +32,10 @@ class Settings(BaseModel):
         except ValidationError as error:
             problems = " ".join(self._explain(problem) for problem in error.errors())
             raise ConfigurationError(f"{type(self).__name__}: {problems}") from None
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Unlike pydantic's own, this checks `update`."""
+        return type(self)(**{**self.model_dump(exclude_unset=True), **(update or {})})
 
     @classmethod
     def _explain(cls, problem: ErrorDetails) -> str:

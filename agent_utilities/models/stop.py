@@ -23,6 +23,10 @@ class Stop:
     step_id: str | None = None
     """The step whose own budget tripped; None for the run's."""
 
+    held: Amount = 0
+    """What was in the way and could not be waited for: holds whose own calls were waiting."""
+    note: str = ""
+
     def __str__(self) -> str:
         if self.dimension == "request_input_tokens":
             return (
@@ -33,7 +37,11 @@ class Stop:
         subject, owner = (f"Step {self.step_id!r} stopped", "its specialist's") if self.step_id else ("Stopped", "the")
         used, limit, needed = (show(self.dimension, amount) for amount in (self.used, self.limit, self.needed))
         more = f", and going on needs room for {needed} more" if self.needed else ""
-        return f"{subject} by {self.dimension}: used {used} of {limit}{more}. Raise {field} in {owner} ExecutionBudget."
+        held = f", with {show(self.dimension, self.held)} more held" if self.held else ""
+        return (
+            f"{subject} by {self.dimension}: used {used} of {limit}{held}{more}. "
+            f"Raise {field} in {owner} ExecutionBudget. {self.note}"
+        ).rstrip()
 
 
 def show(dimension: Dimension, amount: Amount) -> str:

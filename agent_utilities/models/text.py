@@ -1,21 +1,22 @@
 """Turns any value into JSON data or text, without ever failing."""
 
+import dataclasses
 import json
-import reprlib
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic import BaseModel
+from pydantic_ai.messages import AudioUrl, BinaryContent, DocumentUrl, ImageUrl, UploadedFile, VideoUrl
 from pydantic_core import from_json, to_json
+
+FILES = (BinaryContent, ImageUrl, AudioUrl, DocumentUrl, VideoUrl, UploadedFile)
+
+_SALVAGED_DEPTH = 8
 
 
 def as_json(value: Any) -> Any:
     """`value` as plain JSON data. What has no JSON form becomes its `repr`."""
-    if isinstance(value, str):
-        return _valid_unicode(value)
-    try:
-        return from_json(_dump(value))
-    except Exception:
-        return _salvage(value, depth=8)
+    return _salvage(value, ())
 
 
 def as_text(value: Any) -> str:
@@ -23,9 +24,36 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return _valid_unicode(value)
     try:
-        return _dump(value).decode()
+        return _dump_sparing_iterators(value).decode()
     except Exception:
-        return json.dumps(_salvage(value, depth=8), ensure_ascii=False)
+        return json.dumps(_salvage(value, ()), ensure_ascii=False, separators=(",", ":"))
+
+
+def as_sent(value: Any) -> str:
+    """A quicker `as_text`, for a value that is about to be serialised for a provider anyway."""
+    if isinstance(value, str):
+        return value
+    try:
+        return _describe(value) if isinstance(value, Iterator) else _dump(value).decode()
+    except Exception:
+        return as_text(value)
+
+
+def without_files(value: Any) -> tuple[Any, list[Any]]:
+    """`value` with a note in place of each image or file, and those files. It looks one level deep."""
+    files: list[Any] = []
+
+    def note(item: Any) -> Any:
+        if not isinstance(item, FILES):
+            return item
+        files.append(item)
+        return "(an attached file)"
+
+    if isinstance(value, dict):
+        noted: Any = {key: note(item) for key, item in value.items()}
+    else:
+        noted = [note(item) for item in value] if isinstance(value, list | tuple) else note(value)
+    return (noted, files) if files else (value, [])
 
 
 def byte_length(text: str) -> int:
@@ -33,32 +61,48 @@ def byte_length(text: str) -> int:
 
 
 def _dump(value: Any) -> bytes:
-    if _holds_iterator(value):
-        raise TypeError("Serialising an iterator would use it up, or never end.")
     return to_json(value, bytes_mode="base64", inf_nan_mode="null", fallback=_describe)
 
 
+def _dump_sparing_iterators(value: Any) -> bytes:
+    if _holds_iterator(value):
+        raise TypeError("Serialising an iterator would use it up, or never end.")
+    return _dump(value)
+
+
 def _holds_iterator(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(map(_holds_iterator, value.values()))
+    if value is None or isinstance(value, str | int | float):
+        return False
     if isinstance(value, list | tuple):
         return any(map(_holds_iterator, value))
-    return not isinstance(value, str | int | float) and isinstance(value, Iterator)
+    if (members := _members(value)) is not None:
+        return any(map(_holds_iterator, members.values()))
+    return isinstance(value, Iterator)
 
 
-def _salvage(value: Any, depth: int, parents: tuple[int, ...] = ()) -> Any:
-    """Keep the parts of a container that do have a JSON form."""
+def _members(value: Any) -> dict[Any, Any] | None:
+    """What serialising `value` would go into."""
+    if isinstance(value, BaseModel):
+        hidden = {name for name, field in type(value).model_fields.items() if field.exclude}
+        return {name: member for name, member in value if name not in hidden}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return value if isinstance(value, dict) else None
+
+
+def _salvage(value: Any, parents: tuple[int, ...]) -> Any:
+    """If the whole has no JSON form, keep the parts that have."""
     if isinstance(value, str):
         return _valid_unicode(value)
-    if depth and id(value) not in parents:
-        parents = (*parents, id(value))
-        if isinstance(value, dict):
-            return {as_text(key): _salvage(item, depth - 1, parents) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [_salvage(item, depth - 1, parents) for item in value]
     try:
-        return from_json(_dump(value))
+        return from_json(_dump_sparing_iterators(value))
     except Exception:
+        if len(parents) < _SALVAGED_DEPTH and id(value) not in parents:
+            parents = (*parents, id(value))
+            if isinstance(value, list | tuple):
+                return [_salvage(item, parents) for item in value]
+            if (members := _members(value)) is not None:
+                return {as_text(key): _salvage(item, parents) for key, item in members.items()}
         return _describe(value)
 
 
@@ -66,7 +110,7 @@ def _describe(value: object) -> str:
     try:
         return _valid_unicode(repr(value))
     except Exception:
-        return reprlib.repr(type(value))
+        return repr(type(value))
 
 
 def _valid_unicode(text: str) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 from pydantic_ai.messages import CachePoint, ModelMessage, ModelRequest, ModelResponse, TextContent, UserContent
 
 from agent_utilities.graph.definition import AgentGraph
-from agent_utilities.graph.prompts import FILES
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.plan import StepContext
+from agent_utilities.models.text import FILES
 from agent_utilities.models.usage import Price
 
 Query = str | Sequence[UserContent]
@@ -27,10 +27,17 @@ def checked_prices(prices: Mapping[str, Price] | None) -> Mapping[str, Price]:
     return prices or {}
 
 
-def request_of(query: Query, deps: Any, history: Sequence[ModelMessage] | None) -> StepContext[Any]:
-    items = query if isinstance(query, list | tuple) else [query]
+def prompt_of(query: Any) -> str | list[UserContent]:
+    if isinstance(query, str):
+        return query
+    items = list(query) if isinstance(query, list | tuple) else [query]
     if not items or not all(isinstance(item, (str, TextContent, CachePoint, *FILES)) for item in items):
         raise ConfigurationError("query must be text, or a list of text, images and files.")
+    return items
+
+
+def request_of(prompt: str | list[UserContent], deps: Any, history: Sequence[ModelMessage] | None) -> StepContext[Any]:
+    items: Sequence[UserContent] = [prompt] if isinstance(prompt, str) else prompt
     if not isinstance(history, list | tuple | None) or not all(
         isinstance(message, ModelRequest | ModelResponse) for message in history or ()
     ):

@@ -58,19 +58,15 @@ class CurrentRun:
 
     def spend(self, name: str, *, max_usd: Decimal | float) -> "Spend":
         """Hold the most that an action can cost, for the length of a block."""
-        return Spend(self._scope_here(), name, _picos("max_usd", max_usd))
+        return Spend(self._scope, name, _picos("max_usd", max_usd))
 
     def model(self, model: Model | str) -> Model:
         """`model`, metered, for requests made without an `Agent`."""
-        return meter(infer_model(model), Conversation(self._scope_here()))
+        return meter(infer_model(model), Conversation(self._scope))
 
     def embedding_model(self, model: EmbeddingModel | str) -> EmbeddingModel:
         """`model`, metered, to give to an `Embedder`."""
-        return MeteredEmbeddingModel(model, self._scope_here())
-
-    def _scope_here(self) -> Scope:
-        here = current_scope.get()
-        return here if here and here.run is self._scope.run else self._scope
+        return MeteredEmbeddingModel(model, self._scope)
 
 
 class Spend:
@@ -88,7 +84,8 @@ class Spend:
         self._book(Bill(cost=_picos("The amount", usd)))
 
     async def __aenter__(self) -> Self:
-        return self._enter(await self._scope.ledger.reserve(self._claim, owner=self, within=self._scope.within))
+        within = self._scope.waiting_here()
+        return self._enter(await self._scope.ledger.reserve(self._claim, owners=(self,), within=within))
 
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
@@ -100,7 +97,8 @@ class Spend:
             pass
         else:
             raise RuntimeError("In async code use `async with run.spend(...)`: waiting here would block the run.")
-        return self._enter(self._scope.ledger.reserve_in_thread(self._claim, owner=self, within=self._scope.within))
+        within = self._scope.waiting_here()
+        return self._enter(self._scope.ledger.reserve_in_thread(self._claim, owners=(self,), within=within))
 
     def __exit__(self, *_: object) -> None:
         current_scope.set(self._outer)
@@ -109,7 +107,8 @@ class Spend:
 
     def _enter(self, hold: Hold) -> Self:
         self._hold, self._outer = hold, current_scope.get()
-        current_scope.set(replace(self._scope, within=(*self._scope.within, self)))
+        here = self._outer or self._scope
+        current_scope.set(replace(here, within=(*here.within, self)))
         return self
 
     def _book(self, bill: Bill) -> None:

@@ -4,26 +4,27 @@ import asyncio
 import logging
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from typing import TypeAlias, cast
 
 from pydantic_ai import Agent
 from pydantic_ai.agent import AbstractAgent
-from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, TextPart, UserContent, UserPromptPart
+from pydantic_ai.messages import ModelMessage, ModelRequest, UserPromptPart
 
 from agent_utilities.budget.deadline import run_to_deadline
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.graph.loop import the_loop
-from agent_utilities.graph.state import Failure, GraphState
+from agent_utilities.graph.routes import Failure
+from agent_utilities.graph.state import GraphState
 from agent_utilities.metering import preflight, seam
 from agent_utilities.metering.scope import Run, Scope, current_scope
 from agent_utilities.metering.workers import THREADS, ScopedWorkers
 from agent_utilities.models.events import RunFinished, RunStarted
 from agent_utilities.models.plan import DepsT, StepContext
-from agent_utilities.models.result import GraphResult, OutputT
+from agent_utilities.models.result import GraphResult, OutputT, attach
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Price
-from agent_utilities.orchestration.arguments import Query, as_graph, checked_prices, request_of, require
+from agent_utilities.orchestration.arguments import Query, as_graph, checked_prices, prompt_of, request_of, require
 from agent_utilities.orchestration.events import EventStream, log_reader, parent_reader
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.outcome import exception_of, outcome_of, result_of, setback_of
@@ -59,9 +60,9 @@ async def run_graph(
     require("budget", budget, ExecutionBudget)
     require("guards", guards, LoopGuards)
     require("run_id", run_id, str)
-    request = request_of(query, deps, message_history)
-    prompt = query if isinstance(query, str) else list(query) if isinstance(query, Sequence) else [query]
-    own_prices, run_id = checked_prices(prices), run_id or uuid.uuid4().hex
+    prompt = prompt_of(query)
+    request = request_of(prompt, deps, message_history)
+    own_prices, run_id = checked_prices(prices), as_text(run_id or uuid.uuid4().hex)
 
     parent = current_scope.get()
     ledger = _open_ledger(budget, parent)
@@ -75,7 +76,7 @@ async def run_graph(
         prices={**(parent.run.prices if parent else {}), **own_prices},
         emit=events.emit,
     )
-    workers = ScopedWorkers(run, parent.within if parent else (), None if isinstance(graph, AgentGraph) else prompt)
+    workers = ScopedWorkers(run, parent.within if parent else (), prompt, is_direct=not isinstance(graph, AgentGraph))
     try:
         state = GraphState(as_graph(graph, request.query), request, ledger, events.emit)
         await seam.install()
@@ -88,7 +89,7 @@ async def run_graph(
     setback = setback_of(state)
     events.emit(RunFinished(outcome_of(setback), state.stop))
     result = result_of(state, setback, recorder, run_id)
-    result.attach(exception_of(state, setback), workers.direct_messages or _chat_turn(prompt, result))
+    attach(result, exception_of(state, setback), ModelRequest([UserPromptPart(prompt)]), workers.direct_messages)
     return cast(GraphResult[OutputT], result)
 
 
@@ -104,10 +105,4 @@ async def _run_loop(state: GraphState, workers: ScopedWorkers) -> None:
             await the_loop().run(state=state, deps=workers)
     except Exception as error:  # Such as a validator of `output_type` that raises. The finished work still counts.
         logger.exception("Run %s failed", workers.of_run.id)
-        state.ended_by = Failure("run", error)
-
-
-def _chat_turn(prompt: str | list[UserContent], result: GraphResult[Any]) -> list[ModelMessage]:
-    asked = ModelRequest([UserPromptPart(prompt)])
-    answer = result.results.output
-    return [asked] if answer is None else [asked, ModelResponse([TextPart(as_text(answer))])]
+        state.ended_by = Failure(None, error)

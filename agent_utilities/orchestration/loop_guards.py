@@ -10,7 +10,6 @@ from pydantic_ai.usage import RunUsage, UsageLimits
 
 from agent_utilities.models.errors import Stalled
 from agent_utilities.models.settings import NUMBER, Count, Seconds, Settings
-from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import Usd
 
 DEFAULT_PER_REQUEST_INPUT_TOKENS_LIMIT = 50_000
@@ -79,7 +78,7 @@ class RepeatDetector:
     _seen: set[int] = field(default_factory=set)
     _since_progress: dict[int, int] = field(default_factory=dict)
 
-    def observe(self, calls: Iterable[tuple[str, Any, Any]]) -> str | None:
+    def observe(self, calls: Iterable[tuple[str, Any, str]]) -> str | None:
         if self.max_repeats is None:
             return None
         tools = {_digest(*call): call[0] for call in calls}  # Twins in one turn count once.
@@ -106,5 +105,5 @@ class RepeatDetector:
         return None
 
 
-def _digest(tool: str, args: Any, result: Any) -> int:
-    return hash((tool, repr(sorted(args.items()) if isinstance(args, dict) else args), as_text(result)))
+def _digest(tool: str, args: Any, result: str) -> int:
+    return hash((tool, repr(sorted(args.items()) if isinstance(args, dict) else args), result))

@@ -1,61 +1,74 @@
-"""Keeps secrets out of the record of tool calls."""
+"""Keeps secrets out of the record of tool calls, and out of error messages."""
 
 import re
 from typing import Any
 
 MASK = "***"
+_SHORTEST_SECRET = 6  # Shorter values are masked where they are named, but not hunted elsewhere.
 
-_SECRET_NAME = re.compile(
-    r"(password|passwd|passphrase|pwd|secret|credentials?|authorization|cookie|signature"
-    r"|(api|access|private|secret|signing)[_ -]?key|(?<!page)(?<!page_)(?<!next_)token|(?<![a-z])auth)s?(?<!tokens)$",
-    re.IGNORECASE,
+_NAME = (
+    r"(?:password|passwd|passphrase|pwd|secret|credential|authorization|cookie|signature"
+    r"|(?:api|access|private|secret|signing)[_ -]?key|(?<!page)(?<!page_)(?<!next_)token|(?<![a-z])auth)s?(?<!tokens)"
 )
-# Each has the secret as its last group.
-_SECRETS_IN_TEXT = (
-    re.compile(r"\b(?:Bearer|Basic) ([\w.~+/=-]{8,})"),
-    re.compile(r"://[^/\s:@]*:([^/\s@]+)@"),
-    re.compile(r"\b((?:sk|pk|rk|ghp|gho|github_pat|xox[abp])[-_][\w-]{12,}|AKIA[A-Z0-9]{16}|AIza[\w-]{30,})"),
-    re.compile(r"[?&](?:key|sig)=([^&\s\"']+)"),
+_SECRET_NAME = re.compile(f"{_NAME}$", re.IGNORECASE)
+_NAMED = rf"""(?i){_NAME}["']? ?[:=] ?"""
+# Each has the secret as its one group.
+_SECRETS_IN_TEXT = [
+    re.compile(pattern)
+    for pattern in (
+        rf'{_NAMED}"([^"]+)',
+        rf"{_NAMED}'([^']+)",
+        rf"""{_NAMED}(?:(?:bearer|basic|token) )?([^\s&"',;]{{4,}})""",
+        r"\bBearer ((?=[\w.~+/=-]*\d)[\w.~+/=-]{8,})",
+        r"://[^/\s:@]*:([^/\s@]+)@",
+        r"\b((?:sk|pk|rk|ghp|gho|github_pat|xox[abp])[-_][\w-]{12,}|AKIA[A-Z0-9]{16}|AIza[\w-]{30,})",
+        r"[?&](?:key|sig)=([^&\s\"']+)",
+    )
+]
+# Far quicker to look for than the patterns, and one is in any text that they match.
+_HINTS = (
+    *("pass", "pwd", "secret", "credential", "auth", "cookie", "sig", "key", "token", "bearer", "@"),
+    *("k-", "k_", "ghp", "gho", "github_pat", "xox", "akia", "aiza"),
 )
-_NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]{3,60})["']?\s{0,3}[:=]\s{0,3}(?:"([^"]*)|'([^']*)|(?=([^\s&"',;]+)))""")
-_HINTS = ("pass", "pwd", "secret", "credential", "auth", "cookie", "sig", "key", "token", "bearer", "basic", "@")
-_HINTS_OF_KEYS = ("k-", "k_", "ghp", "gho", "github_pat", "xox", "akia", "aiza")
-
-
-def _might_hold_a_secret(text: str) -> bool:
-    """Far quicker than the patterns, and true wherever one of them would match."""
-    return any(map(text.lower().__contains__, _HINTS + _HINTS_OF_KEYS))
 
 
 class Masker:
-    """Masks one call's arguments, and then the same secrets wherever its result repeats them."""
+    """Masks secrets by their names and shapes, and from then on wherever they are repeated."""
 
     def __init__(self) -> None:
-        self._found: set[str] = set()
+        self._known: set[str] = set()
 
     def data(self, value: Any) -> Any:
         """`value` must be plain JSON data."""
-        if isinstance(value, dict):
-            return {k: self._hide(item) if _SECRET_NAME.search(k) else self.data(item) for k, item in value.items()}
-        if isinstance(value, list):
-            return [self.data(item) for item in value]
-        return self.text(value) if isinstance(value, str) else value
+        known = len(self._known)
+        masked = self._data(value)
+        return self._data(masked) if len(self._known) > known else masked  # A repeat can come before its secret.
 
     def text(self, text: str) -> str:
-        if _might_hold_a_secret(text):
+        if any(map(text.lower().__contains__, _HINTS)):
             for pattern in _SECRETS_IN_TEXT:
-                self._found.update(pattern.findall(text))
-            for name, *values in _NAMED_VALUE.findall(text):
-                if _SECRET_NAME.search(name):
-                    self._found.add("".join(values))
-        for secret in sorted(self._found - {"", MASK}, key=len, reverse=True):
+                text = pattern.sub(self._hide_group, text)
+        for secret in sorted(self._known, key=len, reverse=True):
             text = text.replace(secret, MASK)
         return text
+
+    def _data(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {k: self._hide(item) if _SECRET_NAME.search(k) else self._data(item) for k, item in value.items()}
+        if isinstance(value, list):
+            return [self._data(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value
+
+    def _hide_group(self, match: re.Match[str]) -> str:
+        if match[1].lower() in ("bearer", "basic", "token"):  # Only the scheme of a secret that is masked already.
+            return match[0]
+        start, end = (index - match.start() for index in match.span(1))
+        return match[0][:start] + self._hide(match[1]) + match[0][end:]
 
     def _hide(self, value: Any) -> str:
         if isinstance(value, dict | list):
             for item in value.values() if isinstance(value, dict) else value:
                 self._hide(item)
-        elif isinstance(value, str) and len(value) > 3:
-            self._found.add(value)
+        elif isinstance(value, str) and len(value) >= _SHORTEST_SECRET:
+            self._known.add(value)
         return MASK

@@ -1,6 +1,7 @@
 """Reads a run's outcome from its final state."""
 
-from agent_utilities.graph.state import Failure, GraphState, Objection, Setback
+from agent_utilities.graph.routes import Failure, Objection, Setback
+from agent_utilities.graph.state import GraphState
 from agent_utilities.models.errors import Stalled
 from agent_utilities.models.result import GraphResult, Metadata, Outcome, Results
 from agent_utilities.models.stop import Stop
@@ -34,7 +35,7 @@ def result_of(state: GraphState, setback: Setback | None, recorder: Recorder, ru
     has_output = outcome in ("ok", "unverified")
     is_out_of_time = state.ledger.stop and state.ledger.seconds_left == 0
     # A planner that fails while replanning must not hide why it was asked.
-    causes = [setback, *state.failures.values()] if isinstance(setback, Failure) else [setback]
+    causes = [setback, *state.failures.values(), state.objection] if isinstance(setback, Failure) else [setback]
     return GraphResult(
         metadata=Metadata(
             run_id=run_id,
@@ -50,7 +51,7 @@ def result_of(state: GraphState, setback: Setback | None, recorder: Recorder, ru
             unfinished=recorder.unfinished(),
         ),
         tool_calls=recorder.tool_calls("timeout" if is_out_of_time else "interrupted", state.ledger.clock()),
-        error="\n".join(dict.fromkeys(map(str, causes))) if setback else None,
+        error=recorder.masker.text("\n".join(dict.fromkeys(map(str, filter(None, causes))))) or None,
     )
 
 

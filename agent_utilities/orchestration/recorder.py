@@ -19,7 +19,6 @@ _SCANNED_CHARACTERS = 400  # More than is shown, to catch a secret that the prev
 @dataclass(slots=True)
 class _Running:
     call: ToolCall
-    masker: Masker
     started_at: float
 
 
@@ -32,6 +31,7 @@ class _Work:
 
 class Recorder:
     def __init__(self) -> None:
+        self.masker = Masker()
         self._calls: list[ToolCall] = []
         self._running: dict[int, _Running] = {}
         self._work: dict[str, _Work] = {}
@@ -79,23 +79,21 @@ class Recorder:
         }
 
     def _start_call(self, event: events.ToolCallStarted) -> None:
-        masker = Masker()
         call = ToolCall(
             seq=len(self._calls) + 1,
             step_id=event.step_id,
             agent=event.agent,
             tool_name=as_text(event.tool_name),
-            args=masker.data(as_json(event.args)),
+            args=self.masker.data(as_json(event.args)),
             status="interrupted",
         )
         self._calls.append(call)
-        self._running[event.attempt_id] = _Running(call, masker, event.at)
+        self._running[event.attempt_id] = _Running(call, event.at)
 
     def _end_call(self, event: events.ToolCallEnded) -> None:
-        running = self._running.pop(event.attempt_id)
-        call = running.call
+        call = self._running.pop(event.attempt_id).call
         call.status, call.duration_seconds = event.status, event.duration_seconds
-        call.result_preview = running.masker.text(as_text(event.result)[:_SCANNED_CHARACTERS])[:_PREVIEW_CHARACTERS]
+        call.result_preview = self.masker.text(as_text(event.text[:_SCANNED_CHARACTERS]))[:_PREVIEW_CHARACTERS]
         if event.status == "ok" and (work := self._work.get(event.step_id)):
             work.tool_results.append((call, event.result))
 

@@ -1,6 +1,7 @@
 """`run_graph` for code that has no event loop."""
 
 import asyncio
+import inspect
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
@@ -29,6 +30,7 @@ def _blocking(run: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
             else:
                 runner.close()
 
+    vars(run_graph_sync)["__signature__"] = inspect.signature(run)
     return run_graph_sync
 
 
