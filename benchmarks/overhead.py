@@ -16,7 +16,7 @@ from pydantic_ai.models.function import AgentInfo, FunctionModel
 from agent_utilities import AgentGraph, ExecutionBudget, Plan, Price, Step, StepContext, run_graph
 
 TURNS = 30
-ROUNDS = 41
+ROUNDS = 101
 PRICES = {"scripted": Price(input_mtok=2.5, output_mtok=10)}
 
 Work = Callable[[], Awaitable[None]]

@@ -102,6 +102,9 @@ class Admission:
         return None
 
     def submit(self, request: Request) -> None:
+        if not self.waiting and self._has_ample_room(request):
+            request.answer = self._hold(request, request.claim.most_output)
+            return
         self.waiting.append(request)
         self.serve()
         if request.answer is None:
@@ -154,12 +157,20 @@ class Admission:
             if not alarm.done() and self.refusal(chain):
                 alarm.set_result(None)
 
+    def _has_ample_room(self, request: Request) -> bool:
+        """The common case, made quick: the whole claim fits a fair share of every cap."""
+        claim = request.claim
+        for account, cap in request.limits:
+            if claim.amount(cap, claim.most_output) > account.fair_share(cap):
+                return False
+        return not (self.refusal(request.chain) or self._out_of_requests(request))
+
     def _answer_one(self) -> bool:
         owners = {owner for hold in self.holds for owner in hold.request.owners}
         queued_at: set[Account] = set()
         blocked_holders: dict[Request, set[Account]] = {}
         for request in self.waiting:
-            if error := self.refusal(request.chain) or self._denial(request):
+            if error := self._denial(request):
                 self._answer(request, error)
                 return True
             output = self._output_for(request)
@@ -169,27 +180,29 @@ class Admission:
             # A holder skips the queue: those ahead may be waiting for it.
             is_holder = not owners.isdisjoint(request.within)
             if not short and (is_holder or queued_at.isdisjoint(request.chain)):
-                self._admit(request, output)
+                self._answer(request, self._hold(request, output))
                 return True
             queued_at |= short
             if is_holder:
                 blocked_holders[request] = short
         return self._break_deadlock(blocked_holders)
 
-    def _denial(self, request: Request) -> Exception | None:
+    def _out_of_requests(self, request: Request) -> Exception | None:
         if request.claim.is_model_request:
             for account in request.chain:
                 if "model_requests" in account.caps and account.unspent("model_requests") < 1:
                     return BudgetExceeded(account.trip("model_requests", 1, self.clock()))
+        return None
+
+    def _denial(self, request: Request) -> Exception | None:
+        if denial := self.refusal(request.chain) or self._out_of_requests(request):
+            return denial
         if request.output_within(Account.unspent) < request.claim.least_output:
             return self._lack_of_room(request, Account.unspent)
         return None
 
     def _output_for(self, request: Request) -> int:
-        share = request.output_within(Account.fair_share)
-        if share == request.claim.most_output:
-            return share
-        most = request.output_within(Account.unspent)
+        share, most = request.output_within(Account.fair_share), request.output_within(Account.unspent)
         return (
             most if request.claim.takes_all_room else min(most, max(share, USEFUL_OUTPUT, request.claim.least_output))
         )
@@ -204,7 +217,7 @@ class Admission:
         for request in stuck:
             output = min(request.output_within(Account.free), self._output_for(request))
             if output >= request.claim.least_output:
-                self._admit(request, output)
+                self._answer(request, self._hold(request, output))
                 return True
         if stuck:
             self._answer(stuck[0], self._lack_of_room(stuck[0], Account.free))
@@ -214,14 +227,14 @@ class Admission:
         wanted = set(accounts)
         return [hold for hold in self.holds if not wanted.isdisjoint(hold.request.chain)]
 
-    def _admit(self, request: Request, output: int) -> None:
+    def _hold(self, request: Request, output: int) -> Hold:
         hold = Hold(request, output, {cap: request.claim.amount(cap, output) for cap in HELD})
         self.holds.add(hold)
         for account in request.chain:
             account.spent["model_requests"] += request.claim.is_model_request
             for cap, amount in hold.amounts.items():
                 account.held[cap] += amount
-        self._answer(request, hold)
+        return hold
 
     def _answer(self, request: Request, answer: Hold | Exception) -> None:
         self.waiting.remove(request)

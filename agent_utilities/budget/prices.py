@@ -70,6 +70,7 @@ class ListedTariff:
     def __init__(self, model: ModelInfo, provider: str, url: str | None) -> None:
         self._model, self._provider, self._url = model, provider, url
         self._seen: list[tuple[ModelInfo, dict[str, str]]] = []
+        self._served_by: dict[str | None, ModelInfo] = {None: model}
 
     @classmethod
     def find(cls, name: str, provider: str, url: str | None) -> "ListedTariff | None":
@@ -78,11 +79,12 @@ class ListedTariff:
 
     def dearest(self, input_tokens: int, terms: Terms) -> Rates:
         now = datetime.now(UTC)
-        prices = [
+        found = (
             model.get_prices(when, options)
             for model, options in [(self._model, {}), (self._model, self._options(terms)), *self._seen]
             for when in (now, now + _LONGEST_REQUEST)
-        ]
+        )
+        prices = {id(price): price for price in found}.values()
 
         def dearest(keys: list[str], per: int) -> int:
             return to_picos(max(_rate(price, key, input_tokens) for price in prices for key in keys), per=per)
@@ -105,7 +107,9 @@ class ListedTariff:
         )
 
     def cost(self, usage: RequestUsage, terms: Terms, served_by: str | None, details: Mapping[str, Any]) -> int:
-        model = (_look_up(served_by, self._provider, self._url) if served_by else None) or self._model
+        if served_by and served_by not in self._served_by:
+            self._served_by[served_by] = _look_up(served_by, self._provider, self._url) or self._model
+        model = self._served_by[served_by or None]
         keys = {key for variant in model.price_variants or () for key in variant.when}
         options = self._options(terms) | {key: details[key] for key in keys if isinstance(details.get(key), str)}
         if (model, options) not in self._seen:
@@ -142,7 +146,7 @@ def _look_up(name: str, provider: str, url: str | None) -> ModelInfo | None:
 
 
 def _rate(price: ModelPrice, key: str, input_tokens: int) -> Decimal:
-    rate: Decimal | TieredPrices | None = getattr(price, key)
+    rate: Decimal | TieredPrices | None = vars(price).get(key)
     if isinstance(rate, TieredPrices):
         return max([rate.base, *(tier.price for tier in rate.tiers if input_tokens > tier.start)])
     return rate or Decimal(0)

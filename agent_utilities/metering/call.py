@@ -83,7 +83,7 @@ class Call:
         if hold.output_cap != quote.options.users_output_cap and (lower := failures.lower_cap(error, hold.output_cap)):
             if lower.tokens < quote.options.least_output:
                 return False
-            quote.lower_ceiling(lower)
+            quote.partner.lower_output_limit(lower)
             return True
 
         earlier = self.tries.failures

@@ -40,9 +40,14 @@ class Contents:
     preamble: int = 0
     """How many of `texts` are instructions and schemas, ahead of the messages."""
 
-    def add_messages(self, messages: Iterable[ModelMessage]) -> None:
+    def add_messages(self, messages: Iterable[ModelMessage], replies: "Replies | None" = None) -> None:
         texts = self.texts
         for message in messages:
+            if replies and (known := replies.get(id(message.parts))):
+                texts += known[1].texts
+                self.files += known[1].files
+                self.hidden_reasoning_tokens += known[1].hidden_reasoning_tokens
+                continue
             reasons = False
             for part in message.parts:
                 if type(part) is ToolReturnPart and type(part.content) is str:  # The common case, made quick.
@@ -80,8 +85,14 @@ class Contents:
                 self.texts.append(item.content if isinstance(item, TextContent) else as_sent(item))
 
 
-def contents_of(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> Contents:
-    """All of it, every time: a history processor, or a tool that returns one growing list, changes old messages."""
+Replies = dict[int, tuple[object, Contents]]
+"""Replies that were taken apart before, by the id of their parts, which are kept so that the id stays theirs."""
+
+
+def contents_of(
+    messages: Sequence[ModelMessage], parameters: ModelRequestParameters, replies: Replies | None = None
+) -> Contents:
+    """Old requests are read again every time: a tool that returns one growing list changes them."""
     tools = [*parameters.function_tools, *parameters.output_tools]
     texts = [_tool_text(tool) for tool in tools]
     if parameters.instruction_parts is not None:
@@ -92,7 +103,7 @@ def contents_of(messages: Sequence[ModelMessage], parameters: ModelRequestParame
     if parameters.output_object and not (parameters.output_mode == "auto" and parameters.output_tools):
         texts += (as_sent(parameters.output_object), parameters.prompted_output_template or _TOOL_FRAME)
     contents = Contents(texts, has_tools=bool(tools or parameters.native_tools), preamble=len(texts))
-    contents.add_messages(messages)
+    contents.add_messages(messages, replies)
     return contents
 
 

@@ -4,14 +4,22 @@ from dataclasses import dataclass, field
 
 from pydantic_ai.models import Model
 
+from agent_utilities.budget.claim import USEFUL_OUTPUT
+from agent_utilities.metering.failures import LowerCap
 from agent_utilities.metering.gauge import Gauge
 from agent_utilities.metering.scope import Scope
+from agent_utilities.metering.tariffs import tariff_for
 from agent_utilities.models.errors import ReplyCut
 
 _ASSUMED_CONTEXT_WINDOW = 128_000
+_MOST_USUAL_OUTPUT = 32_768
+_MOST_OUTPUT = 128_000
+
+# Output limits that providers have stated, kept so that only a process's first request meets the rejection.
+_stated_output_limits: dict[tuple[str, str | None], int] = {}
 
 
-@dataclass
+@dataclass(slots=True)
 class Tries:
     """How one request has fared so far."""
 
@@ -27,10 +35,15 @@ class Conversation:
     """Marks this agent run, for code that runs inside its stream. None for direct requests."""
     gauge: Gauge = field(default_factory=lambda: Gauge("", _ASSUMED_CONTEXT_WINDOW))
     """That of the model last used."""
-    cut_streams: dict[str, Tries] = field(default_factory=dict)
     has_cut_stream: bool = False
     """The last reply was streamed and cut by our cap, and has not been asked for again."""
-    _gauges: dict[str, Gauge] = field(default_factory=dict)
+    _partners: dict[tuple[str, str | None], "Partner"] = field(default_factory=dict)
+
+    def partner(self, model: Model) -> "Partner":
+        key = (model.model_id, model.base_url)
+        if key not in self._partners:
+            self._partners[key] = Partner(model, key, self.scope)
+        return self._partners[key]
 
     def raise_if_stream_was_cut(self) -> None:
         if self.has_cut_stream:
@@ -39,10 +52,23 @@ class Conversation:
                 "Set max_tokens, or stream with run_stream_events."
             )
 
-    def gauge_for(self, model: Model) -> Gauge:
-        # One each, since models count tokens differently.
-        model_id = model.model_id
-        if model_id not in self._gauges:
-            self._gauges[model_id] = Gauge(model.model_name, model.context_window or _ASSUMED_CONTEXT_WINDOW)
-        self.gauge = self._gauges[model_id]
-        return self.gauge
+
+class Partner:
+    """What a conversation knows of one model. Under a fallback it has several, and each counts differently."""
+
+    def __init__(self, model: Model, key: tuple[str, str | None], scope: Scope) -> None:
+        window = model.context_window or _ASSUMED_CONTEXT_WINDOW
+        self._key = key
+        self.tariff = tariff_for(model, scope.run, has_cost_cap=scope.ledger.has_cost_cap)
+        self.gauge = Gauge(model.model_name, window)
+        self.usual_output = min(max(window // 8, USEFUL_OUTPUT), _MOST_USUAL_OUTPUT)
+        self.most_output = min(window, _MOST_OUTPUT)
+        limits = (_stated_output_limits.get(key), model.profile.get("anthropic_max_output_tokens"))
+        self.output_limit = min((limit for limit in limits if isinstance(limit, int)), default=None)
+        """The largest cap that the model takes, if that is known."""
+        self.cut_stream: Tries | None = None
+
+    def lower_output_limit(self, cap: LowerCap) -> None:
+        self.output_limit = cap.tokens
+        if cap.is_models_limit:
+            _stated_output_limits[self._key] = cap.tokens

@@ -43,7 +43,7 @@ class Fitter:
         view = self._view(messages)
         # Measuring the whole request is the slow part, and most are nowhere near the limit.
         if self._limit is not None and not 0 < gauge.reported < self._limit // 2 - new_bytes:
-            likely = gauge.likely(contents_of(view, parameters))
+            likely = gauge.likely(contents_of(view, parameters, gauge.replies))
             if likely > self._limit * _FULL:
                 self._make_room(messages, likely, self._limit, gauge)
                 view = self._view(messages)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pydantic_ai.messages import ModelResponse
 
 from agent_utilities.budget.tokens import BYTES_PER_TOKEN, likely_tokens
-from agent_utilities.metering.contents import Contents
+from agent_utilities.metering.contents import Contents, Replies
 from agent_utilities.metering.files import file_tokens
 from agent_utilities.models.text import byte_length
 
@@ -32,14 +32,13 @@ class Gauge:
 
     def __init__(self, model_name: str, context_window: int) -> None:
         self._model_name = model_name
-        self.context_window = context_window
-        self.output_limit: int | None = None
-        """An output cap that was lowered after the model rejected a larger one."""
+        self._context_window = context_window
+        self.replies: Replies = {}
         self._sent = Contents()
         self._sent_tokens = 0
         self._reply = Contents()
         self._reply_tokens = 0
-        self._density = 1 / BYTES_PER_TOKEN
+        self._known_density: float | None = None
 
     @property
     def reported(self) -> int:
@@ -50,13 +49,12 @@ class Gauge:
         self._sent, self._sent_tokens = sent, input_tokens
         self._reply, self._reply_tokens = Contents(), reply.usage.output_tokens
         self._reply.add_messages([reply])
-        sent_bytes = byte_length("".join(sent.texts))
-        if sent_bytes >= _ENOUGH_BYTES_TO_JUDGE_DENSITY and not sent.files:
-            self._density = min(input_tokens / sent_bytes, 1)
+        self.replies[id(reply.parts)] = reply.parts, self._reply
+        self._known_density = None
 
     def size(self, contents: Contents) -> InputSize:
         new, gone = self._changes(contents)
-        new_bytes = sum(map(byte_length, new))
+        new_bytes = byte_length("".join(new))
         estimate = self._kept_tokens(gone) + new_bytes // BYTES_PER_TOKEN
         if not self._sent_tokens:
             return InputSize(self._bound_from_scratch(contents), estimate)
@@ -66,7 +64,7 @@ class Gauge:
         reply = self._reply.texts
         if reply and new[: len(reply)] == reply:
             # The reply's length is known too, though it may not split into quite the same tokens as input.
-            written = sum(map(byte_length, reply))
+            written = byte_length("".join(reply))
             bound += min(self._reply_tokens * 11 // 10 + _PER_TEXT * len(reply) - written, hidden)
         else:
             bound += hidden
@@ -84,7 +82,14 @@ class Gauge:
 
     def known_size_of(self, text: str) -> int:
         """At the density that the provider has reported so far."""
-        return int(byte_length(text) * self._density)
+        return int(byte_length(text) * self._density())
+
+    def _density(self) -> float:
+        if self._known_density is None:
+            sent_bytes = byte_length("".join(self._sent.texts))
+            can_judge = sent_bytes >= _ENOUGH_BYTES_TO_JUDGE_DENSITY and not self._sent.files
+            self._known_density = min(self._sent_tokens / sent_bytes, 1) if can_judge else 1 / BYTES_PER_TOKEN
+        return self._known_density
 
     def _changes(self, contents: Contents) -> tuple[list[str], list[str]]:
         """The texts that are new since the last report, and those that are gone."""
@@ -101,7 +106,7 @@ class Gauge:
         return new, list(unmatched.elements())
 
     def _kept_tokens(self, gone: list[str]) -> int:
-        return max(self._sent_tokens - sum(map(self.known_size_of, gone)), 0)
+        return max(self._sent_tokens - self.known_size_of("".join(gone)), 0) if gone else self._sent_tokens
 
     def _bound_from_scratch(self, contents: Contents) -> int:
         text = sum(map(byte_length, contents.texts)) + _PER_TEXT * len(contents.texts)
@@ -113,8 +118,8 @@ class Gauge:
             return 0
         new = Counter(map(id, contents.files)) - Counter(map(id, known.files))
         files = {id(file): file for file in contents.files}
-        bounds = (file_tokens(files[key], self._model_name, self.context_window) * n for key, n in new.items())
-        return min(sum(bounds), self.context_window)
+        bounds = (file_tokens(files[key], self._model_name, self._context_window) * n for key, n in new.items())
+        return min(sum(bounds), self._context_window)
 
     def _tools_overhead(self) -> int:
         return _FOR_CLAUDES_TOOLS if "claude" in self._model_name else _FOR_TOOLS

@@ -1,8 +1,9 @@
 """The wrapper through which every model request goes."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NoReturn
 
 from pydantic_ai import RunContext
@@ -13,7 +14,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from agent_utilities.metering.call import Call
-from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.conversation import Conversation, Partner
 from agent_utilities.metering.google import without_continuations
 from agent_utilities.metering.leaves import map_leaves
 from agent_utilities.metering.quote import Quote
@@ -39,14 +40,21 @@ class MeteredModel(WrapperModel):
         super().__init__(wrapped)
         self._conversation = conversation
 
-    async def request(
+    @cached_property
+    def _partner(self) -> Partner:
+        return self._conversation.partner(self.wrapped)
+
+    # Not `async def`, which pydantic-ai would wrap in the timing and clean-up that the wrapped model has already.
+    def request(
         self,
         messages: list[ModelMessage],
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        quote = Quote(self.wrapped, self._conversation, messages, model_settings, model_request_parameters)
-        return await self._send(quote, lambda sent: self.wrapped.request(messages, sent, model_request_parameters))
+    ) -> Coroutine[Any, Any, ModelResponse]:
+        quote = Quote(
+            self.wrapped, self._conversation, self._partner, messages, model_settings, model_request_parameters
+        )
+        return self._send(quote, lambda sent: self.wrapped.request(messages, sent, model_request_parameters))
 
     async def compact_messages(
         self, request_context: ModelRequestContext, *, instructions: str | None = None
@@ -57,6 +65,7 @@ class MeteredModel(WrapperModel):
         quote = Quote(
             self.wrapped,
             aside,
+            aside.partner(self.wrapped),
             [*asked.messages, ModelRequest.user_text_prompt(instructions or "")],
             asked.model_settings,
             asked.model_request_parameters,
@@ -91,8 +100,9 @@ class MeteredModel(WrapperModel):
         run_context: RunContext[Any] | None = None,
     ) -> AsyncGenerator[StreamedResponse]:
         model, conversation = self.wrapped, self._conversation
-        quote = Quote(model, conversation, messages, model_settings, model_request_parameters)
-        call = Call(model, conversation, quote, conversation.cut_streams.pop(model.model_id, None))
+        quote = Quote(model, conversation, self._partner, messages, model_settings, model_request_parameters)
+        call = Call(model, conversation, quote, self._partner.cut_stream)
+        self._partner.cut_stream = None
 
         async with AsyncExitStack() as stack:
             while True:
@@ -119,7 +129,7 @@ class MeteredModel(WrapperModel):
                 raise ModelConnectionError(model.model_name, "The stream ended before the reply did.", in_stream=True)
             elif not call.accepts(hold, reply):
                 # Only an agent can discard what was streamed and ask again, so this is left for its governor.
-                conversation.cut_streams[model.model_id] = call.tries
+                self._partner.cut_stream = call.tries
                 conversation.has_cut_stream = True
                 if conversation.owner is None:
                     conversation.raise_if_stream_was_cut()

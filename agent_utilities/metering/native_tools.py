@@ -39,14 +39,14 @@ class NativeTools:
         guards: Guards,
         *,
         has_cost_cap: bool,
-    ) -> "NativeTools":
+    ) -> "NativeTools | None":
         if not (tools or options.settings):
-            return _NONE
+            return None
         sent = [tool for tool in tools if tool.kind not in _UNBILLED and _is_sent(tool, model)]
         raw = [name for name in _BODY_FIELDS if name in options.body]
         raw += ["openai_native_tools"] if options.settings.get("openai_native_tools") else []
         if not (sent or raw) or is_test_model(model):
-            return _NONE
+            return None
         if guards.native_tool_allowance_usd is not None:
             return cls(allowance=to_picos(guards.native_tool_allowance_usd))
         # Only Anthropic enforces `max_uses`.
@@ -82,9 +82,6 @@ class NativeTools:
             priced.add("web_search")
         ran = {part.tool_name for part in reply.parts if isinstance(part, NativeToolCallPart)}
         return self.allowance if ran - priced else 0
-
-
-_NONE = NativeTools()
 
 
 def _is_sent(tool: AbstractNativeTool, model: Model) -> bool:

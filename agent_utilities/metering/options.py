@@ -23,6 +23,8 @@ _STORED_INPUT = object()
 
 
 class Options:
+    """Raises `ConfigurationError` for settings under which a request cannot be metered."""
+
     def __init__(self, model: Model, settings: ModelSettings | None) -> None:
         self._model = model
         self._given = settings or {}
@@ -35,11 +37,14 @@ class Options:
         self.passes = 1
         """How many times input and output can be billed: compaction inside a request is a pass of its own."""
         self.choices = 1
+        self._price_options: dict[str, str] = {}
         if self.settings:
             self._read()
 
     def _read(self) -> None:
         settings, body = self.settings, self.body
+        self._refuse_unmeterable()
+        self._price_options = self._read_price_options()
         caps = (*map(body.get, _OUTPUT_CAP_FIELDS), settings.get("max_tokens"))
         self.users_output_cap = next((cap for cap in caps if isinstance(cap, int) and cap > 0), None)
         claude_thinks = settings.get("thinking") and "claude" in self._model.model_name
@@ -61,15 +66,20 @@ class Options:
             contents.files.append(_STORED_INPUT)  # Of unknown size, like a file behind a URL.
 
     def terms(self, contents: Contents, parameters: ModelRequestParameters) -> Terms:
-        options = {
+        return Terms(
+            self._price_options, self._cache_writes(contents), bool(contents.files), parameters.allow_image_output
+        )
+
+    def _read_price_options(self) -> dict[str, str]:
+        """A provider's own setting, with its longer name, beats the common one."""
+        return {
             option: value
             for name, value in (*sorted(self.settings.items(), key=lambda it: len(it[0])), *self.body.items())
             for option in ("service_tier", "speed")
             if name.endswith(option) and isinstance(value, str)
         }
-        return Terms(options, self._cache_writes(contents), bool(contents.files), parameters.allow_image_output)
 
-    def refuse_unmeterable(self) -> None:
+    def _refuse_unmeterable(self) -> None:
         name = self._model.model_name
         if self.settings.get("openai_background") or self.body.get("background"):
             raise ConfigurationError(
@@ -87,14 +97,15 @@ class Options:
             changes["max_tokens"] = output_cap
             if overridden := {field: output_cap for field in _OUTPUT_CAP_FIELDS if field in self.body}:
                 changes["extra_body"] = {**self.body, **overridden}
-        supported = {name: value for name, value in changes.items() if name not in self._model.unsupported_settings}
-        return cast(ModelSettings, {**self._given, **supported})
+        for name in self._model.unsupported_settings:
+            changes.pop(name, None)
+        return cast(ModelSettings, {**self._given, **changes})
 
     def _cache_writes(self, contents: Contents) -> Literal["none", "short", "long"]:
         retention = self._model.resolve_cache_retention(self._given) if self.settings else None
         if (
             (retention and retention >= timedelta(hours=1))
-            or any(point.ttl == "1h" for point in contents.cache_points)
+            or (contents.cache_points and any(point.ttl == "1h" for point in contents.cache_points))
             or "cache_control" in self.body
         ):
             return "long"

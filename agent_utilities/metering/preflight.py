@@ -65,7 +65,6 @@ def _check_model(model: Model | None, agent: AbstractAgent[Any, Any], run: Run, 
     settings = getattr(agent, "model_settings", None)
     for leaf in leaves(model):
         options = Options(leaf, settings if isinstance(settings, dict) else None)  # type: ignore[arg-type]
-        options.refuse_unmeterable()
         tariff = tariff_for(leaf, run, has_cost_cap=has_cost_cap)
         NativeTools.of(leaf, tools, options, tariff, run.guards, has_cost_cap=has_cost_cap)
 

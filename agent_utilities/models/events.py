@@ -13,30 +13,30 @@ from agent_utilities.models.usage import ExecutionBudget
 # Prompts, arguments and results are left out of `repr`, so that events are safe to log.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RunStarted:
     budget: ExecutionBudget
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class PlanMade:
     plan: Plan = field(repr=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepStarted:
     """A step began, or the planner, synthesizer or verifier did."""
 
     step_id: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepFinished:
     step_id: str
     result: Any = field(repr=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RoleFinished:
     """The planner, the synthesizer or the verifier gave its output."""
 
@@ -44,13 +44,13 @@ class RoleFinished:
     output: Any = field(repr=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepFailed:
     step_id: str
     cause: BaseException | Stop = field(repr=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class NestedStepFinished:
     """A step finished in a graph that `step_id` runs."""
 
@@ -59,7 +59,7 @@ class NestedStepFinished:
     result: Any = field(repr=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Spent:
     """A model request or a `spend` block was settled."""
 
@@ -71,14 +71,14 @@ class Spent:
     estimated: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TextWritten:
     step_id: str
     text: str = field(repr=False)
     complete: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ToolCallStarted:
     step_id: str
     attempt_id: int
@@ -89,7 +89,7 @@ class ToolCallStarted:
     """On the event loop's clock."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ToolCallEnded:
     step_id: str
     attempt_id: int
@@ -101,7 +101,7 @@ class ToolCallEnded:
     duration_seconds: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RunFinished:
     outcome: Outcome
     stop: Stop | None

@@ -67,7 +67,7 @@ async def run_graph(
     parent = current_scope.get()
     ledger = _open_ledger(budget, parent)
     recorder = Recorder()
-    events = EventStream([recorder.read, log_reader(run_id), *([parent_reader(parent)] if parent else [])])
+    events = EventStream(recorder.read, log_reader(run_id), parent_reader(parent) if parent else None)
     run = Run(
         id=run_id,
         ledger=ledger,

@@ -23,8 +23,8 @@ logger = logging.getLogger("agent_utilities.events")
 class EventStream:
     """Every reader gets the same events in the same order, from whichever thread. `RunFinished` is the last."""
 
-    def __init__(self, readers: list[Emit]) -> None:
-        self._readers = readers
+    def __init__(self, *readers: Emit | None) -> None:
+        self._readers = [reader for reader in readers if reader]
         self._lock = threading.RLock()
 
     def emit(self, event: Event) -> None:
@@ -35,12 +35,11 @@ class EventStream:
                 self._readers = []
 
 
-def log_reader(run_id: str) -> Emit:
+def log_reader(run_id: str) -> Emit | None:
     def read(event: Event) -> None:
-        if logger.isEnabledFor(logging.DEBUG):
-            logger.debug("run %s: %r", run_id, event, extra={"run_id": run_id, "event": event})
+        logger.debug("run %s: %r", run_id, event, extra={"run_id": run_id, "event": event})
 
-    return read
+    return read if logger.isEnabledFor(logging.DEBUG) else None
 
 
 def parent_reader(parent: Scope) -> Emit:
