@@ -66,7 +66,7 @@ def say_json(value):
     return Say(json.dumps(value) if isinstance(value, dict) else value.model_dump_json())
 
 
-async def _drain(ctx, events):
+async def drain(ctx, events):
     async for _ in events:
         pass
 
@@ -75,7 +75,7 @@ def searcher(model, *, text="a page", streamed=False, capabilities=(), **options
     async def search(page: int) -> str:
         return f"{page} {text}"
 
-    streaming = [ProcessEventStream(_drain)] if streamed else []
+    streaming = [ProcessEventStream(drain)] if streamed else []
     return Agent(model, tools=[search], capabilities=[*capabilities, *streaming], **options)
 
 

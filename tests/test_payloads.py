@@ -5,10 +5,23 @@ import re
 
 import pytest
 from pydantic_ai import Agent, BinaryContent, ToolReturn
+from pydantic_ai.capabilities import ProcessEventStream
 
 from agent_utilities import AgentGraph, ExecutionBudget, LoopGuards, run_graph
-from tests.helpers import Scripted, calls_then_answers, dimension, in_turn, output, plan, searcher, statuses, step
-from tests.provider import Say
+from tests.helpers import (
+    Scripted,
+    calls_then_answers,
+    chain,
+    dimension,
+    drain,
+    in_turn,
+    output,
+    plan,
+    searcher,
+    statuses,
+    step,
+)
+from tests.provider import WIRES, Say
 
 pytestmark = pytest.mark.anyio
 
@@ -41,9 +54,25 @@ async def test_paging_gives_back_exactly_what_was_cut(whole):
 
 
 async def test_a_page_that_does_not_exist_is_a_failed_call():
-    scripted = calls_then_answers(("read_cut_text", {"key": "made up", "offset": 0}))
-    result = await run_graph(Agent(scripted.model), "go")
-    assert (output(result), statuses(result)) == ("answer", ["error"])
+    moves = [[("search", {"page": 1})], [("read_cut_text", {"key": "made up", "offset": 0})], "answer"]
+    result = await run_graph(searcher(Scripted(moves.__getitem__).model, text="word " * 9_000), "go")
+    assert (output(result), statuses(result)) == ("answer", ["ok", "error"])
+    assert "no such text" in result.tool_calls[1].result_preview
+
+
+@pytest.mark.parametrize("wire", WIRES)
+async def test_an_agent_with_no_tools_can_page_through_a_cut_input_while_streaming(provide, wire):
+    def script(seen):
+        more = MARKER.search(seen.text)
+        return (
+            Say("read")
+            if "the end" in seen.text
+            else Say(calls=[("read_cut_text", {"key": more[1], "offset": int(more[2])})])
+        )
+
+    reader = Agent(provide(script).model(wire), capabilities=[ProcessEventStream(drain)])
+    result = await run_graph(chain(a=lambda ctx: "word " * 9_000 + "the end", b=reader), "go")
+    assert (output(result), statuses(result)) == ("read", ["ok"])
 
 
 async def test_a_result_of_exactly_the_limit_is_whole_and_no_tool_is_offered():

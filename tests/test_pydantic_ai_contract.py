@@ -8,32 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import pytest
-from pydantic_ai import Agent, ModelRetry, RetryModelRequest, RunContext, ToolFailed, UsageLimits
+from pydantic_ai import Agent, RetryModelRequest, RunContext, ToolFailed, UsageLimits
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Hooks
-from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.exceptions import ModelHTTPError, ToolRetryError
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.test import TestModel
 from pydantic_ai.models.wrapper import WrapperModel
-from pydantic_ai.toolsets import WrapperToolset
 
 from agent_utilities import ConfigurationError, run_graph
 from tests.helpers import Scripted, calls_then_answers, done, in_turn, output, searcher
 from tests.provider import WIRES, Refuse, Say
 
 pytestmark = pytest.mark.anyio
-
-
-@dataclass
-class Watching(WrapperToolset):
-    seen: list = field(default_factory=list)
-
-    async def call_tool(self, name, tool_args, ctx, tool):
-        try:
-            self.seen.append((ctx.tool_call_id, await super().call_tool(name, tool_args, ctx, tool)))
-        except ModelRetry as error:
-            self.seen.append((ctx.tool_call_id, error))
-            raise ToolFailed("it failed") from None
 
 
 @dataclass
@@ -44,8 +31,12 @@ class Spy(AbstractCapability):
     def get_ordering(self):
         return CapabilityOrdering(position="innermost")
 
-    def get_wrapper_toolset(self, toolset):
-        return Watching(toolset, self.calls)
+    async def wrap_tool_execute(self, ctx, *, call, tool_def, args, handler):
+        try:
+            return await handler(args)
+        except ToolRetryError as error:
+            self.calls.append((call.tool_call_id, error.__cause__))
+            raise ToolFailed("it failed") from None
 
     async def prepare_model_request(self, ctx, request_context):
         self.models.append(request_context.model)
@@ -111,7 +102,7 @@ async def test_messages_changed_for_a_request_stay_out_of_the_history():
     assert (scripted.shown().strip(), result.all_messages()[0].parts[0].content) == ("cut", "whole")
 
 
-async def test_a_wrapper_toolset_sees_call_ids_and_a_tools_own_timeout():
+async def test_the_tool_hook_sees_call_ids_and_a_tools_own_timeout():
     async def slow() -> None:
         await asyncio.sleep(30)
 

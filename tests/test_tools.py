@@ -6,7 +6,7 @@ import json
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import Agent, ApprovalRequired, DeferredToolResults, ModelRetry, ToolFailed
-from pydantic_ai.capabilities import HandleDeferredToolCalls
+from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 
 from agent_utilities import AgentGraph, ExecutionBudget, LoopGuards, run_graph
 from tests.clock import virtual_clock
@@ -219,3 +219,15 @@ class TestRepeats:
 
         graph = AgentGraph({"loop": searcher(self.looping([1]).model), "done": done}, planner)
         assert output(await run_graph(graph, "go")) == "done"
+
+
+async def test_the_record_has_a_result_as_the_agents_own_hooks_left_it():
+    async def redact(ctx, *, call, tool_def, args, result):
+        return "redacted"
+
+    agent = Agent(
+        calls_then_answers(("lookup", {"key": 1})).model,
+        tools=[lookup],
+        capabilities=[Hooks(after_tool_execute=redact)],
+    )
+    assert (await run_graph(agent, "go")).tool_calls[0].result_preview == "redacted"

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from agent_utilities.graph import prompts
-from agent_utilities.graph.definition import SYNTHESIZER
+from agent_utilities.graph.definition import SYNTHESIZER, VERIFIER
 from agent_utilities.graph.jobs import Node, perform, role_job
 from agent_utilities.graph.output_type import WrongOutputType
 from agent_utilities.graph.plans import end_steps
@@ -29,7 +29,7 @@ async def synthesizer_step(node: Node) -> Next | Setback:
         state.draft = Answer(graph.output.conform(answer.value))
     except WrongOutputType as error:
         return Failure(None, error)
-    return Next.VERIFY
+    return Next.VERIFY if VERIFIER in graph.roles else Next.END
 
 
 def _from_end_steps(state: GraphState) -> Answer | Failure:

@@ -10,8 +10,6 @@ from agent_utilities.models.stop import Stop
 
 async def verifier_step(node: Node) -> Next | Setback:
     state = node.state
-    if VERIFIER not in state.graph.roles:
-        return Next.END
     job = role_job(state, VERIFIER, instructions=prompts.TO_VERIFY, output_type=Verdict, fault_in=_not_a_verdict)
     ending = await perform(node, job)
     if not isinstance(ending, Answer):

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai import RetryModelRequest, RunContext, UserError
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-from pydantic_ai.messages import ModelRequest, ModelResponse, UserPromptPart
+from pydantic_ai import RetryModelRequest, RunContext, ToolDefinition, UserError
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapToolExecuteHandler
+from pydantic_ai.messages import ModelRequest, ModelResponse, ToolCallPart, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 
@@ -13,8 +13,8 @@ from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.fitting import Fitter
 from agent_utilities.metering.model import meter
-from agent_utilities.metering.paging import Pager
-from agent_utilities.metering.tools import GovernedToolset, ToolAttempts
+from agent_utilities.metering.paging import WithPaging, offer_if_needed
+from agent_utilities.metering.tools import ToolAttempts, refuse_sampling
 
 
 class Governor(AbstractCapability[Any]):
@@ -25,9 +25,10 @@ class Governor(AbstractCapability[Any]):
         self._scope = scope = conversation.scope
         self._conversation = conversation
         self._attempts = ToolAttempts(self._conversation, agent_name or scope.step_id)
-        self._pager = Pager(payloads)
+        self._payloads = payloads
         self._fitter = Fitter(payloads, scope.run.guards.per_request_input_tokens_limit)
         self._repeats = scope.run.guards.repeat_detector()
+        self._checked_tools: set[str] = set()
         self._metered: tuple[Model, Model] | None = None
 
     __eq__ = object.__eq__
@@ -37,7 +38,7 @@ class Governor(AbstractCapability[Any]):
         return CapabilityOrdering(position="innermost")  # To see the model and the tools that are really used.
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return GovernedToolset(toolset, self._attempts, self._pager)
+        return WithPaging(toolset, self._payloads) if self._payloads.max_bytes else toolset
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
@@ -46,6 +47,7 @@ class Governor(AbstractCapability[Any]):
         self._conversation.has_cut_stream = False
         last_turn = self._attempts.end_turn(ctx.messages[-1:])
         self._scope.ledger.raise_if_stopped()
+        self._check_toolsets(ctx)
         warning = self._repeats.observe(last_turn)
 
         messages = self._fitter.fit(request.messages, request.model_request_parameters, self._conversation.gauge)
@@ -53,7 +55,7 @@ class Governor(AbstractCapability[Any]):
             messages = [*messages[:-1], replace(last, parts=[*last.parts, UserPromptPart(warning)])]
         if self._metered is None or self._metered[0] is not request.model:
             self._metered = request.model, meter(request.model, self._conversation)
-        parameters = self._pager.offer_if_needed(request.model_request_parameters, request.model)
+        parameters = offer_if_needed(request.model_request_parameters, request.model, self._payloads)
         request.model, request.messages, request.model_request_parameters = self._metered[1], messages, parameters
         return request
 
@@ -65,8 +67,26 @@ class Governor(AbstractCapability[Any]):
         self._attempts.expect(response, request_context.model_request_parameters)
         return response
 
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: dict[str, Any],
+        handler: WrapToolExecuteHandler,
+    ) -> Any:
+        return await self._attempts.run(call, lambda: handler(args))
+
     def close(self, error: BaseException | None) -> None:
         self._attempts.close(error)
         # `run_stream` cannot ask again, and says so with a `UserError`.
         if error is None or isinstance(error, UserError):
             self._conversation.raise_if_stream_was_cut()
+
+    def _check_toolsets(self, ctx: RunContext[Any]) -> None:
+        """Again whenever there are new tools, since toolsets can be made as the agent runs."""
+        manager = ctx.tool_manager
+        if manager and manager.tools and not self._checked_tools.issuperset(manager.tools):
+            self._checked_tools.update(manager.tools)
+            manager.toolset.apply(refuse_sampling)

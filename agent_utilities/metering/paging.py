@@ -1,17 +1,18 @@
 """The built-in tool with which a model reads the rest of a text that was cut."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import TypeAdapter
-from pydantic_ai import ToolDefinition, ToolFailed, ToolReturn
+from pydantic_ai import RunContext, ToolDefinition, ToolFailed, ToolReturn
 from pydantic_ai.models import Model, ModelRequestParameters
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator
 from typing_extensions import TypedDict
 
 from agent_utilities.graph.state import PAGING_TOOL, Payloads
 from agent_utilities.metering.leaves import leaves
+from agent_utilities.models.errors import ConfigurationError
 
 
 class _Arguments(TypedDict):
@@ -19,36 +20,47 @@ class _Arguments(TypedDict):
     offset: int
 
 
-class Pager:
-    """The agent always has the tool, since its tools are settled before a request is cut to fit.
+@dataclass
+class WithPaging(WrapperToolset[Any]):
+    """An agent always has the tool, since its tools are settled before a request is cut to fit.
+
     The model is shown it only once something has been cut.
     """
 
-    def __init__(self, payloads: Payloads) -> None:
-        self._payloads = payloads
+    payloads: Payloads
 
-    def tool(self, toolset: AbstractToolset[Any]) -> ToolsetTool[Any]:
-        return ToolsetTool(toolset=toolset, tool_def=_PLACEHOLDER, max_retries=3, args_validator=_VALIDATOR)
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await self.wrapped.get_tools(ctx)
+        if PAGING_TOOL in tools:
+            raise ConfigurationError(f"The tool name {PAGING_TOOL!r} is taken by a built-in tool. Rename yours.")
+        paging = ToolsetTool(toolset=self, tool_def=_PLACEHOLDER, max_retries=3, args_validator=_VALIDATOR)
+        return {**tools, PAGING_TOOL: paging}
 
-    def read(self, key: str, offset: int) -> str:
-        page = self._payloads.page(key, offset)
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        if name != PAGING_TOOL:
+            return _cut_extra_content(await self.wrapped.call_tool(name, tool_args, ctx, tool), self.payloads)
+        page = self.payloads.page(tool_args["key"], tool_args["offset"])
         if page is None:
             raise ToolFailed("There is no such text. Take the key and the offset from a marker.")
         return page
 
-    def cut_extra_content(self, result: Any) -> Any:
-        """A `ToolReturn`'s content becomes a user message, which could not be told from the user's own later."""
-        if not isinstance(result, ToolReturn) or not result.content:
-            return result
-        if isinstance(result.content, str):
-            return replace(result, content=self._payloads.cut(result.content))
-        return replace(result, content=[self._payloads.cut(it) if isinstance(it, str) else it for it in result.content])
 
-    def offer_if_needed(self, parameters: ModelRequestParameters, model: Model) -> ModelRequestParameters:
-        others = [tool for tool in parameters.function_tools if tool.name != PAGING_TOOL]
-        if self._payloads.has_cuts and (others or all(_takes_tools(leaf, parameters) for leaf in leaves(model))):
-            others.append(_DEFINITION)
-        return replace(parameters, function_tools=others)
+def offer_if_needed(parameters: ModelRequestParameters, model: Model, payloads: Payloads) -> ModelRequestParameters:
+    tools = [tool for tool in parameters.function_tools if tool.name != PAGING_TOOL]
+    if payloads.has_cuts and (tools or all(_takes_tools(leaf, parameters) for leaf in leaves(model))):
+        tools.append(_DEFINITION)
+    return replace(parameters, function_tools=tools)
+
+
+def _cut_extra_content(result: Any, payloads: Payloads) -> Any:
+    """A `ToolReturn`'s content becomes a user message, which could not be told from the user's own later."""
+    if not isinstance(result, ToolReturn) or not result.content:
+        return result
+    if isinstance(result.content, str):
+        return replace(result, content=payloads.cut(result.content))
+    return replace(result, content=[payloads.cut(it) if isinstance(it, str) else it for it in result.content])
 
 
 def _takes_tools(model: Model, parameters: ModelRequestParameters) -> bool:

@@ -4,25 +4,26 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolFailed
-from pydantic_ai.exceptions import ToolRetriesExceeded
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
+from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetriesExceeded, ToolRetryError
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturn, ToolReturnPart
 from pydantic_ai.models import ModelRequestParameters
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+from pydantic_ai.toolsets import AbstractToolset
 
-from agent_utilities.graph.state import PAGING_TOOL
 from agent_utilities.metering.contents import split_result
 from agent_utilities.metering.conversation import Conversation
-from agent_utilities.metering.paging import Pager
 from agent_utilities.metering.scope import RunningTool, Scope, current_scope
 from agent_utilities.models.errors import BudgetExceeded, ConfigurationError
 from agent_utilities.models.events import ToolCallEnded, ToolCallStarted
 from agent_utilities.models.result import ToolStatus
 
 _attempt_ids = itertools.count()
+
+# What pydantic-ai raises from a tool's `ModelRetry` or `ToolFailed`.
+_REPORTS = (ToolRetryError, ToolFailedError, ToolRetriesExceeded)
 
 # For calls that never reached their tool, by what the model was told of them.
 _STATUS_OF_OUTCOME: dict[str, ToolStatus] = {"success": "ok", "failed": "error", "retried": "error", "denied": "denied"}
@@ -60,11 +61,11 @@ class ToolAttempts:
         self._expected = [call for call in calls if call.tool_name not in outputs]
         self._has_output = len(self._expected) < len(calls)
 
-    async def run(self, call_id: str, name: str, args: dict[str, Any], tool: Callable[[], Awaitable[Any]]) -> Any:
+    async def run(self, call: ToolCallPart, tool: Callable[[], Awaitable[Any]]) -> Any:
         """A denial reaches the agent as a failed call, since an exception would cancel the calls beside it."""
         self._conversation.raise_if_stream_was_cut()
         self._admit_expected()
-        attempt = self._find(call_id) or self._admit(ToolCallPart(name, args, call_id))
+        attempt = self._find(call.tool_call_id) or self._admit(call)
         ledger, seconds = self._scope.ledger, self._scope.run.guards.tool_timeout_seconds
         if attempt.status == "denied":
             raise ToolFailed(attempt.text)
@@ -79,16 +80,20 @@ class ToolAttempts:
         except (ApprovalRequired, CallDeferred):
             attempt.started_at = None  # It may yet run, as this same attempt.
             raise
+        except SkipToolExecution as skip:  # A hook answered in the tool's place.
+            self._end(attempt, "ok", skip.result)
+            raise
         except BaseException as error:
             running.is_cut_off = True  # Its thread, if it has one, may still be going.
             if timer and timer.expired() and isinstance(error, TimeoutError):
                 self._end(attempt, "timeout", f"Timed out after {seconds:g} seconds.")
                 raise ToolFailed(attempt.text) from None
-            self._end(attempt, self._status_of(error), f"{type(error).__name__}: {error}".removesuffix(": "))
+            cause = error.__cause__ if isinstance(error, _REPORTS) and error.__cause__ else error
+            self._end(attempt, self._status_of(cause), f"{type(cause).__name__}: {cause}".removesuffix(": "))
             if isinstance(error, Exception) and ledger.stop:
                 raise ToolFailed(attempt.text) from error
             if isinstance(error, SystemExit):  # In a task, it would take the event loop down.
-                raise RuntimeError(f"Tool {name!r} called sys.exit({error.code!r}).") from error
+                raise RuntimeError(f"Tool {call.tool_name!r} called sys.exit({error.code!r}).") from error
             raise
         finally:
             current_scope.set(outer)
@@ -167,34 +172,6 @@ def _arguments(call: ToolCallPart) -> Any:
         return call.args_as_dict(raise_if_invalid=True)
     except (ValueError, AssertionError):
         return call.args
-
-
-@dataclass
-class GovernedToolset(WrapperToolset[Any]):
-    """Around all of an agent's tools, those of MCP servers included."""
-
-    attempts: ToolAttempts
-    pager: Pager
-    checked: set[str] = field(default_factory=set)
-
-    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        tools = await self.wrapped.get_tools(ctx)
-        if not self.checked.issuperset(tools):
-            self.checked.update(tools)
-            self.wrapped.apply(refuse_sampling)
-            if PAGING_TOOL in tools:
-                raise ConfigurationError(f"The tool name {PAGING_TOOL!r} is taken by a built-in tool. Rename yours.")
-        return {**tools, PAGING_TOOL: self.pager.tool(self)}
-
-    async def call_tool(
-        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
-    ) -> Any:
-        async def call() -> Any:
-            if name == PAGING_TOOL:
-                return self.pager.read(tool_args["key"], tool_args["offset"])
-            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
-
-        return self.pager.cut_extra_content(await self.attempts.run(ctx.tool_call_id or "", name, tool_args, call))
 
 
 def refuse_sampling(toolset: AbstractToolset[Any]) -> None:
