@@ -16,7 +16,7 @@ from pydantic_ai.models.function import AgentInfo, FunctionModel
 from agent_utilities import AgentGraph, ExecutionBudget, Plan, Price, Step, StepContext, run_graph
 
 TURNS = 30
-ROUNDS = 101
+ROUNDS = 201
 PRICES = {"scripted": Price(input_mtok=2.5, output_mtok=10)}
 
 Work = Callable[[], Awaitable[None]]
@@ -106,8 +106,10 @@ async def main() -> None:
 python benchmarks/overhead.py > reports/performance.md
 ```
 
-Each row runs its work and its baseline in turn, {ROUNDS} times, in one process. Figures are medians of process
-CPU time. The tool loop runs one agent on an in-process model, with the default budget and guards and a price to
+Each row runs its work and its baseline in turn, {ROUNDS} times, in one process. CPU and Baseline are medians of process
+CPU time, and Ratio is the median over the pairs, which cancels drift in the machine's speed.
+
+The tool loop runs one agent on an in-process model, with the default budget and guards and a price to
 meter. No SDK runs, so governing is a larger share here than with a provider. Steps are functions that do nothing.
 
 Measured on {os.cpu_count()} cores ({platform.machine()}, {platform.system()}), Python {platform.python_version()}, \

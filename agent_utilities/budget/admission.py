@@ -25,7 +25,7 @@ Chain = tuple[Account, ...]
 
 
 class NoRoom(Exception):
-    pass
+    """A tentative request does not fit. Nothing was stopped."""
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +36,6 @@ class Request:
     """The hold cannot be settled while any of these waits."""
     within: tuple[object, ...] = ()
     """The owners that cannot go on until this call does."""
-
     is_tentative: bool = False
     """The caller may be able to make the claim smaller, so a lack of room is `NoRoom` and stops nothing."""
     limits: list[tuple[Account, Held]] = field(init=False)

@@ -1,6 +1,5 @@
 """One model request, over all its attempts: reserve, settle, and decide whether to send again."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 from pydantic_ai.messages import ModelResponse
@@ -32,8 +31,10 @@ class Call:
         owners = tuple(filter(None, (self._conversation.owner, scope.task))) if is_stream else ()
         limit = scope.run.guards.per_request_input_tokens_limit
         if not scope.run.guards.count_tokens_before_request and (limit is None or quote.input.bound <= limit):
-            with suppress(NoRoom):
+            try:
                 return await self._ledger.reserve(quote.claim(cut_at), owners=owners, within=within, is_tentative=True)
+            except NoRoom:
+                pass  # By its bytes. The provider's count may be lower.
 
         self._ledger.raise_if_stopped()
         await quote.ask_counter()
@@ -95,8 +96,10 @@ class Call:
 
     def _keep_text(self, reply: ModelResponse, *, complete: bool) -> None:
         # A typed answer that is cut short is in the arguments of its output tool.
-        calls = [] if complete else [as_text(call.args) for call in reply.tool_calls if call.args]
-        if text := "\n\n".join(filter(None, [reply.text, *calls])) if calls else reply.text:
+        text = reply.text
+        if not complete:
+            text = "\n\n".join(as_text(it) for it in [text, *(call.args for call in reply.tool_calls)] if it)
+        if text:
             self._scope.run.emit(TextWritten(self._scope.step_id, text, complete))
 
     def _cut_by_model(self, tokens: int) -> ReplyCut:

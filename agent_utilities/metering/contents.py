@@ -44,9 +44,10 @@ class Contents:
         texts = self.texts
         for message in messages:
             if replies and (known := replies.get(id(message.parts))):
-                texts += known[1].texts
-                self.files += known[1].files
-                self.hidden_reasoning_tokens += known[1].hidden_reasoning_tokens
+                _, reply = known
+                texts += reply.texts
+                self.files += reply.files
+                self.hidden_reasoning_tokens += reply.hidden_reasoning_tokens
                 continue
             reasons = False
             for part in message.parts:

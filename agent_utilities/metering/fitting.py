@@ -35,8 +35,8 @@ class Fitter:
         new_bytes = 0
         for part in _results(messages[-1:] if self._has_seen_history else messages):
             text = split_result(part.content)[0]
-            new_bytes += byte_length(text)
-            if part.tool_name != PAGING_TOOL and _key(part) not in self._shown:
+            new_bytes += (size := byte_length(text))
+            if size > self._payloads.max_bytes and part.tool_name != PAGING_TOOL and _key(part) not in self._shown:
                 self._show(part, self._payloads.cut(text))
         self._has_seen_history = True
 

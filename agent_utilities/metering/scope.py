@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -75,11 +74,13 @@ class Scope:
         """All that a call made now holds up. This scope may have been made further out than the call is."""
         here = current_scope.get()
         within = self.within if here is None or here is self else (*self.within, *here.within)
-        if any(isinstance(it, RunningTool) and it.is_cut_off for it in within):
-            raise RuntimeError("The tool call that this belongs to was cut off, and can spend nothing more.")
-        with suppress(RuntimeError):  # A thread has no task.
+        for outer in within:
+            if isinstance(outer, RunningTool) and outer.is_cut_off:
+                raise RuntimeError("The tool call that this belongs to was cut off, and can spend nothing more.")
+        try:
             return (*within, asyncio.current_task())
-        return within
+        except RuntimeError:  # A thread has no task.
+            return within
 
     def settle(self, hold: Hold, bill: Bill, *, on: str) -> None:
         if self.ledger.settle(hold, bill):

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,8 +74,7 @@ class ToolAttempts:
         within = (*(outer or self._scope).within, running)
         current_scope.set(Scope(self._scope.run, self._scope.step_id, ledger, within, asyncio.current_task()))
         try:
-            async with timer or nullcontext():
-                result = await tool()
+            result = await (_within(timer, tool) if timer else tool())
         except (ApprovalRequired, CallDeferred):
             attempt.started_at = None  # It may yet run, as this same attempt.
             raise
@@ -165,6 +163,11 @@ class ToolAttempts:
             scope.ledger.count_tool_success()
         seconds = 0 if attempt.started_at is None else scope.ledger.clock() - attempt.started_at
         scope.run.emit(ToolCallEnded(scope.step_id, attempt.id, status, result, attempt.text, seconds))
+
+
+async def _within(timer: asyncio.Timeout, tool: Callable[[], Awaitable[Any]]) -> Any:
+    async with timer:
+        return await tool()
 
 
 def _arguments(call: ToolCallPart) -> Any:

@@ -32,6 +32,8 @@ from agent_utilities.orchestration.recorder import Recorder
 
 logger = logging.getLogger("agent_utilities")
 
+_DEFAULT_BUDGET, _DEFAULT_GUARDS = ExecutionBudget(), LoopGuards()
+
 Runnable: TypeAlias = (
     AgentGraph[DepsT, OutputT]
     | AbstractAgent[DepsT, OutputT]
@@ -71,7 +73,7 @@ async def run_graph(
     run = Run(
         id=run_id,
         ledger=ledger,
-        guards=guards or (parent.run.guards if parent else LoopGuards()),
+        guards=guards or (parent.run.guards if parent else _DEFAULT_GUARDS),
         guarded=parent.run.guarded if parent and not guards else ledger,
         prices={**(parent.run.prices if parent else {}), **own_prices},
         emit=events.emit,
@@ -96,7 +98,7 @@ async def run_graph(
 def _open_ledger(budget: ExecutionBudget | None, parent: Scope | None) -> Ledger:
     if parent:
         return parent.ledger.child(budget)
-    return Ledger.open(budget or ExecutionBudget(), asyncio.get_running_loop().time)
+    return Ledger.open(budget or _DEFAULT_BUDGET, asyncio.get_running_loop().time)
 
 
 async def _run_loop(state: GraphState, workers: ScopedWorkers) -> None:
