@@ -23,7 +23,7 @@ async def look_in_facts(topic: str) -> str:
     return " ".join(fact for word, fact in FACTS.items() if word in topic.lower()) or "Nothing is known of that."
 
 
-def build_coordinator(model: Model, source: Callable[[str], Awaitable[str]] = look_in_facts) -> Agent[None, str]:
+def build_coordinator(model: Model, source: Callable[[str], Awaitable[str]] = look_in_facts) -> Agent[object, str]:
     researcher = Agent(
         model, name="researcher", instructions="Look up once, then answer.", tool_timeout=SECONDS_PER_TOOL
     )
@@ -36,7 +36,7 @@ def build_coordinator(model: Model, source: Callable[[str], Awaitable[str]] = lo
 
     # This call waits for two model requests and a lookup, so it has the deadline rather than the tools' second.
     @coordinator.tool
-    async def research(ctx: RunContext[None], question: str) -> str:
+    async def research(ctx: RunContext[object], question: str) -> str:
         """Have the researcher answer a question."""
         # The run counts the researcher once, with or without `usage=`. That only feeds pydantic-ai's own totals.
         return (await researcher.run(question, usage=ctx.usage)).output
