@@ -4,11 +4,12 @@ import asyncio
 import subprocess
 import sys
 import textwrap
+import threading
 from contextlib import suppress
 
 import anyio
 import pytest
-from pydantic_ai import Agent
+from pydantic_ai import Agent, Tool
 
 from agent_utilities import ConfigurationError, ExecutionBudget, current_run, run_graph, run_graph_sync
 from tests.clock import now, virtual_clock
@@ -170,3 +171,27 @@ def test_the_process_can_exit_past_work_that_never_ends(worker, start):
     """
     ended = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True, timeout=60)
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "duration\n", "")
+
+
+async def test_a_tool_queued_in_an_abandoned_thread_does_not_start_after_the_run():
+    is_over, has_unwound, sent = threading.Event(), threading.Event(), []
+
+    def wait() -> None:
+        is_over.wait(30)
+
+    def send() -> None:
+        sent.append(True)
+
+    tools = [Tool(wait, sequential=True), Tool(send, sequential=True)]
+    agent = Agent(calls_then_answers(("wait", {}), ("send", {})).model, tools=tools)
+
+    def work(ctx):
+        try:
+            asyncio.run(agent.run("go"))
+        finally:
+            has_unwound.set()
+
+    result = await run_graph(work, "go", budget=seconds(2))
+    is_over.set()
+    assert await asyncio.to_thread(has_unwound.wait, 30)
+    assert (dimension(result), len(result.tool_calls), sent) == ("duration", 2, [])

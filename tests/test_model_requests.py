@@ -1,15 +1,25 @@
 """Output caps, retries and prices of single requests."""
 
 import asyncio
+import contextlib
 import io
 import socket
 import zipfile
 from decimal import Decimal
 
 import pytest
-from pydantic_ai import Agent, BinaryContent, CachePoint, DocumentUrl, Embedder, ModelRequest, WebSearchTool
+from pydantic_ai import (
+    Agent,
+    BinaryContent,
+    CachePoint,
+    DocumentUrl,
+    Embedder,
+    ModelRequest,
+    RequestUsage,
+    WebSearchTool,
+)
 from pydantic_ai.capabilities import BatchModelRequests, Hooks, ModelFallback, NativeCompaction, NativeTool
-from pydantic_ai.direct import model_request
+from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.embeddings.openai import OpenAIEmbeddingModel
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ModelResponse, TextPart
@@ -21,9 +31,9 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from pypdf import PdfWriter
 
-from agent_utilities import ConfigurationError, ExecutionBudget, LoopGuards, Price, current_run, run_graph
+from agent_utilities import AgentGraph, ConfigurationError, ExecutionBudget, LoopGuards, Price, current_run, run_graph
 from tests.clock import now, virtual_clock
-from tests.helpers import chain, dimension, done, fan, in_turn, output, search_forever, searcher
+from tests.helpers import PRICES, chain, dimension, done, fan, in_turn, output, plan, search_forever, searcher, step
 from tests.provider import Refuse, Say
 
 pytestmark = pytest.mark.anyio
@@ -474,3 +484,36 @@ async def test_a_request_that_pydantic_ai_does_not_allow_is_free(provide):
     with override_allow_model_requests(False):
         result = await run_graph(Agent(provide(in_turn(Say("hi"))).model()), "go")
     assert (result.metadata.outcome, result.metadata.usage.cost_usd) == ("error", 0)
+
+
+@virtual_clock
+@pytest.mark.parametrize("fault", ["unreadable usage", "a stream that cannot be made"])
+async def test_a_faulty_model_leaves_no_hold_open(fault):
+    class Faulty(FunctionModel):
+        def request_stream(self, *args):
+            raise TypeError("no stream")
+
+    async def reply(messages, info):
+        return ModelResponse([TextPart("hi")], usage=RequestUsage(input_tokens=5, output_tokens=None))
+
+    async def held(ctx):
+        return current_run().usage.reserved_cost_usd
+
+    agent = searcher(Faulty(reply, model_name="scripted"), streamed=fault != "unreadable usage")
+    graph = AgentGraph({"worker": agent, "held": held}, plan(step("a", optional=True), step("b", "held", "a")))
+    assert output(await run_graph(graph, "go", budget=usd(100), prices=PRICES)) == 0
+
+
+async def test_a_cut_direct_stream_does_not_bear_on_the_next(provide):
+    provider = provide(in_turn(Say("word " * 30_000), Say("hi")))
+
+    async def read_twice(ctx):
+        model = current_run().model(provider.model())
+        for _ in range(2):
+            with contextlib.suppress(Exception):
+                async with model_request_stream(model, [ModelRequest.user_text_prompt("go")]) as stream:
+                    async for _ in stream:
+                        pass
+
+    await run_graph(read_twice, "go")
+    assert [seen.cap for seen in provider.requests] == [16_000, 16_000]

@@ -18,8 +18,8 @@ from agent_utilities.models.stop import Stop
 async def dispatcher_step(node: Node) -> Next | Setback:
     """Start what is ready, wake when a step ends, and route on when nothing more can run.
 
-    Every wake asks the ledger about every cap: it counts the transition of each start, and has a stop as
-    soon as the deadline has passed or tool calls, tokens, money or requests were denied or overdrawn.
+    The ledger is asked about every cap before each start and before routing on. It counts the transition, and has
+    a stop as soon as the deadline has passed or tool calls, tokens, money or requests were denied or overdrawn.
     After a stop nothing starts, but running steps are awaited, so that what is paid for is kept.
     """
     state = node.state

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from agent_utilities.budget.tokens import BYTES_PER_TOKEN
-from agent_utilities.graph.definition import VERIFIER, Specialist
+from agent_utilities.graph.definition import Specialist
 from agent_utilities.graph.jobs import Job
 from agent_utilities.graph.state import Payloads
-from agent_utilities.models.plan import Plan, Step
+from agent_utilities.models.plan import Plan, Step, Verdict
 from agent_utilities.models.text import as_text, byte_length, without_files
 
 TO_SYNTHESIZE = (
@@ -57,7 +57,7 @@ def brief(job: Job, payloads: Payloads, room_tokens: int | None) -> tuple[str, l
         f"Result of step {step.id!r} (specialist {step.specialist!r}, task {step.task!r})": context.inputs[step.id]
         for step in map(job.finished.__getitem__, context.inputs)
     }
-    if job.id == VERIFIER or context.output is not None:
+    if job.output_type is Verdict or context.output is not None:
         values["Draft answer"] = context.output
     parted = [without_files(value) for value in values.values()]
     files = {id(file): file for _, found in parted for file in found}

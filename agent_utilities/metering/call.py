@@ -47,8 +47,11 @@ class Call:
 
     def accepts(self, hold: Hold, reply: ModelResponse) -> bool:
         """Settle a reply. False if our cap cut it and it is to be asked for again, with more room."""
-        bill = self._quote.bill(reply)
-        self._settle(hold, bill or hold.whole_bill())
+        bill = None
+        try:
+            bill = self._quote.bill(reply)
+        finally:  # Usage that cannot be read is unknown, and must not leave the hold open.
+            self._settle(hold, bill or hold.whole_bill())
         is_cut = reply.finish_reason == "length" and hold.output_cap != self._quote.options.users_output_cap
         self._keep_text(reply, complete=not is_cut)
 

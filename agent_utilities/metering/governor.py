@@ -14,7 +14,8 @@ from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.fitting import Fitter
 from agent_utilities.metering.model import meter
 from agent_utilities.metering.paging import WithPaging, offer_if_needed
-from agent_utilities.metering.tools import ToolAttempts, refuse_sampling
+from agent_utilities.metering.refusals import refuse_sampling
+from agent_utilities.metering.tools import ToolAttempts
 
 
 class Governor(AbstractCapability[Any]):

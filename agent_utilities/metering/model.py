@@ -18,7 +18,7 @@ from agent_utilities.metering.conversation import Conversation, Partner
 from agent_utilities.metering.google import without_continuations
 from agent_utilities.metering.leaves import map_leaves
 from agent_utilities.metering.quote import Quote
-from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.metering.refusals import refuse_batches
 
 
 def meter(model: Model, conversation: Conversation) -> Model:
@@ -29,10 +29,6 @@ def meter(model: Model, conversation: Conversation) -> Model:
         return MeteredModel(sender, conversation)
 
     return map_leaves(model, wrap, leaf_type=MeteredModel)
-
-
-def refuse_batches() -> NoReturn:
-    raise ConfigurationError("A batch is billed after the run that sent it may have ended. Remove BatchModelRequests.")
 
 
 class MeteredModel(WrapperModel):
@@ -107,8 +103,9 @@ class MeteredModel(WrapperModel):
         async with AsyncExitStack() as stack:
             while True:
                 hold = await call.reserve(is_stream=True)
-                opening = model.request_stream(messages, call.settings_for(hold), model_request_parameters, run_context)
                 try:
+                    settings = call.settings_for(hold)
+                    opening = model.request_stream(messages, settings, model_request_parameters, run_context)
                     stream = await stack.enter_async_context(opening)
                     break
                 except BaseException as error:
@@ -128,11 +125,11 @@ class MeteredModel(WrapperModel):
                 call.forfeit(hold, reply)
                 raise ModelConnectionError(model.model_name, "The stream ended before the reply did.", in_stream=True)
             elif not call.accepts(hold, reply):
-                # Only an agent can discard what was streamed and ask again, so this is left for its governor.
-                self._partner.cut_stream = call.tries
                 conversation.has_cut_stream = True
                 if conversation.owner is None:
                     conversation.raise_if_stream_was_cut()
+                # Only an agent can discard what was streamed and ask again, so this is left for its governor.
+                self._partner.cut_stream = call.tries
 
     async def batch_encode(self, request: Any) -> NoReturn:
         refuse_batches()

@@ -10,12 +10,11 @@ from pydantic_ai.native_tools import AbstractNativeTool
 
 from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, ModelRole, Role
 from agent_utilities.metering.leaves import leaves
-from agent_utilities.metering.model import refuse_batches
 from agent_utilities.metering.native_tools import NativeTools
 from agent_utilities.metering.options import Options
+from agent_utilities.metering.refusals import refuse_batches, refuse_sampling
 from agent_utilities.metering.scope import Run
 from agent_utilities.metering.tariffs import tariff_for
-from agent_utilities.metering.tools import refuse_sampling
 from agent_utilities.metering.workers import gives
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.plan import Plan, Verdict

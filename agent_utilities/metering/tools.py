@@ -10,12 +10,11 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetriesExceeded, ToolRetryError
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturn, ToolReturnPart
 from pydantic_ai.models import ModelRequestParameters
-from pydantic_ai.toolsets import AbstractToolset
 
 from agent_utilities.metering.contents import split_result
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.scope import RunningTool, Scope, current_scope
-from agent_utilities.models.errors import BudgetExceeded, ConfigurationError
+from agent_utilities.models.errors import BudgetExceeded
 from agent_utilities.models.events import ToolCallEnded, ToolCallStarted
 from agent_utilities.models.result import ToolStatus
 
@@ -68,6 +67,8 @@ class ToolAttempts:
         ledger, seconds = self._scope.ledger, self._scope.run.guards.tool_timeout_seconds
         if attempt.status == "denied":
             raise ToolFailed(attempt.text)
+        if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
+            ledger.raise_if_stopped()
         attempt.started_at = ledger.clock()
         timer = asyncio.timeout(seconds) if seconds else None  # The deadline needs none: it cancels the whole step.
         outer, running = current_scope.get(), RunningTool()
@@ -175,10 +176,3 @@ def _arguments(call: ToolCallPart) -> Any:
         return call.args_as_dict(raise_if_invalid=True)
     except (ValueError, AssertionError):
         return call.args
-
-
-def refuse_sampling(toolset: AbstractToolset[Any]) -> None:
-    if getattr(toolset, "sampling_model", None) is not None:
-        raise ConfigurationError(
-            f"{toolset.label} has a sampling_model, which its server can call outside any budget. Remove it."
-        )
