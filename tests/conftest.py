@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from tests.provider import Provider
+from tests.site import Site
 
 os.environ.update(PYDANTIC_AI_NO_BANNER="1", PYDANTIC_AI_NO_VERSION_CHECK="1")
 
@@ -20,17 +21,26 @@ def no_real_providers(monkeypatch):
             monkeypatch.delenv(name)
 
 
-@pytest.fixture
-def provide():
-    providers = []
+def _servers(kind):
+    started = []
 
-    def start(script, **options):
-        providers.append(Provider(script, **options))
-        return providers[-1]
+    def start(*script, **options):
+        started.append(kind(*script, **options))
+        return started[-1]
 
     yield start
-    for provider in providers:
-        provider.close()
+    for server in started:
+        server.close()
+
+
+@pytest.fixture
+def provide():
+    yield from _servers(Provider)
+
+
+@pytest.fixture
+def serve():
+    yield from _servers(Site)
 
 
 @pytest.fixture

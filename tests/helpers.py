@@ -8,7 +8,7 @@ from pydantic_ai import Agent, ModelResponse, RequestUsage, TextPart, ToolCallPa
 from pydantic_ai.capabilities import ProcessEventStream
 from pydantic_ai.models.function import FunctionModel
 
-from agent_utilities import AgentGraph, Plan, Price, Step
+from agent_utilities import AgentGraph, ExecutionBudget, Plan, Price, Step, current_run, run_graph
 from tests.provider import Say
 
 PRICES = {"scripted": Price(input_mtok=1_000, output_mtok=1_000)}  # A tenth of a cent a token.
@@ -104,3 +104,27 @@ class Scripted:
 
 def calls_then_answers(*calls, **options):
     return Scripted(lambda turn: "answer" if turn else list(calls), **options)
+
+
+def turns(*replies):
+    """A model that makes these calls, a list or a single one each turn, and then answers."""
+    moves = [it if isinstance(it, list) else [it] for it in replies]
+    return Scripted(lambda turn: moves[turn] if turn < len(moves) else "answer")
+
+
+async def in_a_step(work, gateway=None, **caps):
+    """Run `await work(current_run())` as a whole run."""
+
+    async def only_step(ctx):
+        return await work(current_run())
+
+    return await run_graph(only_step, "go", gateway=gateway, budget=ExecutionBudget(**caps))
+
+
+def attempts(result):
+    return [call.code or call.status for call in result.external_calls]
+
+
+def pending(result, outcome="needs_review"):
+    assert result.metadata.outcome == outcome, result.error
+    return [it.kind for it in result.handoff.pending]

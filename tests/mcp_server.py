@@ -25,4 +25,15 @@ async def hang() -> str:
     return "late"
 
 
+@server.tool(annotations={"readOnlyHint": False})
+async def charge(ledger: str, then: str = "return") -> str:
+    with open(ledger, "a") as file:
+        file.write("charged\n")
+    if then == "crash":
+        os._exit(1)
+    if then == "hang":
+        await asyncio.sleep(60)
+    return "charged"
+
+
 server.run()

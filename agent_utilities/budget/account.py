@@ -32,6 +32,8 @@ class Account:
             "node_transitions": budget.max_node_transitions,
             "tool_calls": budget.max_tool_calls,
             "model_requests": budget.max_model_requests,
+            "external_attempts": budget.max_external_attempts,
+            "side_effects": budget.max_side_effects,
             "total_tokens": budget.max_total_tokens,
             "cost_usd": None if budget.max_cost_usd is None else to_picos(budget.max_cost_usd),
         }
@@ -54,14 +56,14 @@ class Account:
         self.spent["cost_usd"] += bill.cost
         self.spent["estimated_cost_usd"] += bill.estimated_cost
 
-    def trip(self, cap: Cap, needed: int, now: float, *, held: int = 0, note: str = "") -> Stop:
+    def trip(self, cap: Cap, needed: float, now: float, *, held: int = 0, note: str = "") -> Stop:
         """Stop for good. Only the first reason is kept."""
         if self.stop is None:
             amounts: list[Amount]
             if cap == "duration":
-                amounts = [self.seconds or 0, now - self.opened_at, 0, 0]
+                amounts = [self.seconds or 0, now - self.opened_at, needed, 0]
             else:
-                whole = [self.caps[cap], self.spent[cap], needed, held]
+                whole = [self.caps[cap], self.spent[cap], int(needed), held]
                 amounts = [to_usd(amount) if cap == "cost_usd" else amount for amount in whole]
             limit, used, more, in_the_way = amounts
             self.stop = Stop(cap, limit, used, more, at=now, step_id=self.step_id, held=in_the_way, note=note)

@@ -2,18 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Literal
 
 from agent_utilities.budget.account import Account, usage_of
 from agent_utilities.budget.admission import Admission, Chain, Hold, Request, new_alarm
 from agent_utilities.budget.claim import Bill, Claim
 from agent_utilities.budget.money import to_usd
 from agent_utilities.models.errors import BudgetExceeded
-from agent_utilities.models.stop import Cap, Stop
+from agent_utilities.models.stop import Cap, Counted, Stop
 from agent_utilities.models.usage import ExecutionBudget, Usage
 
 Owners = tuple[object, ...]
-Counted = Literal["node_transitions", "tool_calls"]
 
 
 class Ledger:
@@ -61,17 +59,24 @@ class Ledger:
 
     # Spending
 
-    def count(self, cap: Counted) -> None:
-        """Use one of something, or raise `BudgetExceeded`."""
+    def count(self, *caps: Counted) -> None:
+        """Use one of each, or none and raise `BudgetExceeded`."""
+        with self._lock:
+            self.require(*caps)
+            for account in self._chain:
+                for cap in caps:
+                    account.spent[cap] += 1
+
+    def require(self, *caps: Counted) -> None:
+        """Deny now what `count` would deny later, so that nobody waits for nothing."""
         with self._lock:
             self.raise_if_stopped()
             for account in self._chain:
-                if cap in account.caps and account.unspent(cap) < 1:
-                    stop = account.trip(cap, 1, self.clock())
-                    self._admission.serve()
-                    raise BudgetExceeded(stop)
-            for account in self._chain:
-                account.spent[cap] += 1
+                for cap in caps:
+                    if cap in account.caps and account.unspent(cap) < 1:
+                        stop = account.trip(cap, 1, self.clock())
+                        self._admission.serve()
+                        raise BudgetExceeded(stop)
 
     def count_tool_success(self) -> None:
         with self._lock:
@@ -109,7 +114,7 @@ class Ledger:
         with self._lock:
             return self._admission.settle(hold, bill)
 
-    async def pause(self, seconds: float) -> None:
+    async def pause(self, seconds: float | None) -> None:
         """Sleep, but no longer than there is something to wake up for."""
         alarm = new_alarm()
         with self._lock:
@@ -151,18 +156,28 @@ class Ledger:
         return BudgetExceeded(stop)
 
     def deny_oversized_request(self, tokens: int, limit: int) -> BudgetExceeded:
+        return self.stop_with(Stop("request_input_tokens", limit, tokens, 0, at=self.clock()))
+
+    def stop_with(self, stop: Stop) -> BudgetExceeded:
+        """Stop on a limit that is kept elsewhere."""
         with self._lock:
-            stop = self._account.stop = self.stop or Stop("request_input_tokens", limit, tokens, 0, at=self.clock())
+            stop = self._account.stop = self.stop or stop
+            self._admission.serve()
+        return BudgetExceeded(stop)
+
+    def deny_wait(self, seconds: float) -> BudgetExceeded:
+        """Stop on the nearest deadline, which a wait of `seconds` would pass."""
+        with self._lock:
+            timed = [account for account in self._chain if account.seconds is not None]
+            stop = min(timed, key=lambda it: it.opened_at + (it.seconds or 0)).trip("duration", seconds, self.clock())
             self._admission.serve()
         return BudgetExceeded(stop)
 
     def expire(self) -> None:
         """The deadline's timer fired, which can be a clock tick early."""
         with self._lock:
-            timed = [account for account in self._chain if account.seconds is not None]
-            min(timed, key=lambda it: it.opened_at + (it.seconds or 0)).trip("duration", 0, self.clock())
             self._account.is_closed = True
-            self._admission.serve()
+            self.deny_wait(0)
 
     # Reading
 
@@ -174,6 +189,10 @@ class Ledger:
     def seconds_left(self) -> float | None:
         deadline = self.deadline
         return None if deadline is None else max(deadline - self.clock(), 0)
+
+    def has_time_for(self, seconds: float) -> bool:
+        left = self.seconds_left
+        return left is None or seconds < left
 
     def left(self, cap: Cap) -> int | None:
         """What is neither spent nor held; None if there is no such cap."""
@@ -195,6 +214,8 @@ class Ledger:
                 max_cost_usd=None if picos is None else to_usd(picos),
                 max_duration_seconds=self.seconds_left,
                 max_model_requests=self.left("model_requests"),
+                max_external_attempts=self.left("external_attempts"),
+                max_side_effects=self.left("side_effects"),
             )
 
     def usage(self, *others: "Ledger") -> Usage:

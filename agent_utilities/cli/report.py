@@ -10,7 +10,7 @@ from rich.text import Text
 
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import Amount, Cap, show
-from agent_utilities.models.text import as_text
+from agent_utilities.models.text import as_text, one_line
 from agent_utilities.models.usage import ExecutionBudget
 
 
@@ -33,7 +33,7 @@ def print_result(console: Console, result: GraphResult[Any], budget: ExecutionBu
 
 def plain(text: str) -> Text:
     """As text and nothing else: neither Rich's markup nor a terminal's control codes act."""
-    return Text("".join(char if char.isprintable() or char == "\n" else " " for char in as_text(text)))
+    return Text("\n".join(map(one_line, as_text(text).split("\n"))))
 
 
 def _spend(result: GraphResult[Any], budget: ExecutionBudget) -> Table:
@@ -43,6 +43,8 @@ def _spend(result: GraphResult[Any], budget: ExecutionBudget) -> Table:
         ("total_tokens", usage.total_tokens, budget.max_total_tokens),
         ("model_requests", usage.model_requests, budget.max_model_requests),
         ("tool_calls", usage.tool_calls, budget.max_tool_calls),
+        ("external_attempts", usage.external_attempts, budget.max_external_attempts),
+        ("side_effects", usage.side_effects, budget.max_side_effects),
         ("node_transitions", usage.node_transitions, budget.max_node_transitions),
         ("duration", usage.duration_seconds, budget.max_duration_seconds),
     ]

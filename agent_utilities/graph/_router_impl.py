@@ -76,7 +76,15 @@ def _job_for(step: Step, state: GraphState) -> Job:
         inputs={need: state.results[need] for need in step.needs if need in state.results},
         feedback="\n".join(map(str, filter(None, [state.objection, *missing]))) or None,
     )
-    return Job(step.id, specialist.worker, context, finished=state.finished, budget=specialist.caps)
+    return Job(
+        step.id,
+        specialist.worker,
+        context,
+        finished=state.finished,
+        budget=specialist.caps,
+        specialist=step.specialist,
+        effect=specialist.effect,
+    )
 
 
 class _Schedule:
@@ -95,14 +103,16 @@ class _Schedule:
 
     def record(self, step: Step, ending: Answer | Failure | Stop, *, is_within_budget: bool) -> None:
         state = self._state
+        # Going on without a step that a person may yet settle would build on a guess.
+        can_be_spared = step.optional and not state.outside.needs_review(step.id)
         if isinstance(ending, Answer):
             state.finished[step.id], state.results[step.id] = step, ending.value
             state.emit(StepFinished(step.id, ending.value))
         elif isinstance(ending, Failure):
             state.failures[step.id] = ending
-            if not step.optional:
+            if not can_be_spared:
                 self.first_failure = self.first_failure or ending
-        if step.optional or (isinstance(ending, Answer) and is_within_budget):
+        if can_be_spared or (isinstance(ending, Answer) and is_within_budget):
             self._order.done(step.id)
             self._advance()
 

@@ -15,6 +15,7 @@ from typing_extensions import TypeForm
 from agent_utilities.graph.output_type import OutputType
 from agent_utilities.graph.plans import fault_in
 from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.external import Effect
 from agent_utilities.models.plan import DepsT, Plan, Step, StepContext, Verdict
 from agent_utilities.models.result import OutputT
 from agent_utilities.models.usage import ExecutionBudget
@@ -35,6 +36,8 @@ class Specialist(Generic[DepsT]):
     """By default, the agent's description or the function's docstring."""
     budget: ExecutionBudget | None = None
     """Only the caps that were set on it apply; the run's budget applies as well."""
+    effect: Effect | None = None
+    """With "write", each of its steps is a side effect, and is ambiguous if it times out or is interrupted."""
 
     def __post_init__(self) -> None:
         if not _is_worker(self.worker):
@@ -43,6 +46,8 @@ class Specialist(Generic[DepsT]):
             )
         if not isinstance(self.budget, ExecutionBudget | None):
             raise ConfigurationError(f"A specialist's budget must be an ExecutionBudget, not {self.budget!r}.")
+        if self.effect not in (None, "read", "write"):
+            raise ConfigurationError(f'A specialist\'s effect must be "read" or "write", not {self.effect!r}.')
 
     @cached_property
     def caps(self) -> ExecutionBudget | None:

@@ -11,8 +11,9 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph.definition import Role
 from agent_utilities.graph.routes import Answer, Failure
 from agent_utilities.graph.state import GraphState
-from agent_utilities.models.errors import BudgetExceeded, ReplyCut, Stalled
+from agent_utilities.models.errors import AmbiguousWrite, BudgetExceeded, LeftPending, ReplyCut, Stalled
 from agent_utilities.models.events import RoleFinished, StepFailed, StepStarted
+from agent_utilities.models.external import Effect
 from agent_utilities.models.plan import Step, StepContext
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.usage import ExecutionBudget
@@ -36,6 +37,8 @@ class Job:
     fault_in: Callable[[Any], str | None] | None = None
     """Why an output will not do. A model is asked again with the reason; a function fails."""
     budget: ExecutionBudget | None = None
+    specialist: str | None = None
+    effect: Effect | None = None
 
 
 class Workers(Protocol):
@@ -90,7 +93,8 @@ async def finish(node: Node, job: Job, ledger: Ledger) -> Answer | Failure | Sto
         node.state.emit(StepFailed(job.id, stop))
         return stop
     assert ending is not None, "Only a deadline cuts a job off, and that leaves a stop."
-    logger.warning("%s", ending, exc_info=None if isinstance(ending.error, Stalled | ReplyCut) else ending.error)
+    is_expected = isinstance(ending.error, Stalled | ReplyCut | LeftPending | AmbiguousWrite)
+    logger.warning("%s", ending, exc_info=None if is_expected else ending.error)
     node.state.emit(StepFailed(job.id, ending.error))
     return ending
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_ai.exceptions import OutputRetriesExceeded, ToolRetriesExceeded
 
+from agent_utilities.models.errors import LeftPending
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text
 
@@ -35,6 +36,8 @@ class Failure:
 
     def __str__(self) -> str:
         subject = "The run" if self.step_id is None else f"Step {self.step_id!r}"
+        if isinstance(self.error, LeftPending):
+            return f"{subject} is waiting. {as_text(str(self.error))}"
         return f"{subject} failed: {_summary(self.error)[:_MOST_ERROR_CHARACTERS]}"
 
 

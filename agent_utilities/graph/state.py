@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.tokens import likely_tokens
@@ -18,6 +18,13 @@ PAGING_TOOL = "read_cut_text"
 MARKER_BYTES = 200
 
 
+class Outside(Protocol):
+    """What the run has done outside."""
+
+    def needs_review(self, step_id: str | None = None) -> bool: ...
+    def writes_of(self, step_id: str) -> list[str]: ...
+
+
 @dataclass
 class GraphState:
     graph: AgentGraph[Any, Any]
@@ -26,6 +33,7 @@ class GraphState:
     ledger: Ledger
     """The run's cost governor."""
     emit: Emit
+    outside: Outside
 
     plan: Plan = field(default_factory=lambda: Plan(steps=[]))
     finished: dict[str, Step] = field(default_factory=dict)
@@ -51,7 +59,12 @@ class GraphState:
 
     @property
     def feedback(self) -> str | None:
-        return "\n".join(map(str, filter(None, [self.objection, *self.failures.values()]))) or None
+        done = [
+            f"Before it failed, step {step_id!r} did this, which must not be done twice: {'; '.join(writes)}."
+            for step_id in self.failures
+            if step_id and (writes := self.outside.writes_of(step_id))
+        ]
+        return "\n".join(map(str, filter(None, [self.objection, *self.failures.values(), *done]))) or None
 
 
 class Payloads:

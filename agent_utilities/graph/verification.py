@@ -27,7 +27,9 @@ async def error_recovery_step(node: Node) -> Next:
         state.objection, state.rejected = setback, set(state.finished)
 
     has_planner = PLANNER in state.graph.roles and PLANNER not in state.failures
-    if isinstance(setback, Stop) or not has_planner or state.replans >= state.graph.max_replans:
+    # A new plan could send an ambiguous write again in other words, or go round an approval.
+    can_replan = has_planner and state.replans < state.graph.max_replans and not state.outside.needs_review()
+    if isinstance(setback, Stop) or not can_replan:
         state.ended_by = setback
         return Next.END
     state.replans += 1

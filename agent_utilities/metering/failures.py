@@ -42,8 +42,8 @@ def may_be_billed(error: BaseException) -> bool:
 
 async def waited_to_retry(error: BaseException, failures: int, ledger: Ledger) -> bool:
     """False, at once, if sending again would not help or the wait would pass the deadline."""
-    delay, left = _retry_delay(error, failures), ledger.seconds_left
-    if delay is None or (left is not None and delay >= left):
+    delay = _retry_delay(error, failures)
+    if delay is None or not ledger.has_time_for(delay):
         return False
     if ledger.left("model_requests") != 0:  # Otherwise the denial may as well come now.
         await ledger.pause(delay)

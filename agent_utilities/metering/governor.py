@@ -3,7 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai import RetryModelRequest, RunContext, ToolDefinition, UserError
+from pydantic_ai import (
+    DeferredToolRequests,
+    DeferredToolResults,
+    RetryModelRequest,
+    RunContext,
+    ToolDefinition,
+    UserError,
+)
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapToolExecuteHandler
 from pydantic_ai.messages import ModelRequest, ModelResponse, ToolCallPart, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
@@ -48,6 +55,8 @@ class Governor(AbstractCapability[Any]):
         self._conversation.has_cut_stream = False
         last_turn = self._attempts.end_turn(ctx.messages[-1:])
         self._scope.ledger.raise_if_stopped()
+        if self._attempts.left_pending:
+            raise self._attempts.left_pending
         self._check_toolsets(ctx)
         warning = self._repeats.observe(last_turn)
 
@@ -77,7 +86,17 @@ class Governor(AbstractCapability[Any]):
         args: dict[str, Any],
         handler: WrapToolExecuteHandler,
     ) -> Any:
-        return await self._attempts.run(call, lambda: handler(args))
+        return await self._attempts.run(call, tool_def, args, lambda: handler(args))
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults:
+        """The approvals that no handler of the agent's own has decided."""
+        decisions = {
+            call.tool_call_id: await self._attempts.decide(call, requests.validated_args.get(call.tool_call_id))
+            for call in requests.approvals
+        }
+        return requests.build_results(approvals=decisions)
 
     def close(self, error: BaseException | None) -> None:
         self._attempts.close(error)

@@ -9,6 +9,7 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.native_tools import AbstractNativeTool
 
 from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, ModelRole, Role
+from agent_utilities.metering.effects import check_effects
 from agent_utilities.metering.leaves import leaves
 from agent_utilities.metering.native_tools import NativeTools
 from agent_utilities.metering.options import Options
@@ -46,6 +47,7 @@ async def _check_worker(label: str, worker: Role, run: Run, deps: Any, has_cost_
         agent.root_capability.apply(lambda it: refuse_batches() if isinstance(it, BatchModelRequests) else None)
         for toolset in agent.toolsets:
             toolset.apply(refuse_sampling)
+            toolset.apply(check_effects)
         if agent.root_capability.get_model() is not None:
             return  # It is chosen as the agent runs, and checked then.
         try:

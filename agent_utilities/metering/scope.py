@@ -1,12 +1,14 @@
 """Which run and which step the current code belongs to."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Protocol
 
+import httpx2
 from pydantic_ai.usage import UsageLimits
 
 from agent_utilities.budget.admission import Hold
@@ -14,6 +16,8 @@ from agent_utilities.budget.claim import Bill
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.money import to_usd
 from agent_utilities.budget.prices import Tariff
+from agent_utilities.gateway.actions import Action, Caller, raise_if_cut_off
+from agent_utilities.gateway.session import Session
 from agent_utilities.graph.state import Payloads
 from agent_utilities.models.events import Emit, Spent
 from agent_utilities.models.usage import Price
@@ -50,12 +54,8 @@ class Run:
     """The ledger that a guard's denial stops: that of the run on which the guards were set."""
     prices: Mapping[str, Price]
     emit: Emit
+    session: Session
     tariffs: dict[tuple[str, str, str | None], Tariff | None] = field(default_factory=dict)
-
-
-@dataclass(eq=False, slots=True)
-class RunningTool:
-    is_cut_off: bool = False
 
 
 @dataclass(slots=True)
@@ -64,19 +64,34 @@ class Scope:
     step_id: str
     ledger: Ledger
     within: tuple[object, ...] = ()
-    """The `spend` blocks, agent runs and tool calls that this code is inside, and so holds up."""
+    """The `spend` blocks, agent runs and actions that this code is inside, and so holds up."""
     task: object = None
     """That of the step or the tool. It may be the one that reads a stream which runs in another."""
     payloads: Payloads | None = None
     """Set only until the step's own agent starts, which takes over what was cut from its prompt."""
+    http: httpx2.AsyncClient | None = None
+    http_sync: httpx2.Client | None = None
+
+    def caller(self) -> Caller:
+        return Caller(self.run.session, self.step_id, self.ledger, self.within)
+
+    @contextmanager
+    def inside(self, action: Action) -> Iterator[None]:
+        outer = current_scope.get()
+        current_scope.set(replace(self, within=(*self.within, action)))
+        try:
+            yield
+        except BaseException:
+            action.has_failed = True
+            raise
+        finally:
+            current_scope.set(outer)
 
     def waiting_here(self) -> tuple[object, ...]:
         """All that a call made now holds up. This scope may have been made further out than the call is."""
         here = current_scope.get()
         within = self.within if here is None or here is self else (*self.within, *here.within)
-        for outer in within:
-            if isinstance(outer, RunningTool) and outer.is_cut_off:
-                raise RuntimeError("The tool call that this belongs to was cut off, and can spend nothing more.")
+        raise_if_cut_off(within)
         try:
             return (*within, asyncio.current_task())
         except RuntimeError:  # A thread has no task.

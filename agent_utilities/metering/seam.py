@@ -25,7 +25,13 @@ from agent_utilities.metering.governor import Governor
 from agent_utilities.metering.scope import Scope, current_scope
 from agent_utilities.models.errors import ConfigurationError
 
-_HOOKS = ("prepare_model_request", "after_model_request", "wrap_tool_execute", "get_wrapper_toolset")
+_HOOKS = (
+    "prepare_model_request",
+    "after_model_request",
+    "wrap_tool_execute",
+    "handle_deferred_tool_calls",
+    "get_wrapper_toolset",
+)
 
 _lock = threading.Lock()
 _checked: tuple[object, object] | None = None

@@ -1,7 +1,6 @@
 """Runs the agent or the function behind a job, inside the run's scope."""
 
 import asyncio
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,9 @@ from pydantic_ai.messages import ModelMessage, UserContent
 from pydantic_ai.models import Model, ModelRequestParameters
 
 from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.threads import call
 from agent_utilities.budget.tokens import BYTES_PER_TOKEN
+from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.graph.definition import PLANNER, VERIFIER, ModelRole
 from agent_utilities.graph.jobs import Job
 from agent_utilities.graph.prompts import brief
@@ -21,11 +22,8 @@ from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.contents import contents_of
 from agent_utilities.metering.leaves import is_test_model, leaves
 from agent_utilities.metering.scope import Run, Scope, current_scope
-from agent_utilities.metering.threads import DaemonThreads
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.text import byte_length
-
-THREADS = DaemonThreads()
 
 
 @dataclass
@@ -38,13 +36,27 @@ class ScopedWorkers:
     direct_messages: list[ModelMessage] | None = None
 
     async def run(self, job: Job, ledger: Ledger) -> Any:
-        worker = job.worker.agent if isinstance(job.worker, ModelRole) else job.worker
-        scope = Scope(self.of_run, job.id, ledger, self.within, asyncio.current_task())
+        run, context = self.of_run, job.context
+        identity = ("step", run.id, job.specialist or job.id, context.task, context.inputs)
+        action = Action(f"The step {job.id!r}", (identity,), details=context.task)
+        scope = Scope(run, job.id, ledger, (*self.within, action), asyncio.current_task())
         current_scope.set(scope)  # Each job has a task of its own, so this needs no undoing.
+        writes, caller = run.session.writes, Caller(run.session, job.id, ledger, self.within)
+        try:
+            if job.effect == "write":
+                return await writes.declare(caller, action, lambda: self._work(job, scope))
+            await writes.check(caller, action)
+            return await self._work(job, scope)
+        except BaseException:
+            action.has_failed = True
+            raise
+
+    async def _work(self, job: Job, scope: Scope) -> Any:
+        worker = job.worker.agent if isinstance(job.worker, ModelRole) else job.worker
         if isinstance(worker, AbstractAgent):
             scope.payloads = Payloads(self.of_run.guards.max_payload_bytes)
             return await self._run_agent(worker, job, scope.payloads)
-        result = await _call(worker, job)
+        result = await call(worker, job.context)
         if job.fault_in and (fault := job.fault_in(result)):
             raise ValueError(fault)
         return result
@@ -76,13 +88,6 @@ class ScopedWorkers:
         text, files = brief(job, payloads, room)
         query = self.query if context.attachments else []  # As it is, so that each file stays by its words.
         return [*query, text, *files] if query or files else text
-
-
-async def _call(function: Callable[..., Any], job: Job) -> Any:
-    if inspect.iscoroutinefunction(function):
-        return await function(job.context)
-    result = await asyncio.wrap_future(THREADS.submit(function, job.context))
-    return await result if inspect.isawaitable(result) else result
 
 
 def gives(agent: AbstractAgent[Any, Any], wanted: Any) -> bool:

@@ -25,3 +25,28 @@ class Stalled(Exception):
 
 class ReplyCut(Exception):
     """A reply ran into the model's own output limit."""
+
+
+class GatewayError(Exception):
+    """The gateway refused a call or gave it up. Raised in a tool, it goes back to the model as a failed call."""
+
+
+class ScopeDenied(GatewayError):
+    """The call is outside what the gateway allows, and was not sent."""
+
+
+class ApprovalRefused(GatewayError):
+    """The approver said no."""
+
+
+class AmbiguousWrite(GatewayError):
+    """A write may or may not have taken effect. It is not sent again until a lookup or a person settles that."""
+
+    def __init__(self, message: str, id: str = "") -> None:
+        super().__init__(message)
+        self.id = id
+        """That of its entry in `handoff.pending`."""
+
+
+class LeftPending(Exception):
+    """A step cannot go on until a person decides, or a remote job calls back."""

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
+from agent_utilities.models.external import Channel, Effect, ExternalStatus, Repeat
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.result import Outcome, ToolStatus
 from agent_utilities.models.stop import Stop
@@ -102,11 +103,67 @@ class ToolCallEnded:
 
 
 @dataclass(slots=True)
+class ExternalCallStarted:
+    """An attempt is about to leave. One that is denied or replayed starts and ends at once."""
+
+    step_id: str
+    seq: int
+    operation: str
+    channel: Channel
+    effect: Effect
+    method: str
+    target: str = field(repr=False)
+    repeats: Repeat | None
+    at: float
+
+
+@dataclass(slots=True)
+class ExternalCallEnded:
+    step_id: str
+    seq: int
+    status: ExternalStatus
+    code: int | None
+    reason: str = field(repr=False)
+    at: float
+
+
+@dataclass(slots=True)
+class WriteChanged:
+    step_id: str
+    id: str
+    status: Literal["started", "done", "failed", "ambiguous"]
+    operation: str | None
+    summary: str = field(repr=False)
+    details: Any = field(repr=False)
+
+
+@dataclass(slots=True)
+class ApprovalChanged:
+    step_id: str
+    id: str
+    status: Literal["asked", "approved", "refused"]
+    summary: str = field(repr=False)
+    details: Any = field(repr=False)
+
+
+@dataclass(slots=True)
+class JobChanged:
+    """A remote job is being polled."""
+
+    step_id: str
+    id: str
+    status: Literal["running", "awaiting_callback", "done", "cancelled"]
+    url: str = field(repr=False)
+    last_state: Any = field(repr=False)
+
+
+@dataclass(slots=True)
 class RunFinished:
     outcome: Outcome
     stop: Stop | None
 
 
+ExternalEvent = ExternalCallStarted | ExternalCallEnded | WriteChanged | ApprovalChanged | JobChanged
 Event = (
     RunStarted
     | PlanMade
@@ -119,6 +176,7 @@ Event = (
     | TextWritten
     | ToolCallStarted
     | ToolCallEnded
+    | ExternalEvent
     | RunFinished
 )
 Emit = Callable[[Event], None]

@@ -6,13 +6,15 @@ from pydantic import BaseModel, ConfigDict, PlainSerializer, PrivateAttr
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, TextPart
 from typing_extensions import TypeVar
 
+from agent_utilities.models.external import ExternalCall
+from agent_utilities.models.handoff import Handoff
 from agent_utilities.models.stop import Dimension
 from agent_utilities.models.text import as_json, as_text, without_files
 from agent_utilities.models.usage import Usage
 
 OutputT = TypeVar("OutputT", default=Any)
 
-Outcome = Literal["budget_exceeded", "stalled", "error", "unverified", "ok"]
+Outcome = Literal["budget_exceeded", "needs_review", "stalled", "error", "unverified", "ok"]
 ToolStatus = Literal["ok", "error", "timeout", "denied", "interrupted"]
 
 # Users' values stay as they are in Python, and can never make the JSON dump fail.
@@ -79,8 +81,11 @@ class GraphResult(_Record, Generic[OutputT]):
     metadata: Metadata
     results: Results[OutputT]
     tool_calls: list[ToolCall] = []
+    external_calls: list[ExternalCall] = []
     error: str | None = None
     """Why the outcome is not `ok`, and what to change."""
+    handoff: Handoff | None = None
+    """Where things stand, for whoever goes on. None if the outcome is `ok`."""
 
     _exception: BaseException | None = PrivateAttr(default=None)
     _query: ModelRequest | None = PrivateAttr(default=None)

@@ -1,11 +1,12 @@
 """The base of every limit that a user sets."""
 
 import difflib
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
-from pydantic_core import ErrorDetails, PydanticUndefined
+from pydantic_core import ErrorDetails
 
 from agent_utilities.models.errors import ConfigurationError
 
@@ -19,12 +20,16 @@ def _not_a_bool(value: object) -> object:
 NUMBER = BeforeValidator(_not_a_bool)
 Count = Annotated[int, Field(ge=0), NUMBER]
 Seconds = Annotated[float, Field(ge=0), NUMBER]
+Timeout = Annotated[Seconds, Field(gt=0)]
 
 
 class Settings(BaseModel):
     """Frozen and strict about names: a cap that is silently ignored is no cap."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    secret_fields: ClassVar[tuple[str, ...]] = ()
+    """Their values are left out of errors."""
 
     def __init__(self, **values: Any) -> None:
         try:
@@ -35,18 +40,24 @@ class Settings(BaseModel):
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """Unlike pydantic's own, this checks `update`."""
-        return type(self)(**{**self.model_dump(exclude_unset=True), **(update or {})})
+        return type(self)(**{**{name: getattr(self, name) for name in self.model_fields_set}, **(update or {})})
 
     @classmethod
     def _explain(cls, problem: ErrorDetails) -> str:
-        name = str(problem["loc"][0])
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should").removesuffix(".")
+        if not problem["loc"]:
+            return f"{reason}."
+        name, *inner = problem["loc"]
+        name = str(name)
         if problem["type"] == "extra_forbidden":
             known = difflib.get_close_matches(name, cls.model_fields, n=1) or cls.model_fields
             return f"there is no field {name}. Did you mean {' or '.join(known)}?"
         if problem["type"] == "missing":
             return f"{name} is required."
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        lift = (
-            " Pass None for no limit." if cls.model_fields[name].default not in (None, False, PydanticUndefined) else ""
-        )
-        return f"{name}={problem['input']!r} is refused: {reason}.{lift}"
+        place = name + "".join(f"[{key!r}]" for key in inner)
+        if name in cls.secret_fields or isinstance(problem.get("ctx", {}).get("error"), ConfigurationError):
+            return f"{place} is refused: {reason}."
+        field = cls.model_fields[name]
+        lift = " Pass None for no limit." if field.default and type(None) in get_args(field.annotation) else ""
+        given = re.sub(r"(?<=://)[^/\s]*@", "***@", repr(problem["input"]))
+        return f"{place}={given} is refused: {reason}.{lift}"

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
 
-Cap = Literal["node_transitions", "tool_calls", "total_tokens", "cost_usd", "duration", "model_requests"]
-Dimension = Cap | Literal["request_input_tokens"]
+Counted = Literal["node_transitions", "tool_calls", "external_attempts", "side_effects"]
+Cap = Literal[Counted, "total_tokens", "cost_usd", "duration", "model_requests"]
+Dimension = Cap | Literal["request_input_tokens", "polls"]
 Amount = int | float | Decimal
 
 
@@ -33,15 +34,21 @@ class Stop:
                 f"Stopped by request_input_tokens: one request came to {self.used:,} input tokens, over the limit "
                 f"of {self.limit:,}. Send less, or raise per_request_input_tokens_limit in LoopGuards."
             )
-        field = "max_duration_seconds" if self.dimension == "duration" else f"max_{self.dimension}"
+        if self.dimension == "polls":
+            return f"Stopped by polls: {self.note}"
         subject, owner = (f"Step {self.step_id!r} stopped", "its specialist's") if self.step_id else ("Stopped", "the")
         used, limit, needed = (show(self.dimension, amount) for amount in (self.used, self.limit, self.needed))
         more = f", and going on needs room for {needed} more" if self.needed else ""
         held = f", with {show(self.dimension, self.held)} more held" if self.held else ""
         return (
             f"{subject} by {self.dimension}: used {used} of {limit}{held}{more}. "
-            f"Raise {field} in {owner} ExecutionBudget. {self.note}"
+            f"Raise {field_of(self.dimension)} in {owner} ExecutionBudget. {self.note}"
         ).rstrip()
+
+
+def field_of(dimension: Dimension) -> str:
+    """The cap's name in `ExecutionBudget`."""
+    return "max_duration_seconds" if dimension == "duration" else f"max_{dimension}"
 
 
 def show(dimension: Dimension, amount: Amount) -> str:

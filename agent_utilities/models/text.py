@@ -56,6 +56,11 @@ def without_files(value: Any) -> tuple[Any, list[Any]]:
     return (noted, files) if files else (value, [])
 
 
+def one_line(text: str) -> str:
+    """With no line break or control code, so that it cannot pose as more than a line."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
 def byte_length(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="backslashreplace"))
 

@@ -25,6 +25,10 @@ class ExecutionBudget(Settings):
     """One deadline from the call, over every wait."""
     max_model_requests: Count | None = 300
     """Attempts on the wire, retries and fallbacks too."""
+    max_external_attempts: Count | None = 100
+    """Each HTTP request, retry, redirect hop, poll and SSH connection."""
+    max_side_effects: Count | None = 10
+    """Attempts to change something outside: gateway writes, and tools and steps declared as writes."""
 
     if TYPE_CHECKING:
         # Money goes in as any number and comes out as a Decimal.
@@ -37,6 +41,8 @@ class ExecutionBudget(Settings):
             max_cost_usd: Decimal | float | None = ...,
             max_duration_seconds: float | None = ...,
             max_model_requests: int | None = ...,
+            max_external_attempts: int | None = ...,
+            max_side_effects: int | None = ...,
         ) -> None: ...
 
 
@@ -69,6 +75,8 @@ class Usage(BaseModel):
     tool_calls: int = 0
     successful_tool_calls: int = 0
     model_requests: int = 0
+    external_attempts: int = 0
+    side_effects: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     total_tokens: int = 0

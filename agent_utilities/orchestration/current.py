@@ -1,41 +1,54 @@
 """What a tool or a step can ask of the run that it is in."""
 
 import asyncio
-from dataclasses import replace
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from decimal import Decimal
-from typing import Self
+from typing import Any, TypeVar, cast
 
-from pydantic import TypeAdapter, ValidationError
+import httpx2
 from pydantic_ai.embeddings import EmbeddingModel
 from pydantic_ai.models import Model, infer_model
 
-from agent_utilities.budget.admission import Hold
-from agent_utilities.budget.claim import Bill, Claim
-from agent_utilities.budget.money import to_picos
+from agent_utilities.budget.threads import call, running_loop
+from agent_utilities.gateway import approvals, clients
+from agent_utilities.gateway.actions import Action, Caller
+from agent_utilities.gateway.polls import Estimate, Pace, Poll, Until
+from agent_utilities.gateway.ssh import Limits, SshCall
+from agent_utilities.gateway.writes import AlreadyDone
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
 from agent_utilities.metering.model import meter
 from agent_utilities.metering.scope import Scope, current_scope
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.usage import ExecutionBudget, Usage, Usd
+from agent_utilities.models.external import SshResult
+from agent_utilities.models.usage import ExecutionBudget, Usage
+from agent_utilities.orchestration.spend import Spend
 
-_USD = TypeAdapter[Decimal](Usd)
+T = TypeVar("T")
 
 
 def current_run() -> "CurrentRun":
     """The run that this tool or step is in."""
+    return CurrentRun(require_scope())
+
+
+def require_scope() -> Scope:
     scope = current_scope.get()
     if scope is None:
         raise RuntimeError(
             "current_run() works only inside a tool or a step of run_graph. To reach it from a thread of your own, "
             "start the thread with asyncio.to_thread."
         )
-    return CurrentRun(scope)
+    return scope
 
 
 class CurrentRun:
+    """In a `def` tool or step, what would be awaited blocks instead, and gives its result."""
+
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
+        self._session = scope.run.session
 
     @property
     def run_id(self) -> str:
@@ -56,9 +69,9 @@ class CurrentRun:
         """What the whole run has used so far."""
         return self._scope.run.ledger.usage()
 
-    def spend(self, name: str, *, max_usd: Decimal | float) -> "Spend":
-        """Hold the most that an action can cost, for the length of a block."""
-        return Spend(self._scope, name, _picos("max_usd", max_usd))
+    def spend(self, name: str, *, max_usd: Decimal | float | None) -> Spend:
+        """Hold the most that an action can cost, for the length of a block. None, for no bound, needs approval."""
+        return Spend(self._scope, name, max_usd)
 
     def model(self, model: Model | str) -> Model:
         """`model`, metered, for requests made without an `Agent`."""
@@ -68,59 +81,102 @@ class CurrentRun:
         """`model`, metered, to give to an `Embedder`."""
         return MeteredEmbeddingModel(model, self._scope)
 
+    @property
+    def http(self) -> httpx2.AsyncClient:
+        """A client whose transport is the gateway. In a `def` tool or step it is `http_sync`."""
+        if running_loop() is None:
+            return cast(httpx2.AsyncClient, self.http_sync)
+        self._scope.http = self._scope.http or clients.AsyncClient(self._session, self._caller)
+        return self._scope.http
 
-class Spend:
-    """`async with` it, or `with` it in a sync tool or step. Leaving it unsettled charges the whole hold."""
+    @property
+    def http_sync(self) -> httpx2.Client:
+        self._scope.http_sync = self._scope.http_sync or clients.Client(self._session, self._caller)
+        return self._scope.http_sync
 
-    def __init__(self, scope: Scope, name: str, most: int) -> None:
-        self._scope = scope
-        self._name = name
-        self._claim = Claim(fixed_cost=most)
-        self._hold: Hold | None = None
-        self._outer: Scope | None = None
+    def poll(
+        self,
+        url: str | httpx2.URL,
+        *,
+        operation: str,
+        until: Until,
+        interval: float = 2,
+        max_checks: int = 30,
+        timeout: float | None = None,
+        estimate: Estimate | None = None,
+        cancel: Callable[[], object] | None = None,
+        calls_back: bool = False,
+        headers: Mapping[str, str] | None = None,
+    ) -> Awaitable[httpx2.Response]:
+        """GET `url` until `until(response)`, for the job whose id is `operation`.
 
-    def settle(self, usd: Decimal | float) -> None:
-        """Book what the action did cost, even if that is more than was held."""
-        self._book(Bill(cost=_picos("The amount", usd)))
+        When the checks or `timeout` run out, `cancel` is called, if given, and the run stops with `polls`.
+        A job that `calls_back` is checked once, and left pending if it is not done.
+        """
+        pace = Pace(interval=interval, max_checks=max_checks, timeout=timeout)
+        _require_callable(until=until, **({"cancel": cancel} if cancel else {}))
+        client = clients.AsyncClient(self._session, self._caller)
+        poll = Poll(self._caller(), client, str(url), str(operation), headers)
+        work = poll.check_once(until) if calls_back else poll.wait(until, pace, estimate, cancel)
+        return self._session.awaitable_or_result(work)
 
-    async def __aenter__(self) -> Self:
-        within = self._scope.waiting_here()
-        return self._enter(await self._scope.ledger.reserve(self._claim, owners=(self,), within=within))
+    def write(
+        self, operation: str, send: Callable[[], Awaitable[T] | T], *, lookup: Callable[[str], Any] | None = None
+    ) -> Awaitable[T]:
+        """Call `send` as one write, known by the id `operation`.
 
-    async def __aexit__(self, *_: object) -> None:
-        self.__exit__()
+        If its answer is lost, `lookup(operation)` settles it: None means that it did not take effect, and anything
+        else is returned in place of the answer.
+        """
+        _require_callable(send=send, **({"lookup": lookup} if lookup else {}))
+        name = str(operation)
+        action = Action(f"The operation {name!r}", (["operation", name],), operation=name, lookup=lookup)
+        return self._session.awaitable_or_result(self._write(action, send))
 
-    def __enter__(self) -> Self:
+    def ssh(self, destination: str, command: Sequence[str], *, timeout: float | None = None) -> Awaitable[SshResult]:
+        """Run one command. Each of its words reaches the program as it is."""
+        ssh = SshCall(self._caller(), destination, command)
+        return self._session.awaitable_or_result(ssh.session.run(ssh.run(Limits(timeout=timeout))))
+
+    def approve(self, summary: str, *, target: str = "", details: Any = None) -> Awaitable[None]:
+        """Go on only if a person says yes. Put what a model wrote in `details`, not in `summary`."""
+        caller = self._caller()
+        target = target or next((it.summary for it in reversed(caller.actions)), caller.step_id)
+        asking = approvals.ask(caller, str(summary), str(target), cost=caller.max_usd, details=details)
+        return self._session.awaitable_or_result(asking)
+
+    def _here(self) -> Scope:
+        """A client that is kept and used in another step or tool call spends as part of that one."""
+        here = current_scope.get()
+        is_ours = here and here.run.session.writes is self._session.writes
+        return here if here and is_ours and here.run.session.gateway is self._session.gateway else self._scope
+
+    def _caller(self) -> Caller:
+        return self._here().caller()
+
+    async def _write(self, action: Action, send: Callable[[], Any]) -> Any:
+        scope, writes = self._here(), self._session.writes
+
+        async def work() -> Any:
+            try:
+                with scope.inside(action):
+                    return await call(send)
+            except asyncio.CancelledError:
+                action.has_thread = not inspect.iscoroutinefunction(send)
+                raise
+
         try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:
-            raise RuntimeError("In async code use `async with run.spend(...)`: waiting here would block the run.")
-        within = self._scope.waiting_here()
-        return self._enter(self._scope.ledger.reserve_in_thread(self._claim, owners=(self,), within=within))
-
-    def __exit__(self, *_: object) -> None:
-        current_scope.set(self._outer)
-        if self._hold:
-            self._book(self._hold.whole_bill())
-
-    def _enter(self, hold: Hold) -> Self:
-        self._hold, self._outer = hold, current_scope.get()
-        here = self._outer or self._scope
-        current_scope.set(replace(here, within=(*here.within, self)))
-        return self
-
-    def _book(self, bill: Bill) -> None:
-        hold, self._hold = self._hold, None
-        if hold is None:
-            raise RuntimeError(f"The hold {self._name!r} is not open. Settle it once, inside its block.")
-        self._scope.settle(hold, bill, on=self._name)
+            try:
+                return await writes.declare(scope.caller(), action, work)
+            except Exception as error:
+                if action.has_failed and (explained := await writes.explain(scope.caller(), action)):
+                    raise explained from error
+                raise
+        except AlreadyDone as done:
+            return done.found
 
 
-def _picos(name: str, usd: Decimal | float) -> int:
-    try:
-        # Through 12 places, so that the noise of float arithmetic is not booked.
-        return to_picos(_USD.validate_python(round(usd, 12) if isinstance(usd, float) else usd))
-    except ValidationError:
-        raise ConfigurationError(f"{name} must be a finite number of dollars, 0 or more, not {usd!r}.") from None
+def _require_callable(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not callable(value):
+            raise ConfigurationError(f"{name} must be a function, not {type(value).__name__}.")

@@ -12,13 +12,16 @@ from pydantic_ai.messages import ModelMessage, ModelRequest, UserPromptPart
 
 from agent_utilities.budget.deadline import run_to_deadline
 from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.threads import THREADS
+from agent_utilities.gateway.definition import Gateway
+from agent_utilities.gateway.session import Session
 from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.graph.loop import the_loop
 from agent_utilities.graph.routes import Failure
 from agent_utilities.graph.state import GraphState
 from agent_utilities.metering import preflight, seam
 from agent_utilities.metering.scope import Run, Scope, current_scope
-from agent_utilities.metering.workers import THREADS, ScopedWorkers
+from agent_utilities.metering.workers import ScopedWorkers
 from agent_utilities.models.events import RunFinished, RunStarted
 from agent_utilities.models.plan import DepsT, StepContext
 from agent_utilities.models.result import GraphResult, OutputT, attach
@@ -50,6 +53,7 @@ async def run_graph(
     deps: DepsT | None = None,
     message_history: Sequence[ModelMessage] | None = None,
     prices: Mapping[str, Price] | None = None,
+    gateway: Gateway | None = None,
     run_id: str | None = None,
 ) -> GraphResult[OutputT]:
     """Run a graph, or one bare agent or function, under a budget that it cannot pass.
@@ -57,10 +61,12 @@ async def run_graph(
     A `ConfigurationError` is raised before anything is spent. After that a result is returned whatever happens,
     and only the caller's own cancellation propagates.
 
-    Called inside another run, this draws on that run's budget too, and takes its guards and prices as defaults.
+    Called inside another run, this draws on that run's budget too, and takes its guards, prices and gateway as
+    defaults.
     """
     require("budget", budget, ExecutionBudget)
     require("guards", guards, LoopGuards)
+    require("gateway", gateway, Gateway)
     require("run_id", run_id, str)
     prompt = prompt_of(query)
     request = request_of(prompt, deps, message_history)
@@ -77,20 +83,26 @@ async def run_graph(
         guarded=parent.run.guarded if parent and not guards else ledger,
         prices={**(parent.run.prices if parent else {}), **own_prices},
         emit=events.emit,
+        session=Session(gateway, run_id, ledger, events.emit, parent.run.session if parent else None),
     )
     workers = ScopedWorkers(run, parent.within if parent else (), prompt, is_direct=not isinstance(graph, AgentGraph))
     try:
-        state = GraphState(as_graph(graph, request.query), request, ledger, events.emit)
+        state = GraphState(as_graph(graph, request.query), request, ledger, events.emit, recorder.externals)
         await seam.install()
         await preflight.check(state.graph, run, deps)
-        events.emit(RunStarted(ledger.remaining()))
+        events.emit(started := RunStarted(ledger.remaining()))
         await run_to_deadline(_run_loop(state, workers), ledger)
+    except asyncio.CancelledError:
+        for pending in recorder.externals.pending():  # There is no handoff to say so.
+            logger.warning("Run %s was cancelled, and leaves %s", run_id, pending)
+        raise
     finally:
         ledger.close()
+        await run.session.close()
 
     setback = setback_of(state)
-    events.emit(RunFinished(outcome_of(setback), state.stop))
-    result = result_of(state, setback, recorder, run_id)
+    events.emit(RunFinished(outcome_of(setback, recorder.externals), state.stop))
+    result = result_of(state, setback, recorder, run_id, budget or (started.budget if parent else _DEFAULT_BUDGET))
     attach(result, exception_of(state, setback), ModelRequest([UserPromptPart(prompt)]), workers.direct_messages)
     return cast(GraphResult[OutputT], result)
 

@@ -8,6 +8,7 @@ from agent_utilities.metering.scope import Scope
 from agent_utilities.models.events import (
     Emit,
     Event,
+    ExternalEvent,
     NestedStepFinished,
     RunFinished,
     Spent,
@@ -46,7 +47,7 @@ def parent_reader(parent: Scope) -> Emit:
     """To the run above, what a nested run does is the work of one step."""
 
     def read(event: Event) -> None:
-        if isinstance(event, Spent | TextWritten | ToolCallStarted | ToolCallEnded):
+        if isinstance(event, Spent | TextWritten | ToolCallStarted | ToolCallEnded | ExternalEvent):
             parent.run.emit(replace(event, step_id=parent.step_id))
         elif isinstance(event, StepFinished):
             parent.run.emit(NestedStepFinished(parent.step_id, event.step_id, event.result))

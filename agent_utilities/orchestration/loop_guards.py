@@ -9,7 +9,7 @@ from pydantic import Field
 from pydantic_ai.usage import RunUsage, UsageLimits
 
 from agent_utilities.models.errors import Stalled
-from agent_utilities.models.settings import NUMBER, Count, Seconds, Settings
+from agent_utilities.models.settings import NUMBER, Count, Settings, Timeout
 from agent_utilities.models.usage import Usd
 
 DEFAULT_PER_REQUEST_INPUT_TOKENS_LIMIT = 50_000
@@ -23,7 +23,7 @@ class LoopGuards(Settings):
     """Ask the provider's token counter before every request, not only before one that might be denied."""
     max_payload_bytes: Annotated[int, Field(ge=1), NUMBER] | None = 32_000
     """The most of one tool or step result that a model is shown at once. None turns all cutting off."""
-    tool_timeout_seconds: Annotated[Seconds, Field(gt=0)] | None = None
+    tool_timeout_seconds: Timeout | None = None
     max_repeats: Annotated[int, Field(ge=2), NUMBER] | None = 5
     """An agent fails once it has made one call this often, with the same result and nothing new in between."""
     native_tool_allowance_usd: Usd | None = None

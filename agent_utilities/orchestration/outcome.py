@@ -5,6 +5,9 @@ from agent_utilities.graph.state import GraphState
 from agent_utilities.models.errors import Stalled
 from agent_utilities.models.result import GraphResult, Metadata, Outcome, Results
 from agent_utilities.models.stop import Stop
+from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.orchestration.externals import Externals
+from agent_utilities.orchestration.handoff import handoff_of
 from agent_utilities.orchestration.recorder import Recorder
 
 
@@ -18,10 +21,12 @@ def setback_of(state: GraphState) -> Setback | None:
     return setback
 
 
-def outcome_of(setback: Setback | None) -> Outcome:
+def outcome_of(setback: Setback | None, externals: Externals) -> Outcome:
     match setback:
         case Stop():
             return "budget_exceeded"
+        case _ if externals.needs_review():
+            return "needs_review"
         case Failure():
             return "stalled" if isinstance(setback.error, Stalled) else "error"
         case Objection():
@@ -29,13 +34,22 @@ def outcome_of(setback: Setback | None) -> Outcome:
     return "ok"
 
 
-def result_of(state: GraphState, setback: Setback | None, recorder: Recorder, run_id: str) -> GraphResult:
-    outcome = outcome_of(setback)
+def result_of(
+    state: GraphState, setback: Setback | None, recorder: Recorder, run_id: str, budget: ExecutionBudget
+) -> GraphResult:
+    externals, masker, now = recorder.externals, recorder.masker, state.ledger.clock()
+    outcome = outcome_of(setback, externals)
     answer = state.draft.value if state.draft else None
     has_output = outcome in ("ok", "unverified")
-    is_out_of_time = state.ledger.stop and state.ledger.seconds_left == 0
+    is_out_of_time = bool(state.ledger.stop and state.ledger.seconds_left == 0)
     # A planner that fails while replanning must not hide why it was asked.
-    causes = [setback, *state.failures.values(), state.objection] if isinstance(setback, Failure) else [setback]
+    causes: list[object] = (
+        [setback, *state.failures.values(), state.objection] if isinstance(setback, Failure) else [setback]
+    )
+    if externals.needs_review():
+        causes.insert(outcome != "needs_review", f"Needs review: {' '.join(map(str, externals.pending()))}")
+    error = masker.text("\n".join(dict.fromkeys(map(str, filter(None, causes))))) or None
+    tool_calls = recorder.tool_calls("timeout" if is_out_of_time else "interrupted", now)
     return GraphResult(
         metadata=Metadata(
             run_id=run_id,
@@ -50,8 +64,10 @@ def result_of(state: GraphState, setback: Setback | None, recorder: Recorder, ru
             partial_results=state.results,
             unfinished=recorder.unfinished(),
         ),
-        tool_calls=recorder.tool_calls("timeout" if is_out_of_time else "interrupted", state.ledger.clock()),
-        error=recorder.masker.text("\n".join(dict.fromkeys(map(str, filter(None, causes))))) or None,
+        tool_calls=tool_calls,
+        external_calls=externals.calls(now, is_out_of_time=is_out_of_time),
+        error=error,
+        handoff=handoff_of(state, error, budget, externals, tool_calls, masker) if error else None,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from agent_utilities.models import events
 from agent_utilities.models.result import ToolCall, ToolResult, ToolStatus, Unfinished
 from agent_utilities.models.text import as_json, as_text
+from agent_utilities.orchestration.externals import Externals
 from agent_utilities.orchestration.masking import Masker
 
 _BATCH = 64
@@ -32,12 +33,14 @@ class _Work:
 class Recorder:
     def __init__(self) -> None:
         self.masker = Masker()
+        self.externals = Externals(self.masker)
         self._calls: list[ToolCall] = []
         self._running: dict[int, _Running] = {}
         self._work: dict[str, _Work] = {}
         self._unread: list[events.Event] = []
 
     def read(self, event: events.Event) -> None:
+        self.externals.read(event)  # At once, since the graph asks what needs review.
         self._unread.append(event)
         if len(self._unread) >= _BATCH or isinstance(event, events.RunFinished):
             batch, self._unread = self._unread, []

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
-from agent_utilities.metering.threads import DaemonThreads
+from agent_utilities.budget.threads import DaemonThreads, running_loop
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.orchestration.engine import run_graph
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 def _blocking(run: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     def run_graph_sync(*args: P.args, **kwargs: P.kwargs) -> T:
         """`run_graph`, on an event loop of its own."""
-        if _has_running_loop():
+        if running_loop():
             raise ConfigurationError("run_graph_sync would block the running event loop. Use `await run_graph(...)`.")
         runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         runner.get_loop().set_default_executor(DaemonThreads())
@@ -32,14 +32,6 @@ def _blocking(run: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 
     vars(run_graph_sync)["__signature__"] = inspect.signature(run)
     return run_graph_sync
-
-
-def _has_running_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 run_graph_sync = _blocking(run_graph)

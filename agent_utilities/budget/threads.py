@@ -1,10 +1,12 @@
 """Threads that cannot hold up a deadline or the process's exit."""
 
+import asyncio
 import contextvars
+import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,3 +33,21 @@ class DaemonThreads(ThreadPoolExecutor):
 
         threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
         return future
+
+
+THREADS = DaemonThreads()
+
+
+async def call(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a user's function, `def` or `async def`, without blocking the event loop."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args)
+    result = await asyncio.wrap_future(THREADS.submit(function, *args))
+    return await result if inspect.isawaitable(result) else result
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

@@ -1,0 +1,1 @@
+"""HTTP, SSH, polls and approvals: every external call is scoped, counted, and never doubled."""

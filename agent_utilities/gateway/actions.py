@@ -1,0 +1,90 @@
+"""Who makes an external call, and what it is part of."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.models.text import as_json
+
+if TYPE_CHECKING:
+    from agent_utilities.gateway.session import Session
+
+
+@dataclass(eq=False, slots=True)
+class Action:
+    """A step, a tool call, a request or a command, as it runs. One can be inside another."""
+
+    summary: str
+    identities: tuple[Any, ...] = ()
+    """Two actions are the same if they share one of these."""
+    details: Any = None
+    """For a person who has to settle it."""
+    operation: str | None = None
+    lookup: Callable[[str], Any] | None = None
+    has_thread: bool = False
+    """If it is cut off, it may go on all the same."""
+    can_be_replayed: bool = True
+
+    has_failed: bool = False
+    """Or was cut off. It can spend nothing more, and nobody has heard of the writes that it made."""
+    is_counted: bool = False
+    has_spare_count: bool = False
+    """It was counted as a side effect, which also covers the first write inside it."""
+    known_errors: tuple[BaseException, ...] = ()
+    """Raised inside it by the gateway, which knows that they changed nothing."""
+    _keys: frozenset[str] | None = field(default=None, init=False)
+
+    @property
+    def keys(self) -> frozenset[str]:
+        if self._keys is None:
+            self._keys = frozenset(map(digest, self.identities))
+        return self._keys
+
+
+class Priced:
+    """A `spend` block, as an approver needs it."""
+
+    max_usd: Decimal | None
+
+
+@dataclass(slots=True)
+class Caller:
+    session: "Session"
+    step_id: str
+    ledger: Ledger
+    within: tuple[object, ...]
+
+    @property
+    def actions(self) -> list[Action]:
+        """Outermost first."""
+        return [it for it in self.within if isinstance(it, Action)]
+
+    @property
+    def operation(self) -> str | None:
+        return next((action.operation for action in reversed(self.actions) if action.operation), None)
+
+    @property
+    def max_usd(self) -> Decimal | None:
+        return next((it.max_usd for it in reversed(self.within) if isinstance(it, Priced)), None)
+
+    def inside(self, action: Action) -> "Caller":
+        return Caller(self.session, self.step_id, self.ledger, (*self.within, action))
+
+    def raise_if_over(self) -> None:
+        self.ledger.raise_if_stopped()
+        raise_if_cut_off(self.within)
+
+
+def raise_if_cut_off(within: tuple[object, ...]) -> None:
+    for outer in within:
+        if isinstance(outer, Action) and outer.has_failed:
+            raise RuntimeError("The call or the step that this belongs to was cut off, and can spend nothing more.")
+
+
+def digest(value: Any) -> str:
+    """The same for equal data, in whatever order its keys come."""
+    return hashlib.sha256(json.dumps(as_json(value), sort_keys=True).encode()).hexdigest()

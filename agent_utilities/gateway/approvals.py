@@ -1,0 +1,71 @@
+"""Asks a person, for the calls that need one."""
+
+import asyncio
+import logging
+import os
+from decimal import Decimal
+from typing import Any, Literal
+
+from agent_utilities.budget.deadline import cancel_and_wait
+from agent_utilities.budget.threads import call
+from agent_utilities.gateway.actions import Caller, digest
+from agent_utilities.gateway.definition import Approver
+from agent_utilities.models.errors import ApprovalRefused, LeftPending
+from agent_utilities.models.events import ApprovalChanged
+from agent_utilities.models.external import ApprovalRequest, Requester
+from agent_utilities.models.text import one_line
+
+logger = logging.getLogger("agent_utilities")
+
+
+async def ask(caller: Caller, summary: str, target: str, *, cost: Decimal | None, details: Any = None) -> None:
+    """Return only on a yes that came in time. It covers the one call that is waiting for it."""
+    caller.raise_if_over()
+    session, summary, target = caller.session, one_line(summary), one_line(target)
+    # The same question that was left open before keeps its id, so that an answer now closes it.
+    question = digest([caller.step_id, summary, target, cost, details])
+    id = session.undecided.pop(question, None) or f"approval-{next(session.approval_numbers)}"
+    request = ApprovalRequest(
+        id=id,
+        summary=summary,
+        target=target,
+        cost=cost,
+        usage=session.ledger.usage(),
+        requester=Requester(session.run_id, caller.step_id, os.getpid()),
+        details=details,
+    )
+
+    def report(status: Literal["asked", "approved", "refused"]) -> None:
+        session.emit(ApprovalChanged(caller.step_id, id, status, summary, details))
+
+    report("asked")
+    try:
+        approver = session.gateway.approver
+        decision = await session.run(_decision(approver, request, caller)) if approver else None
+        caller.raise_if_over()
+        if decision is None:
+            raise LeftPending(f"This needs approval, and nobody has decided on it ({id}): {summary}")
+    except BaseException:
+        session.undecided[question] = id
+        raise
+    report("approved" if decision else "refused")
+    if not decision:
+        raise ApprovalRefused(f"The approver refused this: {summary}. Do not try it in another form.")
+
+
+async def _decision(approver: Approver, request: ApprovalRequest, caller: Caller) -> bool | None:
+    """None if there is none, or the run stops first."""
+    answer, stop = asyncio.create_task(call(approver, request)), asyncio.create_task(caller.ledger.pause(None))
+    try:
+        await asyncio.wait([answer, stop], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel_and_wait([stop, answer], grace_seconds=0)
+    if not answer.done() or answer.cancelled():
+        return None
+    if error := answer.exception():
+        logger.error("The approver failed, so %s stays pending", request.id, exc_info=error)
+        return None
+    if not isinstance(decision := answer.result(), bool | None):  # "no" is truthy.
+        logger.error("The approver must return True, False or None, not %r. %s stays pending", decision, request.id)
+        return None
+    return decision

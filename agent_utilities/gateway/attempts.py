@@ -1,0 +1,226 @@
+"""One external call, over all its attempts: approve, count, send, record, and decide whether to send again."""
+
+import asyncio
+import itertools
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+from agent_utilities.gateway import approvals
+from agent_utilities.gateway.actions import Action, Caller
+from agent_utilities.gateway.retries import NO_ANSWER_STATUSES, Retry
+from agent_utilities.gateway.writes import Write
+from agent_utilities.models.errors import BudgetExceeded, GatewayError
+from agent_utilities.models.events import ExternalCallEnded, ExternalCallStarted
+from agent_utilities.models.external import Channel, Effect, ExternalStatus, Repeat
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Operation:
+    """What a call's retries and redirect hops share."""
+
+    id: str | None = None
+
+
+@dataclass(slots=True)
+class Reply(Generic[T]):
+    value: T
+    code: int
+    is_accepted: bool
+    http_status: int | None = None
+    retry_after: float | None = None
+
+
+class Call(ABC, Generic[T]):
+    """A channel fills in the attributes as it checks the call's scope, and says how one attempt is made."""
+
+    channel: ClassVar[Channel]
+
+    def __init__(self, caller: Caller, operation: Operation, method: str, target: str, effect: Effect) -> None:
+        self.caller, self.session, self.operation = caller, caller.session, operation
+        self.method, self.target, self.effect = method, target, effect
+        self.retry: Retry = caller.session.gateway.read_retry
+        self.timeout: float | None = None
+        self.is_idempotent = effect == "read"
+        self.approval: tuple[str, str] | None = None
+        """The summary and the target to ask a person about."""
+
+        self.write: Write | None = None
+        self.seq: int | None = None
+        """That of the attempt in flight, or the last."""
+        self.deadline: float | None = None
+        self.has_left = False
+        """Whether the other side may have received the attempt."""
+        self._is_out_of_time = False
+        self._is_recorded = False
+
+    @abstractmethod
+    def action(self) -> Action: ...
+
+    async def aim(self, attempts: int) -> None:
+        """The last check before an attempt is counted."""
+
+    @abstractmethod
+    async def exchange(self) -> Reply[T]: ...
+
+    @abstractmethod
+    def is_transient(self, error: Exception) -> bool: ...
+
+    @abstractmethod
+    def timeout_error(self) -> Exception: ...
+
+    def replayed(self, answer: T) -> T:
+        return answer
+
+    async def make(self) -> T:
+        try:
+            self.caller.raise_if_over()
+            if self.effect == "read":
+                return await self._attempts(None)
+            return await self.session.writes.perform(self.caller, self.action(), self._attempts, self._replay)
+        except Exception as error:
+            await self.refuse(error)
+            raise
+
+    async def refuse(self, error: Exception) -> None:
+        """Record a denial, unless `error` is how an attempt ended."""
+        for action in self.caller.actions:
+            action.known_errors = (*action.known_errors[-8:], error)
+        if not self._is_recorded:
+            self._start()
+            self.end("denied", reason=str(error))
+            await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
+
+    def end(self, status: ExternalStatus, code: int | None = None, reason: str = "") -> None:
+        assert self.seq is not None
+        self.session.emit(ExternalCallEnded(self.caller.step_id, self.seq, status, code, reason, self._now()))
+
+    def failed(self, error: BaseException, *, has_expired: bool) -> BaseException:
+        """Record how the attempt in flight broke off. Gives the error to raise for it."""
+        if not isinstance(error, Exception):
+            self.end("timeout" if self.caller.ledger.seconds_left == 0 else "interrupted")
+            return error
+        if has_expired:
+            error = self.caller.ledger.deny_wait(0) if self._is_out_of_time else self.timeout_error()
+            self.end("timeout", reason=str(error))
+        else:
+            self.end("timeout" if "Timeout" in type(error).__name__ else "error", reason=describe(error))
+        return error
+
+    async def _attempts(self, write: Write | None) -> T:
+        self.write = write
+        if self.approval:
+            self._require_room()
+            await approvals.ask(self.caller, *self.approval, cost=self.caller.max_usd, details=self.action().details)
+        repeats: Repeat | None = None
+        for attempts in itertools.count(1):
+            outcome = await self._attempt(attempts, repeats)
+            delay = self._delay_after(outcome, attempts)
+            if delay is None:
+                break
+            cause = f"HTTP {outcome.code}" if isinstance(outcome, Reply) else describe(outcome)
+            is_ambiguous = bool(write and write.doubt)
+            repeats = Repeat(seq=self.seq or 0, cause=cause, is_ambiguous=is_ambiguous, delay_seconds=delay)
+            self._is_recorded = False
+            self._require_room()
+            await self.caller.ledger.pause(delay)
+
+        if write and write.doubt:
+            raise write.error() from (None if isinstance(outcome, Reply) else outcome)
+        if not isinstance(outcome, Reply):
+            raise outcome
+        if write:
+            write.was_accepted = outcome.is_accepted
+        return outcome.value
+
+    async def _attempt(self, attempts: int, repeats: Repeat | None) -> Reply[T] | Exception:
+        ledger, write = self.caller.ledger, self.write
+        self._set_deadline()
+        await self.aim(attempts)
+        self.caller.raise_if_over()
+        if write:
+            self.session.writes.admit(write, "external_attempts")
+        else:
+            ledger.count("external_attempts")
+        self._start(repeats)
+        self.has_left = False
+        timer = asyncio.timeout_at(self.deadline)
+        try:
+            async with timer:
+                reply = await self.exchange()
+        except BaseException as raised:
+            error = self.failed(raised, has_expired=timer.expired())
+            if write and self.has_left:
+                write.doubt = f"its answer was lost ({describe(error)})"
+            if isinstance(error, BudgetExceeded) or not isinstance(error, Exception):
+                raise error from None
+            return error
+        self.end("answered", reply.code)
+        if write:
+            write.doubt = self._doubt_after(reply, write.doubt)
+        return reply
+
+    def _doubt_after(self, reply: Reply[T], earlier: str | None) -> str | None:
+        status = reply.http_status or 0
+        if status in NO_ANSWER_STATUSES:
+            return f"a proxy answered {status} in the server's place"
+        # Being turned away says nothing of an earlier attempt, and 409 says that it is still running.
+        return earlier if status in (401, 403, 408, 409, 429) or status >= 500 else None
+
+    def _delay_after(self, outcome: Reply[T] | Exception, attempts: int) -> float | None:
+        """None if there is to be no other attempt."""
+        if isinstance(outcome, Reply):
+            is_worth_it = outcome.http_status in self.retry.statuses
+        else:
+            is_worth_it = self.is_transient(outcome)
+        if not is_worth_it or attempts >= self.retry.attempts:
+            return None
+        if self.write and self.write.doubt and not self.is_idempotent:
+            return None
+        asked = outcome.retry_after if isinstance(outcome, Reply) else None
+        delay = self.retry.delay_after(attempts) if asked is None else asked
+        return delay if self.caller.ledger.has_time_for(delay) else None
+
+    def _replay(self, answer: T) -> T:
+        answer = self.replayed(answer)
+        self._start()
+        self.end("replayed")
+        return answer
+
+    def _require_room(self) -> None:
+        if self.write:
+            self.session.writes.require_room(self.write, "external_attempts")
+        else:
+            self.caller.ledger.require("external_attempts")
+
+    def _set_deadline(self) -> None:
+        own, runs = None if self.timeout is None else self._now() + self.timeout, self.caller.ledger.deadline
+        self._is_out_of_time = runs is not None and (own is None or runs <= own)
+        self.deadline = runs if self._is_out_of_time else own
+
+    def _start(self, repeats: Repeat | None = None) -> None:
+        self.seq, self._is_recorded = next(self.session.seqs), True
+        operation = self.operation.id = self.operation.id or self.caller.operation or f"call-{self.seq}"
+        self.session.emit(
+            ExternalCallStarted(
+                self.caller.step_id,
+                self.seq,
+                operation,
+                self.channel,
+                self.effect,
+                self.method,
+                self.target,
+                repeats,
+                self._now(),
+            )
+        )
+
+    def _now(self) -> float:
+        return self.caller.ledger.clock()
+
+
+def describe(error: BaseException) -> str:
+    text = str(error) if isinstance(error, GatewayError) else f"{type(error).__name__}: {error}"
+    return text.removesuffix(": ").removesuffix(".")

@@ -1,0 +1,96 @@
+"""Secrets that the gateway adds to requests, and takes out of answers."""
+
+import base64
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Self
+from urllib.parse import quote, quote_plus
+
+from pydantic import AfterValidator, SecretStr, model_validator
+
+from agent_utilities.gateway.scopes import HEADER_VALUE, TOKEN, checked_prefix
+from agent_utilities.gateway.urls import Prefix
+from agent_utilities.models.settings import Settings
+
+_SHORTEST_SECRET = 6  # A shorter one would be found in ordinary text.
+
+
+def _trimmed(secret: SecretStr) -> SecretStr:
+    # A token that was read from a file ends in a line break, and may start with a byte order mark.
+    value = secret.get_secret_value().replace("\ufeff", "").strip()
+    if not value or not HEADER_VALUE.fullmatch(value):
+        raise ValueError("it must be one line of text")
+    return SecretStr(value)
+
+
+class Credential(Settings):
+    """Headers or query parameters to add to every request under `url`. Each value is treated as a secret."""
+
+    url: Annotated[str, AfterValidator(checked_prefix)]
+    headers: Mapping[str, Annotated[SecretStr, AfterValidator(_trimmed)]] = {}
+    params: Mapping[str, Annotated[SecretStr, AfterValidator(_trimmed)]] = {}
+
+    secret_fields = ("headers", "params")
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self, *, url: str, headers: Mapping[str, str | SecretStr] = ..., params: Mapping[str, str | SecretStr] = ...
+        ) -> None: ...
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.prefix.is_open_web:
+            raise ValueError("url must name a host, or the credential would go to the whole web")
+        if not self.headers and not self.params:
+            raise ValueError("headers or params is required")
+        if not all(map(TOKEN.fullmatch, self.headers)):
+            raise ValueError("headers has a key that is no header's name")
+        return self
+
+    @cached_property
+    def prefix(self) -> Prefix:
+        return Prefix.parse(self.url)
+
+
+class Scrubber:
+    """Overwrites secrets with as many asterisks, since servers echo them: in errors, redirects and debug pages."""
+
+    def __init__(self, secrets: Iterable[SecretStr]) -> None:
+        forms = {form for secret in secrets for form in _forms_of(secret.get_secret_value())}
+        self._secrets = sorted(forms, key=len, reverse=True)
+
+    def __bool__(self) -> bool:
+        return bool(self._secrets)
+
+    def scrub(self, data: bytes) -> bytes:
+        for secret in self._secrets:
+            data = data.replace(secret, b"*" * len(secret))
+        return data
+
+    def split(self, data: bytes) -> tuple[bytes, bytes]:
+        """Part of a stream, scrubbed, and apart from it an end that could be the start of a secret."""
+        data = self.scrub(data)
+        for start in range(max(len(data) - len(self._secrets[0]), 0), len(data)):
+            end = data[start:]
+            if any(secret.startswith(end) for secret in self._secrets):
+                return data[:start], end
+        return data, b""
+
+
+def _forms_of(value: str) -> Iterator[bytes]:
+    secrets = [value]
+    if with_scheme := re.fullmatch(r"([A-Za-z-]+) +(\S+)", value):
+        secrets.append(with_scheme[2])
+        if with_scheme[1].lower() == "basic":
+            with suppress(ValueError):
+                user, _, password = base64.b64decode(with_scheme[2]).decode().partition(":")
+                secrets.append(password or user)
+    for secret in secrets:
+        if len(secret) >= _SHORTEST_SECRET:
+            in_json = json.dumps(secret)[1:-1]
+            forms = (secret, in_json, in_json.replace("/", "\\/"), quote(secret), quote(secret, ""), quote_plus(secret))
+            yield from map(str.encode, forms)

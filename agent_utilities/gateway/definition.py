@@ -1,0 +1,112 @@
+"""What a user defines: a gateway."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any
+
+import httpx2
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, InstanceOf
+
+from agent_utilities.gateway.addresses import Resolver, system_resolver
+from agent_utilities.gateway.credentials import Credential, Scrubber
+from agent_utilities.gateway.retries import IDEMPOTENT_RETRY, NO_ANSWER_STATUSES, READ_RETRY, WRITE_RETRY, Retry
+from agent_utilities.gateway.scopes import READ_METHODS, UrlScope, checked_prefix
+from agent_utilities.gateway.ssh_scopes import SshScope
+from agent_utilities.models.external import ApprovalRequest
+from agent_utilities.models.settings import Count, Settings, Timeout
+
+Approver = Callable[[ApprovalRequest], Awaitable[bool | None] | bool | None]
+
+
+def _as_scope(given: Any) -> Any:
+    return UrlScope(url=checked_prefix(given)) if isinstance(given, str) else given
+
+
+def _only_reads(scope: UrlScope) -> UrlScope:
+    if not set(scope.methods or ()) <= set(READ_METHODS):
+        raise ValueError("methods other than GET, HEAD and OPTIONS belong in write")
+    return scope
+
+
+def _only_writes(scope: UrlScope) -> UrlScope:
+    if not set(scope.methods or ()).isdisjoint(READ_METHODS):
+        raise ValueError("GET, HEAD and OPTIONS belong in read")
+    return scope
+
+
+def _never_doubling(given: Retry) -> Retry:
+    retry = given.over(WRITE_RETRY)
+    if not set(retry.statuses).isdisjoint(NO_ANSWER_STATUSES):
+        raise ValueError("after 502, 504 or 524 a write may have happened, so statuses cannot have those")
+    return retry
+
+
+def _one_for_each_destination(scopes: Sequence[SshScope]) -> Sequence[SshScope]:
+    if len({scope.address for scope in scopes}) < len(scopes):
+        raise ValueError("a destination is listed twice")
+    return scopes
+
+
+_Scope = Annotated[UrlScope, BeforeValidator(_as_scope)]
+
+
+class Gateway(Settings):
+    """What a run may reach. It holds no state of a run, so runs can share it."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    read: tuple[Annotated[_Scope, AfterValidator(_only_reads)], ...] = ()
+    """Prefixes for GET, HEAD and OPTIONS."""
+    write: tuple[Annotated[_Scope, AfterValidator(_only_writes)], ...] = ()
+    """Prefixes for the other methods."""
+    approve: tuple[_Scope, ...] = ()
+    """Parts of `read` and `write` that need a person too."""
+    ask: tuple[_Scope, ...] = ()
+    """Prefixes outside `read` and `write` that a person may allow, call by call."""
+    approver: Approver | None = None
+    credentials: Mapping[str, Credential] = {}
+    ssh: Annotated[tuple[SshScope, ...], AfterValidator(_one_for_each_destination)] = ()
+
+    timeout_seconds: Timeout | None = 60
+    """For the whole of one HTTP attempt, unless the request has a timeout of its own."""
+    max_request_bytes: Count | None = 10_000_000
+    max_response_bytes: Count | None = 50_000_000
+    """After decompression. It also holds for the output of an SSH command."""
+
+    read_retry: Annotated[Retry, AfterValidator(lambda it: it.over(READ_RETRY))] = READ_RETRY
+    idempotent_retry: Annotated[Retry, AfterValidator(lambda it: it.over(IDEMPOTENT_RETRY))] = IDEMPOTENT_RETRY
+    write_retry: Annotated[Retry, AfterValidator(_never_doubling)] = WRITE_RETRY
+
+    transport: InstanceOf[httpx2.AsyncBaseTransport] | None = Field(default=None, repr=False)
+    """What sends the requests that were admitted: for a proxy, a private CA or a test. It is never closed."""
+    resolver: Resolver = Field(default=system_resolver, repr=False)
+    """Finds the addresses of open-web hosts."""
+
+    secret_fields = ("credentials", "ssh")
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *,
+            read: Sequence[str | UrlScope] = ...,
+            write: Sequence[str | UrlScope] = ...,
+            approve: Sequence[str | UrlScope] = ...,
+            ask: Sequence[str | UrlScope] = ...,
+            approver: Approver | None = ...,
+            credentials: Mapping[str, Credential] = ...,
+            ssh: Sequence[SshScope] = ...,
+            timeout_seconds: float | None = ...,
+            max_request_bytes: int | None = ...,
+            max_response_bytes: int | None = ...,
+            read_retry: Retry = ...,
+            idempotent_retry: Retry = ...,
+            write_retry: Retry = ...,
+            transport: httpx2.AsyncBaseTransport | None = ...,
+            resolver: Resolver = ...,
+        ) -> None: ...
+
+    @cached_property
+    def scrubber(self) -> Scrubber:
+        secrets = [value for it in self.credentials.values() for value in (*it.headers.values(), *it.params.values())]
+        return Scrubber([*secrets, *(scope.password for scope in self.ssh if scope.password)])

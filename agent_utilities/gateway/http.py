@@ -1,0 +1,240 @@
+"""One HTTP request through the gateway. Each redirect hop is a request of its own."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import httpx2
+
+from agent_utilities.gateway import bodies
+from agent_utilities.gateway.actions import Action, Caller
+from agent_utilities.gateway.addresses import public_addresses
+from agent_utilities.gateway.attempts import Call, Operation, Reply, describe
+from agent_utilities.gateway.retries import retry_after
+from agent_utilities.gateway.scopes import READ_METHODS, checked_headers, checked_method, closest
+from agent_utilities.gateway.urls import Place, label_of
+from agent_utilities.models.errors import GatewayError, ScopeDenied
+from agent_utilities.models.external import Effect
+
+_NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
+_MOST_NAMED_SCOPES = 10
+
+
+@dataclass(slots=True)
+class Answer:
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    extensions: dict[str, Any]
+    body: "bytes | Download"
+
+    def response(self) -> httpx2.Response:
+        stream = httpx2.ByteStream(self.body) if isinstance(self.body, bytes) else self.body
+        return httpx2.Response(self.status, headers=self.headers, stream=stream, extensions=self.extensions)
+
+
+class HttpCall(Call[Answer]):
+    channel = "http"
+
+    def __init__(self, caller: Caller, operation: Operation, request: httpx2.Request, *, is_streamed: bool) -> None:
+        effect: Effect = "read" if request.method in READ_METHODS else "write"
+        super().__init__(caller, operation, request.method, "", effect)
+        self._request, self._is_streamed = request, is_streamed
+        self._body = b""
+        self._address: str | Exception | None = None
+        """For the open web: the public address that was checked, or why there is none."""
+
+    def check_scope(self) -> bodies.Upload:
+        request, gateway = self._request, self.session.gateway
+        try:
+            self._place = place = Place.of(request.url)
+            self.target = place.label
+            checked_method(self.method)
+            self._headers = checked_headers(request.headers, place)
+        except ValueError as error:
+            self.target = label_of(request.url)
+            raise ScopeDenied(f"{self.method} {self.target} was not sent: {error}.") from None
+
+        allowed = gateway.read if self.effect == "read" else gateway.write
+        if scope := closest(allowed, self.method, place):
+            if any(it.prefix.may_cover(place) and it.has_method(self.method) for it in gateway.approve):
+                self.approval = f"{self.method} {self.target}", str(place.url)
+        elif scope := closest(gateway.ask, self.method, place):
+            self.approval = f"{self.method} {self.target}, which is outside the gateway's scope", str(place.url)
+        else:
+            named = ", ".join(map(str, allowed[:_MOST_NAMED_SCOPES])) or "nothing"
+            raise ScopeDenied(
+                f"{self.method} {self.target} was not sent: the gateway's {self.effect} scope is {named}."
+            )
+        self._is_open_web = scope.prefix.is_open_web
+        self._limit = _first_set(scope.max_response_bytes, gateway.max_response_bytes)
+        return bodies.Upload(request, _first_set(scope.max_request_bytes, gateway.max_request_bytes))
+
+    async def send(self, body: bytes) -> Answer:
+        gateway, headers = self.session.gateway, self._request.headers
+        self._body = body
+        self._request.stream = httpx2.ByteStream(body)  # A redirect sends it again, and a generator is used up.
+        phases = self._request.extensions.get("timeout", {})
+        if phases.get("read") is not None:
+            self.timeout = max(seconds for seconds in phases.values() if seconds is not None)
+        self._phases = {phase: seconds for phase, seconds in phases.items() if seconds != self.timeout}
+        if self.effect == "write":
+            self.is_idempotent = bool(headers.get("idempotency-key", "").strip())
+            self.retry = gateway.idempotent_retry if self.is_idempotent else gateway.write_retry
+            self._fingerprint = bodies.fingerprint(body, headers.get("content-type", ""))
+        return await self.make()
+
+    def action(self) -> Action:
+        summary, details = f"{self.method} {self.target}", bodies.for_a_person(self._body) if self._body else None
+        if self.effect == "read":
+            return Action(summary, details=details)
+        place = self._place
+        path, query = [it for it in place.segments if it], sorted(place.url.params.multi_items(), key=lambda it: it[0])
+        identity = ["http", self.method, place.scheme, place.host, place.port, path, query, self._fingerprint]
+        # Sending a PUT or a DELETE twice doubles nothing, and a stale answer to one could hide a later change.
+        return Action(summary, (identity,), details, can_be_replayed=self.method not in ("PUT", "DELETE"))
+
+    async def aim(self, attempts: int) -> None:
+        place = self._place
+        if self._is_open_web:
+            self.caller.raise_if_over()
+            try:
+                async with asyncio.timeout_at(self.deadline):
+                    addresses = await public_addresses(place.host, place.port, self.session.gateway.resolver)
+                self._address = addresses[(attempts - 1) % len(addresses)]
+            except (OSError, UnicodeError) as error:
+                self._address = error
+        if self.effect == "write" and self.is_idempotent:
+            key = (place.host, place.port, self._request.headers["idempotency-key"].strip())
+            self.session.writes.claim_idempotency_key(key, self._fingerprint)
+
+    async def exchange(self) -> Reply[Answer]:
+        outgoing = self._outgoing()
+        self.has_left = True
+        try:
+            response = await self.session.transport.handle_async_request(outgoing)
+        except _NEVER_LEFT:
+            self.has_left = False
+            raise
+        except httpx2.ProtocolError as error:  # Its message quotes what the server sent.
+            raise type(error)(self.session.gateway.scrubber.scrub(str(error).encode()).decode()) from None
+        self.has_left, status = True, response.status_code
+        try:
+            answer = await self._read(response)
+        except BaseException:
+            await response.aclose()
+            raise
+        is_accepted = status < 400 and status not in (307, 308)
+        return Reply(answer, status, is_accepted, status, retry_after(response.headers) if status >= 400 else None)
+
+    def is_transient(self, error: Exception) -> bool:
+        return isinstance(error, httpx2.TransportError) and not isinstance(error, httpx2.LocalProtocolError)
+
+    def timeout_error(self) -> Exception:
+        kind = httpx2.ReadTimeout if self.has_left else httpx2.ConnectTimeout
+        return kind(f"No whole answer came within {self.timeout:g} seconds.")
+
+    def replayed(self, answer: Answer) -> Answer:
+        if not isinstance(answer.body, bytes):
+            raise GatewayError(f"{self.method} {self.target} was accepted before, in a call that then failed.")
+        return answer
+
+    def _outgoing(self) -> httpx2.Request:
+        """A copy, so that nothing the caller can reach ever has a credential."""
+        place, body = self._place, self._body
+        url, headers = place.url, self._headers
+        extensions: dict[str, Any] = {"timeout": self._phases}
+        added: dict[bytes, bytes] = {}
+        if body or self.effect == "write":
+            added[b"content-length"] = b"%d" % len(body)
+        if self.effect == "write":
+            extensions["trace"] = self._follow
+        credentials = [it for it in self.session.gateway.credentials.values() if it.prefix.covers(place)]
+        for credential in sorted(credentials, key=lambda it: it.prefix.precision):
+            added |= {name.lower().encode(): it.get_secret_value().encode() for name, it in credential.headers.items()}
+            if credential.params:
+                url = url.copy_merge_params({name: it.get_secret_value() for name, it in credential.params.items()})
+        if isinstance(self._address, Exception):
+            raise httpx2.ConnectError(f"{place.host} could not be resolved: {describe(self._address)}")
+        if self._address:
+            url, extensions["sni_hostname"] = url.copy_with(host=self._address), place.host
+            # The pool goes by address, and would reuse a connection whose certificate was for another name.
+            added[b"connection"] = b"close"
+        if added:
+            headers = [*(header for header in headers if header[0].lower() not in added), *added.items()]
+        stream = httpx2.ByteStream(body)
+        return httpx2.Request(self.method, url, headers=headers, stream=stream, extensions=extensions)
+
+    async def _follow(self, event: str, info: object) -> None:
+        """A write that is cut off while it connects has not left."""
+        if event.endswith(("connect_tcp.started", "send_request_headers.started")):
+            self.has_left = not event.startswith("connection.")
+
+    async def _read(self, response: httpx2.Response) -> Answer:
+        status, headers, scrubber = response.status_code, response.headers.raw, self.session.gateway.scrubber
+        if self.method != "HEAD" and status not in (204, 304):
+            if "content-encoding" in response.headers:
+                headers = [it for it in headers if it[0].lower() not in (b"content-encoding", b"content-length")]
+            elif (announced := response.headers.get("content-length", "")).isdecimal():
+                bodies.check_size(int(announced), self._limit)
+        extensions = {key: response.extensions[key] for key in _KEPT_EXTENSIONS if key in response.extensions}
+        if scrubber:
+            headers = [(name, scrubber.scrub(value)) for name, value in headers]
+            extensions = {key: scrubber.scrub(value) for key, value in extensions.items()}
+        chunks = bodies.download(response, self._limit, scrubber)
+        if self._is_streamed and status < 300:
+            return Answer(status, headers, extensions, Download(self, response, chunks))
+        return Answer(status, headers, extensions, b"".join([chunk async for chunk in chunks]))
+
+
+_KEPT_EXTENSIONS = ("http_version", "reason_phrase")
+
+
+@dataclass
+class Download(httpx2.AsyncByteStream, httpx2.SyncByteStream):
+    """A streamed body. It is still part of its attempt, and under that attempt's deadline."""
+
+    call: HttpCall
+    response: httpx2.Response
+    chunks: AsyncGenerator[bytes]
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while (chunk := await self.call.session.run(self._next())) is not None:
+            yield chunk
+
+    def __iter__(self) -> Iterator[bytes]:
+        while (chunk := self.call.session.wait_for(self._next())) is not None:
+            yield chunk
+
+    async def aclose(self) -> None:
+        if not self.call.session.ledger.is_closed:
+            await self.call.session.run(self._close())
+
+    def close(self) -> None:
+        if not self.call.session.ledger.is_closed:
+            self.call.session.wait_for(self._close())
+
+    async def _next(self) -> bytes | None:
+        call = self.call
+        try:
+            if call.caller.ledger.is_closed:
+                call.caller.raise_if_over()
+            if call.deadline is not None and call.caller.ledger.clock() >= call.deadline:
+                raise TimeoutError  # A chunk that is already there would never let the timer fire.
+            async with asyncio.timeout_at(call.deadline):
+                return await anext(self.chunks, None)
+        except BaseException as raised:
+            error = call.failed(raised, has_expired=isinstance(raised, TimeoutError))
+            if call.write:
+                call.session.writes.lose(call.write, f"its answer broke off ({describe(error)})")
+                if isinstance(error, Exception):
+                    raise call.write.error() from error
+            raise error from None
+
+    async def _close(self) -> None:
+        await self.chunks.aclose()
+        await self.response.aclose()
+
+
+def _first_set(own: int | None, default: int | None) -> int | None:
+    return default if own is None else own

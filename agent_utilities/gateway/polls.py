@@ -1,0 +1,128 @@
+"""Waits for a remote job, without a model turn."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+import httpx2
+from pydantic import Field
+
+from agent_utilities.budget.threads import call
+from agent_utilities.gateway.actions import Caller
+from agent_utilities.gateway.bodies import for_a_person
+from agent_utilities.gateway.clients import OPERATION
+from agent_utilities.gateway.retries import retry_after
+from agent_utilities.models.errors import ConfigurationError, LeftPending
+from agent_utilities.models.events import JobChanged
+from agent_utilities.models.settings import NUMBER, Seconds, Settings, Timeout
+from agent_utilities.models.stop import Stop, show
+
+logger = logging.getLogger("agent_utilities")
+
+Until = Callable[[httpx2.Response], Awaitable[bool] | bool]
+Estimate = float | datetime | Callable[[httpx2.Response], float | datetime | None]
+
+_KEPT_STATE_BYTES = 2_000
+
+
+class Pace(Settings):
+    interval: Seconds
+    max_checks: Annotated[int, Field(ge=1), NUMBER]
+    timeout: Timeout | None
+
+
+class Poll:
+    def __init__(
+        self, caller: Caller, client: httpx2.AsyncClient, url: str, operation: str, headers: Mapping[str, str] | None
+    ) -> None:
+        self._caller, self._client, self._ledger = caller, client, caller.ledger
+        self._url, self._operation, self._headers = url, operation, headers
+        self._checks = 0
+        self._last_state: Any = None
+
+    async def check_once(self, until: Until) -> httpx2.Response:
+        """For a job that calls back."""
+        self._report("running")
+        response, is_done = await self._check(until)
+        if is_done:
+            return response
+        self._report("awaiting_callback")
+        raise LeftPending(f"The job {self._operation!r} is still running, and will call back.")
+
+    async def wait(
+        self, until: Until, pace: Pace, estimate: Estimate | None, cancel: Callable[[], Any] | None
+    ) -> httpx2.Response:
+        self._report("running")  # First, so that its id is kept even if no check is ever admitted.
+        timer = asyncio.timeout(pace.timeout)
+        try:
+            async with timer:
+                if response := await self._check_until(until, pace, estimate, timer.when()):
+                    return response
+        except TimeoutError:
+            if not timer.expired():
+                raise
+        if self._checks < pace.max_checks:
+            fault = f"would not be done within its timeout of {show('duration', pace.timeout or 0)}. Raise timeout"
+        else:
+            fault = f"was not done after {self._checks} checks. Raise max_checks or interval"
+        if cancel:
+            await self._cancel(cancel)  # Before the stop, after which nothing is admitted.
+        note = f"the job {self._operation!r} {fault} for its poll."
+        stop = Stop("polls", pace.max_checks, self._checks, 0, at=self._ledger.clock(), note=note)
+        raise self._caller.session.ledger.stop_with(stop)
+
+    async def _check_until(
+        self, until: Until, pace: Pace, estimate: Estimate | None, deadline: float | None
+    ) -> httpx2.Response | None:
+        """None if the checks or the poll's own time ran out."""
+        wait = 0 if callable(estimate) else _seconds_until(estimate)
+        while self._checks < pace.max_checks:
+            if deadline is not None and self._ledger.clock() + wait >= deadline:
+                return None
+            if wait and not self._ledger.has_time_for(wait):
+                raise self._ledger.deny_wait(wait)
+            if wait and self._ledger.left("external_attempts") != 0:  # Otherwise the denial may as well come now.
+                await self._ledger.pause(wait)
+            response, is_done = await self._check(until)
+            if is_done:
+                return response
+            expected = _seconds_until(estimate(response)) if callable(estimate) else 0
+            wait = max(pace.interval, retry_after(response.headers) or 0, expected)
+        return None
+
+    async def _check(self, until: Until) -> tuple[httpx2.Response, bool]:
+        response = await self._client.get(self._url, headers=self._headers, extensions={OPERATION: self._operation})
+        if response.is_error and response.status_code != 404:  # A job's page may not exist until the job is done.
+            response.raise_for_status()
+        self._checks += 1
+        self._last_state = for_a_person(response.content, _KEPT_STATE_BYTES) or f"HTTP {response.status_code}"
+        self._report("running")
+        verdict = until(response)
+        if is_done := bool(await verdict if inspect.isawaitable(verdict) else verdict):
+            self._report("done")
+        return response, is_done
+
+    async def _cancel(self, cancel: Callable[[], Any]) -> None:
+        try:
+            if isinstance(answer := await call(cancel), httpx2.Response):
+                answer.raise_for_status()
+        except Exception:
+            logger.warning("The job %r could not be cancelled", self._operation, exc_info=True)
+        else:
+            self._report("cancelled")
+
+    def _report(self, status: Literal["running", "awaiting_callback", "done", "cancelled"]) -> None:
+        self._caller.session.emit(
+            JobChanged(self._caller.step_id, self._operation, status, self._url, self._last_state)
+        )
+
+
+def _seconds_until(estimate: object) -> float:
+    if isinstance(estimate, datetime):
+        return max((estimate.astimezone(UTC) - datetime.now(UTC)).total_seconds(), 0)
+    if not isinstance(estimate, int | float | None):
+        raise ConfigurationError(f"estimate must give seconds, a datetime or None, not {estimate!r}.")
+    return max(0, estimate or 0)

@@ -1,0 +1,61 @@
+"""How often a call is tried, and how long it waits in between."""
+
+import random
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import Annotated, Self
+
+import httpx2
+from pydantic import AfterValidator, Field
+
+from agent_utilities.models.settings import NUMBER, Seconds, Settings
+
+NO_ANSWER_STATUSES = (502, 504, 524)
+"""A proxy gave up. The server behind it may not have."""
+
+
+class Retry(Settings):
+    """The retries of one class of call. In a `Gateway`, a field that is not set keeps that class's default."""
+
+    attempts: Annotated[int, Field(ge=1), NUMBER] = 3
+    """In all, the first one included."""
+    delays: Annotated[Sequence[Seconds], Field(min_length=1), AfterValidator(tuple)] = (2, 8)
+    """Seconds before each repeat, give or take a quarter. The last one serves for any more."""
+    statuses: Annotated[Sequence[Annotated[int, Field(ge=400, le=599)]], AfterValidator(tuple)] = (
+        408,
+        429,
+        502,
+        503,
+        504,
+    )
+
+    def over(self, defaults: Self) -> Self:
+        return defaults.model_copy(update=self.model_dump(exclude_unset=True))
+
+    def delay_after(self, attempts: int) -> float:
+        return self.delays[min(attempts, len(self.delays)) - 1] * random.uniform(0.75, 1.25)
+
+
+READ_RETRY = Retry()
+IDEMPOTENT_RETRY = Retry(attempts=2, statuses=(408, 429, 503))
+WRITE_RETRY = Retry(attempts=1, statuses=(429, 503))
+
+
+def retry_after(headers: httpx2.Headers) -> float | None:
+    """`Retry-After` in seconds, from either of its forms. None if it is missing or unreadable."""
+    value = headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        return float(value)
+    if when := _date(value):  # By the server's own clock, if it tells it: ours may differ.
+        return max((when - (_date(headers.get("date", "")) or datetime.now(UTC))).total_seconds(), 0)
+    return None
+
+
+def _date(text: str) -> datetime | None:
+    with suppress(ValueError, OverflowError):
+        when = parsedate_to_datetime(text)
+        return when if when.tzinfo else when.replace(tzinfo=UTC)
+    return None

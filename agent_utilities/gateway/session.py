@@ -1,0 +1,114 @@
+"""One run's use of a gateway: its connections and its memory, until the run ends."""
+
+import asyncio
+import concurrent.futures
+import itertools
+import os
+import ssl
+import threading
+from collections.abc import Awaitable, Coroutine
+from functools import cached_property, lru_cache
+from http.cookiejar import CookieJar
+from typing import Any, TypeVar, cast
+
+import anyio
+import httpx2
+
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.threads import running_loop
+from agent_utilities.gateway.definition import Gateway
+from agent_utilities.gateway.writes import Writes
+from agent_utilities.models.events import Emit
+
+T = TypeVar("T")
+
+_NOTHING_IN_SCOPE = Gateway()
+# Idle connections are dropped before the usual five seconds of servers: a write that crossed a close is ambiguous.
+_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
+
+
+class Session:
+    """All sending is done on the run's event loop, whichever thread asks, so that it can be timed and cancelled."""
+
+    def __init__(
+        self, gateway: Gateway | None, run_id: str, ledger: Ledger, emit: Emit, parent: "Session | None"
+    ) -> None:
+        self.gateway: Gateway = gateway or (parent.gateway if parent else _NOTHING_IN_SCOPE)
+        self.run_id, self.ledger, self.emit = run_id, ledger, emit
+        # Shared with the runs above, so that nesting is no way round an ambiguous write.
+        self.writes: Writes = parent.writes if parent else Writes()
+        self.seqs: itertools.count[int] = parent.seqs if parent else itertools.count(1)
+        self.approval_numbers: itertools.count[int] = parent.approval_numbers if parent else itertools.count(1)
+        self.undecided: dict[str, str] = parent.undecided if parent else {}
+        """The ids of pending approvals, by what was asked."""
+
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._guests: set[concurrent.futures.Future[Any]] = set()
+        self._pool: httpx2.AsyncHTTPTransport | None = None
+
+    @cached_property
+    def cookies(self) -> CookieJar:
+        return CookieJar()
+
+    @property
+    def transport(self) -> httpx2.AsyncBaseTransport:
+        if self.gateway.transport:
+            return self.gateway.transport
+        if self._pool is None:
+            trusted = _ssl_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+            self._pool = httpx2.AsyncHTTPTransport(verify=trusted, limits=_LIMITS)
+        return self._pool
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """From any event loop."""
+        if running_loop() is self._loop:
+            return await work
+        return await asyncio.wrap_future(self._submit(work))
+
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        """From a thread."""
+        if running_loop() is self._loop:
+            work.close()
+            raise RuntimeError("This would block the run's event loop. In async code, await current_run().http.")
+        try:
+            return self._submit(work).result()
+        except concurrent.futures.CancelledError:
+            raise self._closed() from None
+
+    def awaitable_or_result(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """In a thread, where an approval that is never awaited would let the action go ahead, do it now."""
+        return work if running_loop() else cast(Awaitable[T], self.wait_for(work))
+
+    async def close(self) -> None:
+        """Call it once the ledger is closed."""
+        with self._lock:
+            guests = list(self._guests)
+        for guest in guests:
+            guest.cancel()
+        if self._pool:
+            with anyio.CancelScope(shield=True):
+                await self._pool.aclose()
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        with self._lock:
+            if self.ledger.is_closed:
+                work.close()
+                raise self._closed()
+            guest = asyncio.run_coroutine_threadsafe(work, self._loop)
+            self._guests.add(guest)
+        guest.add_done_callback(self._leave)
+        return guest
+
+    def _leave(self, guest: concurrent.futures.Future[Any]) -> None:
+        with self._lock:
+            self._guests.discard(guest)
+
+    def _closed(self) -> RuntimeError:
+        return RuntimeError("The run that this call belongs to has ended, and its gateway is closed.")
+
+
+@lru_cache(maxsize=4)
+def _ssl_context(*_environment: str | None) -> ssl.SSLContext:
+    """Made once: reading the trust store blocks for tens of milliseconds."""
+    return httpx2.create_ssl_context()

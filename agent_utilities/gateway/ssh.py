@@ -1,0 +1,119 @@
+"""One command over SSH. Each attempt has a connection of its own."""
+
+import asyncio
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from agent_utilities.gateway.actions import Action, Caller
+from agent_utilities.gateway.attempts import Call, Operation, Reply
+from agent_utilities.gateway.bodies import check_size
+from agent_utilities.gateway.ssh_scopes import Destination
+from agent_utilities.models.errors import ConfigurationError, GatewayError, ScopeDenied
+from agent_utilities.models.external import SshResult
+from agent_utilities.models.settings import Settings, Timeout
+
+
+class Limits(Settings):
+    timeout: Timeout | None
+
+
+class SshCall(Call[SshResult]):
+    channel = "ssh"
+
+    def __init__(self, caller: Caller, destination: str, command: Sequence[str]) -> None:
+        if not isinstance(command, list | tuple) or not command or not all(isinstance(it, str) for it in command):
+            raise ConfigurationError('An SSH command is a list of strings, such as ["systemctl", "status", "web"].')
+        super().__init__(caller, Operation(), command[0], str(destination), "write")
+        self._command = tuple(command)
+        self._output_bytes = 0
+
+    async def run(self, limits: Limits) -> SshResult:
+        try:
+            self._check_scope()
+        except ValueError as error:
+            denial = ScopeDenied(f"{self.method!r} was not run on {self.target!r}: {error}.")
+            await self.refuse(denial)
+            raise denial from None
+        self.timeout = limits.timeout or self._scope.timeout_seconds
+        return await self.make()
+
+    def _check_scope(self) -> None:
+        gateway, address = self.session.gateway, Destination.parse(self.target)
+        scope = next((it for it in gateway.ssh if it.address == address), None)
+        if scope is None:
+            named = ", ".join(it.destination for it in gateway.ssh) or "none"
+            raise ValueError(f"the gateway's SSH destinations are {named}")
+        if b"\0" in "".join(self._command).encode():
+            raise ValueError("an argument has a NUL character")
+        family = scope.family_of(self._command)
+        self._scope, self.method, self.effect = scope, shlex.join(family.words), family.effect
+        self.target, self.is_idempotent = scope.destination, family.effect == "read"
+        self.retry = gateway.read_retry if self.is_idempotent else gateway.write_retry
+        if scope.needs_approval(self._command):
+            self.approval = self.action().summary, self.target
+
+    def action(self) -> Action:
+        identity = ["ssh", self.target, self._command]
+        return Action(f"`{self.method}` on {self.target}", (identity,), list(self._command))
+
+    async def exchange(self) -> Reply[SshResult]:
+        import asyncssh
+
+        try:
+            connection = await self._connect()
+            try:
+                result = await self._execute(connection)
+            finally:
+                connection.abort()
+        except asyncssh.HostKeyNotVerifiable:
+            raise ScopeDenied(f"The host key of {self.target} is not in known_hosts, so nothing was run.") from None
+        except asyncssh.ConnectionLost as error:
+            raise ConnectionResetError(error.reason) from error
+        except asyncssh.Error as error:
+            if isinstance(error, asyncssh.ChannelOpenError) and error.code != asyncssh.OPEN_CONNECT_FAILED:
+                self.has_left = False  # The server turned it down.
+            raise GatewayError(f"SSH to {self.target} failed: {error.reason}.") from error
+        return Reply(result, result.exit_status, is_accepted=result.exit_status == 0)
+
+    def is_transient(self, error: Exception) -> bool:
+        return isinstance(error, OSError)
+
+    def timeout_error(self) -> Exception:
+        return TimeoutError(f"The command did not end within {self.timeout:g} seconds.")
+
+    async def _connect(self) -> Any:
+        import asyncssh
+
+        scope = self._scope
+        # Nothing is taken from the user's SSH configuration or agent, which could reroute or widen the connection.
+        return await asyncssh.connect(
+            scope.address.host,
+            scope.address.port,
+            username=scope.address.user,
+            known_hosts=scope.host_keys,
+            client_keys=scope.client_keys,
+            password=scope.password.get_secret_value() if scope.password else None,
+            config=None,
+            agent_path=None,
+            gss_host=None,
+            x509_trusted_certs=None,
+        )
+
+    async def _execute(self, connection: Any) -> SshResult:
+        self.has_left, self._output_bytes = True, 0
+        process = await connection.create_process(shlex.join(self._command), encoding=None)
+        process.stdin.write_eof()
+        stdout, stderr = await asyncio.gather(self._read(process.stdout), self._read(process.stderr))
+        await process.wait_closed()
+        if process.returncode is None:
+            raise ConnectionResetError("The connection closed before the command ended.")
+        return SshResult(process.returncode, stdout, stderr)
+
+    async def _read(self, stream: Any) -> str:
+        gateway, chunks = self.session.gateway, []
+        while chunk := await stream.read(65_536):
+            self._output_bytes += len(chunk)
+            check_size(self._output_bytes, gateway.max_response_bytes)
+            chunks.append(chunk)
+        return gateway.scrubber.scrub(b"".join(chunks)).decode(errors="replace")

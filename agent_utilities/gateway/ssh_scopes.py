@@ -1,0 +1,164 @@
+"""Which commands a gateway allows over SSH, and where."""
+
+import importlib.util
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+import charset_normalizer
+from pydantic import AfterValidator, SecretStr, model_validator
+
+from agent_utilities.models.external import Effect
+from agent_utilities.models.settings import Settings, Timeout
+
+_DESTINATION = re.compile(r"([\w.@-]+)@(?:([a-zA-Z0-9_][a-zA-Z0-9_.-]*)|\[([0-9a-fA-F:.]+)\])(?::([0-9]{1,5}))?")
+# They run whatever their arguments say.
+_RUNNERS = re.compile(
+    r"(ba|da|a|z|k|c|tc|fi|pw)?sh|powershell|cmd|busybox|eval|exec|command|source|\.|env|sudo|doas|su|runuser|ssh"
+    r"|xargs|nohup|nice|time|timeout|watch|chroot|[gm]?awk|python[0-9.]*|perl|ruby|node|php"
+)
+
+
+@dataclass(frozen=True)
+class Destination:
+    user: str
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Destination":
+        found = _DESTINATION.fullmatch(text)
+        if not found or not 0 < int(found[4] or 22) < 65_536:
+            raise ValueError("it must be user@host or user@host:port")
+        return cls(found[1], (found[2] or found[3]).lower(), int(found[4] or 22))
+
+
+@dataclass(frozen=True)
+class Family:
+    words: tuple[str, ...]
+    effect: Effect
+
+
+def _checked_destination(text: str) -> str:
+    Destination.parse(text)
+    return text
+
+
+def _checked_family(text: str) -> str:
+    words = shlex.split(text)
+    if not words or words[0].startswith("-"):
+        raise ValueError("a family starts with a program's name")
+    # What follows a runner must be fixed too: a script or a program, not just options, their values or a number.
+    fixed = [
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if not (word.startswith("-") or word.isdigit() or before in ("-u", "-g", "--user"))
+    ]
+    if not fixed or _RUNNERS.fullmatch(PurePosixPath(fixed[-1]).name or fixed[-1]):
+        raise ValueError("it would be a general shell. Name the program or the script that it is to run")
+    return text
+
+
+_Families = Annotated[Sequence[Annotated[str, AfterValidator(_checked_family)]], AfterValidator(tuple)]
+
+
+class SshScope(Settings):
+    """One destination, and the families of commands allowed there. A family is a command's first words."""
+
+    destination: Annotated[str, AfterValidator(_checked_destination)]
+    read: _Families = ()
+    write: _Families = ()
+    approve: _Families = ()
+    """Commands of `read` or `write` that need a person too."""
+    options: Annotated[Sequence[str], AfterValidator(tuple)] = ()
+    """The arguments starting with `-` that may follow a family."""
+    client_key: Path | None = None
+    passphrase: SecretStr | None = None
+    password: SecretStr | None = None
+    known_hosts: Path = Path("~/.ssh/known_hosts")
+    timeout_seconds: Timeout = 60
+
+    secret_fields = ("passphrase", "password", "client_key")
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *,
+            destination: str,
+            read: Sequence[str] = ...,
+            write: Sequence[str] = ...,
+            approve: Sequence[str] = ...,
+            options: Sequence[str] = ...,
+            client_key: str | Path | None = ...,
+            passphrase: str | SecretStr | None = ...,
+            password: str | SecretStr | None = ...,
+            known_hosts: str | Path = ...,
+            timeout_seconds: float = ...,
+        ) -> None: ...
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if importlib.util.find_spec("asyncssh") is None:
+            raise ValueError("SSH needs the ssh extra. From a checkout: pip install '.[ssh]'")
+        if not self.read and not self.write:
+            raise ValueError("read or write is required")
+        if self.client_key is None and self.password is None:
+            raise ValueError("client_key or password is required")
+        _ = self.host_keys, self.client_keys  # Read now, so that a bad file is refused before anything is spent.
+        return self
+
+    @cached_property
+    def address(self) -> Destination:
+        return Destination.parse(self.destination)
+
+    @cached_property
+    def host_keys(self) -> Any:
+        import asyncssh
+
+        try:
+            return asyncssh.import_known_hosts(_text_of(self.known_hosts))
+        except (OSError, ValueError) as error:
+            raise ValueError(f"known_hosts cannot be read: {error}") from None
+
+    @cached_property
+    def client_keys(self) -> Any:
+        import asyncssh
+
+        if self.client_key is None:
+            return None
+        passphrase = self.passphrase and self.passphrase.get_secret_value()
+        try:
+            return [asyncssh.import_private_key(_text_of(self.client_key), passphrase or None)]
+        except OSError as error:  # Without the path, in case it is the key itself.
+            raise ValueError(f"client_key must be the path of a private key: {error.strerror}") from None
+        except ValueError as error:
+            raise ValueError(f"client_key cannot be read: {error}") from None
+
+    def family_of(self, command: Sequence[str]) -> Family:
+        """The longest that fits; a write, if it is declared as both. Raises `ValueError` if none allows `command`."""
+        families = [Family(words, "write") for words in _fitting(self.write, command)]
+        families += [Family(words, "read") for words in _fitting(self.read, command)]
+        if not families:
+            raise ValueError(f"the commands allowed there start with: {', '.join([*self.read, *self.write])}")
+        family = max(families, key=lambda it: len(it.words))
+        for word in command[len(family.words) :]:
+            if word.startswith("-") and word not in self.options and word.partition("=")[0] not in self.options:
+                raise ValueError(f"{word!r} would be an option, and is not among the scope's options")
+        return family
+
+    def needs_approval(self, command: Sequence[str]) -> bool:
+        """Whatever stands between a marked family's words, since options and further arguments can."""
+        return any(set(shlex.split(family)) <= set(command) for family in self.approve)
+
+
+def _fitting(families: Sequence[str], command: Sequence[str]) -> list[tuple[str, ...]]:
+    return [words for words in map(tuple, map(shlex.split, families)) if tuple(command[: len(words)]) == words]
+
+
+def _text_of(path: Path) -> str:
+    return str(charset_normalizer.from_path(path.expanduser()).best() or "")

@@ -1,0 +1,83 @@
+"""What callers and approvers see of external calls."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from agent_utilities.models.usage import Usage
+
+Channel = Literal["http", "ssh"]
+Effect = Literal["read", "write"]
+ExternalStatus = Literal["answered", "error", "timeout", "interrupted", "denied", "replayed"]
+
+
+class Repeat(BaseModel):
+    """Why an attempt repeats another."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    seq: int
+    """The attempt that it repeats."""
+    cause: str
+    is_ambiguous: bool
+    """An earlier attempt at this write may have taken effect."""
+    delay_seconds: float
+
+
+class ExternalCall(BaseModel):
+    """One attempt through the gateway."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    seq: int
+    step_id: str
+    operation: str
+    """Shared by a call's retries and redirect hops, and by the checks of one poll."""
+    channel: Channel
+    effect: Effect
+    method: str
+    """The HTTP method, or the SSH command's family."""
+    target: str
+    """The URL without its query, or the SSH destination."""
+    status: ExternalStatus
+    code: int | None = None
+    """The HTTP status, or the command's exit status."""
+    reason: str = ""
+    """Why it was denied, or what went wrong."""
+    repeats: Repeat | None = None
+    duration_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Requester:
+    run_id: str
+    step_id: str
+    process: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApprovalRequest:
+    """What an approver decides on."""
+
+    id: str
+    summary: str
+    """One line, written by the engine, or by the code that called `approve`."""
+    target: str
+    """The URL, the SSH destination, the tool or the hold."""
+    cost: Decimal | None
+    """The most that it can cost, if a `spend` block says so. None if that is not known."""
+    usage: Usage
+    """The run's, so far."""
+    requester: Requester
+    details: Any
+    """The body, the command or the tool's arguments. A model may have written these."""
+
+
+@dataclass(frozen=True)
+class SshResult:
+    exit_status: int
+    """Negative for a command that was ended by a signal."""
+    stdout: str
+    stderr: str

@@ -1,0 +1,74 @@
+"""Where a run that did not end `ok` left things."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from agent_utilities.models.stop import show
+from agent_utilities.models.text import as_text, one_line
+from agent_utilities.models.usage import ExecutionBudget, Usage
+
+_LISTED = 5
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    id: str
+    step_id: str
+    summary: str
+    operation: str | None = None
+    """The id that was given to `write` or `poll`."""
+
+
+class Completed(_Entry):
+    kind: Literal["step", "write", "job"]
+
+
+class Pending(_Entry):
+    kind: Literal["ambiguous_write", "approval", "job"]
+    details: Any = None
+    """The body, the command or the arguments, with secrets masked. For a job, its URL."""
+    last_state: Any = None
+    """What a job's last check answered."""
+
+    def __str__(self) -> str:
+        state = "" if self.last_state is None else f" Last state: {_short(as_text(self.last_state))}"
+        return one_line(f"{self.id} (step {self.step_id}): {self.summary}{state}")
+
+
+class Handoff(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    objective: str
+    reason: str
+    used: Usage
+    remaining: ExecutionBudget
+    completed: list[Completed]
+    pending: list[Pending]
+    safe: list[str]
+    """What can be done next."""
+    unsafe: list[str]
+    """What must not be."""
+    suggested_budget: ExecutionBudget
+    """The run's own, with more room in the cap that stopped it."""
+
+    def __str__(self) -> str:
+        used = self.used
+        done = [it.id if it.kind == "step" else it.summary for it in self.completed]
+        more = f", and {len(done) - _LISTED} more" if len(done) > _LISTED else ""
+        lines = [
+            f"Objective: {_short(self.objective)}",
+            f"Ended: {self.reason.splitlines()[0]}",
+            f"Used: {show('cost_usd', used.cost_usd)}, {used.total_tokens:,} tokens, {used.external_attempts} external "
+            f"attempts, {used.side_effects} side effects, {show('duration', used.duration_seconds)}",
+            f"Completed: {', '.join(done[:_LISTED]) or 'nothing'}{more}",
+            *(f"Pending: {it}" for it in self.pending),
+            f"Safe: {' '.join(self.safe)}",
+            *([f"Unsafe: {' '.join(self.unsafe)}"] if self.unsafe else []),
+        ]
+        return "\n".join(map(one_line, lines))
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 120 else f"{text[:120]} ..."

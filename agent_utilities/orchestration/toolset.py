@@ -1,0 +1,121 @@
+"""Ready tools with which a model reaches the gateway's scope."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import httpx2
+from pydantic_ai import RunContext, Tool, ToolDefinition, ToolFailed
+from pydantic_ai.toolsets import FunctionToolset
+
+from agent_utilities.gateway.actions import Action
+from agent_utilities.gateway.attempts import describe
+from agent_utilities.gateway.polls import Pace
+from agent_utilities.gateway.urls import Place
+from agent_utilities.models.text import as_text
+from agent_utilities.orchestration.current import current_run, require_scope
+
+_SHOWN_HEADERS = ("content-type", "location", "link", "retry-after")
+_FAILURES = (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError)
+
+
+def gateway_tools(
+    *, headers: Mapping[str, str] | None = None, poll_interval: float = 2, max_checks: int = 30
+) -> FunctionToolset[Any]:
+    """`http_fetch`, `http_request` and `http_poll`. Each is offered only if the run's gateway has a scope for it.
+
+    `headers` go with every request. A model cannot set any: an `Idempotency-Key` that it made up would get a write
+    repeated to a server that ignores the key.
+    """
+    Pace(interval=poll_interval, max_checks=max_checks, timeout=None)
+
+    async def http_fetch(url: str, params: dict[str, str] | None = None) -> dict[str, Any]:
+        """GET a URL.
+
+        Args:
+            url: The whole URL.
+            params: Query parameters, which are escaped for you.
+        """
+        try:
+            target = httpx2.URL(url).copy_merge_params(params) if params else url
+            return _shown(await current_run().http.get(target, headers=headers))
+        except _FAILURES as error:
+            raise ToolFailed(describe(error)) from error
+
+    async def http_request(
+        method: Literal["POST", "PUT", "PATCH", "DELETE"], url: str, json: Any = None
+    ) -> dict[str, Any]:
+        """Change something. If the answer is lost, do not send it again in any form.
+
+        Args:
+            method: The HTTP method.
+            url: The whole URL.
+            json: The body.
+        """
+        scope = require_scope()
+        try:
+            # A model can reword a body, so while a write is ambiguous it may send nothing else to the same path.
+            place = Place.of(httpx2.URL(url))
+            action = Action(f"{method} {place.label}", (["place", place.host, place.port, place.lenient],))
+        except (ValueError, httpx2.InvalidURL):
+            action = Action(method)  # The request itself says what is wrong.
+        await scope.run.session.writes.check(scope.caller(), action)
+        try:
+            with scope.inside(action):
+                return _shown(await current_run().http.request(method, url, json=json, headers=headers))
+        except (*_FAILURES, ValueError) as error:
+            raise ToolFailed(describe(error)) from error
+
+    async def http_poll(url: str, job_id: str, field: str, ends_with: list[str]) -> dict[str, Any]:
+        """Wait for a remote job to end. Use this rather than fetching its status again and again.
+
+        Args:
+            url: The job's status URL, which answers in JSON.
+            job_id: The job's id.
+            field: The field that holds its state, such as "status" or "job.state".
+            ends_with: Every state in which it has ended, failed ones too.
+        """
+        endings = {state.casefold() for state in ends_with}
+
+        def has_ended(response: httpx2.Response) -> bool:
+            try:
+                state = response.raise_for_status().json()
+                for key in field.split("."):
+                    state = state[key]
+            except (ValueError, KeyError, TypeError):
+                raise ToolFailed(f"The answer has no field {field!r}: {response.text[:1_000]}") from None
+            return as_text(state).casefold() in endings
+
+        if not endings:
+            raise ToolFailed("ends_with must name at least one state.")
+        try:
+            polling = current_run().poll(
+                url, operation=job_id, until=has_ended, interval=poll_interval, max_checks=max_checks, headers=headers
+            )
+            return _shown(await polling)
+        except _FAILURES as error:
+            raise ToolFailed(describe(error)) from error
+
+    reads = {"effect": "read"}
+    return FunctionToolset(
+        [
+            Tool(http_fetch, metadata=reads, prepare=_with_scope),
+            Tool(http_request, sequential=True, prepare=_with_scope),
+            Tool(http_poll, metadata=reads, prepare=_with_scope),
+        ]
+    )
+
+
+async def _with_scope(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
+    gateway = require_scope().run.session.gateway
+    scopes = gateway.write if tool.name == "http_request" else gateway.read
+    allowed = [*map(str, scopes), *(f"{scope} (with approval)" for scope in gateway.ask)]
+    description = f"{tool.description}\n\nAllowed URL prefixes: {', '.join(allowed)}"
+    return replace(tool, description=description) if allowed else None
+
+
+def _shown(response: httpx2.Response) -> dict[str, Any]:
+    headers = {name: response.headers[name] for name in _SHOWN_HEADERS if name in response.headers}
+    is_text = b"\0" not in response.content[:1_024] or (response.charset_encoding or "").startswith("utf-16")
+    body = response.text if is_text else f"({len(response.content):,} bytes that are not text)"
+    return {"status": response.status_code, "headers": headers, "body": body}

@@ -1,0 +1,379 @@
+"""A write is never doubled."""
+
+import asyncio
+import smtplib
+import threading
+import uuid
+from contextlib import suppress
+
+import httpx2
+import pytest
+from pydantic_ai import Agent, ModelRetry, Tool
+from pydantic_ai.tools import ToolAnnotations
+
+from agent_utilities import (
+    AgentGraph,
+    AmbiguousWrite,
+    ConfigurationError,
+    ExecutionBudget,
+    GatewayError,
+    LoopGuards,
+    Specialist,
+    Verdict,
+    current_run,
+    gateway_tools,
+    run_graph,
+)
+from tests.clock import virtual_clock
+from tests.helpers import attempts, dimension, done, in_a_step, output, pending, plan, statuses, step, turns
+from tests.site import API, DROP, HANG, Page, Remote, redirect
+
+pytestmark = pytest.mark.anyio
+
+WRITE = {"effect": "write"}
+ONE_SECOND = LoopGuards(tool_timeout_seconds=1)
+
+
+@pytest.mark.parametrize("lost", [DROP, Page(201, missing=5), Page(504)])
+async def test_a_post_that_loses_its_answer_is_received_once_however_the_model_insists(serve, lost):
+    site = serve(lost, Page(201))
+
+    async def post(body: str, path: str = "/invoices?a=1&b=2", key: str = "") -> int:
+        headers = {"Idempotency-Key": key} if key else {}
+        return (await current_run().http.post(site.url + path, content=body, headers=headers)).status_code
+
+    first = ("post", {"body": '{"to": "acme", "usd": 5}'})
+    model = turns(
+        [first, first],
+        first,
+        ("post", {"body": '{ "usd":5.0,"to":"acme" }'}),
+        ("post", first[1] | {"path": "/x/../%69nvoices/?b=2&a=1#again"}),
+        ("post", first[1] | {"key": "new"}),
+        ("post", {"body": '{"to": "other", "usd": 5}'}),
+    )
+    result = await run_graph(Agent(model.model, tools=[post]), "go", gateway=site.gateway())
+    assert [b"acme" in hit.body for hit in site.hits] == [True, False]
+    assert (pending(result), result.results.draft, result.metadata.usage.side_effects) == (
+        ["ambiguous_write"],
+        "answer",
+        2,
+    )
+    assert model.shown().count("may or may not have taken effect") == 6
+    assert result.handoff.pending[0].details == {"to": "acme", "usd": 5}
+
+
+async def test_the_ready_tool_sends_nothing_more_to_the_path_of_an_ambiguous_write(serve):
+    site = serve(DROP, Page(201))
+
+    def request(path, **body):
+        return "http_request", {"method": "POST", "url": site.url + path, "json": body}
+
+    model = turns(
+        [request("/pay", usd=5), request("/pay", usd="5")], request("/Pay/?retry=1", usd=5), request("/notes")
+    )
+    result = await run_graph(Agent(model.model, toolsets=[gateway_tools()]), "go", gateway=site.gateway())
+    assert (site.seen, pending(result)) == (["POST /pay", "POST /notes"], ["ambiguous_write"])
+
+
+async def test_a_streamed_answer_that_breaks_off_is_ambiguous(serve):
+    site = serve(Page(200, missing=5))
+
+    async def work(run):
+        for _ in range(2):
+            with pytest.raises(AmbiguousWrite):
+                async with run.http.stream("POST", site.url) as response:
+                    await response.aread()
+
+    assert (pending(await in_a_step(work, site.gateway())), len(site.hits)) == (["ambiguous_write"], 1)
+
+
+async def test_a_write_that_never_connected_is_not_ambiguous(serve):
+    site = serve()
+    site.close()
+    result = await in_a_step(lambda run: run.http.post(site.url), site.gateway())
+    assert (pending(result, "error"), type(result.exception)) == ([], httpx2.ConnectError)
+
+
+@pytest.mark.parametrize("is_sync", [False, True])
+async def test_a_write_in_flight_at_the_deadline_is_in_the_handoff(serve, is_sync):
+    site = serve(HANG)
+
+    async def on_loop(ctx):
+        await current_run().http.post(site.url)
+
+    work = (lambda ctx: current_run().http.post(site.url)) if is_sync else on_loop
+    result = await run_graph(work, "go", gateway=site.gateway(), budget=ExecutionBudget(max_duration_seconds=0.5))
+    assert (pending(result, "budget_exceeded"), "write-1" in result.error) == (["ambiguous_write"], True)
+
+
+async def test_a_write_that_a_cut_off_thread_finishes_is_not_sent_again(serve):
+    is_cut_off = threading.Event()
+    site = serve(lambda hit: is_cut_off.wait(10) and Page(201))
+
+    def pay(note: str) -> int:
+        return current_run().http.post(site.url, json=5).status_code
+
+    async def pay_again() -> int:
+        is_cut_off.set()
+        return (await current_run().http.post(site.url, json=5)).status_code
+
+    model = turns(("pay", {"note": "a"}), ("pay_again", {}))
+    result = await run_graph(
+        Agent(model.model, tools=[Tool(pay, timeout=0.5), pay_again]), "go", gateway=site.gateway()
+    )
+    assert (output(result), statuses(result), attempts(result)) == ("answer", ["timeout", "ok"], [201, "replayed"])
+
+
+async def test_a_lookup_settles_a_write_in_a_def_step(serve):
+    site = serve(DROP, Page(body={"id": 7}))
+
+    def work(ctx):
+        run = current_run()
+        return run.write("inv-7", lambda: run.http.post(site.url), lookup=lambda id: run.http.get(f"{site.url}/{id}"))
+
+    result = await run_graph(work, "go", gateway=site.gateway())
+    assert (output(result).json(), site.seen) == ({"id": 7}, ["POST /", "GET /inv-7"])
+
+
+async def test_a_lookups_no_is_not_trusted_while_the_write_may_still_be_running(test_is_over):
+    sent = []
+
+    async def pay() -> None:
+        await current_run().write("pay", lambda: sent.append(1) or test_is_over.wait(), lookup=lambda id: None)
+
+    agent = Agent(turns(("pay", {}), ("pay", {})).model, tools=[Tool(pay, timeout=0.3)])
+    assert (pending(await run_graph(agent, "go")), sent) == (["ambiguous_write"], [1])
+
+
+@virtual_clock
+class TestOnTheVirtualClock:
+    async def test_a_tool_that_makes_a_new_body_each_time_is_not_called_again(self):
+        remote = Remote(DROP, Page())
+
+        async def invoice(customer: str, usd: int = 5) -> None:
+            await current_run().http.post(API, json={"id": str(uuid.uuid4())})
+
+        model = turns(*(("invoice", {"customer": "acme"} | more) for more in ({}, {}, {"usd": "5"})))
+        result = await run_graph(Agent(model.model, tools=[invoice]), "go", gateway=remote.gateway())
+        assert (len(remote.hits), statuses(result)) == (1, ["error", "denied", "denied"])
+
+    @pytest.mark.parametrize("is_caught", [False, True])
+    async def test_nothing_is_replanned_over_an_ambiguous_write(self, is_caught):
+        remote = Remote(DROP, Page())
+
+        async def worker(ctx):
+            with suppress(*([AmbiguousWrite] if is_caught else [])):
+                await current_run().http.post(API, json=ctx.task)
+
+        async def planner(ctx):
+            return plan(step(uuid.uuid4().hex, task=uuid.uuid4().hex), step("other", "other"))
+
+        async def verifier(ctx):
+            return Verdict(ok=False)
+
+        graph = AgentGraph({"worker": worker, "other": done}, planner, verifier)
+        result = await run_graph(graph, "go", gateway=remote.gateway())
+        assert (pending(result), len(remote.hits)) == (["ambiguous_write"], 1)
+        assert result.results.partial_results["other"] == "done"
+
+    async def test_a_nested_run_is_no_way_round_and_cannot_hide_one(self):
+        remote = Remote(DROP, Page())
+
+        async def inner(ctx):
+            await current_run().http.post(API)
+
+        async def outer(run):
+            return [await run_graph(inner, query, gateway=remote.gateway()) for query in ("once", "twice")]
+
+        assert (pending(await in_a_step(outer)), len(remote.hits)) == (["ambiguous_write"], 1)
+
+    async def test_a_write_that_a_step_leaves_in_flight_is_not_hidden(self):
+        async def work(run):
+            task = asyncio.create_task(run.http.post(API))
+            await asyncio.sleep(1)
+            return task
+
+        result = await in_a_step(work, Remote(HANG).gateway())
+        result.results.draft.cancel()
+        assert pending(result) == ["ambiguous_write"]
+
+    async def test_a_cancelled_run_logs_what_it_leaves(self, caplog):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(in_a_step(lambda run: run.http.post(API), Remote(HANG).gateway()), 1)
+        assert "was cancelled, and leaves write-1" in caplog.text
+
+    async def test_an_answered_write_can_be_repeated_on_purpose(self):
+        remote = Remote()
+
+        async def work(run):
+            await asyncio.gather(*(run.http.post(API) for _ in range(3)))
+
+        assert (attempts(await in_a_step(work, remote.gateway())), len(remote.hits)) == ([200] * 3, 3)
+
+    async def test_a_replan_is_given_the_answer_that_the_failed_step_had(self):
+        remote, told = Remote(Page(201, b"job-1"), Page(404), Page(body=b"rows"), Page(201, b"job-2")), []
+
+        async def worker(ctx):
+            job = (await current_run().http.post(f"{API}/exports")).text
+            rows = (await current_run().http.get(f"{API}/{job}")).raise_for_status().text
+            return job, rows, (await current_run().http.post(f"{API}/exports")).text
+
+        async def planner(ctx):
+            told.append(ctx.feedback)
+            return plan(step(f"try{len(told)}"))
+
+        result = await run_graph(AgentGraph({"worker": worker}, planner), "go", gateway=remote.gateway())
+        assert (output(result), attempts(result)) == (("job-1", "rows", "job-2"), [201, 404, "replayed", 200, 201])
+        assert f"must not be done twice: POST {API}/exports" in told[1]
+
+    @pytest.mark.parametrize(("method", "first", "sent"), [("POST", 201, 1), ("POST", 400, 2), ("PUT", 200, 2)])
+    async def test_a_tool_that_fails_after_a_write_does_not_double_it(self, method, first, sent):
+        remote = Remote(Page(first))
+
+        async def export() -> None:
+            await current_run().http.request(method, API)
+            raise ModelRetry("The download failed.")
+
+        agent = Agent(turns(("export", {}), ("export", {})).model, tools=[export], retries=3)
+        await run_graph(agent, "go", gateway=remote.gateway())
+        assert len(remote.hits) == sent
+
+    async def test_a_write_whose_redirect_is_denied_is_not_doubled(self):
+        remote = Remote(redirect("https://elsewhere.test/", 303))
+
+        async def work(run):
+            for _ in range(2):
+                with pytest.raises(GatewayError):
+                    await run.http.post(API)
+
+        assert attempts(await in_a_step(work, remote.gateway())) == [303, "denied", "replayed", "denied"]
+
+    @pytest.mark.parametrize(
+        ("status", "outcome", "posts", "told"),
+        [
+            (Page(body=b"invoice 7"), "ok", 1, "invoice 7"),
+            (Page(404), "ok", 2, "did not take effect"),
+            (Page(500), "needs_review", 1, "may or may not"),
+        ],
+    )
+    @pytest.mark.parametrize("lost", [DROP, HANG])
+    async def test_a_lookup_settles_an_ambiguous_write(self, lost, status, outcome, posts, told):
+        remote = Remote(lost, lambda hit: status if hit.method == "GET" else Page(201))
+
+        async def invoice() -> str:
+            run = current_run()
+
+            async def send():
+                return (await run.http.post(API, json=str(uuid.uuid4()))).text
+
+            async def lookup(id):
+                response = await run.http.get(f"{API}/{id}")
+                return None if response.status_code == 404 else response.raise_for_status().text
+
+            return await run.write("inv-7", send, lookup=lookup)
+
+        model = turns(("invoice", {}), ("invoice", {}))
+        agent = Agent(model.model, tools=[invoice])
+        result = await run_graph(agent, "go", gateway=remote.gateway(), guards=ONE_SECOND)
+        assert (result.metadata.outcome, remote.seen.count("POST /"), told in model.shown(1)) == (outcome, posts, True)
+        assert (result.external_calls[0].operation, result.metadata.usage.side_effects) == ("inv-7", posts)
+        assert [it.operation for it in result.handoff.pending] == ["inv-7"] if result.handoff else outcome == "ok"
+
+    @pytest.mark.parametrize(
+        ("declared", "calls", "outcome", "side_effects"),
+        [
+            ({"metadata": WRITE}, 2, "needs_review", 2),
+            ({"annotations": ToolAnnotations(read_only=False)}, 2, "needs_review", 2),
+            ({"annotations": ToolAnnotations(destructive=True)}, 2, "needs_review", 2),
+            ({}, 2, "ok", 0),
+            ({"metadata": {"effect": "read"}}, 3, "ok", 0),
+            ({"annotations": ToolAnnotations(read_only=True)}, 3, "ok", 0),
+        ],
+    )
+    @pytest.mark.parametrize("own_timeout", [None, 0.5])
+    async def test_a_tool_that_is_cut_off_is_repeated_only_if_it_reads(
+        self, declared, calls, outcome, side_effects, own_timeout
+    ):
+        made = []
+
+        async def mail(to: str) -> None:
+            made.append(to)
+            await asyncio.sleep(5 if len(made) == 1 else 0)
+
+        model = turns(*(("mail", {"to": to}) for to in "aab"))
+        agent = Agent(model.model, tools=[Tool(mail, timeout=own_timeout, **declared)])
+        result = await run_graph(agent, "go", guards=ONE_SECOND)
+        assert (len(made), result.metadata.outcome, result.metadata.usage.side_effects) == (
+            calls,
+            outcome,
+            side_effects,
+        )
+        assert statuses(result) == ["timeout", "ok" if calls == 3 else "denied", "ok"]
+        assert ("have taken effect" in model.shown()) == (calls == 2)
+
+    @pytest.mark.parametrize(
+        ("error", "outcome"),
+        [
+            *(
+                (it, "needs_review")
+                for it in (TimeoutError(), httpx2.ReadTimeout(""), smtplib.SMTPServerDisconnected())
+            ),
+            *((it, "error") for it in (ValueError(), httpx2.ConnectTimeout(""), ConnectionRefusedError())),
+        ],
+    )
+    async def test_a_declared_write_is_ambiguous_only_if_it_got_no_answer(self, error, outcome):
+        async def mail(ctx=None) -> None:
+            raise error
+
+        tool = Tool.from_schema(mail, name="mail", description="", json_schema={"type": "object"})
+        tool.metadata = WRITE
+        as_step = AgentGraph({"worker": Specialist(mail, effect="write")}, plan(step("a")))
+        for graph in (Agent(turns(("mail", {})).model, tools=[tool]), as_step):
+            assert (await run_graph(graph, "go")).metadata.outcome == outcome
+
+    async def test_a_read_that_times_out_does_not_make_a_declared_write_ambiguous(self):
+        async def worker(ctx):
+            await current_run().http.get(API)
+
+        graph = AgentGraph({"worker": Specialist(worker, effect="write")}, plan(step("a")))
+        assert pending(await run_graph(graph, "go", gateway=Remote(HANG).gateway()), "error") == []
+
+    async def test_a_declared_step_that_is_interrupted_is_ambiguous(self):
+        async def worker(ctx):
+            await asyncio.sleep(1_000)
+
+        graph = AgentGraph({"worker": Specialist(worker, effect="write")}, plan(step("deploy")))
+        result = await run_graph(graph, "go")
+        assert (pending(result, "budget_exceeded"), result.handoff.pending[0].step_id) == (
+            ["ambiguous_write"],
+            "deploy",
+        )
+
+    async def test_declared_writes_stop_at_the_cap(self):
+        made = []
+
+        async def mail(to: str) -> None:
+            made.append(to)
+
+        agent = Agent(turns([("mail", {"to": to}) for to in "abc"]).model, tools=[Tool(mail, metadata=WRITE)])
+        result = await run_graph(agent, "go", budget=ExecutionBudget(max_side_effects=2))
+        assert (dimension(result), made, statuses(result)) == ("side_effects", ["a", "b"], ["ok", "ok", "denied"])
+
+    @pytest.mark.parametrize(("posts", "side_effects"), [(0, 1), (1, 1), (3, 3)])
+    async def test_a_declared_write_and_its_one_request_are_one_side_effect(self, posts, side_effects):
+        async def worker(ctx):
+            for number in range(posts):
+                await current_run().http.post(API, json=number)
+
+        graph = AgentGraph({"worker": Specialist(worker, effect="write")}, plan(step("a")))
+        budget = ExecutionBudget(max_side_effects=side_effects)
+        result = await run_graph(graph, "go", gateway=Remote().gateway(), budget=budget)
+        assert (result.metadata.outcome, result.metadata.usage.side_effects) == ("ok", side_effects)
+
+    async def test_a_misspelt_effect_is_refused(self):
+        async def mail() -> None: ...
+
+        with pytest.raises(ConfigurationError, match=r"'mail'.*'wirte'"):
+            await run_graph(Agent("test", tools=[Tool(mail, metadata={"effect": "wirte"})]), "go")
+        with pytest.raises(ConfigurationError, match="effect"):
+            Specialist(done, effect="wirte")
