@@ -8,6 +8,11 @@ nav:
   - graphs.md
   - budgets.md
   - results.md
+  - gateway.md
+  - writes.md
+  - polling.md
+  - approvals.md
+  - ssh.md
   - guards.md
   - spending.md
   - limits.md

@@ -95,6 +95,17 @@ def test_the_files_example_reads_real_files(provide, tmp_path):
     assert all(text in provider.requests[-1].text for text in ('{"hours.txt":16}', "We open at nine."))
 
 
+def test_the_export_example_exports_polls_and_downloads(tmp_path):
+    printed = run_example("export.py", str(tmp_path / "march.csv"))
+    assert (tmp_path / "march.csv").read_text().splitlines()[-1] == "10000,70000"
+    assert [line.split()[-1] for line in printed.splitlines()[1:]] == ["202", "200", "200", "200", "302", "200"]
+
+
+def test_the_export_example_hands_over_a_job_that_takes_too_long(tmp_path):
+    printed = run_example("export.py", str(tmp_path / "march.csv"), "--max-checks", "2")
+    assert ("Pending: ea91" in printed, (tmp_path / "march.csv").exists()) == (True, False)
+
+
 def demo(*arguments):
     return CliRunner().invoke(app, ["demo", *map(str, arguments)], env={"COLUMNS": "200"})
 

@@ -5,10 +5,13 @@ import gzip
 import io
 import itertools
 import logging
+import socket
 import ssl
+import struct
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 
 import httpx2
 import openai
@@ -20,6 +23,7 @@ from agent_utilities import (
     AgentGraph,
     Credential,
     ExecutionBudget,
+    Gateway,
     GatewayError,
     ScopeDenied,
     Specialist,
@@ -348,6 +352,39 @@ async def test_cookies_last_for_the_run_and_no_longer(serve):
     for graph in (chain(first=visit, second=visit), visit):
         await run_graph(graph, "go", gateway=gateway)
     assert [hit.headers.get("cookie") for hit in site.hits] == [None, "visit=1", None]
+
+
+@pytest.mark.parametrize(("parting", "connections"), [("stays", 1), ("closes", 2), ("resets", 2), ("speaks", 2)])
+async def test_a_connection_is_reused_only_while_it_is_idle_and_open(parting, connections):
+    writers, may_part, has_parted = [], asyncio.Event(), asyncio.Event()
+
+    async def answer(reader, writer):
+        writers.append(writer)
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while await reader.readuntil(b"\r\n\r\n"):
+                writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok")
+                if not has_parted.is_set():
+                    await may_part.wait()
+                    if parting == "resets":
+                        linger = struct.pack("ii", 1, 0)
+                        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+                    if parting in ("closes", "resets"):
+                        writer.transport.abort()
+                    elif parting == "speaks":
+                        writer.write(b"HTTP/1.1 408 Request Timeout\r\ncontent-length: 0\r\n\r\n")
+                    has_parted.set()
+        writer.close()
+
+    async def work(run):
+        first = await run.http.post(url)
+        may_part.set()
+        await has_parted.wait()
+        await asyncio.sleep(0.05)
+        return first.text, (await run.http.post(url)).text
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        assert (output(await in_a_step(work, Gateway(write=[url]))), len(writers)) == (("ok", "ok"), connections)
 
 
 async def test_certificates_are_verified(serve, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models.test import TestModel
 
 from agent_utilities import ConfigurationError, ExecutionBudget, LoopGuards, run_graph
-from tests.helpers import Scripted, chain, dimension, done, statuses
+from tests.helpers import Scripted, chain, dimension, done, pending, statuses, turns
 
 pytestmark = pytest.mark.anyio
 
@@ -38,6 +38,16 @@ async def test_its_tools_are_counted_timed_and_cut(tmp_path):
     )
     assert (dimension(result), statuses(result)) == ("tool_calls", ["timeout", "ok", "ok", "denied"])
     assert scripted.shown().count("[Truncated at byte") == 2
+    await wait_until_it_exits(tmp_path)
+
+
+@pytest.mark.parametrize("then", ["hang", "crash"])
+async def test_a_write_that_it_does_not_answer_is_ambiguous_and_made_once(tmp_path, then):
+    charge = ("charge", {"ledger": str(tmp_path / "charges"), "then": then})
+    agent = Agent(turns(charge, charge).model, toolsets=[server(tmp_path, read_timeout=4, init_timeout=30)])
+    result = await run_graph(agent, "go")
+    assert (pending(result), result.metadata.usage.side_effects) == (["ambiguous_write"], 1)
+    assert (tmp_path / "charges").read_text() == "charged\n"
     await wait_until_it_exits(tmp_path)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
@@ -19,10 +19,10 @@ class Action:
     """A step, a tool call, a request or a command, as it runs. One can be inside another."""
 
     summary: str
-    identities: tuple[Any, ...] = ()
-    """Two actions are the same if they share one of these."""
+    identities: Callable[[], Iterable[Any]] = tuple
+    """Two actions are the same if they share one of these. They are worked out only if that is ever asked."""
     details: Any = None
-    """For a person who has to settle it."""
+    """For a person who has to settle it. Bytes are a request's body."""
     operation: str | None = None
     lookup: Callable[[str], Any] | None = None
     has_thread: bool = False
@@ -41,7 +41,7 @@ class Action:
     @property
     def keys(self) -> frozenset[str]:
         if self._keys is None:
-            self._keys = frozenset(map(digest, self.identities))
+            self._keys = frozenset(map(digest, self.identities()))
         return self._keys
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.budget.threads import call
 from agent_utilities.gateway.actions import Caller, digest
+from agent_utilities.gateway.bodies import for_a_person
 from agent_utilities.gateway.definition import Approver
 from agent_utilities.models.errors import ApprovalRefused, LeftPending
 from agent_utilities.models.events import ApprovalChanged
@@ -32,7 +33,7 @@ async def ask(caller: Caller, summary: str, target: str, *, cost: Decimal | None
         cost=cost,
         usage=session.ledger.usage(),
         requester=Requester(session.run_id, caller.step_id, os.getpid()),
-        details=details,
+        details=for_a_person(details),
     )
 
     def report(status: Literal["asked", "approved", "refused"]) -> None:

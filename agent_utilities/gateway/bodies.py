@@ -3,9 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, Self
 from urllib.parse import parse_qsl
 
 import httpx2
@@ -16,18 +16,24 @@ from agent_utilities.models.errors import GatewayError, ScopeDenied
 _SHOWN_BYTES = 100_000
 
 
-class Upload:
-    """A request's body, read whole before it is sent: what is approved, compared and repeated must not change."""
+class Bounded:
+    """Gathers a body, up to a limit."""
 
-    def __init__(self, request: httpx2.Request, limit: int | None) -> None:
-        self._limit, self._size = limit, 0
+    def __init__(self, limit: int | None, too_large: Callable[[int], GatewayError]) -> None:
+        self._limit, self._too_large, self._size = limit, too_large, 0
         self._chunks: list[bytes] = []
-        if (announced := request.headers.get("content-length", "")).isdecimal():
-            self._check(int(announced))
 
-    def add(self, chunk: bytes) -> None:
+    def expect(self, content_length: bytes | None) -> Self:
+        if content_length and content_length.isdigit():
+            self._check(int(content_length))
+        return self
+
+    def count(self, chunk: bytes) -> None:
         self._size += len(chunk)
         self._check(self._size)
+
+    def add(self, chunk: bytes) -> None:
+        self.count(chunk)
         self._chunks.append(chunk)
 
     def whole(self) -> bytes:
@@ -35,7 +41,15 @@ class Upload:
 
     def _check(self, size: int) -> None:
         if self._limit is not None and size > self._limit:
-            raise ScopeDenied(f"The request's body is over max_request_bytes ({self._limit:,}), and was not sent.")
+            raise self._too_large(self._limit)
+
+
+def request_too_large(limit: int) -> GatewayError:
+    return ScopeDenied(f"The request's body is over max_request_bytes ({limit:,}), and was not sent.")
+
+
+def answer_too_large(limit: int) -> GatewayError:
+    return GatewayError(f"The answer is over max_response_bytes ({limit:,}), and was dropped.")
 
 
 def fingerprint(body: bytes, content_type: str) -> str:
@@ -55,8 +69,10 @@ def _number(text: str) -> float:
     return int(number) if number.is_integer() else number
 
 
-def for_a_person(body: bytes, limit: int = _SHOWN_BYTES) -> Any:
-    """JSON as data, and anything else as text."""
+def for_a_person(body: Any, limit: int = _SHOWN_BYTES) -> Any:
+    """Bytes as JSON data if they are that, and otherwise as text."""
+    if not isinstance(body, bytes):
+        return body
     if len(body) > limit:
         return f"{body[:limit].decode(errors='replace')} ... ({len(body):,} bytes in all)"
     try:
@@ -65,20 +81,14 @@ def for_a_person(body: bytes, limit: int = _SHOWN_BYTES) -> Any:
         return body.decode(errors="replace")
 
 
-async def download(response: httpx2.Response, limit: int | None, scrubber: Scrubber) -> AsyncGenerator[bytes]:
-    """A response's body, decompressed."""
-    size, withheld = 0, b""
+async def streamed(response: httpx2.Response, bound: Bounded, scrubber: Scrubber) -> AsyncGenerator[bytes]:
+    """A response's body, decompressed, as it arrives."""
+    withheld = b""
     async with aclosing(response.aiter_bytes()) as chunks:
         async for chunk in chunks:
-            size += len(chunk)
-            check_size(size, limit)
+            bound.count(chunk)
             if scrubber:
                 chunk, withheld = scrubber.split(withheld + chunk)
             yield chunk
     if withheld:
         yield withheld
-
-
-def check_size(size: int, limit: int | None) -> None:
-    if limit is not None and size > limit:
-        raise GatewayError(f"The answer is over max_response_bytes ({limit:,}), and was dropped.")

@@ -21,7 +21,7 @@ _SHORTEST_SECRET = 6  # A shorter one would be found in ordinary text.
 def _trimmed(secret: SecretStr) -> SecretStr:
     # A token that was read from a file ends in a line break, and may start with a byte order mark.
     value = secret.get_secret_value().replace("\ufeff", "").strip()
-    if not value or not HEADER_VALUE.fullmatch(value):
+    if not value or not HEADER_VALUE.fullmatch(value.encode()):
         raise ValueError("it must be one line of text")
     return SecretStr(value)
 
@@ -68,7 +68,8 @@ class Scrubber:
 
     def scrub(self, data: bytes) -> bytes:
         for secret in self._secrets:
-            data = data.replace(secret, b"*" * len(secret))
+            if secret in data:
+                data = data.replace(secret, b"*" * len(secret))
         return data
 
     def split(self, data: bytes) -> tuple[bytes, bytes]:

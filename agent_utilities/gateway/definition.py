@@ -71,7 +71,7 @@ class Gateway(Settings):
     """For the whole of one HTTP attempt, unless the request has a timeout of its own."""
     max_request_bytes: Count | None = 10_000_000
     max_response_bytes: Count | None = 50_000_000
-    """After decompression. It also holds for the output of an SSH command."""
+    """After decompression. It also holds for each output of an SSH command."""
 
     read_retry: Annotated[Retry, AfterValidator(lambda it: it.over(READ_RETRY))] = READ_RETRY
     idempotent_retry: Annotated[Retry, AfterValidator(lambda it: it.over(IDEMPOTENT_RETRY))] = IDEMPOTENT_RETRY
@@ -105,6 +105,11 @@ class Gateway(Settings):
             transport: httpx2.AsyncBaseTransport | None = ...,
             resolver: Resolver = ...,
         ) -> None: ...
+
+    @cached_property
+    def credentials_in_order(self) -> list[Credential]:
+        """The narrowest last, so that its headers win."""
+        return sorted(self.credentials.values(), key=lambda it: it.prefix.precision)
 
     @cached_property
     def scrubber(self) -> Scrubber:

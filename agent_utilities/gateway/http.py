@@ -1,9 +1,9 @@
 """One HTTP request through the gateway. Each redirect hop is a request of its own."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import httpx2
 
@@ -44,7 +44,8 @@ class HttpCall(Call[Answer]):
         self._address: str | Exception | None = None
         """For the open web: the public address that was checked, or why there is none."""
 
-    def check_scope(self) -> bodies.Upload:
+    def check_scope(self) -> bodies.Bounded:
+        """Gives what to gather the body in. It is read whole, since what is approved and repeated must not change."""
         request, gateway = self._request, self.session.gateway
         try:
             self._place = place = Place.of(request.url)
@@ -68,10 +69,12 @@ class HttpCall(Call[Answer]):
             )
         self._is_open_web = scope.prefix.is_open_web
         self._limit = _first_set(scope.max_response_bytes, gateway.max_response_bytes)
-        return bodies.Upload(request, _first_set(scope.max_request_bytes, gateway.max_request_bytes))
+        self._named = {name.lower(): value for name, value in request.headers.raw}
+        limit = _first_set(scope.max_request_bytes, gateway.max_request_bytes)
+        return bodies.Bounded(limit, bodies.request_too_large).expect(self._named.get(b"content-length"))
 
     async def send(self, body: bytes) -> Answer:
-        gateway, headers = self.session.gateway, self._request.headers
+        gateway = self.session.gateway
         self._body = body
         self._request.stream = httpx2.ByteStream(body)  # A redirect sends it again, and a generator is used up.
         phases = self._request.extensions.get("timeout", {})
@@ -79,20 +82,15 @@ class HttpCall(Call[Answer]):
             self.timeout = max(seconds for seconds in phases.values() if seconds is not None)
         self._phases = {phase: seconds for phase, seconds in phases.items() if seconds != self.timeout}
         if self.effect == "write":
-            self.is_idempotent = bool(headers.get("idempotency-key", "").strip())
+            self.is_idempotent = bool(self._named.get(b"idempotency-key", b"").strip())
             self.retry = gateway.idempotent_retry if self.is_idempotent else gateway.write_retry
-            self._fingerprint = bodies.fingerprint(body, headers.get("content-type", ""))
         return await self.make()
 
     def action(self) -> Action:
-        summary, details = f"{self.method} {self.target}", bodies.for_a_person(self._body) if self._body else None
-        if self.effect == "read":
-            return Action(summary, details=details)
-        place = self._place
-        path, query = [it for it in place.segments if it], sorted(place.url.params.multi_items(), key=lambda it: it[0])
-        identity = ["http", self.method, place.scheme, place.host, place.port, path, query, self._fingerprint]
         # Sending a PUT or a DELETE twice doubles nothing, and a stale answer to one could hide a later change.
-        return Action(summary, (identity,), details, can_be_replayed=self.method not in ("PUT", "DELETE"))
+        can_be_replayed = self.method not in ("PUT", "DELETE")
+        summary = f"{self.method} {self.target}"
+        return Action(summary, self._identities, self._body or None, can_be_replayed=can_be_replayed)
 
     async def aim(self, attempts: int) -> None:
         place = self._place
@@ -105,8 +103,8 @@ class HttpCall(Call[Answer]):
             except (OSError, UnicodeError) as error:
                 self._address = error
         if self.effect == "write" and self.is_idempotent:
-            key = (place.host, place.port, self._request.headers["idempotency-key"].strip())
-            self.session.writes.claim_idempotency_key(key, self._fingerprint)
+            key = (place.host, place.port, self._named[b"idempotency-key"].strip())
+            self.session.writes.claim_idempotency_key(key, self._fingerprint())
 
     async def exchange(self) -> Reply[Answer]:
         outgoing = self._outgoing()
@@ -139,6 +137,14 @@ class HttpCall(Call[Answer]):
             raise GatewayError(f"{self.method} {self.target} was accepted before, in a call that then failed.")
         return answer
 
+    def _identities(self) -> list[Any]:
+        place = self._place
+        path, query = [it for it in place.segments if it], sorted(place.url.params.multi_items(), key=lambda it: it[0])
+        return [("http", self.method, place.scheme, place.host, place.port, path, query, self._fingerprint())]
+
+    def _fingerprint(self) -> str:
+        return bodies.fingerprint(self._body, self._named.get(b"content-type", b"").decode("latin-1"))
+
     def _outgoing(self) -> httpx2.Request:
         """A copy, so that nothing the caller can reach ever has a credential."""
         place, body = self._place, self._body
@@ -149,8 +155,9 @@ class HttpCall(Call[Answer]):
             added[b"content-length"] = b"%d" % len(body)
         if self.effect == "write":
             extensions["trace"] = self._follow
-        credentials = [it for it in self.session.gateway.credentials.values() if it.prefix.covers(place)]
-        for credential in sorted(credentials, key=lambda it: it.prefix.precision):
+        for credential in self.session.gateway.credentials_in_order:
+            if not credential.prefix.covers(place):
+                continue
             added |= {name.lower().encode(): it.get_secret_value().encode() for name, it in credential.headers.items()}
             if credential.params:
                 url = url.copy_merge_params({name: it.get_secret_value() for name, it in credential.params.items()})
@@ -172,19 +179,24 @@ class HttpCall(Call[Answer]):
 
     async def _read(self, response: httpx2.Response) -> Answer:
         status, headers, scrubber = response.status_code, response.headers.raw, self.session.gateway.scrubber
-        if self.method != "HEAD" and status not in (204, 304):
-            if "content-encoding" in response.headers:
-                headers = [it for it in headers if it[0].lower() not in (b"content-encoding", b"content-length")]
-            elif (announced := response.headers.get("content-length", "")).isdecimal():
-                bodies.check_size(int(announced), self._limit)
+        body, named = bodies.Bounded(self._limit, bodies.answer_too_large), {it[0].lower(): it[1] for it in headers}
+        has_body = self.method != "HEAD" and status not in (204, 304)
+        if is_encoded := has_body and b"content-encoding" in named:
+            headers = [it for it in headers if it[0].lower() not in (b"content-encoding", b"content-length")]
+        elif has_body:
+            body.expect(named.get(b"content-length"))
         extensions = {key: response.extensions[key] for key in _KEPT_EXTENSIONS if key in response.extensions}
         if scrubber:
             headers = [(name, scrubber.scrub(value)) for name, value in headers]
             extensions = {key: scrubber.scrub(value) for key, value in extensions.items()}
-        chunks = bodies.download(response, self._limit, scrubber)
         if self._is_streamed and status < 300:
-            return Answer(status, headers, extensions, Download(self, response, chunks))
-        return Answer(status, headers, extensions, b"".join([chunk async for chunk in chunks]))
+            return Answer(
+                status, headers, extensions, Download(self, response, bodies.streamed(response, body, scrubber))
+            )
+        async for chunk in response.aiter_bytes() if is_encoded else cast(AsyncIterable[bytes], response.stream):
+            body.add(chunk)
+        await response.aclose()
+        return Answer(status, headers, extensions, scrubber.scrub(body.whole()))
 
 
 _KEPT_EXTENSIONS = ("http_version", "reason_phrase")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated
 
 import httpx2
@@ -13,7 +13,7 @@ from agent_utilities.models.settings import Count, Settings
 
 READ_METHODS = ("GET", "HEAD", "OPTIONS")
 TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-HEADER_VALUE = re.compile(r"[^\x00-\x08\x0a-\x1f\x7f]*")
+HEADER_VALUE = re.compile(rb"[^\x00-\x08\x0a-\x1f\x7f]*")
 
 # Each would make the server act on another method or URL than the one that was checked, or leave HTTP altogether.
 _OVERRIDES = frozenset(
@@ -26,6 +26,7 @@ def checked_prefix(text: str) -> str:
     return text
 
 
+@lru_cache(maxsize=32)
 def checked_method(method: str) -> str:
     # CONNECT opens a tunnel that nothing could count, and TRACE echoes credentials.
     if not TOKEN.fullmatch(method) or method.upper() in ("CONNECT", "TRACE"):
@@ -65,14 +66,22 @@ def closest(scopes: Iterable[UrlScope], method: str, place: Place) -> UrlScope |
 def checked_headers(headers: httpx2.Headers, place: Place) -> list[tuple[bytes, bytes]]:
     """Those to send, but for the body's length. Raises `ValueError` for one that would be more than a header."""
     kept = []
-    for raw_name, raw_value in headers.raw:
-        name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
-        if not TOKEN.fullmatch(name) or not HEADER_VALUE.fullmatch(value):
-            raise ValueError(f"its header {name!r} has a line break or another character that a header cannot have")
-        if name in _OVERRIDES:
-            raise ValueError(f"its header {name!r} would change what is asked for")
-        if name == "host" and raw_value != (own := place.url.netloc) and raw_value != b"%s:%d" % (own, place.port):
+    for name, value in headers.raw:
+        key = _checked_name(name)
+        if not HEADER_VALUE.fullmatch(value):
+            raise ValueError(f"its header {key.decode()!r} has a line break or another control character")
+        if key == b"host" and value != (own := place.url.netloc) and value != b"%s:%d" % (own, place.port):
             raise ValueError("its Host header names another host than its URL")
-        if name not in ("content-length", "transfer-encoding"):
-            kept.append((raw_name, raw_value.strip()))
+        if key not in (b"content-length", b"transfer-encoding"):
+            kept.append((name, value.strip()))
     return kept
+
+
+@lru_cache(maxsize=256)
+def _checked_name(name: bytes) -> bytes:
+    text = name.decode("latin-1").lower()
+    if not TOKEN.fullmatch(text):
+        raise ValueError(f"{text!r} is no header's name")
+    if text in _OVERRIDES:
+        raise ValueError(f"its header {text!r} would change what is asked for")
+    return name.lower()

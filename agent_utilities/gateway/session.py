@@ -3,11 +3,9 @@
 import asyncio
 import concurrent.futures
 import itertools
-import os
-import ssl
 import threading
 from collections.abc import Awaitable, Coroutine
-from functools import cached_property, lru_cache
+from functools import cached_property
 from http.cookiejar import CookieJar
 from typing import Any, TypeVar, cast
 
@@ -16,6 +14,7 @@ import httpx2
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import running_loop
+from agent_utilities.gateway.connections import Connections
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.gateway.writes import Writes
 from agent_utilities.models.events import Emit
@@ -23,8 +22,6 @@ from agent_utilities.models.events import Emit
 T = TypeVar("T")
 
 _NOTHING_IN_SCOPE = Gateway()
-# Idle connections are dropped before the usual five seconds of servers: a write that crossed a close is ambiguous.
-_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
 
 
 class Session:
@@ -45,7 +42,7 @@ class Session:
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._guests: set[concurrent.futures.Future[Any]] = set()
-        self._pool: httpx2.AsyncHTTPTransport | None = None
+        self._pool: Connections | None = None
 
     @cached_property
     def cookies(self) -> CookieJar:
@@ -55,9 +52,7 @@ class Session:
     def transport(self) -> httpx2.AsyncBaseTransport:
         if self.gateway.transport:
             return self.gateway.transport
-        if self._pool is None:
-            trusted = _ssl_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-            self._pool = httpx2.AsyncHTTPTransport(verify=trusted, limits=_LIMITS)
+        self._pool = self._pool or Connections()
         return self._pool
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -106,9 +101,3 @@ class Session:
 
     def _closed(self) -> RuntimeError:
         return RuntimeError("The run that this call belongs to has ended, and its gateway is closed.")
-
-
-@lru_cache(maxsize=4)
-def _ssl_context(*_environment: str | None) -> ssl.SSLContext:
-    """Made once: reading the trust store blocks for tens of milliseconds."""
-    return httpx2.create_ssl_context()

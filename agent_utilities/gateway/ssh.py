@@ -7,7 +7,7 @@ from typing import Any
 
 from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.attempts import Call, Operation, Reply
-from agent_utilities.gateway.bodies import check_size
+from agent_utilities.gateway.bodies import Bounded, answer_too_large
 from agent_utilities.gateway.ssh_scopes import Destination
 from agent_utilities.models.errors import ConfigurationError, GatewayError, ScopeDenied
 from agent_utilities.models.external import SshResult
@@ -26,7 +26,6 @@ class SshCall(Call[SshResult]):
             raise ConfigurationError('An SSH command is a list of strings, such as ["systemctl", "status", "web"].')
         super().__init__(caller, Operation(), command[0], str(destination), "write")
         self._command = tuple(command)
-        self._output_bytes = 0
 
     async def run(self, limits: Limits) -> SshResult:
         try:
@@ -55,7 +54,7 @@ class SshCall(Call[SshResult]):
 
     def action(self) -> Action:
         identity = ["ssh", self.target, self._command]
-        return Action(f"`{self.method}` on {self.target}", (identity,), list(self._command))
+        return Action(f"`{self.method}` on {self.target}", lambda: [identity], list(self._command))
 
     async def exchange(self) -> Reply[SshResult]:
         import asyncssh
@@ -101,7 +100,7 @@ class SshCall(Call[SshResult]):
         )
 
     async def _execute(self, connection: Any) -> SshResult:
-        self.has_left, self._output_bytes = True, 0
+        self.has_left = True
         process = await connection.create_process(shlex.join(self._command), encoding=None)
         process.stdin.write_eof()
         stdout, stderr = await asyncio.gather(self._read(process.stdout), self._read(process.stderr))
@@ -111,9 +110,8 @@ class SshCall(Call[SshResult]):
         return SshResult(process.returncode, stdout, stderr)
 
     async def _read(self, stream: Any) -> str:
-        gateway, chunks = self.session.gateway, []
+        gateway = self.session.gateway
+        output = Bounded(gateway.max_response_bytes, answer_too_large)
         while chunk := await stream.read(65_536):
-            self._output_bytes += len(chunk)
-            check_size(self._output_bytes, gateway.max_response_bytes)
-            chunks.append(chunk)
-        return gateway.scrubber.scrub(b"".join(chunks)).decode(errors="replace")
+            output.add(chunk)
+        return gateway.scrubber.scrub(output.whole()).decode(errors="replace")

@@ -51,11 +51,16 @@ class Write:
     was_accepted: bool = True
     answer: Any = None
     found: Any = None
-    ended: Future[None] = field(default_factory=new_alarm)
+    ended: Future[None] | None = None
+    """Made only if a twin waits for it."""
+    enclosing: list[Action] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.enclosing = self.caller.actions
 
     @property
     def actions(self) -> list[Action]:
-        return [*self.caller.actions, self.action]
+        return [*self.enclosing, self.action]
 
     def report(self, status: Status, by: Caller | None = None) -> None:
         self.status, action = status, self.action
@@ -182,7 +187,7 @@ class Writes:
 
     async def _wait_for_turn(self, write: Write) -> None:
         """The same write twice at once would be sent before the first could turn out ambiguous."""
-        action, enclosing = write.action, write.caller.actions
+        action, enclosing = write.action, write.enclosing
         while True:
             await self.check(write.caller, action)
             with self._lock:
@@ -190,15 +195,16 @@ class Writes:
                 if not twins and not self._barring_of(action):
                     self._in_flight.append(write)
                     return
+                if twins:
+                    ended = twins[0].ended = twins[0].ended or new_alarm()
             if twins:
-                await asyncio.wrap_future(twins[0].ended)
+                await asyncio.wrap_future(ended)
 
     def _take_unreported(self, write: Write) -> Write | None:
         with self._lock:
-            for earlier in self._done:
-                is_same = earlier.status == "done" and earlier.action.keys & write.action.keys
-                if is_same and any(action.has_failed for action in earlier.caller.actions):
-                    earlier.caller = write.caller
+            for earlier in [it for it in self._done for action in it.enclosing if action.has_failed]:
+                if earlier.status == "done" and earlier.action.keys & write.action.keys:
+                    earlier.enclosing = write.enclosing
                     return earlier
         return None
 
@@ -212,7 +218,8 @@ class Writes:
                 self._barring.append(write)
             elif write.status == "done" and write.action.can_be_replayed:
                 self._done.append(write)
-        write.ended.set_result(None)
+        if write.ended:
+            write.ended.set_result(None)
 
     def _barring_of(self, action: Action) -> list[Write]:
         return [write for write in self._barring if any(it.keys & action.keys for it in write.actions)]
@@ -241,7 +248,7 @@ class Writes:
 
 
 def _payer_of(write: Write) -> Action | None:
-    return next((action for action in reversed(write.caller.actions) if action.has_spare_count), None)
+    return next((action for action in reversed(write.enclosing) if action.has_spare_count), None)
 
 
 def _finding(answer: Any) -> Any:

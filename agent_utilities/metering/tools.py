@@ -48,8 +48,8 @@ class _Attempt:
     def new_action(self, validated_args: Any) -> Action:
         # Validated arguments are the same however a model spells them, but the tool can change them.
         name = self.call.tool_name
-        identities = (("tool", name, self.args), ("tool", name, validated_args))
-        return Action(f"The tool {name!r}", identities, self.args, is_counted=self.was_deferred)
+        identities = [("tool", name, self.args), ("tool", name, validated_args)]
+        return Action(f"The tool {name!r}", lambda: identities, self.args, is_counted=self.was_deferred)
 
 
 class ToolAttempts:

@@ -38,7 +38,7 @@ class ScopedWorkers:
     async def run(self, job: Job, ledger: Ledger) -> Any:
         run, context = self.of_run, job.context
         identity = ("step", run.id, job.specialist or job.id, context.task, context.inputs)
-        action = Action(f"The step {job.id!r}", (identity,), details=context.task)
+        action = Action(f"The step {job.id!r}", lambda: [identity], details=context.task)
         scope = Scope(run, job.id, ledger, (*self.within, action), asyncio.current_task())
         current_scope.set(scope)  # Each job has a task of its own, so this needs no undoing.
         writes, caller = run.session.writes, Caller(run.session, job.id, ledger, self.within)

@@ -130,7 +130,7 @@ class CurrentRun:
         """
         _require_callable(send=send, **({"lookup": lookup} if lookup else {}))
         name = str(operation)
-        action = Action(f"The operation {name!r}", (["operation", name],), operation=name, lookup=lookup)
+        action = Action(f"The operation {name!r}", lambda: [("operation", name)], operation=name, lookup=lookup)
         return self._session.awaitable_or_result(self._write(action, send))
 
     def ssh(self, destination: str, command: Sequence[str], *, timeout: float | None = None) -> Awaitable[SshResult]:

@@ -1,5 +1,6 @@
 """Reads a run's events into its record of external calls, and of what they left open."""
 
+from agent_utilities.gateway.bodies import for_a_person
 from agent_utilities.models import events
 from agent_utilities.models.external import ExternalCall
 from agent_utilities.models.handoff import Completed, Pending
@@ -94,7 +95,7 @@ class Externals:
                 details=self._text(matter.url),
                 last_state=self._masker.data(as_json(matter.last_state)),
             )
-        details, what = self._masker.data(as_json(matter.details)), self._text(matter.summary)
+        details, what = self._masker.data(as_json(for_a_person(matter.details))), self._text(matter.summary)
         if isinstance(matter, events.ApprovalChanged):
             summary = f"Awaiting approval: {what.removesuffix('.')}."
             return Pending(kind="approval", id=id, step_id=step_id, summary=summary, details=details)

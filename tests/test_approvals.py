@@ -1,0 +1,292 @@
+"""A person decides on the exceptions."""
+
+import asyncio
+import os
+import threading
+import time
+from contextlib import suppress
+from decimal import Decimal
+
+import pytest
+from pydantic_ai import Agent, ApprovalRequired, RunContext, Tool
+
+from agent_utilities import (
+    AgentGraph,
+    ApprovalRefused,
+    ExecutionBudget,
+    Gateway,
+    ScopeDenied,
+    UrlScope,
+    current_run,
+    run_graph,
+)
+from tests.clock import virtual_clock
+from tests.helpers import attempts, dimension, done, in_a_step, output, pending, plan, statuses, step, turns
+from tests.site import API, Page, Remote, redirect
+
+pytestmark = pytest.mark.anyio
+
+
+class Person:
+    def __init__(self, *answers, seconds=0):
+        self.asked, self._answers, self._seconds = [], answers, seconds
+
+    async def decide(self, request):
+        self.asked.append(request)
+        await asyncio.sleep(self._seconds)
+        answer = self._answers[min(len(self.asked), len(self._answers)) - 1]
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+@pytest.mark.parametrize("kind", ["def", "ignores cancellation", "blocks the loop"])
+async def test_a_late_approval_sends_nothing(serve, kind):
+    site, has_answered = serve(), threading.Event()
+
+    def late(request):
+        time.sleep(0.6)
+        has_answered.set()
+        return True
+
+    async def stubborn(request):
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(30)
+        has_answered.set()
+        return True
+
+    async def blocking(request):
+        return late(request)
+
+    approver = {"def": late, "ignores cancellation": stubborn, "blocks the loop": blocking}[kind]
+    gateway = site.gateway(approve=[site.url], approver=approver)
+    result = await in_a_step(lambda run: run.http.post(site.url), gateway, max_duration_seconds=0.5)
+    assert await asyncio.to_thread(has_answered.wait, 10)
+    await asyncio.sleep(0.1)
+    assert (dimension(result), site.hits, pending(result, "budget_exceeded")) == ("duration", [], ["approval"])
+
+
+@pytest.mark.parametrize("answer", [True, False, None])
+async def test_approve_blocks_a_def_tool(answer):
+    sent = []
+
+    def mail() -> None:
+        current_run().approve("E-mail the export")
+        sent.append(1)
+
+    gateway = Gateway(approver=lambda request: answer)
+    result = await run_graph(Agent(turns(("mail", {})).model, tools=[mail]), "go", gateway=gateway)
+    assert (len(sent), result.metadata.outcome) == (answer is True, "needs_review" if answer is None else "ok")
+
+
+async def test_a_def_step_can_enlarge_and_spend_without_a_bound():
+    def work(ctx):
+        with current_run().spend("build", max_usd=1) as hold:
+            hold.enlarge(max_usd=3)
+        with current_run().spend("query", max_usd=None) as hold:
+            hold.settle(2)
+
+    result = await run_graph(work, "go", gateway=Gateway(approver=lambda request: True))
+    assert (output(result), result.metadata.usage.cost_usd) == (None, 5)
+
+
+@virtual_clock
+class TestOnTheVirtualClock:
+    async def test_only_marked_calls_are_asked_about_each_once(self):
+        person, remote = Person(True, False), Remote(Page(), Page(), Page(), Page(503), Page())
+        marked = UrlScope(url=f"{API}/pay", methods=["POST"])
+
+        async def work(run):
+            await run.http.get(f"{API}/pay")
+            await run.http.get(API)
+            await run.http.post(f"{API}/notes")
+            async with run.spend("fee", max_usd=2.5):
+                await run.http.post(f"{API}/pay?to=acme", json={"usd": 5}, headers={"idempotency-key": "k"})
+            await run.http.post(f"{API}/pay?to=acme", json={"usd": 5})
+
+        result = await in_a_step(work, remote.gateway(approve=[marked], approver=person.decide))
+        assert (attempts(result), type(result.exception)) == ([200, 200, 200, 503, 200, "denied"], ApprovalRefused)
+        first, second = person.asked
+        assert (first.summary, first.target, first.details) == (f"POST {API}/pay", f"{API}/pay?to=acme", {"usd": 5})
+        assert (first.cost, second.cost, first.usage.external_attempts) == (Decimal("2.5"), None, 3)
+        assert vars(first.requester) == {"run_id": result.metadata.run_id, "step_id": "main", "process": os.getpid()}
+        assert pending(result, "error") == []
+
+    async def test_a_redirect_to_a_marked_url_is_asked_about(self):
+        remote = Remote(redirect("/pay", 307))
+        result = await in_a_step(lambda run: run.http.post(API), remote.gateway(approve=[f"{API}/pay"]))
+        assert (pending(result), remote.seen) == (["approval"], ["POST /"])
+
+    async def test_a_destination_outside_the_scope_is_asked_about_only_where_that_is_allowed(self):
+        person, remote = Person(True), Remote()
+
+        async def work(run):
+            await run.http.get("https://a.partner.test")
+            await run.http.get("https://other.test")
+
+        gateway = remote.gateway(ask=["https://*.partner.test"], approve=["https://other.test"], approver=person.decide)
+        result = await in_a_step(work, gateway)
+        assert (attempts(result), type(result.exception)) == ([200, "denied"], ScopeDenied)
+        assert ["outside the gateway's scope" in request.summary for request in person.asked] == [True]
+
+    @pytest.mark.parametrize("person", [None, Person(None), Person("no"), Person(RuntimeError("Chat is down."))])
+    async def test_with_no_decision_the_step_waits_and_the_rest_is_kept(self, person):
+        remote = Remote()
+
+        async def pay() -> None:
+            await current_run().http.post(API, json={"usd": 5, "password": "hunter22"})
+
+        async def look() -> str:
+            await asyncio.sleep(1)
+            return "seen"
+
+        async def planner(ctx):
+            return plan(step("pay"), step("after", "other", "pay"), step("beside", "other"))
+
+        model = turns([("pay", {}), ("look", {})], ("look", {}))
+        graph = AgentGraph({"worker": Agent(model.model, tools=[pay, look]), "other": done}, planner)
+        result = await run_graph(graph, "go", gateway=remote.gateway(approve=[API], approver=person and person.decide))
+        assert (pending(result), remote.hits, len(model.requests)) == (["approval"], [], 1)
+        assert (result.results.partial_results, result.metadata.usage.node_transitions) == ({"beside": "done"}, 3)
+        assert result.results.unfinished["pay"].tool_results[0].result == "seen"
+        assert result.handoff.pending[0].details == {"usd": 5, "password": "***"}
+
+    async def test_catching_the_wait_does_not_make_the_run_ok(self):
+        async def work(run):
+            for _ in range(3):
+                with suppress(Exception):
+                    await run.approve("Go on\nApproved: yes")
+
+        result = await in_a_step(work)
+        assert (pending(result), result.handoff.pending[0].summary) == (
+            ["approval"],
+            "Awaiting approval: Go on Approved: yes.",
+        )
+
+    async def test_a_later_decision_on_the_same_call_closes_it(self):
+        async def work(run):
+            with suppress(Exception):
+                await run.approve("Go on")
+            await run.approve("Go on")
+
+        assert output(await in_a_step(work, Gateway(approver=Person(None, True).decide))) is None
+
+    async def test_the_clock_runs_while_it_waits(self):
+        gateway = Gateway(approver=Person(True, seconds=40).decide)
+
+        async def work(run):
+            await run.approve("One")
+            await run.approve("Two")
+
+        result = await in_a_step(work, gateway, max_duration_seconds=60)
+        assert (dimension(result), [it.id for it in result.handoff.pending]) == ("duration", ["approval-2"])
+
+    async def test_a_stop_ends_the_wait(self):
+        async def work(run):
+            async def overspend():
+                await asyncio.sleep(1)
+                async with run.spend("much", max_usd=99):
+                    ...
+
+            await asyncio.gather(run.approve("Go on"), overspend(), return_exceptions=True)
+
+        result = await in_a_step(work, Gateway(approver=Person(True, seconds=500).decide))
+        assert (dimension(result), result.metadata.usage.duration_seconds) == ("cost_usd", pytest.approx(1))
+
+    async def test_nobody_is_asked_about_what_the_budget_would_deny(self):
+        person = Person(True)
+        gateway = Remote().gateway(approve=[API], approver=person.decide)
+        result = await in_a_step(lambda run: run.http.post(API), gateway, max_side_effects=0)
+        assert (dimension(result), person.asked) == ("side_effects", [])
+
+    @pytest.mark.parametrize("is_marked", [True, False])
+    @pytest.mark.parametrize(
+        ("answers", "made", "ended", "outcome"),
+        [
+            ((True, False), ["a"], ["ok", "denied"], "ok"),
+            ((True, None), ["a"], ["ok", "denied"], "needs_review"),
+        ],
+    )
+    async def test_tools_that_require_approval_go_the_same_way(self, is_marked, answers, made, ended, outcome):
+        person, sent = Person(*answers), []
+
+        async def mail(ctx: RunContext, to: str) -> None:
+            if not ctx.tool_call_approved:
+                raise ApprovalRequired
+            sent.append(to)
+
+        tool = Tool(mail, requires_approval=is_marked, metadata={"effect": "write"})
+        agent = Agent(turns(("mail", {"to": "a"}), ("mail", {"to": "b"})).model, tools=[tool])
+        result = await run_graph(agent, "go", gateway=Gateway(approver=person.decide))
+        assert (sent, statuses(result), result.metadata.outcome) == (made, ended, outcome)
+        assert (result.metadata.usage.tool_calls, result.metadata.usage.side_effects) == (2, 1 if is_marked else 2)
+        assert [(it.summary, it.target, it.details) for it in person.asked] == [
+            ("Call the tool 'mail'", "mail", {"to": to}) for to in "ab"
+        ]
+
+    async def test_a_delegates_approval_holds_up_the_agent_above(self):
+        async def mail() -> None: ...
+
+        inner = Agent(turns(("mail", {})).model, tools=[Tool(mail, requires_approval=True)])
+
+        async def delegate() -> str:
+            return (await inner.run("go")).output
+
+        result = await run_graph(Agent(turns(("delegate", {})).model, tools=[delegate]), "go")
+        assert (pending(result), result.metadata.usage.model_requests) == (["approval"], 2)
+
+    async def test_a_tool_over_the_cap_is_not_asked_about(self):
+        person = Person(True)
+
+        async def mail() -> None: ...
+
+        agent = Agent(turns(("mail", {})).model, tools=[Tool(mail, requires_approval=True)])
+        gateway = Gateway(approver=person.decide)
+        result = await run_graph(agent, "go", gateway=gateway, budget=ExecutionBudget(max_tool_calls=0))
+        assert (dimension(result), person.asked) == ("tool_calls", [])
+
+    @pytest.mark.parametrize(("settled", "cost"), [(2, 3), (None, 12)])
+    async def test_a_cost_with_no_bound_needs_approval_and_holds_all_that_is_left(self, settled, cost):
+        async def work(run):
+            async with run.spend("first", max_usd=1):
+                ...
+            async with run.spend("query", max_usd=None) as hold:
+                assert run.remaining.max_cost_usd == 0
+                if settled:
+                    hold.settle(settled)
+
+        assert pending(await in_a_step(work)) == ["approval"]
+        result = await in_a_step(work, Gateway(approver=Person(True).decide), max_cost_usd=12)
+        assert (output(result), result.metadata.usage.cost_usd) == (None, cost)
+
+    @pytest.mark.parametrize(
+        ("to", "answer", "outcome", "cost", "asked"),
+        [
+            (11, True, "ok", 11, [11]),
+            (11, False, "error", 8, [11]),
+            (13, True, "budget_exceeded", 8, []),
+            (5, False, "ok", 8, []),
+        ],
+    )
+    async def test_enlarging_a_hold_needs_approval_and_never_raises_the_cap(self, to, answer, outcome, cost, asked):
+        person = Person(answer)
+
+        async def work(run):
+            async with run.spend("build", max_usd=8) as hold:
+                await hold.enlarge(max_usd=to)
+
+        result = await in_a_step(work, Gateway(approver=person.decide), max_cost_usd=12)
+        usage = result.metadata.usage
+        assert (result.metadata.outcome, usage.cost_usd, usage.reserved_cost_usd) == (outcome, cost, 0)
+        assert [request.cost for request in person.asked] == asked
+
+    async def test_two_holds_that_both_grow_do_not_deadlock(self):
+        async def work(run):
+            async def grow():
+                async with run.spend("build", max_usd=5) as hold:
+                    await hold.enlarge(max_usd=8)
+
+            await asyncio.gather(grow(), grow(), return_exceptions=True)
+
+        result = await in_a_step(work, Gateway(approver=Person(True, seconds=1).decide), max_cost_usd=12)
+        assert (dimension(result), result.metadata.usage.cost_usd) == ("cost_usd", 10)

@@ -1,0 +1,190 @@
+"""Waiting for remote jobs."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import httpx2
+import pytest
+from pydantic_ai import Agent
+
+from agent_utilities import AgentGraph, ConfigurationError, GraphResult, current_run, gateway_tools, run_graph
+from tests.clock import now, virtual_clock
+from tests.helpers import attempts, dimension, done, in_a_step, output, pending, plan, statuses, step, turns
+from tests.site import API, DROP, HANG, Page, Remote
+
+pytestmark = pytest.mark.anyio
+
+RUNNING, DONE = Page(body={"state": "running", "percent": 40}), Page(body={"state": "done"})
+
+
+def is_done(response):
+    return response.is_success and response.json()["state"] == "done"
+
+
+def polling(url=API, **options):
+    return lambda run: run.poll(url, **{"operation": "ea91", "until": is_done} | options)
+
+
+@pytest.mark.parametrize("is_sync", [False, True])
+async def test_a_job_that_never_finishes_gets_exactly_max_checks_and_is_in_the_handoff(serve, is_sync):
+    site = serve(Page(202), RUNNING)
+
+    def in_thread() -> None:
+        current_run().http.post(f"{site.url}/jobs")
+        polling(f"{site.url}/jobs/ea91?token=hunter22", interval=0, max_checks=6)(current_run())
+
+    async def on_loop() -> None:
+        await current_run().http.post(f"{site.url}/jobs")
+        await polling(f"{site.url}/jobs/ea91?token=hunter22", interval=0, max_checks=6)(current_run())
+
+    tool = in_thread if is_sync else on_loop
+    model = turns((tool.__name__, {}), (tool.__name__, {}))
+    result = await run_graph(Agent(model.model, tools=[tool]), "go", gateway=site.gateway())
+    assert (dimension(result), [hit.method for hit in site.hits]) == ("polls", ["POST", *["GET"] * 6])
+    [job] = result.handoff.pending
+    assert (job.kind, job.id, job.last_state) == ("job", "ea91", RUNNING.body)
+    assert (len(model.requests), {call.operation for call in result.external_calls[1:]}) == (1, {"ea91"})
+    assert (
+        result.error
+        == "Stopped by polls: the job 'ea91' was not done after 6 checks. Raise max_checks or interval for its poll."
+    )
+    assert "hunter22" not in result.model_dump_json()
+    assert GraphResult.model_validate_json(result.model_dump_json()).handoff == result.handoff
+
+
+async def test_a_model_exports_polls_and_downloads_with_the_ready_tools(serve):
+    site = serve(
+        Page(202, {"id": "ea91"}, {"location": "/jobs/ea91"}),
+        Page(body={"job": {"state": "queued"}}),
+        Page(body={"job": {"state": "DONE"}}),
+        Page(body="café".encode("cp1252"), headers={"content-type": "text/csv; charset=cp1252"}),
+        Page(body=bytes(40)),
+    )
+    model = turns(
+        ("http_request", {"method": "POST", "url": f"{site.url}/jobs", "json": {"month": 3}}),
+        ("http_poll", {"url": f"{site.url}/jobs/ea91", "job_id": "ea91", "field": "job.state", "ends_with": ["done"]}),
+        ("http_fetch", {"url": f"{site.url}/file?a=1", "params": {"q": "x&admin=1#"}}),
+        ("http_fetch", {"url": f"{site.url}/zip"}),
+    )
+    agent = Agent(model.model, toolsets=[gateway_tools(headers={"accept": "text/csv"}, poll_interval=0)])
+    result = await run_graph(agent, "go", gateway=site.gateway())
+    assert (output(result), len(model.requests), json.loads(site.hits[0].body)) == ("answer", 5, {"month": 3})
+    assert (site.seen[3], {hit.headers["accept"] for hit in site.hits}) == (
+        "GET /file?a=1&q=x%26admin%3D1%23",
+        {"text/csv"},
+    )
+    assert all(
+        text in model.shown() for text in ("'location': '/jobs/ea91'", "DONE", "café", "40 bytes that are not text")
+    )
+
+
+@virtual_clock
+class TestOnTheVirtualClock:
+    async def test_it_checks_at_once_and_then_at_its_interval(self):
+        remote, started = Remote(Page(404), RUNNING, DONE), now()
+        result = await in_a_step(polling(interval=7), remote.gateway())
+        assert (output(result).json(), [at - started for at in remote.times]) == (DONE.body, pytest.approx([0, 7, 14]))
+
+    @pytest.mark.parametrize(
+        ("page", "estimate", "times"),
+        [
+            (Page(body=RUNNING.body, headers={"retry-after": "30"}), None, [0, 30]),
+            (RUNNING, 45, [45, 47]),
+            (RUNNING, lambda response: 100 - response.json()["percent"], [0, 60]),
+            (RUNNING, lambda response: datetime.now(UTC) + timedelta(seconds=50), [0, 50]),
+            (RUNNING, lambda response: None, [0, 2]),
+        ],
+    )
+    async def test_it_waits_for_retry_after_or_an_estimate(self, page, estimate, times):
+        remote, started = Remote(page, DONE), now()
+        await in_a_step(polling(estimate=estimate), remote.gateway())
+        assert [at - started for at in remote.times] == pytest.approx(times, abs=0.5)
+
+    async def test_a_transport_failure_uses_the_retry_allowance_and_no_check(self):
+        remote = Remote(DROP, Page(503), RUNNING, DROP, DONE)
+        result = await in_a_step(polling(max_checks=2), remote.gateway())
+        assert (output(result).json(), attempts(result)) == (DONE.body, ["error", 503, 200, "error", 200])
+
+    @pytest.mark.parametrize(("page", "sent"), [(DROP, 4), (Page(503), 4), (Page(401), 2)])
+    async def test_a_job_that_cannot_be_checked_is_kept_with_its_last_state(self, page, sent):
+        remote = Remote(RUNNING, page)
+        result = await in_a_step(polling(), remote.gateway())
+        assert (pending(result, "error"), isinstance(result.exception, httpx2.HTTPError)) == (["job"], True)
+        assert (result.handoff.pending[0].last_state, len(remote.hits)) == (RUNNING.body, sent)
+
+    @pytest.mark.parametrize(("page", "sent", "seconds"), [(RUNNING, 3, 8), (HANG, 1, 10)])
+    async def test_it_has_a_deadline_of_its_own(self, page, sent, seconds):
+        remote = Remote(page)
+        result = await in_a_step(polling(interval=4, timeout=10), remote.gateway())
+        assert (dimension(result), len(remote.hits), "Raise timeout" in result.error) == ("polls", sent, True)
+        assert result.metadata.usage.duration_seconds == pytest.approx(seconds)
+
+    async def test_it_does_not_sleep_past_the_runs_deadline(self):
+        result = await in_a_step(polling(estimate=lambda response: 3_600), Remote(RUNNING).gateway())
+        assert (dimension(result), result.metadata.usage.duration_seconds) == ("duration", 0)
+        assert (result.handoff.pending[0].id, result.handoff.suggested_budget.max_duration_seconds) == ("ea91", 3_600)
+
+    async def test_each_check_is_an_external_attempt(self):
+        remote = Remote(RUNNING)
+        result = await in_a_step(polling(), remote.gateway(), max_external_attempts=4)
+        assert (dimension(result), len(remote.hits), result.handoff.pending[0].id) == ("external_attempts", 4, "ea91")
+
+    @pytest.mark.parametrize(
+        ("answer", "summary"), [(Page(204), "was cancelled"), (Page(409), "not known to have ended")]
+    )
+    async def test_the_job_is_cancelled_only_if_the_caller_gave_a_way(self, answer, summary):
+        remote = Remote(RUNNING, RUNNING, answer)
+
+        async def cancel():
+            return await current_run().http.delete(API)
+
+        result = await in_a_step(polling(max_checks=2, cancel=cancel), remote.gateway())
+        assert (dimension(result), remote.seen[2:]) == ("polls", ["DELETE /"])
+        assert summary in result.handoff.pending[0].summary
+
+    async def test_a_job_that_calls_back_is_left_pending_and_found_done_by_the_next_run(self):
+        remote = Remote(RUNNING, DONE)
+
+        async def wait(ctx):
+            return (await polling(calls_back=True)(current_run())).json()
+
+        steps = plan(step("wait", optional=True), step("after", "other", "wait"), step("beside", "other"))
+        graph = AgentGraph({"worker": wait, "other": done}, steps)
+        first = await run_graph(graph, "go", gateway=remote.gateway())
+        assert (pending(first), first.handoff.pending[0].id) == (["job"], "ea91")
+        assert (first.results.partial_results, len(remote.hits)) == ({"beside": "done"}, 1)
+        assert (await run_graph(graph, "go", gateway=remote.gateway())).results.partial_results["wait"] == DONE.body
+
+    @pytest.mark.parametrize(
+        "options",
+        [{"max_checks": 0}, {"interval": -1}, {"timeout": float("nan")}, {"until": "done"}, {"estimate": "soon"}],
+    )
+    async def test_a_bad_argument_is_named(self, options):
+        remote = Remote()
+        result = await in_a_step(polling(**options), remote.gateway())
+        assert (type(result.exception), next(iter(options)) in result.error, remote.hits) == (
+            ConfigurationError,
+            True,
+            [],
+        )
+
+    async def test_the_ready_tools_tell_the_model_what_went_wrong(self):
+        poll = {"url": API, "job_id": "j", "field": "status", "ends_with": ["done"]}
+        model = turns(
+            *(
+                ("http_fetch", {"url": url})
+                for url in ("https://other.test", "no url", "https://a\r\n.test", f"{API}/down")
+            ),
+            ("http_request", {"method": "POST", "url": "http://[bad"}),
+            ("http_poll", poll),
+        )
+        gateway = Remote(lambda hit: DROP if "down" in hit.path else RUNNING).gateway()
+        result = await run_graph(Agent(model.model, toolsets=[gateway_tools()]), "go", gateway=gateway)
+        assert (output(result), statuses(result)) == ("answer", ["error"] * 6)
+        assert "no field 'status'" in model.shown()
+
+    async def test_the_ready_tools_show_their_scope_and_are_left_out_without_one(self):
+        model = turns()
+        await run_graph(Agent(model.model, toolsets=[gateway_tools()]), "go", gateway=Remote().gateway(write=[]))
+        tools = model.requests[0][1].function_tools
+        assert [(it.name, it.description.endswith(API)) for it in tools] == [("http_fetch", True), ("http_poll", True)]
