@@ -15,7 +15,9 @@ from agent_utilities import (
     ApprovalRefused,
     ExecutionBudget,
     Gateway,
+    LoopGuards,
     ScopeDenied,
+    Specialist,
     UrlScope,
     current_run,
     run_graph,
@@ -124,7 +126,7 @@ class TestOnTheVirtualClock:
             await run.http.get("https://a.partner.test")
             await run.http.get("https://other.test")
 
-        gateway = remote.gateway(ask=["https://*.partner.test"], approve=["https://other.test"], approver=person.decide)
+        gateway = remote.gateway(ask=["https://*.partner.test"], approver=person.decide)
         result = await in_a_step(work, gateway)
         assert (attempts(result), type(result.exception)) == ([200, "denied"], ScopeDenied)
         assert ["outside the gateway's scope" in request.summary for request in person.asked] == [True]
@@ -224,6 +226,28 @@ class TestOnTheVirtualClock:
             ("Call the tool 'mail'", "mail", {"to": to}) for to in "ab"
         ]
 
+    @pytest.mark.parametrize("effect", [{"effect": "write"}, None])
+    @pytest.mark.parametrize("cut", [{"timeout": 5}, {"tool_timeout_seconds": 5}, {}])
+    async def test_a_tool_that_is_cut_off_while_it_waits_is_not_in_doubt(self, cut, effect):
+        async def mail() -> None:
+            await current_run().approve("Send it")
+
+        model = turns(("mail", {}), ("mail", {}))
+        agent = Agent(model.model, tools=[Tool(mail, metadata=effect, timeout=cut.get("timeout"))], retries=3)
+        guards = LoopGuards(tool_timeout_seconds=cut.get("tool_timeout_seconds"))
+        result = await run_graph(agent, "go", gateway=Gateway(approver=Person(True, seconds=999).decide), guards=guards)
+        assert ([it.kind for it in result.handoff.pending], "taken effect" in model.shown()) == (["approval"], False)
+
+    async def test_a_write_that_gave_up_waiting_and_went_on_can_be_in_doubt(self):
+        async def worker(ctx):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(current_run().approve("Send it"), 1)
+            await asyncio.sleep(999)
+
+        graph = AgentGraph({"worker": Specialist(worker, effect="write")}, plan(step("a")))
+        result = await run_graph(graph, "go", gateway=Gateway(approver=Person(True, seconds=999).decide))
+        assert pending(result, "budget_exceeded") == ["ambiguous_write", "approval"]
+
     async def test_a_delegates_approval_holds_up_the_agent_above(self):
         async def mail() -> None: ...
 
@@ -235,15 +259,18 @@ class TestOnTheVirtualClock:
         result = await run_graph(Agent(turns(("delegate", {})).model, tools=[delegate]), "go")
         assert (pending(result), result.metadata.usage.model_requests) == (["approval"], 2)
 
-    async def test_a_tool_over_the_cap_is_not_asked_about(self):
+    @pytest.mark.parametrize("cap", ["tool_calls", "side_effects"])
+    async def test_a_tool_over_a_cap_is_not_asked_about(self, cap):
         person = Person(True)
 
         async def mail() -> None: ...
 
-        agent = Agent(turns(("mail", {})).model, tools=[Tool(mail, requires_approval=True)])
+        agent = Agent(
+            turns(("mail", {})).model, tools=[Tool(mail, requires_approval=True, metadata={"effect": "write"})]
+        )
         gateway = Gateway(approver=person.decide)
-        result = await run_graph(agent, "go", gateway=gateway, budget=ExecutionBudget(max_tool_calls=0))
-        assert (dimension(result), person.asked) == ("tool_calls", [])
+        result = await run_graph(agent, "go", gateway=gateway, budget=ExecutionBudget(**{f"max_{cap}": 0}))
+        assert (dimension(result), person.asked) == (cap, [])
 
     @pytest.mark.parametrize(("settled", "cost"), [(2, 3), (None, 12)])
     async def test_a_cost_with_no_bound_needs_approval_and_holds_all_that_is_left(self, settled, cost):

@@ -10,6 +10,7 @@ import ssl
 import struct
 import threading
 import time
+import traceback
 from concurrent.futures import Future
 from contextlib import suppress
 
@@ -340,6 +341,30 @@ async def test_a_credential_goes_only_to_its_scope_and_comes_back_nowhere(serve,
     events = [getattr(record, "event", None) for record in caplog.records]
     everything = [model.shown(), result.model_dump_json(), caplog.text, repr(gateway), repr(events)]
     assert "s3cr3t" not in "".join(everything)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        Page(headers={"bad header": SECRET}),
+        Page(body=iter([SECRET.encode() + b"\r\n"]), headers={"transfer-encoding": "chunked"}),
+    ],
+)
+async def test_an_error_that_quotes_the_server_has_no_credential(serve, page):
+    site = serve(page)
+    gateway = site.gateway(credentials={"api": Credential(url=site.url, headers={"x-key": SECRET})})
+    result = await in_a_step(lambda run: run.http.post(site.url), gateway)
+    told = "".join(traceback.format_exception(result.exception)) + result.model_dump_json()
+    assert ("*" * len(SECRET) in told, SECRET in told) == (True, False)
+
+
+async def test_a_credential_leaves_the_query_and_ordinary_data_as_they_are(serve):
+    site = serve(Page(body=b"2023-06-01", headers={"content-encoding": "aws-chunked"}))
+    credential = Credential(url=site.url, headers={"api-version": "2023-06-01"}, params={"key": "hunter22"})
+    url = f"{site.url}/?q=caf%E9&flag&key=mine&x=a%20b"
+    response = output(await in_a_step(lambda run: run.http.get(url), site.gateway(credentials={"api": credential})))
+    assert site.seen == ["GET /?q=caf%E9&flag&x=a%20b&key=hunter22"]
+    assert (response.text, response.headers["content-encoding"]) == ("2023-06-01", "aws-chunked")
 
 
 async def test_cookies_last_for_the_run_and_no_longer(serve):

@@ -7,7 +7,15 @@ import httpx2
 import pytest
 from pydantic_ai import Agent
 
-from agent_utilities import AgentGraph, ConfigurationError, GraphResult, current_run, gateway_tools, run_graph
+from agent_utilities import (
+    AgentGraph,
+    ConfigurationError,
+    GraphResult,
+    LoopGuards,
+    current_run,
+    gateway_tools,
+    run_graph,
+)
 from tests.clock import now, virtual_clock
 from tests.helpers import attempts, dimension, done, in_a_step, output, pending, plan, statuses, step, turns
 from tests.site import API, DROP, HANG, Page, Remote
@@ -123,6 +131,26 @@ class TestOnTheVirtualClock:
         result = await in_a_step(polling(estimate=lambda response: 3_600), Remote(RUNNING).gateway())
         assert (dimension(result), result.metadata.usage.duration_seconds) == ("duration", 0)
         assert (result.handoff.pending[0].id, result.handoff.suggested_budget.max_duration_seconds) == ("ea91", 3_600)
+
+    async def test_polling_a_job_again_does_not_start_its_checks_anew(self):
+        remote = Remote(RUNNING)
+        poll = ("http_poll", {"url": API, "job_id": "ea91", "field": "state", "ends_with": ["done"]})
+        agent = Agent(turns(poll, poll, poll).model, toolsets=[gateway_tools(max_checks=4)])
+        result = await run_graph(agent, "go", gateway=remote.gateway(), guards=LoopGuards(tool_timeout_seconds=3))
+        assert (dimension(result), len(remote.hits), result.handoff.pending[0].last_state) == ("polls", 4, RUNNING.body)
+
+    async def test_a_job_id_that_json_cannot_carry_still_dumps(self):
+        result = await in_a_step(polling(operation="\ud800", max_checks=1), Remote(RUNNING).gateway())
+        assert json.loads(result.model_dump_json())["handoff"]["pending"][0]["id"] == "\\ud800"
+
+    @pytest.mark.parametrize("charset", ["hex", "rot13", "unheard-of"])
+    async def test_a_page_with_a_false_charset_is_read_as_utf8(self, charset):
+        model = turns(("http_fetch", {"url": API}))
+        gateway = Remote(
+            Page(body="café".encode(), headers={"content-type": f"text/plain; charset={charset}"})
+        ).gateway()
+        await run_graph(Agent(model.model, toolsets=[gateway_tools()]), "go", gateway=gateway)
+        assert "café" in model.shown()
 
     async def test_each_check_is_an_external_attempt(self):
         remote = Remote(RUNNING)

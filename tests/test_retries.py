@@ -113,7 +113,7 @@ async def test_an_idempotent_write_is_repeated_as_it_was_and_its_answer_settles_
     assert [(hit.headers["idempotency-key"], hit.body) for hit in remote.hits] == [("k1", b"1")] * 2
 
 
-@pytest.mark.parametrize("second", [REFUSE, Page(503), Page(409), Page(429)])
+@pytest.mark.parametrize("second", [REFUSE, Page(503), Page(409), Page(422), Page(429)])
 async def test_a_repeat_that_is_turned_away_leaves_the_first_attempt_ambiguous(second):
     assert pending(await in_a_step(SENDERS["idempotent"], Remote(DROP, second).gateway())) == ["ambiguous_write"]
 

@@ -11,7 +11,7 @@ from pydantic_ai.direct import model_request
 
 from agent_utilities import ExecutionBudget, current_run, run_graph
 from tests.clock import now, virtual_clock
-from tests.helpers import PRICES, Scripted, calls_then_answers, chain, dimension, fan, output, statuses
+from tests.helpers import PRICES, Scripted, calls_then_answers, chain, dimension, fan, in_a_step, output, statuses
 
 pytestmark = pytest.mark.anyio
 
@@ -166,3 +166,16 @@ async def test_a_tool_that_was_cut_off_can_spend_nothing_more():
     agent = Agent(calls_then_answers(("slow", {})).model, tools=[slow], tool_timeout=0.2)
     result = await run_graph(chain(a=agent, b=afterwards), "go")
     assert ("was cut off" in output(result), result.metadata.usage.cost_usd) == (True, 0)
+
+
+@pytest.mark.parametrize(("cap", "outcome"), [(12, "budget_exceeded"), (None, "ok")])
+async def test_after_an_overage_no_other_block_is_admitted_under_a_cost_cap(cap, outcome):
+    async def work(run):
+        async with run.spend("build", max_usd=8.50) as hold:
+            hold.settle(9.10)
+        async with run.spend("ping", max_usd=0.01) as hold:
+            hold.settle(0)
+
+    result = await in_a_step(work, max_cost_usd=cap)
+    assert (result.metadata.outcome, result.metadata.usage.overage_cost_usd) == (outcome, Decimal("0.60"))
+    assert ("cost $0.60 more than it held" in (result.error or "")) == bool(cap)

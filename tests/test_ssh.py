@@ -126,6 +126,7 @@ async def test_a_write_is_a_side_effect_and_a_failed_command_is_a_result(host):
         ("deploy", ["sh", "-c", "echo"]),
         ("deploy", ["echo; id"]),
         ("deploy", ["echoes"]),
+        ("deploy", []),
         ("deploy", ["touch", "--reference=/etc/hosts", "a"]),
         ("deploy", ["echo", "a\0b"]),
         ("deploy", ["echo", "\udcff"]),
@@ -141,6 +142,11 @@ async def test_what_is_not_allowed_opens_no_connection(host, user, command):
 async def test_an_option_passes_if_the_scope_lists_it(host):
     result = await in_a_step(host.running("echo", "-n", "a"), host.gateway(host.scope(options=["-n"])))
     assert output(result).stdout.endswith("a")
+
+
+async def test_an_option_does_not_turn_a_write_into_a_read(host):
+    gateway = host.gateway(host.scope(read=["echo"], write=["echo restart"], options=["-n"]))
+    assert (await in_a_step(host.running("echo", "-n", "restart"), gateway)).metadata.usage.side_effects == 1
 
 
 async def test_a_command_must_be_a_list(host):
@@ -212,6 +218,7 @@ async def test_a_marked_family_needs_approval(host):
             ({"write": [it]}, r"write\[0\].*general shell")
             for it in ("bash", "/bin/sh -c", "sudo -u app", "timeout 5", "python3.11")
         ),
+        ({"approve": ["tuoch"]}, r"approve\[0\].*marks nothing"),
         ({"read": [""]}, r"read\[0\]"),
         ({"read": "uptime"}, "read="),
         ({"read": [], "write": []}, "read or write"),

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import httpx2
 import pytest
-from pydantic_ai import Agent, ModelRetry, Tool
+from pydantic_ai import Agent, Tool
 from pydantic_ai.tools import ToolAnnotations
 
 from agent_utilities import (
@@ -26,12 +26,26 @@ from agent_utilities import (
 )
 from tests.clock import virtual_clock
 from tests.helpers import attempts, dimension, done, in_a_step, output, pending, plan, statuses, step, turns
-from tests.site import API, DROP, HANG, Page, Remote, redirect
+from tests.site import API, DROP, HANG, Page, Remote
 
 pytestmark = pytest.mark.anyio
 
 WRITE = {"effect": "write"}
 ONE_SECOND = LoopGuards(tool_timeout_seconds=1)
+
+
+def answer(status, content=b""):
+    return httpx2.Response(status, content=content, request=httpx2.Request("GET", API))
+
+
+def operation(id, *, finds):
+    async def send():
+        return (await current_run().http.post(API)).text
+
+    async def lookup(id):
+        return finds
+
+    return current_run().write(id, send, lookup=lookup)
 
 
 @pytest.mark.parametrize("lost", [DROP, Page(201, missing=5), Page(504)])
@@ -135,14 +149,24 @@ async def test_a_lookup_settles_a_write_in_a_def_step(serve):
     assert (output(result).json(), site.seen) == ({"id": 7}, ["POST /", "GET /inv-7"])
 
 
-async def test_a_lookups_no_is_not_trusted_while_the_write_may_still_be_running(test_is_over):
+@pytest.mark.parametrize("is_sync", [True, False])
+async def test_a_lookups_no_is_not_trusted_while_the_write_may_still_be_running(test_is_over, is_sync):
     sent = []
 
+    def in_thread():
+        sent.append(1)
+        test_is_over.wait()
+
+    async def on_loop():
+        await asyncio.to_thread(in_thread)
+
     async def pay() -> None:
-        await current_run().write("pay", lambda: sent.append(1) or test_is_over.wait(), lookup=lambda id: None)
+        await current_run().write("pay", in_thread if is_sync else on_loop, lookup=lambda id: None)
 
     agent = Agent(turns(("pay", {}), ("pay", {})).model, tools=[Tool(pay, timeout=0.3)])
-    assert (pending(await run_graph(agent, "go")), sent) == (["ambiguous_write"], [1])
+    result = await run_graph(agent, "go")
+    test_is_over.set()  # The event loop waits for `to_thread` as it closes.
+    assert (pending(result), sent) == (["ambiguous_write"], [1])
 
 
 @virtual_clock
@@ -202,52 +226,6 @@ class TestOnTheVirtualClock:
             await asyncio.wait_for(in_a_step(lambda run: run.http.post(API), Remote(HANG).gateway()), 1)
         assert "was cancelled, and leaves write-1" in caplog.text
 
-    async def test_an_answered_write_can_be_repeated_on_purpose(self):
-        remote = Remote()
-
-        async def work(run):
-            await asyncio.gather(*(run.http.post(API) for _ in range(3)))
-
-        assert (attempts(await in_a_step(work, remote.gateway())), len(remote.hits)) == ([200] * 3, 3)
-
-    async def test_a_replan_is_given_the_answer_that_the_failed_step_had(self):
-        remote, told = Remote(Page(201, b"job-1"), Page(404), Page(body=b"rows"), Page(201, b"job-2")), []
-
-        async def worker(ctx):
-            job = (await current_run().http.post(f"{API}/exports")).text
-            rows = (await current_run().http.get(f"{API}/{job}")).raise_for_status().text
-            return job, rows, (await current_run().http.post(f"{API}/exports")).text
-
-        async def planner(ctx):
-            told.append(ctx.feedback)
-            return plan(step(f"try{len(told)}"))
-
-        result = await run_graph(AgentGraph({"worker": worker}, planner), "go", gateway=remote.gateway())
-        assert (output(result), attempts(result)) == (("job-1", "rows", "job-2"), [201, 404, "replayed", 200, 201])
-        assert f"must not be done twice: POST {API}/exports" in told[1]
-
-    @pytest.mark.parametrize(("method", "first", "sent"), [("POST", 201, 1), ("POST", 400, 2), ("PUT", 200, 2)])
-    async def test_a_tool_that_fails_after_a_write_does_not_double_it(self, method, first, sent):
-        remote = Remote(Page(first))
-
-        async def export() -> None:
-            await current_run().http.request(method, API)
-            raise ModelRetry("The download failed.")
-
-        agent = Agent(turns(("export", {}), ("export", {})).model, tools=[export], retries=3)
-        await run_graph(agent, "go", gateway=remote.gateway())
-        assert len(remote.hits) == sent
-
-    async def test_a_write_whose_redirect_is_denied_is_not_doubled(self):
-        remote = Remote(redirect("https://elsewhere.test/", 303))
-
-        async def work(run):
-            for _ in range(2):
-                with pytest.raises(GatewayError):
-                    await run.http.post(API)
-
-        assert attempts(await in_a_step(work, remote.gateway())) == [303, "denied", "replayed", "denied"]
-
     @pytest.mark.parametrize(
         ("status", "outcome", "posts", "told"),
         [
@@ -256,8 +234,10 @@ class TestOnTheVirtualClock:
             (Page(500), "needs_review", 1, "may or may not"),
         ],
     )
-    @pytest.mark.parametrize("lost", [DROP, HANG])
+    @pytest.mark.parametrize("lost", [DROP, HANG, Page(504)])
     async def test_a_lookup_settles_an_ambiguous_write(self, lost, status, outcome, posts, told):
+        if lost is not DROP and posts == 2:  # The server may still be working on it, so its no proves nothing.
+            outcome, posts, told = "needs_review", 1, "may or may not"
         remote = Remote(lost, lambda hit: status if hit.method == "GET" else Page(201))
 
         async def invoice() -> str:
@@ -330,6 +310,77 @@ class TestOnTheVirtualClock:
         as_step = AgentGraph({"worker": Specialist(mail, effect="write")}, plan(step("a")))
         for graph in (Agent(turns(("mail", {})).model, tools=[tool]), as_step):
             assert (await run_graph(graph, "go")).metadata.outcome == outcome
+
+    @pytest.mark.parametrize("is_group", [False, True])
+    async def test_a_failure_to_connect_does_not_excuse_another_calls_lost_answer(self, is_group):
+        async def worker(ctx):
+            if is_group:
+                raise ExceptionGroup("both", [httpx2.ConnectError(""), httpx2.ReadTimeout("")])
+            try:
+                raise httpx2.ReadTimeout("")
+            except httpx2.ReadTimeout:
+                raise httpx2.ConnectError("")  # noqa: B904
+
+        graph = AgentGraph({"worker": Specialist(worker, effect="write")}, plan(step("a")))
+        assert pending(await run_graph(graph, "go")) == ["ambiguous_write"]
+
+    async def test_a_write_that_was_settled_inside_does_not_hide_a_later_doubt(self):
+        async def worker(ctx):
+            await operation("a", finds="found")
+            raise TimeoutError
+
+        graph = AgentGraph({"worker": Specialist(worker, effect="write")}, plan(step("a")))
+        assert pending(await run_graph(graph, "go", gateway=Remote(DROP).gateway())) == ["ambiguous_write"]
+
+    @pytest.mark.parametrize(
+        ("finds", "outcome"),
+        [
+            *((it, "ok") for it in (True, {"id": 7}, answer(200, b'{"id": 7}'), answer(204))),
+            *((it, "error") for it in (None, False, [], (), {}, "", answer(404), answer(200, b"[]"))),
+            *((it, "needs_review") for it in (0, answer(503))),
+        ],
+    )
+    async def test_what_a_lookup_can_answer(self, finds, outcome):
+        result = await in_a_step(lambda run: operation("a", finds=finds), Remote(DROP).gateway())
+        assert result.metadata.outcome == outcome
+
+    async def test_an_operation_is_made_once_and_answers_for_itself_alone(self):
+        remote = Remote(DROP, Page(429, b"busy"), Page(body=b"second"))
+
+        async def work(run):
+            answers = [await operation(id, finds=f"found {id}") for id in "abbab"]
+            with pytest.raises(GatewayError, match="took effect"):
+                await run.http.post(API)
+            return answers
+
+        result = await in_a_step(work, remote.gateway())
+        assert (output(result), len(remote.hits)) == (["found a", "busy", "second", "found a", "second"], 3)
+
+    async def test_a_settled_operation_does_not_bar_its_step_from_being_done_over(self):
+        remote, tries = Remote(DROP), []
+
+        async def worker(ctx):
+            tries.append(await operation("a", finds="found"))
+            return tries[1]
+
+        async def planner(ctx):
+            return plan(step(f"try{len(tries)}"))
+
+        result = await run_graph(AgentGraph({"worker": worker}, planner), "go", gateway=remote.gateway())
+        assert (output(result), len(remote.hits)) == ("found", 1)
+
+    @pytest.mark.parametrize("call", [lambda run: operation("a", finds=0), lambda run: run.approve("Go on")])
+    async def test_a_loop_that_swallows_refusals_lets_other_work_run(self, call):
+        async def work(run):
+            await asyncio.gather(call(run), return_exceptions=True)
+            other = asyncio.create_task(asyncio.sleep(0))
+            for _ in range(5):
+                with suppress(Exception):
+                    await call(run)
+            return other.done()
+
+        result = await in_a_step(work, Remote(DROP).gateway())
+        assert result.results.draft is True
 
     async def test_a_read_that_times_out_does_not_make_a_declared_write_ambiguous(self):
         async def worker(ctx):

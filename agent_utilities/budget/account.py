@@ -55,6 +55,7 @@ class Account:
         self.spent["total_tokens"] += bill.tokens
         self.spent["cost_usd"] += bill.cost
         self.spent["estimated_cost_usd"] += bill.estimated_cost
+        self.spent["overage_cost_usd"] += bill.overage
 
     def trip(self, cap: Cap, needed: float, now: float, *, held: int = 0, note: str = "") -> Stop:
         """Stop for good. Only the first reason is kept."""

@@ -51,6 +51,8 @@ class Bill:
     estimated_cost: int = 0
     """The part of `cost` that is assumed."""
     is_reported: bool = True
+    overage: int = 0
+    """The part of a `spend` block's `cost` that it had not held."""
 
     @property
     def tokens(self) -> int:

@@ -8,6 +8,8 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from agent_utilities.budget.ledger import Ledger
+from agent_utilities.gateway.doubts import translations
+from agent_utilities.models.external import Effect
 from agent_utilities.models.text import as_json
 
 if TYPE_CHECKING:
@@ -23,14 +25,23 @@ class Action:
     """Two actions are the same if they share one of these. They are worked out only if that is ever asked."""
     details: Any = None
     """For a person who has to settle it. Bytes are a request's body."""
+    particulars: Callable[[], object] = tuple
+    """What can still tell two such actions apart, if less surely: headers, or whose tool it is."""
+    site: str | None = None
+    """The host that it changes, if that is known."""
+    effect: Effect | None = None
+    """As its tool or its specialist declares."""
     operation: str | None = None
     lookup: Callable[[str], Any] | None = None
-    has_thread: bool = False
-    """If it is cut off, it may go on all the same."""
     can_be_replayed: bool = True
 
     has_failed: bool = False
-    """Or was cut off. It can spend nothing more, and nobody has heard of the writes that it made."""
+    """Or was cut off. It can spend nothing more."""
+    is_replanned: bool = False
+    """A step that failed, or whose answer was rejected, before the planner was asked again."""
+    approvals_awaited: int = 0
+    cancelled_wait: BaseException | None = None
+    last_write_was_accepted: bool = True
     is_counted: bool = False
     has_spare_count: bool = False
     """It was counted as a side effect, which also covers the first write inside it."""
@@ -43,6 +54,10 @@ class Action:
         if self._keys is None:
             self._keys = frozenset(map(digest, self.identities()))
         return self._keys
+
+    def was_only_waiting(self, error: BaseException) -> bool:
+        """For a person, when `error` cut it off. Then nothing of it is in doubt."""
+        return self.approvals_awaited > 0 or self.cancelled_wait in translations(error)
 
 
 class Priced:

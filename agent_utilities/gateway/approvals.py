@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any, Literal
 
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.budget.threads import call
-from agent_utilities.gateway.actions import Caller, digest
+from agent_utilities.gateway.actions import Action, Caller, digest
 from agent_utilities.gateway.bodies import for_a_person
 from agent_utilities.gateway.definition import Approver
 from agent_utilities.models.errors import ApprovalRefused, LeftPending
@@ -21,6 +23,7 @@ logger = logging.getLogger("agent_utilities")
 
 async def ask(caller: Caller, summary: str, target: str, *, cost: Decimal | None, details: Any = None) -> None:
     """Return only on a yes that came in time. It covers the one call that is waiting for it."""
+    await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
     caller.raise_if_over()
     session, summary, target = caller.session, one_line(summary), one_line(target)
     # The same question that was left open before keeps its id, so that an answer now closes it.
@@ -42,7 +45,8 @@ async def ask(caller: Caller, summary: str, target: str, *, cost: Decimal | None
     report("asked")
     try:
         approver = session.gateway.approver
-        decision = await session.run(_decision(approver, request, caller)) if approver else None
+        with _waiting(caller.actions):
+            decision = await session.run(_decision(approver, request, caller)) if approver else None
         caller.raise_if_over()
         if decision is None:
             raise LeftPending(f"This needs approval, and nobody has decided on it ({id}): {summary}")
@@ -52,6 +56,21 @@ async def ask(caller: Caller, summary: str, target: str, *, cost: Decimal | None
     report("approved" if decision else "refused")
     if not decision:
         raise ApprovalRefused(f"The approver refused this: {summary}. Do not try it in another form.")
+
+
+@contextmanager
+def _waiting(actions: list[Action]) -> Iterator[None]:
+    for action in actions:
+        action.approvals_awaited += 1
+    try:
+        yield
+    except asyncio.CancelledError as cancellation:
+        for action in actions:
+            action.cancelled_wait = cancellation
+        raise
+    finally:
+        for action in actions:
+            action.approvals_awaited -= 1
 
 
 async def _decision(approver: Approver, request: ApprovalRequest, caller: Caller) -> bool | None:

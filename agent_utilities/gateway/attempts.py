@@ -8,8 +8,9 @@ from typing import ClassVar, Generic, TypeVar
 
 from agent_utilities.gateway import approvals
 from agent_utilities.gateway.actions import Action, Caller
+from agent_utilities.gateway.doubts import causes, loss_in
 from agent_utilities.gateway.retries import NO_ANSWER_STATUSES, Retry
-from agent_utilities.gateway.writes import Write
+from agent_utilities.gateway.write import Doubt, Write
 from agent_utilities.models.errors import BudgetExceeded, GatewayError
 from agent_utilities.models.events import ExternalCallEnded, ExternalCallStarted
 from agent_utilities.models.external import Channel, Effect, ExternalStatus, Repeat
@@ -102,6 +103,9 @@ class Call(ABC, Generic[T]):
         if not isinstance(error, Exception):
             self.end("timeout" if self.caller.ledger.seconds_left == 0 else "interrupted")
             return error
+        if scrubber := self.session.gateway.scrubber:  # An error can quote what the server sent.
+            for cause in causes(error, implicit=True):
+                cause.args = tuple(scrubber.text(it) if isinstance(it, str) else it for it in cause.args)
         if has_expired:
             error = self.caller.ledger.deny_wait(0) if self._is_out_of_time else self.timeout_error()
             self.end("timeout", reason=str(error))
@@ -128,7 +132,7 @@ class Call(ABC, Generic[T]):
             await self.caller.ledger.pause(delay)
 
         if write and write.doubt:
-            raise write.error() from (None if isinstance(outcome, Reply) else outcome)
+            raise write.ambiguity() from (None if isinstance(outcome, Reply) else outcome)
         if not isinstance(outcome, Reply):
             raise outcome
         if write:
@@ -153,21 +157,16 @@ class Call(ABC, Generic[T]):
         except BaseException as raised:
             error = self.failed(raised, has_expired=timer.expired())
             if write and self.has_left:
-                write.doubt = f"its answer was lost ({describe(error)})"
+                write.doubt = lost(error, earlier=write.doubt)
             if isinstance(error, BudgetExceeded) or not isinstance(error, Exception):
                 raise error from None
             return error
         self.end("answered", reply.code)
-        if write:
-            write.doubt = self._doubt_after(reply, write.doubt)
+        if write and reply.http_status in NO_ANSWER_STATUSES:
+            write.doubt = Doubt(f"a proxy answered {reply.code} in the server's place", may_be_running=True)
+        elif write and reply.is_accepted:  # Being turned away says nothing of an earlier attempt.
+            write.doubt = None
         return reply
-
-    def _doubt_after(self, reply: Reply[T], earlier: str | None) -> str | None:
-        status = reply.http_status or 0
-        if status in NO_ANSWER_STATUSES:
-            return f"a proxy answered {status} in the server's place"
-        # Being turned away says nothing of an earlier attempt, and 409 says that it is still running.
-        return earlier if status in (401, 403, 408, 409, 429) or status >= 500 else None
 
     def _delay_after(self, outcome: Reply[T] | Exception, attempts: int) -> float | None:
         """None if there is to be no other attempt."""
@@ -191,7 +190,7 @@ class Call(ABC, Generic[T]):
 
     def _require_room(self) -> None:
         if self.write:
-            self.session.writes.require_room(self.write, "external_attempts")
+            self.session.writes.require_room(self.caller, "external_attempts")
         else:
             self.caller.ledger.require("external_attempts")
 
@@ -219,6 +218,12 @@ class Call(ABC, Generic[T]):
 
     def _now(self) -> float:
         return self.caller.ledger.clock()
+
+
+def lost(error: BaseException, earlier: Doubt | None = None) -> Doubt:
+    """Only a connection that the other side dropped suggests that it has stopped working on the write."""
+    may_be_running = loss_in(error) != "lost its connection" or bool(earlier and earlier.may_be_running)
+    return Doubt(f"its answer was lost ({describe(error)})", may_be_running, not isinstance(error, Exception))
 
 
 def describe(error: BaseException) -> str:

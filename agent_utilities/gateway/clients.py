@@ -103,14 +103,17 @@ def _options(session: Session) -> dict[str, Any]:
 
 @contextmanager
 def _sending(caller: Caller, request: httpx2.Request, is_streamed: bool) -> Iterator[None]:
-    # If a later hop fails, the caller never hears that a write before it was accepted.
-    hops = Action("The request")
+    hops = Action("The request")  # If a later hop fails, the caller never gets the answer to a write before it.
     operation = Operation(request.extensions.get(OPERATION))
     token = _now_sending.set(_Sending(caller.inside(hops), operation, is_streamed))
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         hops.has_failed = True
+        if isinstance(error, Exception) and (accepted := caller.session.writes.accepted_inside(hops)):
+            note = f"That came after a redirect: {accepted[0].action.summary} was accepted, and must not be repeated."
+            if isinstance(error, GatewayError | httpx2.HTTPError):
+                error.args = (f"{error} {note}",)
         raise
     finally:
         _now_sending.reset(token)

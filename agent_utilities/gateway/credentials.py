@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Self
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, unquote, urlencode
 
+import httpx2
 from pydantic import AfterValidator, SecretStr, model_validator
 
 from agent_utilities.gateway.scopes import HEADER_VALUE, TOKEN, checked_prefix
@@ -16,6 +17,8 @@ from agent_utilities.gateway.urls import Prefix
 from agent_utilities.models.settings import Settings
 
 _SHORTEST_SECRET = 6  # A shorter one would be found in ordinary text.
+# These travel with a key, and their values are in ordinary answers.
+_NO_SECRET = re.compile(r"(?i)(version|beta|accept|content-type|user-agent|organization|project|tenant|region)$")
 
 
 def _trimmed(secret: SecretStr) -> SecretStr:
@@ -27,7 +30,7 @@ def _trimmed(secret: SecretStr) -> SecretStr:
 
 
 class Credential(Settings):
-    """Headers or query parameters to add to every request under `url`. Each value is treated as a secret."""
+    """Headers or query parameters to add to every request under `url`."""
 
     url: Annotated[str, AfterValidator(checked_prefix)]
     headers: Mapping[str, Annotated[SecretStr, AfterValidator(_trimmed)]] = {}
@@ -55,6 +58,16 @@ class Credential(Settings):
     def prefix(self) -> Prefix:
         return Prefix.parse(self.url)
 
+    @property
+    def secrets(self) -> list[SecretStr]:
+        return [value for name, value in (*self.headers.items(), *self.params.items()) if not _NO_SECRET.search(name)]
+
+    def added_to(self, url: httpx2.URL) -> httpx2.URL:
+        """With `params`. The rest of the query stays byte for byte, since it may be signed."""
+        kept = [it for it in url.query.decode().split("&") if it and unquote(it.partition("=")[0]) not in self.params]
+        added = urlencode({name: value.get_secret_value() for name, value in self.params.items()})
+        return url.copy_with(query="&".join([*kept, added]).encode())
+
 
 class Scrubber:
     """Overwrites secrets with as many asterisks, since servers echo them: in errors, redirects and debug pages."""
@@ -71,6 +84,9 @@ class Scrubber:
             if secret in data:
                 data = data.replace(secret, b"*" * len(secret))
         return data
+
+    def text(self, text: str) -> str:
+        return self.scrub(text.encode(errors="backslashreplace")).decode()
 
     def split(self, data: bytes) -> tuple[bytes, bytes]:
         """Part of a stream, scrubbed, and apart from it an end that could be the start of a secret."""

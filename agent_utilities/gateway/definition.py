@@ -2,10 +2,11 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any
+from http import HTTPMethod
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import httpx2
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, InstanceOf
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, InstanceOf, model_validator
 
 from agent_utilities.gateway.addresses import Resolver, system_resolver
 from agent_utilities.gateway.credentials import Credential, Scrubber
@@ -106,6 +107,16 @@ class Gateway(Settings):
             resolver: Resolver = ...,
         ) -> None: ...
 
+    @model_validator(mode="after")
+    def _check_marks(self) -> Self:
+        """A mark with a slip in it would let its requests go unapproved."""
+        allowed = (*self.read, *self.write, *self.ask)
+        named = {*HTTPMethod.__members__, "QUERY", *(method for it in allowed for method in it.methods or ())}
+        for index, mark in enumerate(self.approve):
+            if not any(mark.prefix.overlaps(it.prefix) for it in allowed) or not named.issuperset(mark.methods or ()):
+                raise ValueError(f"approve[{index}] is refused: {mark} marks nothing that read or write allows")
+        return self
+
     @cached_property
     def credentials_in_order(self) -> list[Credential]:
         """The narrowest last, so that its headers win."""
@@ -113,5 +124,5 @@ class Gateway(Settings):
 
     @cached_property
     def scrubber(self) -> Scrubber:
-        secrets = [value for it in self.credentials.values() for value in (*it.headers.values(), *it.params.values())]
+        secrets = [value for it in self.credentials.values() for value in it.secrets]
         return Scrubber([*secrets, *(scope.password for scope in self.ssh if scope.password)])

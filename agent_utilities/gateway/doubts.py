@@ -3,13 +3,18 @@
 import asyncio
 import re
 from collections.abc import Iterator
+from typing import Literal
+
+from agent_utilities.models.errors import GatewayError
 
 # By name, since each library has its own: requests.ReadTimeout, smtplib.SMTPServerDisconnected, mcp's and so on.
-_NO_ANSWER = re.compile(
-    r"Timeout|TimedOut|DeadlineExceeded|Disconnected|Connection(Closed|Lost|Reset|Aborted)|BrokenPipe|IncompleteRead"
-    r"|RemoteProtocolError|^(Read|Write)Error$"
+_TIMED_OUT = re.compile(r"Timeout|TimedOut|DeadlineExceeded")
+_DROPPED = re.compile(
+    r"Disconnected|Connection(Closed|Lost|Reset|Aborted)|BrokenPipe|IncompleteRead|RemoteProtocol|\b(Read|Write)Error"
 )
 _NEVER_SENT = re.compile(r"Connect(Timeout|Error)|PoolTimeout|ConnectionRefused")
+
+Loss = Literal["was cut off", "timed out", "lost its connection"]
 
 
 def causes(error: BaseException, *, implicit: bool = False) -> Iterator[BaseException]:
@@ -21,18 +26,33 @@ def causes(error: BaseException, *, implicit: bool = False) -> Iterator[BaseExce
             seen.add(id(cause))
             yield cause
             queue += cause.exceptions if isinstance(cause, BaseExceptionGroup) else ()
-            if earlier := cause.__cause__ or (cause.__context__ if implicit else None):
-                queue.append(earlier)
+            queue += [it for it in (cause.__cause__, cause.__context__ if implicit else None) if it is not None]
 
 
-def ended_without_answer(error: BaseException, known: tuple[BaseException, ...]) -> bool:
+def loss_in(error: BaseException, known: tuple[BaseException, ...] = ()) -> Loss | None:
+    """How an answer was lost, in any of the failures behind `error`. `known` ones are accounted for."""
     if isinstance(error, asyncio.CancelledError):
-        return True
-    for cause in causes(error, implicit=True):
-        names = [kind.__name__ for kind in type(cause).__mro__]
-        if cause in known or any(map(_NEVER_SENT.search, names)):
-            return False
-        if any(map(_NO_ANSWER.search, names)):
-            # Some libraries have one timeout for connecting and for reading, and only its cause tells which.
-            return not any(_NEVER_SENT.search(type(it).__name__) for it in causes(cause))
-    return False
+        return "was cut off"
+    found = list(causes(error, implicit=True))
+    failures = [translations(it) for it in found]
+    harmless = {id(it) for failure in failures if _is_harmless(failure, known) for it in failure}
+    names = " ".join(_names(it) for it in found if id(it) not in harmless)
+    return "timed out" if _TIMED_OUT.search(names) else "lost its connection" if _DROPPED.search(names) else None
+
+
+def translations(error: BaseException | None) -> list[BaseException]:
+    """One failure is often several exceptions, each raised in place of the last."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        replaces = error.__suppress_context__ or isinstance(error.__context__, asyncio.CancelledError)
+        error = error.__cause__ or (error.__context__ if replaces else None)
+    return chain
+
+
+def _is_harmless(failure: list[BaseException], known: tuple[BaseException, ...]) -> bool:
+    return any(it in known or isinstance(it, GatewayError) or _NEVER_SENT.search(_names(it)) for it in failure)
+
+
+def _names(error: BaseException) -> str:
+    return " ".join(kind.__name__ for kind in type(error).__mro__)

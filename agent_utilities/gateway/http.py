@@ -1,6 +1,7 @@
 """One HTTP request through the gateway. Each redirect hop is a request of its own."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
@@ -10,7 +11,7 @@ import httpx2
 from agent_utilities.gateway import bodies
 from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.addresses import public_addresses
-from agent_utilities.gateway.attempts import Call, Operation, Reply, describe
+from agent_utilities.gateway.attempts import Call, Operation, Reply, describe, lost
 from agent_utilities.gateway.retries import retry_after
 from agent_utilities.gateway.scopes import READ_METHODS, checked_headers, checked_method, closest
 from agent_utilities.gateway.urls import Place, label_of
@@ -19,6 +20,10 @@ from agent_utilities.models.external import Effect
 
 _NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _MOST_NAMED_SCOPES = 10
+_KEPT_EXTENSIONS = ("http_version", "reason_phrase")
+# Headers that differ between two tries at one request.
+_VOLATILE = re.compile(rb"^(cookie|content-(type|length)|baggage)$|date$|trace|request-id|retry-count|timeout")
+_DECODED = httpx2.Client(transport=httpx2.BaseTransport()).headers["accept-encoding"].encode().split(b", ")
 
 
 @dataclass(slots=True)
@@ -89,8 +94,14 @@ class HttpCall(Call[Answer]):
     def action(self) -> Action:
         # Sending a PUT or a DELETE twice doubles nothing, and a stale answer to one could hide a later change.
         can_be_replayed = self.method not in ("PUT", "DELETE")
-        summary = f"{self.method} {self.target}"
-        return Action(summary, self._identities, self._body or None, can_be_replayed=can_be_replayed)
+        return Action(
+            f"{self.method} {self.target}",
+            self._identities,
+            self._body or None,
+            particulars=self._particulars,
+            site=self._place.host,
+            can_be_replayed=can_be_replayed,
+        )
 
     async def aim(self, attempts: int) -> None:
         place = self._place
@@ -114,8 +125,6 @@ class HttpCall(Call[Answer]):
         except _NEVER_LEFT:
             self.has_left = False
             raise
-        except httpx2.ProtocolError as error:  # Its message quotes what the server sent.
-            raise type(error)(self.session.gateway.scrubber.scrub(str(error).encode()).decode()) from None
         self.has_left, status = True, response.status_code
         try:
             answer = await self._read(response)
@@ -142,6 +151,9 @@ class HttpCall(Call[Answer]):
         path, query = [it for it in place.segments if it], sorted(place.url.params.multi_items(), key=lambda it: it[0])
         return [("http", self.method, place.scheme, place.host, place.port, path, query, self._fingerprint())]
 
+    def _particulars(self) -> object:
+        return self.session.gateway, {name: value for name, value in self._named.items() if not _VOLATILE.search(name)}
+
     def _fingerprint(self) -> str:
         return bodies.fingerprint(self._body, self._named.get(b"content-type", b"").decode("latin-1"))
 
@@ -160,7 +172,7 @@ class HttpCall(Call[Answer]):
                 continue
             added |= {name.lower().encode(): it.get_secret_value().encode() for name, it in credential.headers.items()}
             if credential.params:
-                url = url.copy_merge_params({name: it.get_secret_value() for name, it in credential.params.items()})
+                url = credential.added_to(url)
         if isinstance(self._address, Exception):
             raise httpx2.ConnectError(f"{place.host} could not be resolved: {describe(self._address)}")
         if self._address:
@@ -181,7 +193,10 @@ class HttpCall(Call[Answer]):
         status, headers, scrubber = response.status_code, response.headers.raw, self.session.gateway.scrubber
         body, named = bodies.Bounded(self._limit, bodies.answer_too_large), {it[0].lower(): it[1] for it in headers}
         has_body = self.method != "HEAD" and status not in (204, 304)
-        if is_encoded := has_body and b"content-encoding" in named:
+        encodings = [
+            it.lower() for name, value in headers if name.lower() == b"content-encoding" for it in value.split(b",")
+        ]
+        if is_encoded := has_body and any(it.strip() in _DECODED for it in encodings):
             headers = [it for it in headers if it[0].lower() not in (b"content-encoding", b"content-length")]
         elif has_body:
             body.expect(named.get(b"content-length"))
@@ -197,9 +212,6 @@ class HttpCall(Call[Answer]):
             body.add(chunk)
         await response.aclose()
         return Answer(status, headers, extensions, scrubber.scrub(body.whole()))
-
-
-_KEPT_EXTENSIONS = ("http_version", "reason_phrase")
 
 
 @dataclass
@@ -238,9 +250,9 @@ class Download(httpx2.AsyncByteStream, httpx2.SyncByteStream):
         except BaseException as raised:
             error = call.failed(raised, has_expired=isinstance(raised, TimeoutError))
             if call.write:
-                call.session.writes.lose(call.write, f"its answer broke off ({describe(error)})")
+                call.session.writes.lose(call.write, lost(error))
                 if isinstance(error, Exception):
-                    raise call.write.error() from error
+                    raise call.write.ambiguity() from error
             raise error from None
 
     async def _close(self) -> None:

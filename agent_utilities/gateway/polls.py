@@ -28,7 +28,7 @@ Estimate = float | datetime | Callable[[httpx2.Response], float | datetime | Non
 _KEPT_STATE_BYTES = 2_000
 
 
-class Pace(Settings):
+class PollLimits(Settings):
     interval: Seconds
     max_checks: Annotated[int, Field(ge=1), NUMBER]
     timeout: Timeout | None
@@ -40,8 +40,11 @@ class Poll:
     ) -> None:
         self._caller, self._client, self._ledger = caller, client, caller.ledger
         self._url, self._operation, self._headers = url, operation, headers
-        self._checks = 0
         self._last_state: Any = None
+
+    @property
+    def _checks(self) -> int:
+        return self._caller.session.checks[self._operation, self._url]
 
     async def check_once(self, until: Until) -> httpx2.Response:
         """For a job that calls back."""
@@ -53,33 +56,33 @@ class Poll:
         raise LeftPending(f"The job {self._operation!r} is still running, and will call back.")
 
     async def wait(
-        self, until: Until, pace: Pace, estimate: Estimate | None, cancel: Callable[[], Any] | None
+        self, until: Until, limits: PollLimits, estimate: Estimate | None, cancel: Callable[[], Any] | None
     ) -> httpx2.Response:
         self._report("running")  # First, so that its id is kept even if no check is ever admitted.
-        timer = asyncio.timeout(pace.timeout)
+        timer = asyncio.timeout(limits.timeout)
         try:
             async with timer:
-                if response := await self._check_until(until, pace, estimate, timer.when()):
+                if response := await self._check_until(until, limits, estimate, timer.when()):
                     return response
         except TimeoutError:
             if not timer.expired():
                 raise
-        if self._checks < pace.max_checks:
-            fault = f"would not be done within its timeout of {show('duration', pace.timeout or 0)}. Raise timeout"
+        if self._checks < limits.max_checks:
+            fault = f"would not be done within its timeout of {show('duration', limits.timeout or 0)}. Raise timeout"
         else:
             fault = f"was not done after {self._checks} checks. Raise max_checks or interval"
         if cancel:
             await self._cancel(cancel)  # Before the stop, after which nothing is admitted.
         note = f"the job {self._operation!r} {fault} for its poll."
-        stop = Stop("polls", pace.max_checks, self._checks, 0, at=self._ledger.clock(), note=note)
+        stop = Stop("polls", limits.max_checks, self._checks, 0, at=self._ledger.clock(), note=note)
         raise self._caller.session.ledger.stop_with(stop)
 
     async def _check_until(
-        self, until: Until, pace: Pace, estimate: Estimate | None, deadline: float | None
+        self, until: Until, limits: PollLimits, estimate: Estimate | None, deadline: float | None
     ) -> httpx2.Response | None:
         """None if the checks or the poll's own time ran out."""
         wait = 0 if callable(estimate) else _seconds_until(estimate)
-        while self._checks < pace.max_checks:
+        while self._checks < limits.max_checks:
             if deadline is not None and self._ledger.clock() + wait >= deadline:
                 return None
             if wait and not self._ledger.has_time_for(wait):
@@ -90,18 +93,19 @@ class Poll:
             if is_done:
                 return response
             expected = _seconds_until(estimate(response)) if callable(estimate) else 0
-            wait = max(pace.interval, retry_after(response.headers) or 0, expected)
+            wait = max(limits.interval, retry_after(response.headers) or 0, expected)
         return None
 
     async def _check(self, until: Until) -> tuple[httpx2.Response, bool]:
         response = await self._client.get(self._url, headers=self._headers, extensions={OPERATION: self._operation})
         if response.is_error and response.status_code != 404:  # A job's page may not exist until the job is done.
             response.raise_for_status()
-        self._checks += 1
+        self._caller.session.checks[self._operation, self._url] += 1
         self._last_state = for_a_person(response.content, _KEPT_STATE_BYTES) or f"HTTP {response.status_code}"
         self._report("running")
         verdict = until(response)
         if is_done := bool(await verdict if inspect.isawaitable(verdict) else verdict):
+            del self._caller.session.checks[self._operation, self._url]
             self._report("done")
         return response, is_done
 

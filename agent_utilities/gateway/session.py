@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Awaitable, Coroutine
 from functools import cached_property
 from http.cookiejar import CookieJar
@@ -36,6 +37,8 @@ class Session:
         self.writes: Writes = parent.writes if parent else Writes()
         self.seqs: itertools.count[int] = parent.seqs if parent else itertools.count(1)
         self.approval_numbers: itertools.count[int] = parent.approval_numbers if parent else itertools.count(1)
+        self.checks: Counter[tuple[str, str]] = parent.checks if parent else Counter()
+        """Of unfinished jobs, by id and URL: polling one again does not start its count anew."""
         self.undecided: dict[str, str] = parent.undecided if parent else {}
         """The ids of pending approvals, by what was asked."""
 

@@ -14,7 +14,7 @@ from agent_utilities.models.external import SshResult
 from agent_utilities.models.settings import Settings, Timeout
 
 
-class Limits(Settings):
+class SshLimits(Settings):
     timeout: Timeout | None
 
 
@@ -22,12 +22,12 @@ class SshCall(Call[SshResult]):
     channel = "ssh"
 
     def __init__(self, caller: Caller, destination: str, command: Sequence[str]) -> None:
-        if not isinstance(command, list | tuple) or not command or not all(isinstance(it, str) for it in command):
+        if not isinstance(command, list | tuple) or not all(isinstance(it, str) for it in command):
             raise ConfigurationError('An SSH command is a list of strings, such as ["systemctl", "status", "web"].')
-        super().__init__(caller, Operation(), command[0], str(destination), "write")
+        super().__init__(caller, Operation(), "".join(command[:1]), str(destination), "write")
         self._command = tuple(command)
 
-    async def run(self, limits: Limits) -> SshResult:
+    async def run(self, limits: SshLimits) -> SshResult:
         try:
             self._check_scope()
         except ValueError as error:
@@ -50,11 +50,16 @@ class SshCall(Call[SshResult]):
         self.target, self.is_idempotent = scope.destination, family.effect == "read"
         self.retry = gateway.read_retry if self.is_idempotent else gateway.write_retry
         if scope.needs_approval(self._command):
-            self.approval = self.action().summary, self.target
+            self.approval = f"`{self.method}` on {self.target}", f"{self.target}: {shlex.join(self._command)}"
 
     def action(self) -> Action:
         identity = ["ssh", self.target, self._command]
-        return Action(f"`{self.method}` on {self.target}", lambda: [identity], list(self._command))
+        return Action(
+            f"`{shlex.join(self._command)[:200]}` on {self.target}",
+            lambda: [identity],
+            list(self._command),
+            site=self._scope.address.host,
+        )
 
     async def exchange(self) -> Reply[SshResult]:
         import asyncssh

@@ -107,6 +107,10 @@ class SshScope(Settings):
             raise ValueError("SSH needs the ssh extra. From a checkout: pip install '.[ssh]'")
         if not self.read and not self.write:
             raise ValueError("read or write is required")
+        allowed = [shlex.split(family) for family in (*self.read, *self.write)]
+        for index, mark in enumerate(map(shlex.split, self.approve)):
+            if not any(set(mark) <= set(words) or set(words) <= set(mark) for words in allowed):
+                raise ValueError(f"approve[{index}] is refused: it marks nothing that read or write allows")
         if self.client_key is None and self.password is None:
             raise ValueError("client_key or password is required")
         _ = self.host_keys, self.client_keys  # Read now, so that a bad file is refused before anything is spent.
@@ -141,23 +145,29 @@ class SshScope(Settings):
 
     def family_of(self, command: Sequence[str]) -> Family:
         """The longest that fits; a write, if it is declared as both. Raises `ValueError` if none allows `command`."""
-        families = [Family(words, "write") for words in _fitting(self.write, command)]
-        families += [Family(words, "read") for words in _fitting(self.read, command)]
-        if not families:
+        fitting = _fitting([*self.read, *self.write], command)
+        if not fitting:
             raise ValueError(f"the commands allowed there start with: {', '.join([*self.read, *self.write])}")
-        family = max(families, key=lambda it: len(it.words))
+        words = max(fitting, key=len)
+        # An option between its words does not make `systemctl restart` a read.
+        is_write = any(len(it) >= len(words) for it in _among(self.write, command))
+        family = Family(words, "write" if is_write else "read")
         for word in command[len(family.words) :]:
             if word.startswith("-") and word not in self.options and word.partition("=")[0] not in self.options:
                 raise ValueError(f"{word!r} would be an option, and is not among the scope's options")
         return family
 
     def needs_approval(self, command: Sequence[str]) -> bool:
-        """Whatever stands between a marked family's words, since options and further arguments can."""
-        return any(set(shlex.split(family)) <= set(command) for family in self.approve)
+        return bool(_among(self.approve, command))
 
 
 def _fitting(families: Sequence[str], command: Sequence[str]) -> list[tuple[str, ...]]:
     return [words for words in map(tuple, map(shlex.split, families)) if tuple(command[: len(words)]) == words]
+
+
+def _among(families: Sequence[str], command: Sequence[str]) -> list[list[str]]:
+    """The families whose words are all in `command`, wherever they stand."""
+    return [words for words in map(shlex.split, families) if set(words) <= set(command)]
 
 
 def _text_of(path: Path) -> str:

@@ -78,8 +78,8 @@ class Prefix:
             raise ValueError("it must start with http:// or https://")
         if "*" in plain:
             raise ValueError("* can stand only for a host or its first label; a path is a prefix already")
-        if re.search(r"[?#\s]", plain):
-            raise ValueError("a prefix has no query, fragment or white space")
+        if re.search(r"[?#{}<>\s]", plain):
+            raise ValueError("a prefix has no query, fragment, placeholder or white space")
         try:
             url = httpx2.URL(plain)
         except httpx2.InvalidURL as error:
@@ -106,14 +106,23 @@ class Prefix:
         """Whether any server could take `place` to be under this."""
         return place.lenient[: len(self.lenient)] == self.lenient and self._has_origin_of(place)
 
+    def overlaps(self, other: "Prefix") -> bool:
+        return (
+            not set(self.origins).isdisjoint(other.origins)
+            and (self._has_host(other.host) or other._has_host(self.host))
+            and all(ours == theirs for ours, theirs in zip(self.lenient, other.lenient, strict=False))
+        )
+
     def _has_origin_of(self, place: Place) -> bool:
-        if (place.scheme, place.port) not in self.origins:
-            return False
-        return place.host.endswith(self.host[1:]) if self.host.startswith("*") else place.host == self.host
+        return (place.scheme, place.port) in self.origins and self._has_host(place.host)
+
+    def _has_host(self, host: str) -> bool:
+        return host.endswith(self.host[1:]) if self.host.startswith("*") else host == self.host
 
 
 def label_of(url: httpx2.URL) -> str:
-    return f"{url.scheme}://{url.netloc.decode()}{url.raw_path.partition(b'?')[0].decode()}"
+    origin = f"{url.scheme}://{url.netloc.decode()}" if url.scheme else ""
+    return f"{origin}{url.raw_path.partition(b'?')[0].decode()}"
 
 
 def _host(url: httpx2.URL) -> str:

@@ -1,119 +1,78 @@
 """Never doubles a write.
 
 A write ends in one of three ways. It *failed*, and may be sent again. It is *ambiguous*, and bars itself and every
-action that it was part of. Or it is *done*: then it may be repeated on purpose, but if the tool or the step that made
-it fails, whoever tries that again is given the first answer.
+action that it was part of, until a lookup settles it. Or it is *done*, and `Replays` takes over.
 """
 
 import asyncio
 import itertools
-import logging
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import httpx2
 
 from agent_utilities.budget.admission import new_alarm
-from agent_utilities.budget.threads import call
 from agent_utilities.gateway.actions import Action, Caller
-from agent_utilities.gateway.doubts import ended_without_answer
-from agent_utilities.models.errors import AmbiguousWrite, BudgetExceeded, GatewayError
-from agent_utilities.models.events import WriteChanged
+from agent_utilities.gateway.doubts import loss_in
+from agent_utilities.gateway.lookups import look_up
+from agent_utilities.gateway.replays import Replays
+from agent_utilities.gateway.write import Doubt, Status, Write
+from agent_utilities.models.errors import GatewayError
 from agent_utilities.models.stop import Counted
 from agent_utilities.models.text import as_text
 
-logger = logging.getLogger("agent_utilities")
-
 T = TypeVar("T")
-Status = Literal["started", "done", "failed", "ambiguous"]
+
+_CUT_OFF = (
+    "An earlier call with these arguments was cut off in flight and may have taken effect, so it is not repeated. "
+    "Go on without it, and say that it is unconfirmed."
+)
 
 
-class AlreadyDone(GatewayError):
-    """A lookup found that the write took effect."""
-
-    def __init__(self, summary: str, found: Any) -> None:
-        super().__init__(f"{summary} lost its answer, but a lookup shows that it took effect: {as_text(found)[:500]}")
-        self.found = found
-
-
-@dataclass(eq=False)
-class Write:
-    caller: Caller
-    action: Action
-    id: str = ""
-    status: Status | None = None
-    """None until it is admitted."""
-    doubt: str | None = None
-    """Why it may or may not have taken effect, should it end now."""
-    was_accepted: bool = True
-    answer: Any = None
-    found: Any = None
-    ended: Future[None] | None = None
-    """Made only if a twin waits for it."""
-    enclosing: list[Action] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.enclosing = self.caller.actions
-
-    @property
-    def actions(self) -> list[Action]:
-        return [*self.enclosing, self.action]
-
-    def report(self, status: Status, by: Caller | None = None) -> None:
-        self.status, action = status, self.action
-        operation = action.operation or self.caller.operation
-        event = WriteChanged(self.caller.step_id, self.id, status, operation, action.summary, action.details)
-        (by or self.caller).session.emit(event)
-
-    def error(self) -> GatewayError:
-        if self.status == "done":
-            return AlreadyDone(self.action.summary, self.found)
-        return AmbiguousWrite(
-            f"{self.action.summary} may or may not have taken effect: {self.doubt}. It will not be sent again. Do not "
-            f"repeat it in another form; report it as unconfirmed ({self.id}).",
-            self.id,
-        )
+@dataclass(frozen=True)
+class _Bar:
+    reason: str
+    operation: str | None = None
+    """A write that has another id is another write, however like this one it looks."""
 
 
 class Writes:
     """Those of a run and of the runs nested in it. Safe to call from any thread."""
 
     def __init__(self) -> None:
+        self.results: dict[str, Any] = {}
+        """Of the operations that are done, by their ids."""
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
         self._in_flight: list[Write] = []
-        self._done: list[Write] = []
-        self._barring: list[Write] = []
-        """Ambiguous ones, and those that a lookup has since found done."""
-        self._cut_off: set[str] = set()
+        self._ambiguous: list[Write] = []
+        self._bars: dict[str, _Bar] = {}
+        self._replays = Replays()
         self._idempotency_keys: dict[tuple[object, ...], str] = {}
+
+    # Barring
 
     @property
     def bars_anything(self) -> bool:
-        return bool(self._barring or self._cut_off)
+        return bool(self._ambiguous or self._bars)
 
     async def check(self, caller: Caller, action: Action) -> None:
         """Raise if `action` repeats one that may have taken effect. Lookups get to settle that first."""
         if not self.bars_anything:
             return
-        for write in self._barring_of(action):
+        for write in self._in_doubt_for(action):
+            await self._settle(write, caller)
             if write.status == "ambiguous":
-                await self._look_up(write, caller)
-            if write.status != "failed":
-                raise write.error()
-            self._cut_off -= action.keys
-        if not self._cut_off.isdisjoint(action.keys):
-            raise GatewayError(
-                "An earlier call with these arguments was cut off in flight and may have taken effect, so it is not "
-                "repeated. Go on without it, and say that it is unconfirmed."
-            )
+                raise write.ambiguity()
+        for bar in filter(None, map(self._bars.get, action.keys)):
+            if bar.operation is None or caller.operation in (None, bar.operation):
+                raise GatewayError(bar.reason)
 
     async def explain(self, caller: Caller, action: Action) -> GatewayError | None:
-        """What became of the ambiguous writes of an action that has just failed; None if it had none."""
-        if not self._barring_of(action):
+        """What became of the ambiguous writes of an action that has just ended; None if it had none."""
+        if not self._in_doubt_for(action):
             return None
         try:
             await self.check(caller, action)
@@ -121,13 +80,14 @@ class Writes:
             return error
         return GatewayError(f"{action.summary} lost its answer, and a lookup shows that it did not take effect.")
 
-    def bar(self, action: Action) -> None:
-        """For a tool that was cut off, and is not known to only read."""
-        self._cut_off |= action.keys
+    def bar_cut_off(self, action: Action) -> None:
+        self._bars |= dict.fromkeys(action.keys, _Bar(_CUT_OFF))
 
     def claim_idempotency_key(self, key: tuple[object, ...], body: str) -> None:
         if self._idempotency_keys.setdefault(key, body) != body:
             raise GatewayError("This Idempotency-Key was sent before with another body. A new write takes a new key.")
+
+    # Writing
 
     async def perform(
         self, caller: Caller, action: Action, send: Callable[[Write], Awaitable[T]], replay: Callable[[T], T]
@@ -136,7 +96,11 @@ class Writes:
         write = Write(caller, action)
         await self._wait_for_turn(write)
         try:
-            if earlier := self._take_unreported(write):
+            if action.operation in self.results:
+                return replay(self.results[action.operation])
+            with self._lock:
+                earlier = self._replays.take(write)
+            if earlier:
                 return replay(earlier.answer)
             write.answer = await send(write)
         except BaseException:
@@ -153,20 +117,22 @@ class Writes:
             self.admit(write)
             action.has_spare_count = True
             try:
-                return await work()
+                answer = await work()
             except BaseException as error:
-                # If a write inside it is ambiguous, that one says more exactly what is in doubt.
-                if ended_without_answer(error, action.known_errors) and not self._barring_of(action):
-                    is_cancelled = isinstance(error, asyncio.CancelledError)
-                    write.doubt = "it was cut off" if is_cancelled else "it timed out or lost its connection"
+                if not self._was_cut_off_in_known_work(action, error) and (loss := loss_in(error, action.known_errors)):
+                    write.doubt = Doubt(f"it {loss}", loss != "lost its connection", loss == "was cut off")
                 raise
+            if action.operation:  # It is made only once, so a refusal must not pass for its result.
+                is_refusal = isinstance(answer, httpx2.Response) and answer.is_error
+                write.was_accepted = action.last_write_was_accepted and not is_refusal
+            return answer
 
         return await self.perform(caller, action, send, replay=lambda answer: answer)
 
     def admit(self, write: Write, *caps: Counted) -> None:
         """Count one attempt as a side effect, and against `caps`."""
         with self._lock:
-            payer = _payer_of(write)
+            payer = _payer_among(write.enclosing)
             is_free = payer or write.action.is_counted
             write.caller.ledger.count(*caps, *(() if is_free else ("side_effects",)))
             if payer:
@@ -175,15 +141,19 @@ class Writes:
             write.id = f"write-{next(self._numbers)}"
             write.report("started")
 
-    def require_room(self, write: Write, *caps: Counted) -> None:
-        write.caller.ledger.require(*caps, *(() if _payer_of(write) else ("side_effects",)))
+    def require_room(self, caller: Caller, *caps: Counted) -> None:
+        caller.ledger.require(*caps, *(() if _payer_among(caller.actions) else ("side_effects",)))
 
-    def lose(self, write: Write, doubt: str) -> None:
+    def lose(self, write: Write, doubt: Doubt) -> None:
         """The answer broke off after the write had ended."""
         write.doubt = doubt
-        with self._lock:
-            self._barring.append(write)
         write.report("ambiguous")
+        with self._lock:
+            self._ambiguous.append(write)
+
+    def accepted_inside(self, action: Action) -> list[Write]:
+        with self._lock:
+            return self._replays.inside(action)
 
     async def _wait_for_turn(self, write: Write) -> None:
         """The same write twice at once would be sent before the first could turn out ambiguous."""
@@ -192,7 +162,7 @@ class Writes:
             await self.check(write.caller, action)
             with self._lock:
                 twins = [it for it in self._in_flight if it.action.keys & action.keys and it.action not in enclosing]
-                if not twins and not self._barring_of(action):
+                if not twins and not self._in_doubt_for(action):
                     self._in_flight.append(write)
                     return
                 if twins:
@@ -200,59 +170,52 @@ class Writes:
             if twins:
                 await asyncio.wrap_future(ended)
 
-    def _take_unreported(self, write: Write) -> Write | None:
-        with self._lock:
-            for earlier in [it for it in self._done for action in it.enclosing if action.has_failed]:
-                if earlier.status == "done" and earlier.action.keys & write.action.keys:
-                    earlier.enclosing = write.enclosing
-                    return earlier
-        return None
-
     def _end(self, write: Write) -> None:
         status: Status = "ambiguous" if write.doubt else "done" if write.was_accepted else "failed"
         if write.status == "started":
             write.report(status)
+            for action in write.enclosing:
+                action.last_write_was_accepted = status == "done"
         with self._lock:
             self._in_flight.remove(write)
             if write.status == "ambiguous":
-                self._barring.append(write)
-            elif write.status == "done" and write.action.can_be_replayed:
-                self._done.append(write)
+                self._ambiguous.append(write)
+            elif write.status == "done":
+                self._replays.add(write)
+                if write.action.operation:
+                    self.results[write.action.operation] = write.answer
         if write.ended:
             write.ended.set_result(None)
 
-    def _barring_of(self, action: Action) -> list[Write]:
-        return [write for write in self._barring if any(it.keys & action.keys for it in write.actions)]
+    # Settling
 
-    async def _look_up(self, write: Write, caller: Caller) -> None:
+    def _in_doubt_for(self, action: Action) -> list[Write]:
+        return [write for write in self._ambiguous if any(it.keys & action.keys for it in write.actions)]
+
+    def _was_cut_off_in_known_work(self, action: Action, error: BaseException) -> bool:
+        """While it waited for a person, or in a write that says more exactly what is in doubt."""
+        inside = (write.doubt for write in self._ambiguous if action in write.enclosing)
+        return action.was_only_waiting(error) or any(doubt and doubt.was_cut_off for doubt in inside)
+
+    async def _settle(self, write: Write, caller: Caller) -> None:
         owner = next((action for action in reversed(write.actions) if action.lookup), None)
-        if owner is None or (lookup := owner.lookup) is None:
+        finding = await look_up(owner) if owner else None
+        if not (owner and owner.operation and finding and write.doubt) or write.status != "ambiguous":
             return
-        owner.lookup = None  # The lookup's own calls must not start it again.
-        try:
-            found = _finding(await call(lookup, owner.operation))
-        except BudgetExceeded:
+        if finding.took_effect:
+            found = finding.value.text if isinstance(finding.value, httpx2.Response) else as_text(finding.value)
+            reason = f"{write.action.summary} lost its answer, but a lookup shows that it took effect: {found[:500]}"
+            self.results[owner.operation] = finding.value
+            # What failed around it might come back with a new id.
+            failed = [it for it in write.actions[: write.actions.index(owner)] if it.has_failed]
+            self._bars |= {key: _Bar(reason) for action in (*failed, owner) for key in action.keys}
+            self._bars |= dict.fromkeys(write.action.keys, _Bar(reason, owner.operation))
+        elif write.doubt.may_be_running:
             return
-        except Exception:
-            logger.warning("The lookup of %r failed, so it stays ambiguous", owner.operation, exc_info=True)
-            return
-        finally:
-            owner.lookup = lookup
-        if found is not None:
-            write.found = found
-            write.report("done", caller)
-        elif not owner.has_thread:
-            with self._lock:
-                self._barring.remove(write)
-            write.report("failed", caller)
+        with self._lock:
+            self._ambiguous.remove(write)
+        write.report("done" if finding.took_effect else "failed", caller)
 
 
-def _payer_of(write: Write) -> Action | None:
-    return next((action for action in reversed(write.enclosing) if action.has_spare_count), None)
-
-
-def _finding(answer: Any) -> Any:
-    """What a lookup found; None if it found that nothing happened."""
-    if isinstance(answer, httpx2.Response):
-        return None if answer.status_code == 404 else answer.raise_for_status()
-    return None if answer is False or (isinstance(answer, list) and not answer) else answer
+def _payer_among(enclosing: list[Action]) -> Action | None:
+    return next((action for action in reversed(enclosing) if action.has_spare_count), None)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -44,6 +44,9 @@ class Job:
 class Workers(Protocol):
     async def run(self, job: Job, ledger: Ledger) -> Any:
         """Run the job's worker, with all that it spends drawn on `ledger`."""
+
+    def note_replanned(self, step_ids: Iterable[str]) -> None:
+        """These steps may be done over, but their writes must not be."""
 
 
 class Node(Protocol):

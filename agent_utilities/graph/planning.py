@@ -20,6 +20,7 @@ async def planner_step(node: Node) -> Next | Setback:
     if isinstance(state.graph.planner, Plan):
         state.plan = state.graph.planner
     else:
+        node.deps.note_replanned(state.to_be_done_over)
         ending = await perform(node, _planning_job(state))
         if not isinstance(ending, Answer):
             return ending

@@ -58,11 +58,16 @@ class GraphState:
         return min(filter(None, stops), key=lambda stop: stop.at, default=None)
 
     @property
+    def to_be_done_over(self) -> list[str]:
+        """The steps that a new plan may repeat: those that failed, and those behind a rejected answer."""
+        return [*filter(None, self.failures), *sorted(self.rejected)]
+
+    @property
     def feedback(self) -> str | None:
         done = [
-            f"Before it failed, step {step_id!r} did this, which must not be done twice: {'; '.join(writes)}."
-            for step_id in self.failures
-            if step_id and (writes := self.outside.writes_of(step_id))
+            f"Step {step_id!r} did this, which must not be done twice: {'; '.join(writes)}."
+            for step_id in self.to_be_done_over
+            if (writes := self.outside.writes_of(step_id))
         ]
         return "\n".join(map(str, filter(None, [self.objection, *self.failures.values(), *done]))) or None
 

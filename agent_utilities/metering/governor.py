@@ -18,6 +18,7 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.effects import effect_of
 from agent_utilities.metering.fitting import Fitter
 from agent_utilities.metering.model import meter
 from agent_utilities.metering.paging import WithPaging, offer_if_needed
@@ -86,16 +87,18 @@ class Governor(AbstractCapability[Any]):
         args: dict[str, Any],
         handler: WrapToolExecuteHandler,
     ) -> Any:
-        return await self._attempts.run(call, tool_def, args, lambda: handler(args))
+        return await self._attempts.run(ctx, call, tool_def, args, lambda: handler(args))
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults:
         """The approvals that no handler of the agent's own has decided."""
-        decisions = {
-            call.tool_call_id: await self._attempts.decide(call, requests.validated_args.get(call.tool_call_id))
-            for call in requests.approvals
-        }
+        tools = ctx.tool_manager.tools if ctx.tool_manager else None
+        decisions = {}
+        for call in requests.approvals:
+            effect = effect_of(tools[call.tool_name].tool_def) if tools and call.tool_name in tools else None
+            args = requests.validated_args.get(call.tool_call_id)
+            decisions[call.tool_call_id] = await self._attempts.decide(call, args, effect)
         return requests.build_results(approvals=decisions)
 
     def close(self, error: BaseException | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, ToolDefinition, ToolDenied, ToolFailed
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolDefinition, ToolDenied, ToolFailed
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetriesExceeded, ToolRetryError
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturn, ToolReturnPart
 from pydantic_ai.models import ModelRequestParameters
@@ -45,11 +45,18 @@ class _Attempt:
     text: str = ""
     was_deferred: bool = False
 
-    def new_action(self, validated_args: Any) -> Action:
+    def new_action(self, validated_args: Any, effect: Effect | None, owner: object = None) -> Action:
         # Validated arguments are the same however a model spells them, but the tool can change them.
         name = self.call.tool_name
         identities = [("tool", name, self.args), ("tool", name, validated_args)]
-        return Action(f"The tool {name!r}", lambda: identities, self.args, is_counted=self.was_deferred)
+        return Action(
+            f"The tool {name!r}",
+            lambda: identities,
+            self.args,
+            lambda: owner,
+            effect=effect,
+            is_counted=self.was_deferred,
+        )
 
 
 class ToolAttempts:
@@ -76,7 +83,9 @@ class ToolAttempts:
         self._expected = [call for call in calls if call.tool_name not in outputs]
         self._has_output = len(self._expected) < len(calls)
 
-    async def run(self, call: ToolCallPart, definition: ToolDefinition, args: dict[str, Any], tool: _Tool) -> Any:
+    async def run(
+        self, ctx: RunContext[Any], call: ToolCallPart, definition: ToolDefinition, args: dict[str, Any], tool: _Tool
+    ) -> Any:
         """A denial reaches the agent as a failed call, since an exception would cancel the calls beside it."""
         attempt, scope = self._attempt_for(call), self._scope
         ledger, writes, seconds = scope.ledger, scope.run.session.writes, scope.run.guards.tool_timeout_seconds
@@ -84,10 +93,10 @@ class ToolAttempts:
             raise ToolFailed(attempt.text)
         if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
             ledger.raise_if_stopped()
-        effect, action = effect_of(definition), attempt.new_action(args)
+        action = attempt.new_action(args, effect_of(definition), owner=(id(ctx.agent), id(ctx.deps)))
         timer = asyncio.timeout(seconds) if seconds else None  # The deadline needs none: it cancels the whole step.
         try:
-            if effect == "write":
+            if action.effect == "write":
                 result = await writes.declare(
                     self._caller(), action, lambda: self._execute(attempt, action, timer, tool)
                 )
@@ -103,7 +112,7 @@ class ToolAttempts:
             raise
         except BaseException as error:
             has_expired = bool(timer and timer.expired() and isinstance(error, TimeoutError))
-            if for_the_model := await self._failed(attempt, action, effect, error, has_expired=has_expired):
+            if for_the_model := await self._failed(attempt, action, error, has_expired=has_expired):
                 raise ToolFailed(for_the_model) from error
             if isinstance(error, SystemExit):  # In a task, it would take the event loop down.
                 raise RuntimeError(f"Tool {call.tool_name!r} called sys.exit({error.code!r}).") from error
@@ -111,13 +120,17 @@ class ToolAttempts:
         self._end(attempt, "ok", result.return_value if isinstance(result, ToolReturn) else result)
         return result
 
-    async def decide(self, call: ToolCallPart, args: dict[str, Any] | None) -> Literal[True] | ToolDenied:
+    async def decide(
+        self, call: ToolCallPart, args: dict[str, Any] | None, effect: Effect | None
+    ) -> Literal[True] | ToolDenied:
         """Ask about a call that needs approval."""
         attempt, caller = self._attempt_for(call), self._caller()
         if attempt.status is None:
-            action = attempt.new_action(attempt.args if args is None else args)
+            action = attempt.new_action(attempt.args if args is None else args, effect)
             try:
                 await caller.session.writes.check(caller, action)
+                if effect == "write" and not attempt.was_deferred:
+                    caller.session.writes.require_room(caller)
                 summary = f"Call the tool {call.tool_name!r}"
                 await approvals.ask(caller, summary, call.tool_name, cost=caller.max_usd, details=as_json(attempt.args))
                 return True
@@ -159,7 +172,7 @@ class ToolAttempts:
             current_scope.set(outer)
 
     async def _failed(
-        self, attempt: _Attempt, action: Action, effect: Effect | None, error: BaseException, *, has_expired: bool
+        self, attempt: _Attempt, action: Action, error: BaseException, *, has_expired: bool
     ) -> str | None:
         """Record a failure. Gives what to tell the model, or None if the error is to go its own way."""
         scope, writes = self._scope, self._scope.run.session.writes
@@ -177,8 +190,8 @@ class ToolAttempts:
         else:
             shown = cause if is_reported else ours or cause
             status, text = self._status_of(shown), f"{type(shown).__name__}: {shown}".removesuffix(": ")
-        if effect is None and (has_expired or was_cut_off(cause)):
-            writes.bar(action)
+        if action.effect is None and (has_expired or was_cut_off(cause)) and not action.was_only_waiting(error):
+            writes.bar_cut_off(action)
         self._end(attempt, status, text)
 
         if not isinstance(error, Exception):

@@ -1,8 +1,8 @@
 """Runs the agent or the function behind a job, inside the run's scope."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_ai import ModelRetry, NativeOutput, RunContext
@@ -34,11 +34,18 @@ class ScopedWorkers:
     is_direct: bool
     """The run is one bare agent or function, not a graph."""
     direct_messages: list[ModelMessage] | None = None
+    _steps: dict[str, Action] = field(default_factory=dict)
+
+    def note_replanned(self, step_ids: Iterable[str]) -> None:
+        for step_id in self._steps.keys() & step_ids:
+            self._steps[step_id].is_replanned = True
 
     async def run(self, job: Job, ledger: Ledger) -> Any:
         run, context = self.of_run, job.context
         identity = ("step", run.id, job.specialist or job.id, context.task, context.inputs)
-        action = Action(f"The step {job.id!r}", lambda: [identity], details=context.task)
+        action = self._steps[job.id] = Action(
+            f"The step {job.id!r}", lambda: [identity], context.task, effect=job.effect
+        )
         scope = Scope(run, job.id, ledger, (*self.within, action), asyncio.current_task())
         current_scope.set(scope)  # Each job has a task of its own, so this needs no undoing.
         writes, caller = run.session.writes, Caller(run.session, job.id, ledger, self.within)

@@ -65,7 +65,7 @@ class ApprovalRequest:
     summary: str
     """One line, written by the engine, or by the code that called `approve`."""
     target: str
-    """The URL, the SSH destination, the tool or the hold."""
+    """The URL, the SSH destination and command, the tool or the hold."""
     cost: Decimal | None
     """The most that it can cost, if a `spend` block says so. None if that is not known."""
     usage: Usage

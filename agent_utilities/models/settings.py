@@ -31,7 +31,10 @@ class Settings(BaseModel):
     secret_fields: ClassVar[tuple[str, ...]] = ()
     """Their values are left out of errors."""
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, *unnamed: Any, **values: Any) -> None:
+        if unnamed:
+            name, first = type(self).__name__, next(iter(type(self).model_fields))
+            raise ConfigurationError(f"{name} takes its fields by name, as in {name}({first}=...).")
         try:
             super().__init__(**values)
         except ValidationError as error:

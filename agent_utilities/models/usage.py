@@ -83,6 +83,8 @@ class Usage(BaseModel):
     cost_usd: Decimal = Decimal(0)
     estimated_cost_usd: Decimal = Decimal(0)
     """The part of `cost_usd` that was assumed, not reported."""
+    overage_cost_usd: Decimal = Decimal(0)
+    """The part of `cost_usd` that `spend` blocks settled above their holds."""
     reserved_cost_usd: Decimal = Decimal(0)
     """Held right now for calls in flight; not part of `cost_usd`."""
     duration_seconds: float = 0

@@ -1,7 +1,6 @@
 """What a tool or a step can ask of the run that it is in."""
 
 import asyncio
-import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, TypeVar, cast
@@ -13,15 +12,15 @@ from pydantic_ai.models import Model, infer_model
 from agent_utilities.budget.threads import call, running_loop
 from agent_utilities.gateway import approvals, clients
 from agent_utilities.gateway.actions import Action, Caller
-from agent_utilities.gateway.polls import Estimate, Pace, Poll, Until
-from agent_utilities.gateway.ssh import Limits, SshCall
-from agent_utilities.gateway.writes import AlreadyDone
+from agent_utilities.gateway.polls import Estimate, Poll, PollLimits, Until
+from agent_utilities.gateway.ssh import SshCall, SshLimits
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
 from agent_utilities.metering.model import meter
 from agent_utilities.metering.scope import Scope, current_scope
-from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.errors import ConfigurationError, GatewayError
 from agent_utilities.models.external import SshResult
+from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Usage
 from agent_utilities.orchestration.spend import Spend
 
@@ -113,30 +112,30 @@ class CurrentRun:
         When the checks or `timeout` run out, `cancel` is called, if given, and the run stops with `polls`.
         A job that `calls_back` is checked once, and left pending if it is not done.
         """
-        pace = Pace(interval=interval, max_checks=max_checks, timeout=timeout)
+        limits = PollLimits(interval=interval, max_checks=max_checks, timeout=timeout)
         _require_callable(until=until, **({"cancel": cancel} if cancel else {}))
         client = clients.AsyncClient(self._session, self._caller)
-        poll = Poll(self._caller(), client, str(url), str(operation), headers)
-        work = poll.check_once(until) if calls_back else poll.wait(until, pace, estimate, cancel)
+        poll = Poll(self._caller(), client, str(url), as_text(str(operation)), headers)
+        work = poll.check_once(until) if calls_back else poll.wait(until, limits, estimate, cancel)
         return self._session.awaitable_or_result(work)
 
     def write(
         self, operation: str, send: Callable[[], Awaitable[T] | T], *, lookup: Callable[[str], Any] | None = None
     ) -> Awaitable[T]:
-        """Call `send` as one write, known by the id `operation`.
+        """Call `send` as one write, which is made once under the id `operation`.
 
         If its answer is lost, `lookup(operation)` settles it: None means that it did not take effect, and anything
         else is returned in place of the answer.
         """
         _require_callable(send=send, **({"lookup": lookup} if lookup else {}))
-        name = str(operation)
+        name = as_text(str(operation))
         action = Action(f"The operation {name!r}", lambda: [("operation", name)], operation=name, lookup=lookup)
         return self._session.awaitable_or_result(self._write(action, send))
 
     def ssh(self, destination: str, command: Sequence[str], *, timeout: float | None = None) -> Awaitable[SshResult]:
         """Run one command. Each of its words reaches the program as it is."""
         ssh = SshCall(self._caller(), destination, command)
-        return self._session.awaitable_or_result(ssh.session.run(ssh.run(Limits(timeout=timeout))))
+        return self._session.awaitable_or_result(ssh.session.run(ssh.run(SshLimits(timeout=timeout))))
 
     def approve(self, summary: str, *, target: str = "", details: Any = None) -> Awaitable[None]:
         """Go on only if a person says yes. Put what a model wrote in `details`, not in `summary`."""
@@ -158,22 +157,21 @@ class CurrentRun:
         scope, writes = self._here(), self._session.writes
 
         async def work() -> Any:
-            try:
-                with scope.inside(action):
-                    return await call(send)
-            except asyncio.CancelledError:
-                action.has_thread = not inspect.iscoroutinefunction(send)
-                raise
+            with scope.inside(action):
+                return await call(send)
 
+        await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
         try:
-            try:
-                return await writes.declare(scope.caller(), action, work)
-            except Exception as error:
-                if action.has_failed and (explained := await writes.explain(scope.caller(), action)):
-                    raise explained from error
-                raise
-        except AlreadyDone as done:
-            return done.found
+            answer = await writes.declare(scope.caller(), action, work)
+        except Exception as error:
+            fate = await writes.explain(scope.caller(), action) if action.has_failed else None
+            if isinstance(fate or error, GatewayError) and action.operation in writes.results:
+                return writes.results[action.operation]
+            if fate:
+                raise fate from error
+            raise
+        await writes.explain(scope.caller(), action)  # `send` may have caught an `AmbiguousWrite`.
+        return answer
 
 
 def _require_callable(**arguments: object) -> None:

@@ -1,5 +1,7 @@
 """Reads a run's events into its record of external calls, and of what they left open."""
 
+from dataclasses import replace
+
 from agent_utilities.gateway.bodies import for_a_person
 from agent_utilities.models import events
 from agent_utilities.models.external import ExternalCall
@@ -35,6 +37,9 @@ class Externals:
             case events.ExternalCallEnded():
                 self._ended[event.seq] = event
             case events.JobChanged():
+                earlier = self._matters.get((event.id, event.url))
+                if event.last_state is None and isinstance(earlier, events.JobChanged):
+                    event = replace(event, last_state=earlier.last_state)
                 self._matters[event.id, event.url] = event
             case _:
                 self._matters[event.id,] = event
@@ -44,7 +49,8 @@ class Externals:
         return any(it.status in _NEEDING_REVIEW and step_id in (None, it.step_id) for it in self._all())
 
     def writes_of(self, step_id: str) -> list[str]:
-        return [it.summary for it in self.completed() if it.kind == "write" and it.step_id == step_id]
+        writes = (it for it in self._all() if isinstance(it, events.WriteChanged))
+        return [self._text(it.summary) for it in writes if it.status == "done" and it.step_id == step_id]
 
     def calls(self, now: float, *, is_out_of_time: bool) -> list[ExternalCall]:
         cut_off = events.ExternalCallEnded("", 0, "timeout" if is_out_of_time else "interrupted", None, "", now)

@@ -5,7 +5,7 @@ from typing import Any
 
 from agent_utilities.graph.state import GraphState
 from agent_utilities.models.handoff import Completed, Handoff, Pending
-from agent_utilities.models.result import ToolCall
+from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import Stop, field_of
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
@@ -16,12 +16,7 @@ _LARGEST_CAP = 10**15
 
 
 def handoff_of(
-    state: GraphState,
-    reason: str,
-    budget: ExecutionBudget,
-    externals: Externals,
-    tool_calls: list[ToolCall],
-    masker: Masker,
+    state: GraphState, result: GraphResult[Any], budget: ExecutionBudget, externals: Externals, masker: Masker
 ) -> Handoff:
     pending, outside = externals.pending(), externals.completed()
     steps = [
@@ -30,13 +25,13 @@ def handoff_of(
     ]
     return Handoff(
         objective=masker.text(as_text(state.request.query)),
-        reason=reason,
-        used=state.ledger.usage(),
+        reason=result.error or "",
+        used=result.metadata.usage,
         remaining=state.ledger.remaining(),
         completed=[*steps, *outside],
         pending=pending,
         safe=_safe(pending, has_results=bool(steps)),
-        unsafe=_unsafe(pending, outside, tool_calls),
+        unsafe=_unsafe(pending, outside, result),
         suggested_budget=_with_more_room(budget, state.stop),
     )
 
@@ -54,13 +49,17 @@ def _safe(pending: list[Pending], *, has_results: bool) -> list[str]:
     ]
 
 
-def _unsafe(pending: list[Pending], completed: list[Completed], tool_calls: list[ToolCall]) -> list[str]:
-    cut_off = dict.fromkeys(it.tool_name for it in tool_calls if it.status in ("timeout", "interrupted"))
+def _unsafe(pending: list[Pending], completed: list[Completed], result: GraphResult[Any]) -> list[str]:
+    errors = dict.fromkeys(
+        f"{it.method} {it.target}" for it in result.external_calls if it.effect == "write" and it.code == 500
+    )
+    cut_off = dict.fromkeys(it.tool_name for it in result.tool_calls if it.status in ("timeout", "interrupted"))
     subjects = {
         "Sending {} again before it is settled.": _ids(pending, "ambiguous_write"),
         "Submitting the job {} again.": _ids(pending, "job"),
         "Running it all again, which would repeat {}.": _ids(completed, "write"),
-        "Repeating a call that was cut off, unless it only reads: {}.": ", ".join(cut_off),
+        "Assuming that a server's error undid its write: {}.": ", ".join(errors),
+        "Repeating a call that did not finish, unless you know what it had done: {}.": ", ".join(cut_off),
     }
     return [text.format(subject) for text, subject in subjects.items() if subject]
 

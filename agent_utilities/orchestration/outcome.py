@@ -49,8 +49,7 @@ def result_of(
     if externals.needs_review():
         causes.insert(outcome != "needs_review", f"Needs review: {' '.join(map(str, externals.pending()))}")
     error = masker.text("\n".join(dict.fromkeys(map(str, filter(None, causes))))) or None
-    tool_calls = recorder.tool_calls("timeout" if is_out_of_time else "interrupted", now)
-    return GraphResult(
+    result: GraphResult = GraphResult(
         metadata=Metadata(
             run_id=run_id,
             outcome=outcome,
@@ -64,11 +63,13 @@ def result_of(
             partial_results=state.results,
             unfinished=recorder.unfinished(),
         ),
-        tool_calls=tool_calls,
+        tool_calls=recorder.tool_calls("timeout" if is_out_of_time else "interrupted", now),
         external_calls=externals.calls(now, is_out_of_time=is_out_of_time),
         error=error,
-        handoff=handoff_of(state, error, budget, externals, tool_calls, masker) if error else None,
     )
+    if outcome != "ok":
+        result.handoff = handoff_of(state, result, budget, externals, masker)
+    return result
 
 
 def exception_of(state: GraphState, setback: Setback | None) -> BaseException | None:

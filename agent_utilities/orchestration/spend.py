@@ -1,5 +1,6 @@
 """A block that holds money for something other than a model."""
 
+import asyncio
 from collections.abc import Awaitable
 from dataclasses import replace
 from decimal import Decimal
@@ -33,13 +34,19 @@ class Spend(Priced):
 
     def settle(self, usd: Decimal | float) -> None:
         """Book what the action did cost, even if that is more than was held."""
-        self._book(Bill(cost=_picos("The amount", usd)))
+        cost = _picos("The amount", usd)
+        self._book(Bill(cost=cost, overage=0 if self.max_usd is None else max(cost - self._held(), 0)))
 
     def enlarge(self, *, max_usd: Decimal | float) -> Awaitable[None]:
         """Hold `max_usd` in all. It needs approval, and room in the budget."""
         return self._scope.run.session.awaitable_or_result(self._enlarge(to_usd(_picos("max_usd", max_usd))))
 
     async def __aenter__(self) -> Self:
+        try:
+            self._ledger.deny_after_overage(to_picos(self.max_usd or Decimal(0)))
+        except Exception:
+            await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
+            raise
         if self.max_usd is None:
             await self._hold_all_that_is_left()
         else:
@@ -52,6 +59,7 @@ class Spend(Priced):
     def __enter__(self) -> Self:
         if running_loop():
             raise RuntimeError("In async code use `async with run.spend(...)`: waiting here would block the run.")
+        self._ledger.deny_after_overage(to_picos(self.max_usd or Decimal(0)))
         if self.max_usd is None:
             self._scope.run.session.wait_for(self._hold_all_that_is_left())
         else:

@@ -10,7 +10,7 @@ from pydantic_ai.toolsets import FunctionToolset
 
 from agent_utilities.gateway.actions import Action
 from agent_utilities.gateway.attempts import describe
-from agent_utilities.gateway.polls import Pace
+from agent_utilities.gateway.polls import PollLimits
 from agent_utilities.gateway.urls import Place
 from agent_utilities.models.text import as_text
 from agent_utilities.orchestration.current import current_run, require_scope
@@ -27,7 +27,7 @@ def gateway_tools(
     `headers` go with every request. A model cannot set any: an `Idempotency-Key` that it made up would get a write
     repeated to a server that ignores the key.
     """
-    Pace(interval=poll_interval, max_checks=max_checks, timeout=None)
+    PollLimits(interval=poll_interval, max_checks=max_checks, timeout=None)
 
     async def http_fetch(url: str, params: dict[str, str] | None = None) -> dict[str, Any]:
         """GET a URL.
@@ -83,7 +83,7 @@ def gateway_tools(
                 for key in field.split("."):
                     state = state[key]
             except (ValueError, KeyError, TypeError):
-                raise ToolFailed(f"The answer has no field {field!r}: {response.text[:1_000]}") from None
+                raise ToolFailed(f"The answer has no field {field!r}: {as_text(_shown(response))[:1_000]}") from None
             return as_text(state).casefold() in endings
 
         if not endings:
@@ -117,5 +117,9 @@ async def _with_scope(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinit
 def _shown(response: httpx2.Response) -> dict[str, Any]:
     headers = {name: response.headers[name] for name in _SHOWN_HEADERS if name in response.headers}
     is_text = b"\0" not in response.content[:1_024] or (response.charset_encoding or "").startswith("utf-16")
-    body = response.text if is_text else f"({len(response.content):,} bytes that are not text)"
+    try:
+        body = response.content.decode(response.charset_encoding or "utf-8", errors="replace")
+    except (LookupError, ValueError):  # The server named something that is no character set.
+        body = response.content.decode(errors="replace")
+    body = as_text(body) if is_text else f"({len(response.content):,} bytes that are not text)"
     return {"status": response.status_code, "headers": headers, "body": body}

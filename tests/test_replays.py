@@ -1,0 +1,165 @@
+"""A write that was accepted is not repeated by accident, and no other is mistaken for it."""
+
+import asyncio
+
+import pytest
+from pydantic_ai import Agent, ModelRetry, Tool
+
+from agent_utilities import AgentGraph, GatewayError, Verdict, current_run, gateway_tools, run_graph
+from tests.clock import virtual_clock
+from tests.helpers import attempts, in_a_step, output, plan, step, turns
+from tests.site import API, Page, Remote, redirect
+
+pytestmark = [pytest.mark.anyio, virtual_clock]
+
+
+def trying_again(specialists, *names, verifier=None):
+    """A graph that plans one step for each name in turn. Also gives what the planner was told."""
+    told = []
+
+    async def planner(ctx):
+        told.append(ctx.feedback)
+        return plan(step(f"try{len(told)}", names[min(len(told), len(names)) - 1]))
+
+    return AgentGraph(specialists, planner, verifier), told
+
+
+async def test_an_answered_write_can_be_repeated_on_purpose():
+    remote = Remote()
+
+    async def work(run):
+        await asyncio.gather(*(run.http.post(API) for _ in range(3)))
+
+    assert (attempts(await in_a_step(work, remote.gateway())), len(remote.hits)) == ([200] * 3, 3)
+
+
+async def test_a_replan_is_given_the_answer_that_the_failed_step_had():
+    remote, told = Remote(Page(201, b"job-1"), Page(404), Page(body=b"rows"), Page(201, b"job-2")), []
+
+    async def worker(ctx):
+        job = (await current_run().http.post(f"{API}/exports")).text
+        rows = (await current_run().http.get(f"{API}/{job}")).raise_for_status().text
+        return job, rows, (await current_run().http.post(f"{API}/exports")).text
+
+    async def planner(ctx):
+        told.append(ctx.feedback)
+        return plan(step(f"try{len(told)}"))
+
+    result = await run_graph(AgentGraph({"worker": worker}, planner), "go", gateway=remote.gateway())
+    assert (output(result), attempts(result)) == (("job-1", "rows", "job-2"), [201, 404, "replayed", 200, 201])
+    assert f"must not be done twice: POST {API}/exports" in told[1]
+
+
+@pytest.mark.parametrize(("method", "first", "sent"), [("POST", 201, 1), ("POST", 400, 2), ("PUT", 200, 2)])
+async def test_a_tool_that_fails_after_a_write_does_not_double_it(method, first, sent):
+    remote = Remote(Page(first))
+
+    async def export() -> None:
+        await current_run().http.request(method, API)
+        raise ModelRetry("The download failed.")
+
+    agent = Agent(turns(("export", {}), ("export", {})).model, tools=[export], retries=3)
+    await run_graph(agent, "go", gateway=remote.gateway())
+    assert len(remote.hits) == sent
+
+
+async def test_a_write_whose_redirect_is_denied_is_not_doubled():
+    remote = Remote(redirect("https://elsewhere.test/", 303))
+
+    async def work(run):
+        for _ in range(2):
+            with pytest.raises(GatewayError):
+                await run.http.post(API)
+
+    assert attempts(await in_a_step(work, remote.gateway())) == [303, "denied", "replayed", "denied"]
+
+
+async def test_the_model_is_told_of_a_write_whose_redirect_is_denied():
+    model = turns(("http_request", {"method": "POST", "url": f"{API}/orders"}))
+    gateway = Remote(redirect("/orders/1", 303)).gateway(read=[])
+    await run_graph(Agent(model.model, toolsets=[gateway_tools()]), "go", gateway=gateway)
+    assert f"POST {API}/orders was accepted" in model.shown()
+
+
+async def test_a_rejected_answer_is_written_again_without_its_write():
+    remote = Remote(Page(201, b"invoice 1"))
+
+    async def worker(ctx):
+        return (await current_run().http.post(API)).text + ("." if ctx.feedback else "")
+
+    async def verifier(ctx):
+        return Verdict(ok=ctx.output.endswith("."))
+
+    graph, told = trying_again({"worker": worker}, "worker", verifier=verifier)
+    result = await run_graph(graph, "go", gateway=remote.gateway())
+    assert (output(result), len(remote.hits), "must not be done twice" in told[1]) == ("invoice 1.", 1, True)
+
+
+@pytest.mark.parametrize(("header", "sent"), [("idempotency-key", 2), ("x-account", 2), ("traceparent", 1)])
+async def test_a_write_with_other_headers_is_another_write(header, sent):
+    remote = Remote()
+
+    async def charge(who: str) -> None:
+        await current_run().http.post(API, json=5, headers={header: who})
+        raise ModelRetry("No receipt.")
+
+    model = turns(("charge", {"who": "alice"}), ("charge", {"who": "bob"}))
+    await run_graph(Agent(model.model, tools=[charge], retries=3), "go", gateway=remote.gateway())
+    assert len(remote.hits) == sent
+
+
+@pytest.mark.parametrize(("second", "sent"), [("mail", ["mail"]), ("sms", ["mail", "sms"])])
+async def test_a_declared_tool_is_replayed_only_for_its_own_agent(second, sent):
+    made = []
+
+    def agent(name):
+        async def notify() -> None:
+            made.append(name)
+
+        async def crash() -> None:
+            raise RuntimeError
+
+        tools = [Tool(notify, metadata={"effect": "write"}), crash]
+        return Agent(turns(("notify", {}), ("crash", {})).model, tools=tools)
+
+    await run_graph(trying_again({name: agent(name) for name in ("mail", "sms")}, "mail", second)[0], "go")
+    assert made == sent
+
+
+async def test_an_answer_that_a_later_write_may_have_undone_is_not_given():
+    remote = Remote(lambda hit: Page(500 if hit.path == "/migrate" else 200))
+
+    async def worker(ctx):
+        client = current_run().http
+        await client.post(f"{API}/stop")
+        try:
+            (await client.post(f"{API}/migrate")).raise_for_status()
+        finally:
+            await client.post(f"{API}/start")
+
+    result = await run_graph(trying_again({"worker": worker}, "worker")[0], "go", gateway=remote.gateway())
+    assert (result.metadata.outcome, remote.seen) == ("error", ["POST /stop", "POST /migrate", "POST /start"])
+    assert f"POST {API}/start followed it" in result.error
+    assert f"undid its write: POST {API}/migrate" in str(result.handoff)
+
+
+async def test_a_tool_that_is_declared_a_read_always_gets_a_fresh_answer():
+    remote = Remote(Page(body=b"running"), Page(body=b"done"))
+
+    async def query() -> str:
+        if (await current_run().http.post(API)).text != "done":
+            raise ModelRetry("Not ready.")
+        return "done"
+
+    agent = Agent(turns(("query", {}), ("query", {})).model, tools=[Tool(query, metadata={"effect": "read"})])
+    assert attempts(await run_graph(agent, "go", gateway=remote.gateway())) == [200, 200]
+
+
+async def test_a_step_beside_a_failed_one_makes_its_own_write():
+    async def worker(ctx):
+        await asyncio.sleep(len(ctx.task))
+        await current_run().http.post(API)
+        raise RuntimeError
+
+    graph = AgentGraph({"worker": worker}, plan(step("a", task="soon"), step("b", task="later")))
+    assert attempts(await run_graph(graph, "go", gateway=Remote().gateway())) == [200, 200]
