@@ -113,6 +113,18 @@ async def test_an_unlisted_server_receives_nothing(serve):
     assert model.shown().count(f"was not sent: the gateway's read scope is {site.url}") == 3
 
 
+async def test_a_loop_of_denials_does_not_fill_the_record(serve):
+    site = serve()
+
+    async def work(run):
+        for _ in range(1_100):
+            with suppress(ScopeDenied):
+                await run.http.post(site.url)
+        await run.http.get(site.url)
+
+    assert attempts(await in_a_step(work, site.gateway(write=[]))) == ["denied"] * 1_000 + [200]
+
+
 async def test_without_a_gateway_nothing_is_in_scope(serve):
     site = serve()
     result = await in_a_step(lambda run: run.http.get(site.url))

@@ -17,7 +17,8 @@ from agent_utilities import (
     run_graph,
 )
 from tests.clock import now, virtual_clock
-from tests.helpers import attempts, dimension, done, in_a_step, output, pending, plan, statuses, step, turns
+from tests.helpers import attempts, dimension, done, in_a_step, in_turn, output, pending, plan, statuses, step, turns
+from tests.provider import WIRES, Say
 from tests.site import API, DROP, HANG, Page, Remote
 
 pytestmark = pytest.mark.anyio
@@ -84,6 +85,16 @@ async def test_a_model_exports_polls_and_downloads_with_the_ready_tools(serve):
     assert all(
         text in model.shown() for text in ("'location': '/jobs/ea91'", "DONE", "café", "40 bytes that are not text")
     )
+
+
+@pytest.mark.parametrize("wire", WIRES)
+async def test_the_ready_tools_work_through_each_providers_sdk(serve, provide, wire):
+    site = serve(Page(201, b"made"))
+    provider = provide(
+        in_turn(Say(calls=[("http_request", {"method": "PUT", "url": site.url, "json": [1]})]), Say("ok"))
+    )
+    result = await run_graph(Agent(provider.model(wire), toolsets=[gateway_tools()]), "go", gateway=site.gateway())
+    assert (output(result), site.hits[0].body, "made" in provider.requests[1].text) == ("ok", b"[1]", True)
 
 
 @virtual_clock

@@ -68,17 +68,17 @@ async def test_a_write_whose_redirect_is_denied_is_not_doubled():
 
     async def work(run):
         for _ in range(2):
-            with pytest.raises(GatewayError):
+            with pytest.raises(GatewayError, match=r"POST .* was accepted"):
                 await run.http.post(API)
 
     assert attempts(await in_a_step(work, remote.gateway())) == [303, "denied", "replayed", "denied"]
 
 
-async def test_the_model_is_told_of_a_write_whose_redirect_is_denied():
+async def test_the_model_is_shown_the_redirect_that_answers_its_write():
     model = turns(("http_request", {"method": "POST", "url": f"{API}/orders"}))
     gateway = Remote(redirect("/orders/1", 303)).gateway(read=[])
     await run_graph(Agent(model.model, toolsets=[gateway_tools()]), "go", gateway=gateway)
-    assert f"POST {API}/orders was accepted" in model.shown()
+    assert "'status': 303, 'headers': {'location': '/orders/1'}" in model.shown()
 
 
 async def test_a_rejected_answer_is_written_again_without_its_write():

@@ -2,16 +2,15 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import httpx2
 
 from agent_utilities.gateway import bodies
 from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.addresses import public_addresses
-from agent_utilities.gateway.attempts import Call, Operation, Reply, describe, lost
+from agent_utilities.gateway.answers import Answer, read_answer
+from agent_utilities.gateway.attempts import Call, Operation, Reply, describe
 from agent_utilities.gateway.retries import retry_after
 from agent_utilities.gateway.scopes import READ_METHODS, checked_headers, checked_method, closest
 from agent_utilities.gateway.urls import Place, label_of
@@ -20,22 +19,8 @@ from agent_utilities.models.external import Effect
 
 _NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _MOST_NAMED_SCOPES = 10
-_KEPT_EXTENSIONS = ("http_version", "reason_phrase")
 # Headers that differ between two tries at one request.
 _VOLATILE = re.compile(rb"^(cookie|content-(type|length)|baggage)$|date$|trace|request-id|retry-count|timeout")
-_DECODED = httpx2.Client(transport=httpx2.BaseTransport()).headers["accept-encoding"].encode().split(b", ")
-
-
-@dataclass(slots=True)
-class Answer:
-    status: int
-    headers: list[tuple[bytes, bytes]]
-    extensions: dict[str, Any]
-    body: "bytes | Download"
-
-    def response(self) -> httpx2.Response:
-        stream = httpx2.ByteStream(self.body) if isinstance(self.body, bytes) else self.body
-        return httpx2.Response(self.status, headers=self.headers, stream=stream, extensions=self.extensions)
 
 
 class HttpCall(Call[Answer]):
@@ -127,7 +112,7 @@ class HttpCall(Call[Answer]):
             raise
         self.has_left, status = True, response.status_code
         try:
-            answer = await self._read(response)
+            answer = await read_answer(self, response, self._limit, is_streamed=self._is_streamed)
         except BaseException:
             await response.aclose()
             raise
@@ -188,76 +173,6 @@ class HttpCall(Call[Answer]):
         """A write that is cut off while it connects has not left."""
         if event.endswith(("connect_tcp.started", "send_request_headers.started")):
             self.has_left = not event.startswith("connection.")
-
-    async def _read(self, response: httpx2.Response) -> Answer:
-        status, headers, scrubber = response.status_code, response.headers.raw, self.session.gateway.scrubber
-        body, named = bodies.Bounded(self._limit, bodies.answer_too_large), {it[0].lower(): it[1] for it in headers}
-        has_body = self.method != "HEAD" and status not in (204, 304)
-        encodings = [
-            it.lower() for name, value in headers if name.lower() == b"content-encoding" for it in value.split(b",")
-        ]
-        if is_encoded := has_body and any(it.strip() in _DECODED for it in encodings):
-            headers = [it for it in headers if it[0].lower() not in (b"content-encoding", b"content-length")]
-        elif has_body:
-            body.expect(named.get(b"content-length"))
-        extensions = {key: response.extensions[key] for key in _KEPT_EXTENSIONS if key in response.extensions}
-        if scrubber:
-            headers = [(name, scrubber.scrub(value)) for name, value in headers]
-            extensions = {key: scrubber.scrub(value) for key, value in extensions.items()}
-        if self._is_streamed and status < 300:
-            return Answer(
-                status, headers, extensions, Download(self, response, bodies.streamed(response, body, scrubber))
-            )
-        async for chunk in response.aiter_bytes() if is_encoded else cast(AsyncIterable[bytes], response.stream):
-            body.add(chunk)
-        await response.aclose()
-        return Answer(status, headers, extensions, scrubber.scrub(body.whole()))
-
-
-@dataclass
-class Download(httpx2.AsyncByteStream, httpx2.SyncByteStream):
-    """A streamed body. It is still part of its attempt, and under that attempt's deadline."""
-
-    call: HttpCall
-    response: httpx2.Response
-    chunks: AsyncGenerator[bytes]
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        while (chunk := await self.call.session.run(self._next())) is not None:
-            yield chunk
-
-    def __iter__(self) -> Iterator[bytes]:
-        while (chunk := self.call.session.wait_for(self._next())) is not None:
-            yield chunk
-
-    async def aclose(self) -> None:
-        if not self.call.session.ledger.is_closed:
-            await self.call.session.run(self._close())
-
-    def close(self) -> None:
-        if not self.call.session.ledger.is_closed:
-            self.call.session.wait_for(self._close())
-
-    async def _next(self) -> bytes | None:
-        call = self.call
-        try:
-            if call.caller.ledger.is_closed:
-                call.caller.raise_if_over()
-            if call.deadline is not None and call.caller.ledger.clock() >= call.deadline:
-                raise TimeoutError  # A chunk that is already there would never let the timer fire.
-            async with asyncio.timeout_at(call.deadline):
-                return await anext(self.chunks, None)
-        except BaseException as raised:
-            error = call.failed(raised, has_expired=isinstance(raised, TimeoutError))
-            if call.write:
-                call.session.writes.lose(call.write, lost(error))
-                if isinstance(error, Exception):
-                    raise call.write.ambiguity() from error
-            raise error from None
-
-    async def _close(self) -> None:
-        await self.chunks.aclose()
-        await self.response.aclose()
 
 
 def _first_set(own: int | None, default: int | None) -> int | None:

@@ -18,11 +18,11 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.conversation import Conversation
-from agent_utilities.metering.effects import effect_of
 from agent_utilities.metering.fitting import Fitter
 from agent_utilities.metering.model import meter
 from agent_utilities.metering.paging import WithPaging, offer_if_needed
 from agent_utilities.metering.refusals import refuse_sampling
+from agent_utilities.metering.tool_runner import ToolRunner
 from agent_utilities.metering.tools import ToolAttempts
 
 
@@ -34,6 +34,7 @@ class Governor(AbstractCapability[Any]):
         self._scope = scope = conversation.scope
         self._conversation = conversation
         self._attempts = ToolAttempts(self._conversation, agent_name or scope.step_id)
+        self._runner = ToolRunner(scope, self._attempts)
         self._payloads = payloads
         self._fitter = Fitter(payloads, scope.run.guards.per_request_input_tokens_limit)
         self._repeats = scope.run.guards.repeat_detector()
@@ -56,8 +57,8 @@ class Governor(AbstractCapability[Any]):
         self._conversation.has_cut_stream = False
         last_turn = self._attempts.end_turn(ctx.messages[-1:])
         self._scope.ledger.raise_if_stopped()
-        if self._attempts.left_pending:
-            raise self._attempts.left_pending
+        if self._runner.left_pending:
+            raise self._runner.left_pending
         self._check_toolsets(ctx)
         warning = self._repeats.observe(last_turn)
 
@@ -87,18 +88,16 @@ class Governor(AbstractCapability[Any]):
         args: dict[str, Any],
         handler: WrapToolExecuteHandler,
     ) -> Any:
-        return await self._attempts.run(ctx, call, tool_def, args, lambda: handler(args))
+        return await self._runner.run(ctx, call, tool_def, args, lambda: handler(args))
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults:
         """The approvals that no handler of the agent's own has decided."""
-        tools = ctx.tool_manager.tools if ctx.tool_manager else None
-        decisions = {}
-        for call in requests.approvals:
-            effect = effect_of(tools[call.tool_name].tool_def) if tools and call.tool_name in tools else None
-            args = requests.validated_args.get(call.tool_call_id)
-            decisions[call.tool_call_id] = await self._attempts.decide(call, args, effect)
+        decisions = {
+            call.tool_call_id: await self._runner.decide(ctx, call, requests.validated_args.get(call.tool_call_id))
+            for call in requests.approvals
+        }
         return requests.build_results(approvals=decisions)
 
     def close(self, error: BaseException | None) -> None:

@@ -13,6 +13,8 @@ _Matter = events.WriteChanged | events.ApprovalChanged | events.JobChanged
 
 # A write that has started and not ended when its step is over is ambiguous, though nobody is left to say so.
 _NEEDING_REVIEW = ("started", "ambiguous", "asked", "awaiting_callback")
+# No cap bounds the calls that are not sent, and a loop of them must not fill memory or hold up the result.
+_MOST_UNSENT = 1_000
 _JOB_SUMMARIES = {
     "running": "The job is not known to have ended.",
     "awaiting_callback": "The job will call back.",
@@ -24,7 +26,8 @@ _JOB_SUMMARIES = {
 class Externals:
     def __init__(self, masker: Masker) -> None:
         self._masker = masker
-        self._started: list[events.ExternalCallStarted] = []
+        self._unsent = 0
+        self._started: dict[int, events.ExternalCallStarted] = {}
         self._ended: dict[int, events.ExternalCallEnded] = {}
         self._matters: dict[tuple[str, ...], _Matter] = {}
 
@@ -33,9 +36,13 @@ class Externals:
             return
         match event:
             case events.ExternalCallStarted():
-                self._started.append(event)
+                self._started[event.seq] = event
             case events.ExternalCallEnded():
                 self._ended[event.seq] = event
+                if event.status in ("denied", "replayed"):
+                    self._unsent += 1
+                    if self._unsent > _MOST_UNSENT:
+                        del self._started[event.seq], self._ended[event.seq]
             case events.JobChanged():
                 earlier = self._matters.get((event.id, event.url))
                 if event.last_state is None and isinstance(earlier, events.JobChanged):
@@ -69,7 +76,7 @@ class Externals:
                 repeats=started.repeats,
                 duration_seconds=ended.at - started.at,
             )
-            for started in sorted(self._started, key=lambda it: it.seq)
+            for started in sorted(self._started.values(), key=lambda it: it.seq)
             for ended in [self._ended.get(started.seq, cut_off)]
         ]
 

@@ -62,7 +62,9 @@ def gateway_tools(
         await scope.run.session.writes.check(scope.caller(), action)
         try:
             with scope.inside(action):
-                return _shown(await current_run().http.request(method, url, json=json, headers=headers))
+                # A redirect is the write's answer. Following it could fail, and make the write look as if it had.
+                client = current_run().http
+                return _shown(await client.request(method, url, json=json, headers=headers, follow_redirects=False))
         except (*_FAILURES, ValueError) as error:
             raise ToolFailed(describe(error)) from error
 

@@ -1,0 +1,95 @@
+"""Reads a server's answer: decompressed, bounded and scrubbed, whole or as a stream."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+import httpx2
+
+from agent_utilities.gateway import bodies
+from agent_utilities.gateway.attempts import Call, lost
+
+_KEPT_EXTENSIONS = ("http_version", "reason_phrase")
+_DECODED = httpx2.Client(transport=httpx2.BaseTransport()).headers["accept-encoding"].encode().split(b", ")
+
+
+@dataclass(slots=True)
+class Answer:
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    extensions: dict[str, Any]
+    body: "bytes | Download"
+
+    def response(self) -> httpx2.Response:
+        stream = httpx2.ByteStream(self.body) if isinstance(self.body, bytes) else self.body
+        return httpx2.Response(self.status, headers=self.headers, stream=stream, extensions=self.extensions)
+
+
+async def read_answer(call: Call[Any], response: httpx2.Response, limit: int | None, *, is_streamed: bool) -> Answer:
+    status, headers, scrubber = response.status_code, response.headers.raw, call.session.gateway.scrubber
+    body, named = bodies.Bounded(limit, bodies.answer_too_large), {it[0].lower(): it[1] for it in headers}
+    has_body = call.method != "HEAD" and status not in (204, 304)
+    encodings = [
+        it.lower() for name, value in headers if name.lower() == b"content-encoding" for it in value.split(b",")
+    ]
+    if is_encoded := has_body and any(it.strip() in _DECODED for it in encodings):
+        headers = [it for it in headers if it[0].lower() not in (b"content-encoding", b"content-length")]
+    elif has_body:
+        body.expect(named.get(b"content-length"))
+    extensions = {key: response.extensions[key] for key in _KEPT_EXTENSIONS if key in response.extensions}
+    if scrubber:
+        headers = [(name, scrubber.scrub(value)) for name, value in headers]
+        extensions = {key: scrubber.scrub(value) for key, value in extensions.items()}
+    if is_streamed and status < 300:
+        return Answer(status, headers, extensions, Download(call, response, bodies.streamed(response, body, scrubber)))
+    async for chunk in response.aiter_bytes() if is_encoded else cast(AsyncIterable[bytes], response.stream):
+        body.add(chunk)
+    await response.aclose()
+    return Answer(status, headers, extensions, scrubber.scrub(body.whole()))
+
+
+@dataclass
+class Download(httpx2.AsyncByteStream, httpx2.SyncByteStream):
+    """A streamed body. It is still part of its attempt, and under that attempt's deadline."""
+
+    call: Call[Any]
+    response: httpx2.Response
+    chunks: AsyncGenerator[bytes]
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while (chunk := await self.call.session.run(self._next())) is not None:
+            yield chunk
+
+    def __iter__(self) -> Iterator[bytes]:
+        while (chunk := self.call.session.wait_for(self._next())) is not None:
+            yield chunk
+
+    async def aclose(self) -> None:
+        if not self.call.session.ledger.is_closed:
+            await self.call.session.run(self._close())
+
+    def close(self) -> None:
+        if not self.call.session.ledger.is_closed:
+            self.call.session.wait_for(self._close())
+
+    async def _next(self) -> bytes | None:
+        call = self.call
+        try:
+            if call.caller.ledger.is_closed:
+                call.caller.raise_if_over()
+            if call.deadline is not None and call.caller.ledger.clock() >= call.deadline:
+                raise TimeoutError  # A chunk that is already there would never let the timer fire.
+            async with asyncio.timeout_at(call.deadline):
+                return await anext(self.chunks, None)
+        except BaseException as raised:
+            error = call.failed(raised, has_expired=isinstance(raised, TimeoutError))
+            if call.write:
+                call.session.writes.lose(call.write, lost(error))
+                if isinstance(error, Exception):
+                    raise call.write.ambiguity() from error
+            raise error from None
+
+    async def _close(self) -> None:
+        await self.chunks.aclose()
+        await self.response.aclose()

@@ -1,0 +1,161 @@
+"""Runs a tool call under its timeout, its declared effect and its approval."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolDefinition, ToolDenied, ToolFailed
+from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetriesExceeded, ToolRetryError
+from pydantic_ai.messages import ToolCallPart, ToolReturn
+
+from agent_utilities.gateway import approvals
+from agent_utilities.gateway.actions import Action, Caller
+from agent_utilities.gateway.doubts import causes
+from agent_utilities.metering.effects import effect_of, timed_out, was_cut_off
+from agent_utilities.metering.scope import Scope, current_scope
+from agent_utilities.metering.tools import Attempt, ToolAttempts
+from agent_utilities.models.errors import AmbiguousWrite, BudgetExceeded, GatewayError, LeftPending
+from agent_utilities.models.external import Effect
+from agent_utilities.models.result import ToolStatus
+from agent_utilities.models.text import as_json
+
+_Tool = Callable[[], Awaitable[Any]]
+
+# What pydantic-ai raises from a tool's `ModelRetry` or `ToolFailed`.
+_REPORTS = (ToolRetryError, ToolFailedError, ToolRetriesExceeded)
+
+
+class ToolRunner:
+    def __init__(self, scope: Scope, attempts: ToolAttempts) -> None:
+        self.left_pending: LeftPending | None = None
+        """Why the agent cannot go on past this turn."""
+        self._scope, self._attempts = scope, attempts
+
+    async def run(
+        self, ctx: RunContext[Any], call: ToolCallPart, definition: ToolDefinition, args: dict[str, Any], tool: _Tool
+    ) -> Any:
+        """A denial reaches the agent as a failed call, since an exception would cancel the calls beside it."""
+        attempt, scope = self._attempts.attempt_for(call), self._scope
+        ledger, writes, seconds = scope.ledger, scope.run.session.writes, scope.run.guards.tool_timeout_seconds
+        if attempt.status == "denied":
+            raise ToolFailed(attempt.text)
+        if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
+            ledger.raise_if_stopped()
+        action = _action_of(ctx, attempt, args, effect_of(definition))
+        timer = asyncio.timeout(seconds) if seconds else None  # The deadline needs none: it cancels the whole step.
+        try:
+            if action.effect == "write":
+                result = await writes.declare(
+                    self._caller(), action, lambda: self._execute(attempt, action, timer, tool)
+                )
+            else:
+                if writes.bars_anything:
+                    await writes.check(self._caller(), action)
+                result = await self._execute(attempt, action, timer, tool)
+        except (ApprovalRequired, CallDeferred):
+            attempt.started_at, attempt.was_deferred = None, True  # It may yet run, as this same attempt.
+            raise
+        except SkipToolExecution as skip:  # A hook answered in the tool's place.
+            self._attempts.end(attempt, "ok", skip.result)
+            raise
+        except BaseException as error:
+            has_expired = bool(timer and timer.expired() and isinstance(error, TimeoutError))
+            if for_the_model := await self._failed(attempt, action, error, has_expired=has_expired):
+                raise ToolFailed(for_the_model) from error
+            if isinstance(error, SystemExit):  # In a task, it would take the event loop down.
+                raise RuntimeError(f"Tool {call.tool_name!r} called sys.exit({error.code!r}).") from error
+            raise
+        self._attempts.end(attempt, "ok", result.return_value if isinstance(result, ToolReturn) else result)
+        return result
+
+    async def decide(
+        self, ctx: RunContext[Any], call: ToolCallPart, args: dict[str, Any] | None
+    ) -> Literal[True] | ToolDenied:
+        """Ask about a call that needs approval."""
+        attempt, caller = self._attempts.attempt_for(call), self._caller()
+        if attempt.status is None:
+            tools = ctx.tool_manager.tools if ctx.tool_manager else None
+            effect = effect_of(tools[call.tool_name].tool_def) if tools and call.tool_name in tools else None
+            action = _action_of(ctx, attempt, attempt.args if args is None else args, effect)
+            try:
+                await caller.session.writes.check(caller, action)
+                if effect == "write" and not attempt.was_deferred:
+                    caller.session.writes.require_room(caller)
+                summary = f"Call the tool {call.tool_name!r}"
+                await approvals.ask(caller, summary, call.tool_name, cost=caller.max_usd, details=as_json(attempt.args))
+                return True
+            except (GatewayError, LeftPending, BudgetExceeded) as denial:
+                self.left_pending = denial if isinstance(denial, LeftPending) else self.left_pending
+                self._attempts.end(attempt, "denied", str(denial))
+        return ToolDenied(attempt.text)
+
+    async def _execute(self, attempt: Attempt, action: Action, timer: asyncio.Timeout | None, tool: _Tool) -> Any:
+        outer, scope = current_scope.get(), self._scope
+        attempt.started_at = scope.ledger.clock()
+        within = (*(outer or scope).within, action)
+        current_scope.set(Scope(scope.run, scope.step_id, scope.ledger, within, asyncio.current_task()))
+        try:
+            if timer is None:
+                return await tool()
+            async with timer:
+                return await tool()
+        except BaseException:
+            action.has_failed = True  # Its thread, if it has one, may still be going.
+            raise
+        finally:
+            current_scope.set(outer)
+
+    async def _failed(self, attempt: Attempt, action: Action, error: BaseException, *, has_expired: bool) -> str | None:
+        """Record a failure. Gives what to tell the model, or None if the error is to go its own way."""
+        scope, writes = self._scope, self._scope.run.session.writes
+        if attempt.started_at is None:
+            self._attempts.end(attempt, "denied" if isinstance(error, Exception) else "interrupted", str(error))
+            return attempt.text if isinstance(error, Exception) else None
+
+        cause = error.__cause__ if isinstance(error, _REPORTS) and error.__cause__ else error
+        is_reported = isinstance(cause, ModelRetry | ToolFailed)
+        # An SDK wraps what its client raises.
+        ours = next((it for it in causes(cause) if isinstance(it, GatewayError | LeftPending)), None)
+        status: ToolStatus
+        if has_expired:
+            status, text = "timeout", f"Timed out after {scope.run.guards.tool_timeout_seconds:g} seconds."
+        else:
+            shown = cause if is_reported else ours or cause
+            status, text = self._status_of(shown), f"{type(shown).__name__}: {shown}".removesuffix(": ")
+        if action.effect is None and (has_expired or was_cut_off(cause)) and not action.was_only_waiting(error):
+            writes.bar_cut_off(action)
+        self._attempts.end(attempt, status, text)
+
+        if not isinstance(error, Exception):
+            return None
+        if isinstance(ours, LeftPending):
+            self.left_pending = ours
+        elif not isinstance(ours, AmbiguousWrite) and (fate := await writes.explain(self._caller(), action)):
+            return f"{text}\n{fate}"
+        is_ours = isinstance(ours, LeftPending) or (ours and not is_reported)
+        return text if has_expired or is_ours or scope.ledger.stop else None
+
+    def _caller(self) -> Caller:
+        return replace(self._scope.caller(), within=(current_scope.get() or self._scope).within)
+
+    def _status_of(self, error: BaseException) -> ToolStatus:
+        if isinstance(error, asyncio.CancelledError):
+            stop = self._scope.ledger.stop
+            return "timeout" if stop and self._scope.ledger.seconds_left == 0 else "interrupted"
+        if isinstance(error, BudgetExceeded | LeftPending):
+            return "interrupted"
+        return "timeout" if timed_out(error) else "error"
+
+
+def _action_of(ctx: RunContext[Any], attempt: Attempt, validated_args: Any, effect: Effect | None) -> Action:
+    name, agent, deps = attempt.call.tool_name, ctx.agent, ctx.deps
+    return Action(
+        f"The tool {name!r}",
+        # Validated arguments are the same however a model spells them, but the tool can change them.
+        identities=lambda: [("tool", name, attempt.args), ("tool", name, validated_args)],
+        details=attempt.args,
+        particulars=lambda: (id(agent), id(deps)),
+        effect=effect,
+        is_counted=attempt.was_deferred,
+    )
