@@ -7,7 +7,7 @@ from pydantic_ai import Agent, ModelRetry, Tool
 
 from agent_utilities import AgentGraph, GatewayError, Verdict, current_run, gateway_tools, run_graph
 from tests.clock import virtual_clock
-from tests.helpers import attempts, in_a_step, output, plan, step, turns
+from tests.helpers import attempts, in_a_step, output, plan, statuses, step, turns
 from tests.site import API, Page, Remote, redirect
 
 pytestmark = [pytest.mark.anyio, virtual_clock]
@@ -50,7 +50,7 @@ async def test_a_replan_is_given_the_answer_that_the_failed_step_had():
     assert f"must not be done twice: POST {API}/exports" in told[1]
 
 
-@pytest.mark.parametrize(("method", "first", "sent"), [("POST", 201, 1), ("POST", 400, 2), ("PUT", 200, 2)])
+@pytest.mark.parametrize(("method", "first", "sent"), [("POST", 201, 1), ("POST", 400, 2), ("PUT", 200, 1)])
 async def test_a_tool_that_fails_after_a_write_does_not_double_it(method, first, sent):
     remote = Remote(Page(first))
 
@@ -109,7 +109,7 @@ async def test_a_write_with_other_headers_is_another_write(header, sent):
 
 
 @pytest.mark.parametrize(("second", "sent"), [("mail", ["mail"]), ("sms", ["mail", "sms"])])
-async def test_a_declared_tool_is_replayed_only_for_its_own_agent(second, sent):
+async def test_a_declared_tool_is_replayed_only_for_itself(second, sent):
     made = []
 
     def agent(name):
@@ -119,7 +119,7 @@ async def test_a_declared_tool_is_replayed_only_for_its_own_agent(second, sent):
         async def crash() -> None:
             raise RuntimeError
 
-        tools = [Tool(notify, metadata={"effect": "write"}), crash]
+        tools = [Tool(notify, description=name, metadata={"effect": "write"}), crash]
         return Agent(turns(("notify", {}), ("crash", {})).model, tools=tools)
 
     await run_graph(trying_again({name: agent(name) for name in ("mail", "sms")}, "mail", second)[0], "go")
@@ -163,3 +163,78 @@ async def test_a_step_beside_a_failed_one_makes_its_own_write():
 
     graph = AgentGraph({"worker": worker}, plan(step("a", task="soon"), step("b", task="later")))
     assert attempts(await run_graph(graph, "go", gateway=Remote().gateway())) == [200, 200]
+
+
+async def test_a_retry_replays_the_writes_that_were_made_and_sends_the_rest():
+    remote = Remote(Page(), Page(), Page(429), Page(), Page(429), Page())
+
+    async def worker(ctx):
+        await current_run().http.delete(f"{API}/list")
+        for name in "abc":
+            (await current_run().http.post(f"{API}/list", content=name)).raise_for_status()
+
+    result = await run_graph(trying_again({"worker": worker}, "worker")[0], "go", gateway=remote.gateway())
+    assert (output(result), [hit.body.decode() for hit in remote.hits]) == (None, ["", "a", "b", "b", "c", "c"])
+
+
+async def test_a_put_that_was_rolled_back_is_sent_again():
+    remote = Remote()
+
+    async def worker(ctx):
+        await current_run().http.put(API, content="on")
+        try:
+            assert len(remote.hits) > 1
+        finally:
+            await current_run().http.put(API, content="off")
+
+    await run_graph(trying_again({"worker": worker}, "worker")[0], "go", gateway=remote.gateway())
+    assert [hit.body for hit in remote.hits] == [b"on", b"off", b"on", b"off"]
+
+
+async def test_an_answer_is_not_given_after_another_calls_write_to_its_host():
+    remote = Remote()
+
+    async def post(path: str) -> None:
+        await current_run().http.post(API + path)
+        if path == "/stop":
+            raise ModelRetry("It failed.")
+
+    model = turns(*(("post", {"path": path}) for path in ("/stop", "/start", "/stop")))
+    result = await run_graph(Agent(model.model, tools=[post], retries=3), "go", gateway=remote.gateway())
+    assert attempts(result) == [200, 200, "denied"]
+
+
+async def test_an_operation_that_was_turned_down_part_of_the_way_keeps_its_first_write():
+    remote = Remote(Page(201), Page(503), Page())
+
+    async def work(run):
+        async def send():
+            return [(await run.http.post(API + path)).status_code for path in ("/invoices", "/mail")]
+
+        return [await run.write("a", send) for _ in range(3)]
+
+    assert output(await in_a_step(work, remote.gateway())) == [[201, 503], [201, 200], [201, 200]]
+    assert remote.seen == ["POST /invoices", "POST /mail", "POST /mail"]
+
+
+@pytest.mark.parametrize(("is_approved", "ended"), [(False, ["ok", "replayed", "ok"]), (True, ["ok", "ok", "ok"])])
+async def test_the_model_is_told_of_a_replay_and_can_mean_the_write_again(is_approved, ended):
+    made, models = [], [turns(("deploy", {})), turns(("deploy", {}), ("deploy", {}))]
+
+    async def worker(ctx):
+        async def deploy() -> None:
+            made.append(1)
+
+        tool = Tool(deploy, metadata={"effect": "write"}, requires_approval=is_approved)
+        await Agent(models[bool(ctx.feedback)].model, tools=[tool]).run("go", deps={"site": "a"})
+
+    async def verifier(ctx):
+        return Verdict(ok=bool(ctx.feedback))
+
+    async def yes(request):
+        return True
+
+    graph, _ = trying_again({"worker": worker}, "worker", verifier=verifier)
+    result = await run_graph(graph, "go", gateway=Remote().gateway(approver=yes))
+    assert (statuses(result), len(made)) == (ended, ended.count("ok"))
+    assert ("was not done again" in models[1].shown(1)) != is_approved

@@ -296,7 +296,12 @@ class TestOnTheVirtualClock:
         [
             *(
                 (it, "needs_review")
-                for it in (TimeoutError(), httpx2.ReadTimeout(""), smtplib.SMTPServerDisconnected())
+                for it in (
+                    TimeoutError(),
+                    httpx2.ReadTimeout(""),
+                    smtplib.SMTPServerDisconnected(),
+                    httpx2.HTTPStatusError("", request=None, response=answer(504)),
+                )
             ),
             *((it, "error") for it in (ValueError(), httpx2.ConnectTimeout(""), ConnectionRefusedError())),
         ],
@@ -336,7 +341,10 @@ class TestOnTheVirtualClock:
         ("finds", "outcome"),
         [
             *((it, "ok") for it in (True, {"id": 7}, answer(200, b'{"id": 7}'), answer(204))),
-            *((it, "error") for it in (None, False, [], (), {}, "", answer(404), answer(200, b"[]"))),
+            *(
+                (it, "error")
+                for it in (None, False, [], (), {}, "", answer(404), answer(200, b"[]"), answer(200, b'{"data": []}'))
+            ),
             *((it, "needs_review") for it in (0, answer(503))),
         ],
     )
@@ -355,6 +363,19 @@ class TestOnTheVirtualClock:
 
         result = await in_a_step(work, remote.gateway())
         assert (output(result), len(remote.hits)) == (["found a", "busy", "second", "found a", "second"], 3)
+
+    async def test_twins_both_get_what_a_slow_lookup_finds(self):
+        async def work(run):
+            async def send():
+                await run.http.post(API)
+
+            async def lookup(id):
+                return await asyncio.sleep(1, "found")
+
+            return await asyncio.gather(*(run.write("a", send, lookup=lookup) for _ in range(2)))
+
+        remote = Remote(DROP)
+        assert (output(await in_a_step(work, remote.gateway())), len(remote.hits)) == (["found"] * 2, 1)
 
     async def test_a_settled_operation_does_not_bar_its_step_from_being_done_over(self):
         remote, tries = Remote(DROP), []

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -33,12 +34,17 @@ class Action:
     """As its tool or its specialist declares."""
     operation: str | None = None
     lookup: Callable[[str], Any] | None = None
-    can_be_replayed: bool = True
+    is_idempotent: bool = False
+    """Making it twice doubles nothing."""
+    is_meant: bool = False
+    """A person approved this very call."""
 
     has_failed: bool = False
     """Or was cut off. It can spend nothing more."""
-    is_replanned: bool = False
-    """A step that failed, or whose answer was rejected, before the planner was asked again."""
+    is_done_over: bool = False
+    """A step that the planner may replace, or an operation that was turned down part of the way."""
+    replayed: tuple[str, ...] = ()
+    """The summaries of its writes that were given an earlier answer."""
     approvals_awaited: int = 0
     cancelled_wait: BaseException | None = None
     last_write_was_accepted: bool = True
@@ -72,6 +78,8 @@ class Caller:
     step_id: str
     ledger: Ledger
     within: tuple[object, ...]
+    is_cleaning_up: bool = field(default_factory=lambda: sys.exception() is not None)
+    """It is in an `except` block, or in a `finally` on the way out of a failure."""
 
     @property
     def actions(self) -> list[Action]:
@@ -87,7 +95,7 @@ class Caller:
         return next((it.max_usd for it in reversed(self.within) if isinstance(it, Priced)), None)
 
     def inside(self, action: Action) -> "Caller":
-        return Caller(self.session, self.step_id, self.ledger, (*self.within, action))
+        return Caller(self.session, self.step_id, self.ledger, (*self.within, action), self.is_cleaning_up)
 
     def raise_if_over(self) -> None:
         self.ledger.raise_if_stopped()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
+from agent_utilities.gateway.retries import NO_ANSWER_STATUSES
 from agent_utilities.models.errors import GatewayError
 
 # By name, since each library has its own: requests.ReadTimeout, smtplib.SMTPServerDisconnected, mcp's and so on.
@@ -36,7 +37,10 @@ def loss_in(error: BaseException, known: tuple[BaseException, ...] = ()) -> Loss
     found = list(causes(error, implicit=True))
     failures = [translations(it) for it in found]
     harmless = {id(it) for failure in failures if _is_harmless(failure, known) for it in failure}
-    names = " ".join(_names(it) for it in found if id(it) not in harmless)
+    suspects = [it for it in found if id(it) not in harmless]
+    if any(_status_of(it) in NO_ANSWER_STATUSES for it in suspects):
+        return "timed out"
+    names = " ".join(map(_names, suspects))
     return "timed out" if _TIMED_OUT.search(names) else "lost its connection" if _DROPPED.search(names) else None
 
 
@@ -52,6 +56,11 @@ def translations(error: BaseException | None) -> list[BaseException]:
 
 def _is_harmless(failure: list[BaseException], known: tuple[BaseException, ...]) -> bool:
     return any(it in known or isinstance(it, GatewayError) or _NEVER_SENT.search(_names(it)) for it in failure)
+
+
+def _status_of(error: BaseException) -> object:
+    """Where httpx, requests and the SDKs built on them keep it."""
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _names(error: BaseException) -> str:

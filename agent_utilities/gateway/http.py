@@ -77,15 +77,13 @@ class HttpCall(Call[Answer]):
         return await self.make()
 
     def action(self) -> Action:
-        # Sending a PUT or a DELETE twice doubles nothing, and a stale answer to one could hide a later change.
-        can_be_replayed = self.method not in ("PUT", "DELETE")
         return Action(
             f"{self.method} {self.target}",
             self._identities,
             self._body or None,
             particulars=self._particulars,
             site=self._place.host,
-            can_be_replayed=can_be_replayed,
+            is_idempotent=self.method in ("PUT", "DELETE"),
         )
 
     async def aim(self, attempts: int) -> None:

@@ -4,6 +4,7 @@ An accepted write may be repeated on purpose. It is repeated by accident when th
 tried again, or when its step is planned again. Then the first answer is given instead, unless it may be stale.
 """
 
+from agent_utilities.gateway.actions import Action
 from agent_utilities.gateway.write import Write
 from agent_utilities.models.errors import GatewayError
 
@@ -12,36 +13,49 @@ class Replays:
     """`Writes` does the locking."""
 
     def __init__(self) -> None:
-        self._accepted: list[Write] = []
+        self._accepted: dict[Write, list[Action]] = {}
+        """In order, each with all the actions that it has been part of, replays included."""
 
     def add(self, write: Write) -> None:
-        self._accepted.append(write)
+        self._accepted[write] = write.enclosing
 
-    def inside(self, action: object) -> list[Write]:
+    def inside(self, action: Action) -> list[Write]:
         return [write for write in self._accepted if action in write.enclosing]
 
     def take(self, write: Write) -> Write | None:
         """The earlier write whose answer `write` is to be given."""
-        suspects = [it for it in self._accepted for outer in it.enclosing if outer.has_failed or outer.is_replanned]
-        suspects += [it for it in self._accepted if it.action.is_replanned]
+        suspects = [it for it in self._accepted for outer in it.enclosing if outer.has_failed or outer.is_done_over]
+        suspects += [it for it in self._accepted if it.action.is_done_over]
         earlier = next((it for it in suspects if _is_repeated_by_accident(it, write)), None)
         if earlier is None:
             return None
-        since = self._accepted[self._accepted.index(earlier) + 1 :]
-        if later := next((it for it in since if _may_have_undone(it, earlier)), None):
+        order = list(self._accepted)
+        later = next((it for it in order[order.index(earlier) + 1 :] if self._may_have_undone(it, earlier)), None)
+        if later and not write.action.is_idempotent:
             raise GatewayError(
                 f"{write.action.summary} was not sent again: it was accepted before ({earlier.id}), in work that is "
-                f"now being done over, and {later.action.summary} followed it. Go on from what is already done."
+                f"now being done over, and {later.action.summary} followed it. Check how things stand."
             )
+        if later:
+            del self._accepted[earlier]
+            return None
+        self._accepted[earlier] = [*self._accepted[earlier], *write.enclosing]
         earlier.enclosing, earlier.action = write.enclosing, write.action
         return earlier
 
+    def _may_have_undone(self, later: Write, earlier: Write) -> bool:
+        """The next write of the same try builds on it, unless that was made in cleaning up after the failure."""
+        if later.action.site != earlier.action.site or _is_in_a_read(later) or later.action in self._accepted[earlier]:
+            return False
+        shared = (action for action in self._accepted[later] if action in self._accepted[earlier])
+        return later.caller.is_cleaning_up or not any(it.has_failed or it.is_done_over for it in shared)
+
 
 def _is_repeated_by_accident(earlier: Write, write: Write) -> bool:
-    if not write.action.can_be_replayed or _nearest_effect(write) == "read":
+    if write.action.is_meant or _is_in_a_read(write):
         return False
     is_in_the_same_step = earlier.enclosing[:1] == write.enclosing[:1]
-    if not is_in_the_same_step and not any(action.is_replanned for action in earlier.actions):
+    if not is_in_the_same_step and not any(action.is_done_over for action in earlier.actions):
         return False
     # Unlike a bar, a replay says that the write was made, so it takes a match in every particular.
     return (
@@ -51,10 +65,5 @@ def _is_repeated_by_accident(earlier: Write, write: Write) -> bool:
     )
 
 
-def _nearest_effect(write: Write) -> str | None:
-    return next((action.effect for action in reversed(write.enclosing) if action.effect), None)
-
-
-def _may_have_undone(later: Write, earlier: Write) -> bool:
-    sites = later.action.site, earlier.action.site
-    return later.action not in earlier.caller.actions and (None in sites or sites[0] == sites[1])
+def _is_in_a_read(write: Write) -> bool:
+    return next((action.effect for action in reversed(write.actions) if action.effect), None) == "read"

@@ -101,6 +101,8 @@ class Writes:
             with self._lock:
                 earlier = self._replays.take(write)
             if earlier:
+                for outer in write.actions:
+                    outer.replayed += (action.summary,)
                 return replay(earlier.answer)
             write.answer = await send(write)
         except BaseException:
@@ -125,6 +127,7 @@ class Writes:
             if action.operation:  # It is made only once, so a refusal must not pass for its result.
                 is_refusal = isinstance(answer, httpx2.Response) and answer.is_error
                 write.was_accepted = action.last_write_was_accepted and not is_refusal
+                action.is_done_over = not write.was_accepted
             return answer
 
         return await self.perform(caller, action, send, replay=lambda answer: answer)

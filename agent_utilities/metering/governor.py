@@ -60,7 +60,7 @@ class Governor(AbstractCapability[Any]):
         if self._runner.left_pending:
             raise self._runner.left_pending
         self._check_toolsets(ctx)
-        warning = self._repeats.observe(last_turn)
+        warning = "\n".join(filter(None, [self._runner.take_note(), self._repeats.observe(last_turn)]))
 
         messages = self._fitter.fit(request.messages, request.model_request_parameters, self._conversation.gauge)
         if warning and isinstance(last := messages[-1], ModelRequest):

@@ -10,7 +10,7 @@ from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetri
 from pydantic_ai.messages import ToolCallPart, ToolReturn
 
 from agent_utilities.gateway import approvals
-from agent_utilities.gateway.actions import Action, Caller
+from agent_utilities.gateway.actions import Action, Caller, digest
 from agent_utilities.gateway.doubts import causes
 from agent_utilities.metering.effects import effect_of, timed_out, was_cut_off
 from agent_utilities.metering.scope import Scope, current_scope
@@ -31,6 +31,7 @@ class ToolRunner:
         self.left_pending: LeftPending | None = None
         """Why the agent cannot go on past this turn."""
         self._scope, self._attempts = scope, attempts
+        self._replayed: tuple[str, ...] = ()
 
     async def run(
         self, ctx: RunContext[Any], call: ToolCallPart, definition: ToolDefinition, args: dict[str, Any], tool: _Tool
@@ -42,7 +43,7 @@ class ToolRunner:
             raise ToolFailed(attempt.text)
         if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
             ledger.raise_if_stopped()
-        action = _action_of(ctx, attempt, args, effect_of(definition))
+        action = _action_of(ctx, attempt, args, effect_of(definition), definition.description)
         timer = asyncio.timeout(seconds) if seconds else None  # The deadline needs none: it cancels the whole step.
         try:
             if action.effect == "write":
@@ -66,8 +67,20 @@ class ToolRunner:
             if isinstance(error, SystemExit):  # In a task, it would take the event loop down.
                 raise RuntimeError(f"Tool {call.tool_name!r} called sys.exit({error.code!r}).") from error
             raise
-        self._attempts.end(attempt, "ok", result.return_value if isinstance(result, ToolReturn) else result)
+        self._replayed += action.replayed
+        status: ToolStatus = "replayed" if attempt.started_at is None else "ok"
+        self._attempts.end(attempt, status, result.return_value if isinstance(result, ToolReturn) else result)
         return result
+
+    def take_note(self) -> str | None:
+        """What the model must know of the turn's results."""
+        if not self._replayed:
+            return None
+        replayed, self._replayed = self._replayed, ()
+        return (
+            f"Note: this had been done earlier, so it was not done again and you were given the earlier answer: "
+            f"{'; '.join(replayed)}. If it must be done a second time, make the same call again."
+        )
 
     async def decide(
         self, ctx: RunContext[Any], call: ToolCallPart, args: dict[str, Any] | None
@@ -148,14 +161,17 @@ class ToolRunner:
         return "timeout" if timed_out(error) else "error"
 
 
-def _action_of(ctx: RunContext[Any], attempt: Attempt, validated_args: Any, effect: Effect | None) -> Action:
-    name, agent, deps = attempt.call.tool_name, ctx.agent, ctx.deps
+def _action_of(
+    ctx: RunContext[Any], attempt: Attempt, validated_args: Any, effect: Effect | None, description: str | None = None
+) -> Action:
+    name, deps = attempt.call.tool_name, ctx.deps
     return Action(
         f"The tool {name!r}",
         # Validated arguments are the same however a model spells them, but the tool can change them.
         identities=lambda: [("tool", name, attempt.args), ("tool", name, validated_args)],
         details=attempt.args,
-        particulars=lambda: (id(agent), id(deps)),
+        particulars=lambda: (description, digest(deps)),
+        is_meant=ctx.tool_call_approved,
         effect=effect,
         is_counted=attempt.was_deferred,
     )

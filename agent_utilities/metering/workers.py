@@ -38,11 +38,11 @@ class ScopedWorkers:
 
     def note_replanned(self, step_ids: Iterable[str]) -> None:
         for step_id in self._steps.keys() & step_ids:
-            self._steps[step_id].is_replanned = True
+            self._steps[step_id].is_done_over = True
 
     async def run(self, job: Job, ledger: Ledger) -> Any:
         run, context = self.of_run, job.context
-        identity = ("step", run.id, job.specialist or job.id, context.task, context.inputs)
+        identity = ("step", run.id, job.specialist or job.id, context.task, list(context.inputs.values()))
         action = self._steps[job.id] = Action(
             f"The step {job.id!r}", lambda: [identity], context.task, effect=job.effect
         )

@@ -15,7 +15,7 @@ from agent_utilities.models.usage import Usage
 OutputT = TypeVar("OutputT", default=Any)
 
 Outcome = Literal["budget_exceeded", "needs_review", "stalled", "error", "unverified", "ok"]
-ToolStatus = Literal["ok", "error", "timeout", "denied", "interrupted"]
+ToolStatus = Literal["ok", "error", "timeout", "denied", "interrupted", "replayed"]
 
 # Users' values stay as they are in Python, and can never make the JSON dump fail.
 _ALWAYS_DUMPS = PlainSerializer(as_json, when_used="json")

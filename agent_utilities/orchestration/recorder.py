@@ -97,7 +97,7 @@ class Recorder:
         call = self._running.pop(event.attempt_id).call
         call.status, call.duration_seconds = event.status, event.duration_seconds
         call.result_preview = self.masker.text(as_text(event.text[:_SCANNED_CHARACTERS]))[:_PREVIEW_CHARACTERS]
-        if event.status == "ok" and (work := self._work.get(event.step_id)):
+        if event.status in ("ok", "replayed") and (work := self._work.get(event.step_id)):
             work.tool_results.append((call, event.result))
 
 
