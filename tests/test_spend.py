@@ -9,7 +9,7 @@ import pytest
 from pydantic_ai import Agent, ModelRequest
 from pydantic_ai.direct import model_request
 
-from agent_utilities import ExecutionBudget, current_run, run_graph
+from agent_utilities import ExecutionBudget, Gateway, current_run, run_graph
 from tests.clock import now, virtual_clock
 from tests.helpers import PRICES, Scripted, calls_then_answers, chain, dimension, fan, in_a_step, output, statuses
 
@@ -179,3 +179,35 @@ async def test_after_an_overage_no_other_block_is_admitted_under_a_cost_cap(cap,
     result = await in_a_step(work, max_cost_usd=cap)
     assert (result.metadata.outcome, result.metadata.usage.overage_cost_usd) == (outcome, Decimal("0.60"))
     assert ("cost $0.60 more than it held" in (result.error or "")) == bool(cap)
+
+
+async def spend_slowly(max_usd, seconds, cost):
+    async with current_run().spend("work", max_usd=max_usd) as hold:
+        await asyncio.sleep(seconds)
+        hold.settle(cost)
+
+
+@virtual_clock
+async def test_a_block_that_was_queued_before_an_overage_is_not_admitted():
+    async def work(run):
+        blocks = [spend_slowly(8.5, 1, 9.1), spend_slowly(3, 2, 0), spend_slowly(2, 0, 2)]
+        await asyncio.gather(*blocks, return_exceptions=True)
+
+    result = await in_a_step(work, max_cost_usd=12)
+    assert (dimension(result), result.metadata.usage.cost_usd) == ("cost_usd", Decimal("9.1"))
+
+
+@virtual_clock
+async def test_an_enlargement_that_comes_after_its_block_holds_nothing():
+    async def yes(request):
+        return True
+
+    async def grow():
+        async with current_run().spend("build", max_usd=1) as hold:
+            growing = asyncio.create_task(hold.enlarge(max_usd=6))
+            await asyncio.sleep(1)
+        with pytest.raises(RuntimeError, match="not open"):
+            await growing
+
+    result = await in_a_step(lambda run: asyncio.gather(spend_slowly(8, 5, 0), grow()), Gateway(approver=yes))
+    assert (result.metadata.outcome, result.metadata.usage.cost_usd) == ("ok", 1)

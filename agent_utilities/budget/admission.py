@@ -17,8 +17,9 @@ from dataclasses import dataclass, field
 
 from agent_utilities.budget.account import Account
 from agent_utilities.budget.claim import HELD, USEFUL_OUTPUT, Bill, Claim, Held
+from agent_utilities.budget.money import to_usd
 from agent_utilities.models.errors import BudgetExceeded
-from agent_utilities.models.stop import Stop
+from agent_utilities.models.stop import Stop, show
 
 Chain = tuple[Account, ...]
 """Innermost first."""
@@ -162,7 +163,7 @@ class Admission:
         for account, cap in request.limits:
             if claim.amount(cap, claim.most_output) > account.fair_share(cap):
                 return False
-        return not (self.refusal(request.chain) or self._out_of_requests(request))
+        return not (self.refusal(request.chain) or self._out_of_requests(request) or self._after_overage(request))
 
     def _answer_one(self) -> bool:
         owners = {owner for hold in self.holds for owner in hold.request.owners}
@@ -193,8 +194,20 @@ class Admission:
                     return BudgetExceeded(account.trip("model_requests", 1, self.clock()))
         return None
 
+    def _after_overage(self, request: Request) -> Exception | None:
+        """A cap can be kept only while `spend` blocks keep to their holds, so none is admitted after one has not."""
+        if request.claim.is_spend_block:
+            for account in request.chain:
+                if "cost_usd" in account.caps and (overage := account.spent["overage_cost_usd"]):
+                    note = (
+                        f"A spend block cost {show('cost_usd', to_usd(overage))} more than it held, so no other is "
+                        "admitted: give each a max_usd that it cannot pass."
+                    )
+                    return BudgetExceeded(account.trip("cost_usd", request.claim.fixed_cost, self.clock(), note=note))
+        return None
+
     def _denial(self, request: Request) -> Exception | None:
-        if denial := self.refusal(request.chain) or self._out_of_requests(request):
+        if denial := self.refusal(request.chain) or self._out_of_requests(request) or self._after_overage(request):
             return denial
         if request.output_within(Account.unspent) < request.claim.least_output:
             return self._lack_of_room(request, Account.unspent)

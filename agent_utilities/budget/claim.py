@@ -19,6 +19,7 @@ class Claim:
     input_tokens: int = 0
     fixed_cost: int = 0
     is_model_request: bool = False
+    is_spend_block: bool = False
     least_output: int = 0
     most_output: int = 0
     cost_per_output: int = 0

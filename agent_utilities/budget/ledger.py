@@ -8,7 +8,7 @@ from agent_utilities.budget.admission import Admission, Chain, Hold, Request, ne
 from agent_utilities.budget.claim import Bill, Claim
 from agent_utilities.budget.money import to_usd
 from agent_utilities.models.errors import BudgetExceeded
-from agent_utilities.models.stop import Cap, Counted, Stop, show
+from agent_utilities.models.stop import Cap, Counted, Stop
 from agent_utilities.models.usage import ExecutionBudget, Usage
 
 Owners = tuple[object, ...]
@@ -154,20 +154,6 @@ class Ledger:
             stop = self._admission.deny(Request(self._chain, claim))
             self._admission.serve()
         return BudgetExceeded(stop)
-
-    def deny_after_overage(self, picos: int) -> None:
-        """A cap can be kept only while `spend` blocks keep to their holds, so none is admitted after one has not."""
-        with self._lock:
-            self.raise_if_stopped()
-            for account in self._chain:
-                if "cost_usd" in account.caps and (overage := account.spent["overage_cost_usd"]):
-                    note = (
-                        f"A spend block cost {show('cost_usd', to_usd(overage))} more than it held, so no other is "
-                        "admitted: give each a max_usd that it cannot pass."
-                    )
-                    stop = account.trip("cost_usd", picos, self.clock(), note=note)
-                    self._admission.serve()
-                    raise BudgetExceeded(stop)
 
     def deny_oversized_request(self, tokens: int, limit: int) -> BudgetExceeded:
         return self.stop_with(Stop("request_input_tokens", limit, tokens, 0, at=self.clock()))

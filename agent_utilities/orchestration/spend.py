@@ -1,6 +1,5 @@
 """A block that holds money for something other than a model."""
 
-import asyncio
 from collections.abc import Awaitable
 from dataclasses import replace
 from decimal import Decimal
@@ -42,11 +41,6 @@ class Spend(Priced):
         return self._scope.run.session.awaitable_or_result(self._enlarge(to_usd(_picos("max_usd", max_usd))))
 
     async def __aenter__(self) -> Self:
-        try:
-            self._ledger.deny_after_overage(to_picos(self.max_usd or Decimal(0)))
-        except Exception:
-            await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
-            raise
         if self.max_usd is None:
             await self._hold_all_that_is_left()
         else:
@@ -59,11 +53,10 @@ class Spend(Priced):
     def __enter__(self) -> Self:
         if running_loop():
             raise RuntimeError("In async code use `async with run.spend(...)`: waiting here would block the run.")
-        self._ledger.deny_after_overage(to_picos(self.max_usd or Decimal(0)))
         if self.max_usd is None:
             self._scope.run.session.wait_for(self._hold_all_that_is_left())
         else:
-            claim, within = Claim(fixed_cost=to_picos(self.max_usd)), self._scope.waiting_here()
+            claim, within = _claim(to_picos(self.max_usd)), self._scope.waiting_here()
             self._holds.append(self._ledger.reserve_in_thread(claim, owners=(self,), within=within))
         return self._enter()
 
@@ -80,8 +73,13 @@ class Spend(Priced):
         return self
 
     async def _hold(self, picos: int) -> None:
-        within = (*self._scope.waiting_here(), *([self] if self._holds else []))
-        self._holds.append(await self._ledger.reserve(Claim(fixed_cost=picos), owners=(self,), within=within))
+        was_open = bool(self._holds)
+        within = (*self._scope.waiting_here(), *([self] if was_open else []))
+        hold = await self._ledger.reserve(_claim(picos), owners=(self,), within=within)
+        if was_open and not self._holds:  # The block was settled while this waited.
+            self._ledger.settle(hold, Bill())
+            self._require_open()
+        self._holds.append(hold)
 
     async def _hold_all_that_is_left(self) -> None:
         least = int(self._ledger.has_cost_cap)
@@ -105,7 +103,7 @@ class Spend(Priced):
 
     async def _ask(self, summary: str, cost: Decimal | None, picos: int) -> None:
         """An approval never raises a cap, so nobody is asked about what could not fit."""
-        if not self._ledger.could_admit(claim := Claim(fixed_cost=picos)):
+        if not self._ledger.could_admit(claim := _claim(picos)):
             raise self._ledger.deny(claim)
         await approvals.ask(self._scope.caller(), summary, self._name, cost=cost)
 
@@ -122,6 +120,10 @@ class Spend(Priced):
         self._scope.settle(first, bill, on=self._name)
         for hold in rest:
             self._ledger.settle(hold, Bill())
+
+
+def _claim(picos: int) -> Claim:
+    return Claim(fixed_cost=picos, is_spend_block=True)
 
 
 def _picos(name: str, usd: Decimal | float) -> int:
