@@ -7,6 +7,7 @@ from agent_utilities.gateway.scopes import UrlScope
 from agent_utilities.gateway.ssh_scopes import SshScope
 from agent_utilities.graph.definition import AgentGraph, Specialist, Worker
 from agent_utilities.models.errors import (
+    AlreadyResumed,
     AmbiguousWrite,
     ApprovalRefused,
     BudgetExceeded,
@@ -21,15 +22,20 @@ from agent_utilities.models.result import GraphResult, RunFailed
 from agent_utilities.models.usage import ExecutionBudget, Price, Usage
 from agent_utilities.orchestration.current import current_run
 from agent_utilities.orchestration.engine import run_graph
+from agent_utilities.orchestration.loading import load_run
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.orchestration.sync import run_graph_sync
+from agent_utilities.orchestration.resume import resume_graph
+from agent_utilities.orchestration.sync import load_run_sync, resume_graph_sync, run_graph_sync
 from agent_utilities.orchestration.toolset import gateway_tools
+from agent_utilities.store.definition import Audit
 
 __all__ = [
     "AgentGraph",
+    "AlreadyResumed",
     "AmbiguousWrite",
     "ApprovalRefused",
     "ApprovalRequest",
+    "Audit",
     "BudgetExceeded",
     "ConfigurationError",
     "Credential",
@@ -54,6 +60,10 @@ __all__ = [
     "Worker",
     "current_run",
     "gateway_tools",
+    "load_run",
+    "load_run_sync",
+    "resume_graph",
+    "resume_graph_sync",
     "run_graph",
     "run_graph_sync",
 ]

@@ -49,3 +49,8 @@ def test_is_over():
     event = threading.Event()
     yield event
     event.set()
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "runs.db"

@@ -7,8 +7,10 @@ import json
 from pydantic_ai import Agent, ModelResponse, RequestUsage, TextPart, ToolCallPart
 from pydantic_ai.capabilities import ProcessEventStream
 from pydantic_ai.models.function import FunctionModel
+from typer.testing import CliRunner
 
-from agent_utilities import AgentGraph, ExecutionBudget, Plan, Price, Step, current_run, run_graph
+from agent_utilities import AgentGraph, ExecutionBudget, Plan, Price, Step, current_run, resume_graph, run_graph
+from agent_utilities.cli.app import app
 from tests.provider import Say
 
 PRICES = {"scripted": Price(input_mtok=1_000, output_mtok=1_000)}  # A tenth of a cent a token.
@@ -128,3 +130,32 @@ def attempts(result):
 def pending(result, outcome="needs_review"):
     assert result.metadata.outcome == outcome, result.error
     return [it.kind for it in result.handoff.pending]
+
+
+class Chain:
+    """A stored run, and the runs that go on from it."""
+
+    def __init__(self, graph, store, **options):
+        self.graph, self.store, self.options, self.last = graph, store, options, None
+
+    async def run(self, query="go", **caps):
+        self.last = await run_graph(self.graph, query, store=self.store, budget=ExecutionBudget(**caps), **self.options)
+        return self.last
+
+    async def resume(self, decisions=None, **caps):
+        """A decision that is not in a mapping is for the one thing that is pending."""
+        if decisions and not isinstance(decisions, dict):
+            [only] = self.last.handoff.pending
+            decisions = {only.id: decisions}
+        options = {"store": self.store, "budget": ExecutionBudget(**caps), "decisions": decisions, **self.options}
+        self.last = await resume_graph(self.graph, self.last.metadata.run_id, **options)
+        return self.last
+
+
+def command(*words, **options):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False, **options)
+
+
+def audit_of(result, store):
+    exported = command("audit", "export", getattr(result, "metadata", result).run_id, "--store", store)
+    return [json.loads(line) for line in exported.stdout.splitlines()]

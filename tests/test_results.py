@@ -126,7 +126,7 @@ async def test_the_events_are_logged_in_order_without_prompts_or_results(caplog)
         await run_graph(agent, "private", run_id="r1")
     assert [type(record.event).__name__ for record in caplog.records] == [
         *("RunStarted", "PlanMade", "StepStarted"),
-        *("Spent", "ToolCallStarted", "ToolCallEnded", "Spent", "TextWritten"),
+        *("Held", "Spent", "ToolCallStarted", "ToolCallEnded", "Held", "Spent", "TextWritten"),
         *("StepFinished", "RunFinished"),
     ]
     assert {record.run_id for record in caplog.records} == {"r1"}

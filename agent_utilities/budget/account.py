@@ -23,6 +23,8 @@ class Account:
     """Steps and delegates that are drawing on it now."""
     stop: Stop | None = None
     is_closed: bool = False
+    fault: str | None = None
+    """Why the run's record cannot be written."""
 
     @classmethod
     def open(cls, budget: ExecutionBudget | None, now: float, step_id: str | None) -> "Account":

@@ -10,15 +10,16 @@ A hold can itself be waiting: a `spend` block with a model call inside. When all
 like that, one such call goes on with what is free, or is denied. So nothing deadlocks.
 """
 
+import itertools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from agent_utilities.budget.account import Account
 from agent_utilities.budget.claim import HELD, USEFUL_OUTPUT, Bill, Claim, Held
 from agent_utilities.budget.money import to_usd
-from agent_utilities.models.errors import BudgetExceeded
+from agent_utilities.models.errors import BudgetExceeded, StoreFailed
 from agent_utilities.models.stop import Stop, show
 
 Chain = tuple[Account, ...]
@@ -65,6 +66,7 @@ class Hold:
     request: Request
     output_cap: int
     amounts: dict[Held, int]
+    id: int
 
     def whole_bill(self) -> Bill:
         """Unknown is not free: what a call is charged when nobody reports what it used."""
@@ -81,6 +83,7 @@ class Admission:
     holds: set[Hold] = field(default_factory=set)
     waiting: list[Request] = field(default_factory=list)
     sleeping: dict[Future[None], Chain] = field(default_factory=dict)
+    hold_ids: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
     def stop_of(self, chain: Chain) -> Stop | None:
         for account in reversed(chain):
@@ -97,6 +100,8 @@ class Admission:
         if stop := self.stop_of(chain):
             return BudgetExceeded(stop)
         for account in chain:
+            if account.fault:
+                return StoreFailed(account.fault)
             if account.is_closed:
                 return RuntimeError("The run that this call belongs to has ended. Await it before its step returns.")
         return None
@@ -240,7 +245,7 @@ class Admission:
         return [hold for hold in self.holds if not wanted.isdisjoint(hold.request.chain)]
 
     def _hold(self, request: Request, output: int) -> Hold:
-        hold = Hold(request, output, {cap: request.claim.amount(cap, output) for cap in HELD})
+        hold = Hold(request, output, {cap: request.claim.amount(cap, output) for cap in HELD}, next(self.hold_ids))
         self.holds.add(hold)
         for account in request.chain:
             account.spent["model_requests"] += request.claim.is_model_request

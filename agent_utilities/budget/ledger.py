@@ -114,6 +114,13 @@ class Ledger:
         with self._lock:
             return self._admission.settle(hold, bill)
 
+    def release(self, hold: Hold) -> bool:
+        """Its call was not sent after all. False if the hold was settled before."""
+        with self._lock:
+            was_open = hold in self._admission.holds
+            self._admission.withdraw(hold.request)
+            return was_open
+
     async def pause(self, seconds: float | None) -> None:
         """Sleep, but no longer than there is something to wake up for."""
         alarm = new_alarm()
@@ -142,6 +149,16 @@ class Ledger:
     def is_closed(self) -> bool:
         """Its work is over, or is being cancelled."""
         return any(account.is_closed for account in self._chain)
+
+    @property
+    def fault(self) -> str | None:
+        return next((account.fault for account in self._chain if account.fault), None)
+
+    def fail(self, fault: str) -> None:
+        """Admit nothing more, since it could not be recorded."""
+        with self._lock:
+            self._account.fault = self._account.fault or fault
+            self._admission.serve()
 
     def raise_if_stopped(self) -> None:
         with self._lock:
@@ -190,6 +207,10 @@ class Ledger:
         deadline = self.deadline
         return None if deadline is None else max(deadline - self.clock(), 0)
 
+    @property
+    def seconds_open(self) -> float:
+        return self.clock() - self._account.opened_at
+
     def has_time_for(self, seconds: float) -> bool:
         left = self.seconds_left
         return left is None or seconds < left
@@ -217,6 +238,13 @@ class Ledger:
                 max_external_attempts=self.left("external_attempts"),
                 max_side_effects=self.left("side_effects"),
             )
+
+    def balance(self) -> tuple[dict[Cap, int], int, int]:
+        """What is left of each of its own caps, the money held and the money spent. Far quicker than `remaining`."""
+        with self._lock:
+            account = self._account
+            left = {cap: max(account.free(cap), 0) for cap in account.caps}
+            return left, account.held["cost_usd"], account.spent["cost_usd"]
 
     def usage(self, *others: "Ledger") -> Usage:
         """This ledger's totals, added to those of `others`."""

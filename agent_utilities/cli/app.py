@@ -7,11 +7,14 @@ from typing import Annotated
 import pydantic_ai
 import typer
 
+from agent_utilities.cli import audit, runs
 from agent_utilities.cli.demo import run_demo
 from agent_utilities.models.errors import ConfigurationError, UnknownPrice
 from agent_utilities.models.usage import Price
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(runs.app, name="runs")
+app.add_typer(audit.app, name="audit")
 
 
 @app.callback()

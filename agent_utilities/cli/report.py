@@ -52,6 +52,8 @@ def _spend(result: GraphResult[Any], budget: ExecutionBudget) -> Table:
     table.columns[1].justify = table.columns[2].justify = "right"
     for cap, used, limit in rows:
         note = "[yellow]stopped the run" if cap == result.metadata.budget_dimension else ""
+        if cap == "cost_usd" and usage.estimated_cost_usd:
+            note = f"{show(cap, usage.estimated_cost_usd)} of it estimated {note}"
         table.add_row(cap, show(cap, used), "none" if limit is None else show(cap, limit), note)
     return table
 

@@ -1,7 +1,5 @@
 """Who makes an external call, and what it is part of."""
 
-import hashlib
-import json
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.gateway.doubts import translations
 from agent_utilities.models.external import Effect
-from agent_utilities.models.text import as_json
+from agent_utilities.models.text import digest
+from agent_utilities.models.units import Unit
 
 if TYPE_CHECKING:
     from agent_utilities.gateway.session import Session
@@ -30,6 +29,12 @@ class Action:
     """What can still tell two such actions apart, if less surely: headers, or whose tool it is."""
     site: str | None = None
     """The host that it changes, if that is known."""
+    place: Callable[[], object] | None = None
+    """What it shares with a write that differs only in a body, a date or an id."""
+    source: object = None
+    """The code that names the classes of its answer."""
+    stand_in: Callable[[Any, str], Any] = lambda given, note: given
+    """Makes an answer for it from what a person gave, if anything, and a note on why it was not sent."""
     effect: Effect | None = None
     """As its tool or its specialist declares."""
     operation: str | None = None
@@ -39,6 +44,10 @@ class Action:
     is_meant: bool = False
     """A person approved this very call."""
 
+    is_unsafe_to_restart: bool = False
+    """A resumed run would start it from the top, so a stop midway leaves it in doubt too."""
+
+    write_id: str | None = None
     has_failed: bool = False
     """Or was cut off. It can spend nothing more."""
     is_done_over: bool = False
@@ -46,6 +55,7 @@ class Action:
     replayed: tuple[str, ...] = ()
     """The summaries of its writes that were given an earlier answer."""
     approvals_awaited: int = 0
+    approvals_granted: int = 0
     cancelled_wait: BaseException | None = None
     last_write_was_accepted: bool = True
     is_counted: bool = False
@@ -67,9 +77,11 @@ class Action:
 
 
 class Priced:
-    """A `spend` block, as an approver needs it."""
+    """A `spend` block, as the gateway needs it."""
 
     max_usd: Decimal | None
+    is_repeated: bool = False
+    """It holds a write of an earlier run, and so was charged there."""
 
 
 @dataclass(slots=True)
@@ -78,6 +90,7 @@ class Caller:
     step_id: str
     ledger: Ledger
     within: tuple[object, ...]
+    unit: Unit | None
     is_cleaning_up: bool = field(default_factory=lambda: sys.exception() is not None)
     """It is in an `except` block, or in a `finally` on the way out of a failure."""
 
@@ -95,7 +108,7 @@ class Caller:
         return next((it.max_usd for it in reversed(self.within) if isinstance(it, Priced)), None)
 
     def inside(self, action: Action) -> "Caller":
-        return Caller(self.session, self.step_id, self.ledger, (*self.within, action), self.is_cleaning_up)
+        return Caller(self.session, self.step_id, self.ledger, (*self.within, action), self.unit, self.is_cleaning_up)
 
     def raise_if_over(self) -> None:
         self.ledger.raise_if_stopped()
@@ -106,8 +119,3 @@ def raise_if_cut_off(within: tuple[object, ...]) -> None:
     for outer in within:
         if isinstance(outer, Action) and outer.has_failed:
             raise RuntimeError("The call or the step that this belongs to was cut off, and can spend nothing more.")
-
-
-def digest(value: Any) -> str:
-    """The same for equal data, in whatever order its keys come."""
-    return hashlib.sha256(json.dumps(as_json(value), sort_keys=True).encode()).hexdigest()

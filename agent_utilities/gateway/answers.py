@@ -9,6 +9,7 @@ import httpx2
 
 from agent_utilities.gateway import bodies
 from agent_utilities.gateway.attempts import Call, lost
+from agent_utilities.models.text import as_json
 
 _KEPT_EXTENSIONS = ("http_version", "reason_phrase")
 _DECODED = httpx2.Client(transport=httpx2.BaseTransport()).headers["accept-encoding"].encode().split(b", ")
@@ -24,6 +25,13 @@ class Answer:
     def response(self) -> httpx2.Response:
         stream = httpx2.ByteStream(self.body) if isinstance(self.body, bytes) else self.body
         return httpx2.Response(self.status, headers=self.headers, stream=stream, extensions=self.extensions)
+
+    @classmethod
+    def standing_in(cls, given: Any, note: str) -> "Answer":
+        """For a write that a person has settled."""
+        if not isinstance(given, httpx2.Response):
+            given = httpx2.Response(200, json={"note": note} if given is None else as_json(given))
+        return cls(given.status_code, given.headers.raw, {}, given.content)
 
 
 async def read_answer(call: Call[Any], response: httpx2.Response, limit: int | None, *, is_streamed: bool) -> Answer:
@@ -49,13 +57,11 @@ async def read_answer(call: Call[Any], response: httpx2.Response, limit: int | N
     return Answer(status, headers, extensions, scrubber.scrub(body.whole()))
 
 
-@dataclass
 class Download(httpx2.AsyncByteStream, httpx2.SyncByteStream):
     """A streamed body. It is still part of its attempt, and under that attempt's deadline."""
 
-    call: Call[Any]
-    response: httpx2.Response
-    chunks: AsyncGenerator[bytes]
+    def __init__(self, call: Call[Any], response: httpx2.Response, chunks: AsyncGenerator[bytes]) -> None:
+        self.call, self.response, self.chunks = call, response, chunks
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while (chunk := await self.call.session.run(self._next())) is not None:

@@ -10,25 +10,28 @@ from typing import Any, Literal
 
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.budget.threads import call
-from agent_utilities.gateway.actions import Action, Caller, digest
-from agent_utilities.gateway.bodies import for_a_person
+from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.definition import Approver
-from agent_utilities.models.errors import ApprovalRefused, LeftPending
+from agent_utilities.models.errors import ApprovalRefused, AwaitsApproval
 from agent_utilities.models.events import ApprovalChanged
 from agent_utilities.models.external import ApprovalRequest, Requester
-from agent_utilities.models.text import one_line
+from agent_utilities.models.text import digest, for_a_person, one_line
+from agent_utilities.models.units import trail_of
 
 logger = logging.getLogger("agent_utilities")
 
 
-async def ask(caller: Caller, summary: str, target: str, *, cost: Decimal | None, details: Any = None) -> None:
-    """Return only on a yes that came in time. It covers the one call that is waiting for it."""
+async def ask(caller: Caller, summary: str, target: str, *, cost: Decimal | None, details: Any = None) -> str:
+    """Return its id, only on a yes that came in time. It covers the one call that is waiting for it."""
     await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
     caller.raise_if_over()
     session, summary, target = caller.session, one_line(summary), one_line(target)
     # The same question that was left open before keeps its id, so that an answer now closes it.
-    question = digest([caller.step_id, summary, target, cost, details])
-    id = session.undecided.pop(question, None) or f"approval-{next(session.approval_numbers)}"
+    question = digest([caller.step_id, summary, target, cost, details, caller.operation])
+    record, unit = session.record, caller.unit
+    earlier = record.recall.take_approval(question, unit) if record and unit else None
+    known = earlier.id if earlier else session.undecided.pop(question, "")
+    id = known or f"approval-{next(session.approval_numbers)}"
     request = ApprovalRequest(
         id=id,
         summary=summary,
@@ -40,22 +43,35 @@ async def ask(caller: Caller, summary: str, target: str, *, cost: Decimal | None
     )
 
     def report(status: Literal["asked", "approved", "refused"]) -> None:
-        session.emit(ApprovalChanged(caller.step_id, id, status, summary, details))
+        session.emit(ApprovalChanged(caller.step_id, id, status, summary, details, question, trail_of(unit)))
 
-    report("asked")
-    try:
-        approver = session.gateway.approver
-        with _waiting(caller.actions):
-            decision = await session.run(_decision(approver, request, caller)) if approver else None
-        caller.raise_if_over()
-        if decision is None:
-            raise LeftPending(f"This needs approval, and nobody has decided on it ({id}): {summary}")
-    except BaseException:
-        session.undecided[question] = id
-        raise
+    if earlier and earlier.status != "asked":
+        decision = earlier.status == "approved"
+    else:
+        report("asked")
+        try:
+            decision = await _wait_for_decision(request, caller)
+        except BaseException:
+            session.undecided[question] = id
+            raise
     report("approved" if decision else "refused")
     if not decision:
         raise ApprovalRefused(f"The approver refused this: {summary}. Do not try it in another form.")
+    for action in caller.actions:
+        action.approvals_granted += 1
+    if record:
+        await record.before_acting()
+    return id
+
+
+async def _wait_for_decision(request: ApprovalRequest, caller: Caller) -> bool:
+    session, approver = caller.session, caller.session.gateway.approver
+    with _waiting(caller.actions):
+        decision = await session.run(_decision(approver, request, caller)) if approver else None
+    caller.raise_if_over()
+    if decision is None:
+        raise AwaitsApproval(f"This needs approval, and nobody has decided on it ({request.id}): {request.summary}")
+    return decision
 
 
 @contextmanager

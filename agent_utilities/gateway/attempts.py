@@ -11,9 +11,9 @@ from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.doubts import causes, loss_in
 from agent_utilities.gateway.retries import NO_ANSWER_STATUSES, Retry
 from agent_utilities.gateway.write import Doubt, Write
-from agent_utilities.models.errors import BudgetExceeded, GatewayError
+from agent_utilities.models.errors import BudgetExceeded, GatewayError, StoreFailed, cause_of
 from agent_utilities.models.events import ExternalCallEnded, ExternalCallStarted
-from agent_utilities.models.external import Channel, Effect, ExternalStatus, Repeat
+from agent_utilities.models.external import Channel, Effect, ExternalStatus, Reach, Repeat
 
 T = TypeVar("T")
 
@@ -43,6 +43,7 @@ class Call(ABC, Generic[T]):
         self.caller, self.session, self.operation = caller, caller.session, operation
         self.method, self.target, self.effect = method, target, effect
         self.retry: Retry = caller.session.gateway.read_retry
+        self.reach: Reach = "out_of_scope"
         self.timeout: float | None = None
         self.is_idempotent = effect == "read"
         self.approval: tuple[str, str] | None = None
@@ -80,7 +81,10 @@ class Call(ABC, Generic[T]):
             self.caller.raise_if_over()
             if self.effect == "read":
                 return await self._attempts(None)
-            return await self.session.writes.perform(self.caller, self.action(), self._attempts, self._replay)
+            answer = await self.session.writes.perform(self.caller, self.action(), self._attempts, self._replay)
+            if self.session.record:
+                await self.session.record.committed()
+            return answer
         except Exception as error:
             await self.refuse(error)
             raise
@@ -91,12 +95,12 @@ class Call(ABC, Generic[T]):
             action.known_errors = (*action.known_errors[-8:], error)
         if not self._is_recorded:
             self._start()
-            self.end("denied", reason=str(error))
+            self.end("denied", reason=str(error), cause=cause_of(error))
             await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
 
-    def end(self, status: ExternalStatus, code: int | None = None, reason: str = "") -> None:
+    def end(self, status: ExternalStatus, code: int | None = None, reason: str = "", cause: str = "") -> None:
         assert self.seq is not None
-        self.session.emit(ExternalCallEnded(self.caller.step_id, self.seq, status, code, reason, self._now()))
+        self.session.emit(ExternalCallEnded(self.caller.step_id, self.seq, status, code, reason, self._now(), cause))
 
     def failed(self, error: BaseException, *, has_expired: bool) -> BaseException:
         """Record how the attempt in flight broke off. Gives the error to raise for it."""
@@ -108,16 +112,23 @@ class Call(ABC, Generic[T]):
                 cause.args = tuple(scrubber.text(it) if isinstance(it, str) else it for it in cause.args)
         if has_expired:
             error = self.caller.ledger.deny_wait(0) if self._is_out_of_time else self.timeout_error()
-            self.end("timeout", reason=str(error))
+            self.end("timeout", reason=str(error), cause=cause_of(error))
         else:
-            self.end("timeout" if "Timeout" in type(error).__name__ else "error", reason=describe(error))
+            self.end(
+                "timeout" if "Timeout" in type(error).__name__ else "error",
+                reason=describe(error),
+                cause=cause_of(error),
+            )
         return error
 
     async def _attempts(self, write: Write | None) -> T:
         self.write = write
         if self.approval:
             self._require_room()
-            await approvals.ask(self.caller, *self.approval, cost=self.caller.max_usd, details=self.action().details)
+            details = self.action().details
+            approval = await approvals.ask(self.caller, *self.approval, cost=self.caller.max_usd, details=details)
+            if write:
+                write.approval = approval
         repeats: Repeat | None = None
         for attempts in itertools.count(1):
             outcome = await self._attempt(attempts, repeats)
@@ -148,17 +159,19 @@ class Call(ABC, Generic[T]):
             self.session.writes.admit(write, "external_attempts")
         else:
             ledger.count("external_attempts")
-        self._start(repeats)
+        self._start(repeats, is_admitted=True)
         self.has_left = False
         timer = asyncio.timeout_at(self.deadline)
         try:
             async with timer:
+                if self.session.record:
+                    await self.session.record.before_acting()
                 reply = await self.exchange()
         except BaseException as raised:
             error = self.failed(raised, has_expired=timer.expired())
             if write and self.has_left:
                 write.doubt = lost(error, earlier=write.doubt)
-            if isinstance(error, BudgetExceeded) or not isinstance(error, Exception):
+            if isinstance(error, BudgetExceeded | StoreFailed) or not isinstance(error, Exception):
                 raise error from None
             return error
         self.end("answered", reply.code)
@@ -199,7 +212,7 @@ class Call(ABC, Generic[T]):
         self._is_out_of_time = runs is not None and (own is None or runs <= own)
         self.deadline = runs if self._is_out_of_time else own
 
-    def _start(self, repeats: Repeat | None = None) -> None:
+    def _start(self, repeats: Repeat | None = None, *, is_admitted: bool = False) -> None:
         self.seq, self._is_recorded = next(self.session.seqs), True
         operation = self.operation.id = self.operation.id or self.caller.operation or f"call-{self.seq}"
         self.session.emit(
@@ -212,6 +225,8 @@ class Call(ABC, Generic[T]):
                 self.method,
                 self.target,
                 repeats,
+                self.reach,
+                is_admitted,
                 self._now(),
             )
         )

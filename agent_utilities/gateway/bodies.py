@@ -5,15 +5,13 @@ import json
 import re
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
-from typing import Any, Self
+from typing import Self
 from urllib.parse import parse_qsl
 
 import httpx2
 
 from agent_utilities.gateway.credentials import Scrubber
 from agent_utilities.models.errors import GatewayError, ScopeDenied
-
-_SHOWN_BYTES = 100_000
 
 
 class Bounded:
@@ -67,18 +65,6 @@ def fingerprint(body: bytes, content_type: str) -> str:
 def _number(text: str) -> float:
     number = float(text)
     return int(number) if number.is_integer() else number
-
-
-def for_a_person(body: Any, limit: int = _SHOWN_BYTES) -> Any:
-    """Bytes as JSON data if they are that, and otherwise as text."""
-    if not isinstance(body, bytes):
-        return body
-    if len(body) > limit:
-        return f"{body[:limit].decode(errors='replace')} ... ({len(body):,} bytes in all)"
-    try:
-        return json.loads(body)
-    except (ValueError, RecursionError):
-        return body.decode(errors="replace")
 
 
 async def streamed(response: httpx2.Response, bound: Bounded, scrubber: Scrubber) -> AsyncGenerator[bytes]:

@@ -21,6 +21,7 @@ _NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, h
 _MOST_NAMED_SCOPES = 10
 # Headers that differ between two tries at one request.
 _VOLATILE = re.compile(rb"^(cookie|content-(type|length)|baggage)$|date$|trace|request-id|retry-count|timeout")
+_DATE_OR_ID = re.compile(rb"\d|^[\w-]{20,}$")
 
 
 class HttpCall(Call[Answer]):
@@ -58,6 +59,7 @@ class HttpCall(Call[Answer]):
                 f"{self.method} {self.target} was not sent: the gateway's {self.effect} scope is {named}."
             )
         self._is_open_web = scope.prefix.is_open_web
+        self.reach = "open_web" if self._is_open_web else "out_of_scope" if scope in gateway.ask else "scoped"
         self._limit = _first_set(scope.max_response_bytes, gateway.max_response_bytes)
         self._named = {name.lower(): value for name, value in request.headers.raw}
         limit = _first_set(scope.max_request_bytes, gateway.max_request_bytes)
@@ -83,6 +85,9 @@ class HttpCall(Call[Answer]):
             self._body or None,
             particulars=self._particulars,
             site=self._place.host,
+            place=self._likeness,
+            source=Answer,
+            stand_in=Answer.standing_in,
             is_idempotent=self.method in ("PUT", "DELETE"),
         )
 
@@ -135,7 +140,11 @@ class HttpCall(Call[Answer]):
         return [("http", self.method, place.scheme, place.host, place.port, path, query, self._fingerprint())]
 
     def _particulars(self) -> object:
-        return self.session.gateway, {name: value for name, value in self._named.items() if not _VOLATILE.search(name)}
+        return sorted(header for header in self._named.items() if not _VOLATILE.search(header[0]))
+
+    def _likeness(self) -> object:
+        place = self._place
+        return place.host, place.port, [b"" if _DATE_OR_ID.search(it) else it for it in place.segments if it]
 
     def _fingerprint(self) -> str:
         return bodies.fingerprint(self._body, self._named.get(b"content-type", b"").decode("latin-1"))

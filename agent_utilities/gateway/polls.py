@@ -12,13 +12,14 @@ from pydantic import Field
 
 from agent_utilities.budget.threads import call
 from agent_utilities.gateway.actions import Caller
-from agent_utilities.gateway.bodies import for_a_person
 from agent_utilities.gateway.clients import OPERATION
 from agent_utilities.gateway.retries import retry_after
 from agent_utilities.models.errors import ConfigurationError, LeftPending
 from agent_utilities.models.events import JobChanged
 from agent_utilities.models.settings import NUMBER, Seconds, Settings, Timeout
 from agent_utilities.models.stop import Stop, show
+from agent_utilities.models.text import for_a_person
+from agent_utilities.models.units import trail_of
 
 logger = logging.getLogger("agent_utilities")
 
@@ -81,7 +82,9 @@ class Poll:
         self, until: Until, limits: PollLimits, estimate: Estimate | None, deadline: float | None
     ) -> httpx2.Response | None:
         """None if the checks or the poll's own time ran out."""
-        wait = 0 if callable(estimate) else _seconds_until(estimate)
+        record = self._caller.session.record
+        was_waited_for = record and (self._operation, self._url) in record.recall.jobs
+        wait = 0 if callable(estimate) or was_waited_for else _seconds_until(estimate)
         while self._checks < limits.max_checks:
             if deadline is not None and self._ledger.clock() + wait >= deadline:
                 return None
@@ -119,8 +122,9 @@ class Poll:
             self._report("cancelled")
 
     def _report(self, status: Literal["running", "awaiting_callback", "done", "cancelled"]) -> None:
-        self._caller.session.emit(
-            JobChanged(self._caller.step_id, self._operation, status, self._url, self._last_state)
+        caller, state = self._caller, self._last_state
+        caller.session.emit(
+            JobChanged(caller.step_id, self._operation, status, self._url, state, trail_of(caller.unit))
         )
 
 

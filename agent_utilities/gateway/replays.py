@@ -45,14 +45,14 @@ class Replays:
 
     def _may_have_undone(self, later: Write, earlier: Write) -> bool:
         """The next write of the same try builds on it, unless that was made in cleaning up after the failure."""
-        if later.action.site != earlier.action.site or _is_in_a_read(later) or later.action in self._accepted[earlier]:
+        if later.action.site != earlier.action.site or later.is_in_a_read or later.action in self._accepted[earlier]:
             return False
         shared = (action for action in self._accepted[later] if action in self._accepted[earlier])
         return later.caller.is_cleaning_up or not any(it.has_failed or it.is_done_over for it in shared)
 
 
 def _is_repeated_by_accident(earlier: Write, write: Write) -> bool:
-    if write.action.is_meant or _is_in_a_read(write):
+    if write.action.is_meant or write.is_in_a_read:
         return False
     is_in_the_same_step = earlier.enclosing[:1] == write.enclosing[:1]
     if not is_in_the_same_step and not any(action.is_done_over for action in earlier.actions):
@@ -61,9 +61,6 @@ def _is_repeated_by_accident(earlier: Write, write: Write) -> bool:
     return (
         bool(earlier.action.keys & write.action.keys)
         and earlier.operation == write.operation
+        and (earlier.action.site is None or earlier.caller.session.gateway == write.caller.session.gateway)
         and earlier.action.particulars() == write.action.particulars()
     )
-
-
-def _is_in_a_read(write: Write) -> bool:
-    return next((action.effect for action in reversed(write.actions) if action.effect), None) == "read"

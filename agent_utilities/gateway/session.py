@@ -17,8 +17,9 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import running_loop
 from agent_utilities.gateway.connections import Connections
 from agent_utilities.gateway.definition import Gateway
-from agent_utilities.gateway.writes import Writes
+from agent_utilities.gateway.writes import Writes, numbers_after
 from agent_utilities.models.events import Emit
+from agent_utilities.store.record import RunRecord
 
 T = TypeVar("T")
 
@@ -29,14 +30,22 @@ class Session:
     """All sending is done on the run's event loop, whichever thread asks, so that it can be timed and cancelled."""
 
     def __init__(
-        self, gateway: Gateway | None, run_id: str, ledger: Ledger, emit: Emit, parent: "Session | None"
+        self,
+        gateway: Gateway | None,
+        run_id: str,
+        ledger: Ledger,
+        emit: Emit,
+        record: RunRecord | None,
+        parent: "Session | None",
     ) -> None:
         self.gateway: Gateway = gateway or (parent.gateway if parent else _NOTHING_IN_SCOPE)
-        self.run_id, self.ledger, self.emit = run_id, ledger, emit
+        self.run_id, self.ledger, self.emit, self.record = run_id, ledger, emit, record
         # Shared with the runs above, so that nesting is no way round an ambiguous write.
-        self.writes: Writes = parent.writes if parent else Writes()
+        self.writes: Writes = parent.writes if parent else Writes(record.recall if record else None)
         self.seqs: itertools.count[int] = parent.seqs if parent else itertools.count(1)
-        self.approval_numbers: itertools.count[int] = parent.approval_numbers if parent else itertools.count(1)
+        self.approval_numbers: itertools.count[int] = (
+            parent.approval_numbers if parent else numbers_after(record.recall.approvals if record else ())
+        )
         self.checks: Counter[tuple[str, str]] = parent.checks if parent else Counter()
         """Of unfinished jobs, by id and URL: polling one again does not start its count anew."""
         self.undecided: dict[str, str] = parent.undecided if parent else {}

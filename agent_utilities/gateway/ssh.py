@@ -12,6 +12,7 @@ from agent_utilities.gateway.ssh_scopes import Destination
 from agent_utilities.models.errors import ConfigurationError, GatewayError, ScopeDenied
 from agent_utilities.models.external import SshResult
 from agent_utilities.models.settings import Settings, Timeout
+from agent_utilities.models.text import as_text
 
 
 class SshLimits(Settings):
@@ -47,6 +48,7 @@ class SshCall(Call[SshResult]):
             raise ValueError("an argument has a NUL character")
         family = scope.family_of(self._command)
         self._scope, self.method, self.effect = scope, shlex.join(family.words), family.effect
+        self.reach = "scoped"
         self.target, self.is_idempotent = scope.destination, family.effect == "read"
         self.retry = gateway.read_retry if self.is_idempotent else gateway.write_retry
         if scope.needs_approval(self._command):
@@ -59,6 +61,9 @@ class SshCall(Call[SshResult]):
             lambda: [identity],
             list(self._command),
             site=self._scope.address.host,
+            place=lambda: (self.target, self.method),
+            source=SshResult,
+            stand_in=_standing_in,
         )
 
     async def exchange(self) -> Reply[SshResult]:
@@ -120,3 +125,7 @@ class SshCall(Call[SshResult]):
         while chunk := await stream.read(65_536):
             output.add(chunk)
         return gateway.scrubber.scrub(output.whole()).decode(errors="replace")
+
+
+def _standing_in(given: Any, note: str) -> SshResult:
+    return given if isinstance(given, SshResult) else SshResult(0, "" if given is None else as_text(given), note)

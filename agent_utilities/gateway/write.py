@@ -1,12 +1,14 @@
 """One write, and what is known of it."""
 
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.models.errors import AmbiguousWrite
-from agent_utilities.models.events import WriteChanged
+from agent_utilities.models.events import WriteChanged, WriteReplayed, WriteTraits
+from agent_utilities.models.text import digest
+from agent_utilities.models.units import trail_of
 
 Status = Literal["started", "done", "failed", "ambiguous"]
 
@@ -30,6 +32,9 @@ class Write:
     """Why it may or may not have taken effect, should it end now."""
     was_accepted: bool = True
     answer: Any = None
+    approval: str | None = None
+    """The id of the one that let it go."""
+    resends: str | None = None
     ended: Future[None] | None = None
     """Made only if a twin waits for it."""
     enclosing: list[Action] = field(init=False)
@@ -46,10 +51,40 @@ class Write:
     def operation(self) -> str | None:
         return self.action.operation or self.caller.operation
 
-    def report(self, status: Status, by: Caller | None = None) -> None:
-        self.status, action = status, self.action
+    @property
+    def is_in_a_read(self) -> bool:
+        return next((action.effect for action in reversed(self.actions) if action.effect), None) == "read"
+
+    def report(self, status: Status, by: Caller | None = None, **more: Any) -> None:
+        is_new = self.status is None
+        self.status, action, session = status, self.action, (by or self.caller).session
         event = WriteChanged(self.caller.step_id, self.id, status, self.operation, action.summary, action.details)
-        (by or self.caller).session.emit(event)
+        if session.record:
+            event.traits = self.traits() if is_new else None
+            event.answer = self.answer if status == "done" else None
+            event.may_be_running = bool(self.doubt is None or self.doubt.may_be_running)
+            event = replace(event, **more)
+        session.emit(event)
+
+    def report_replay(self, of: str) -> None:
+        if self.caller.unit:
+            self.caller.session.emit(WriteReplayed(self.caller.step_id, of, self.caller.unit.trail))
+
+    def traits(self) -> WriteTraits:
+        action = self.action
+        return WriteTraits(
+            trail=trail_of(self.caller.unit),
+            keys=sorted(action.keys),
+            outer_keys=sorted({key for outer in self.enclosing if outer.place for key in outer.keys}),
+            particulars=digest(action.particulars()),
+            place=digest(action.place()) if action.place else None,
+            site=action.site,
+            is_operation=action.operation is not None,
+            is_cleaning_up=self.caller.is_cleaning_up,
+            part_of=[outer.write_id for outer in self.enclosing if outer.write_id],
+            approval=self.approval,
+            resends=self.resends,
+        )
 
     def ambiguity(self) -> AmbiguousWrite:
         assert self.doubt is not None

@@ -7,7 +7,7 @@ action that it was part of, until a lookup settles it. Or it is *done*, and `Rep
 import asyncio
 import itertools
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -15,13 +15,16 @@ import httpx2
 
 from agent_utilities.budget.admission import new_alarm
 from agent_utilities.gateway.actions import Action, Caller
-from agent_utilities.gateway.doubts import loss_in
+from agent_utilities.gateway.doubts import causes, loss_in
+from agent_utilities.gateway.earlier import Meeting
 from agent_utilities.gateway.lookups import look_up
 from agent_utilities.gateway.replays import Replays
 from agent_utilities.gateway.write import Doubt, Status, Write
-from agent_utilities.models.errors import GatewayError
+from agent_utilities.models.errors import ApprovalRefused, AwaitsApproval, GatewayError, LeftPending, UnsettledWrite
+from agent_utilities.models.events import SideEffectCounted
 from agent_utilities.models.stop import Counted
 from agent_utilities.models.text import as_text
+from agent_utilities.store.recall import Recall
 
 T = TypeVar("T")
 
@@ -41,14 +44,14 @@ class _Bar:
 class Writes:
     """Those of a run and of the runs nested in it. Safe to call from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, recall: Recall | None) -> None:
         self.results: dict[str, Any] = {}
         """Of the operations that are done, by their ids."""
         self._lock = threading.Lock()
-        self._numbers = itertools.count(1)
+        self._numbers = numbers_after(recall.writes if recall else ())
         self._in_flight: list[Write] = []
         self._ambiguous: list[Write] = []
-        self._bars: dict[str, _Bar] = {}
+        self._bars: dict[str, _Bar] = dict.fromkeys(recall.bars if recall else (), _Bar(_CUT_OFF))
         self._replays = Replays()
         self._idempotency_keys: dict[tuple[object, ...], str] = {}
 
@@ -101,12 +104,20 @@ class Writes:
             with self._lock:
                 earlier = self._replays.take(write)
             if earlier:
+                write.report_replay(earlier.id)
                 for outer in write.actions:
                     outer.replayed += (action.summary,)
                 return replay(earlier.answer)
+            record = caller.session.record
+            if record and record.recall.writes and (recalled := await Meeting(write, record.recall).outcome()):
+                write.status, write.answer = "done", recalled.answer
+                return replay(recalled.answer)
             write.answer = await send(write)
-        except BaseException:
+        except BaseException as error:
             write.was_accepted = False
+            if write.status is None and caller.unit and isinstance(error, ApprovalRefused | AwaitsApproval):
+                write.id = self.new_id()
+                write.report("failed")  # So that a resumed run does not take it for a new write.
             raise
         finally:
             self._end(write)
@@ -118,11 +129,12 @@ class Writes:
         async def send(write: Write) -> T:
             self.admit(write)
             action.has_spare_count = True
+            if caller.session.record:
+                await caller.session.record.before_acting()
             try:
                 answer = await work()
             except BaseException as error:
-                if not self._was_cut_off_in_known_work(action, error) and (loss := loss_in(error, action.known_errors)):
-                    write.doubt = Doubt(f"it {loss}", loss != "lost its connection", loss == "was cut off")
+                write.doubt = self._doubt_after(write, error)
                 raise
             if action.operation:  # It is made only once, so a refusal must not pass for its result.
                 is_refusal = isinstance(answer, httpx2.Response) and answer.is_error
@@ -140,9 +152,14 @@ class Writes:
             write.caller.ledger.count(*caps, *(() if is_free else ("side_effects",)))
             if payer:
                 payer.has_spare_count = False
+        if not is_free and write.caller.session.record:
+            write.caller.session.emit(SideEffectCounted(write.caller.step_id))
         if write.status is None:
-            write.id = f"write-{next(self._numbers)}"
+            write.id = write.action.write_id = self.new_id()
             write.report("started")
+
+    def new_id(self) -> str:
+        return f"write-{next(self._numbers)}"
 
     def require_room(self, caller: Caller, *caps: Counted) -> None:
         caller.ledger.require(*caps, *(() if _payer_among(caller.actions) else ("side_effects",)))
@@ -195,6 +212,20 @@ class Writes:
     def _in_doubt_for(self, action: Action) -> list[Write]:
         return [write for write in self._ambiguous if any(it.keys & action.keys for it in write.actions)]
 
+    def _doubt_after(self, write: Write, error: BaseException) -> Doubt | None:
+        """Of a declared write that raised."""
+        action = write.action
+        if not self._was_cut_off_in_known_work(action, error) and (loss := loss_in(error, action.known_errors)):
+            return Doubt(f"it {loss}", loss != "lost its connection", loss == "was cut off")
+        if not action.is_unsafe_to_restart or any(action in it.enclosing for it in self._ambiguous):
+            return None
+        pending = next((it for it in causes(error) if isinstance(it, LeftPending)), None)
+        is_yet_to_act = isinstance(pending, AwaitsApproval) or action.was_only_waiting(error)
+        if isinstance(pending, UnsettledWrite) or (is_yet_to_act and not action.approvals_granted):
+            return None
+        was_stopped = pending or write.caller.ledger.stop or write.caller.ledger.fault
+        return Doubt("it was stopped midway", may_be_running=False) if was_stopped else None
+
     def _was_cut_off_in_known_work(self, action: Action, error: BaseException) -> bool:
         """While it waited for a person, or in a write that says more exactly what is in doubt."""
         inside = (write.doubt for write in self._ambiguous if action in write.enclosing)
@@ -217,7 +248,15 @@ class Writes:
             return
         with self._lock:
             self._ambiguous.remove(write)
-        write.report("done" if finding.took_effect else "failed", caller)
+        if finding.took_effect:
+            write.report("done", caller, operation=owner.operation, answer=finding.value, is_looked_up=True)
+        else:
+            write.report("failed", caller)
+
+
+def numbers_after(ids: Iterable[str]) -> "itertools.count[int]":
+    """So that ids such as `write-3` are unique over a chain of runs."""
+    return itertools.count(max((int(id.rpartition("-")[2]) for id in ids), default=0) + 1)
 
 
 def _payer_among(enclosing: list[Action]) -> Action | None:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from graphlib import TopologicalSorter
 
 from agent_utilities.budget.deadline import cancel_and_wait
-from agent_utilities.budget.ledger import Ledger
-from agent_utilities.graph.jobs import Job, Node, finish, start
+from agent_utilities.graph.jobs import Job, Node, Start, finish, start
 from agent_utilities.graph.routes import Answer, Failure, Next, Setback
 from agent_utilities.graph.state import GraphState
+from agent_utilities.models.errors import StoreFailed
 from agent_utilities.models.events import StepFinished
 from agent_utilities.models.plan import Step
 from agent_utilities.models.stop import Stop
@@ -27,19 +27,19 @@ async def dispatcher_step(node: Node) -> Next | Setback:
     running: set[asyncio.Task[None]] = set()
     ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
 
-    async def run(step: Step, job: Job, ledger: Ledger) -> None:
-        schedule.record(step, await finish(node, job, ledger), is_within_budget=not ledger.own_stop)
+    async def run(step: Step, job: Job, started: Start) -> None:
+        schedule.record(step, await finish(node, job, started), is_within_budget=not started.ledger.own_stop)
 
     try:
         while True:
             while schedule.ready and _may_start(state, len(running)):
                 step = schedule.ready.popleft()
                 job = _job_for(step, state)
-                ledger = start(state, job)
-                if isinstance(ledger, Stop):
-                    schedule.record(step, ledger, is_within_budget=False)
+                started = start(state, job)
+                if not isinstance(started, Start):
+                    schedule.record(step, started, is_within_budget=False)
                 else:
-                    task = asyncio.create_task(run(step, job, ledger))
+                    task = asyncio.create_task(run(step, job, started))
                     task.add_done_callback(ended.put_nowait)
                     running.add(task)
             if not running:
@@ -53,11 +53,13 @@ async def dispatcher_step(node: Node) -> Next | Setback:
 
     if setback := state.stop or schedule.first_failure:
         return setback
+    if fault := state.ledger.fault:
+        return Failure(None, StoreFailed(fault))
     return Next.SYNTHESIZE if state.plan.final else Next.PLAN
 
 
 def _may_start(state: GraphState, running: int) -> bool:
-    if running >= state.graph.max_concurrency or state.ledger.stop:
+    if running >= state.graph.max_concurrency or state.ledger.stop or state.ledger.fault:
         return False
     # A denial stops the running steps too, so they get to finish before the start that is one too many.
     return not running or state.ledger.left("node_transitions") != 0
@@ -94,7 +96,8 @@ class _Schedule:
         self.ready: deque[Step] = deque()
         self.first_failure: Failure | None = None
         self._state = state
-        self._steps = {step.id: step for step in state.plan.steps if step.id not in state.finished}
+        steps, spared = [*state.plan.steps, *state.resumed.reopened], state.resumed.spared
+        self._steps = {step.id: step for step in steps if step.id not in state.finished and step.id not in spared}
         self._order = TopologicalSorter(dict.fromkeys(self._steps, ()))  # Ties go in the plan's order.
         for step in self._steps.values():
             self._order.add(step.id, *(need for need in step.needs if need in self._steps))

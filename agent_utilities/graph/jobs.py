@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -11,11 +11,20 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph.definition import Role
 from agent_utilities.graph.routes import Answer, Failure
 from agent_utilities.graph.state import GraphState
-from agent_utilities.models.errors import AmbiguousWrite, BudgetExceeded, LeftPending, ReplyCut, Stalled
-from agent_utilities.models.events import RoleFinished, StepFailed, StepStarted
+from agent_utilities.models.errors import (
+    AmbiguousWrite,
+    BudgetExceeded,
+    LeftPending,
+    ReplyCut,
+    Stalled,
+    StoreFailed,
+    cause_of,
+)
+from agent_utilities.models.events import Denied, RoleFinished, StepFailed, StepStarted
 from agent_utilities.models.external import Effect
 from agent_utilities.models.plan import Step, StepContext
 from agent_utilities.models.stop import Stop
+from agent_utilities.models.units import Unit, trail_of
 from agent_utilities.models.usage import ExecutionBudget
 
 logger = logging.getLogger("agent_utilities")
@@ -41,11 +50,17 @@ class Job:
     effect: Effect | None = None
 
 
-class Workers(Protocol):
-    async def run(self, job: Job, ledger: Ledger) -> Any:
-        """Run the job's worker, with all that it spends drawn on `ledger`."""
+@dataclass(frozen=True, slots=True)
+class Start:
+    ledger: Ledger
+    unit: Unit | None
 
-    def note_replanned(self, step_ids: Iterable[str]) -> None:
+
+class Workers(Protocol):
+    async def run(self, job: Job, start: Start) -> Any:
+        """Run the job's worker, with all that it spends drawn on the ledger of its start."""
+
+    def note_replanned(self, step_ids: Collection[str]) -> None:
         """These steps may be done over, but their writes must not be."""
 
 
@@ -67,58 +82,63 @@ def role_job(state: GraphState, role: str, **details: Any) -> Job:
     return Job(role, state.graph.roles[role], context, state.finished, **details)
 
 
-def start(state: GraphState, job: Job) -> Ledger | Stop:
+def start(state: GraphState, job: Job) -> Start | Stop | Failure:
     """Count the job as a transition, and open its ledger."""
     ledger = state.ledger.child(job.budget, job.id)
     try:
         ledger.count("node_transitions")
-    except BudgetExceeded as denial:
+    except (BudgetExceeded, StoreFailed) as denial:
         _end(state, ledger)
-        return denial.stop
+        state.emit(Denied(job.id, "step", job.id, cause_of(denial)))
+        return denial.stop if isinstance(denial, BudgetExceeded) else Failure(None, denial)
+    unit = state.unit and state.unit.child(state.resumed.units.pop(job.id, None))
     state.step_ledgers.setdefault(job.id, []).append(ledger)
-    state.emit(StepStarted(job.id))
-    return ledger
+    state.emit(StepStarted(job.id, trail_of(unit)))
+    return Start(ledger, unit)
 
 
-async def finish(node: Node, job: Job, ledger: Ledger) -> Answer | Failure | Stop:
+async def finish(node: Node, job: Job, started: Start) -> Answer | Failure | Stop:
     """Run a started job. An answer is kept even if a cap tripped meanwhile: it is paid for."""
+    ledger = started.ledger
     try:
         if job.budget and job.budget.max_duration_seconds is not None:
-            ending = await run_to_deadline(_attempt(node.deps, job, ledger), ledger)
+            ending = await run_to_deadline(_attempt(node.deps, job, started), ledger)
         else:
-            ending = await _attempt(node.deps, job, ledger)
+            ending = await _attempt(node.deps, job, started)
     finally:
         _end(node.state, ledger)
     if isinstance(ending, Answer):
         return ending
     # Whatever a denial was turned into on its way up, the ledger knows.
     if stop := ledger.own_stop or node.state.ledger.stop:
-        node.state.emit(StepFailed(job.id, stop))
+        node.state.emit(StepFailed(job.id, stop.dimension))
         return stop
     assert ending is not None, "Only a deadline cuts a job off, and that leaves a stop."
-    is_expected = isinstance(ending.error, Stalled | ReplyCut | LeftPending | AmbiguousWrite)
+    is_expected = isinstance(ending.error, Stalled | ReplyCut | LeftPending | AmbiguousWrite | StoreFailed)
     logger.warning("%s", ending, exc_info=None if is_expected else ending.error)
-    node.state.emit(StepFailed(job.id, ending.error))
+    node.state.emit(StepFailed(job.id, cause_of(ending.error)))
     return ending
 
 
 async def perform(node: Node, job: Job) -> Answer | Failure | Stop:
     """Start and finish the job of the planner, the synthesizer or the verifier."""
-    ledger = start(node.state, job)
-    ending = ledger if isinstance(ledger, Stop) else await finish(node, job, ledger)
+    if job.id in node.state.resumed.role_outputs:
+        return Answer(node.state.resumed.role_outputs.pop(job.id))
+    started = start(node.state, job)
+    ending = await finish(node, job, started) if isinstance(started, Start) else started
     if isinstance(ending, Answer):
         node.state.failures.pop(job.id, None)
         node.state.emit(RoleFinished(job.id, ending.value))
     return ending
 
 
-async def _attempt(workers: Workers, job: Job, ledger: Ledger) -> Answer | Failure:
+async def _attempt(workers: Workers, job: Job, started: Start) -> Answer | Failure:
     try:
-        return Answer(await workers.run(job, ledger))
+        return Answer(await workers.run(job, started))
     except (KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:  # `sys.exit()` or a stray cancellation fails the step, not the process.
-        if isinstance(error, asyncio.CancelledError) and ledger.is_closed:
+        if isinstance(error, asyncio.CancelledError) and started.ledger.is_closed:
             raise
         return Failure(job.id, error)
 

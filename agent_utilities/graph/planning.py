@@ -10,17 +10,21 @@ from agent_utilities.graph.definition import PLANNER
 from agent_utilities.graph.jobs import Job, Node, perform, role_job
 from agent_utilities.graph.plans import fault_in
 from agent_utilities.graph.routes import Answer, Next, Setback
-from agent_utilities.graph.state import GraphState
-from agent_utilities.models.events import PlanMade
+from agent_utilities.graph.state import GraphState, Resumed
+from agent_utilities.models.events import PlanMade, Replanning
 from agent_utilities.models.plan import Plan, Step
 
 
 async def planner_step(node: Node) -> Next | Setback:
     state = node.state
+    if state.resumed.has_plan:
+        state.resumed.has_plan = False
+        return Next.DISPATCH
     if isinstance(state.graph.planner, Plan):
         state.plan = state.graph.planner
     else:
-        node.deps.note_replanned(state.to_be_done_over)
+        if state.plan.steps or state.failures:
+            _replan(node)
         ending = await perform(node, _planning_job(state))
         if not isinstance(ending, Answer):
             return ending
@@ -28,6 +32,13 @@ async def planner_step(node: Node) -> Next | Setback:
         state.failures = {key: failure for key, failure in state.failures.items() if key in state.graph.roles}
     state.emit(PlanMade(state.plan))
     return Next.DISPATCH
+
+
+def _replan(node: Node) -> None:
+    state = node.state
+    node.deps.note_replanned([*state.to_be_done_over, *state.resumed.units.keys() - state.finished.keys() - {PLANNER}])
+    state.emit(Replanning({id: str(failure) for id, failure in state.failures.items()}, state.to_be_done_over))
+    state.resumed = Resumed(units={role: unit for role, unit in state.resumed.units.items() if role == PLANNER})
 
 
 def _planning_job(state: GraphState) -> Job:

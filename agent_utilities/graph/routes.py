@@ -26,6 +26,10 @@ class Answer:
     value: Any
 
 
+class FailedBefore(Exception):
+    """In a run that this one goes on from. Only the text of that failure is left."""
+
+
 @dataclass(frozen=True)
 class Failure:
     """An ordinary failure, which another plan may mend."""
@@ -36,6 +40,8 @@ class Failure:
 
     def __str__(self) -> str:
         subject = "The run" if self.step_id is None else f"Step {self.step_id!r}"
+        if isinstance(self.error, FailedBefore):
+            return str(self.error)
         if isinstance(self.error, LeftPending):
             return f"{subject} is waiting. {as_text(str(self.error))}"
         return f"{subject} failed: {_summary(self.error)[:_MOST_ERROR_CHARACTERS]}"

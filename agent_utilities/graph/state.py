@@ -13,6 +13,7 @@ from agent_utilities.models.events import Emit
 from agent_utilities.models.plan import Plan, Step, StepContext
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import byte_length
+from agent_utilities.models.units import Unit
 
 PAGING_TOOL = "read_cut_text"
 MARKER_BYTES = 200
@@ -26,6 +27,21 @@ class Outside(Protocol):
 
 
 @dataclass
+class Resumed:
+    """What a resumed run takes over from the one before, besides its results. A new plan ends all of it."""
+
+    has_plan: bool = False
+    """The dispatcher's turn comes first, not the planner's."""
+    units: dict[str, str] = field(default_factory=dict)
+    """Of the steps and roles that go on where they were."""
+    role_outputs: dict[str, Any] = field(default_factory=dict)
+    reopened: list[Step] = field(default_factory=list)
+    """Steps that had finished and are to run again, whichever plan they were in."""
+    spared: set[str] = field(default_factory=set)
+    """Optional steps that the run went on without."""
+
+
+@dataclass
 class GraphState:
     graph: AgentGraph[Any, Any]
     request: StepContext[Any]
@@ -34,6 +50,8 @@ class GraphState:
     """The run's cost governor."""
     emit: Emit
     outside: Outside
+    unit: Unit | None
+    """None with no store."""
 
     plan: Plan = field(default_factory=lambda: Plan(steps=[]))
     finished: dict[str, Step] = field(default_factory=dict)
@@ -50,6 +68,7 @@ class GraphState:
     """The steps that had finished when the verifier last objected."""
     replans: int = 0
     ended_by: Setback | None = None
+    resumed: Resumed = field(default_factory=Resumed)
 
     @property
     def stop(self) -> Stop | None:

@@ -4,6 +4,7 @@ from agent_utilities.graph import prompts
 from agent_utilities.graph.definition import PLANNER, VERIFIER
 from agent_utilities.graph.jobs import Node, perform, role_job
 from agent_utilities.graph.routes import Answer, Failure, Next, Objection, Setback
+from agent_utilities.models.events import Objected
 from agent_utilities.models.plan import Verdict
 from agent_utilities.models.stop import Stop
 
@@ -25,11 +26,12 @@ async def error_recovery_step(node: Node) -> Next:
         state.failures[setback.step_id] = setback
     elif isinstance(setback, Objection):
         state.objection, state.rejected = setback, set(state.finished)
+        state.emit(Objected(setback.feedback, state.draft.value if state.draft else None))
 
     has_planner = PLANNER in state.graph.roles and PLANNER not in state.failures
     # A new plan could send an ambiguous write again in other words, or go round an approval.
     can_replan = has_planner and state.replans < state.graph.max_replans and not state.outside.needs_review()
-    if isinstance(setback, Stop) or not can_replan:
+    if isinstance(setback, Stop) or state.ledger.fault or not can_replan:
         state.ended_by = setback
         return Next.END
     state.replans += 1

@@ -24,6 +24,15 @@ class Call:
         self._ledger = conversation.scope.ledger
 
     async def reserve(self, *, is_stream: bool = False) -> Hold:
+        try:
+            hold = await self._hold(is_stream)
+        except Exception as error:
+            self._scope.report_denial("model", self._model.model_name, error)
+            raise
+        await self._scope.announce(hold, self._model.model_name)
+        return hold
+
+    async def _hold(self, is_stream: bool) -> Hold:
         quote, scope, cut_at = self._quote, self._scope, self.tries.cut_at
         if cut_at is not None and quote.output_ceiling <= cut_at:
             raise self._cut_by_model(cut_at)
@@ -68,7 +77,9 @@ class Call:
             raise self._cut_by_model(cap)
         wanted = self._quote.claim(cut_at=cap)
         if self.tries.cut_at is not None or not self._ledger.could_admit(wanted):
-            raise self._ledger.deny(wanted)
+            denial = self._ledger.deny(wanted)
+            self._scope.report_denial("model", self._model.model_name, denial)
+            raise denial
         self.tries.cut_at = cap
         return False
 
@@ -79,7 +90,7 @@ class Call:
         self._keep_text(so_far, complete=False)
 
     def fail(self, hold: Hold, error: BaseException) -> None:
-        self._settle(hold, hold.whole_bill() if failures.may_be_billed(error) else Bill())
+        self._settle(hold, hold.whole_bill() if failures.may_be_billed(error) else Bill(), error)
 
     async def retries_after(self, error: BaseException, hold: Hold) -> bool:
         """Whether to send again. If so, this has waited until it is time."""
@@ -94,8 +105,8 @@ class Call:
         self.tries.failures += 1
         return earlier < quote.options.most_retries and await failures.waited_to_retry(error, earlier, self._ledger)
 
-    def _settle(self, hold: Hold, bill: Bill) -> None:
-        self._scope.settle(hold, bill, on=self._model.model_name)
+    def _settle(self, hold: Hold, bill: Bill, failure: BaseException | None = None) -> None:
+        self._scope.settle(hold, bill, on=self._model.model_name, failure=failure)
 
     def _keep_text(self, reply: ModelResponse, *, complete: bool) -> None:
         # A typed answer that is cut short is in the arguments of its output tool.

@@ -6,7 +6,7 @@ from pydantic_ai.models import Model
 
 from agent_utilities.budget.claim import USEFUL_OUTPUT
 from agent_utilities.metering.failures import LowerCap
-from agent_utilities.metering.gauge import Gauge
+from agent_utilities.metering.gauge import Gauge, Measure
 from agent_utilities.metering.scope import Scope
 from agent_utilities.metering.tariffs import tariff_for
 from agent_utilities.models.errors import ReplyCut
@@ -35,6 +35,8 @@ class Conversation:
     """Marks this agent run, for code that runs inside its stream. None for direct requests."""
     gauge: Gauge = field(default_factory=lambda: Gauge("", _ASSUMED_CONTEXT_WINDOW))
     """That of the model last used."""
+    earlier: Measure | None = None
+    """In a resumed run, that of the last request before it."""
     has_cut_stream: bool = False
     """The last reply was streamed and cut by our cap, and has not been asked for again."""
     _partners: dict[tuple[str, str | None], "Partner"] = field(default_factory=dict)

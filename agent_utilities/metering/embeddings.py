@@ -46,18 +46,23 @@ class MeteredEmbeddingModel(WrapperEmbeddingModel):
         tokens = sum(byte_length(text) + _TOKENS_PER_INPUT for text in texts)
         rates = tariff.dearest(tokens, terms)
         claim = Claim(tokens, tokens * rates.input_token + rates.request, is_model_request=True)
-        hold = await scope.ledger.reserve(claim, within=scope.waiting_here())
-        bill = hold.whole_bill()
+        try:
+            hold = await scope.ledger.reserve(claim, within=scope.waiting_here())
+        except Exception as error:
+            scope.report_denial("model", self.model_name, error)
+            raise
+        await scope.announce(hold, self.model_name)
+        bill, failure = hold.whole_bill(), None
         try:
             result = await self.wrapped.embed(inputs, input_type=input_type, settings=settings)
             if result.usage.input_tokens:
                 bill = Bill(result.usage.input_tokens, cost=tariff.cost(result.usage, terms, result.model_name, {}))
             return result
         except BaseException as error:
-            bill = bill if may_be_billed(error) else Bill()
+            bill, failure = bill if may_be_billed(error) else Bill(), error
             raise
         finally:
-            scope.settle(hold, bill, on=self.model_name)
+            scope.settle(hold, bill, on=self.model_name, failure=failure)
 
 
 def _without_sdk_retries(holder: Any) -> Any:

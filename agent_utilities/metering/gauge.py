@@ -8,7 +8,7 @@ from pydantic_ai.messages import ModelResponse
 from agent_utilities.budget.tokens import BYTES_PER_TOKEN, likely_tokens
 from agent_utilities.metering.contents import Contents, Replies
 from agent_utilities.metering.files import file_tokens
-from agent_utilities.models.text import byte_length
+from agent_utilities.models.text import byte_length, digest
 
 # Tokens that providers add of their own: roles and separators, a chat template, instructions on tool use.
 _PER_TEXT = 12
@@ -17,6 +17,10 @@ _FOR_TOOLS = 256
 _FOR_CLAUDES_TOOLS = 800
 
 _ENOUGH_BYTES_TO_JUDGE_DENSITY = 4_000
+
+
+Measure = tuple[int, str, int]
+"""The number of a request's texts, their digest, and its tokens."""
 
 
 @dataclass(slots=True)
@@ -51,6 +55,17 @@ class Gauge:
         self._reply.add_messages([reply])
         self.replies[id(reply.parts)] = reply.parts, self._reply
         self._known_density = None
+
+    def measure(self) -> Measure | None:
+        """The last request, in a form that the gauge of a resumed run can check against its own."""
+        texts = self._sent.texts
+        return (len(texts), digest([self._model_name, texts]), self._sent_tokens) if self._sent_tokens else None
+
+    def take_up(self, measure: Measure, contents: Contents) -> None:
+        """Learn what an earlier run was told, if `contents` begins with the very same request."""
+        count, known, tokens = measure
+        if digest([self._model_name, contents.texts[:count]]) == known:
+            self._sent, self._sent_tokens = Contents(contents.texts[:count], has_tools=contents.has_tools), tokens
 
     def size(self, contents: Contents) -> InputSize:
         new, gone = self._changes(contents)

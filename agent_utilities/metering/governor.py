@@ -9,9 +9,15 @@ from pydantic_ai import (
     RetryModelRequest,
     RunContext,
     ToolDefinition,
+    UnexpectedModelBehavior,
     UserError,
 )
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapToolExecuteHandler
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CapabilityOrdering,
+    WrapModelRequestHandler,
+    WrapToolExecuteHandler,
+)
 from pydantic_ai.messages import ModelRequest, ModelResponse, ToolCallPart, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
@@ -22,19 +28,23 @@ from agent_utilities.metering.fitting import Fitter
 from agent_utilities.metering.model import meter
 from agent_utilities.metering.paging import WithPaging, offer_if_needed
 from agent_utilities.metering.refusals import refuse_sampling
+from agent_utilities.metering.tool_journal import ToolJournal
 from agent_utilities.metering.tool_runner import ToolRunner
 from agent_utilities.metering.tools import ToolAttempts
+from agent_utilities.metering.turns import Turns
 
 
 class Governor(AbstractCapability[Any]):
     """Meters each model attempt and tool call, keeps requests under the input limit, and notices repeats."""
 
-    def __init__(self, conversation: Conversation, agent_name: str | None, payloads: Payloads) -> None:
+    def __init__(
+        self, conversation: Conversation, agent_name: str | None, payloads: Payloads, journal: ToolJournal | None = None
+    ) -> None:
         self.is_new = True
         self._scope = scope = conversation.scope
         self._conversation = conversation
         self._attempts = ToolAttempts(self._conversation, agent_name or scope.step_id)
-        self._runner = ToolRunner(scope, self._attempts)
+        self._runner = ToolRunner(scope, self._attempts, journal)
         self._payloads = payloads
         self._fitter = Fitter(payloads, scope.run.guards.per_request_input_tokens_limit)
         self._repeats = scope.run.guards.repeat_detector()
@@ -56,7 +66,11 @@ class Governor(AbstractCapability[Any]):
         request = request_context
         self._conversation.has_cut_stream = False
         last_turn = self._attempts.end_turn(ctx.messages[-1:])
-        self._scope.ledger.raise_if_stopped()
+        try:
+            self._scope.ledger.raise_if_stopped()
+        except Exception as error:
+            self._scope.report_denial("model", request.model.model_name, error)
+            raise
         if self._runner.left_pending:
             raise self._runner.left_pending
         self._check_toolsets(ctx)
@@ -112,3 +126,41 @@ class Governor(AbstractCapability[Any]):
         if manager and manager.tools and not self._checked_tools.issuperset(manager.tools):
             self._checked_tools.update(manager.tools)
             manager.toolset.apply(refuse_sampling)
+
+
+class JournallingGovernor(Governor):
+    """For a run with a store. A class of its own, since every hook costs time even when it does nothing."""
+
+    def __init__(self, conversation: Conversation, agent_name: str | None, payloads: Payloads, turns: Turns) -> None:
+        self._turns, self._tools = turns, ToolJournal(conversation.scope, turns)
+        super().__init__(conversation, agent_name, payloads, self._tools)
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
+    ) -> ModelResponse:
+        if not self._turns.has_begun and (reply := self._take_up(ctx, request_context)):
+            return reply
+        reply = await handler(request_context)
+        if reply.state == "complete":
+            await self._turns.keep(ctx.messages, reply, ctx.run_id or "", self._conversation.gauge.measure())
+        return reply
+
+    def close(self, error: BaseException | None) -> None:
+        if isinstance(error, UnexpectedModelBehavior):
+            self._turns.reject()
+        super().close(error)
+
+    def _take_up(self, ctx: RunContext[Any], request: ModelRequestContext) -> ModelResponse | None:
+        """Put an earlier run's history in place, and answer the first request with its last reply."""
+        parameters = request.model_request_parameters
+        earlier = self._turns.begin(request.messages, parameters, request.model.model_id, ctx)
+        if earlier is None:
+            return None
+        reply = earlier.pop()
+        assert isinstance(reply, ModelResponse)
+        ctx.messages[:] = earlier
+        self._conversation.earlier = self._turns.measure
+        self._fitter.fit(earlier, parameters, self._conversation.gauge)  # The reply may page through what was cut.
+        self._attempts.expect(reply, parameters)
+        self._attempts.pass_over(self._tools.is_finished)
+        return reply

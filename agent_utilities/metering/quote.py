@@ -46,6 +46,8 @@ class Quote:
         self.options.add_to(self._contents)
         self._tariff = partner.tariff
         self._terms = self.options.terms(self._contents, parameters)
+        if conversation.earlier and not self._gauge.reported:
+            self._gauge.take_up(conversation.earlier, self._contents)
         self.input = self._gauge.size(self._contents)
         self._is_counted = False
         self._native = NativeTools.of(

@@ -19,8 +19,11 @@ from agent_utilities.budget.prices import Tariff
 from agent_utilities.gateway.actions import Action, Caller, raise_if_cut_off
 from agent_utilities.gateway.session import Session
 from agent_utilities.graph.state import Payloads
-from agent_utilities.models.events import Emit, Spent
+from agent_utilities.models.errors import BudgetExceeded, StoreFailed, cause_of
+from agent_utilities.models.events import Denied, Emit, Held, Metered, Spent
+from agent_utilities.models.units import Unit
 from agent_utilities.models.usage import Price
+from agent_utilities.store.record import RunRecord
 
 
 class RepeatDetector(Protocol):
@@ -48,6 +51,7 @@ class Guards(Protocol):
 @dataclass(frozen=True)
 class Run:
     id: str
+    root_id: str
     ledger: Ledger
     guards: Guards
     guarded: Ledger
@@ -55,6 +59,8 @@ class Run:
     prices: Mapping[str, Price]
     emit: Emit
     session: Session
+    record: RunRecord | None
+    deps: Any
     tariffs: dict[tuple[str, str, str | None], Tariff | None] = field(default_factory=dict)
 
 
@@ -63,6 +69,7 @@ class Scope:
     run: Run
     step_id: str
     ledger: Ledger
+    unit: Unit | None
     within: tuple[object, ...] = ()
     """The `spend` blocks, agent runs and actions that this code is inside, and so holds up."""
     task: object = None
@@ -73,7 +80,7 @@ class Scope:
     http_sync: httpx2.Client | None = None
 
     def caller(self) -> Caller:
-        return Caller(self.run.session, self.step_id, self.ledger, self.within)
+        return Caller(self.run.session, self.step_id, self.ledger, self.within, self.unit)
 
     @contextmanager
     def inside(self, action: Action) -> Iterator[None]:
@@ -97,10 +104,45 @@ class Scope:
         except RuntimeError:  # A thread has no task.
             return within
 
-    def settle(self, hold: Hold, bill: Bill, *, on: str) -> None:
+    async def announce(self, hold: Hold, on: str, block: Unit | None = None) -> None:
+        """Put a hold on record before its call leaves. If that fails, the hold is released."""
+        with self._announcing(hold, on, block):
+            if self.run.record:
+                await self.run.record.before_acting()
+
+    def announce_in_thread(self, hold: Hold, on: str, block: Unit | None) -> None:
+        with self._announcing(hold, on, block):
+            if self.run.record:
+                self.run.record.before_acting_in_thread()
+
+    def settle(self, hold: Hold, bill: Bill, *, on: str, failure: BaseException | None = None) -> None:
         if self.ledger.settle(hold, bill):
-            estimated = not bill.is_reported or bill.estimated_cost > 0
-            self.run.emit(Spent(self.step_id, on, bill.tokens, to_usd(bill.cost), estimated))
+            self._report(hold, bill, on, failure)
+
+    def report_denial(self, channel: Metered, on: str, error: BaseException) -> None:
+        if isinstance(error, BudgetExceeded | StoreFailed):
+            self.run.emit(Denied(self.step_id, channel, on, cause_of(error)))
+
+    @contextmanager
+    def _announcing(self, hold: Hold, on: str, block: Unit | None) -> Iterator[None]:
+        worst, channel = hold.whole_bill(), _channel_of(hold)
+        tokens, cost = (worst.input_tokens, worst.output_tokens), to_usd(worst.cost)
+        self.run.emit(Held(self.step_id, hold.id, channel, on, *tokens, cost, block.id if block else None))
+        try:
+            yield
+        except BaseException as error:
+            if self.ledger.release(hold):
+                self._report(hold, Bill(), on, error)
+            raise
+
+    def _report(self, hold: Hold, bill: Bill, on: str, failure: BaseException | None) -> None:
+        cost, estimated, overage = (to_usd(it) for it in (bill.cost, bill.estimated_cost, bill.overage))
+        tokens, cause = (bill.input_tokens, bill.output_tokens), cause_of(failure) if failure else ""
+        self.run.emit(Spent(self.step_id, hold.id, on, *tokens, cost, estimated, overage, bill.is_reported, cause))
+
+
+def _channel_of(hold: Hold) -> Metered:
+    return "spend" if hold.request.claim.is_spend_block else "model"
 
 
 current_scope: ContextVar[Scope | None] = ContextVar("agent_utilities_scope", default=None)

@@ -21,12 +21,14 @@ from pydantic_ai.models.test import TestModel
 
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.conversation import Conversation
-from agent_utilities.metering.governor import Governor
+from agent_utilities.metering.governor import Governor, JournallingGovernor
 from agent_utilities.metering.scope import Scope, current_scope
+from agent_utilities.metering.turns import Turns
 from agent_utilities.models.errors import ConfigurationError
 
 _HOOKS = (
     "prepare_model_request",
+    "wrap_model_request",
     "after_model_request",
     "wrap_tool_execute",
     "handle_deferred_tool_calls",
@@ -101,7 +103,12 @@ async def _governed(
     ledger = outer.ledger.child() if is_delegate else outer.ledger
     this_run = object()
     scope = replace(outer, ledger=ledger, within=(*outer.within, this_run, asyncio.current_task()), payloads=None)
-    governor = Governor(Conversation(scope, this_run), name, outer.payloads or Payloads(guards.max_payload_bytes))
+    conversation, payloads = Conversation(scope, this_run), outer.payloads or Payloads(guards.max_payload_bytes)
+    if scope.unit:
+        turns = Turns(scope, is_the_steps_own=not is_delegate)
+        governor: Governor = JournallingGovernor(conversation, name, payloads, turns)
+    else:
+        governor = Governor(conversation, name, payloads)
     kwargs["capabilities"] = [*(kwargs.get("capabilities") or ()), governor]
     kwargs["usage_limits"] = guards.usage_limits(kwargs.get("usage_limits"))
     current_scope.set(scope)

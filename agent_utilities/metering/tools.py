@@ -1,7 +1,7 @@
 """Counts and records tool calls."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from pydantic_ai.models import ModelRequestParameters
 
 from agent_utilities.metering.contents import split_result
 from agent_utilities.metering.conversation import Conversation
-from agent_utilities.models.errors import BudgetExceeded
+from agent_utilities.models.errors import BudgetExceeded, cause_of
 from agent_utilities.models.events import ToolCallEnded, ToolCallStarted
 from agent_utilities.models.result import ToolStatus
 
@@ -30,6 +30,8 @@ class Attempt:
     status: ToolStatus | None = None
     text: str = ""
     was_deferred: bool = False
+    is_barred: bool = False
+    """It was cut off, and is not to be made again."""
 
 
 class ToolAttempts:
@@ -54,12 +56,16 @@ class ToolAttempts:
         self._expected = [call for call in calls if call.tool_name not in outputs]
         self._has_output = len(self._expected) < len(calls)
 
+    def pass_over(self, is_finished: Callable[[ToolCallPart], bool]) -> None:
+        """Calls that an earlier run finished are no attempts of this one."""
+        self._expected = [call for call in self._expected if not is_finished(call)]
+
     def attempt_for(self, call: ToolCallPart) -> Attempt:
         self._conversation.raise_if_stream_was_cut()
         self._admit_expected()
         return self._find(call.tool_call_id) or self._admit(call)
 
-    def end(self, attempt: Attempt, status: ToolStatus, result: Any) -> None:
+    def end(self, attempt: Attempt, status: ToolStatus, result: Any, error: BaseException | None = None) -> None:
         if attempt.status is not None:
             return
         scope = self._scope
@@ -67,7 +73,8 @@ class ToolAttempts:
         if status == "ok":
             scope.ledger.count_tool_success()
         seconds = 0 if attempt.started_at is None else scope.ledger.clock() - attempt.started_at
-        scope.run.emit(ToolCallEnded(scope.step_id, attempt.id, status, result, attempt.text, seconds))
+        cause = cause_of(error) if error else ""
+        scope.run.emit(ToolCallEnded(scope.step_id, attempt.id, status, result, attempt.text, seconds, cause))
 
     def end_turn(self, answers: Sequence[ModelMessage]) -> list[tuple[str, Any, str]]:
         """Account for the calls that reached no tool. Gives each call's tool, arguments and result."""
@@ -109,11 +116,15 @@ class ToolAttempts:
         attempt = Attempt(next(_attempt_ids), call, _arguments(call))
         self._turn.append(attempt)
         now = scope.ledger.clock()
-        scope.run.emit(ToolCallStarted(scope.step_id, attempt.id, self._agent_name, call.tool_name, attempt.args, now))
         try:
             scope.ledger.count("tool_calls")
-        except (BudgetExceeded, RuntimeError) as denial:
-            self.end(attempt, "denied", str(denial))
+            denial = None
+        except (BudgetExceeded, RuntimeError) as error:
+            denial = error
+        name, agent = call.tool_name, self._agent_name
+        scope.run.emit(ToolCallStarted(scope.step_id, attempt.id, agent, name, attempt.args, denial is None, now))
+        if denial:
+            self.end(attempt, "denied", str(denial), denial)
         return attempt
 
 

@@ -1,7 +1,7 @@
 """Runs the agent or the function behind a job, inside the run's scope."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +11,11 @@ from pydantic_ai.capabilities import AbstractCapability, OutputContext, Reinject
 from pydantic_ai.messages import ModelMessage, UserContent
 from pydantic_ai.models import Model, ModelRequestParameters
 
-from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import call
 from agent_utilities.budget.tokens import BYTES_PER_TOKEN
 from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.graph.definition import PLANNER, VERIFIER, ModelRole
-from agent_utilities.graph.jobs import Job
+from agent_utilities.graph.jobs import Job, Start
 from agent_utilities.graph.prompts import brief
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.contents import contents_of
@@ -24,11 +23,13 @@ from agent_utilities.metering.leaves import is_test_model, leaves
 from agent_utilities.metering.scope import Run, Scope, current_scope
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.text import byte_length
+from agent_utilities.models.units import Unit
 
 
 @dataclass
 class ScopedWorkers:
     of_run: Run
+    unit: Unit | None
     within: tuple[object, ...]
     query: str | list[UserContent]
     is_direct: bool
@@ -36,19 +37,30 @@ class ScopedWorkers:
     direct_messages: list[ModelMessage] | None = None
     _steps: dict[str, Action] = field(default_factory=dict)
 
-    def note_replanned(self, step_ids: Iterable[str]) -> None:
+    def note_replanned(self, step_ids: Collection[str]) -> None:
         for step_id in self._steps.keys() & step_ids:
             self._steps[step_id].is_done_over = True
+        if self.of_run.record and self.unit:
+            self.of_run.record.recall.do_over(self.unit.id, step_ids)
 
-    async def run(self, job: Job, ledger: Ledger) -> Any:
-        run, context = self.of_run, job.context
-        identity = ("step", run.id, job.specialist or job.id, context.task, list(context.inputs.values()))
+    async def run(self, job: Job, start: Start) -> Any:
+        run, context, ledger, unit = self.of_run, job.context, start.ledger, start.unit
+        graph = (run.root_id, self.unit.id) if self.unit else run.id  # The former outlasts a resume.
+        identities = [("step", graph, job.specialist or job.id, context.task, list(context.inputs.values()))]
         action = self._steps[job.id] = Action(
-            f"The step {job.id!r}", lambda: [identity], context.task, effect=job.effect
+            f"The step {job.id!r}",
+            lambda: [*identities, *([unit.id] if unit else [])],
+            context.task,
+            source=job.worker,
+            effect=job.effect,
+            is_unsafe_to_restart=unit is not None and not isinstance(job.worker, AbstractAgent),
         )
-        scope = Scope(run, job.id, ledger, (*self.within, action), asyncio.current_task())
+        scope = Scope(run, job.id, ledger, unit, (*self.within, action), asyncio.current_task())
         current_scope.set(scope)  # Each job has a task of its own, so this needs no undoing.
-        writes, caller = run.session.writes, Caller(run.session, job.id, ledger, self.within)
+        writes, caller = run.session.writes, Caller(run.session, job.id, ledger, self.within, unit)
+        if run.record and unit:
+            run.record.recall.enter(unit)
+            await run.record.before_acting()
         try:
             if job.effect == "write":
                 return await writes.declare(caller, action, lambda: self._work(job, scope))

@@ -11,6 +11,21 @@ class UnknownPrice(ConfigurationError):
     """A model has no price, under a cost cap."""
 
 
+class AlreadyResumed(ConfigurationError):
+    """A run can be resumed once. To go on further, resume its `successor`."""
+
+    def __init__(self, run_id: str, successor: str) -> None:
+        super().__init__(run_id, successor)
+        self.run_id, self.successor = run_id, successor
+
+    def __str__(self) -> str:
+        return f"Run {self.run_id!r} was already resumed, as run {self.successor!r}. Load or resume that one."
+
+
+class StoreFailed(RuntimeError):
+    """The run's record could not be written, so nothing more is admitted."""
+
+
 class BudgetExceeded(Exception):
     """A call was denied. The ledger keeps the stop, so catching this admits nothing more."""
 
@@ -50,3 +65,17 @@ class AmbiguousWrite(GatewayError):
 
 class LeftPending(Exception):
     """A step cannot go on until a person decides, or a remote job calls back."""
+
+
+class AwaitsApproval(LeftPending):
+    pass
+
+
+class UnsettledWrite(AmbiguousWrite, LeftPending):
+    """A resumed run met a write that a person has yet to settle. An agent stops there rather than work round it."""
+
+
+def cause_of(error: BaseException | Stop) -> str:
+    """In a word that holds nothing of the call's contents."""
+    stop = error.stop if isinstance(error, BudgetExceeded) else error
+    return stop.dimension if isinstance(stop, Stop) else type(error).__name__

@@ -5,13 +5,17 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
 
-from agent_utilities.models.external import Channel, Effect, ExternalStatus, Repeat
+from agent_utilities.models.external import Channel, Decision, Effect, ExternalStatus, Reach, Repeat
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.result import Outcome, ToolStatus
 from agent_utilities.models.stop import Stop
+from agent_utilities.models.units import Trail
 from agent_utilities.models.usage import ExecutionBudget
 
 # Prompts, arguments and results are left out of `repr`, so that events are safe to log.
+# The journal stores events by their fields' names, so a new field needs a default and a renamed one a migration.
+
+Metered = Literal["step", "model", "spend"]
 
 
 @dataclass(slots=True)
@@ -25,10 +29,28 @@ class PlanMade:
 
 
 @dataclass(slots=True)
+class Replanning:
+    """The planner is to be asked again."""
+
+    failures: dict[str | None, str] = field(repr=False)
+    done_over: list[str]
+    """The ids of the steps that the new plan may repeat."""
+
+
+@dataclass(slots=True)
+class Objected:
+    """The verifier would not pass the draft."""
+
+    feedback: str = field(repr=False)
+    draft: Any = field(repr=False)
+
+
+@dataclass(slots=True)
 class StepStarted:
     """A step began, or the planner, synthesizer or verifier did."""
 
     step_id: str
+    trail: Trail
 
 
 @dataclass(slots=True)
@@ -48,28 +70,99 @@ class RoleFinished:
 @dataclass(slots=True)
 class StepFailed:
     step_id: str
-    cause: BaseException | Stop = field(repr=False)
+    cause: str
+    """The cap's dimension, or the class of the error."""
 
 
 @dataclass(slots=True)
-class NestedStepFinished:
-    """A step finished in a graph that `step_id` runs."""
+class Nested:
+    """An event of a graph that `step_id` runs."""
 
     step_id: str
-    nested_step_id: str
-    result: Any = field(repr=False)
+    graph: str
+    """The id of that run's unit."""
+    depth: int
+    event: "GraphEvent"
+
+
+@dataclass(slots=True)
+class Held:
+    """A model request or a `spend` block was admitted."""
+
+    step_id: str
+    hold_id: int
+    channel: Metered
+    on: str
+    """The model's or the block's name."""
+    input_tokens: int
+    output_tokens: int
+    cost_usd: Decimal
+    block: str | None
+    """The id of a `spend` block's unit."""
 
 
 @dataclass(slots=True)
 class Spent:
-    """A model request or a `spend` block was settled."""
+    """A hold was settled."""
 
     step_id: str
+    hold_id: int
     on: str
-    """The model's or the block's name."""
-    tokens: int
+    input_tokens: int
+    output_tokens: int
     cost_usd: Decimal
-    estimated: bool
+    estimated_cost_usd: Decimal
+    overage_cost_usd: Decimal
+    is_reported: bool
+    failure: str = ""
+    """The class of the error that ended the call."""
+
+
+@dataclass(slots=True)
+class Denied:
+    """A step, a model request or a `spend` block was not admitted."""
+
+    step_id: str
+    channel: Metered
+    on: str
+    cause: str
+
+
+@dataclass(slots=True)
+class Replied:
+    """With a store: a model answered an agent, or a direct request."""
+
+    step_id: str
+    trail: Trail
+    """It ends with the agent's run and this turn of it."""
+    turn: int
+    agent_run_id: str
+    kept: int
+    """How many of the last turn's messages are still in the history, ahead of `messages`."""
+    messages: Any = field(repr=False)
+    reply: Any = field(repr=False)
+    measure: tuple[int, str, int] | None = field(default=None, repr=False)
+    """The request's size, as its gauge can take it up again."""
+
+
+@dataclass(slots=True)
+class ReplyRejected:
+    """With a store: the turn's reply was of no use and ended the agent's run, so going on means asking again."""
+
+    step_id: str
+    trail: Trail
+
+
+@dataclass(slots=True)
+class ToolChanged:
+    """With a store: how far a tool call has come. One that `gave_way` ended in a manner that lets it start again."""
+
+    step_id: str
+    trail: Trail
+    status: Literal["began", "returned", "failed", "gave_way"]
+    answer: Any = field(default=None, repr=False)
+    bars: list[str] = field(default_factory=list, repr=False)
+    """The keys of calls that must not be made now."""
 
 
 @dataclass(slots=True)
@@ -86,6 +179,7 @@ class ToolCallStarted:
     agent: str
     tool_name: str
     args: Any = field(repr=False)
+    is_admitted: bool
     at: float
     """On the event loop's clock."""
 
@@ -100,6 +194,8 @@ class ToolCallEnded:
     text: str = field(repr=False)
     """The result as the model is sent it, taken as the call ended."""
     duration_seconds: float
+    cause: str = ""
+    """The gist of a failure, with no text that a model or a tool wrote."""
 
 
 @dataclass(slots=True)
@@ -114,6 +210,8 @@ class ExternalCallStarted:
     method: str
     target: str = field(repr=False)
     repeats: Repeat | None
+    reach: Reach
+    is_admitted: bool
     at: float
 
 
@@ -125,6 +223,36 @@ class ExternalCallEnded:
     code: int | None
     reason: str = field(repr=False)
     at: float
+    cause: str = ""
+    """The gist of `reason`, with no text that a model or a server wrote."""
+
+
+@dataclass(slots=True)
+class SideEffectCounted:
+    step_id: str
+
+
+@dataclass(slots=True)
+class WriteTraits:
+    """What a resumed run knows a write again by."""
+
+    trail: Trail
+    keys: list[str]
+    """An equal write shares one."""
+    outer_keys: list[str]
+    """Those of the tool calls and operations around it."""
+    particulars: str
+    place: str | None
+    """Shared by writes that differ only in a body, a date or an id."""
+    site: str | None
+    is_operation: bool
+    is_cleaning_up: bool
+    part_of: list[str]
+    """The ids of the declared writes around it."""
+    approval: str | None
+    """The id of the approval that it used up."""
+    resends: str | None
+    """The id of the earlier write that it is another try at."""
 
 
 @dataclass(slots=True)
@@ -135,6 +263,24 @@ class WriteChanged:
     operation: str | None
     summary: str = field(repr=False)
     details: Any = field(repr=False)
+    traits: WriteTraits | None = field(default=None, repr=False)
+    """With a store, on its first event."""
+    answer: Any = field(default=None, repr=False)
+    """With a store, once it is done."""
+    is_looked_up: bool = False
+    """`answer` is what a lookup found for `operation`."""
+    may_be_running: bool = True
+    instead_of: list[str] = field(default_factory=list)
+    """For one that was held back, the earlier writes that it may be a repeat of. `summary` then says why."""
+
+
+@dataclass(slots=True)
+class WriteReplayed:
+    """Its answer was given to a repeat of it."""
+
+    step_id: str
+    id: str
+    trail: Trail
 
 
 @dataclass(slots=True)
@@ -144,6 +290,9 @@ class ApprovalChanged:
     status: Literal["asked", "approved", "refused"]
     summary: str = field(repr=False)
     details: Any = field(repr=False)
+    question: str
+    """A digest of all that was asked."""
+    trail: Trail
 
 
 @dataclass(slots=True)
@@ -155,6 +304,16 @@ class JobChanged:
     status: Literal["running", "awaiting_callback", "done", "cancelled"]
     url: str = field(repr=False)
     last_state: Any = field(repr=False)
+    trail: Trail
+
+
+@dataclass(slots=True)
+class Decided:
+    """A resumed run was given a decision on what an earlier one left pending."""
+
+    id: str
+    decision: Decision
+    answer: Any = field(default=None, repr=False)
 
 
 @dataclass(slots=True)
@@ -163,20 +322,21 @@ class RunFinished:
     stop: Stop | None
 
 
+GraphEvent = PlanMade | Replanning | Objected | StepStarted | StepFinished | RoleFinished | StepFailed
 ExternalEvent = ExternalCallStarted | ExternalCallEnded | WriteChanged | ApprovalChanged | JobChanged
-Event = (
-    RunStarted
-    | PlanMade
-    | StepStarted
-    | StepFinished
-    | RoleFinished
-    | StepFailed
-    | NestedStepFinished
+WorkEvent = (
+    Held
     | Spent
+    | Denied
     | TextWritten
+    | Replied
+    | ReplyRejected
     | ToolCallStarted
     | ToolCallEnded
+    | ToolChanged
+    | SideEffectCounted
+    | WriteReplayed
     | ExternalEvent
-    | RunFinished
 )
+Event = RunStarted | Decided | GraphEvent | Nested | WorkEvent | RunFinished
 Emit = Callable[[Event], None]

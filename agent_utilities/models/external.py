@@ -10,6 +10,8 @@ from agent_utilities.models.usage import Usage
 
 Channel = Literal["http", "ssh"]
 Effect = Literal["read", "write"]
+Reach = Literal["scoped", "open_web", "out_of_scope"]
+Decision = Literal["approve", "refuse", "happened", "resend", "skip"]
 ExternalStatus = Literal["answered", "error", "timeout", "interrupted", "denied", "replayed"]
 
 

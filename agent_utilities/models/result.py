@@ -14,7 +14,8 @@ from agent_utilities.models.usage import Usage
 
 OutputT = TypeVar("OutputT", default=Any)
 
-Outcome = Literal["budget_exceeded", "needs_review", "stalled", "error", "unverified", "ok"]
+Outcome = Literal["budget_exceeded", "needs_review", "stalled", "error", "unverified", "ok", "cancelled", "running"]
+"""The last two are only ever read from a store."""
 ToolStatus = Literal["ok", "error", "timeout", "denied", "interrupted", "replayed"]
 
 # Users' values stay as they are in Python, and can never make the JSON dump fail.
@@ -73,6 +74,14 @@ class Metadata(_Record):
     """The cap that tripped first."""
     usage: Usage
     usage_by_step: dict[str, Usage] = {}
+    total_usage: Usage = Usage()
+    """Of this run and all that it goes on from."""
+    root_run_id: str = ""
+    """The first run of the chain; its own id if it resumes none."""
+    resumed_from: str | None = None
+    resume_reason: str | None = None
+    audit_head: str | None = None
+    """The last hash of its audit log. Keep it where the agent cannot write."""
 
 
 class GraphResult(_Record, Generic[OutputT]):

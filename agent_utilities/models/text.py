@@ -1,6 +1,7 @@
 """Turns any value into JSON data or text, without ever failing."""
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from pydantic_core import from_json, to_json
 FILES = (BinaryContent, ImageUrl, AudioUrl, DocumentUrl, VideoUrl, UploadedFile)
 
 _SALVAGED_DEPTH = 8
+_SHOWN_BYTES = 100_000
 
 
 def as_json(value: Any) -> Any:
@@ -56,6 +58,23 @@ def without_files(value: Any) -> tuple[Any, list[Any]]:
     return (noted, files) if files else (value, [])
 
 
+def for_a_person(body: Any, limit: int = _SHOWN_BYTES) -> Any:
+    """Bytes as JSON data if they are that, and otherwise as text."""
+    if not isinstance(body, bytes):
+        return body
+    if len(body) > limit:
+        return f"{body[:limit].decode(errors='replace')} ... ({len(body):,} bytes in all)"
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        return body.decode(errors="replace")
+
+
+def digest(value: Any) -> str:
+    """The same for equal data, in whatever order its keys come."""
+    return hashlib.sha256(json.dumps(as_json(value), sort_keys=True).encode()).hexdigest()
+
+
 def one_line(text: str) -> str:
     """With no line break or control code, so that it cannot pose as more than a line."""
     return "".join(char if char.isprintable() else " " for char in text)
@@ -70,18 +89,18 @@ def _dump(value: Any) -> bytes:
 
 
 def _dump_sparing_iterators(value: Any) -> bytes:
-    if _holds_iterator(value):
+    if holds_iterator(value):
         raise TypeError("Serialising an iterator would use it up, or never end.")
     return _dump(value)
 
 
-def _holds_iterator(value: Any) -> bool:
+def holds_iterator(value: Any) -> bool:
     if value is None or isinstance(value, str | int | float):
         return False
     if isinstance(value, list | tuple):
-        return any(map(_holds_iterator, value))
+        return any(map(holds_iterator, value))
     if (members := _members(value)) is not None:
-        return any(map(_holds_iterator, members.values()))
+        return any(map(holds_iterator, members.values()))
     return isinstance(value, Iterator)
 
 

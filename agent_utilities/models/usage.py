@@ -1,6 +1,6 @@
 """What a run may use, and what it used."""
 
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -88,3 +88,7 @@ class Usage(BaseModel):
     reserved_cost_usd: Decimal = Decimal(0)
     """Held right now for calls in flight; not part of `cost_usd`."""
     duration_seconds: float = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        with localcontext(prec=40):  # Whatever the caller has set.
+            return Usage(**{name: amount + getattr(other, name) for name, amount in self})

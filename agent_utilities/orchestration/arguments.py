@@ -1,17 +1,97 @@
 """Checks what a caller passes to `run_graph`."""
 
+import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic_ai.messages import CachePoint, ModelMessage, ModelRequest, ModelResponse, TextContent, UserContent
 
+from agent_utilities.gateway.definition import Gateway
 from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.events import Decided
 from agent_utilities.models.plan import StepContext
-from agent_utilities.models.text import FILES
-from agent_utilities.models.usage import Price
+from agent_utilities.models.text import FILES, as_text
+from agent_utilities.models.usage import ExecutionBudget, Price
+from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.store.database import Location, path_of
+from agent_utilities.store.definition import Audit
+from agent_utilities.store.history import History
 
 Query = str | Sequence[UserContent]
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a run was asked to do."""
+
+    graph: AgentGraph[Any, Any]
+    is_direct: bool
+    """It is one bare agent or function, not a graph."""
+    prompt: str | list[UserContent]
+    request: StepContext[Any]
+    budget: ExecutionBudget | None
+    guards: LoopGuards | None
+    prices: Mapping[str, Price]
+    gateway: Gateway | None
+    store: Path | None
+    audit: Audit | None
+    run_id: str
+
+    history: History | None = None
+    """The runs that it goes on from."""
+    decisions: Sequence[Decided] = ()
+    reason: str | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        graph: Any,
+        query: Query,
+        budget: ExecutionBudget | None,
+        guards: LoopGuards | None,
+        deps: Any,
+        message_history: Sequence[ModelMessage] | None,
+        prices: Mapping[str, Price] | None,
+        gateway: Gateway | None,
+        store: Location | None,
+        audit: Audit | None,
+        run_id: str | None,
+    ) -> "Order":
+        require("budget", budget, ExecutionBudget)
+        require("guards", guards, LoopGuards)
+        require("gateway", gateway, Gateway)
+        require("audit", audit, Audit)
+        require("run_id", run_id, str)
+        if audit and store is None:
+            raise ConfigurationError("The audit log is kept in the store, so audit= needs store= too.")
+        prompt = _prompt_of(query)
+        request = _request_of(prompt, deps, message_history)
+        return cls(
+            graph=_as_graph(graph, request.query),
+            is_direct=not isinstance(graph, AgentGraph),
+            prompt=prompt,
+            request=request,
+            budget=budget,
+            guards=guards,
+            prices=checked_prices(prices),
+            gateway=gateway,
+            store=None if store is None else path_of(store),
+            audit=audit,
+            run_id=as_text(run_id or uuid.uuid4().hex),
+        )
+
+    @property
+    def root_id(self) -> str:
+        return self.history.first.row.id if self.history else self.run_id
+
+
+def checked_run_id(run_id: object) -> str:
+    if not isinstance(run_id, str):
+        raise ConfigurationError(f"run_id must be of type str, not {type(run_id).__name__}.")
+    return as_text(run_id)
 
 
 def require(name: str, value: object, kind: type) -> None:
@@ -27,7 +107,7 @@ def checked_prices(prices: Mapping[str, Price] | None) -> Mapping[str, Price]:
     return prices or {}
 
 
-def prompt_of(query: Any) -> str | list[UserContent]:
+def _prompt_of(query: Any) -> str | list[UserContent]:
     if isinstance(query, str):
         return query
     items = list(query) if isinstance(query, list | tuple) else [query]
@@ -36,7 +116,7 @@ def prompt_of(query: Any) -> str | list[UserContent]:
     return items
 
 
-def request_of(prompt: str | list[UserContent], deps: Any, history: Sequence[ModelMessage] | None) -> StepContext[Any]:
+def _request_of(prompt: str | list[UserContent], deps: Any, history: Sequence[ModelMessage] | None) -> StepContext[Any]:
     items: Sequence[UserContent] = [prompt] if isinstance(prompt, str) else prompt
     if not isinstance(history, list | tuple | None) or not all(
         isinstance(message, ModelRequest | ModelResponse) for message in history or ()
@@ -48,7 +128,7 @@ def request_of(prompt: str | list[UserContent], deps: Any, history: Sequence[Mod
     return StepContext(query=text, task=text, deps=deps, attachments=attachments, message_history=list(history or ()))
 
 
-def as_graph(given: Any, task: str) -> AgentGraph[Any, Any]:
+def _as_graph(given: Any, task: str) -> AgentGraph[Any, Any]:
     if isinstance(given, AgentGraph):
         return given
     try:

@@ -15,6 +15,7 @@ from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.polls import Estimate, Poll, PollLimits, Until
 from agent_utilities.gateway.ssh import SshCall, SshLimits
 from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.direct import JournalledModel
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
 from agent_utilities.metering.model import meter
 from agent_utilities.metering.scope import Scope, current_scope
@@ -54,6 +55,11 @@ class CurrentRun:
         return self._scope.run.id
 
     @property
+    def root_run_id(self) -> str:
+        """The same across resumes, so it suits an idempotency key."""
+        return self._scope.run.root_id
+
+    @property
     def remaining(self) -> ExecutionBudget:
         """What is neither spent nor held, under every budget that applies here."""
         return self._scope.ledger.remaining()
@@ -74,7 +80,8 @@ class CurrentRun:
 
     def model(self, model: Model | str) -> Model:
         """`model`, metered, for requests made without an `Agent`."""
-        return meter(infer_model(model), Conversation(self._scope))
+        metered = meter(infer_model(model), Conversation(self._scope))
+        return JournalledModel(metered, self._scope) if self._scope.unit else metered
 
     def embedding_model(self, model: EmbeddingModel | str) -> EmbeddingModel:
         """`model`, metered, to give to an `Embedder`."""
@@ -129,7 +136,14 @@ class CurrentRun:
         """
         _require_callable(send=send, **({"lookup": lookup} if lookup else {}))
         name = as_text(str(operation))
-        action = Action(f"The operation {name!r}", lambda: [("operation", name)], operation=name, lookup=lookup)
+        action = Action(
+            f"The operation {name!r}",
+            lambda: [("operation", name)],
+            operation=name,
+            lookup=lookup,
+            place=lambda: "operation",
+            source=send,
+        )
         return self._session.awaitable_or_result(self._write(action, send))
 
     def ssh(self, destination: str, command: Sequence[str], *, timeout: float | None = None) -> Awaitable[SshResult]:
@@ -141,8 +155,11 @@ class CurrentRun:
         """Go on only if a person says yes. Put what a model wrote in `details`, not in `summary`."""
         caller = self._caller()
         target = target or next((it.summary for it in reversed(caller.actions)), caller.step_id)
-        asking = approvals.ask(caller, str(summary), str(target), cost=caller.max_usd, details=details)
-        return self._session.awaitable_or_result(asking)
+
+        async def ask() -> None:
+            await approvals.ask(caller, str(summary), str(target), cost=caller.max_usd, details=details)
+
+        return self._session.awaitable_or_result(ask())
 
     def _here(self) -> Scope:
         """A client that is kept and used in another step or tool call spends as part of that one."""
@@ -171,6 +188,8 @@ class CurrentRun:
                 raise fate from error
             raise
         await writes.explain(scope.caller(), action)  # `send` may have caught an `AmbiguousWrite`.
+        if scope.run.record:
+            await scope.run.record.committed()
         return answer
 
 

@@ -5,18 +5,8 @@ import threading
 from dataclasses import replace
 
 from agent_utilities.metering.scope import Scope
-from agent_utilities.models.events import (
-    Emit,
-    Event,
-    ExternalEvent,
-    NestedStepFinished,
-    RunFinished,
-    Spent,
-    StepFinished,
-    TextWritten,
-    ToolCallEnded,
-    ToolCallStarted,
-)
+from agent_utilities.models.events import Emit, Event, GraphEvent, Nested, RunFinished, WorkEvent
+from agent_utilities.models.units import Unit
 
 logger = logging.getLogger("agent_utilities.events")
 
@@ -43,13 +33,15 @@ def log_reader(run_id: str) -> Emit | None:
     return read if logger.isEnabledFor(logging.DEBUG) else None
 
 
-def parent_reader(parent: Scope) -> Emit:
+def parent_reader(parent: Scope, unit: Unit | None) -> Emit:
     """To the run above, what a nested run does is the work of one step."""
 
     def read(event: Event) -> None:
-        if isinstance(event, Spent | TextWritten | ToolCallStarted | ToolCallEnded | ExternalEvent):
+        if isinstance(event, WorkEvent):
             parent.run.emit(replace(event, step_id=parent.step_id))
-        elif isinstance(event, StepFinished):
-            parent.run.emit(NestedStepFinished(parent.step_id, event.step_id, event.result))
+        elif isinstance(event, GraphEvent):
+            parent.run.emit(Nested(parent.step_id, unit.id if unit else "", 1, event))
+        elif isinstance(event, Nested):
+            parent.run.emit(replace(event, step_id=parent.step_id, depth=event.depth + 1))
 
     return read

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from agent_utilities.gateway.bodies import for_a_person
 from agent_utilities.models import events
 from agent_utilities.models.external import ExternalCall
 from agent_utilities.models.handoff import Completed, Pending
-from agent_utilities.models.text import as_json, as_text
+from agent_utilities.models.text import as_json, as_text, for_a_person
 from agent_utilities.orchestration.masking import Masker
 
 _Matter = events.WriteChanged | events.ApprovalChanged | events.JobChanged
@@ -112,9 +111,9 @@ class Externals:
         if isinstance(matter, events.ApprovalChanged):
             summary = f"Awaiting approval: {what.removesuffix('.')}."
             return Pending(kind="approval", id=id, step_id=step_id, summary=summary, details=details)
-        summary, operation = f"{what} may or may not have taken effect.", matter.operation
+        summary = f"{what}." if matter.instead_of else f"{what} may or may not have taken effect."
         return Pending(
-            kind="ambiguous_write", id=id, step_id=step_id, summary=summary, details=details, operation=operation
+            kind="ambiguous_write", id=id, step_id=step_id, summary=summary, details=details, operation=matter.operation
         )
 
     def _all(self) -> list[_Matter]:

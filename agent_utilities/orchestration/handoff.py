@@ -1,51 +1,62 @@
 """Writes the handoff of a run that did not end `ok`."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
-from agent_utilities.graph.state import GraphState
 from agent_utilities.models.handoff import Completed, Handoff, Pending
+from agent_utilities.models.plan import Step
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import Stop, field_of
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
-from agent_utilities.orchestration.externals import Externals
-from agent_utilities.orchestration.masking import Masker
+from agent_utilities.orchestration.recorder import Recorder
 
 _LARGEST_CAP = 10**15
 
 
 def handoff_of(
-    state: GraphState, result: GraphResult[Any], budget: ExecutionBudget, externals: Externals, masker: Masker
+    result: GraphResult[Any],
+    recorder: Recorder,
+    query: str,
+    finished: Mapping[str, Step],
+    remaining: ExecutionBudget,
+    suggested_budget: ExecutionBudget,
+    *,
+    is_stored: bool,
 ) -> Handoff:
-    pending, outside = externals.pending(), externals.completed()
+    masker, pending, outside = recorder.masker, recorder.externals.pending(), recorder.externals.completed()
     steps = [
         Completed(kind="step", id=id, step_id=id, summary=masker.text(as_text(step.task)))
-        for id, step in state.finished.items()
+        for id, step in finished.items()
     ]
     return Handoff(
-        objective=masker.text(as_text(state.request.query)),
+        objective=masker.text(as_text(query)),
         reason=result.error or "",
         used=result.metadata.usage,
-        remaining=state.ledger.remaining(),
+        remaining=remaining,
         completed=[*steps, *outside],
         pending=pending,
-        safe=_safe(pending, has_results=bool(steps)),
+        safe=_safe(pending, result.metadata.run_id if is_stored else None, has_results=bool(steps)),
         unsafe=_unsafe(pending, outside, result),
-        suggested_budget=_with_more_room(budget, state.stop),
+        suggested_budget=suggested_budget,
     )
 
 
-def _safe(pending: list[Pending], *, has_results: bool) -> list[str]:
+def _safe(pending: list[Pending], stored_as: str | None, *, has_results: bool) -> list[str]:
     advice = {
         "ambiguous_write": "Ask the other side whether {} took effect.",
         "approval": "Decide on {}, which has not been done.",
         "job": "Check on the job {} by its id.",
     }
+    going_on = "Start a new run for the rest; resuming this one needs a store, and it had none."
+    if stored_as is not None:
+        wanted = ", a budget and decisions" if any(it.kind != "job" for it in pending) else " and a budget"
+        going_on = f"Go on by resume_graph, with the run id {stored_as!r}{wanted}."
     return [
         *(["Use the finished steps' results."] if has_results else []),
         *(text.format(ids) for kind, text in advice.items() if (ids := _ids(pending, kind))),
-        "Start a new run for the rest; resuming this one needs a store, and it had none.",
+        going_on,
     ]
 
 
@@ -68,7 +79,7 @@ def _ids(entries: list[Pending] | list[Completed], kind: str) -> str:
     return ", ".join(it.id for it in entries if it.kind == kind)
 
 
-def _with_more_room(budget: ExecutionBudget, stop: Stop | None) -> ExecutionBudget:
+def with_more_room(budget: ExecutionBudget, stop: Stop | None) -> ExecutionBudget:
     if stop is None or stop.step_id or (name := field_of(stop.dimension)) not in ExecutionBudget.model_fields:
         return budget
     amounts: list[Any] = [stop.limit, stop.used, stop.held, stop.needed]

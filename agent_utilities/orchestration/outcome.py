@@ -2,27 +2,32 @@
 
 from agent_utilities.graph.routes import Failure, Objection, Setback
 from agent_utilities.graph.state import GraphState
-from agent_utilities.models.errors import Stalled
+from agent_utilities.models.errors import Stalled, StoreFailed
 from agent_utilities.models.result import GraphResult, Metadata, Outcome, Results
 from agent_utilities.models.stop import Stop
+from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.orchestration.arguments import Order
 from agent_utilities.orchestration.externals import Externals
-from agent_utilities.orchestration.handoff import handoff_of
+from agent_utilities.orchestration.handoff import handoff_of, with_more_room
 from agent_utilities.orchestration.recorder import Recorder
 
 
 def setback_of(state: GraphState) -> Setback | None:
     """What kept the run from `ok`. A cap comes before a stall, and a stall before any other failure."""
-    setback = state.stop or state.ended_by
-    if isinstance(setback, Failure):
+    fault = state.ledger.fault
+    setback = state.stop or (Failure(None, StoreFailed(fault)) if fault else state.ended_by)
+    if isinstance(setback, Failure) and not fault:
         optional = {step.id for step in state.plan.steps if step.optional}
         stalls = (it for it in state.failures.values() if isinstance(it.error, Stalled) and it.step_id not in optional)
         return next(stalls, setback)
     return setback
 
 
-def outcome_of(setback: Setback | None, externals: Externals) -> Outcome:
+def outcome_of(setback: Setback | None, externals: Externals, was_cancelled: bool) -> Outcome:
     match setback:
+        case _ if was_cancelled:
+            return "cancelled"
         case Stop():
             return "budget_exceeded"
         case _ if externals.needs_review():
@@ -35,10 +40,11 @@ def outcome_of(setback: Setback | None, externals: Externals) -> Outcome:
 
 
 def result_of(
-    state: GraphState, setback: Setback | None, recorder: Recorder, run_id: str, budget: ExecutionBudget
+    state: GraphState, recorder: Recorder, order: Order, root_id: str, budget: ExecutionBudget, *, was_cancelled: bool
 ) -> GraphResult:
+    setback, usage, history = setback_of(state), state.ledger.usage(), order.history
     externals, masker, now = recorder.externals, recorder.masker, state.ledger.clock()
-    outcome = outcome_of(setback, externals)
+    outcome = outcome_of(setback, externals, was_cancelled)
     answer = state.draft.value if state.draft else None
     has_output = outcome in ("ok", "unverified")
     is_out_of_time = bool(state.ledger.stop and state.ledger.seconds_left == 0)
@@ -46,16 +52,24 @@ def result_of(
     causes: list[object] = (
         [setback, *state.failures.values(), state.objection] if isinstance(setback, Failure) else [setback]
     )
+    if was_cancelled:
+        causes = ["The run was cancelled by its caller."]
+    if state.ledger.fault:
+        causes.append(Failure(None, StoreFailed(state.ledger.fault)))
     if externals.needs_review():
         causes.insert(outcome != "needs_review", f"Needs review: {' '.join(map(str, externals.pending()))}")
     error = masker.text("\n".join(dict.fromkeys(map(str, filter(None, causes))))) or None
     result: GraphResult = GraphResult(
         metadata=Metadata(
-            run_id=run_id,
+            run_id=order.run_id,
             outcome=outcome,
-            budget_dimension=setback.dimension if isinstance(setback, Stop) else None,
-            usage=state.ledger.usage(),
+            budget_dimension=setback.dimension if isinstance(setback, Stop) and not was_cancelled else None,
+            usage=usage,
             usage_by_step={step_id: first.usage(*rest) for step_id, (first, *rest) in state.step_ledgers.items()},
+            total_usage=history.usage + usage if history else usage,
+            root_run_id=root_id,
+            resumed_from=history.last.row.id if history else None,
+            resume_reason=order.reason and as_text(order.reason),
         ),
         results=Results(
             output=answer if has_output else None,
@@ -68,7 +82,9 @@ def result_of(
         error=error,
     )
     if outcome != "ok":
-        result.handoff = handoff_of(state, result, budget, externals, masker)
+        remaining, suggested = state.ledger.remaining(), with_more_room(budget, state.stop)
+        query, is_stored = state.request.query, order.store is not None
+        result.handoff = handoff_of(result, recorder, query, state.finished, remaining, suggested, is_stored=is_stored)
     return result
 
 

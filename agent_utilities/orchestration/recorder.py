@@ -3,7 +3,8 @@
 Events are read in small batches: that is several times cheaper than one by one, and leaves little for the deadline.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agent_utilities.models import events
@@ -11,6 +12,7 @@ from agent_utilities.models.result import ToolCall, ToolResult, ToolStatus, Unfi
 from agent_utilities.models.text import as_json, as_text
 from agent_utilities.orchestration.externals import Externals
 from agent_utilities.orchestration.masking import Masker
+from agent_utilities.store.values import Stored
 
 _BATCH = 64
 _PREVIEW_CHARACTERS = 200
@@ -47,6 +49,26 @@ class Recorder:
             for unread in batch:
                 self._record(unread)
 
+    def read_stored(self, stored: Iterable[events.Event], matters: Iterable[events.Event]) -> None:
+        """A journal's events, and its writes, approvals and jobs as they stand after all of them."""
+        for event in stored:
+            self._record(event)
+            if isinstance(event, events.ExternalCallStarted | events.ExternalCallEnded):
+                self.externals.read(event)
+        for matter in matters:
+            self.externals.read(matter)
+
+    def carry_over(self, stored: Iterable[events.Event], matters: Iterable[events.Event]) -> None:
+        """From earlier runs: their unfinished work and what they left open, but not their calls."""
+        for event in stored:
+            self._record(event)
+        self._calls, self._running = [], {}
+        for matter in matters:
+            # Only a job that this run finds unfinished again is waited for.
+            if isinstance(matter, events.JobChanged) and matter.status == "awaiting_callback":
+                matter = replace(matter, status="running")
+            self.externals.read(matter)
+
     def _record(self, event: events.Event) -> None:
         match event:
             case events.StepStarted():
@@ -55,12 +77,14 @@ class Recorder:
                 self._work.pop(event.step_id, None)
             case events.ToolCallStarted():
                 self._start_call(event)
-            case events.ToolCallEnded():
+            case events.ToolCallEnded() if event.attempt_id in self._running:
                 self._end_call(event)
             case events.TextWritten() if work := self._work.get(event.step_id):
                 work.texts.append(event)
-            case events.NestedStepFinished() if work := self._work.get(event.step_id):
-                work.nested_results[event.nested_step_id] = event.result
+            case events.Nested(depth=1, event=events.StepFinished() as step) if work := self._work.get(event.step_id):
+                work.nested_results[step.step_id] = (
+                    step.result.plain() if isinstance(step.result, Stored) else step.result
+                )
 
     def tool_calls(self, status_if_running: ToolStatus, now: float) -> list[ToolCall]:
         for running in self._running.values():

@@ -1,6 +1,7 @@
 """A block that holds money for something other than a model."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from decimal import Decimal
 from typing import Self
@@ -30,11 +31,14 @@ class Spend(Priced):
         self._name = name
         self._holds: list[Hold] = []
         self._outer: Scope | None = None
+        self._unit = scope.unit and scope.unit.next_child("spend", name, scope.caller().operation)
 
     def settle(self, usd: Decimal | float) -> None:
         """Book what the action did cost, even if that is more than was held."""
         cost = _picos("The amount", usd)
-        self._book(Bill(cost=cost, overage=0 if self.max_usd is None else max(cost - self._held(), 0)))
+        overage = 0 if self.max_usd is None else max(cost - self._held(), 0)
+        cost = self._not_yet_charged(cost)
+        self._book(Bill(cost=cost, overage=min(overage, cost)))
 
     def enlarge(self, *, max_usd: Decimal | float) -> Awaitable[None]:
         """Hold `max_usd` in all. It needs approval, and room in the budget."""
@@ -49,6 +53,8 @@ class Spend(Priced):
 
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
+        if self._scope.run.record and not self._ledger.is_closed:
+            await self._scope.run.record.committed()
 
     def __enter__(self) -> Self:
         if running_loop():
@@ -57,13 +63,16 @@ class Spend(Priced):
             self._scope.run.session.wait_for(self._hold_all_that_is_left())
         else:
             claim, within = _claim(to_picos(self.max_usd)), self._scope.waiting_here()
-            self._holds.append(self._ledger.reserve_in_thread(claim, owners=(self,), within=within))
+            with self._reporting_denial():
+                hold = self._ledger.reserve_in_thread(claim, owners=(self,), within=within)
+            self._scope.announce_in_thread(hold, self._name, self._unit)
+            self._holds.append(hold)
         return self._enter()
 
     def __exit__(self, *_: object) -> None:
         current_scope.set(self._outer)
         if self._holds:
-            held = self._held()
+            held = self._not_yet_charged(self._held())
             self._book(Bill(cost=held, estimated_cost=held, is_reported=False))
 
     def _enter(self) -> Self:
@@ -75,9 +84,11 @@ class Spend(Priced):
     async def _hold(self, picos: int) -> None:
         was_open = bool(self._holds)
         within = (*self._scope.waiting_here(), *([self] if was_open else []))
-        hold = await self._ledger.reserve(_claim(picos), owners=(self,), within=within)
+        with self._reporting_denial():
+            hold = await self._ledger.reserve(_claim(picos), owners=(self,), within=within)
+        await self._scope.announce(hold, self._name, self._unit)
         if was_open and not self._holds:  # The block was settled while this waited.
-            self._ledger.settle(hold, Bill())
+            self._scope.settle(hold, Bill(), on=self._name)
             self._require_open()
         self._holds.append(hold)
 
@@ -104,8 +115,24 @@ class Spend(Priced):
     async def _ask(self, summary: str, cost: Decimal | None, picos: int) -> None:
         """An approval never raises a cap, so nobody is asked about what could not fit."""
         if not self._ledger.could_admit(claim := _claim(picos)):
-            raise self._ledger.deny(claim)
+            with self._reporting_denial():
+                raise self._ledger.deny(claim)
         await approvals.ask(self._scope.caller(), summary, self._name, cost=cost)
+
+    @contextmanager
+    def _reporting_denial(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._scope.report_denial("spend", self._name, error)
+            raise
+
+    def _not_yet_charged(self, picos: int) -> int:
+        """A block whose write was made before the run was resumed was charged then."""
+        record = self._scope.run.record
+        if not (self.is_repeated and record and self._unit):
+            return picos
+        return max(picos - to_picos(record.recall.charged.get(self._unit.id, Decimal(0))), 0)
 
     def _held(self) -> int:
         return sum(hold.amounts["cost_usd"] for hold in self._holds)
@@ -119,7 +146,7 @@ class Spend(Priced):
         (first, *rest), self._holds = self._holds, []
         self._scope.settle(first, bill, on=self._name)
         for hold in rest:
-            self._ledger.settle(hold, Bill())
+            self._scope.settle(hold, Bill(), on=self._name)
 
 
 def _claim(picos: int) -> Claim:

@@ -1,4 +1,4 @@
-"""`run_graph` for code that has no event loop."""
+"""`run_graph` and its kin, for code that has no event loop."""
 
 import asyncio
 import inspect
@@ -9,16 +9,19 @@ from typing import Any, ParamSpec, TypeVar
 from agent_utilities.budget.threads import DaemonThreads, running_loop
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.orchestration.engine import run_graph
+from agent_utilities.orchestration.loading import load_run
+from agent_utilities.orchestration.resume import resume_graph
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 def _blocking(run: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    def run_graph_sync(*args: P.args, **kwargs: P.kwargs) -> T:
-        """`run_graph`, on an event loop of its own."""
+    name = run.__name__
+
+    def blocking(*args: P.args, **kwargs: P.kwargs) -> T:
         if running_loop():
-            raise ConfigurationError("run_graph_sync would block the running event loop. Use `await run_graph(...)`.")
+            raise ConfigurationError(f"{name}_sync would block the running event loop. Use `await {name}(...)`.")
         runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         runner.get_loop().set_default_executor(DaemonThreads())
         try:
@@ -30,8 +33,12 @@ def _blocking(run: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
             else:
                 runner.close()
 
-    vars(run_graph_sync)["__signature__"] = inspect.signature(run)
-    return run_graph_sync
+    blocking.__name__ = blocking.__qualname__ = f"{name}_sync"
+    blocking.__doc__ = f"`{name}`, on an event loop of its own."
+    vars(blocking)["__signature__"] = inspect.signature(run)
+    return blocking
 
 
 run_graph_sync = _blocking(run_graph)
+resume_graph_sync = _blocking(resume_graph)
+load_run_sync = _blocking(load_run)

@@ -56,7 +56,9 @@ def gateway_tools(
         try:
             # A model can reword a body, so while a write is ambiguous it may send nothing else to the same path.
             place = Place.of(httpx2.URL(url))
-            action = Action(f"{method} {place.label}", lambda: [("place", place.host, place.port, place.lenient)])
+            action = Action(
+                f"{method} {place.label}", lambda: [("place", place.host, place.port, place.lenient)], place=tuple
+            )
         except (ValueError, httpx2.InvalidURL):
             action = Action(method)  # The request itself says what is wrong.
         await scope.run.session.writes.check(scope.caller(), action)

@@ -1,0 +1,40 @@
+"""Names the pieces of a stored run, so that a resumed run knows them again."""
+
+import uuid
+from collections import Counter
+from dataclasses import dataclass, field
+
+from agent_utilities.models.text import digest
+
+Trail = list[str]
+"""The ids of a unit and of those around it, outermost first."""
+
+
+@dataclass(eq=False, slots=True)
+class Unit:
+    """A step, an agent's run, one of its turns, a tool call or a nested run. A run with no store has none."""
+
+    trail: Trail
+    _seen: Counter[str] | None = field(default=None, repr=False)
+
+    @property
+    def id(self) -> str:
+        return self.trail[-1] if self.trail else ""
+
+    def child(self, id: str | None = None) -> "Unit":
+        """With a new id, or with the one that the journal has for it."""
+        return Unit([*self.trail, id or uuid.uuid4().hex[:16]])
+
+    def child_named(self, kind: str, *traits: object) -> "Unit":
+        return self.child(f"{kind}-{digest([self.id, traits])[:16]}")
+
+    def next_child(self, kind: str, *traits: object) -> "Unit":
+        """For what users' code starts. It is known again by its traits, and by how many like it came before."""
+        label = self.child_named(kind, *traits).id
+        self._seen = self._seen or Counter()
+        self._seen[label] += 1
+        return self.child(f"{label}-{self._seen[label]}")
+
+
+def trail_of(unit: Unit | None) -> Trail:
+    return unit.trail if unit else []

@@ -1,0 +1,73 @@
+"""Ties a run to its store: its record, its place in a parent's, and what it takes over from the runs before."""
+
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.graph.state import GraphState
+from agent_utilities.metering.scope import Run, Scope
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.events import PlanMade
+from agent_utilities.models.plan import Plan
+from agent_utilities.models.text import as_text
+from agent_utilities.models.units import Unit
+from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.orchestration.arguments import Order
+from agent_utilities.orchestration.recorder import Recorder
+from agent_utilities.orchestration.restoring import restore, workers_of
+from agent_utilities.store.definition import Audit
+from agent_utilities.store.journal import Opening
+from agent_utilities.store.messages import dump_messages
+from agent_utilities.store.record import RunRecord
+from agent_utilities.store.values import traits_of
+
+
+def record_of(
+    order: Order, budget: ExecutionBudget, ledger: Ledger, recorder: Recorder, parent: Scope | None
+) -> RunRecord | None:
+    if order.store is None:
+        return None
+    if parent and parent.run.record:
+        raise ConfigurationError("A run inside a stored run is kept as part of that one. Drop its store argument.")
+    is_first, audit = order.history is None, order.audit or Audit()
+    opening = Opening(
+        query=order.request.query,
+        prompt=order.prompt if is_first else None,
+        history=dump_messages(order.request.message_history) if is_first else None,
+        workers=workers_of(order.graph),
+        budget=budget,
+        guards=order.guards.model_dump(exclude_unset=True) if order.guards else {},
+        prices=dict(order.prices),
+        has_deps=order.request.deps is not None,
+        has_gateway=order.gateway is not None,
+        audit_key=audit.public_key,
+        reason=order.reason,
+    )
+    on_head, mask = audit.on_head, recorder.masker.text
+    return RunRecord(order.store, order.run_id, ledger, opening, history=order.history, on_head=on_head, mask=mask)
+
+
+def unit_of(order: Order, parent: Scope | None) -> Unit | None:
+    """A nested run is known again only if it is asked the same of the same graph."""
+    if order.store:
+        return Unit([])
+    if parent is None or parent.unit is None:
+        return None
+    graph, request = order.graph, order.request
+    names = [getattr(it.worker, "__qualname__", None) or getattr(it.worker, "name", None) for it in graph.team.values()]
+    deps = None if request.deps is parent.run.deps else traits_of(request.deps)
+    history = [as_text(getattr(part, "content", "")) for message in request.message_history for part in message.parts]
+    plan = graph.planner if isinstance(graph.planner, Plan) else None
+    return parent.unit.next_child("graph", order.prompt, history, deps, workers_of(graph), names, plan)
+
+
+def take_over(state: GraphState, recorder: Recorder, run: Run, order: Order) -> PlanMade | None:
+    """Gives the event to emit if the fixed plan has changed since."""
+    if run.record is None or state.unit is None:
+        return None
+    recall = run.record.recall
+    recall.enter(state.unit)
+    if order.history:
+        recorder.carry_over(order.history.events, recall.matters())
+    progress = recall.graphs.get(state.unit.id)
+    if progress is None:
+        return None
+    restore(state, progress, order.history.last.opening.workers if order.history else workers_of(state.graph))
+    return PlanMade(state.plan) if state.resumed.has_plan and state.plan != progress.plan else None

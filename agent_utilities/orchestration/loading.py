@@ -1,0 +1,68 @@
+"""`load_run`: a stored run's result, or what its journal shows if it never wrote one."""
+
+from typing import Any
+
+from agent_utilities.budget.threads import call
+from agent_utilities.models.result import GraphResult, Metadata, Outcome, Results
+from agent_utilities.models.usage import ExecutionBudget, Usage
+from agent_utilities.orchestration.arguments import checked_run_id
+from agent_utilities.orchestration.handoff import handoff_of
+from agent_utilities.orchestration.recorder import Recorder
+from agent_utilities.store.database import Location, path_of
+from agent_utilities.store.history import History, load_history
+from agent_utilities.store.progress import Progress
+
+
+async def load_run(run_id: str, *, store: Location) -> GraphResult[Any]:
+    """Its values are plain JSON data, since the graph that has their classes is not at hand."""
+    path, run_id = path_of(store), checked_run_id(run_id)
+    result: GraphResult[Any] = await call(lambda: stored_result(load_history(path, run_id, "read")))
+    return result
+
+
+def stored_result(history: History) -> GraphResult[Any]:
+    run = history.last
+    if run.closing:
+        return GraphResult.model_validate(run.closing.result)
+
+    recorder, progress = Recorder(), history.recall.graphs.get("", Progress())
+    recorder.carry_over([event for earlier in history.chain[:-1] for event in earlier.events], [])
+    recorder.read_stored(run.events, history.recall.matters())
+    finished = {id: progress.started[id] for id in progress.results}
+    outcome: Outcome = (
+        "running" if run.row.is_alive else "needs_review" if recorder.externals.needs_review() else "error"
+    )
+    ending = "It is still running." if run.row.is_alive else "The run never ended: its process died, or lost the store."
+    last_seen = max((getattr(event, "at", 0) for event in run.events), default=0)
+    result: GraphResult[Any] = GraphResult(
+        metadata=Metadata(
+            run_id=run.row.id,
+            outcome=outcome,
+            usage=run.usage,
+            usage_by_step=run.usage_by_step,
+            total_usage=history.usage,
+            root_run_id=run.row.root_id,
+            resumed_from=run.row.resumed_from,
+            resume_reason=run.opening.reason,
+            audit_head=run.audit_head,
+        ),
+        results=Results(
+            partial_results={id: stored.plain() for id, stored in progress.results.items()},
+            unfinished=recorder.unfinished(),
+        ),
+        tool_calls=recorder.tool_calls("interrupted", last_seen),
+        external_calls=recorder.externals.calls(last_seen, is_out_of_time=False),
+        error=ending,
+    )
+    if not run.row.is_alive:
+        budget = run.opening.budget
+        remaining = _less(budget, run.usage)
+        result.handoff = handoff_of(result, recorder, run.opening.query, finished, remaining, budget, is_stored=True)
+    return result
+
+
+def _less(budget: ExecutionBudget, usage: Usage) -> ExecutionBudget:
+    left = {
+        name: cap if cap is None else max(cap - getattr(usage, name.removeprefix("max_")), 0) for name, cap in budget
+    }
+    return ExecutionBudget(**left)

@@ -1,0 +1,129 @@
+"""`resume_graph`: goes on with a stored run, as a new run with a budget of its own."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, cast
+
+from pydantic_ai.messages import ModelMessage
+
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.threads import call
+from agent_utilities.gateway.definition import Gateway
+from agent_utilities.metering.scope import current_scope
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.events import Decided
+from agent_utilities.models.external import Decision
+from agent_utilities.models.plan import DepsT
+from agent_utilities.models.result import GraphResult, OutputT
+from agent_utilities.models.usage import ExecutionBudget, Price
+from agent_utilities.orchestration.arguments import Order, checked_prices, checked_run_id, require
+from agent_utilities.orchestration.engine import Runnable, execute, open_ledger
+from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.store import runs
+from agent_utilities.store.classes import classes_named_by
+from agent_utilities.store.database import Location, path_of
+from agent_utilities.store.definition import Audit
+from agent_utilities.store.history import History, load_history, load_row
+from agent_utilities.store.messages import load_messages
+from agent_utilities.store.recall import Recall
+
+_WATCH_SECONDS = 0.1
+
+
+async def resume_graph(
+    graph: Runnable[DepsT, OutputT],
+    run_id: str,
+    *,
+    store: Location,
+    budget: ExecutionBudget | None = None,
+    decisions: Mapping[str, Decision | tuple[Literal["happened"], Any]] | None = None,
+    reason: str | None = None,
+    guards: LoopGuards | None = None,
+    deps: DepsT | None = None,
+    message_history: Sequence[ModelMessage] | None = None,
+    prices: Mapping[str, Price] | None = None,
+    gateway: Gateway | None = None,
+    audit: Audit | None = None,
+    new_run_id: str | None = None,
+) -> GraphResult[OutputT]:
+    """Go on from where `run_id` stopped or died, paying for nothing and writing nothing a second time.
+
+    `budget` must be given. The query, history, guards, prices and audit key are the stored run's unless given.
+    A run can be resumed once, and a resume that raises `ConfigurationError` does not use that up.
+    """
+    if not isinstance(budget, ExecutionBudget):
+        raise ConfigurationError(
+            "resume_graph needs budget=ExecutionBudget(...), since nothing is topped up by itself. "
+            "The stored run's handoff has a suggested_budget."
+        )
+    if current_scope.get():
+        raise ConfigurationError("resume_graph cannot be called inside a run. A nested run resumes with its parent.")
+    require("decisions", decisions, Mapping)
+    require("reason", reason, str)
+    require("audit", audit, Audit)
+    path, run_id, ledger = path_of(store), checked_run_id(run_id), open_ledger(budget)
+
+    await _wait_for_lease(path, run_id, ledger)
+    history: History = await call(load_history, path, run_id, "write")
+    runs.require_not_resumed(history.last.row)
+    if history.last.row.is_alive:
+        raise runs.still_running(run_id)
+
+    first, last = history.first.opening, history.last.opening
+    for name, given, had in (("gateway", gateway, last.has_gateway), ("deps", deps, last.has_deps)):
+        if had and given is None:
+            raise ConfigurationError(f"Run {run_id!r} had {name}=, which is not stored. Pass it to resume_graph too.")
+    if last.audit_key and not (audit and audit.public_key):  # A sealed log must not go on in the clear.
+        audit = Audit(public_key=last.audit_key, on_head=audit.on_head if audit else None)
+    order = Order.checked(
+        graph,
+        first.prompt.restored(classes_named_by()),
+        budget,
+        LoopGuards(**last.guards) if guards is None else guards,
+        deps,
+        load_messages(first.history) if message_history is None else message_history,
+        {**last.prices, **checked_prices(prices)},
+        gateway,
+        path,
+        audit,
+        new_run_id,
+    )
+    decided = [_checked(id, decision, history.recall, run_id) for id, decision in (decisions or {}).items()]
+    for event in decided:
+        history.recall.read(event)
+    order = replace(order, history=history, decisions=decided, reason=reason)
+    return cast(GraphResult[OutputT], await execute(order, ledger, None))
+
+
+async def _wait_for_lease(path: Path, run_id: str, ledger: Ledger) -> None:
+    """A live run soon renews its lease, and a dead one's soon lapses. Watching tells which it is."""
+    first = row = await call(load_row, path, run_id)
+    while row.is_alive:
+        left = row.lease_until - row.read_at
+        if row.lease_until != first.lease_until:
+            raise runs.still_running(run_id)
+        if not ledger.has_time_for(2 * left):
+            raise ConfigurationError(
+                f"Run {run_id!r} may still be running. If its process has died, it can be resumed in {left:.1f} s."
+            )
+        await asyncio.sleep(min(left, _WATCH_SECONDS))
+        row = await call(load_row, path, run_id)
+    runs.require_not_resumed(row)
+    if row.lease_until != first.lease_until:
+        raise ConfigurationError(f"Run {run_id!r} was still running, and has only now ended. Load it to see how.")
+
+
+def _checked(id: str, decision: Any, recall: Recall, run_id: str) -> Decided:
+    approvals = {it.id: ("approve", "refuse") for it in recall.approvals.values() if it.status == "asked"}
+    writes = {id: ("happened", "resend", "skip") for id, it in recall.writes.items() if it.event.status == "ambiguous"}
+    choices = approvals | writes
+    if id not in choices:
+        known = f"Those that are: {', '.join(choices)}." if choices else "It has none."
+        raise ConfigurationError(f"{id!r} is not a pending approval or ambiguous write of run {run_id!r}. {known}")
+    if id in writes and isinstance(decision, tuple) and len(decision) == 2 and decision[0] == "happened":
+        return Decided(id, "happened", decision[1])
+    if not isinstance(decision, str) or decision not in choices[id]:
+        raise ConfigurationError(f"decisions[{id!r}] must be {' or '.join(map(repr, choices[id]))}, not {decision!r}.")
+    return Decided(id, cast(Decision, decision))

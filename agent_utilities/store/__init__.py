@@ -1,0 +1,1 @@
+"""Keeps runs: the journal to resume from, and the audit log."""

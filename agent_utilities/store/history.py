@@ -1,0 +1,132 @@
+"""Loads a stored run, with all the runs that it goes on from."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from agent_utilities.budget.money import to_picos, to_usd
+from agent_utilities.models import events
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.events import Event, Held
+from agent_utilities.models.usage import Usage
+from agent_utilities.store import runs
+from agent_utilities.store.chain import hash_in
+from agent_utilities.store.database import Access, Database, DatabaseError
+from agent_utilities.store.journal import Closing, Opening, item_of
+from agent_utilities.store.recall import Recall
+from agent_utilities.store.schema import as_callers_mistake, open_store
+from agent_utilities.store.writer import wait_for_endings
+
+
+@dataclass
+class StoredRun:
+    row: runs.Row
+    opening: Opening
+    events: list[Event]
+    closing: Closing | None
+    """None if it is still running, or its process died."""
+    audit_head: str | None
+
+    @property
+    def open_holds(self) -> list[Held]:
+        settled = {event.hold_id for event in self.events if isinstance(event, events.Spent)}
+        return [event for event in self.events if isinstance(event, events.Held) and event.hold_id not in settled]
+
+    @cached_property
+    def usage(self) -> Usage:
+        if self.closing:
+            return Usage.model_validate(self.closing.result["metadata"]["usage"])
+        seconds = max(self.row.lease_until - runs.LEASE_SECONDS - self.row.started_at, 0)
+        return sum(self.usage_by_step.values(), Usage(duration_seconds=seconds))
+
+    @cached_property
+    def usage_by_step(self) -> dict[str, Usage]:
+        """By its events. Unknown is not free: if its process died, each open hold is charged whole."""
+        used: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for event in self.events:
+            if amounts := _use_in(event):
+                used[getattr(event, "step_id", "")].update(amounts)
+        for hold in self.open_holds:
+            cost = to_picos(hold.cost_usd)
+            if self.row.is_alive:
+                used[hold.step_id].update(reserved_cost_usd=cost)
+            else:
+                used[hold.step_id].update(_tokens_of(hold), cost_usd=cost, estimated_cost_usd=cost)
+        return {
+            step_id: Usage.model_validate({name: to_usd(n) if name.endswith("_usd") else n for name, n in it.items()})
+            for step_id, it in used.items()
+        }
+
+
+class History:
+    def __init__(self, chain: list[StoredRun]) -> None:
+        self.chain = chain
+        self.first, self.last = chain[0], chain[-1]
+        self.recall = Recall()
+        for run in chain:
+            for event in run.events:
+                self.recall.read(event)
+            if not run.row.is_alive:
+                self.recall.end_run()
+
+    @property
+    def events(self) -> list[Event]:
+        return [event for run in self.chain for event in run.events]
+
+    @property
+    def usage(self) -> Usage:
+        return sum((run.usage for run in self.chain), Usage())
+
+
+def load_history(path: Path, run_id: str, access: Access) -> History:
+    """It reads the disk, so call it in a thread."""
+    wait_for_endings(path)
+    with as_callers_mistake(path), open_store(path, access) as database, database.transaction(writes=False):
+        try:
+            return History([_load(database, row) for row in runs.leading_to(database, run_id)])
+        except (ValueError, TypeError, LookupError, AssertionError) as error:
+            if isinstance(error, ConfigurationError):
+                raise
+            raise DatabaseError(f"the journal of run {run_id!r} is damaged") from error
+
+
+def load_row(path: Path, run_id: str) -> runs.Row:
+    wait_for_endings(path)
+    with as_callers_mistake(path), open_store(path, "read") as database:
+        return runs.row(database, run_id)
+
+
+def _load(database: Database, row: runs.Row) -> StoredRun:
+    items: list[Any] = [item_of(entry) for entry in runs.journal(database, row.id)]
+    opening, closing = items.pop(0), items.pop() if items and isinstance(items[-1], Closing) else None
+    if not isinstance(opening, Opening):
+        raise ValueError("It has no opening.")
+    last = runs.audit(database, row.id, only_last=True)
+    return StoredRun(row, opening, items, closing, hash_in(last[0]) if last else None)
+
+
+def _use_in(event: events.Event) -> dict[str, int]:
+    match event:
+        case events.StepStarted() | events.Nested(event=events.StepStarted()):
+            return {"node_transitions": 1}
+        case events.Held(channel="model"):
+            return {"model_requests": 1}
+        case events.Spent():
+            money = ("cost_usd", "estimated_cost_usd", "overage_cost_usd")
+            return _tokens_of(event) | {name: to_picos(getattr(event, name)) for name in money}
+        case events.ToolCallStarted(is_admitted=True):
+            return {"tool_calls": 1}
+        case events.ToolCallEnded(status="ok"):
+            return {"successful_tool_calls": 1}
+        case events.ExternalCallStarted(is_admitted=True):
+            return {"external_attempts": 1}
+        case events.SideEffectCounted():
+            return {"side_effects": 1}
+    return {}
+
+
+def _tokens_of(event: events.Held | events.Spent) -> dict[str, int]:
+    total = event.input_tokens + event.output_tokens
+    return {"input_tokens": event.input_tokens, "output_tokens": event.output_tokens, "total_tokens": total}

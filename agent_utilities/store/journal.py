@@ -1,0 +1,147 @@
+"""A run's journal: what it was asked, then its events, each as one entry of JSON."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+from agent_utilities.models import events
+from agent_utilities.models.external import Repeat
+from agent_utilities.models.plan import Plan, Step
+from agent_utilities.models.stop import Stop
+from agent_utilities.models.text import as_json, for_a_person
+from agent_utilities.models.usage import ExecutionBudget, Price
+from agent_utilities.store.values import Classes, Stored, decode, encode
+
+_PREVIEW_CHARACTERS = 400
+
+
+class Entry(NamedTuple):
+    kind: str
+    data: str
+
+
+@dataclasses.dataclass
+class Opening:
+    """A journal's first entry."""
+
+    query: str
+    prompt: Any
+    """None in a resumed run, as is `history`."""
+    history: Any
+    workers: dict[str, list[str]]
+    """For each specialist, what it is and what it says it gives."""
+    budget: ExecutionBudget
+    guards: dict[str, Any]
+    prices: dict[str, Price]
+    has_deps: bool
+    has_gateway: bool
+    audit_key: str | None
+    reason: str | None
+
+
+@dataclasses.dataclass
+class Closing:
+    """The last entry of a run that lived to write one."""
+
+    result: Any
+
+
+Item = Opening | events.Event | Closing
+
+# The store's format names entries by these, so that the classes can be renamed.
+_KINDS: dict[type, str] = {
+    Opening: "opening",
+    events.Decided: "decided",
+    events.PlanMade: "plan",
+    events.Replanning: "replanning",
+    events.Objected: "objected",
+    events.StepStarted: "step_started",
+    events.StepFinished: "step_finished",
+    events.RoleFinished: "role_finished",
+    events.StepFailed: "step_failed",
+    events.Nested: "nested",
+    events.Held: "held",
+    events.Spent: "spent",
+    events.TextWritten: "text",
+    events.Replied: "replied",
+    events.ReplyRejected: "reply_rejected",
+    events.ToolCallStarted: "tool_call_started",
+    events.ToolCallEnded: "tool_call_ended",
+    events.ToolChanged: "tool",
+    events.ExternalCallStarted: "external_call_started",
+    events.ExternalCallEnded: "external_call_ended",
+    events.SideEffectCounted: "side_effect",
+    events.WriteChanged: "write",
+    events.WriteReplayed: "write_replayed",
+    events.ApprovalChanged: "approval",
+    events.JobChanged: "job",
+    Closing: "closing",
+}
+_CLASSES = {kind: of for of, kind in _KINDS.items()}
+_OURS = Classes([Plan, Step, Stop, Repeat, ExecutionBudget, Price, events.WriteTraits])
+
+# Users' values, which are read back as `Stored`, to be restored once their classes are at hand.
+_TYPED = {
+    (Opening, "prompt"),
+    (events.Decided, "answer"),
+    (events.Objected, "draft"),
+    (events.StepFinished, "result"),
+    (events.RoleFinished, "output"),
+    (events.WriteChanged, "answer"),
+}
+
+
+def _as_it_is(data: Any) -> Any:
+    return data
+
+
+def _for_a_person(details: Any) -> Any:
+    return as_json(for_a_person(details))
+
+
+# What is only ever shown, and what is JSON data already.
+_PLAIN: dict[tuple[type, str], Callable[[Any], Any]] = {
+    (Opening, "history"): _as_it_is,
+    (events.Replied, "messages"): _as_it_is,
+    (events.Replied, "reply"): _as_it_is,
+    (events.ToolChanged, "answer"): _as_it_is,
+    (events.ToolCallStarted, "args"): as_json,
+    (events.ToolCallEnded, "result"): as_json,
+    (events.ToolCallEnded, "text"): lambda text: text[:_PREVIEW_CHARACTERS],
+    (events.WriteChanged, "details"): _for_a_person,
+    (events.ApprovalChanged, "details"): _for_a_person,
+    (events.JobChanged, "last_state"): as_json,
+    (Closing, "result"): _as_it_is,
+}
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def entry_of(item: Item) -> Entry | None:
+    """None for an event that a resumed run has no use for."""
+    kind = _KINDS.get(type(item))
+    return Entry(kind, _dumps(_fields_of(item))) if kind else None
+
+
+def item_of(entry: Entry) -> Item:
+    return cast(Item, _item(entry.kind, json.loads(entry.data)))
+
+
+def _fields_of(item: Item) -> dict[str, Any]:
+    if isinstance(item, events.Nested):
+        inner = [_KINDS[type(item.event)], _fields_of(item.event)]
+        return {"step_id": item.step_id, "graph": item.graph, "depth": item.depth, "event": inner}
+    of = type(item)
+    return {name: _PLAIN.get((of, name), encode)(getattr(item, name)) for name in item.__dataclass_fields__}
+
+
+def _item(kind: str, fields: dict[str, Any]) -> Any:
+    of = _CLASSES[kind]
+    if of is events.Nested:
+        return of(**fields | {"event": _item(*fields["event"])})
+    return of(
+        **{
+            name: data if (of, name) in _PLAIN else Stored(data) if (of, name) in _TYPED else decode(data, _OURS)
+            for name, data in fields.items()
+        }
+    )

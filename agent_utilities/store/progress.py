@@ -1,0 +1,79 @@
+"""How far one graph had come, read from its events."""
+
+from dataclasses import dataclass, field
+
+from agent_utilities.graph.definition import PLANNER
+from agent_utilities.models import events
+from agent_utilities.models.plan import Plan, Step
+from agent_utilities.models.units import Trail
+from agent_utilities.store.values import Stored
+
+
+@dataclass
+class Progress:
+    plan: Plan | None = None
+    replanning: events.Replanning | None = None
+    """If the planner's turn had come again."""
+    started: dict[str, Step] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)
+    """Of the steps that finished, and of the steps and roles that can go on."""
+    results: dict[str, Stored] = field(default_factory=dict)
+    reopened: set[str] = field(default_factory=set)
+    role_outputs: dict[str, Stored] = field(default_factory=dict)
+    """Those that nothing has made stale."""
+    objection: events.Objected | None = None
+    rejected: set[str] = field(default_factory=set)
+    _planned: dict[str, Step] = field(default_factory=dict)
+    _roles: set[str] = field(default_factory=set)
+
+    def read(self, event: events.GraphEvent) -> tuple[list[str], list[str]]:
+        """Gives the units that it finishes, and those that other work may now do over."""
+        match event:
+            case events.PlanMade():
+                self.plan, self.replanning, self._planned = event.plan, None, {it.id: it for it in event.plan.steps}
+                return [self.units.pop(PLANNER)] if PLANNER in self._roles & self.units.keys() else [], []
+            case events.Replanning():
+                self.replanning = event
+                return [], self._give_up(event.done_over)
+            case events.Objected():
+                self.objection, self.rejected = event, set(self.results)
+            case events.StepStarted():
+                self.units[event.step_id] = event.trail[-1]
+                if event.step_id in self._planned:
+                    self.started[event.step_id] = self._planned[event.step_id]
+                elif event.step_id not in self.started:
+                    self._roles.add(event.step_id)
+            case events.StepFinished():
+                self.results[event.step_id] = event.result
+                self.reopened.discard(event.step_id)
+                return [self.units[event.step_id]], self._forget_roles()
+            case events.RoleFinished() if event.step_id != PLANNER:
+                self.role_outputs[event.step_id] = event.output
+                return [self.units[event.step_id]], []
+        return [], []
+
+    def reopen(self, trail: Trail) -> list[str]:
+        """Gives the units of the roles whose work that makes stale."""
+        step_id = next((id for id, unit in self.units.items() if unit in trail), None)
+        if step_id in self.results:
+            del self.results[step_id]
+            self.reopened.add(step_id)
+            return self._forget_roles()
+        if step_id in self.role_outputs:
+            roles = list(self.role_outputs)
+            for role in roles[roles.index(step_id) + 1 :]:
+                del self.role_outputs[role], self.units[role]
+            del self.role_outputs[step_id]
+        return []
+
+    def _give_up(self, done_over: list[str]) -> list[str]:
+        rejected = [self.units[id] for id in done_over if id in self.results]
+        unfinished = [id for id in self.units if id not in self.results and id != PLANNER]
+        given_up = [unit for id in unfinished for unit in [self.units.pop(id)] if id not in self.role_outputs]
+        self.role_outputs.clear()
+        self.reopened.clear()
+        return [*rejected, *given_up]
+
+    def _forget_roles(self) -> list[str]:
+        self.role_outputs.clear()
+        return [self.units.pop(role) for role in self._roles if role in self.units]

@@ -1,0 +1,224 @@
+"""One live run's record: its journal and its audit log, both read from its events."""
+
+import asyncio
+import itertools
+import threading
+import uuid
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.money import to_usd
+from agent_utilities.models import events
+from agent_utilities.models.errors import ConfigurationError, StoreFailed
+from agent_utilities.models.result import GraphResult
+from agent_utilities.models.text import as_text, digest, one_line
+from agent_utilities.store import chain
+from agent_utilities.store.audit import Auditor, usd
+from agent_utilities.store.definition import HeadHook
+from agent_utilities.store.heads import Heads
+from agent_utilities.store.history import History
+from agent_utilities.store.journal import Closing, Item, Opening, entry_of
+from agent_utilities.store.recall import Recall
+from agent_utilities.store.runs import NewRun
+from agent_utilities.store.writer import Outbox
+
+# No cap bounds the calls that are turned away, and a loop of them must not fill the disk.
+_MOST_UNSENT = 1_000
+_OBJECTIVE_CHARACTERS = 200
+
+_LEAST_WAIT_TO_OPEN_SECONDS = 2
+_WAIT_PAST_DEADLINE_SECONDS = 0.035
+_WAIT_AFTER_TROUBLE_SECONDS = 1
+_WAIT_FOR_HOOK_SECONDS = 5
+
+
+class RunRecord:
+    def __init__(
+        self,
+        path: Path,
+        run_id: str,
+        ledger: Ledger,
+        opening: Opening,
+        *,
+        history: History | None,
+        on_head: HeadHook | None,
+        mask: Callable[[str], str],
+    ) -> None:
+        self.recall = history.recall if history else Recall()
+        """What the runs before this one did."""
+        self._run_id, self._ledger, self._opening, self._history, self._mask = run_id, ledger, opening, history, mask
+        self._lock = threading.Lock()
+        self._auditor, self._heads = Auditor(mask), Heads(run_id, on_head)
+        self._entry_numbers, self._record_numbers = itertools.count(1), itertools.count(1)
+        self._head, self._seal = chain.START, _sealer(opening.audit_key)
+        self._unsent = 0
+        self._left_out: set[tuple[bool, int]] = set()
+        objective = one_line(mask(as_text(opening.query[: 2 * _OBJECTIVE_CHARACTERS])))[:_OBJECTIVE_CHARACTERS]
+        run = NewRun(run_id, uuid.uuid4().hex, objective, history.last.row if history else None)
+        self._outbox = Outbox(path, run, ledger.fail, self._heads.move)
+
+    async def open(self, decisions: Iterable[events.Decided] = ()) -> None:
+        """Begin the run in the store. If this raises, the store is as it was."""
+        self._put(self._opening, self._starting_records())
+        for decision in decisions:
+            self.read(decision)
+        left = self._ledger.seconds_left
+        try:
+            opened = self._outbox.open()
+            if not await _is_done_within(opened, None if left is None else max(left, _LEAST_WAIT_TO_OPEN_SECONDS)):
+                raise ConfigurationError(f"The store {str(self._outbox.path)!r} was still locked at the deadline.")
+            opened.result()
+        except BaseException:
+            self._outbox.close(None)
+            raise
+
+    def read(self, event: events.Event) -> None:
+        if self._is_one_too_many(event):
+            return
+        if isinstance(event, events.RunFinished):
+            self._put(None, list(self._auditor.left_open()))
+        else:
+            record = self._auditor.read(event)
+            self._put(event, [record] if record else [])
+
+    async def before_acting(self) -> None:
+        """Wait until all so far is committed, under a lease that still holds. Or raise `StoreFailed`."""
+        while True:
+            await self.committed()
+            if self._may_act():
+                return
+
+    def before_acting_in_thread(self) -> None:
+        while True:
+            self._outbox.commit().result()
+            if self._may_act():
+                return
+
+    async def committed(self) -> None:
+        """For work that is done, and must be kept even if the store has failed."""
+        await asyncio.wrap_future(self._outbox.commit())
+
+    async def close(self, result_now: Callable[[], GraphResult[Any]]) -> GraphResult[Any]:
+        """Store the result. It is made again if the store fails only now."""
+        had_fault, result = self._outbox.fault, result_now()
+        outcome, cause = result.metadata.outcome, "StoreFailed" if had_fault else result.metadata.budget_dimension
+        left_out = max(self._unsent - _MOST_UNSENT, 0)
+        self._put(None, [_of_run("outcome", outcome, cause or "", denials_left_out=left_out)], is_last=True)
+        result.metadata.audit_head = self._head
+        self._put(Closing(result.model_dump(mode="json")), [])
+        closed = self._outbox.close((outcome, usd(result.metadata.usage.cost_usd)))
+        is_troubled = had_fault or outcome == "cancelled"
+        with anyio.CancelScope(shield=True):
+            await _is_done_within(closed, self._patience(_WAIT_AFTER_TROUBLE_SECONDS if is_troubled else None))
+            await self._heads.finish(self._patience(_WAIT_FOR_HOOK_SECONDS, least=0.005) or 0)
+        if self._outbox.fault:
+            result = result if had_fault else result_now()
+            result.metadata.audit_head = self._heads.committed
+        return result
+
+    def _is_one_too_many(self, event: events.Event) -> bool:
+        """Of the calls that were not sent."""
+        match event:
+            case events.Denied():
+                self._unsent += 1
+                return self._unsent > _MOST_UNSENT
+            case (
+                events.ToolCallStarted(is_admitted=False, attempt_id=id)
+                | events.ExternalCallStarted(is_admitted=False, seq=id)
+            ):
+                self._unsent += 1
+                if self._unsent > _MOST_UNSENT:
+                    self._left_out.add((isinstance(event, events.ToolCallStarted), id))
+                return self._unsent > _MOST_UNSENT
+            case events.ToolCallEnded(attempt_id=id) | events.ExternalCallEnded(seq=id):
+                if (key := (isinstance(event, events.ToolCallEnded), id)) in self._left_out:
+                    self._left_out.remove(key)
+                    return True
+        return False
+
+    def _may_act(self) -> bool:
+        """A process that was paused since its commit has to ask the store again."""
+        if self._outbox.fault:
+            raise StoreFailed(self._outbox.fault)
+        if self._outbox.ending:
+            self._ledger.raise_if_stopped()
+        return self._outbox.holds_lease
+
+    def _patience(self, most: float | None, least: float = _WAIT_PAST_DEADLINE_SECONDS) -> float | None:
+        limits = [it for it in (self._ledger.seconds_left, most) if it is not None]
+        return max(min(limits), least) if limits else None
+
+    def _starting_records(self) -> list[chain.Record]:
+        opening, history = self._opening, self._history
+        reason = self._mask(as_text(opening.reason or ""))
+        start = _of_run("decision", "allowed", reason, digest=digest(opening.query))
+        if history is None:
+            return [start]
+        last = history.last
+        start |= {"resumed_from": last.row.id, "previous_head": last.audit_head}
+        # The run that died could not say what became of its holds, and its log stays as it was.
+        charges = (
+            _of_run("outcome", "estimated", f"left open by run {last.row.id}", channel=it.channel)
+            | {"operation": f"{it.channel}-{it.hold_id}"}
+            | dict.fromkeys(("reserved_usd", "settled_usd", "estimated_usd"), usd(it.cost_usd))
+            for it in (() if last.closing else last.open_holds)
+        )
+        return [start, *charges]
+
+    def _put(self, item: Item | None, records: list[chain.Record], *, is_last: bool = False) -> None:
+        entry = entry_of(item) if item else None
+        if entry or records:
+            with self._lock:
+                lines = [self._link(record, is_last) for record in records]
+                self._outbox.put([(next(self._entry_numbers), entry)] if entry else [], lines)
+
+    def _link(self, record: chain.Record, is_last: bool) -> tuple[int, str]:
+        ledger, seq = self._ledger, next(self._record_numbers)
+        left, held, spent = ledger.balance()
+        remaining: dict[str, Any] = dict(left.items())
+        if "cost_usd" in left:
+            remaining["cost_usd"] = usd(to_usd(left["cost_usd"]))
+        if (seconds := ledger.seconds_left) is not None:
+            remaining["duration_ms"] = int(seconds * 1_000)
+        contents = record | {
+            "time": datetime.now(UTC).isoformat(timespec="microseconds"),
+            "elapsed_ms": int(ledger.seconds_open * 1_000),
+            "remaining": remaining,
+            "run_reserved_usd": usd(to_usd(held)),
+            "run_settled_usd": usd(to_usd(spent)),
+        }
+        envelope: chain.Record = {"run_id": self._run_id, "seq": seq, "prev": self._head}
+        if is_last:
+            envelope["last"] = True
+        self._head, line = chain.link(
+            envelope | ({"sealed": self._seal(contents, envelope)} if self._seal else contents)
+        )
+        return seq, line
+
+
+def _of_run(phase: str, outcome: str, reason: str, **more: Any) -> chain.Record:
+    named = {"channel": "run", "destination": "local", "operation": "run", "step_id": "", "name": ""}
+    return (
+        named | {"phase": phase, "outcome": outcome, "reason": reason, "reserved_usd": "0", "settled_usd": "0"} | more
+    )
+
+
+def _sealer(pem: str | None) -> Callable[[chain.Record, chain.Record], str] | None:
+    if pem is None:
+        return None
+    from agent_utilities.store import sealing  # Slow to import.
+
+    key = sealing.public_key(pem)
+    return lambda contents, envelope: sealing.seal(contents, envelope, key)
+
+
+async def _is_done_within(future: Future[None], seconds: float | None) -> bool:
+    waiting = asyncio.wrap_future(future)
+    waiting.add_done_callback(lambda it: it.cancelled() or it.exception())  # The caller reads it from `future`.
+    return bool((await asyncio.wait([waiting], timeout=seconds))[0])

@@ -1,0 +1,131 @@
+"""Stores values as JSON and gives them back with their types.
+
+Anything that JSON lacks becomes `{"$": tag, "v": data}`. A class is restored only if the caller offers it: nothing
+is imported.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from agent_utilities.models.text import as_json
+from agent_utilities.store.forms import FORMS, FORMS_BY_TAG
+from agent_utilities.store.objects import Misfit, as_shown, is_restorable, parts_of, rebuilt
+
+_LARGEST_PLAIN_INT = 2**63
+
+
+class NotKept(ValueError):
+    """The value had no form as data."""
+
+
+class Classes:
+    """Those that may be restored."""
+
+    def __init__(self, classes: Iterable[type]) -> None:
+        self._named: dict[str, list[type]] = {}
+        for kind in classes:
+            self._named.setdefault(kind.__qualname__, []).append(kind)
+
+    def find(self, name: str, module: str) -> type:
+        # A script's module is `__main__` in one process and has a name in the next, so the module only breaks ties.
+        named = self._named.get(name, [])
+        found = next((kind for kind in named if kind.__module__ == module), named[0] if len(named) == 1 else None)
+        if found is None:
+            raise Misfit(f"it holds a {name}, a class that its code does not name. Annotate its return type")
+        return found
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Stored:
+    """A value as the journal has it."""
+
+    data: Any
+
+    def restored(self, classes: Classes) -> Any:
+        return decode(self.data, classes)
+
+    @property
+    def is_whole(self) -> bool:
+        return _is_whole(self.data)
+
+    def plain(self) -> Any:
+        """As JSON data, for a reader who has no classes."""
+        return as_json(decode(self.data, None))
+
+
+def encode(value: Any) -> Any:
+    """Never fails. What cannot be restored is kept as a description."""
+    try:
+        return _encode(value)
+    except Exception:
+        return _not_kept(value)
+
+
+def decode(data: Any, classes: Classes | None) -> Any:
+    """With no `classes`, objects come back as dicts of what they would show in JSON."""
+    if isinstance(data, list):
+        return [decode(item, classes) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if "$" not in data:
+        return {key: decode(item, classes) for key, item in data.items()}
+    tag = data["$"]
+    if tag == "not kept":
+        if classes is None:
+            return data["v"]
+        raise NotKept(f"it holds a {data['class']}, which cannot be stored")
+    if tag == "object":
+        parts = {key: decode(item, classes) for key, item in data.items()}
+        return as_shown(parts) if classes is None else rebuilt(classes.find(data["class"], data["module"]), parts)
+    form, inner = FORMS_BY_TAG[tag], decode(data["v"], classes)
+    return form.restore(inner) if classes or form.show is None else form.show(inner)
+
+
+def traits_of(value: Any) -> Any:
+    """Enough of a value to know it again in another process, where what is not data has another address."""
+    return _without_descriptions(encode(value))
+
+
+def _without_descriptions(data: Any) -> Any:
+    if isinstance(data, list):
+        return [_without_descriptions(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if data.get("$") in ("set", "frozenset"):
+        return sorted(map(repr, _without_descriptions(data["v"])))
+    kept = ("class",) if data.get("$") == "not kept" else data.keys() - ({"module", "shape"} if "$" in data else set())
+    return {key: _without_descriptions(data[key]) for key in kept}
+
+
+def _is_whole(data: Any) -> bool:
+    if isinstance(data, dict):
+        return data.get("$") != "not kept" and all(map(_is_whole, data.values()))
+    return not isinstance(data, list) or all(map(_is_whole, data))
+
+
+def _encode(value: Any) -> Any:
+    kind = type(value)
+    if (
+        kind is str
+        or value is None
+        or kind is bool
+        or kind is float
+        or (kind is int and abs(value) < _LARGEST_PLAIN_INT)
+    ):
+        return value
+    if kind is list:
+        return [_encode(item) for item in value]
+    if kind is dict and "$" not in value and all(type(key) is str for key in value):
+        return {key: _encode(item) for key, item in value.items()}
+    if kind is Stored:
+        return value.data
+    if form := FORMS.get(kind):
+        return {"$": form.tag, "v": _encode(form.simplify(value))}
+    if is_restorable(kind):
+        return {"$": "object", "class": kind.__qualname__, "module": kind.__module__, **_encode(parts_of(value))}
+    return _not_kept(value)
+
+
+def _not_kept(value: Any) -> dict[str, Any]:
+    return {"$": "not kept", "class": type(value).__qualname__, "v": as_json(value)}

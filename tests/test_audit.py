@@ -1,0 +1,311 @@
+"""The audit log, and the commands around it and the store."""
+
+import asyncio
+import codecs
+import hashlib
+import json
+import stat
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import pytest
+from pydantic_ai import Agent
+
+from agent_utilities import (
+    Audit,
+    BudgetExceeded,
+    ConfigurationError,
+    Credential,
+    ExecutionBudget,
+    ScopeDenied,
+    current_run,
+    run_graph,
+    run_graph_sync,
+)
+from tests.helpers import PRICES, Chain, audit_of, chain, command, done, fan, output, turns
+from tests.site import API, DROP, Page, Remote
+
+pytestmark = pytest.mark.anyio
+
+
+def gist(records):
+    return [" ".join(filter(None, (it["channel"], it["outcome"], it["reason"]))) for it in records]
+
+
+class TestRecords:
+    async def test_each_decision_comes_before_its_call_and_its_outcome_after(self, store):
+        seen_by_the_server = []
+
+        def page(hit):
+            seen_by_the_server.extend(gist(audit_of(current_run(), store)))
+            return Page(201)
+
+        async def pay() -> None:
+            with suppress(ScopeDenied):
+                await current_run().http.get("https://elsewhere.test/")
+            async with current_run().spend("build", max_usd=2) as hold:
+                await current_run().http.post(API)
+                hold.settle(1.5)
+
+        agent = Agent(turns(("pay", {}), ("pay", {})).model, tools=[pay], model_settings={"max_tokens": 300})
+        gateway = Remote(page).gateway(approve=[API], approver=lambda request: True)
+        result = await Chain(agent, store, gateway=gateway, prices=PRICES).run(max_tool_calls=1)
+        records = audit_of(result, store)
+        assert gist(records) == [
+            *("run allowed", "step allowed", "model allowed", "model ok", "tool allowed", "http denied ScopeDenied"),
+            *("spend allowed", "approval asked", "approval approved", "write allowed", "http allowed", "http answered"),
+            *("write done", "spend ok", "tool ok", "model allowed", "model ok", "tool denied tool_calls"),
+            *("model denied tool_calls", "step failed tool_calls", "run budget_exceeded tool_calls"),
+        ]
+        assert seen_by_the_server == gist(records)[:11]
+        assert [it["seq"] for it in records] == list(range(1, 22))
+        assert {it["run_id"] for it in records} == {result.metadata.run_id}
+        assert records[-1]["hash"] == result.metadata.audit_head
+
+        denied, held, sent, answered, settled = (records[index] for index in (5, 6, 10, 11, 13))
+        assert (denied["phase"], denied["destination"], sent["destination"]) == ("decision", "out_of_scope", "scoped")
+        assert (answered["phase"], answered["operation"], answered["code"]) == ("outcome", sent["operation"], 201)
+        assert (held["reserved_usd"], held["run_reserved_usd"], held["remaining"]["cost_usd"]) == ("2", "2", "7.98")
+        assert (settled["settled_usd"], settled["run_settled_usd"], settled["name"]) == ("1.5", "1.52", "build")
+        assert (sent["remaining"]["side_effects"], sent["step_id"]) == (9, "main")
+        assert 599_990 <= sent["remaining"]["duration_ms"] + sent["elapsed_ms"] <= 600_010
+        assert datetime.fromisoformat(sent["time"]) < datetime.now(UTC)
+
+    async def test_they_hold_nothing_that_was_said_or_sent(self, store):
+        async def call(note: str) -> None:
+            with suppress(Exception):
+                await current_run().approve("SECRET summary")
+            with suppress(ScopeDenied):
+                await current_run().http.get("https://SECRET.test/SECRET?q=SECRET")
+            await current_run().poll(f"{API}/SECRET", operation="tell them the SECRET now", until=lambda it: True)
+            await current_run().http.post(f"{API}/SECRET?q=SECRET", json="SECRET")
+            raise RuntimeError("SECRET error")
+
+        model = turns(("the user's SECRET", {}), ("call", {"note": "SECRET"}))
+        credential = Credential(url=API, params={"key": "SECRET-key"})
+        gateway = Remote(Page(body=b"SECRET")).gateway(credentials={"api": credential})
+        result = await run_graph(Agent(model.model, tools=[call]), "SECRET", store=store, gateway=gateway)
+        records = audit_of(result, store)
+        assert "secret" not in json.dumps(records).lower()
+        [write, _] = [it for it in records if it["channel"] == "write"]
+        assert write["digest"] == hashlib.sha256(b'"SECRET"').hexdigest()
+
+    async def test_what_the_deadline_cuts_off_has_an_outcome_too(self, store, test_is_over):
+        def hang(ctx):
+            with current_run().spend("build", max_usd=2):
+                test_is_over.wait()
+
+        records = audit_of(await Chain(hang, store).run(max_duration_seconds=0.5), store)
+        assert gist(records)[3:] == ["step interrupted", "spend interrupted", "run budget_exceeded duration"]
+        assert records[4]["estimated_usd"] == records[5]["run_settled_usd"] == "2"
+
+    async def test_a_loop_of_denials_is_counted_and_does_not_fill_the_disk(self, store):
+        async def insist(ctx):
+            for _ in range(600):
+                with suppress(ScopeDenied):
+                    await current_run().http.get(API)
+                with suppress(BudgetExceeded):
+                    await current_run().spend("it", max_usd=11).__aenter__()
+
+        records = audit_of(await run_graph(insist, "go", store=store), store)
+        assert (len(records), records[-1]["denials_left_out"]) == (1_004, 200)
+
+    async def test_a_resumed_run_names_the_old_head_its_reason_and_its_decisions(self, store):
+        runs = Chain(lambda ctx: current_run().http.post(API).text, store, gateway=Remote(DROP, Page()).gateway())
+        first = await runs.run()
+        old = audit_of(first, store)
+        runs.options["reason"] = "Checked with billing"
+        start, decision, *_ = audit_of(await runs.resume("resend"), store)
+        assert (start["previous_head"], start["reason"]) == (first.metadata.audit_head, "Checked with billing")
+        assert (decision["operation"], decision["outcome"], audit_of(first, store)) == ("write-1", "resend", old)
+
+
+class TestTheHook:
+    async def test_gets_committed_heads_as_the_run_goes_and_the_last(self, store):
+        heads, got_one = [], asyncio.Event()
+
+        async def ship(run_id, seq, head):
+            heads.append((run_id, seq, head))
+            got_one.set()
+
+        async def wait(ctx):
+            await got_one.wait()
+
+        result = await run_graph(wait, "go", store=store, audit=Audit(on_head=ship))
+        records = [(it["run_id"], it["seq"], it["hash"]) for it in audit_of(result, store)]
+        assert (heads[-1], heads, len(heads) > 1) == (records[-1], [it for it in records if it in heads], True)
+
+    async def test_that_fails_or_hangs_stops_nothing(self, store, caplog, test_is_over):
+        for hook in (lambda *_: 1 / 0, lambda *_: test_is_over.wait()):
+            budget = ExecutionBudget(max_duration_seconds=1)
+            assert output(await run_graph(done, "go", store=store, budget=budget, audit=Audit(on_head=hook))) == "done"
+        assert "on_head failed" in caplog.text
+        assert "did not return in time" in caplog.text
+
+
+@pytest.fixture
+def exported(store):
+    """The lines of a log of eight records, and its head."""
+    result = run_graph_sync(fan(done, 3), "go", store=store)
+    lines = command("audit", "export", result.metadata.run_id, "--store", store).stdout.splitlines()
+    return lines, result.metadata.audit_head
+
+
+@pytest.fixture
+def verify(tmp_path):
+    def verify(lines, *options):
+        data = lines if isinstance(lines, bytes) else "\n".join(lines).encode()
+        (tmp_path / "log.jsonl").write_bytes(data)
+        ran = command("audit", "verify", tmp_path / "log.jsonl", *options)
+        return ran.exit_code, ran.output
+
+    return verify
+
+
+def rehashed(record):
+    """By the documented rule."""
+    body = {name: it for name, it in record.items() if name != "hash"}
+    return body | {"hash": hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()}
+
+
+class TestVerifying:
+    @pytest.mark.parametrize(
+        "save",
+        [
+            lambda lines: "\n".join(lines).encode(),
+            lambda lines: codecs.BOM_UTF8 + "\r\n".join([*lines, "", ""]).encode(),
+            lambda lines: "\r".join(lines).encode(),
+            lambda lines: "\r\n".join(lines).encode("utf-16"),
+            lambda lines: "\n".join(json.dumps(rehashed(json.loads(it))) for it in lines).encode(),
+        ],
+    )
+    def test_an_export_holds_however_it_was_saved(self, exported, verify, save):
+        lines, head = exported
+        assert verify(save(lines), "--head", head.upper())[0] == 0
+
+    @pytest.mark.parametrize("index", range(8))
+    def test_any_record_that_is_edited_removed_repeated_or_moved_is_named(self, exported, verify, index):
+        lines, head = exported
+        before, line, after = lines[:index], lines[index], lines[index + 1 :]
+        for tampered, number in (
+            ([*before, line.replace('"settled_usd":"0"', '"settled_usd":"1"'), *after], index + 1),
+            ([*before, line.replace("{", '{"outcome":"denied",', 1), *after], index + 1),
+            ([*before, line[:40], *after], index + 1),
+            ([*before, *after], index + 1),
+            ([*before, *after[:1], line, *after[1:]] if after else [line, *before], index + 1 if after else 1),
+            ([*before, line, line, *after], index + 2),
+            ([*before, json.dumps(rehashed(json.loads(line) | {"name": "x"})), *after], min(index + 2, 8)),
+        ):
+            code, said = verify(tampered, "--head", head)
+            assert (code, said.split()[:3]) == (1, ["Error:", "Record", str(number)])
+
+    def test_only_a_head_shows_that_the_end_was_cut_off(self, exported, verify):
+        lines, head = exported
+        code, said = verify(lines[:5])
+        assert (code, "does not reach the run's end" in said) == (0, True)
+        assert verify(lines[:5], "--head", head)[0] == 1
+
+    def test_an_earlier_head_vouches_for_its_part(self, exported, verify):
+        code, said = verify(exported[0], "--head", json.loads(exported[0][2])["hash"])
+        assert (code, "first 3 only" in said) == (0, True)
+
+    def test_nothing_can_be_added_after_the_end(self, exported, verify):
+        lines, head = exported
+        added = json.dumps(rehashed(json.loads(lines[-1]) | {"seq": 9, "prev": head}))
+        assert verify([*lines, added], "--head", head) == (1, "Error: Record 9 (line 9) comes after the run's end.\n")
+
+    @pytest.mark.parametrize("data", [b"", b"\xff\xfe\x00", b"[1]", b"[" * 100_000, b'{"seq": 1}'], ids=range(5))
+    def test_what_is_no_log_fails(self, verify, data):
+        assert verify(data)[0] == 1
+
+    def test_so_does_a_missing_file_or_an_empty_head(self, exported, verify, tmp_path):
+        assert command("audit", "verify", tmp_path / "none").exit_code == verify(exported[0], "--head", "")[0] == 1
+
+
+class TestSealing:
+    @pytest.fixture
+    def keys(self, tmp_path):
+        assert command("audit", "keygen", tmp_path / "audit").exit_code == 0
+        return tmp_path / "audit.key", tmp_path / "audit.pub"
+
+    async def test_only_the_recipient_reads_and_anyone_verifies(self, store, keys, tmp_path):
+        private, public = keys
+        as_saved = "\ufeff" + public.read_text().replace("\n", "\r\n")
+        runs = Chain(chain(a=done, b=done), store, audit=Audit(public_key=as_saved))
+        await runs.run(max_node_transitions=1)
+        del runs.options["audit"]
+        result = await runs.resume()
+        log = command("audit", "export", result.metadata.run_id, "--store", store).stdout
+        assert {name for it in audit_of(result, store) for name in it} == {
+            "run_id",
+            "seq",
+            "prev",
+            "hash",
+            "sealed",
+            "last",
+        }
+        assert command("audit", "verify", "-", "--head", result.metadata.audit_head, input=log).exit_code == 0
+
+        read = command("audit", "read", "-", "--key", private, input=log)
+        assert gist(map(json.loads, read.stdout.splitlines())) == ["run allowed", "step allowed", "step ok", "run ok"]
+        command("audit", "keygen", tmp_path / "other")
+        for options, code, message in (
+            ((), 2, "is sealed"),
+            (("--key", public), 2, "not a private key"),
+            (("--key", tmp_path / "other.key"), 1, "Record 1 was not sealed to this key"),
+        ):
+            refused = command("audit", "read", "-", *options, input=log)
+            assert (refused.exit_code, message in refused.stderr, refused.stdout) == (code, True, "")
+
+    def test_the_private_key_is_private_and_never_overwritten(self, keys):
+        private, before = keys[0], keys[0].read_bytes()
+        assert command("audit", "keygen", private.with_suffix("")).exit_code == 2
+        assert (private.read_bytes(), stat.S_IMODE(private.stat().st_mode)) == (before, 0o600)
+
+    def test_what_is_no_public_key_is_refused_and_not_shown(self, keys):
+        for given, message in ((keys[0].read_text(), "it is a private key"), ("audit.pub", "the text of a public key")):
+            with pytest.raises(ConfigurationError, match=message) as refusal:
+                Audit(public_key=given)
+            assert "BEGIN" not in str(refusal.value)
+
+
+class TestRunsCommands:
+    @pytest.fixture
+    def ids(self, store):
+        runs = Chain(chain(a=lambda ctx: "\x1b[2J[bold]kept", b=done), store)
+        first = asyncio.run(runs.run("Count \x1b[31mthem, password=hunter22", max_node_transitions=1))
+        runs.options["reason"] = "More room"
+        return first.metadata.run_id, asyncio.run(runs.resume()).metadata.run_id
+
+    def test_list_has_the_newest_first_with_whole_ids(self, store, ids):
+        _, newer, older = (listed := command("runs", "list", "--store", store).stdout).splitlines()
+        assert (newer.split()[0], older.split()[0], older.split()[3:6]) == (
+            *ids[::-1],
+            ["budget_exceeded", "$0.00", ids[1]],
+        )
+        assert ("\x1b" in listed, "hunter22" in listed) == (False, False)
+        [only] = json.loads(command("runs", "list", "--store", store, "--limit", 1, "--json").stdout)
+        assert (only["resumed_from"], only["state"]) == (ids[0], "ok")
+
+    def test_show(self, store, ids):
+        first, second = (command("runs", "show", id, "--store", store).stdout for id in ids)
+        assert all(it in first for it in ("budget_exceeded", f"Resumed as: {ids[1]}", "[bold]kept", "Handoff"))
+        assert all(it in second for it in ("Reason: More room", "Total of the chain", "Audit head"))
+        assert "\x1b" not in first + second
+        assert (
+            json.loads(command("runs", "show", ids[1], "--store", store, "--json").stdout)["results"]["output"]
+            == "done"
+        )
+
+    def test_a_chain_is_deleted_only_whole(self, store, ids):
+        refused = command("runs", "delete", ids[1], "--store", store)
+        assert (refused.exit_code, "--chain" in refused.stderr) == (2, True)
+        assert command("runs", "delete", ids[1], "--store", store, "--chain").stdout.split()[1::2] == list(ids)
+        for words in (("runs", "show"), ("runs", "delete"), ("audit", "export")):
+            assert "has no run" in command(*words, ids[0], "--store", store).stderr
+
+    def test_a_live_run_is_not_deleted(self, store):
+        result = run_graph_sync(
+            lambda ctx: command("runs", "delete", "1", "--store", store).stderr, "go", store=store, run_id="1"
+        )
+        assert "still running" in output(result)

@@ -1,0 +1,440 @@
+"""A resumed run writes nothing twice, and asks a person where it cannot tell."""
+
+import asyncio
+import itertools
+import json
+from contextlib import nullcontext, suppress
+from decimal import Decimal
+
+import httpx2
+import pytest
+from pydantic_ai import Agent, ModelRetry, Tool
+
+from agent_utilities import (
+    AgentGraph,
+    AmbiguousWrite,
+    ApprovalRefused,
+    ConfigurationError,
+    Gateway,
+    Specialist,
+    Verdict,
+    current_run,
+)
+from tests.helpers import Chain, attempts, chain, dimension, done, output, pending, plan, statuses, step, turns
+from tests.site import API, DROP, Page, Remote
+
+pytestmark = pytest.mark.anyio
+
+
+def numbered(*first):
+    """A server that answers each request with its number, after the given pages."""
+    remote = Remote(*first, lambda hit: Page(201, {"id": len(remote.hits)}))
+    return remote
+
+
+def bodies(remote):
+    return [json.loads(hit.body) for hit in remote.hits if hit.method != "GET"]
+
+
+async def post(body, path="/invoices", **options):
+    return (await current_run().http.post(API + path, json=body, **options)).raise_for_status().json().get("id")
+
+
+async def invoice(customer: str) -> int | None:
+    return await post(customer)
+
+
+def invoices(*customers):
+    return turns(*(("invoice", {"customer": it}) for it in customers))
+
+
+class TestAStepThatStartsAgain:
+    async def test_gets_the_answers_of_the_writes_that_it_had_made(self, store):
+        async def bill(ctx):
+            return [await post(it) for it in "aabc"]
+
+        remote = numbered()
+        runs = Chain(bill, store, gateway=remote.gateway())
+        assert dimension(await runs.run(max_side_effects=1)) == "side_effects"
+        await runs.resume(max_side_effects=2)
+        result = await runs.resume(max_side_effects=1)
+        assert (output(result), bodies(remote)) == ([1, 2, 3, 4], list("aabc"))
+        assert attempts(result) == ["replayed"] * 3 + [201]
+
+    async def test_in_a_thread_too(self, store):
+        def bill(ctx):
+            return [current_run().http.post(API, json=it).json()["id"] for it in "ab"]
+
+        remote = numbered()
+        runs = Chain(bill, store, gateway=remote.gateway())
+        await runs.run(max_side_effects=1)
+        assert (output(await runs.resume()), bodies(remote)) == ([1, 2], ["a", "b"])
+
+    async def test_may_come_to_them_in_another_order(self, store):
+        delays = [{"a": 0, "b": 0.2}, {"a": 0.2, "b": 0}]
+
+        async def later(customer, seconds):
+            await asyncio.sleep(seconds)
+            return await post(customer)
+
+        async def bill(ctx):
+            return await asyncio.gather(*itertools.starmap(later, delays.pop(0).items()))
+
+        remote = numbered()
+        runs = Chain(bill, store, gateway=remote.gateway())
+        await runs.run(max_side_effects=1)
+        assert (output(await runs.resume()), bodies(remote)) == ([1, 2], ["a", "b"])
+
+    @pytest.mark.parametrize(
+        "varied",
+        [
+            lambda n: {"body": n},
+            lambda n: {"body": "a", "headers": {"Idempotency-Key": str(n)}},
+            lambda n: {"body": "a", "path": f"/reports/2026-12-{n}"},
+        ],
+        ids=["body", "key", "path"],
+    )
+    async def test_is_held_back_if_it_writes_something_else_there(self, store, varied):
+        days = itertools.count(1)
+
+        async def bill(ctx):
+            return await post(**varied(next(days))), await post("sent", "/mail")
+
+        remote = numbered()
+        runs = Chain(bill, store, gateway=remote.gateway())
+        await runs.run(max_side_effects=1)
+        assert pending(await runs.resume()) == ["ambiguous_write"]
+        assert "something else there (write-1)" in runs.last.error
+        assert (len(remote.hits), [it.id for it in runs.last.handoff.completed]) == (1, ["write-1"])
+        assert (output(await runs.resume("happened")), len(remote.hits)) == ((1, 2), 2)
+
+    async def test_a_write_that_was_held_back_stays_so_until_it_is_sent_by_decision(self, store):
+        days = itertools.count(1)
+
+        async def bill(ctx):
+            return await post(next(days)), await post("sent", "/mail")
+
+        remote = numbered()
+        runs = Chain(bill, store, gateway=remote.gateway())
+        await runs.run(max_side_effects=1)
+        assert [[it.id for it in (await runs.resume()).handoff.pending] for _ in range(2)] == [["write-2"]] * 2
+        assert (output(await runs.resume("resend")), bodies(remote)) == ((2, 3), [1, 4, "sent"])
+
+    async def test_tries_again_what_had_failed_or_was_refused_without_review(self, store):
+        async def bill(ctx):
+            for customer in "abcd":
+                with suppress(httpx2.HTTPStatusError, ApprovalRefused):
+                    await post(customer)
+
+        remote = numbered(Page(500))
+        gateway = remote.gateway(approve=[API], approver=lambda request: request.details != "b")
+        runs = Chain(bill, store, gateway=gateway)
+        await runs.run(max_side_effects=2)
+        output(await runs.resume())
+        assert bodies(remote) == list("acad")
+
+    async def test_does_not_replay_what_it_had_undone(self, store):
+        async def bill(ctx):
+            await post("order")
+            try:
+                await post("payment", "/payments")
+            except httpx2.HTTPStatusError:
+                await post("order", "/cancellations")
+                raise
+
+        remote = numbered(Page(201, {}), Page(402))
+        runs = Chain(bill, store, gateway=remote.gateway())
+        await runs.run()
+        assert pending(await runs.resume()) == ["ambiguous_write"]
+        assert "may have undone it" in runs.last.error
+        output(await runs.resume("resend"))
+        assert bodies(remote) == ["order", "payment", "order", "order", "payment"]
+
+    async def test_gets_an_operations_result_without_calling_it(self, store):
+        sent = []
+
+        async def send():
+            sent.append(await post("a"))
+            return {"at": Decimal(len(sent))}
+
+        async def bill(ctx):
+            return await current_run().write("order-7", send), await post("b")
+
+        remote = numbered()
+        runs = Chain(bill, store, gateway=remote.gateway())
+        await runs.run(max_side_effects=1)
+        assert (output(await runs.resume()), sent) == (({"at": Decimal(1)}, 2), [1])
+
+    async def test_is_not_charged_again_for_a_block_whose_write_is_replayed(self, store):
+        async def build(ctx):
+            for name in "ab":
+                async with current_run().spend("build", max_usd=4) as hold:
+                    await post(name)
+                    hold.settle(3)
+
+        runs = Chain(build, store, gateway=numbered().gateway())
+        await runs.run(max_cost_usd=5)
+        metadata = (await runs.resume()).metadata
+        assert (metadata.outcome, metadata.usage.cost_usd, metadata.total_usage.cost_usd) == ("ok", 3, 6)
+
+    @pytest.mark.parametrize("calls_back", [False, True])
+    async def test_checks_its_job_and_does_not_submit_it_again(self, store, calls_back):
+        async def export(ctx):
+            job = await post("all", "/jobs")
+            options = {"until": lambda it: it.text == "done", "interval": 0, "max_checks": 1, "calls_back": calls_back}
+            return (await current_run().poll(f"{API}/jobs/{job}", operation=str(job), **options)).text
+
+        remote = Remote(Page(201, {"id": 7}), Page(body=b"running"), Page(body=b"running"), Page(body=b"done"))
+        runs = Chain(export, store, gateway=remote.gateway())
+        for result in (await runs.run(), await runs.resume()):
+            assert pending(result, "needs_review" if calls_back else "budget_exceeded") == ["job"]
+        assert output(await runs.resume()) == "done"
+        assert remote.seen == ["POST /jobs", *["GET /jobs/7"] * 3]
+
+    @pytest.mark.parametrize("caps", [{"max_duration_seconds": 0.5}, {"max_cost_usd": 0}], ids=["cut off", "denied"])
+    @pytest.mark.parametrize(
+        ("decision", "deploys", "result"),
+        [("resend", 2, "v2"), ("happened", 1, None), (("happened", "v1"), 1, "v1"), ("skip", 1, None)],
+    )
+    async def test_needs_review_if_it_is_declared_a_write(self, store, caps, decision, deploys, result):
+        started = []
+
+        async def deploy(ctx):
+            started.append(1)
+            async with current_run().spend("it", max_usd=1):
+                await asyncio.sleep(60 if len(started) == 1 else 0)
+            return f"v{len(started)}"
+
+        runs = Chain(chain(deploy=Specialist(deploy, effect="write")), store)
+        assert pending(await runs.run(**caps), "budget_exceeded") == ["ambiguous_write"]
+        assert pending(await runs.resume()) == ["ambiguous_write"]
+        assert (output(await runs.resume(decision)), len(started)) == (result, deploys)
+
+    async def test_a_new_plan_does_not_repeat_the_writes_of_the_run_before(self, store):
+        async def bill(ctx):
+            return await post("a")
+
+        def planner(ctx):
+            return plan(step("again" if ctx.inputs else "first"))
+
+        remote = numbered()
+        graph = AgentGraph({"worker": bill}, planner, lambda ctx: Verdict(ok="again" in ctx.inputs))
+        for starts in (2, 3, 4):
+            runs, remote.hits = Chain(graph, store, gateway=remote.gateway()), []
+            await runs.run(max_node_transitions=starts)
+            assert (output(await runs.resume()), bodies(remote)) == (1, ["a"])
+
+
+class TestAnAmbiguousWrite:
+    @pytest.mark.parametrize(
+        ("decision", "sent", "id"),
+        [
+            ("resend", "aab", 2),
+            ("happened", "ab", None),
+            ("skip", "ab", None),
+            (("happened", {"id": 9}), "ab", 9),
+            (("happened", httpx2.Response(201, json={"id": 8})), "ab", 8),
+        ],
+    )
+    async def test_is_settled_by_a_decision_and_otherwise_stays_pending(self, store, decision, sent, id):
+        async def bill(ctx):
+            return await post("a"), await post("b")
+
+        remote = numbered(DROP)
+        runs = Chain(bill, store, gateway=remote.gateway())
+        first = await runs.run()
+        assert (await runs.resume()).handoff.pending == first.handoff.pending
+        await runs.resume(decision, max_node_transitions=0)
+        assert (output(await runs.resume())[0], "".join(bodies(remote))) == (id, sent)
+
+    async def test_that_is_sent_again_with_a_new_body_uses_up_its_decision(self, store):
+        days, remote = itertools.count(1), numbered(DROP)
+
+        async def bill(ctx):
+            return await post(next(days)), await post("sent", "/mail")
+
+        runs = Chain(bill, store, gateway=remote.gateway())
+        await runs.run()
+        await runs.resume("resend", max_side_effects=1)
+        assert (pending(await runs.resume()), bodies(remote)) == (["ambiguous_write"], [1, 2])
+
+    async def test_that_is_sent_again_and_lost_again_needs_a_new_decision(self, store):
+        remote = numbered(DROP, DROP)
+        runs = Chain(lambda ctx: post("a"), store, gateway=remote.gateway())
+        await runs.run()
+        assert [it.id for it in (await runs.resume("resend")).handoff.pending] == ["write-2"]
+        with pytest.raises(ConfigurationError, match=r"'write-1' is not a pending .* Those that are: write-2"):
+            await runs.resume({"write-1": "resend"})
+        with pytest.raises(ConfigurationError, match="must be 'happened' or 'resend' or 'skip', not 'approve'"):
+            await runs.resume("approve")
+        assert len(remote.hits) == 2
+
+    @pytest.mark.parametrize(("decision", "sent", "ran"), [("resend", "aba", 2), ("happened", "ab", 1)])
+    async def test_that_a_step_finished_without_reopens_it_only_to_be_sent(self, store, decision, sent, ran):
+        started = []
+
+        async def bill(ctx):
+            started.append(1)
+            with pytest.raises(AmbiguousWrite) if len(started) == 1 else nullcontext():
+                await post("a")
+            await post("b")
+
+        remote = numbered(DROP)
+        runs = Chain(chain(bill=bill, after=done), store, gateway=remote.gateway())
+        assert pending(await runs.run()) == ["ambiguous_write"]
+        result = await runs.resume(decision)
+        assert (output(result), "".join(bodies(remote)), len(started)) == ("done", sent, ran)
+        assert "after" not in result.metadata.usage_by_step
+
+    @pytest.mark.parametrize(("decision", "sent", "requests"), [("resend", "abcb", 6), ("happened", "abc", 4)])
+    async def test_that_an_agent_went_on_from_takes_it_back_only_to_be_sent(self, store, decision, sent, requests):
+        remote, model = numbered(Page(201, {}), DROP), invoices(*"abc")
+        runs = Chain(Agent(model.model, tools=[invoice]), store, gateway=remote.gateway())
+        assert pending(await runs.run()) == ["ambiguous_write"]
+        assert output(await runs.resume(decision)) == "answer"
+        assert ("".join(bodies(remote)), len(model.requests)) == (sent, requests)
+
+    async def test_halts_a_resumed_agent_until_it_is_settled(self, store):
+        remote, model = numbered(DROP), invoices("a")
+        runs = Chain(Agent(model.model, tools=[invoice]), store, gateway=remote.gateway())
+        await runs.run(max_model_requests=1)
+        assert (pending(await runs.resume()), len(model.requests)) == (["ambiguous_write"], 1)
+        assert (output(await runs.resume(("happened", {"id": 41}))), len(remote.hits)) == ("answer", 1)
+        assert "41" in model.shown()
+
+    async def test_still_bars_a_later_call_that_makes_a_new_body(self, store):
+        days = itertools.count()
+
+        async def invoice(customer: str) -> int:
+            return await post([customer, next(days)])
+
+        remote = numbered(DROP)
+        runs = Chain(Agent(invoices(*"aba").model, tools=[invoice]), store, gateway=remote.gateway())
+        await runs.run(max_model_requests=2)
+        assert (pending(await runs.resume()), bodies(remote)) == (["ambiguous_write"], [["a", 0], ["b", 1]])
+
+    @pytest.mark.parametrize(("found", "posts"), [(Page(200, {"id": 7}), 1), (Page(404), 2)])
+    async def test_is_settled_by_its_lookup_once_that_works(self, store, found, posts):
+        async def bill(ctx):
+            run = current_run()
+            answer = await run.write("o", lambda: run.http_sync.post(API, json=1), lookup=lambda id: run.http.get(API))
+            await run.approve("Go on")
+            return answer.json()
+
+        remote = Remote(DROP, Page(500), found, Page(201, {"id": 7}))
+        runs = Chain(bill, store, gateway=remote.gateway())
+        assert pending(await runs.run()) == ["ambiguous_write"]
+        assert pending(await runs.resume()) == ["approval"]
+        assert (output(await runs.resume("approve")), len(bodies(remote))) == ({"id": 7}, posts)
+
+
+class TestAnAgentsWrites:
+    async def test_to_one_place_go_on_without_review(self, store):
+        remote = numbered()
+        model = turns(("invoice", {"customer": "a"}), [("invoice", {"customer": it}) for it in "abc"])
+        runs = Chain(Agent(model.model, tools=[invoice]), store, gateway=remote.gateway())
+        await runs.run(max_side_effects=2)
+        assert (output(await runs.resume()), sorted(bodies(remote))) == ("answer", list("aabc"))
+
+    async def test_in_a_call_that_failed_are_not_repeated_by_its_next_try(self, store):
+        tries = []
+
+        async def invoice(customer: str) -> int:
+            tries.append(await post(customer))
+            if len(tries) == 1:
+                raise ModelRetry("The printer is out of paper.")
+            return tries[-1]
+
+        remote = numbered()
+        runs = Chain(Agent(invoices(*"aa").model, tools=[invoice]), store, gateway=remote.gateway())
+        await runs.run(max_model_requests=1)
+        assert (output(await runs.resume()), tries, len(remote.hits)) == ("answer", [1, 1], 1)
+
+    async def test_are_not_repeated_by_a_delegate_that_has_to_start_anew(self, store):
+        days, remote, model = itertools.count(), numbered(), invoices(*"ab")
+
+        async def bill(ctx):
+            return (await Agent(model.model, tools=[invoice]).run(f"It is day {next(days)}.")).output
+
+        runs = Chain(bill, store, gateway=remote.gateway())
+        await runs.run(max_model_requests=2)
+        assert (output(await runs.resume()), bodies(remote)) == ("answer", ["a", "b"])
+
+    @pytest.mark.parametrize(("decision", "calls", "status"), [("resend", 2, "ok"), ("happened", 1, "replayed")])
+    async def test_by_a_declared_tool_that_was_cut_off_need_review(self, store, decision, calls, status):
+        sent = []
+
+        async def invoice(customer: str) -> None:
+            sent.append(customer)
+            await asyncio.sleep(60 if len(sent) == 1 else 0)
+
+        runs = Chain(Agent(invoices("a").model, tools=[Tool(invoice, metadata={"effect": "write"})]), store)
+        await runs.run(max_duration_seconds=1)
+        assert pending(await runs.resume()) == ["ambiguous_write"]
+        assert (statuses(await runs.resume(decision)), len(sent)) == ([status], calls)
+        assert output(runs.last) == "answer"
+
+
+class TestAnApproval:
+    async def test_covers_its_one_call(self, store):
+        async def bill(ctx):
+            return [await post("a") for _ in range(2)]
+
+        remote = numbered()
+        runs = Chain(bill, store, gateway=remote.gateway(approve=[API]))
+        first = await runs.run()
+        assert ((await runs.resume()).handoff.pending, remote.hits) == (first.handoff.pending, [])
+        assert ([it.id for it in (await runs.resume("approve")).handoff.pending], len(remote.hits)) == (
+            ["approval-2"],
+            1,
+        )
+        assert output(await runs.resume("approve")) == [1, 2]
+
+    async def test_is_not_asked_again_when_its_step_starts_again(self, store):
+        async def mail(ctx):
+            for list_ in "abc":
+                await current_run().approve(f"Mail {list_}")
+
+        runs = Chain(mail, store)
+        await runs.run()
+        assert [(await runs.resume("approve")).metadata.outcome for _ in "abc"] == ["needs_review"] * 2 + ["ok"]
+
+    async def test_does_not_cover_a_call_that_has_changed(self, store):
+        amounts, remote = itertools.count(10), numbered()
+        runs = Chain(lambda ctx: post(next(amounts)), store, gateway=remote.gateway(approve=[API]))
+        await runs.run()
+        assert ([it.details for it in (await runs.resume("approve")).handoff.pending], remote.hits) == ([11], [])
+
+    async def test_revives_no_budget(self, store):
+        remote = numbered()
+        runs = Chain(lambda ctx: post("a"), store, gateway=remote.gateway(approve=[API]))
+        await runs.run()
+        assert (dimension(await runs.resume("approve", max_side_effects=0)), remote.hits) == ("side_effects", [])
+        assert output(await runs.resume()) == 1
+
+    async def test_holds_when_its_write_is_sent_again_by_decision(self, store):
+        runs = Chain(lambda ctx: post("a"), store, gateway=numbered(DROP).gateway(approve=[API]))
+        await runs.run()
+        assert pending(await runs.resume("approve")) == ["ambiguous_write"]
+        assert output(await runs.resume("resend")) == 2
+
+    async def test_of_tools_is_decided_call_by_call(self, store):
+        remote, model = numbered(), turns([("invoice", {"customer": it}) for it in "abc"])
+        agent = Agent(model.model, tools=[Tool(invoice, requires_approval=True)])
+        runs = Chain(agent, store, gateway=remote.gateway())
+        ids = {it.details["customer"]: it.id for it in (await runs.run()).handoff.pending}
+        result = await runs.resume({ids["a"]: "approve", ids["b"]: "refuse"})
+        assert ([it.id for it in result.handoff.pending], bodies(remote)) == ([ids["c"]], ["a"])
+        assert (output(await runs.resume("approve")), bodies(remote), len(model.requests)) == ("answer", ["a", "c"], 2)
+        assert "refused" in model.shown()
+
+    async def test_that_is_undecided_goes_to_the_new_runs_approver(self, store):
+        asked = []
+
+        async def deploy(ctx):
+            await current_run().approve("Deploy")
+
+        runs = Chain(chain(deploy=Specialist(deploy, effect="write")), store)
+        assert pending(await runs.run()) == ["approval"]
+        runs.options["gateway"] = Gateway(approver=lambda request: not asked.append(request.id))
+        assert ((await runs.resume()).metadata.outcome, asked) == ("ok", ["approval-1"])

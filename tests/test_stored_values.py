@@ -1,0 +1,192 @@
+"""Results come back from the journal with their types."""
+
+import enum
+import sqlite3
+import sys
+import threading
+import uuid
+from collections import Counter, OrderedDict, defaultdict, deque
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+from zoneinfo import ZoneInfo
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    HttpUrl,
+    PrivateAttr,
+    RootModel,
+    SecretStr,
+    create_model,
+    field_validator,
+)
+from pydantic_ai import Agent, BinaryContent
+
+from agent_utilities import ConfigurationError, ExecutionBudget, load_run, resume_graph_sync, run_graph_sync
+from tests.helpers import Chain, Scripted, chain, output
+
+pytestmark = pytest.mark.anyio
+
+T = TypeVar("T")
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+class Point(NamedTuple):
+    x: int
+    y: Decimal
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    cents: int
+    tags: set = field(default_factory=set)
+
+    def __post_init__(self):
+        object.__setattr__(self, "cents", self.cents * 100)
+
+
+class Invoice(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    number: str = Field(alias="no")
+    lines: list[Line] = []
+    link: HttpUrl | None = None
+    key: SecretStr | None = Field(None)
+    margin: float = Field(0, exclude=True)
+    _seen: int = PrivateAttr(3)
+
+    @field_validator("number")
+    @classmethod
+    def _prefixed(cls, number):
+        return f"IN-{number}"
+
+
+class Box(BaseModel, Generic[T]):
+    item: T
+
+
+class Names(RootModel[list[str]]):
+    pass
+
+
+VALUES = [
+    *(None, "é\0\udcff", 10**30, float("inf"), b"\xff", (1, (2,)), {1, 2}, frozenset("a"), range(3), deque([1], 2)),
+    *({1: "a", (2, 3): None}, {"$": "bytes", "v": "x"}, OrderedDict(a=1), Counter("aab"), defaultdict(list, a=[1])),
+    *(Decimal("1.10"), uuid.UUID(int=7), Path("a/b"), date(2026, 1, 2), time(3, 4), timedelta(1, 2, 3)),
+    *(datetime(2026, 1, 2, tzinfo=ZoneInfo("Europe/Paris")), datetime(2026, 1, 2, tzinfo=UTC), datetime(2026, 1, 2)),
+    *(Colour.RED, Point(1, Decimal(2)), Line(2, {"a"}), Box[Line](item=Line(1)), Names(["a"])),
+    Invoice(no="7", lines=[Line(1)], link="https://example.com/a", key="hunter22", margin=0.5, note=date(2026, 1, 1)),
+    {"files": [BinaryContent(b"\xff", media_type="image/png")]},
+]
+
+
+async def echo(ctx):
+    return ctx.inputs["first"]
+
+
+async def after_a_resume(first, store, then=None):
+    runs = Chain(chain(first=first, echo=echo), store)
+    await runs.run(max_node_transitions=1)
+    runs.graph = chain(first=then or first, echo=echo)
+    return output(await runs.resume())
+
+
+@pytest.mark.parametrize("value", VALUES, ids=lambda it: type(it).__name__)
+async def test_a_result_comes_back_as_it_was(store, value):
+    left = [value]
+    restored = await after_a_resume(lambda ctx: left.pop(), store)
+    assert (restored, repr(restored)) == (value, repr(value))
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    st.recursive(
+        st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary(),
+        lambda it: st.lists(it) | st.tuples(it, it) | st.dictionaries(st.sampled_from(["$", "v", "a", 1, None]), it),
+        max_leaves=8,
+    )
+)
+def test_so_does_any_nest_of_plain_values(tmp_path_factory, value):
+    graph, store = chain(first=lambda ctx: left.pop(), echo=echo), tmp_path_factory.getbasetemp() / "values.db"
+    left = [value]
+    first = run_graph_sync(graph, "go", store=store, budget=ExecutionBudget(max_node_transitions=1))
+    assert repr(output(resume_graph_sync(graph, first.metadata.run_id, store=store, budget=ExecutionBudget()))) == repr(
+        value
+    )
+
+
+async def test_an_agents_output_has_its_type(store):
+    Total = create_model("Total", usd=Decimal)
+    model = Scripted(lambda turn: [("final_result", {"usd": "1.50"})])
+    assert await after_a_resume(Agent(model.model, output_type=Total), store) == Total(usd="1.50")
+
+
+def giving(kind, value, *, annotated=True):
+    def first(ctx):
+        return kind(**value)
+
+    first.__annotations__ = {"return": kind} if annotated else {}
+    return first
+
+
+@pytest.mark.parametrize(
+    ("now", "difference"),
+    [
+        (create_model("Total", usd=int, tax=int), "Total now needs the field 'tax'"),
+        (create_model("Total", eur=(int, 0)), "Total no longer has the field 'usd'"),
+        (create_model("Total", usd=list[str]), "Total's field 'usd'"),
+        (create_model("Sum", usd=int), "it holds a Total, a class that its code does not name"),
+    ],
+)
+async def test_a_class_that_has_changed_is_refused(store, now, difference):
+    with pytest.raises(ConfigurationError, match=f"step 'first' cannot be restored, since {difference}"):
+        await after_a_resume(giving(create_model("Total", usd=int), {"usd": 1}), store, giving(now, {}))
+
+
+async def test_a_class_may_gain_a_field_with_a_default(store):
+    now = create_model("Total", usd=int, tax=(int, 5))
+    before = giving(create_model("Total", usd=int), {"usd": 1}, annotated=False)
+    assert await after_a_resume(before, store, giving(now, {}, annotated=False)) == now(usd=1)
+
+
+async def test_a_specialist_that_now_gives_another_type_is_refused(store):
+    with pytest.raises(ConfigurationError, match="it is a str, and 'first' now gives int"):
+        await after_a_resume(giving(str, {}), store, giving(int, {}))
+
+
+async def test_a_step_whose_result_cannot_be_stored_runs_again_if_it_is_still_needed(store):
+    assert isinstance(await after_a_resume(lambda ctx: threading.Event(), store), threading.Event)
+
+    left = [threading.Event()]
+    runs = Chain(chain(first=lambda ctx: left.pop(), second=lambda ctx: 2, third=lambda ctx: 3), store)
+    await runs.run(max_node_transitions=2)
+    assert output(await runs.resume()) == 3
+
+
+async def test_storing_a_result_leaves_it_usable(store):
+    loop = []
+    loop.append(loop)
+    runs = Chain(chain(first=lambda ctx: (iter("ab"), loop), second=lambda ctx: list(ctx.inputs["first"][0])), store)
+    assert output(await runs.run()) == ["a", "b"]
+
+
+async def test_a_class_that_the_journal_names_is_not_imported(store):
+    runs = Chain(chain(first=lambda ctx: Line(1), echo=echo), store)
+    first = await runs.run(max_node_transitions=1)
+    with sqlite3.connect(store) as database:
+        named = '"class":"Line","module":"tests.test_stored_values"', '"class":"NannyNag","module":"tabnanny"'
+        assert database.execute("UPDATE journal SET data = replace(data, ?, ?)", named).rowcount
+    with pytest.raises(ConfigurationError, match="NannyNag, a class that its code does not name"):
+        await runs.resume()
+    assert "tabnanny" not in sys.modules
+    assert (await load_run(first.metadata.run_id, store=store)).results.partial_results["first"]["cents"] == 100
