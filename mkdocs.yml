@@ -8,6 +8,9 @@ nav:
   - graphs.md
   - budgets.md
   - results.md
+  - resuming.md
+  - store.md
+  - audit.md
   - gateway.md
   - writes.md
   - polling.md

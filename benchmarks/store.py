@@ -182,16 +182,16 @@ def main() -> None:
 uv run --group peers python -m benchmarks.store > reports/store.md
 ```
 
-A step is one of a chain of {STEPS} that each add 1. Both sides run in turn, {ROUNDS} times, in one process, and the times
-are medians of wall time. LangGraph has `durability="sync"`. Both commit before each step, to a write-ahead log with
-`synchronous=FULL` on one disk. Ours includes the audit log, and opening and closing the store for each run.
+A step is one of a chain of {STEPS} that each add 1. Both sides run in turn, {ROUNDS} times, in one process, and the
+times are medians of wall time. LangGraph has `durability="sync"`. Both commit before each step, to a write-ahead log
+with `synchronous=FULL` on one disk. Ours includes the audit log, and opening and closing the store for each run.
 
 Growth is the file's size, less that of a store with one step. A turn is one reply and one tool result of 230 bytes.
 
-The kills are those of `tests/kills.py`. A run has three lanes of two function steps with two POSTs each, beside an agent
-whose tool makes three more. Its process gets SIGKILL after a seeded delay, and so does the one that resumes it; a third
-finishes it. Ambiguous writes are decided by asking the server. A step counts as finished once the store shows it so, and
-that is checked against its dependants' starts. The delays repeat from run to run, but not what they interrupt.
+The kills are those of `tests/kills.py`. A run has three lanes of two function steps with two POSTs each, beside an
+agent whose tool makes three more. Its process gets SIGKILL after a seeded delay, and so does the one that resumes it;
+a third finishes it. Ambiguous writes are decided by asking the server. A step counts as finished once the store shows
+it so, which is checked against its dependants' starts. The delays repeat from run to run, but not what they interrupt.
 
 Measured on {os.cpu_count()} cores ({platform.machine()}, {platform.system()}), Python {platform.python_version()}, \
 SQLite {sqlite3.sqlite_version}, LangGraph {version("langgraph")}.""")

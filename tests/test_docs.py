@@ -18,7 +18,8 @@ def examples(page):
 @pytest.mark.parametrize(
     "page", [page for page in sorted(ROOT.glob("docs/*.md")) if examples(page)], ids=lambda it: it.name
 )
-def test_the_assertions_in_a_pages_examples_hold(page):
+def test_the_assertions_in_a_pages_examples_hold(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for example in examples(page):
         exec(compile(example, str(page), "exec"), {"__name__": "example"})
 

@@ -242,9 +242,9 @@ class Ledger:
     def balance(self) -> tuple[dict[Cap, int], int, int]:
         """What is left of each of its own caps, the money held and the money spent. Far quicker than `remaining`."""
         with self._lock:
-            account = self._account
-            left = {cap: max(account.free(cap), 0) for cap in account.caps}
-            return left, account.held["cost_usd"], account.spent["cost_usd"]
+            spent, held = self._account.spent, self._account.held
+            left = {cap: max(limit - spent[cap] - held[cap], 0) for cap, limit in self._account.caps.items()}
+            return left, held["cost_usd"], spent["cost_usd"]
 
     def usage(self, *others: "Ledger") -> Usage:
         """This ledger's totals, added to those of `others`."""

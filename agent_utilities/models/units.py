@@ -1,6 +1,6 @@
 """Names the pieces of a stored run, so that a resumed run knows them again."""
 
-import uuid
+import secrets
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -23,7 +23,7 @@ class Unit:
 
     def child(self, id: str | None = None) -> "Unit":
         """With a new id, or with the one that the journal has for it."""
-        return Unit([*self.trail, id or uuid.uuid4().hex[:16]])
+        return Unit([*self.trail, id or secrets.token_hex(8)])
 
     def child_named(self, kind: str, *traits: object) -> "Unit":
         return self.child(f"{kind}-{digest([self.id, traits])[:16]}")

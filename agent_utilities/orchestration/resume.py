@@ -111,7 +111,7 @@ async def _wait_for_lease(path: Path, run_id: str, ledger: Ledger) -> None:
         await asyncio.sleep(min(left, _WATCH_SECONDS))
         row = await call(load_row, path, run_id)
     runs.require_not_resumed(row)
-    if row.lease_until != first.lease_until:
+    if first.is_alive and row.outcome:
         raise ConfigurationError(f"Run {run_id!r} was still running, and has only now ended. Load it to see how.")
 
 

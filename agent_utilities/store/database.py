@@ -17,6 +17,7 @@ Access = Literal["read", "write", "create"]
 
 _BUSY_SECONDS = 15
 _PRIVATE = 0o600
+_LOG_PAGES = 100  # A short log is soon written over, which syncs faster than one that grows.
 
 
 class DatabaseError(Exception):
@@ -86,6 +87,7 @@ class Database:
                 time.sleep(0.01)
         self.rows("PRAGMA synchronous = FULL")  # The intent to write must outlast a power cut too.
         self.rows("PRAGMA secure_delete = ON")
+        self.rows(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
 
     def leave_no_trace(self) -> None:
         """Of deleted rows, in the write-ahead log."""

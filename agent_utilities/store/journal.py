@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from agent_utilities.models import events
 from agent_utilities.models.external import Repeat
-from agent_utilities.models.plan import Plan, Step
-from agent_utilities.models.stop import Stop
+from agent_utilities.models.plan import Plan
 from agent_utilities.models.text import as_json, for_a_person
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.store.values import Classes, Stored, decode, encode
@@ -79,7 +78,7 @@ _KINDS: dict[type, str] = {
     Closing: "closing",
 }
 _CLASSES = {kind: of for of, kind in _KINDS.items()}
-_OURS = Classes([Plan, Step, Stop, Repeat, ExecutionBudget, Price, events.WriteTraits])
+_OURS = Classes([Repeat, ExecutionBudget, Price, events.WriteTraits])
 
 # Users' values, which are read back as `Stored`, to be restored once their classes are at hand.
 _TYPED = {
@@ -103,6 +102,7 @@ def _for_a_person(details: Any) -> Any:
 # What is only ever shown, and what is JSON data already.
 _PLAIN: dict[tuple[type, str], Callable[[Any], Any]] = {
     (Opening, "history"): _as_it_is,
+    (events.PlanMade, "plan"): Plan.model_dump,
     (events.Replied, "messages"): _as_it_is,
     (events.Replied, "reply"): _as_it_is,
     (events.ToolChanged, "answer"): _as_it_is,
@@ -139,6 +139,8 @@ def _item(kind: str, fields: dict[str, Any]) -> Any:
     of = _CLASSES[kind]
     if of is events.Nested:
         return of(**fields | {"event": _item(*fields["event"])})
+    if of is events.PlanMade:
+        return of(Plan.model_validate(fields["plan"]))
     return of(
         **{
             name: data if (of, name) in _PLAIN else Stored(data) if (of, name) in _TYPED else decode(data, _OURS)

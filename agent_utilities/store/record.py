@@ -6,7 +6,9 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -96,13 +98,16 @@ class RunRecord:
 
     def before_acting_in_thread(self) -> None:
         while True:
-            self._outbox.commit().result()
+            self._outbox.commit((committed := threading.Event()).set)
+            committed.wait()
             if self._may_act():
                 return
 
     async def committed(self) -> None:
         """For work that is done, and must be kept even if the store has failed."""
-        await asyncio.wrap_future(self._outbox.commit())
+        committed = asyncio.get_running_loop().create_future()
+        self._outbox.commit(partial(_wake, committed))
+        await committed
 
     async def close(self, result_now: Callable[[], GraphResult[Any]]) -> GraphResult[Any]:
         """Store the result. It is made again if the store fails only now."""
@@ -216,6 +221,12 @@ def _sealer(pem: str | None) -> Callable[[chain.Record, chain.Record], str] | No
 
     key = sealing.public_key(pem)
     return lambda contents, envelope: sealing.seal(contents, envelope, key)
+
+
+def _wake(waiting: asyncio.Future[None]) -> None:
+    """From any thread."""
+    with suppress(RuntimeError):  # Its loop has closed.
+        waiting.get_loop().call_soon_threadsafe(lambda: None if waiting.done() else waiting.set_result(None))
 
 
 async def _is_done_within(future: Future[None], seconds: float | None) -> bool:

@@ -81,7 +81,7 @@ def begin(database: Database, run: NewRun) -> None:
 
 def append(database: Database, batch: Batch) -> bool:
     """Inside a transaction. It renews the lease. False, and nothing is written, if the run has been taken over."""
-    id, until = batch.run_id, database.now() + LEASE_SECONDS
+    id, until = batch.run_id, round(database.now(), 1) + LEASE_SECONDS  # An unchanged row need not be written.
     if not database.change("UPDATE runs SET lease_until = ? WHERE id = ? AND holder = ?", until, id, batch.holder):
         return False
     if batch.journal:

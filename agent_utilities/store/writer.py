@@ -24,6 +24,8 @@ from agent_utilities.store.schema import as_callers_mistake, open_store
 _LINGER_SECONDS = 0.002
 _WAIT_AT_EXIT_SECONDS = 5
 
+Waiter = Callable[[], object]
+
 _lock = threading.Lock()
 _writers: dict[tuple[int, Path], "_Writer"] = {}
 
@@ -45,7 +47,7 @@ class Outbox:
     """By the wall clock, which goes on while the machine sleeps."""
     journal: list[tuple[int, Entry]] = field(default_factory=list)
     audit: list[tuple[int, str]] = field(default_factory=list)
-    waiters: list[Future[None]] = field(default_factory=list)
+    waiters: list[Waiter] = field(default_factory=list)
     ending: tuple[str, str] | None = None
     is_abandoned: bool = False
     _writer: "_Writer | None" = None
@@ -70,16 +72,14 @@ class Outbox:
             if self._writer and not self.fault:
                 self._writer.call(self, is_urgent=False)
 
-    def commit(self) -> Future[None]:
-        """Done once all that was put is committed, or there is a `fault`."""
-        waiter = new_alarm()
+    def commit(self, waiter: Waiter) -> None:
+        """Call `waiter` once all that was put is committed, or there is a `fault`."""
         with _lock:
-            if self._writer and not self.fault and not self.closed.done():
+            if self._writer and not self.fault:
                 self.waiters.append(waiter)
                 self._writer.call(self, is_urgent=True)
-            else:
-                waiter.set_result(None)
-        return waiter
+                return
+        waiter()
 
     def close(self, ending: tuple[str, str] | None) -> Future[None]:
         """With no `ending`, the run never started, and leaves nothing. After a fault, this tries once more."""
@@ -187,7 +187,7 @@ class _Writer:
             else:
                 self._failed(outbox, batch, "The run's lease lapsed, and it has been resumed elsewhere or deleted.")
 
-    def _committed(self, outbox: Outbox, batch: Batch, at: float, waiters: list[Future[None]] | None = None) -> None:
+    def _committed(self, outbox: Outbox, batch: Batch, at: float, waiters: list[Waiter] | None = None) -> None:
         with _lock:
             del outbox.journal[: len(batch.journal)], outbox.audit[: len(batch.audit)]
             del outbox.waiters[: len(waiters or ())]
@@ -195,7 +195,7 @@ class _Writer:
         if batch.audit:
             outbox.on_audit(*batch.audit[-1])
         for waiter in waiters or ():
-            waiter.set_result(None)
+            waiter()
         if batch.ending:
             self._release(outbox)
 
@@ -205,7 +205,7 @@ class _Writer:
             outbox.fault = outbox.fault or fault
             waiters, outbox.waiters = outbox.waiters, []
         for waiter in waiters:
-            waiter.set_result(None)
+            waiter()
         if batch.ending:
             self._release(outbox)
 
@@ -218,8 +218,9 @@ class _Writer:
         if is_last and self._database:  # First, so that a caller who copies the file then gets it whole.
             self._database.close()
             self._database = None
-        for waiter in (*waiters, outbox.closed):
-            waiter.set_result(None)
+        for waiter in waiters:
+            waiter()
+        outbox.closed.set_result(None)
 
 
 def _batch_of(outbox: Outbox) -> Batch:
