@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from decimal import Decimal
+from functools import partial
 
 import pytest
 from pydantic import BaseModel
@@ -16,6 +17,7 @@ from agent_utilities import (
     ExecutionBudget,
     Gateway,
     LoopGuards,
+    Specialist,
     Verdict,
     current_run,
     load_run,
@@ -178,6 +180,14 @@ class TestTheChain:
         assert seen == [("é", image.data, history)]
         assert (dimension(result), result.metadata.usage.cost_usd) == ("request_input_tokens", Decimal("0.02"))
 
+    async def test_a_history_that_is_given_holds_for_later_runs(self, store):
+        runs = Chain(lambda ctx: len(ctx.message_history), store)
+        await runs.run(max_node_transitions=0)
+        runs.options["message_history"] = [ModelRequest.user_text_prompt("hi")]
+        await runs.resume(max_node_transitions=0)
+        runs.options.clear()
+        assert output(await runs.resume()) == 1
+
     def test_it_all_works_without_an_event_loop(self, store, counted):
         graph = three_steps(counted)
         run_graph_sync(
@@ -271,6 +281,74 @@ class TestTheLoop:
         runs.graph = AgentGraph(team or {"worker": counted}, plan(*steps))
         with pytest.raises(ConfigurationError, match=difference):
             await runs.resume()
+
+    @pytest.mark.parametrize("where", ["step", "tool", "specialist"])
+    async def test_work_that_returned_from_a_stop_has_not_finished(self, store, counted, ran, where):
+        async def nested() -> str | None:
+            return (await run_graph(three_steps(counted), "go")).results.output
+
+        model, two = turns(("nested", {})), ExecutionBudget(max_node_transitions=2)
+        worker = Agent(model.model, tools=[nested]) if where == "tool" else lambda ctx: nested()
+        runs = Chain(chain(outer=Specialist(worker, budget=two) if where == "specialist" else worker), store)
+        dimension(await runs.run(max_node_transitions=None if where == "specialist" else 2))
+        runs.graph = chain(outer=worker)
+        result = output(await runs.resume())
+        assert (model.shown().split()[-1] if where == "tool" else result, ran) == (
+            "c(b(a()))",
+            {"a": 1, "b": 1, "c": 1},
+        )
+
+    async def test_a_nested_runs_own_stop_is_its_result(self, store, counted, ran):
+        async def outer(ctx):
+            ran["outer"] += 1
+            return (await run_graph(counted, "go", budget=ExecutionBudget(max_node_transitions=0))).metadata.outcome
+
+        runs = Chain(chain(outer=outer, last=done), store)
+        await runs.run(max_node_transitions=1)
+        await runs.resume()
+        assert ran["outer"] == 1
+
+    @pytest.mark.parametrize("how", ["deps", "closure", "partial"])
+    async def test_one_customers_work_is_not_taken_for_anothers(self, store, how):
+        class Customer:
+            def __init__(self, name):
+                self._name = name
+
+        async def greet(customer, ctx):
+            return customer._name
+
+        async def name(ctx: RunContext) -> str:
+            return ctx.deps._name
+
+        async def work(ctx):
+            customer = Customer(names.pop(0))
+            if how == "deps":
+                agent = Agent(turns(("name", {})).model, tools=[name])
+                got = (await agent.run("Greet them.", deps=customer)).all_messages()[2].parts[0].content
+            else:
+                worker = partial(greet, customer) if how == "partial" else lambda ctx: greet(customer, ctx)
+                got = (await run_graph(worker, "Greet them.")).results.output
+            await current_run().approve("Go on")
+            return got
+
+        names, runs = ["alice", "bob"], Chain(work, store)
+        await runs.run()
+        assert output(await runs.resume("approve")) == "bob"
+
+    async def test_no_synthesis_or_verdict_outlasts_a_new_result(self, store, counted):
+        roles = {"synthesizer": lambda ctx: list(ctx.inputs), "verifier": lambda ctx: Verdict(ok=len(ctx.output) == 1)}
+        runs = Chain(AgentGraph({"worker": counted}, plan(step("a")), **roles), store)
+        assert output(await runs.run()) == ["a"]
+        runs.graph = AgentGraph({"worker": counted}, plan(step("a"), step("b")), **roles)
+        result = await runs.resume()
+        assert (result.metadata.outcome, result.results.output) == ("unverified", ["a", "b"])
+
+    async def test_a_synthesis_of_the_wrong_type_is_written_again(self, store):
+        answers = ["many", 3]
+        graph = AgentGraph({"worker": done}, plan(step("a")), synthesizer=lambda ctx: answers.pop(0), output_type=int)
+        runs = Chain(graph, store)
+        assert (await runs.run()).metadata.outcome == "error"
+        assert output(await runs.resume()) == 3
 
     async def test_a_stored_plan_needs_its_specialists(self, store):
         runs = Chain(AgentGraph({"worker": done}, lambda ctx: plan(step("a"))), store)
@@ -438,6 +516,16 @@ class TestInsideAnAgent:
         assert dimension(await runs.run(max_duration_seconds=1)) == "duration"
         assert statuses(await runs.resume()) == [status, "ok"]
         assert ran == {1: times, 2: 1}
+
+    async def test_a_tool_that_was_cut_off_stays_barred_in_later_runs(self, store, ran):
+        async def look(page: int) -> None:
+            ran[page] += 1
+            await asyncio.sleep(60 if page == 1 else 0)
+
+        runs = Chain(Agent(looks([1], [2], [1]).model, tools=[look]), store)
+        await runs.run(max_duration_seconds=1)
+        await runs.resume(max_model_requests=1)
+        assert (statuses(await runs.resume()), ran) == (["denied"], {1: 1, 2: 1})
 
     async def test_a_tool_that_timed_out_stays_barred(self, store, ran):
         async def look(page: int) -> None:

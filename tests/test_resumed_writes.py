@@ -19,6 +19,8 @@ from agent_utilities import (
     Specialist,
     Verdict,
     current_run,
+    gateway_tools,
+    run_graph,
 )
 from tests.helpers import Chain, attempts, chain, dimension, done, output, pending, plan, statuses, step, turns
 from tests.site import API, DROP, Page, Remote
@@ -91,8 +93,9 @@ class TestAStepThatStartsAgain:
             lambda n: {"body": n},
             lambda n: {"body": "a", "headers": {"Idempotency-Key": str(n)}},
             lambda n: {"body": "a", "path": f"/reports/2026-12-{n}"},
+            lambda n: {"body": "a", "path": f"/uploads/{'abcde'[n]}.csv"},
         ],
-        ids=["body", "key", "path"],
+        ids=["body", "key", "path", "name"],
     )
     async def test_is_held_back_if_it_writes_something_else_there(self, store, varied):
         days = itertools.count(1)
@@ -119,6 +122,60 @@ class TestAStepThatStartsAgain:
         await runs.run(max_side_effects=1)
         assert [[it.id for it in (await runs.resume()).handoff.pending] for _ in range(2)] == [["write-2"]] * 2
         assert (output(await runs.resume("resend")), bodies(remote)) == ((2, 3), [1, 4, "sent"])
+
+    @pytest.mark.parametrize(("decision", "sent"), [("resend", "acb"), ("skip", "ab")])
+    async def test_still_replays_the_old_write_after_deciding_on_one_that_came_first(self, store, decision, sent):
+        orders = ["abc", "cab", "cab"]
+
+        async def bill(ctx):
+            return [await post(it) for it in orders.pop(0)]
+
+        remote = numbered()
+        runs = Chain(bill, store, gateway=remote.gateway())
+        await runs.run(max_side_effects=1)
+        await runs.resume()
+        output(await runs.resume(decision))
+        assert "".join(bodies(remote)) == sent
+
+    @pytest.mark.parametrize("first_page", [Page(201, {}), DROP])
+    async def test_that_drains_a_queue_needs_one_review_and_loses_nothing(self, store, first_page):
+        async def drain(ctx):
+            for item in [it for it in "abcde" if it not in bodies(remote)]:
+                await post(item)
+
+        remote = numbered(first_page)
+        runs = Chain(drain, store, gateway=remote.gateway())
+        await runs.run(max_side_effects=2)
+        assert pending(await runs.resume("happened" if first_page is DROP else None)) == ["ambiguous_write"]
+        output(await runs.resume("resend"))
+        assert bodies(remote) == list("abcde")
+
+    async def test_asks_for_an_answer_that_could_not_be_stored(self, store):
+        charges = []
+
+        async def bill(ctx):
+            await current_run().write("charge", lambda: charges.append(1) or object())
+            return await post("a"), await post("b")
+
+        runs = Chain(bill, store, gateway=numbered().gateway())
+        await runs.run(max_side_effects=2)
+        assert pending(await runs.resume()) == ["ambiguous_write"]
+        await runs.resume("happened", max_side_effects=0)
+        assert (output(await runs.resume()), charges) == ((1, 2), [1])
+
+    def test_is_not_taken_to_be_cleaning_up_because_its_caller_is(self, store):
+        async def save(ctx):
+            await current_run().http.put(API, json="a")
+            await post("b")
+
+        remote = numbered()
+        runs = Chain(save, store, gateway=remote.gateway())
+        try:
+            raise KeyError
+        except KeyError:
+            asyncio.run(runs.run(max_side_effects=1))
+        output(asyncio.run(runs.resume()))
+        assert bodies(remote) == ["a", "b"]
 
     async def test_tries_again_what_had_failed_or_was_refused_without_review(self, store):
         async def bill(ctx):
@@ -258,6 +315,51 @@ class TestAnAmbiguousWrite:
         await runs.resume("resend", max_side_effects=1)
         assert (pending(await runs.resume()), bodies(remote)) == (["ambiguous_write"], [1, 2])
 
+    @pytest.mark.parametrize("kind", ["step", "operation"])
+    async def test_keeps_the_declared_write_around_it_from_starting_again(self, store, kind):
+        charges = []
+
+        async def charge(*_):
+            charges.append(1)
+            return await post("receipt")
+
+        worker = Specialist(charge, effect="write") if kind == "step" else lambda ctx: current_run().write("o", charge)
+        runs = Chain(chain(charge=worker), store, gateway=numbered(DROP).gateway())
+        *outer, inner = (await runs.run()).handoff.pending
+        assert len(outer) == (kind == "step")
+        await runs.resume({it.id: "resend" for it in outer})
+        assert ((await runs.resume()).handoff.pending, charges) == ([inner], [1])
+        assert (output(await runs.resume("resend")), charges) == (2, [1, 1])
+
+    @pytest.mark.parametrize("decision", ["happened", "skip"])
+    async def test_is_settled_for_its_own_step_alone(self, store, decision):
+        remote = numbered(DROP)
+        runs = Chain(chain(a=lambda ctx: post("x"), b=lambda ctx: post("x")), store, gateway=remote.gateway())
+        await runs.run()
+        await runs.resume(decision, max_node_transitions=1)
+        assert output(await runs.resume()) == 2
+
+    @pytest.mark.parametrize("nested", [False, True])
+    async def test_reopens_a_step_that_has_a_use_for_the_decision(self, store, nested):
+        async def bill(ctx):
+            if nested:
+                return (await run_graph(lambda ctx: post("a"), "go")).metadata.outcome
+            with suppress(AmbiguousWrite):
+                return await post("a")
+
+        remote = numbered(DROP)
+        runs = Chain(bill, store, gateway=remote.gateway())
+        await runs.run()
+        result = await runs.resume("happened" if nested else ("happened", {"id": "ok"}))
+        assert (output(result), len(remote.hits)) == ("ok", 1)
+
+    async def test_lets_a_model_send_what_it_had_blocked(self, store):
+        remote = numbered(DROP)
+        model = turns(*(("http_request", {"method": "POST", "url": API, "json": it}) for it in "aabc"))
+        runs = Chain(Agent(model.model, toolsets=[gateway_tools()]), store, gateway=remote.gateway())
+        await runs.run()
+        assert (output(await runs.resume("happened")), bodies(remote)) == ("answer", list("abc"))
+
     async def test_that_is_sent_again_and_lost_again_needs_a_new_decision(self, store):
         remote = numbered(DROP, DROP)
         runs = Chain(lambda ctx: post("a"), store, gateway=remote.gateway())
@@ -374,8 +476,64 @@ class TestAnAgentsWrites:
         assert (statuses(await runs.resume(decision)), len(sent)) == ([status], calls)
         assert output(runs.last) == "answer"
 
+    @pytest.mark.parametrize("through_gateway", [False, True])
+    async def test_by_a_declared_tool_that_a_cap_stopped_go_on_only_if_they_were_seen(self, store, through_gateway):
+        sent = []
+
+        async def invoice(customer: str) -> None:
+            await post(customer) if through_gateway else sent.append(customer)
+            async with current_run().spend("postage", max_usd=1):
+                pass
+
+        remote, tool = numbered(), Tool(invoice, metadata={"effect": "write"})
+        runs = Chain(Agent(invoices("a").model, tools=[tool]), store, gateway=remote.gateway())
+        await runs.run(max_cost_usd=0)
+        outcome = (await runs.resume()).metadata.outcome
+        assert (outcome, sent + bodies(remote)) == ("ok" if through_gateway else "needs_review", ["a"])
+
+    async def test_by_a_declared_tool_are_known_again_under_new_deps(self, store):
+        sent = []
+
+        async def invoice(customer: str) -> None:
+            sent.append(customer)
+
+        graph = AgentGraph(
+            {"worker": Agent(invoices("a").model, tools=[Tool(invoice, metadata={"effect": "write"})])},
+            lambda ctx: plan(step("again" if ctx.inputs else "first")),
+            lambda ctx: Verdict(ok="again" in ctx.inputs),
+        )
+        runs = Chain(graph, store, deps=(kept := object()))
+        await runs.run(max_node_transitions=2)
+        runs.options["deps"] = object()
+        assert (output(await runs.resume()), sent, runs.options["deps"] is kept) == ("answer", ["a"], False)
+
 
 class TestAnApproval:
+    async def test_does_not_cover_the_write_of_the_next_item(self, store):
+        async def refund(ctx):
+            for customer in [it for it in "ab" if it not in bodies(remote)]:
+                await current_run().approve("Refund the next customer")
+                await post(customer, f"/{customer}/refunds")
+
+        remote = numbered()
+        runs = Chain(refund, store, gateway=remote.gateway())
+        await runs.run()
+        second = await runs.resume("approve")
+        assert ((await runs.resume()).handoff.pending, bodies(remote)) == (second.handoff.pending, ["a"])
+        output(await runs.resume("approve"))
+        assert bodies(remote) == ["a", "b"]
+
+    async def test_of_an_unbounded_cost_is_used_once(self, store):
+        async def build(ctx):
+            async with current_run().spend("build", max_usd=None) as hold:
+                hold.settle(3)
+            await post("built")
+
+        runs = Chain(build, store, gateway=numbered().gateway())
+        await runs.run()
+        await runs.resume("approve", max_side_effects=0)
+        assert (pending(await runs.resume()), runs.last.metadata.total_usage.cost_usd) == (["approval"], 3)
+
     async def test_covers_its_one_call(self, store):
         async def bill(ctx):
             return [await post("a") for _ in range(2)]
@@ -404,6 +562,7 @@ class TestAnApproval:
         runs = Chain(lambda ctx: post(next(amounts)), store, gateway=remote.gateway(approve=[API]))
         await runs.run()
         assert ([it.details for it in (await runs.resume("approve")).handoff.pending], remote.hits) == ([11], [])
+        assert "has changed since approval-1 was approved" in runs.last.error
 
     async def test_revives_no_budget(self, store):
         remote = numbered()

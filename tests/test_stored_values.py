@@ -27,10 +27,10 @@ from pydantic import (
     create_model,
     field_validator,
 )
-from pydantic_ai import Agent, BinaryContent
+from pydantic_ai import Agent, BinaryContent, ToolReturn
 
 from agent_utilities import ConfigurationError, ExecutionBudget, load_run, resume_graph_sync, run_graph_sync
-from tests.helpers import Chain, Scripted, chain, output
+from tests.helpers import Chain, Scripted, chain, output, turns
 
 pytestmark = pytest.mark.anyio
 
@@ -86,6 +86,7 @@ VALUES = [
     *(datetime(2026, 1, 2, tzinfo=ZoneInfo("Europe/Paris")), datetime(2026, 1, 2, tzinfo=UTC), datetime(2026, 1, 2)),
     *(Colour.RED, Point(1, Decimal(2)), Line(2, {"a"}), Box[Line](item=Line(1)), Names(["a"])),
     Invoice(no="7", lines=[Line(1)], link="https://example.com/a", key="hunter22", margin=0.5, note=date(2026, 1, 1)),
+    datetime.max.replace(tzinfo=ZoneInfo("America/Lima"), fold=1),
     {"files": [BinaryContent(b"\xff", media_type="image/png")]},
 ]
 
@@ -131,6 +132,24 @@ async def test_an_agents_output_has_its_type(store):
     assert await after_a_resume(Agent(model.model, output_type=Total), store) == Total(usd="1.50")
 
 
+async def test_a_class_that_only_the_deps_know_has_its_type(store):
+    runs = Chain(
+        chain(first=eval("lambda ctx: ctx.deps(1)", {}), echo=eval("lambda ctx: ctx.inputs", {})), store, deps=Line
+    )
+    await runs.run(max_node_transitions=1)
+    assert output(await runs.resume()) == {"first": Line(1)}
+
+
+async def test_a_tools_results_have_their_types_in_the_agents_messages(store):
+    async def look(page: int):
+        return ToolReturn(Line(page), metadata=date(2026, 1, page))
+
+    runs = Chain(Agent(turns(("look", {"page": 1}), ("look", {"page": 2})).model, tools=[look]), store)
+    await runs.run(max_model_requests=2)
+    parts = [message.parts[0] for message in (await runs.resume()).new_messages()[2::2]]
+    assert [(it.content, it.metadata) for it in parts] == [(Line(page), date(2026, 1, page)) for page in (1, 2)]
+
+
 def giving(kind, value, *, annotated=True):
     def first(ctx):
         return kind(**value)
@@ -145,7 +164,7 @@ def giving(kind, value, *, annotated=True):
         (create_model("Total", usd=int, tax=int), "Total now needs the field 'tax'"),
         (create_model("Total", eur=(int, 0)), "Total no longer has the field 'usd'"),
         (create_model("Total", usd=list[str]), "Total's field 'usd'"),
-        (create_model("Sum", usd=int), "it holds a Total, a class that its code does not name"),
+        (create_model("Sum", usd=int), "its class Total is neither named by the graph nor loaded"),
     ],
 )
 async def test_a_class_that_has_changed_is_refused(store, now, difference):
@@ -186,7 +205,7 @@ async def test_a_class_that_the_journal_names_is_not_imported(store):
     with sqlite3.connect(store) as database:
         named = '"class":"Line","module":"tests.test_stored_values"', '"class":"NannyNag","module":"tabnanny"'
         assert database.execute("UPDATE journal SET data = replace(data, ?, ?)", named).rowcount
-    with pytest.raises(ConfigurationError, match="NannyNag, a class that its code does not name"):
+    with pytest.raises(ConfigurationError, match="NannyNag is neither named by the graph nor loaded"):
         await runs.resume()
     assert "tabnanny" not in sys.modules
     assert (await load_run(first.metadata.run_id, store=store)).results.partial_results["first"]["cents"] == 100

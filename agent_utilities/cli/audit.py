@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from agent_utilities.cli.common import FAILED, MISUSE, RunId, Store, fail, opened
+from agent_utilities.cli.common import FAILED, MISUSE, RunId, Store, fail, opened, print_lines
 from agent_utilities.store import chain, runs
 
 app = typer.Typer(no_args_is_help=True, help="Export, verify and read audit logs.")
@@ -33,8 +33,7 @@ def export(run_id: RunId, store: Store) -> None:
     with opened(store) as database:
         runs.row(database, run_id)
         lines = runs.audit(database, run_id)
-    for line in lines:
-        print(line)
+    print_lines(lines)
 
 
 @app.command()
@@ -72,8 +71,7 @@ def read(
             records = [sealing.unsealed(record, private) for record in records]
         except chain.Broken as broken:
             fail(broken, FAILED)
-    for record in records:
-        print(json.dumps(record))
+    print_lines(map(json.dumps, records))
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """What the commands share."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, NoReturn
 
@@ -21,6 +21,16 @@ RunId = Annotated[str, typer.Argument(metavar="RUN_ID", callback=as_text, show_d
 def fail(message: object, code: int) -> NoReturn:
     print(f"Error: {one_line(as_text(str(message)))}", file=sys.stderr)
     raise typer.Exit(code)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    try:
+        sys.stdout.writelines(f"{line}\n" for line in lines)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise  # Typer ends quietly on it.
+    except OSError as error:
+        fail(f"The output could not be written: {error.strerror}.", FAILED)
 
 
 @contextmanager

@@ -4,10 +4,12 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.gateway.doubts import translations
+from agent_utilities.models.errors import BudgetExceeded, StoreFailed, cause_of
+from agent_utilities.models.events import Denied, Metered
 from agent_utilities.models.external import Effect
 from agent_utilities.models.text import digest
 from agent_utilities.models.units import Unit
@@ -29,8 +31,8 @@ class Action:
     """What can still tell two such actions apart, if less surely: headers, or whose tool it is."""
     site: str | None = None
     """The host that it changes, if that is known."""
-    place: Callable[[], object] | None = None
-    """What it shares with a write that differs only in a body, a date or an id."""
+    places: Callable[[], Iterable[Any]] = tuple
+    """It shares one with a write that differs only in a body, a date or an id."""
     source: object = None
     """The code that names the classes of its answer."""
     stand_in: Callable[[Any, str], Any] = lambda given, note: given
@@ -44,10 +46,11 @@ class Action:
     is_meant: bool = False
     """A person approved this very call."""
 
-    is_unsafe_to_restart: bool = False
-    """A resumed run would start it from the top, so a stop midway leaves it in doubt too."""
+    kind: Literal["call", "function", "agent"] = "call"
+    """The last two are steps."""
 
     write_id: str | None = None
+    writes_through_gateway: bool = False
     has_failed: bool = False
     """Or was cut off. It can spend nothing more."""
     is_done_over: bool = False
@@ -91,8 +94,12 @@ class Caller:
     ledger: Ledger
     within: tuple[object, ...]
     unit: Unit | None
-    is_cleaning_up: bool = field(default_factory=lambda: sys.exception() is not None)
-    """It is in an `except` block, or in a `finally` on the way out of a failure."""
+    handling: BaseException | None = field(default_factory=sys.exception)
+
+    @property
+    def is_cleaning_up(self) -> bool:
+        """It is in an `except` block of the run's own code, or in a `finally` on the way out of a failure."""
+        return self.handling not in (None, self.session.handled_outside)
 
     @property
     def actions(self) -> list[Action]:
@@ -108,7 +115,18 @@ class Caller:
         return next((it.max_usd for it in reversed(self.within) if isinstance(it, Priced)), None)
 
     def inside(self, action: Action) -> "Caller":
-        return Caller(self.session, self.step_id, self.ledger, (*self.within, action), self.unit, self.is_cleaning_up)
+        return Caller(self.session, self.step_id, self.ledger, (*self.within, action), self.unit, self.handling)
+
+    def report_denial(self, error: BaseException, channel: Metered | None = None, on: str = "") -> None:
+        """With no `channel`, the call has an event of its own that says so."""
+        session = self.session
+        if not isinstance(error, BudgetExceeded | StoreFailed):
+            return
+        if channel:
+            session.emit(Denied(self.step_id, channel, on, cause_of(error)))
+        stop = error.stop if isinstance(error, BudgetExceeded) else None
+        if session.record and self.unit and (held_up := session.record.hold_up(self.step_id, self.unit, stop)):
+            session.emit(held_up)
 
     def raise_if_over(self) -> None:
         self.ledger.raise_if_stopped()

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
+from functools import partial
 from typing import Any, Literal
 
 from agent_utilities.budget.deadline import cancel_and_wait
@@ -21,16 +22,35 @@ from agent_utilities.models.units import trail_of
 logger = logging.getLogger("agent_utilities")
 
 
-async def ask(caller: Caller, summary: str, target: str, *, cost: Decimal | None, details: Any = None) -> str:
-    """Return its id, only on a yes that came in time. It covers the one call that is waiting for it."""
+async def ask(
+    caller: Caller,
+    summary: str,
+    target: str,
+    *,
+    cost: Decimal | None,
+    details: Any = None,
+    scope: Literal["call", "next write", "once"] = "call",
+) -> str:
+    """Return its id, only on a yes that came in time. It covers the one call that is waiting for it.
+
+    When that call starts again in a resumed run, the yes holds by its `scope`.
+    """
     await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
-    caller.raise_if_over()
+    try:
+        caller.raise_if_over()
+    except Exception as error:
+        caller.report_denial(error, "approval")
+        raise
     session, summary, target = caller.session, one_line(summary), one_line(target)
     # The same question that was left open before keeps its id, so that an answer now closes it.
     question = digest([caller.step_id, summary, target, cost, details, caller.operation])
     record, unit = session.record, caller.unit
-    earlier = record.recall.take_approval(question, unit) if record and unit else None
-    known = earlier.id if earlier else session.undecided.pop(question, "")
+    earlier = (
+        record.recall.approvals.take(question, unit.trail, only_unused=scope == "once") if record and unit else None
+    )
+    if unit and earlier and earlier.covered and scope == "next write":
+        unit.approvals_on_trust.append(partial(ask, caller, summary, target, cost=cost, details=details, scope="once"))
+    known = earlier.event.id if earlier else session.undecided.pop(question, "")
     id = known or f"approval-{next(session.approval_numbers)}"
     request = ApprovalRequest(
         id=id,
@@ -45,8 +65,8 @@ async def ask(caller: Caller, summary: str, target: str, *, cost: Decimal | None
     def report(status: Literal["asked", "approved", "refused"]) -> None:
         session.emit(ApprovalChanged(caller.step_id, id, status, summary, details, question, trail_of(unit)))
 
-    if earlier and earlier.status != "asked":
-        decision = earlier.status == "approved"
+    if earlier and earlier.event.status != "asked":
+        decision = earlier.event.status == "approved"
     else:
         report("asked")
         try:
@@ -70,7 +90,12 @@ async def _wait_for_decision(request: ApprovalRequest, caller: Caller) -> bool:
         decision = await session.run(_decision(approver, request, caller)) if approver else None
     caller.raise_if_over()
     if decision is None:
-        raise AwaitsApproval(f"This needs approval, and nobody has decided on it ({request.id}): {request.summary}")
+        record = session.record
+        other = record and record.recall.approvals.passed_over(request.summary, trail_of(caller.unit))
+        changed = f" The call has changed since {other} was approved." if other else ""
+        raise AwaitsApproval(
+            f"This needs approval, and nobody has decided on it ({request.id}): {request.summary}{changed}"
+        )
     return decision
 
 

@@ -78,6 +78,9 @@ class Call(ABC, Generic[T]):
 
     async def make(self) -> T:
         try:
+            if self.effect == "write":
+                for action in self.caller.actions:
+                    action.writes_through_gateway = True
             self.caller.raise_if_over()
             if self.effect == "read":
                 return await self._attempts(None)
@@ -91,6 +94,7 @@ class Call(ABC, Generic[T]):
 
     async def refuse(self, error: Exception) -> None:
         """Record a denial, unless `error` is how an attempt ended."""
+        self.caller.report_denial(error)
         for action in self.caller.actions:
             action.known_errors = (*action.known_errors[-8:], error)
         if not self._is_recorded:

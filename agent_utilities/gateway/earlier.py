@@ -1,7 +1,15 @@
 """Keeps a resumed run from repeating a write of the runs before it.
 
-Work that starts again is expected to come to its old writes, and each is answered from the journal. If it writes
-something else to the same place instead, that may be the old write with a new date or key, so a person decides.
+Work that starts again is expected to come to its old writes. Until it has, a write of its own is held against them:
+
+    The old write is      An equal write                  One that is only like it (same place)
+    done                  gets the stored answer          is held back for a person
+    in doubt              waits for a lookup or a person  waits too
+    happened or skipped   gets a stand-in answer          is held back, unless it is the very call decided on
+    to be resent          is sent                         is sent
+    failed                is sent                         is unrelated
+
+Other work meets an old write only by making an equal one, as a new plan or a model's next try does by accident.
 """
 
 from dataclasses import dataclass, replace
@@ -12,18 +20,19 @@ from agent_utilities.gateway.lookups import look_up
 from agent_utilities.gateway.write import Write
 from agent_utilities.models.errors import GatewayError, UnsettledWrite
 from agent_utilities.models.events import WriteChanged
-from agent_utilities.store.classes import classes_named_by
 from agent_utilities.store.objects import Misfit
-from agent_utilities.store.recall import EarlierWrite, Recall
-from agent_utilities.store.values import NotKept, Stored, encode
+from agent_utilities.store.recall import Recall
+from agent_utilities.store.values import NotKept, Stored
+from agent_utilities.store.writes import EarlierWrite
 
 # Writes that are made side by side can come back in another order, so one that is not known waits for the others.
 _PATIENCE_SECONDS = 2
 _GLANCE_SECONDS = 0.02
+_MOST_NAMED = 5
 
 _NOTES = {
     "happened": "This was not sent again: it is confirmed to have taken effect, but its answer was lost.",
-    "skip": "This was not sent: a person decided to go on without it.",
+    "skipped": "This was not sent: a person decided to go on without it.",
 }
 
 
@@ -36,98 +45,116 @@ class Meeting:
     """One write of this run, held against the journal."""
 
     def __init__(self, write: Write, recall: Recall) -> None:
+        self.found_its_match = False
         self._write, self._action, self._recall = write, write.action, recall
         self._traits = write.traits()
+        self._keys = set(self._traits.keys)
 
     async def outcome(self) -> Recalled | None:
         """None if the write is to be sent."""
-        recall, operation = self._recall, self._action.operation
-        if operation in recall.operations:
-            for part in recall.writes.values():
-                if part.event.operation == operation and not part.is_met:
-                    self._meet(part)
-            return Recalled(self._restored(recall.operations[operation]))
-        earlier, is_equal = await self._find()
-        if earlier is None:
-            return None
-        if earlier.may_be_sent:
-            earlier.is_met, self._write.resends = True, earlier.event.id
-            return None
-        was_expected = recall.expects(earlier, self._traits.trail)
-        if earlier.event.status == "ambiguous":
-            return await self._settle(earlier)
-        if earlier.settled_as is None:
-            undoing = self._undoing(earlier)
-            if is_equal and self._action.is_idempotent and (undoing or earlier.traits.is_cleaning_up):
-                earlier.is_met = True
-                return None
-            if undoing or not is_equal:
-                raise self._hold_back(earlier, undoing)
-        answer = self._answer_of(earlier)
-        self._meet(earlier)
-        if not was_expected:
-            for outer in self._write.actions:
-                outer.replayed += (self._action.summary,)
-        return Recalled(answer)
-
-    async def _find(self) -> tuple[EarlierWrite | None, bool]:
-        """The earlier write that this one is or may be, and whether the two are equal."""
-        ledger, waited, unmet = self._write.caller.ledger, 0.0, None
+        waited, count = 0.0, 0
         while True:
-            known = list(self._recall.writes.values())
+            known = [it for it in self._recall.writes.values() if not it.is_superseded]
             if equal := list(filter(self._is_equal_to, known)):
-                return min(equal, key=lambda it: it.may_be_sent), True
-            alike = [it for it in known if (it.is_resent or not it.may_be_sent) and self._is_like(it)]
-            if all(it.may_be_sent for it in alike):
-                return next(iter(alike), None), False
-            if waited >= _PATIENCE_SECONDS:
-                return alike[0], False
-            waited, unmet = (waited if len(alike) == unmet else 0) + _GLANCE_SECONDS, len(alike)
-            await ledger.pause(_GLANCE_SECONDS)
+                self.found_its_match = True
+                return await self._meet_equal(min(equal, key=lambda it: it.may_be_sent))
+            alike = list(filter(self._is_like, known))
+            if all(it.may_be_sent for it in alike) or waited >= _PATIENCE_SECONDS:
+                return await self._meet_alike(alike) if alike else None
+            waited, count = (waited if len(alike) == count else 0) + _GLANCE_SECONDS, len(alike)
+            await self._write.caller.ledger.pause(_GLANCE_SECONDS)
             self._write.caller.raise_if_over()
 
+    # Telling writes apart
+
     def _is_equal_to(self, earlier: EarlierWrite) -> bool:
-        ours, theirs = self._traits, earlier.traits
-        if set(ours.keys).isdisjoint(theirs.keys):
-            return False
-        if earlier.event.status == "ambiguous":
+        ours, theirs, recall = self._traits, earlier.traits, self._recall
+        if ours.is_operation and earlier.event.is_looked_up and earlier.event.operation == self._action.operation:
             return True
-        if earlier.settled_as:
-            return not earlier.is_met
+        if self._keys.isdisjoint(theirs.keys):
+            return False
+        if earlier.standing == "in_doubt" or (ours.is_operation and not earlier.may_be_sent):
+            return True
         if earlier.may_be_sent:
-            return self._recall.expects(earlier, ours.trail)
+            return recall.expects(earlier, ours.trail) or bool(self._in_doubt_inside(earlier))
+        if earlier.is_settled:
+            return self._is_still_to_answer(earlier) or (earlier.blocked_others and theirs.trail[:1] == ours.trail[:1])
         is_the_same_call = self._action.effect == "write" and ours.trail == theirs.trail
+        is_an_accident = not self._action.is_meant and recall.may_repeat(earlier, ours.trail)
         return (
             not self._write.is_in_a_read
             and earlier.event.operation == self._write.operation
             and (is_the_same_call or ours.particulars == theirs.particulars)
-            and (self._recall.expects(earlier, ours.trail) or self._is_an_accident(earlier))
+            and (recall.expects(earlier, ours.trail) or is_an_accident)
         )
-
-    def _is_an_accident(self, earlier: EarlierWrite) -> bool:
-        return not self._action.is_meant and self._recall.may_repeat(earlier, self._traits.trail)
 
     def _is_like(self, earlier: EarlierWrite) -> bool:
         ours, theirs = self._traits, earlier.traits
-        if ours.place is None or ours.place != theirs.place:
+        if earlier.is_under_review or earlier.standing == "failed" or set(ours.places).isdisjoint(theirs.places):
             return False
-        is_in_doubt = earlier.event.status == "ambiguous"
-        if (is_in_doubt or (earlier.settled_as and not earlier.is_met)) and set(ours.outer_keys) & set(
-            theirs.outer_keys
-        ):
+        if earlier.event.instead_of and self._recall.writes[earlier.event.instead_of[0]].is_met:
+            return False  # What it might have repeated has turned up as it was, so writes here do not change.
+        is_open = earlier.standing == "in_doubt" or (earlier.is_settled and self._is_still_to_answer(earlier))
+        if is_open and self._is_made_by_the_same_call(earlier):
             return True
-        return (is_in_doubt or not self._write.is_in_a_read) and self._recall.expects(earlier, ours.trail)
+        return (is_open or not self._write.is_in_a_read) and self._recall.expects(earlier, ours.trail)
+
+    def _is_still_to_answer(self, settled: EarlierWrite) -> bool:
+        here, recall = self._traits.trail, self._recall
+        is_unused = not (settled.is_met or settled.was_replayed) and settled.traits.trail[:1] == here[:1]
+        return is_unused or recall.expects(settled, here) or recall.may_repeat(settled, here)
+
+    def _is_made_by_the_same_call(self, earlier: EarlierWrite) -> bool:
+        """By a tool call with the same arguments, or an operation with the same id."""
+        return not set(self._traits.outer_keys).isdisjoint(earlier.traits.outer_keys)
+
+    def _in_doubt_inside(self, earlier: EarlierWrite) -> list[EarlierWrite]:
+        writes = self._recall.writes.values()
+        return [it for it in writes if it.standing == "in_doubt" and earlier.event.id in it.traits.part_of]
 
     def _undoing(self, earlier: EarlierWrite) -> EarlierWrite | None:
         """A write to the same host that followed it, in cleaning up after a failure."""
-        writes, traits = list(self._recall.writes.values()), earlier.traits
-        if traits.is_cleaning_up or traits.site is None:
+        cleaning = [it for it in self._recall.writes.values() if it.traits.is_cleaning_up and it.standing == "done"]
+        if not cleaning or earlier.traits.is_cleaning_up or earlier.traits.site is None:
             return None
-        for later in writes[writes.index(earlier) + 1 :]:
-            is_related = later.traits.site == traits.site and later.traits.trail == traits.trail
-            if is_related and later.traits.is_cleaning_up and later.event.status == "done" and not later.is_met:
-                return later
-        return None
+        order, theirs = list(self._recall.writes.values()), earlier.traits
+        related = (it for it in cleaning if (it.traits.site, it.traits.trail) == (theirs.site, theirs.trail))
+        return next((it for it in related if not it.is_superseded and order.index(it) > order.index(earlier)), None)
+
+    # Meeting them
+
+    async def _meet_equal(self, earlier: EarlierWrite) -> Recalled | None:
+        if earlier.standing == "in_doubt":
+            return await self._settle(earlier)
+        if earlier.may_be_sent:
+            for inner in self._in_doubt_inside(earlier):  # Starting again would repeat all that came before it.
+                if recalled := await self._settle(inner):
+                    return recalled
+            return self._send_in_place_of(earlier)
+        if earlier.standing == "done":
+            undoing = self._undoing(earlier)
+            if self._action.is_idempotent and (undoing or earlier.traits.is_cleaning_up):
+                return self._send_in_place_of(earlier)
+            if undoing:
+                why = f"it was accepted before ({earlier.event.id}), and {undoing.event.summary} may have undone it"
+                raise self._hold_back([earlier], why, supersedes=[earlier, undoing])
+        return self._replay(earlier)
+
+    async def _meet_alike(self, alike: list[EarlierWrite]) -> Recalled | None:
+        first = alike[0]
+        if first.standing == "in_doubt":
+            return await self._settle(first)
+        if first.may_be_sent:
+            return self._send_in_place_of(first)
+        is_the_same_call = first.traits.trail == self._traits.trail and self._is_made_by_the_same_call(first)
+        if first.is_settled and (first.event.instead_of or is_the_same_call):
+            return self._replay(first)
+        suspects = [it for it in alike if it.standing == "done" or it.is_settled]
+        ids = ", ".join(it.event.id for it in suspects[:_MOST_NAMED]) + " and more" * (len(suspects) > _MOST_NAMED)
+        why = f"before it was resumed, this work sent something else there ({ids}), which it may repeat"
+        if len(suspects) > 1:
+            why += '. "resend" says that the work repeats none of those'
+        raise self._hold_back(suspects, why)
 
     async def _settle(self, earlier: EarlierWrite) -> Recalled | None:
         """Only a lookup can, now that no decision has."""
@@ -136,7 +163,6 @@ class Meeting:
         owner = next((it for it in reversed(write.actions) if it.lookup), None)
         finding = await look_up(owner) if owner and event.operation and write.operation == event.operation else None
         if finding and owner and owner.operation and finding.took_effect:
-            earlier.settled_as, earlier.stand_in = "happened", Stored(encode(finding.value))
             self._report(earlier, status="done", operation=owner.operation, answer=finding.value, is_looked_up=True)
             write.caller.session.writes.results[owner.operation] = finding.value
             self._mark_paid()
@@ -145,59 +171,68 @@ class Meeting:
             raise GatewayError(f"{event.summary} lost its answer, but a lookup shows that it took effect.")
         if finding and not event.may_be_running:
             self._report(earlier, status="failed")
-            write.resends = event.id
             return None
         self._report(earlier)
-        raise self._unsettled(earlier)
+        raise self._unsettled(event)
 
-    def _hold_back(self, earlier: EarlierWrite, undoing: EarlierWrite | None) -> UnsettledWrite:
-        write, action, before = self._write, self._action, earlier.event
-        if undoing:
-            why = f"it was accepted before ({before.id}), and {undoing.event.summary} may have undone it"
-        else:
-            why = f"before it was resumed, this work sent something else there ({before.id}), which it may repeat"
-        suspects = [earlier, *filter(None, [undoing])]
+    def _send_in_place_of(self, earlier: EarlierWrite) -> Recalled | None:
+        earlier.is_met = True
+        self._write.supersedes = [earlier.event.id]
+        return None
+
+    def _replay(self, earlier: EarlierWrite) -> Recalled:
+        try:
+            answer = self._answer_of(earlier)
+        except (Misfit, NotKept) as fault:
+            why = f"it was done before ({earlier.event.id}), but its answer cannot be given, since {fault}"
+            raise self._hold_back([earlier], why, supersedes=[earlier]) from None
+        if not self._recall.expects(earlier, self._traits.trail):
+            for outer in self._write.actions:
+                outer.replayed += (self._action.summary,)
+        operation, writes = self._action.operation, self._recall.writes.values()
+        parts = [it for it in writes if it.event.operation == operation and it is not earlier] if operation else []
+        for write in (*parts, earlier):
+            write.is_met = True
+            self._write.report_replay(write.event.id)
+        self._write.id = earlier.event.id
+        self._mark_paid()
+        return Recalled(answer)
+
+    def _hold_back(
+        self, suspects: list[EarlierWrite], why: str, supersedes: list[EarlierWrite] | None = None
+    ) -> UnsettledWrite:
+        write, session = self._write, self._write.caller.session
         event = WriteChanged(
             write.caller.step_id,
-            write.caller.session.writes.new_id(),
+            session.writes.new_id(),
             "ambiguous",
             write.operation,
-            f"{action.summary} was held back: {why}",
-            action.details,
-            self._traits,
+            f"{self._action.summary} was held back: {why}",
+            self._action.details,
+            replace(self._traits, supersedes=[it.event.id for it in supersedes or ()]),
             instead_of=[it.event.id for it in suspects],
         )
-        for suspect in suspects:
-            suspect.is_met = True
-        held = self._recall.writes[event.id] = EarlierWrite(event, self._traits)
-        write.caller.session.emit(event)
-        return self._unsettled(held)
+        self._recall.writes.read(event)
+        session.emit(event)
+        return self._unsettled(event)
 
-    def _unsettled(self, earlier: EarlierWrite) -> UnsettledWrite:
+    def _unsettled(self, event: WriteChanged) -> UnsettledWrite:
         self._mark_paid()
-        event = earlier.event
         doubt = "" if event.instead_of else " may or may not have taken effect"
         return UnsettledWrite(f"{event.summary}{doubt}. A person has to decide on it ({event.id}).", event.id)
 
     def _answer_of(self, earlier: EarlierWrite) -> Any:
-        if earlier.settled_as is None or (earlier.settled_as == "happened" and earlier.answer and not earlier.stand_in):
-            assert earlier.answer is not None
+        if earlier.answer and (earlier.standing == "done" or earlier.answer.is_whole):
             return self._restored(earlier.answer)
-        return self._action.stand_in(earlier.stand_in and self._restored(earlier.stand_in), _NOTES[earlier.settled_as])
+        return self._action.stand_in(earlier.stand_in and self._restored(earlier.stand_in), _NOTES[earlier.standing])
 
     def _restored(self, answer: Stored) -> Any:
-        action = self._action
         try:
-            return answer.restored(classes_named_by(action.source, action.lookup))
-        except (Misfit, NotKept) as fault:
-            if action.source is None:  # A tool's result is only for its model to read.
-                return answer.plain()
-            raise GatewayError(f"{action.summary} was done before, but its answer cannot be given: {fault}.") from None
-
-    def _meet(self, earlier: EarlierWrite) -> None:
-        earlier.is_met, self._write.id = True, earlier.event.id
-        self._write.report_replay(earlier.event.id)
-        self._mark_paid()
+            return answer.restored(self._recall.classes_of(self._action.source, self._action.lookup))
+        except (Misfit, NotKept):
+            if self._action.source is not None:
+                raise
+            return answer.plain()  # A tool's result is only for its model to read.
 
     def _mark_paid(self) -> None:
         for block in self._write.caller.within:
@@ -206,5 +241,6 @@ class Meeting:
 
     def _report(self, earlier: EarlierWrite, **changes: Any) -> None:
         caller = self._write.caller
-        earlier.event = replace(earlier.event, step_id=caller.step_id, traits=None, **changes)
-        caller.session.emit(earlier.event)
+        event = replace(earlier.event, step_id=caller.step_id, traits=None, **changes)
+        self._recall.writes.read(event)
+        caller.session.emit(event)

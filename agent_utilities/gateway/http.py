@@ -85,7 +85,7 @@ class HttpCall(Call[Answer]):
             self._body or None,
             particulars=self._particulars,
             site=self._place.host,
-            place=self._likeness,
+            places=self._places,
             source=Answer,
             stand_in=Answer.standing_in,
             is_idempotent=self.method in ("PUT", "DELETE"),
@@ -142,9 +142,13 @@ class HttpCall(Call[Answer]):
     def _particulars(self) -> object:
         return sorted(header for header in self._named.items() if not _VOLATILE.search(header[0]))
 
-    def _likeness(self) -> object:
+    def _places(self) -> list[Any]:
         place = self._place
-        return place.host, place.port, [b"" if _DATE_OR_ID.search(it) else it for it in place.segments if it]
+        path = [b"" if _DATE_OR_ID.search(it) else it for it in place.segments if it]
+        places: list[Any] = [(place.host, place.port, path)]
+        if self.method == "PUT" or self._body:  # The last segment can be a made-up name of any form.
+            places.append((place.host, place.port, path[:-1], self.method == "PUT" or self._fingerprint()))
+        return places
 
     def _fingerprint(self) -> str:
         return bodies.fingerprint(self._body, self._named.get(b"content-type", b"").decode("latin-1"))

@@ -14,7 +14,7 @@ from agent_utilities.budget.threads import call
 from agent_utilities.gateway.actions import Caller
 from agent_utilities.gateway.clients import OPERATION
 from agent_utilities.gateway.retries import retry_after
-from agent_utilities.models.errors import ConfigurationError, LeftPending
+from agent_utilities.models.errors import BudgetExceeded, ConfigurationError, LeftPending
 from agent_utilities.models.events import JobChanged
 from agent_utilities.models.settings import NUMBER, Seconds, Settings, Timeout
 from agent_utilities.models.stop import Stop, show
@@ -57,6 +57,15 @@ class Poll:
         raise LeftPending(f"The job {self._operation!r} is still running, and will call back.")
 
     async def wait(
+        self, until: Until, limits: PollLimits, estimate: Estimate | None, cancel: Callable[[], Any] | None
+    ) -> httpx2.Response:
+        try:
+            return await self._wait(until, limits, estimate, cancel)
+        except BudgetExceeded as stop:
+            self._caller.report_denial(stop)
+            raise
+
+    async def _wait(
         self, until: Until, limits: PollLimits, estimate: Estimate | None, cancel: Callable[[], Any] | None
     ) -> httpx2.Response:
         self._report("running")  # First, so that its id is kept even if no check is ever admitted.

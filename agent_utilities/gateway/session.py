@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import itertools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Coroutine
@@ -50,6 +51,9 @@ class Session:
         """Of unfinished jobs, by id and URL: polling one again does not start its count anew."""
         self.undecided: dict[str, str] = parent.undecided if parent else {}
         """The ids of pending approvals, by what was asked."""
+
+        self.handled_outside: BaseException | None = sys.exception()
+        """The caller may have started the run from an `except` block."""
 
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()

@@ -61,7 +61,7 @@ class SshCall(Call[SshResult]):
             lambda: [identity],
             list(self._command),
             site=self._scope.address.host,
-            place=lambda: (self.target, self.method),
+            places=lambda: [(self.target, self.method)],
             source=SshResult,
             stand_in=_standing_in,
         )

@@ -34,7 +34,7 @@ class Write:
     answer: Any = None
     approval: str | None = None
     """The id of the one that let it go."""
-    resends: str | None = None
+    supersedes: list[str] = field(default_factory=list)
     ended: Future[None] | None = None
     """Made only if a twin waits for it."""
     enclosing: list[Action] = field(init=False)
@@ -75,15 +75,16 @@ class Write:
         return WriteTraits(
             trail=trail_of(self.caller.unit),
             keys=sorted(action.keys),
-            outer_keys=sorted({key for outer in self.enclosing if outer.place for key in outer.keys}),
+            outer_keys=sorted({key for outer in self.enclosing if outer.kind == "call" for key in outer.keys}),
             particulars=digest(action.particulars()),
-            place=digest(action.place()) if action.place else None,
+            places=[digest(place) for place in action.places()],
             site=action.site,
             is_operation=action.operation is not None,
+            is_a_step=action.kind == "function",
             is_cleaning_up=self.caller.is_cleaning_up,
             part_of=[outer.write_id for outer in self.enclosing if outer.write_id],
             approval=self.approval,
-            resends=self.resends,
+            supersedes=self.supersedes,
         )
 
     def ambiguity(self) -> AmbiguousWrite:

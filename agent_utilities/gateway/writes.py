@@ -16,11 +16,17 @@ import httpx2
 from agent_utilities.budget.admission import new_alarm
 from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.doubts import causes, loss_in
-from agent_utilities.gateway.earlier import Meeting
+from agent_utilities.gateway.earlier import Meeting, Recalled
 from agent_utilities.gateway.lookups import look_up
 from agent_utilities.gateway.replays import Replays
 from agent_utilities.gateway.write import Doubt, Status, Write
-from agent_utilities.models.errors import ApprovalRefused, AwaitsApproval, GatewayError, LeftPending, UnsettledWrite
+from agent_utilities.models.errors import (
+    AmbiguousWrite,
+    ApprovalRefused,
+    AwaitsApproval,
+    GatewayError,
+    LeftPending,
+)
 from agent_utilities.models.events import SideEffectCounted
 from agent_utilities.models.stop import Counted
 from agent_utilities.models.text import as_text
@@ -108,8 +114,7 @@ class Writes:
                 for outer in write.actions:
                     outer.replayed += (action.summary,)
                 return replay(earlier.answer)
-            record = caller.session.record
-            if record and record.recall.writes and (recalled := await Meeting(write, record.recall).outcome()):
+            if recalled := await _recalled(write):
                 write.status, write.answer = "done", recalled.answer
                 return replay(recalled.answer)
             write.answer = await send(write)
@@ -127,7 +132,11 @@ class Writes:
         """Run a tool, a step or an operation that is declared a write."""
 
         async def send(write: Write) -> T:
-            self.admit(write)
+            try:
+                self.admit(write)
+            except Exception as error:
+                caller.report_denial(error, "write", action.operation or "")
+                raise
             action.has_spare_count = True
             if caller.session.record:
                 await caller.session.record.before_acting()
@@ -217,13 +226,17 @@ class Writes:
         action = write.action
         if not self._was_cut_off_in_known_work(action, error) and (loss := loss_in(error, action.known_errors)):
             return Doubt(f"it {loss}", loss != "lost its connection", loss == "was cut off")
-        if not action.is_unsafe_to_restart or any(action in it.enclosing for it in self._ambiguous):
+        if write.caller.unit is None or action.kind == "agent":
             return None
-        pending = next((it for it in causes(error) if isinstance(it, LeftPending)), None)
-        is_yet_to_act = isinstance(pending, AwaitsApproval) or action.was_only_waiting(error)
-        if isinstance(pending, UnsettledWrite) or (is_yet_to_act and not action.approvals_granted):
+        # A resumed run would start it from the top. That is safe for a call whose writing the journal has followed.
+        if action.kind == "call" and action.writes_through_gateway:
             return None
-        was_stopped = pending or write.caller.ledger.stop or write.caller.ledger.fault
+        pending = next((it for it in causes(error) if isinstance(it, LeftPending | AmbiguousWrite)), None)
+        if (isinstance(pending, AwaitsApproval) or action.was_only_waiting(error)) and not action.approvals_granted:
+            return None
+        was_stopped = (
+            pending or write.caller.ledger.stop or write.caller.ledger.fault or not isinstance(error, Exception)
+        )
         return Doubt("it was stopped midway", may_be_running=False) if was_stopped else None
 
     def _was_cut_off_in_known_work(self, action: Action, error: BaseException) -> bool:
@@ -252,6 +265,20 @@ class Writes:
             write.report("done", caller, operation=owner.operation, answer=finding.value, is_looked_up=True)
         else:
             write.report("failed", caller)
+
+
+async def _recalled(write: Write) -> Recalled | None:
+    """Its answer, if a run before this one made it."""
+    record, unit = write.caller.session.record, write.caller.unit
+    if not (record and unit and record.recall.writes):
+        return None
+    meeting = Meeting(write, record.recall)
+    recalled = await meeting.outcome()
+    if unit.approvals_on_trust:
+        ask_again = unit.approvals_on_trust.pop(0)
+        if not recalled and not meeting.found_its_match:  # That yes was for another write.
+            await ask_again()
+    return recalled
 
 
 def numbers_after(ids: Iterable[str]) -> "itertools.count[int]":

@@ -110,6 +110,7 @@ class _Schedule:
         can_be_spared = step.optional and not state.outside.needs_review(step.id)
         if isinstance(ending, Answer):
             state.finished[step.id], state.results[step.id] = step, ending.value
+            state.resumed.forget(state.graph.roles)
             state.emit(StepFinished(step.id, ending.value))
         elif isinstance(ending, Failure):
             state.failures[step.id] = ending

@@ -1,7 +1,7 @@
 """A run's state, and the cutting of payloads that are too large for a prompt."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -39,6 +39,13 @@ class Resumed:
     """Steps that had finished and are to run again, whichever plan they were in."""
     spared: set[str] = field(default_factory=set)
     """Optional steps that the run went on without."""
+
+    def forget(self, roles: Iterable[str]) -> None:
+        """They had not seen a result that there is now."""
+        if self.units:
+            self.role_outputs.clear()
+            for role in roles:
+                self.units.pop(role, None)
 
 
 @dataclass

@@ -19,8 +19,8 @@ from agent_utilities.budget.prices import Tariff
 from agent_utilities.gateway.actions import Action, Caller, raise_if_cut_off
 from agent_utilities.gateway.session import Session
 from agent_utilities.graph.state import Payloads
-from agent_utilities.models.errors import BudgetExceeded, StoreFailed, cause_of
-from agent_utilities.models.events import Denied, Emit, Held, Metered, Spent
+from agent_utilities.models.errors import cause_of
+from agent_utilities.models.events import Emit, Held, Metered, Spent
 from agent_utilities.models.units import Unit
 from agent_utilities.models.usage import Price
 from agent_utilities.store.record import RunRecord
@@ -120,8 +120,7 @@ class Scope:
             self._report(hold, bill, on, failure)
 
     def report_denial(self, channel: Metered, on: str, error: BaseException) -> None:
-        if isinstance(error, BudgetExceeded | StoreFailed):
-            self.run.emit(Denied(self.step_id, channel, on, cause_of(error)))
+        self.caller().report_denial(error, channel, on)
 
     @contextmanager
     def _announcing(self, hold: Hold, on: str, block: Unit | None) -> Iterator[None]:

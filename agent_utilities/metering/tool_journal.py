@@ -26,7 +26,7 @@ class ToolJournal:
         earlier = self.recall.tools[self._turns.unit_of(call).id]
         if earlier.status == "failed":
             raise ToolFailed(earlier.answer)
-        return load_result(earlier.answer)
+        return load_result(earlier.answer, self._turns.classes)
 
     def enter(self, call: ToolCallPart) -> Unit:
         unit = self._turns.unit_of(call)
@@ -46,6 +46,9 @@ class ToolJournal:
 
     def failed(self, call: ToolCallPart, text: str, bars: list[str]) -> None:
         self._report(call, "failed", text, bars)
+
+    def barred(self, call: ToolCallPart, bars: list[str]) -> None:
+        self._report(call, "began", bars=bars)
 
     def gave_way(self, call: ToolCallPart) -> None:
         self._report(call, "gave_way")

@@ -21,6 +21,7 @@ from agent_utilities.models.external import Effect
 from agent_utilities.models.result import ToolStatus
 from agent_utilities.models.text import as_json, digest
 from agent_utilities.models.units import Unit
+from agent_utilities.store.traits import traits_of
 
 _Tool = Callable[[], Awaitable[Any]]
 
@@ -49,9 +50,10 @@ class ToolRunner:
             raise ToolFailed(attempt.text)
         if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
             ledger.raise_if_stopped()
-        action = _action_of(ctx, attempt, args, effect_of(definition), definition.description)
+        action = self._action_of(ctx, attempt, args, effect_of(definition), definition.description)
         if journal and unit and action.effect is None and journal.recall.was_cut_off_unseen(unit):
             writes.bar_cut_off(action)
+            journal.barred(call, sorted(action.keys))
         timer = asyncio.timeout(seconds) if seconds else None  # The deadline needs none: it cancels the whole step.
         try:
             if action.effect == "write":
@@ -110,7 +112,7 @@ class ToolRunner:
         if attempt.status is None:
             tools = ctx.tool_manager.tools if ctx.tool_manager else None
             effect = effect_of(tools[call.tool_name].tool_def) if tools and call.tool_name in tools else None
-            action = _action_of(ctx, attempt, attempt.args if args is None else args, effect)
+            action = self._action_of(ctx, attempt, attempt.args if args is None else args, effect)
             try:
                 await caller.session.writes.check(caller, action)
                 if effect == "write" and not attempt.was_deferred:
@@ -203,20 +205,24 @@ class ToolRunner:
             return "interrupted"
         return "timeout" if timed_out(error) else "error"
 
-
-def _action_of(
-    ctx: RunContext[Any], attempt: Attempt, validated_args: Any, effect: Effect | None, description: str | None = None
-) -> Action:
-    name, deps = attempt.call.tool_name, ctx.deps
-    return Action(
-        f"The tool {name!r}",
-        # Validated arguments are the same however a model spells them, but the tool can change them.
-        identities=lambda: [("tool", name, attempt.args), ("tool", name, validated_args)],
-        details=attempt.args,
-        particulars=lambda: (description, digest(deps)),
-        place=lambda: ("tool", name),
-        stand_in=lambda given, note: note if given is None else given,
-        is_meant=ctx.tool_call_approved,
-        effect=effect,
-        is_counted=attempt.was_deferred,
-    )
+    def _action_of(
+        self,
+        ctx: RunContext[Any],
+        attempt: Attempt,
+        valid_args: Any,
+        effect: Effect | None,
+        description: str | None = None,
+    ) -> Action:
+        name, deps, run = attempt.call.tool_name, ctx.deps, self._scope.run
+        return Action(
+            f"The tool {name!r}",
+            # Validated arguments are the same however a model spells them, but the tool can change them.
+            identities=lambda: [("tool", name, attempt.args), ("tool", name, valid_args)],
+            details=attempt.args,
+            particulars=lambda: (description, digest(traits_of(deps, run.deps) if run.record else deps)),
+            places=lambda: [("tool", name)],
+            stand_in=lambda given, note: note if given is None else given,
+            is_meant=ctx.tool_call_approved,
+            effect=effect,
+            is_counted=attempt.was_deferred,
+        )

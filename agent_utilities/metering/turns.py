@@ -13,8 +13,10 @@ from agent_utilities.metering.scope import Scope
 from agent_utilities.models.events import Replied, ReplyRejected
 from agent_utilities.models.text import as_text
 from agent_utilities.models.units import Unit
+from agent_utilities.store.classes import classes_named_by
 from agent_utilities.store.messages import dump_messages, load_messages
-from agent_utilities.store.values import traits_of
+from agent_utilities.store.traits import traits_of
+from agent_utilities.store.values import Classes
 
 
 class Turns:
@@ -25,6 +27,8 @@ class Turns:
         assert scope.unit is not None
         self.measure: Measure | None = None
         """That of the request whose reply was recalled."""
+        self.classes = Classes([])
+        """Those that the agent's tools name."""
         self._scope, self._outer, self._record = scope, scope.unit, scope.run.record
         self._is_the_steps_own = is_the_steps_own
         self._agent: Unit | None = None
@@ -43,17 +47,20 @@ class Turns:
         if self._is_the_steps_own:
             self._agent = self._outer.next_child("agent")
         else:  # Its reply may be reused only if it is asked the very same thing.
-            deps = None if ctx is None or ctx.deps is self._scope.run.deps else traits_of(ctx.deps)
+            deps = traits_of(ctx.deps, self._scope.run.deps) if ctx else None
             self._agent = self._outer.next_child("agent", model, _asked(messages, parameters), deps)
         recall = self._record.recall
         if not (turns := recall.turns.get(self._agent.id)):
             return None
         stored: list[Any] = []
+        self.classes = classes_named_by(ctx.agent if ctx else None)
         for turn in turns:
             stored[turn.kept :] = [*turn.messages, turn.reply]
         # pydantic-ai tells an agent run's own messages from its history by their `run_id`.
         ours, now = {turn.agent_run_id for turn in turns}, ctx.run_id if ctx else None
-        self._journalled = [replace(it, run_id=now) if it.run_id in ours else it for it in load_messages(stored)]
+        self._journalled = [
+            replace(it, run_id=now) if it.run_id in ours else it for it in load_messages(stored, self.classes)
+        ]
         self._count, self._turn, self.measure = len(turns), Unit(turns[-1].trail), turns[-1].measure
         recall.enter(self._agent)
         recall.enter(self._turn)

@@ -53,7 +53,7 @@ class ScopedWorkers:
             context.task,
             source=job.worker,
             effect=job.effect,
-            is_unsafe_to_restart=unit is not None and not isinstance(job.worker, AbstractAgent),
+            kind="agent" if isinstance(job.worker, AbstractAgent) else "function",
         )
         scope = Scope(run, job.id, ledger, unit, (*self.within, action), asyncio.current_task())
         current_scope.set(scope)  # Each job has a task of its own, so this needs no undoing.

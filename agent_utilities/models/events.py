@@ -15,7 +15,7 @@ from agent_utilities.models.usage import ExecutionBudget
 # Prompts, arguments and results are left out of `repr`, so that events are safe to log.
 # The journal stores events by their fields' names, so a new field needs a default and a renamed one a migration.
 
-Metered = Literal["step", "model", "spend"]
+Metered = Literal["step", "model", "spend", "write", "approval"]
 
 
 @dataclass(slots=True)
@@ -120,12 +120,22 @@ class Spent:
 
 @dataclass(slots=True)
 class Denied:
-    """A step, a model request or a `spend` block was not admitted."""
+    """It was not admitted. A tool call or an external call says so in its own events."""
 
     step_id: str
     channel: Metered
     on: str
     cause: str
+
+
+@dataclass(slots=True)
+class HeldUp:
+    """With a store: a stop reached this unit, so it has not finished even if it returns."""
+
+    step_id: str
+    trail: Trail
+    by_step: str | None
+    """The step whose own budget it was; None for the stored run's."""
 
 
 @dataclass(slots=True)
@@ -242,17 +252,19 @@ class WriteTraits:
     outer_keys: list[str]
     """Those of the tool calls and operations around it."""
     particulars: str
-    place: str | None
-    """Shared by writes that differ only in a body, a date or an id."""
+    places: list[str]
+    """A write that differs only in a body, a date or an id shares one."""
     site: str | None
     is_operation: bool
+    is_a_step: bool
+    """A function step that is declared a write."""
     is_cleaning_up: bool
     part_of: list[str]
     """The ids of the declared writes around it."""
     approval: str | None
     """The id of the approval that it used up."""
-    resends: str | None
-    """The id of the earlier write that it is another try at."""
+    supersedes: list[str]
+    """The ids of the earlier writes whose place it takes."""
 
 
 @dataclass(slots=True)
@@ -281,6 +293,14 @@ class WriteReplayed:
     step_id: str
     id: str
     trail: Trail
+
+
+@dataclass(slots=True)
+class WriteBlockedAnother:
+    """Since it is ambiguous, a model was kept from sending something else to the same path."""
+
+    step_id: str
+    id: str
 
 
 @dataclass(slots=True)
@@ -328,6 +348,8 @@ WorkEvent = (
     Held
     | Spent
     | Denied
+    | HeldUp
+    | WriteBlockedAnother
     | TextWritten
     | Replied
     | ReplyRejected

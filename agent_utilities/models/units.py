@@ -2,6 +2,7 @@
 
 import secrets
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from agent_utilities.models.text import digest
@@ -15,6 +16,9 @@ class Unit:
     """A step, an agent's run, one of its turns, a tool call or a nested run. A run with no store has none."""
 
     trail: Trail
+    is_held_up: bool = False
+    approvals_on_trust: list[Callable[[], Awaitable[object]]] = field(default_factory=list)
+    """For each yes from an earlier run that a write had followed, how to ask again should another write follow now."""
     _seen: Counter[str] | None = field(default=None, repr=False)
 
     @property

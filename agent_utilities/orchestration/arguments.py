@@ -44,6 +44,7 @@ class Order:
     """The runs that it goes on from."""
     decisions: Sequence[Decided] = ()
     reason: str | None = None
+    has_new_history: bool = False
 
     @classmethod
     def checked(

@@ -141,7 +141,7 @@ class CurrentRun:
             lambda: [("operation", name)],
             operation=name,
             lookup=lookup,
-            place=lambda: "operation",
+            places=lambda: ["operation"],
             source=send,
         )
         return self._session.awaitable_or_result(self._write(action, send))
@@ -157,7 +157,9 @@ class CurrentRun:
         target = target or next((it.summary for it in reversed(caller.actions)), caller.step_id)
 
         async def ask() -> None:
-            await approvals.ask(caller, str(summary), str(target), cost=caller.max_usd, details=details)
+            await approvals.ask(
+                caller, str(summary), str(target), cost=caller.max_usd, details=details, scope="next write"
+            )
 
         return self._session.awaitable_or_result(ask())
 

@@ -21,6 +21,7 @@ from agent_utilities.graph.state import GraphState
 from agent_utilities.metering import preflight, seam
 from agent_utilities.metering.scope import Run, Scope, current_scope
 from agent_utilities.metering.workers import ScopedWorkers
+from agent_utilities.models.errors import BudgetExceeded
 from agent_utilities.models.events import RunFinished, RunStarted
 from agent_utilities.models.plan import DepsT, StepContext
 from agent_utilities.models.result import GraphResult, OutputT, attach
@@ -113,6 +114,8 @@ async def execute(order: Order, ledger: Ledger, parent: Scope | None) -> GraphRe
     async def conclude(*, was_cancelled: bool) -> GraphResult[Any]:
         ledger.close()
         await run.session.close()
+        if parent and state.stop:  # A nested run returns on a stop, and its caller may take that for a result.
+            parent.caller().report_denial(BudgetExceeded(state.stop))
         events.emit(RunFinished(outcome_of(setback_of(state), recorder.externals, was_cancelled), state.stop))
 
         def result_now() -> GraphResult[Any]:

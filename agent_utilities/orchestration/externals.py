@@ -7,13 +7,12 @@ from agent_utilities.models.external import ExternalCall
 from agent_utilities.models.handoff import Completed, Pending
 from agent_utilities.models.text import as_json, as_text, for_a_person
 from agent_utilities.orchestration.masking import Masker
+from agent_utilities.store.denials import MOST_UNSENT
 
 _Matter = events.WriteChanged | events.ApprovalChanged | events.JobChanged
 
 # A write that has started and not ended when its step is over is ambiguous, though nobody is left to say so.
 _NEEDING_REVIEW = ("started", "ambiguous", "asked", "awaiting_callback")
-# No cap bounds the calls that are not sent, and a loop of them must not fill memory or hold up the result.
-_MOST_UNSENT = 1_000
 _JOB_SUMMARIES = {
     "running": "The job is not known to have ended.",
     "awaiting_callback": "The job will call back.",
@@ -40,7 +39,7 @@ class Externals:
                 self._ended[event.seq] = event
                 if event.status in ("denied", "replayed"):
                     self._unsent += 1
-                    if self._unsent > _MOST_UNSENT:
+                    if self._unsent > MOST_UNSENT:
                         del self._started[event.seq], self._ended[event.seq]
             case events.JobChanged():
                 earlier = self._matters.get((event.id, event.url))

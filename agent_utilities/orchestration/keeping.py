@@ -16,7 +16,7 @@ from agent_utilities.store.definition import Audit
 from agent_utilities.store.journal import Opening
 from agent_utilities.store.messages import dump_messages
 from agent_utilities.store.record import RunRecord
-from agent_utilities.store.values import traits_of
+from agent_utilities.store.traits import traits_of, traits_of_worker
 
 
 def record_of(
@@ -30,7 +30,7 @@ def record_of(
     opening = Opening(
         query=order.request.query,
         prompt=order.prompt if is_first else None,
-        history=dump_messages(order.request.message_history) if is_first else None,
+        history=dump_messages(order.request.message_history) if is_first or order.has_new_history else None,
         workers=workers_of(order.graph),
         budget=budget,
         guards=order.guards.model_dump(exclude_unset=True) if order.guards else {},
@@ -51,8 +51,8 @@ def unit_of(order: Order, parent: Scope | None) -> Unit | None:
     if parent is None or parent.unit is None:
         return None
     graph, request = order.graph, order.request
-    names = [getattr(it.worker, "__qualname__", None) or getattr(it.worker, "name", None) for it in graph.team.values()]
-    deps = None if request.deps is parent.run.deps else traits_of(request.deps)
+    names = [traits_of_worker(it.worker) for it in graph.team.values()]
+    deps = traits_of(request.deps, parent.run.deps)
     history = [as_text(getattr(part, "content", "")) for message in request.message_history for part in message.parts]
     plan = graph.planner if isinstance(graph.planner, Plan) else None
     return parent.unit.next_child("graph", order.prompt, history, deps, workers_of(graph), names, plan)

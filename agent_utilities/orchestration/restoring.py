@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, ModelRole
+from agent_utilities.graph.output_type import WrongOutputType
 from agent_utilities.graph.plans import end_steps
 from agent_utilities.graph.routes import Answer, FailedBefore, Failure, Objection
 from agent_utilities.graph.state import GraphState, Resumed
@@ -69,13 +70,20 @@ def _restore_roles(state: GraphState, progress: Progress, classes: Classes) -> N
             state.draft = Answer(objection.draft.restored(classes))
         except (Misfit, NotKept):  # It is only to be improved on.
             state.draft = Answer(objection.draft.plain())
+    if state.plan != progress.plan:
+        state.resumed.forget(state.graph.roles)
+        return
     for role in (SYNTHESIZER, VERIFIER):
         if role in progress.role_outputs and role in state.graph.roles:
             try:
-                state.resumed.role_outputs[role] = progress.role_outputs[role].restored(classes)
+                output = progress.role_outputs[role].restored(classes)
+                if role == SYNTHESIZER:
+                    state.graph.output.conform(output)
+                state.resumed.role_outputs[role] = output
             except Misfit as misfit:
                 _refuse(f"the {role}'s output cannot be restored, since {misfit}")
-            except NotKept:
+            except (NotKept, WrongOutputType):
+                state.resumed.units.pop(VERIFIER, None)
                 return
 
 
@@ -132,7 +140,8 @@ def _was_spared(step: Step, state: GraphState, progress: Progress) -> bool:
         or step.id in progress.reopened
     ):
         return False
-    return bool(progress.role_outputs) or any(step.id in it.needs for it in state.finished.values())
+    begun = (it for id, it in progress.started.items() if id in progress.units)
+    return bool(progress.role_outputs) or any(step.id in it.needs for it in begun)
 
 
 def _name_of(declared: Any) -> str:

@@ -77,13 +77,14 @@ async def resume_graph(
             raise ConfigurationError(f"Run {run_id!r} had {name}=, which is not stored. Pass it to resume_graph too.")
     if last.audit_key and not (audit and audit.public_key):  # A sealed log must not go on in the clear.
         audit = Audit(public_key=last.audit_key, on_head=audit.on_head if audit else None)
+    chat = [run.opening.history for run in history.chain if run.opening.history is not None][-1]
     order = Order.checked(
         graph,
         first.prompt.restored(classes_named_by()),
         budget,
         LoopGuards(**last.guards) if guards is None else guards,
         deps,
-        load_messages(first.history) if message_history is None else message_history,
+        load_messages(chat, classes_named_by()) if message_history is None else message_history,
         {**last.prices, **checked_prices(prices)},
         gateway,
         path,
@@ -93,7 +94,9 @@ async def resume_graph(
     decided = [_checked(id, decision, history.recall, run_id) for id, decision in (decisions or {}).items()]
     for event in decided:
         history.recall.read(event)
-    order = replace(order, history=history, decisions=decided, reason=reason)
+    order = replace(
+        order, history=history, decisions=decided, reason=reason, has_new_history=message_history is not None
+    )
     return cast(GraphResult[OutputT], await execute(order, ledger, None))
 
 
@@ -116,8 +119,8 @@ async def _wait_for_lease(path: Path, run_id: str, ledger: Ledger) -> None:
 
 
 def _checked(id: str, decision: Any, recall: Recall, run_id: str) -> Decided:
-    approvals = {it.id: ("approve", "refuse") for it in recall.approvals.values() if it.status == "asked"}
-    writes = {id: ("happened", "resend", "skip") for id, it in recall.writes.items() if it.event.status == "ambiguous"}
+    approvals = {id: ("approve", "refuse") for id, it in recall.approvals.items() if it.event.status == "asked"}
+    writes = {id: ("happened", "resend", "skip") for id, it in recall.writes.items() if it.standing == "in_doubt"}
     choices = approvals | writes
     if id not in choices:
         known = f"Those that are: {', '.join(choices)}." if choices else "It has none."

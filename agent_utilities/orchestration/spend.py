@@ -117,7 +117,7 @@ class Spend(Priced):
         if not self._ledger.could_admit(claim := _claim(picos)):
             with self._reporting_denial():
                 raise self._ledger.deny(claim)
-        await approvals.ask(self._scope.caller(), summary, self._name, cost=cost)
+        await approvals.ask(self._scope.caller(), summary, self._name, cost=cost, scope="once")
 
     @contextmanager
     def _reporting_denial(self) -> Iterator[None]:

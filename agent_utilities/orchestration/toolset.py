@@ -12,6 +12,8 @@ from agent_utilities.gateway.actions import Action
 from agent_utilities.gateway.attempts import describe
 from agent_utilities.gateway.polls import PollLimits
 from agent_utilities.gateway.urls import Place
+from agent_utilities.models.errors import AmbiguousWrite
+from agent_utilities.models.events import WriteBlockedAnother
 from agent_utilities.models.text import as_text
 from agent_utilities.orchestration.current import current_run, require_scope
 
@@ -56,12 +58,14 @@ def gateway_tools(
         try:
             # A model can reword a body, so while a write is ambiguous it may send nothing else to the same path.
             place = Place.of(httpx2.URL(url))
-            action = Action(
-                f"{method} {place.label}", lambda: [("place", place.host, place.port, place.lenient)], place=tuple
-            )
+            action = Action(f"{method} {place.label}", lambda: [("place", place.host, place.port, place.lenient)])
         except (ValueError, httpx2.InvalidURL):
             action = Action(method)  # The request itself says what is wrong.
-        await scope.run.session.writes.check(scope.caller(), action)
+        try:
+            await scope.run.session.writes.check(scope.caller(), action)
+        except AmbiguousWrite as blocked:
+            scope.run.emit(WriteBlockedAnother(scope.step_id, blocked.id))
+            raise
         try:
             with scope.inside(action):
                 # A redirect is the write's answer. Following it could fail, and make the write look as if it had.

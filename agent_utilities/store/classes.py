@@ -1,4 +1,4 @@
-"""Finds the classes that a graph's own code names. Only those are restored from a journal."""
+"""Finds the classes that a graph's own code names, to restore its values with."""
 
 import dataclasses
 import inspect
@@ -13,6 +13,7 @@ from pydantic import BaseModel, RootModel
 from pydantic_ai import NativeOutput, PromptedOutput, TextOutput, ToolOutput, ToolReturn
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.messages import CachePoint, TextContent
+from pydantic_ai.toolsets import FunctionToolset
 
 from agent_utilities.models.external import SshResult
 from agent_utilities.models.plan import Plan, Verdict
@@ -51,7 +52,8 @@ def _named_by(source: object) -> Iterator[object]:
     elif isinstance(source, type):
         yield from _named_by_class(source)
     elif isinstance(source, AbstractAgent):
-        yield source.output_type
+        tools = [it.tools.values() for it in source.toolsets if isinstance(it, FunctionToolset)]
+        yield from (source.output_type, *(tool.function for toolset in tools for tool in toolset))
     elif isinstance(source, NativeOutput | PromptedOutput | ToolOutput | TextOutput):
         yield from (getattr(source, name, None) for name in ("outputs", "output", "output_function"))
     elif callable(source):

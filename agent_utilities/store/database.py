@@ -23,6 +23,11 @@ _LOG_PAGES = 100  # A short log is soon written over, which syncs faster than on
 class DatabaseError(Exception):
     """The store could not be read or written. The message names the cause."""
 
+    def __init__(self, message: str, *, is_busy: bool = False) -> None:
+        super().__init__(message)
+        self.is_busy = is_busy
+        """Another process has the lock."""
+
 
 def path_of(location: Location) -> Path:
     if not isinstance(location, str | os.PathLike):
@@ -82,7 +87,7 @@ class Database:
                 self.rows("PRAGMA journal_mode = WAL")
                 break
             except DatabaseError as error:  # This alone does not wait for a lock by itself.
-                if "locked" not in str(error) or time.monotonic() > given_up_at:
+                if not error.is_busy or time.monotonic() > given_up_at:
                     raise
                 time.sleep(0.01)
         self.rows("PRAGMA synchronous = FULL")  # The intent to write must outlast a power cut too.
@@ -128,7 +133,8 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
-        is_foreign = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB
-        raise DatabaseError("it is not a store" if is_foreign else str(error)) from error
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        message = "it is not a store" if code == sqlite3.SQLITE_NOTADB else str(error)
+        raise DatabaseError(message, is_busy=code == sqlite3.SQLITE_BUSY) from error
     except OSError as error:
         raise DatabaseError(str(error.strerror).lower()) from error

@@ -49,13 +49,13 @@ def _simple_defaultdict(mapping: defaultdict[Any, Any]) -> list[Any]:
     return [name if _FACTORIES.get(name) is mapping.default_factory else mapping.default_factory, _pairs(mapping)]
 
 
-def _simple_moment(moment: datetime) -> list[str | None]:
-    return [moment.isoformat(), moment.tzinfo.key if isinstance(moment.tzinfo, ZoneInfo) else None]
+def _simple_moment(moment: datetime) -> list[Any]:
+    return [moment.isoformat(), moment.tzinfo.key if isinstance(moment.tzinfo, ZoneInfo) else None, moment.fold]
 
 
-def _moment(stored: list[str]) -> datetime:
+def _moment(stored: list[Any]) -> datetime:
     moment = datetime.fromisoformat(stored[0])
-    return moment.astimezone(ZoneInfo(stored[1])) if stored[1] else moment
+    return moment.replace(tzinfo=ZoneInfo(stored[1]), fold=stored[2]) if stored[1] else moment
 
 
 def _simple_response(response: httpx2.Response) -> dict[str, Any]:

@@ -26,8 +26,9 @@ class Opening:
 
     query: str
     prompt: Any
-    """None in a resumed run, as is `history`."""
+    """None in a resumed run."""
     history: Any
+    """None in a resumed run that was not given another."""
     workers: dict[str, list[str]]
     """For each specialist, what it is and what it says it gives."""
     budget: ExecutionBudget
@@ -62,6 +63,8 @@ _KINDS: dict[type, str] = {
     events.Nested: "nested",
     events.Held: "held",
     events.Spent: "spent",
+    events.HeldUp: "held_up",
+    events.WriteBlockedAnother: "write_blocked_another",
     events.TextWritten: "text",
     events.Replied: "replied",
     events.ReplyRejected: "reply_rejected",

@@ -1,6 +1,7 @@
 """pydantic-ai's messages in the journal. They are kept in its own format, which it goes on reading."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,19 +15,25 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from agent_utilities.models.text import as_json, holds_iterator
+from agent_utilities.models.text import as_json, holds_iterator, without_files
+from agent_utilities.store.objects import Misfit
+from agent_utilities.store.values import Classes, NotKept, decode, encode
 
 
 def dump_messages(messages: Sequence[ModelMessage]) -> list[Any]:
     return [_dump(message) for message in messages]
 
 
-def load_messages(data: list[Any]) -> list[ModelMessage]:
-    return ModelMessagesTypeAdapter.validate_python(data)
+def load_messages(data: list[Any], classes: Classes) -> list[ModelMessage]:
+    messages = ModelMessagesTypeAdapter.validate_python([it["message"] for it in data])
+    for message, stored in zip(messages, data, strict=True):
+        for index, name, value in stored.get("typed", ()):
+            with suppress(Misfit, NotKept):  # Its JSON will do for a model.
+                setattr(message.parts[index], name, decode(value, classes))
+    return messages
 
 
 def dump_result(result: Any) -> dict[str, Any]:
-    """A tool's result as its model gets it. Its classes are not needed again."""
     whole = result if isinstance(result, ToolReturn) else ToolReturn(result)
     value = as_json(whole.return_value) if holds_iterator(whole.return_value) else whole.return_value
     parts: list[Any] = [ToolReturnPart("", value, "", metadata=whole.metadata)]
@@ -34,15 +41,29 @@ def dump_result(result: Any) -> dict[str, Any]:
     return {"message": _dump(ModelRequest(parts)), "is_wrapped": whole is result, "tools": whole.tools}
 
 
-def load_result(data: dict[str, Any]) -> Any:
-    parts: Any = load_messages([data["message"]])[0].parts
+def load_result(data: dict[str, Any], classes: Classes) -> Any:
+    parts: Any = load_messages([data["message"]], classes)[0].parts
     if not data["is_wrapped"]:
         return parts[0].content
     content = parts[1].content if len(parts) > 1 else None
     return ToolReturn(parts[0].content, content=content, metadata=parts[0].metadata, tools=data["tools"])
 
 
-def _dump(message: ModelMessage) -> Any:
+def _dump(message: ModelMessage) -> dict[str, Any]:
+    """That format has tools' values as plain JSON, so those that were more than that are kept beside it."""
+    dumped = _as_json(message)
+    typed = [
+        [index, name, encoded]
+        for index, part in enumerate(message.parts)
+        if type(part) is ToolReturnPart
+        for name in ("content", "metadata")
+        if not isinstance(value := getattr(part, name), str | None)
+        if not without_files(value)[1] and (encoded := encode(value)) != dumped["parts"][index].get(name)
+    ]
+    return {"message": dumped, **({"typed": typed} if typed else {})}
+
+
+def _as_json(message: ModelMessage) -> Any:
     try:
         return _dump_as_it_is(message)
     except Exception:  # A tool's result or metadata can be anything.

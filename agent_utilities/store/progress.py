@@ -1,5 +1,6 @@
 """How far one graph had come, read from its events."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from agent_utilities.graph.definition import PLANNER
@@ -7,6 +8,13 @@ from agent_utilities.models import events
 from agent_utilities.models.plan import Plan, Step
 from agent_utilities.models.units import Trail
 from agent_utilities.store.values import Stored
+
+
+@dataclass(frozen=True)
+class Change:
+    finished: Sequence[str] = ()
+    given_up: Sequence[str] = ()
+    """Units that other work may now do over."""
 
 
 @dataclass
@@ -26,15 +34,16 @@ class Progress:
     _planned: dict[str, Step] = field(default_factory=dict)
     _roles: set[str] = field(default_factory=set)
 
-    def read(self, event: events.GraphEvent) -> tuple[list[str], list[str]]:
-        """Gives the units that it finishes, and those that other work may now do over."""
+    def read(self, event: events.GraphEvent) -> Change:
         match event:
             case events.PlanMade():
                 self.plan, self.replanning, self._planned = event.plan, None, {it.id: it for it in event.plan.steps}
-                return [self.units.pop(PLANNER)] if PLANNER in self._roles & self.units.keys() else [], []
+                if PLANNER in self._roles and PLANNER in self.units:
+                    return Change(finished=[self.units.pop(PLANNER)])
+                return Change(given_up=self._forget_roles())
             case events.Replanning():
                 self.replanning = event
-                return [], self._give_up(event.done_over)
+                return Change(given_up=self._give_up(event.done_over))
             case events.Objected():
                 self.objection, self.rejected = event, set(self.results)
             case events.StepStarted():
@@ -46,11 +55,15 @@ class Progress:
             case events.StepFinished():
                 self.results[event.step_id] = event.result
                 self.reopened.discard(event.step_id)
-                return [self.units[event.step_id]], self._forget_roles()
+                return Change([self.units[event.step_id]], self._forget_roles())
             case events.RoleFinished() if event.step_id != PLANNER:
                 self.role_outputs[event.step_id] = event.output
-                return [self.units[event.step_id]], []
-        return [], []
+                return Change(finished=[self.units[event.step_id]])
+        return Change()
+
+    def is_unfinished(self, trail: Trail) -> bool:
+        """Whether `trail` goes through a step or a role that did not finish."""
+        return any(unit in trail and id not in self.results | self.role_outputs for id, unit in self.units.items())
 
     def reopen(self, trail: Trail) -> list[str]:
         """Gives the units of the roles whose work that makes stale."""
@@ -69,7 +82,8 @@ class Progress:
     def _give_up(self, done_over: list[str]) -> list[str]:
         rejected = [self.units[id] for id in done_over if id in self.results]
         unfinished = [id for id in self.units if id not in self.results and id != PLANNER]
-        given_up = [unit for id in unfinished for unit in [self.units.pop(id)] if id not in self.role_outputs]
+        given_up = [self.units[id] for id in unfinished if id not in self.role_outputs]
+        self.units = {id: unit for id, unit in self.units.items() if id not in unfinished}
         self.role_outputs.clear()
         self.reopened.clear()
         return [*rejected, *given_up]

@@ -19,10 +19,13 @@ from agent_utilities.budget.money import to_usd
 from agent_utilities.models import events
 from agent_utilities.models.errors import ConfigurationError, StoreFailed
 from agent_utilities.models.result import GraphResult
+from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text, digest, one_line
+from agent_utilities.models.units import Unit
 from agent_utilities.store import chain
 from agent_utilities.store.audit import Auditor, usd
 from agent_utilities.store.definition import HeadHook
+from agent_utilities.store.denials import Denials
 from agent_utilities.store.heads import Heads
 from agent_utilities.store.history import History
 from agent_utilities.store.journal import Closing, Item, Opening, entry_of
@@ -30,8 +33,6 @@ from agent_utilities.store.recall import Recall
 from agent_utilities.store.runs import NewRun
 from agent_utilities.store.writer import Outbox
 
-# No cap bounds the calls that are turned away, and a loop of them must not fill the disk.
-_MOST_UNSENT = 1_000
 _OBJECTIVE_CHARACTERS = 200
 
 _LEAST_WAIT_TO_OPEN_SECONDS = 2
@@ -59,8 +60,7 @@ class RunRecord:
         self._auditor, self._heads = Auditor(mask), Heads(run_id, on_head)
         self._entry_numbers, self._record_numbers = itertools.count(1), itertools.count(1)
         self._head, self._seal = chain.START, _sealer(opening.audit_key)
-        self._unsent = 0
-        self._left_out: set[tuple[bool, int]] = set()
+        self._denials = Denials()
         objective = one_line(mask(as_text(opening.query[: 2 * _OBJECTIVE_CHARACTERS])))[:_OBJECTIVE_CHARACTERS]
         run = NewRun(run_id, uuid.uuid4().hex, objective, history.last.row if history else None)
         self._outbox = Outbox(path, run, ledger.fail, self._heads.move)
@@ -81,13 +81,21 @@ class RunRecord:
             raise
 
     def read(self, event: events.Event) -> None:
-        if self._is_one_too_many(event):
+        if not self._denials.admit(event):
             return
         if isinstance(event, events.RunFinished):
             self._put(None, list(self._auditor.left_open()))
         else:
             record = self._auditor.read(event)
             self._put(event, [record] if record else [])
+
+    def hold_up(self, step_id: str, unit: Unit, stop: Stop | None) -> events.HeldUp | None:
+        """The event for a denial in `unit`. None if it is not the stored run's, or the unit has one already."""
+        is_the_runs = self._ledger.stop or self._ledger.fault
+        if unit.is_held_up or not (is_the_runs or (stop and stop.step_id)):
+            return None
+        unit.is_held_up = True
+        return events.HeldUp(step_id, unit.trail, stop.step_id if stop and not is_the_runs else None)
 
     async def before_acting(self) -> None:
         """Wait until all so far is committed, under a lease that still holds. Or raise `StoreFailed`."""
@@ -113,8 +121,9 @@ class RunRecord:
         """Store the result. It is made again if the store fails only now."""
         had_fault, result = self._outbox.fault, result_now()
         outcome, cause = result.metadata.outcome, "StoreFailed" if had_fault else result.metadata.budget_dimension
-        left_out = max(self._unsent - _MOST_UNSENT, 0)
-        self._put(None, [_of_run("outcome", outcome, cause or "", denials_left_out=left_out)], is_last=True)
+        self._put(
+            None, [_of_run("outcome", outcome, cause or "", denials_left_out=self._denials.left_out)], is_last=True
+        )
         result.metadata.audit_head = self._head
         self._put(Closing(result.model_dump(mode="json")), [])
         closed = self._outbox.close((outcome, usd(result.metadata.usage.cost_usd)))
@@ -126,26 +135,6 @@ class RunRecord:
             result = result if had_fault else result_now()
             result.metadata.audit_head = self._heads.committed
         return result
-
-    def _is_one_too_many(self, event: events.Event) -> bool:
-        """Of the calls that were not sent."""
-        match event:
-            case events.Denied():
-                self._unsent += 1
-                return self._unsent > _MOST_UNSENT
-            case (
-                events.ToolCallStarted(is_admitted=False, attempt_id=id)
-                | events.ExternalCallStarted(is_admitted=False, seq=id)
-            ):
-                self._unsent += 1
-                if self._unsent > _MOST_UNSENT:
-                    self._left_out.add((isinstance(event, events.ToolCallStarted), id))
-                return self._unsent > _MOST_UNSENT
-            case events.ToolCallEnded(attempt_id=id) | events.ExternalCallEnded(seq=id):
-                if (key := (isinstance(event, events.ToolCallEnded), id)) in self._left_out:
-                    self._left_out.remove(key)
-                    return True
-        return False
 
     def _may_act(self) -> bool:
         """A process that was paused since its commit has to ask the store again."""

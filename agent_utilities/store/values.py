@@ -1,10 +1,11 @@
 """Stores values as JSON and gives them back with their types.
 
-Anything that JSON lacks becomes `{"$": tag, "v": data}`. A class is restored only if the caller offers it: nothing
-is imported.
+Anything that JSON lacks becomes `{"$": tag, "v": data}`. A class must be one that the caller offers, or a data
+class that is loaded already: nothing is imported.
 """
 
 import dataclasses
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +21,7 @@ class NotKept(ValueError):
 
 
 class Classes:
-    """Those that may be restored."""
+    """Those to prefer. They can be local to a function, or in a module that has another name now."""
 
     def __init__(self, classes: Iterable[type]) -> None:
         self._named: dict[str, list[type]] = {}
@@ -31,9 +32,16 @@ class Classes:
         # A script's module is `__main__` in one process and has a name in the next, so the module only breaks ties.
         named = self._named.get(name, [])
         found = next((kind for kind in named if kind.__module__ == module), named[0] if len(named) == 1 else None)
-        if found is None:
-            raise Misfit(f"it holds a {name}, a class that its code does not name. Annotate its return type")
-        return found
+        if found := found or _loaded(name, module):
+            return found
+        raise Misfit(f"its class {name} is neither named by the graph nor loaded. Import it before resuming")
+
+
+def _loaded(name: str, module: str) -> type | None:
+    found: object = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)  # A module's `__getattr__` can import.
+    return found if isinstance(found, type) and is_restorable(found) else None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -74,28 +82,12 @@ def decode(data: Any, classes: Classes | None) -> Any:
     if tag == "not kept":
         if classes is None:
             return data["v"]
-        raise NotKept(f"it holds a {data['class']}, which cannot be stored")
+        raise NotKept(f"it holds a value of class {data['class']}, which cannot be stored")
     if tag == "object":
         parts = {key: decode(item, classes) for key, item in data.items()}
         return as_shown(parts) if classes is None else rebuilt(classes.find(data["class"], data["module"]), parts)
     form, inner = FORMS_BY_TAG[tag], decode(data["v"], classes)
     return form.restore(inner) if classes or form.show is None else form.show(inner)
-
-
-def traits_of(value: Any) -> Any:
-    """Enough of a value to know it again in another process, where what is not data has another address."""
-    return _without_descriptions(encode(value))
-
-
-def _without_descriptions(data: Any) -> Any:
-    if isinstance(data, list):
-        return [_without_descriptions(item) for item in data]
-    if not isinstance(data, dict):
-        return data
-    if data.get("$") in ("set", "frozenset"):
-        return sorted(map(repr, _without_descriptions(data["v"])))
-    kept = ("class",) if data.get("$") == "not kept" else data.keys() - ({"module", "shape"} if "$" in data else set())
-    return {key: _without_descriptions(data[key]) for key in kept}
 
 
 def _is_whole(data: Any) -> bool:

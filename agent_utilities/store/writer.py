@@ -15,7 +15,7 @@ from pathlib import Path
 
 from agent_utilities.budget.admission import new_alarm
 from agent_utilities.store import runs
-from agent_utilities.store.database import Database
+from agent_utilities.store.database import Database, DatabaseError
 from agent_utilities.store.journal import Entry
 from agent_utilities.store.runs import LEASE_SECONDS, RENEWAL_SECONDS, Batch, NewRun
 from agent_utilities.store.schema import as_callers_mistake, open_store
@@ -174,7 +174,8 @@ class _Writer:
             with self._database.transaction():
                 is_ours = [runs.append(self._database, batch) for batch in batches]
         except Exception as error:
-            if len(outboxes) > 1 and "locked" not in str(error):  # One run's entry must not stop the others.
+            is_busy = isinstance(error, DatabaseError) and error.is_busy
+            if len(outboxes) > 1 and not is_busy:  # One run's entry must not stop the others.
                 for outbox in outboxes:
                     self._commit([outbox])
                 return

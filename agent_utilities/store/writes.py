@@ -1,0 +1,88 @@
+"""The writes of a chain's earlier runs, and how each stands."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from agent_utilities.models import events
+from agent_utilities.store.values import Stored, encode
+
+Standing = Literal["done", "in_doubt", "happened", "skipped", "to_resend", "failed"]
+
+_OF_STATUS: dict[str, Standing] = {"started": "in_doubt", "ambiguous": "in_doubt", "done": "done", "failed": "failed"}
+_OF_DECISION: dict[str, Standing] = {"happened": "happened", "skip": "skipped", "resend": "to_resend"}
+
+
+@dataclass(eq=False)
+class EarlierWrite:
+    event: events.WriteChanged
+    """As a handoff is to show it."""
+    traits: events.WriteTraits
+    standing: Standing = "in_doubt"
+    answer: Stored | None = None
+    """The one that it got."""
+    stand_in: Stored | None = None
+    """What a person or a lookup gave in place of that."""
+
+    is_superseded: bool = False
+    """A later write has taken its place for good."""
+    is_under_review: bool = False
+    """A write that is like it was held back, so it holds back no other."""
+    was_replayed: bool = False
+    """In an earlier run."""
+    blocked_others: bool = False
+    is_met: bool = False
+    """This run has come to it."""
+
+    @property
+    def is_settled(self) -> bool:
+        return self.standing in ("happened", "skipped")
+
+    @property
+    def may_be_sent(self) -> bool:
+        return self.standing in ("failed", "to_resend")
+
+
+class EarlierWrites(dict[str, EarlierWrite]):
+    """By id, in the order in which they were made."""
+
+    def read(self, event: events.WriteChanged) -> None:
+        if event.traits:
+            self._add(event, event.traits)
+        if (write := self.get(event.id)) is None:  # It was made by a run above, which has no store.
+            return
+        write.event = replace(event, details=write.event.details, instead_of=write.event.instead_of)
+        write.standing = "happened" if event.is_looked_up else _OF_STATUS[event.status]
+        if event.is_looked_up:
+            write.stand_in = Stored(encode(event.answer))
+        elif event.status == "done":
+            write.answer = event.answer
+
+    def decide(self, event: events.Decided) -> EarlierWrite:
+        write, given = self[event.id], Stored(encode(event.answer))
+        write.event = replace(write.event, status="done" if event.decision == "happened" else "failed")
+        write.standing = _OF_DECISION[event.decision]
+        if given.data is not None or write.standing == "skipped":
+            write.answer, write.stand_in = None, None if given.data is None else given
+        if write.is_settled:  # It stands for the first of them. Later writes may yet repeat the others.
+            for id in write.event.instead_of[1:]:
+                self[id].is_under_review = False
+        return write
+
+    def end_run(self) -> None:
+        """A write that was left in flight is ambiguous. Of one inside another, the inner says more exactly what."""
+        in_doubt = [it for it in self.values() if it.standing == "in_doubt"]
+        around = {id for write in in_doubt for id in write.traits.part_of}
+        for write in in_doubt:
+            if write.event.status == "started":
+                is_explained = write.event.id in around and not write.traits.is_a_step
+                self.read(replace(write.event, status="failed" if is_explained else "ambiguous", traits=None))
+
+    def _add(self, event: events.WriteChanged, traits: events.WriteTraits) -> None:
+        write = self[event.id] = EarlierWrite(event, traits)
+        for id in traits.supersedes:
+            self[id].is_superseded = True
+        for id in event.instead_of:
+            self[id].is_under_review = True
+        if event.instead_of:
+            first = self[event.instead_of[0]]
+            write.answer, write.stand_in = first.answer, first.stand_in
