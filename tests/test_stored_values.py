@@ -109,6 +109,16 @@ async def test_a_result_comes_back_as_it_was(store, value):
     assert (restored, repr(restored)) == (value, repr(value))
 
 
+async def test_a_loaded_result_dumps_as_the_run_did(store):
+    async def look(page: int):
+        return VALUES[-2]
+
+    agent = Agent(turns(("look", {"page": 1})).model, tools=[look])
+    runs = Chain(chain(first=lambda ctx: VALUES, second=agent), store)
+    for result in (await runs.run(max_model_requests=1), await runs.resume(max_model_requests=0), await runs.resume()):
+        assert (await load_run(result.metadata.run_id, store=store)).model_dump_json() == result.model_dump_json()
+
+
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     st.recursive(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from agent_utilities.budget.threads import call
+from agent_utilities.models.events import StepFinished
 from agent_utilities.models.result import GraphResult, Metadata, Outcome, Results
 from agent_utilities.models.usage import ExecutionBudget, Usage
 from agent_utilities.orchestration.arguments import checked_run_id
@@ -21,13 +22,20 @@ async def load_run(run_id: str, *, store: Location) -> GraphResult[Any]:
 
 
 def stored_result(history: History) -> GraphResult[Any]:
-    run = history.last
-    if run.closing:
-        return GraphResult.model_validate(run.closing.result)
-
-    recorder, progress = Recorder(), history.recall.graphs.get("", Progress())
+    run, recorder = history.last, Recorder()
     recorder.carry_over([event for earlier in history.chain[:-1] for event in earlier.events], [])
     recorder.read_stored(run.events, history.recall.matters())
+    if run.closing is None:
+        return _from_the_journal(history, recorder)
+    results = {it.step_id: it.result for it in history.events if isinstance(it, StepFinished)}
+    result: GraphResult[Any] = GraphResult.model_validate(run.closing.result)
+    result.results.partial_results = {id: results[id].plain() for id in run.closing.finished}
+    result.results.unfinished = recorder.unfinished()
+    return result
+
+
+def _from_the_journal(history: History, recorder: Recorder) -> GraphResult[Any]:
+    run, progress = history.last, history.recall.graphs.get("", Progress())
     finished = {id: progress.started[id] for id in progress.results}
     outcome: Outcome = (
         "running" if run.row.is_alive else "needs_review" if recorder.externals.needs_review() else "error"

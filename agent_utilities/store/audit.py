@@ -108,19 +108,8 @@ class Auditor:
         return self._decide(event, "write", "", "", event.status, operation=event.id, phase="outcome")
 
     def _decide(self, event: Any, channel: str, id: object, name: str, outcome: str, **more: Any) -> Record:
-        return {
-            "phase": "decision",
-            "channel": channel,
-            "destination": _DESTINATIONS.get(channel, "local"),
-            "operation": f"{channel}-{id}".removesuffix("-"),
-            "step_id": self._name(getattr(event, "step_id", "")),
-            "name": self._name(name),
-            "outcome": outcome,
-            "reason": "",
-            "reserved_usd": "0",
-            "settled_usd": "0",
-            **more,
-        }
+        named = {"step_id": self._name(getattr(event, "step_id", "")), "name": self._name(name)}
+        return _record("decision", channel, id, outcome) | named | more
 
     def _admit(self, key: object, event: Any, channel: str, id: object, name: str, **more: Any) -> Record:
         decision = self._open[key] = self._decide(event, channel, id, name, "allowed", **more)
@@ -140,6 +129,30 @@ class Auditor:
             "reason": "",
             **more,
         }
+
+
+def of_run(phase: str, outcome: str, reason: str, **more: Any) -> Record:
+    return _record(phase, "run", "", outcome) | {"reason": reason, **more}
+
+
+def of_open_hold(hold: events.Held, run_id: str) -> Record:
+    amounts = dict.fromkeys(("reserved_usd", "settled_usd", "estimated_usd"), usd(hold.cost_usd))
+    return _record("outcome", hold.channel, hold.hold_id, "estimated") | amounts | {"reason": f"left open by {run_id}"}
+
+
+def _record(phase: str, channel: str, id: object, outcome: str) -> Record:
+    return {
+        "phase": phase,
+        "channel": channel,
+        "destination": _DESTINATIONS.get(channel, "local"),
+        "operation": f"{channel}-{id}".removesuffix("-"),
+        "step_id": "",
+        "name": "",
+        "outcome": outcome,
+        "reason": "",
+        "reserved_usd": "0",
+        "settled_usd": "0",
+    }
 
 
 def usd(amount: Decimal) -> str:

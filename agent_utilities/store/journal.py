@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 from agent_utilities.models import events
 from agent_utilities.models.external import Repeat
 from agent_utilities.models.plan import Plan
+from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_json, for_a_person
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.store.values import Classes, Stored, decode, encode
@@ -45,6 +46,13 @@ class Closing:
     """The last entry of a run that lived to write one."""
 
     result: Any
+    """Without the kept work. That is in the journal already, and can be too large to dump again at a deadline."""
+    finished: list[str]
+
+    @classmethod
+    def of(cls, result: GraphResult[Any]) -> "Closing":
+        dumped = result.model_dump(mode="json", exclude={"results": {"partial_results", "unfinished"}})
+        return cls(dumped, list(result.results.partial_results))
 
 
 Item = Opening | events.Event | Closing
@@ -135,13 +143,25 @@ def _fields_of(item: Item) -> dict[str, Any]:
         inner = [_KINDS[type(item.event)], _fields_of(item.event)]
         return {"step_id": item.step_id, "graph": item.graph, "depth": item.depth, "event": inner}
     of = type(item)
-    return {name: _PLAIN.get((of, name), encode)(getattr(item, name)) for name in item.__dataclass_fields__}
+    fields = {name: _PLAIN.get((of, name), encode)(getattr(item, name)) for name in item.__dataclass_fields__}
+    if isinstance(item, events.StepFinished) and not _is_same(fields["result"], item.result):
+        fields["shown"] = as_json(item.result)  # Only its class knows how it dumps to JSON.
+    return fields
+
+
+def _is_same(data: Any, value: Any) -> bool:
+    try:
+        return bool(data == value)
+    except Exception:  # An array compares item by item.
+        return False
 
 
 def _item(kind: str, fields: dict[str, Any]) -> Any:
     of = _CLASSES[kind]
     if of is events.Nested:
         return of(**fields | {"event": _item(*fields["event"])})
+    if of is events.StepFinished:
+        return of(fields["step_id"], Stored(fields["result"], fields.get("shown")))
     if of is events.PlanMade:
         return of(Plan.model_validate(fields["plan"]))
     return of(

@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,20 +14,20 @@ from typing import Any
 import anyio
 
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.budget.money import to_usd
 from agent_utilities.models import events
 from agent_utilities.models.errors import ConfigurationError, StoreFailed
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text, digest, one_line
 from agent_utilities.models.units import Unit
-from agent_utilities.store import chain
-from agent_utilities.store.audit import Auditor, usd
+from agent_utilities.store.audit import Auditor, of_open_hold, of_run, usd
+from agent_utilities.store.chain import Record
 from agent_utilities.store.definition import HeadHook
 from agent_utilities.store.denials import Denials
 from agent_utilities.store.heads import Heads
 from agent_utilities.store.history import History
 from agent_utilities.store.journal import Closing, Item, Opening, entry_of
+from agent_utilities.store.log import AuditLog
 from agent_utilities.store.recall import Recall
 from agent_utilities.store.runs import NewRun
 from agent_utilities.store.writer import Outbox
@@ -55,11 +54,10 @@ class RunRecord:
     ) -> None:
         self.recall = history.recall if history else Recall()
         """What the runs before this one did."""
-        self._run_id, self._ledger, self._opening, self._history, self._mask = run_id, ledger, opening, history, mask
+        self._ledger, self._opening, self._history, self._mask = ledger, opening, history, mask
         self._lock = threading.Lock()
         self._auditor, self._heads = Auditor(mask), Heads(run_id, on_head)
-        self._entry_numbers, self._record_numbers = itertools.count(1), itertools.count(1)
-        self._head, self._seal = chain.START, _sealer(opening.audit_key)
+        self._entry_numbers, self._log = itertools.count(1), AuditLog(run_id, ledger, opening.audit_key)
         self._denials = Denials()
         objective = one_line(mask(as_text(opening.query[: 2 * _OBJECTIVE_CHARACTERS])))[:_OBJECTIVE_CHARACTERS]
         run = NewRun(run_id, uuid.uuid4().hex, objective, history.last.row if history else None)
@@ -121,11 +119,10 @@ class RunRecord:
         """Store the result. It is made again if the store fails only now."""
         had_fault, result = self._outbox.fault, result_now()
         outcome, cause = result.metadata.outcome, "StoreFailed" if had_fault else result.metadata.budget_dimension
-        self._put(
-            None, [_of_run("outcome", outcome, cause or "", denials_left_out=self._denials.left_out)], is_last=True
-        )
-        result.metadata.audit_head = self._head
-        self._put(Closing(result.model_dump(mode="json")), [])
+        end = of_run("outcome", outcome, cause or "", denials_left_out=self._denials.left_out)
+        self._put(None, [end], is_last=True)
+        result.metadata.audit_head = self._log.head
+        self._put(Closing.of(result), [])
         closed = self._outbox.close((outcome, usd(result.metadata.usage.cost_usd)))
         is_troubled = had_fault or outcome == "cancelled"
         with anyio.CancelScope(shield=True):
@@ -148,68 +145,21 @@ class RunRecord:
         limits = [it for it in (self._ledger.seconds_left, most) if it is not None]
         return max(min(limits), least) if limits else None
 
-    def _starting_records(self) -> list[chain.Record]:
-        opening, history = self._opening, self._history
-        reason = self._mask(as_text(opening.reason or ""))
-        start = _of_run("decision", "allowed", reason, digest=digest(opening.query))
-        if history is None:
+    def _starting_records(self) -> list[Record]:
+        opening, last = self._opening, self._history.last if self._history else None
+        start = of_run("decision", "allowed", self._mask(as_text(opening.reason or "")), digest=digest(opening.query))
+        if last is None:
             return [start]
-        last = history.last
-        start |= {"resumed_from": last.row.id, "previous_head": last.audit_head}
-        # The run that died could not say what became of its holds, and its log stays as it was.
-        charges = (
-            _of_run("outcome", "estimated", f"left open by run {last.row.id}", channel=it.channel)
-            | {"operation": f"{it.channel}-{it.hold_id}"}
-            | dict.fromkeys(("reserved_usd", "settled_usd", "estimated_usd"), usd(it.cost_usd))
-            for it in (() if last.closing else last.open_holds)
-        )
-        return [start, *charges]
+        # A run that died could not say what became of its holds, and its log stays as it was.
+        charges = [] if last.closing else [of_open_hold(hold, last.row.id) for hold in last.open_holds]
+        return [start | {"resumed_from": last.row.id, "previous_head": last.audit_head}, *charges]
 
-    def _put(self, item: Item | None, records: list[chain.Record], *, is_last: bool = False) -> None:
+    def _put(self, item: Item | None, records: list[Record], *, is_last: bool = False) -> None:
         entry = entry_of(item) if item else None
         if entry or records:
             with self._lock:
-                lines = [self._link(record, is_last) for record in records]
+                lines = [self._log.add(record, is_last=is_last) for record in records]
                 self._outbox.put([(next(self._entry_numbers), entry)] if entry else [], lines)
-
-    def _link(self, record: chain.Record, is_last: bool) -> tuple[int, str]:
-        ledger, seq = self._ledger, next(self._record_numbers)
-        left, held, spent = ledger.balance()
-        remaining: dict[str, Any] = dict(left.items())
-        if "cost_usd" in left:
-            remaining["cost_usd"] = usd(to_usd(left["cost_usd"]))
-        if (seconds := ledger.seconds_left) is not None:
-            remaining["duration_ms"] = int(seconds * 1_000)
-        contents = record | {
-            "time": datetime.now(UTC).isoformat(timespec="microseconds"),
-            "elapsed_ms": int(ledger.seconds_open * 1_000),
-            "remaining": remaining,
-            "run_reserved_usd": usd(to_usd(held)),
-            "run_settled_usd": usd(to_usd(spent)),
-        }
-        envelope: chain.Record = {"run_id": self._run_id, "seq": seq, "prev": self._head}
-        if is_last:
-            envelope["last"] = True
-        self._head, line = chain.link(
-            envelope | ({"sealed": self._seal(contents, envelope)} if self._seal else contents)
-        )
-        return seq, line
-
-
-def _of_run(phase: str, outcome: str, reason: str, **more: Any) -> chain.Record:
-    named = {"channel": "run", "destination": "local", "operation": "run", "step_id": "", "name": ""}
-    return (
-        named | {"phase": phase, "outcome": outcome, "reason": reason, "reserved_usd": "0", "settled_usd": "0"} | more
-    )
-
-
-def _sealer(pem: str | None) -> Callable[[chain.Record, chain.Record], str] | None:
-    if pem is None:
-        return None
-    from agent_utilities.store import sealing  # Slow to import.
-
-    key = sealing.public_key(pem)
-    return lambda contents, envelope: sealing.seal(contents, envelope, key)
 
 
 def _wake(waiting: asyncio.Future[None]) -> None:

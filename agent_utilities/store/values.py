@@ -49,6 +49,7 @@ class Stored:
     """A value as the journal has it."""
 
     data: Any
+    shown: Any = None
 
     def restored(self, classes: Classes) -> Any:
         return decode(self.data, classes)
@@ -59,7 +60,7 @@ class Stored:
 
     def plain(self) -> Any:
         """As JSON data, for a reader who has no classes."""
-        return as_json(decode(self.data, None))
+        return as_json(decode(self.data, None)) if self.shown is None else self.shown
 
 
 def encode(value: Any) -> Any:
