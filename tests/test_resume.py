@@ -1,10 +1,12 @@
 """A resumed run pays for nothing twice."""
 
 import asyncio
+import logging
 from collections import Counter
 from decimal import Decimal
 from functools import partial
 
+import httpx2
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import Agent, BinaryContent, ModelRequest, ModelRetry, RunContext, Tool, ToolReturn
@@ -334,6 +336,26 @@ class TestTheLoop:
         names, runs = ["alice", "bob"], Chain(work, store)
         await runs.run()
         assert output(await runs.resume("approve")) == "bob"
+
+    @pytest.mark.parametrize(
+        ("deps", "is_reused"),
+        [
+            (lambda n: {"log": logging.getLogger("app"), "client": httpx2.Client(), "for": "ann"}, True),
+            (lambda n: [[[[[[[[{"for": n}]]]]]]]], False),
+            (lambda n: [*range(60_000), n], False),
+        ],
+        ids=["library objects", "deep", "too large"],
+    )
+    async def test_a_nested_run_is_known_by_the_data_in_its_deps(self, store, counted, ran, deps, is_reused):
+        async def outer(ctx):
+            await run_graph(counted, "go", deps=deps(ran["go"]))
+            logging.getLogger("app").info("This fills the logger's cache.")
+            await current_run().approve("Go on")
+
+        runs = Chain(outer, store)
+        await runs.run()
+        await runs.resume("approve")
+        assert ran["go"] == 2 - is_reused
 
     async def test_no_synthesis_or_verdict_outlasts_a_new_result(self, store, counted):
         roles = {"synthesizer": lambda ctx: list(ctx.inputs), "verifier": lambda ctx: Verdict(ok=len(ctx.output) == 1)}

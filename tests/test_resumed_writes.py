@@ -14,6 +14,7 @@ from agent_utilities import (
     AgentGraph,
     AmbiguousWrite,
     ApprovalRefused,
+    BudgetExceeded,
     ConfigurationError,
     Gateway,
     Specialist,
@@ -23,7 +24,7 @@ from agent_utilities import (
     run_graph,
 )
 from tests.helpers import Chain, attempts, chain, dimension, done, output, pending, plan, statuses, step, turns
-from tests.site import API, DROP, Page, Remote
+from tests.site import API, DROP, HANG, Page, Remote
 
 pytestmark = pytest.mark.anyio
 
@@ -176,6 +177,73 @@ class TestAStepThatStartsAgain:
             asyncio.run(runs.run(max_side_effects=1))
         output(asyncio.run(runs.resume()))
         assert bodies(remote) == ["a", "b"]
+
+    @pytest.mark.parametrize(("decision", "sent"), [("happened", "a b undo c"), ("resend", "a b undo a b undo c")])
+    async def test_reviews_each_write_that_it_may_have_undone(self, store, decision, sent):
+        async def book(ctx):
+            await post("a", "/flights"), await post("b", "/hotels")
+            try:
+                raise KeyError
+            except KeyError:
+                await post("undo", "/cancellations")
+            await post("c", "/mail")
+
+        remote = numbered()
+        runs = Chain(book, store, gateway=remote.gateway())
+        await runs.run(max_side_effects=3)
+        await runs.resume()
+        assert pending(await runs.resume(decision)) == ["ambiguous_write"]
+        output(await runs.resume(decision))
+        assert bodies(remote) == sent.split()
+
+    @pytest.mark.parametrize("release", ["DELETE", "POST"])
+    async def test_takes_a_lock_again_by_itself_only_if_releasing_it_doubles_nothing(self, store, release):
+        async def guarded(ctx):
+            await current_run().http.put(f"{API}/lock")
+            try:
+                await current_run().approve("Go on")
+            finally:
+                await current_run().http.request(release, f"{API}/lock")
+
+        remote = numbered()
+        runs = Chain(guarded, store, gateway=remote.gateway())
+        await runs.run()
+        await runs.resume("approve")
+        output(await runs.resume("resend") if release == "POST" else runs.last)
+        assert remote.seen == ["PUT /lock", f"{release} /lock"] * 2
+
+    async def test_goes_on_inside_an_operation_that_caught_a_stop(self, store):
+        async def inner():
+            return await post("a")
+
+        async def send():
+            await current_run().write("inner", inner)
+            with suppress(BudgetExceeded):
+                await post("b")
+
+        async def bill(ctx):
+            await current_run().write("outer", send)
+            return await current_run().write("last", lambda: current_run().http.post(API, json="c").json()["id"])
+
+        remote = numbered()
+        runs = Chain(bill, store, gateway=remote.gateway())
+        await runs.run(max_side_effects=1)
+        await runs.resume(max_side_effects=1)
+        assert (output(await runs.resume()), bodies(remote)) == (3, list("abc"))
+
+    async def test_finds_what_a_block_was_charged_by_its_write(self, store):
+        orders = ["ab", "ba"]
+
+        async def buy(ctx):
+            for name in orders.pop(0):
+                async with current_run().spend("it", max_usd=4) as hold:
+                    await post(name)
+                    hold.settle({"a": 1, "b": 3}[name])
+            await current_run().approve("Go on")
+
+        runs = Chain(buy, store, gateway=numbered().gateway())
+        await runs.run()
+        assert (await runs.resume("approve")).metadata.total_usage.cost_usd == 4
 
     async def test_tries_again_what_had_failed_or_was_refused_without_review(self, store):
         async def bill(ctx):
@@ -396,6 +464,43 @@ class TestAnAmbiguousWrite:
         assert output(await runs.resume(decision)) == "answer"
         assert ("".join(bodies(remote)), len(model.requests)) == (sent, requests)
 
+    @pytest.mark.parametrize("effect", [None, "write"])
+    async def test_takes_an_agent_back_without_repeating_its_later_calls(self, store, effect):
+        mailed = []
+
+        async def mail() -> None:
+            mailed.append(1)
+
+        remote, model = numbered(DROP), turns(("invoice", {"customer": "a"}), ("mail", {}))
+        agent = Agent(model.model, tools=[invoice, mail])
+        runs = Chain(chain(bill=Specialist(agent, effect=effect)), store, gateway=remote.gateway())
+        await runs.run()
+        assert (statuses(await runs.resume("resend")), len(remote.hits), mailed) == (["ok", "replayed"], 2, [1])
+
+    async def test_takes_an_agent_back_without_losing_a_later_approval(self, store):
+        remote = numbered(DROP)
+        model = turns(("invoice", {"customer": "a"}), ("careful", {"customer": "b"}))
+        agent = Agent(model.model, tools=[invoice, Tool(invoice, name="careful", requires_approval=True)])
+        runs = Chain(agent, store, gateway=remote.gateway())
+        await runs.run()
+        assert [it.id for it in (await runs.resume({"write-1": "resend"})).handoff.pending] == ["approval-1"]
+        assert (output(await runs.resume("approve")), bodies(remote)) == ("answer", list("aab"))
+
+    async def test_can_be_decided_on_as_it_is_listed(self, store):
+        async def bill(ctx):
+            async def send():
+                return await post("a")
+
+            if not remote.hits:
+                tasks.append(asyncio.create_task(current_run().write("o", send)))
+                await asyncio.sleep(0.2)
+                raise KeyError
+
+        remote, tasks = numbered(HANG), []
+        runs = Chain(bill, store, gateway=remote.gateway())
+        output(await runs.resume({it.id: "skip" for it in (await runs.run()).handoff.pending}))
+        tasks[0].cancel()
+
     async def test_halts_a_resumed_agent_until_it_is_settled(self, store):
         remote, model = numbered(DROP), invoices("a")
         runs = Chain(Agent(model.model, tools=[invoice]), store, gateway=remote.gateway())
@@ -509,11 +614,25 @@ class TestAnAgentsWrites:
 
 
 class TestAnApproval:
-    async def test_does_not_cover_the_write_of_the_next_item(self, store):
+    async def test_holds_with_another_for_one_write(self, store):
+        async def pay(ctx):
+            await current_run().approve("Finance agrees"), await current_run().approve("Legal agrees")
+            return await post("a"), await post("b")
+
+        runs = Chain(pay, store, gateway=numbered().gateway(approver=lambda request: True))
+        await runs.run(max_side_effects=1)
+        runs.options["gateway"] = numbered().gateway()
+        output(await runs.resume())
+
+    @pytest.mark.parametrize("nested", [False, True])
+    async def test_does_not_cover_the_write_of_the_next_item(self, store, nested):
         async def refund(ctx):
             for customer in [it for it in "ab" if it not in bodies(remote)]:
                 await current_run().approve("Refund the next customer")
-                await post(customer, f"/{customer}/refunds")
+                if nested:
+                    await run_graph(lambda ctx: post(ctx.query, f"/{ctx.query}/refunds"), customer)
+                else:
+                    await post(customer, f"/{customer}/refunds")
 
         remote = numbered()
         runs = Chain(refund, store, gateway=remote.gateway())

@@ -83,8 +83,10 @@ class Priced:
     """A `spend` block, as the gateway needs it."""
 
     max_usd: Decimal | None
-    is_repeated: bool = False
-    """It holds a write of an earlier run, and so was charged there."""
+    name: str
+    id: str
+    repeats: set[str]
+    """The ids of the blocks in which earlier runs were charged for its writes."""
 
 
 @dataclass(slots=True)
@@ -114,6 +116,15 @@ class Caller:
     def max_usd(self) -> Decimal | None:
         return next((it.max_usd for it in reversed(self.within) if isinstance(it, Priced)), None)
 
+    @property
+    def part_of(self) -> list[str]:
+        """The ids of the declared writes that it is in."""
+        return [action.write_id for action in self.actions if action.write_id]
+
+    @property
+    def blocks(self) -> list[Priced]:
+        return [it for it in self.within if isinstance(it, Priced)]
+
     def inside(self, action: Action) -> "Caller":
         return Caller(self.session, self.step_id, self.ledger, (*self.within, action), self.unit, self.handling)
 
@@ -125,7 +136,11 @@ class Caller:
         if channel:
             session.emit(Denied(self.step_id, channel, on, cause_of(error)))
         stop = error.stop if isinstance(error, BudgetExceeded) else None
-        if session.record and self.unit and (held_up := session.record.hold_up(self.step_id, self.unit, stop)):
+        if (
+            session.record
+            and self.unit
+            and (held_up := session.record.hold_up(self.step_id, self.unit, self.part_of, stop))
+        ):
             session.emit(held_up)
 
     def raise_if_over(self) -> None:

@@ -48,8 +48,8 @@ async def ask(
     earlier = (
         record.recall.approvals.take(question, unit.trail, only_unused=scope == "once") if record and unit else None
     )
-    if unit and earlier and earlier.covered and scope == "next write":
-        unit.approvals_on_trust.append(partial(ask, caller, summary, target, cost=cost, details=details, scope="once"))
+    if earlier and earlier.covered and scope == "next write":
+        earlier.ask_again = partial(ask, caller, summary, target, cost=cost, details=details, scope="once")
     known = earlier.event.id if earlier else session.undecided.pop(question, "")
     id = known or f"approval-{next(session.approval_numbers)}"
     request = ApprovalRequest(
@@ -63,7 +63,9 @@ async def ask(
     )
 
     def report(status: Literal["asked", "approved", "refused"]) -> None:
-        session.emit(ApprovalChanged(caller.step_id, id, status, summary, details, question, trail_of(unit)))
+        session.emit(
+            ApprovalChanged(caller.step_id, id, status, summary, details, question, trail_of(unit), caller.part_of)
+        )
 
     if earlier and earlier.event.status != "asked":
         decision = earlier.event.status == "approved"

@@ -15,7 +15,6 @@ Other work meets an old write only by making an equal one, as a new plan or a mo
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agent_utilities.gateway.actions import Priced
 from agent_utilities.gateway.lookups import look_up
 from agent_utilities.gateway.write import Write
 from agent_utilities.models.errors import GatewayError, UnsettledWrite
@@ -45,7 +44,6 @@ class Meeting:
     """One write of this run, held against the journal."""
 
     def __init__(self, write: Write, recall: Recall) -> None:
-        self.found_its_match = False
         self._write, self._action, self._recall = write, write.action, recall
         self._traits = write.traits()
         self._keys = set(self._traits.keys)
@@ -56,7 +54,6 @@ class Meeting:
         while True:
             known = [it for it in self._recall.writes.values() if not it.is_superseded]
             if equal := list(filter(self._is_equal_to, known)):
-                self.found_its_match = True
                 return await self._meet_equal(min(equal, key=lambda it: it.may_be_sent))
             alike = list(filter(self._is_like, known))
             if all(it.may_be_sent for it in alike) or waited >= _PATIENCE_SECONDS:
@@ -112,15 +109,6 @@ class Meeting:
         writes = self._recall.writes.values()
         return [it for it in writes if it.standing == "in_doubt" and earlier.event.id in it.traits.part_of]
 
-    def _undoing(self, earlier: EarlierWrite) -> EarlierWrite | None:
-        """A write to the same host that followed it, in cleaning up after a failure."""
-        cleaning = [it for it in self._recall.writes.values() if it.traits.is_cleaning_up and it.standing == "done"]
-        if not cleaning or earlier.traits.is_cleaning_up or earlier.traits.site is None:
-            return None
-        order, theirs = list(self._recall.writes.values()), earlier.traits
-        related = (it for it in cleaning if (it.traits.site, it.traits.trail) == (theirs.site, theirs.trail))
-        return next((it for it in related if not it.is_superseded and order.index(it) > order.index(earlier)), None)
-
     # Meeting them
 
     async def _meet_equal(self, earlier: EarlierWrite) -> Recalled | None:
@@ -132,12 +120,13 @@ class Meeting:
                     return recalled
             return self._send_in_place_of(earlier)
         if earlier.standing == "done":
-            undoing = self._undoing(earlier)
-            if self._action.is_idempotent and (undoing or earlier.traits.is_cleaning_up):
+            undoing = [self._recall.writes[id] for id in earlier.undone_by]
+            needs_no_review = self._action.is_idempotent and all(it.traits.is_idempotent for it in undoing)
+            if needs_no_review and (undoing or earlier.traits.is_cleaning_up):
                 return self._send_in_place_of(earlier)
             if undoing:
-                why = f"it was accepted before ({earlier.event.id}), and {undoing.event.summary} may have undone it"
-                raise self._hold_back([earlier], why, supersedes=[earlier, undoing])
+                why = f"it was accepted before ({earlier.event.id}), and {undoing[0].event.summary} may have undone it"
+                raise self._hold_back([earlier], why, supersedes=[earlier])
         return self._replay(earlier)
 
     async def _meet_alike(self, alike: list[EarlierWrite]) -> Recalled | None:
@@ -165,7 +154,7 @@ class Meeting:
         if finding and owner and owner.operation and finding.took_effect:
             self._report(earlier, status="done", operation=owner.operation, answer=finding.value, is_looked_up=True)
             write.caller.session.writes.results[owner.operation] = finding.value
-            self._mark_paid()
+            self._mark_paid(earlier)
             if owner is self._action:
                 return Recalled(finding.value)
             raise GatewayError(f"{event.summary} lost its answer, but a lookup shows that it took effect.")
@@ -173,11 +162,13 @@ class Meeting:
             self._report(earlier, status="failed")
             return None
         self._report(earlier)
-        raise self._unsettled(event)
+        raise self._unsettled(earlier)
 
     def _send_in_place_of(self, earlier: EarlierWrite) -> Recalled | None:
-        earlier.is_met = True
-        self._write.supersedes = [earlier.event.id]
+        """What had cleaned up after it may be needed again too."""
+        earlier.is_met, self._write.supersedes = True, [earlier.event.id, *earlier.undone_by]
+        for id in earlier.undone_by:
+            self._recall.writes[id].is_superseded = True
         return None
 
     def _replay(self, earlier: EarlierWrite) -> Recalled:
@@ -190,12 +181,13 @@ class Meeting:
             for outer in self._write.actions:
                 outer.replayed += (self._action.summary,)
         operation, writes = self._action.operation, self._recall.writes.values()
-        parts = [it for it in writes if it.event.operation == operation and it is not earlier] if operation else []
-        for write in (*parts, earlier):
+        wholes = {it.event.id for it in writes if it.event.operation == operation} if operation else set()
+        parts = [it for it in writes if not wholes.isdisjoint([it.event.id, *it.traits.part_of])] if wholes else []
+        for write in dict.fromkeys([*parts, earlier]):
             write.is_met = True
+            self._mark_paid(write)
             self._write.report_replay(write.event.id)
         self._write.id = earlier.event.id
-        self._mark_paid()
         return Recalled(answer)
 
     def _hold_back(
@@ -214,10 +206,11 @@ class Meeting:
         )
         self._recall.writes.read(event)
         session.emit(event)
-        return self._unsettled(event)
+        return self._unsettled(self._recall.writes[event.id])
 
-    def _unsettled(self, event: WriteChanged) -> UnsettledWrite:
-        self._mark_paid()
+    def _unsettled(self, earlier: EarlierWrite) -> UnsettledWrite:
+        event = earlier.event
+        self._mark_paid(earlier)
         doubt = "" if event.instead_of else " may or may not have taken effect"
         return UnsettledWrite(f"{event.summary}{doubt}. A person has to decide on it ({event.id}).", event.id)
 
@@ -234,10 +227,9 @@ class Meeting:
                 raise
             return answer.plain()  # A tool's result is only for its model to read.
 
-    def _mark_paid(self) -> None:
-        for block in self._write.caller.within:
-            if isinstance(block, Priced):
-                block.is_repeated = True
+    def _mark_paid(self, earlier: EarlierWrite) -> None:
+        for block in self._write.caller.blocks:
+            block.repeats.update(id for name, id in earlier.traits.blocks if name == block.name and id != block.id)
 
     def _report(self, earlier: EarlierWrite, **changes: Any) -> None:
         caller = self._write.caller

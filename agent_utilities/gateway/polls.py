@@ -133,7 +133,7 @@ class Poll:
     def _report(self, status: Literal["running", "awaiting_callback", "done", "cancelled"]) -> None:
         caller, state = self._caller, self._last_state
         caller.session.emit(
-            JobChanged(caller.step_id, self._operation, status, self._url, state, trail_of(caller.unit))
+            JobChanged(caller.step_id, self._operation, status, self._url, state, trail_of(caller.unit), caller.part_of)
         )
 
 

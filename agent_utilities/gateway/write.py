@@ -68,24 +68,30 @@ class Write:
 
     def report_replay(self, of: str) -> None:
         if self.caller.unit:
-            self.caller.session.emit(WriteReplayed(self.caller.step_id, of, self.caller.unit.trail))
+            self.caller.session.emit(WriteReplayed(self.caller.step_id, of, self.caller.unit.trail, self._blocks()))
 
     def traits(self) -> WriteTraits:
-        action = self.action
+        action, calls = self.action, [outer for outer in self.enclosing if outer.kind == "call"]
+        tools = [index for index, outer in enumerate(calls) if outer.operation is None and any(outer.places())]
         return WriteTraits(
             trail=trail_of(self.caller.unit),
             keys=sorted(action.keys),
-            outer_keys=sorted({key for outer in self.enclosing if outer.kind == "call" for key in outer.keys}),
+            outer_keys=sorted({key for outer in calls[max(tools, default=0) :] for key in outer.keys}),
             particulars=digest(action.particulars()),
             places=[digest(place) for place in action.places()],
             site=action.site,
             is_operation=action.operation is not None,
-            is_a_step=action.kind == "function",
+            kind=action.kind,
+            is_idempotent=action.is_idempotent,
             is_cleaning_up=self.caller.is_cleaning_up,
-            part_of=[outer.write_id for outer in self.enclosing if outer.write_id],
+            part_of=self.caller.part_of,
             approval=self.approval,
+            blocks=self._blocks(),
             supersedes=self.supersedes,
         )
+
+    def _blocks(self) -> list[list[str]]:
+        return [[block.name, block.id] for block in self.caller.blocks]
 
     def ambiguity(self) -> AmbiguousWrite:
         assert self.doubt is not None

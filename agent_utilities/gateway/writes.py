@@ -272,13 +272,15 @@ async def _recalled(write: Write) -> Recalled | None:
     record, unit = write.caller.session.record, write.caller.unit
     if not (record and unit and record.recall.writes):
         return None
-    meeting = Meeting(write, record.recall)
-    recalled = await meeting.outcome()
-    if unit.approvals_on_trust:
-        ask_again = unit.approvals_on_trust.pop(0)
-        if not recalled and not meeting.found_its_match:  # That yes was for another write.
+    recall = record.recall
+    if recalled := await Meeting(write, recall).outcome():
+        return recalled
+    for approval in recall.approvals.values():  # If another write comes in its place, an old yes does not cover it.
+        covered, ask_again = recall.writes.get(approval.covered or ""), approval.ask_again
+        if covered and ask_again and approval.is_around(unit.trail) and recall.expects(covered, unit.trail):
             await ask_again()
-    return recalled
+            approval.ask_again = None
+    return None
 
 
 def numbers_after(ids: Iterable[str]) -> "itertools.count[int]":

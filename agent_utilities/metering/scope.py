@@ -104,13 +104,13 @@ class Scope:
         except RuntimeError:  # A thread has no task.
             return within
 
-    async def announce(self, hold: Hold, on: str, block: Unit | None = None) -> None:
+    async def announce(self, hold: Hold, on: str, block: str | None = None) -> None:
         """Put a hold on record before its call leaves. If that fails, the hold is released."""
         with self._announcing(hold, on, block):
             if self.run.record:
                 await self.run.record.before_acting()
 
-    def announce_in_thread(self, hold: Hold, on: str, block: Unit | None) -> None:
+    def announce_in_thread(self, hold: Hold, on: str, block: str | None) -> None:
         with self._announcing(hold, on, block):
             if self.run.record:
                 self.run.record.before_acting_in_thread()
@@ -123,10 +123,10 @@ class Scope:
         self.caller().report_denial(error, channel, on)
 
     @contextmanager
-    def _announcing(self, hold: Hold, on: str, block: Unit | None) -> Iterator[None]:
+    def _announcing(self, hold: Hold, on: str, block: str | None) -> Iterator[None]:
         worst, channel = hold.whole_bill(), _channel_of(hold)
         tokens, cost = (worst.input_tokens, worst.output_tokens), to_usd(worst.cost)
-        self.run.emit(Held(self.step_id, hold.id, channel, on, *tokens, cost, block.id if block else None))
+        self.run.emit(Held(self.step_id, hold.id, channel, on, *tokens, cost, block))
         try:
             yield
         except BaseException as error:

@@ -8,6 +8,7 @@ from pydantic_ai.messages import ToolCallPart
 from agent_utilities.metering.scope import Scope
 from agent_utilities.metering.turns import Turns
 from agent_utilities.models.events import ToolChanged
+from agent_utilities.models.text import digest
 from agent_utilities.models.units import Unit
 from agent_utilities.store.messages import dump_result, load_result
 
@@ -27,6 +28,11 @@ class ToolJournal:
         if earlier.status == "failed":
             raise ToolFailed(earlier.answer)
         return load_result(earlier.answer, self._turns.classes)
+
+    def twin_of(self, call: ToolCallPart, unit: Unit) -> list[Any]:
+        """The result of an equal call in a turn that was taken back, if there was one."""
+        twin = self.recall.take_twin(_digest(call), unit.trail)
+        return [load_result(twin.answer, self._turns.classes)] if twin else []
 
     def enter(self, call: ToolCallPart) -> Unit:
         unit = self._turns.unit_of(call)
@@ -61,4 +67,8 @@ class ToolJournal:
         bars: list[str] | None = None,
     ) -> None:
         trail = self._turns.unit_of(call).trail
-        self._scope.run.emit(ToolChanged(self._scope.step_id, trail, status, answer, bars or []))
+        self._scope.run.emit(ToolChanged(self._scope.step_id, trail, status, _digest(call), answer, bars or []))
+
+
+def _digest(call: ToolCallPart) -> str:
+    return digest([call.tool_name, call.args_as_dict()])

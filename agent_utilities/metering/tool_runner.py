@@ -56,7 +56,9 @@ class ToolRunner:
             journal.barred(call, sorted(action.keys))
         timer = asyncio.timeout(seconds) if seconds else None  # The deadline needs none: it cancels the whole step.
         try:
-            if action.effect == "write":
+            if journal and unit and action.effect is None and (twin := journal.twin_of(call, unit)):
+                [result], action.replayed = twin, (action.summary,)
+            elif action.effect == "write":
                 result = await writes.declare(
                     self._caller(unit), action, lambda: self._execute(attempt, action, unit, timer, tool)
                 )

@@ -47,7 +47,7 @@ class Turns:
         if self._is_the_steps_own:
             self._agent = self._outer.next_child("agent")
         else:  # Its reply may be reused only if it is asked the very same thing.
-            deps = traits_of(ctx.deps, self._scope.run.deps) if ctx else None
+            deps = traits_of(ctx.deps, self._scope.run.deps) if ctx else ""
             self._agent = self._outer.next_child("agent", model, _asked(messages, parameters), deps)
         recall = self._record.recall
         if not (turns := recall.turns.get(self._agent.id)):

@@ -98,7 +98,7 @@ class Held:
     output_tokens: int
     cost_usd: Decimal
     block: str | None
-    """The id of a `spend` block's unit."""
+    """The id of its `spend` block."""
 
 
 @dataclass(slots=True)
@@ -134,6 +134,7 @@ class HeldUp:
 
     step_id: str
     trail: Trail
+    part_of: list[str]
     by_step: str | None
     """The step whose own budget it was; None for the stored run's."""
 
@@ -170,6 +171,8 @@ class ToolChanged:
     step_id: str
     trail: Trail
     status: Literal["began", "returned", "failed", "gave_way"]
+    call: str
+    """A digest of the tool's name and the arguments."""
     answer: Any = field(default=None, repr=False)
     bars: list[str] = field(default_factory=list, repr=False)
     """The keys of calls that must not be made now."""
@@ -250,19 +253,22 @@ class WriteTraits:
     keys: list[str]
     """An equal write shares one."""
     outer_keys: list[str]
-    """Those of the tool calls and operations around it."""
+    """Those of the innermost tool call around it, and of the operations in that."""
     particulars: str
     places: list[str]
     """A write that differs only in a body, a date or an id shares one."""
     site: str | None
     is_operation: bool
-    is_a_step: bool
-    """A function step that is declared a write."""
+    kind: Literal["call", "function", "agent"]
+    """The last two are steps that are declared writes."""
+    is_idempotent: bool
     is_cleaning_up: bool
     part_of: list[str]
     """The ids of the declared writes around it."""
     approval: str | None
     """The id of the approval that it used up."""
+    blocks: list[list[str]]
+    """The name and the id of each `spend` block around it."""
     supersedes: list[str]
     """The ids of the earlier writes whose place it takes."""
 
@@ -293,6 +299,7 @@ class WriteReplayed:
     step_id: str
     id: str
     trail: Trail
+    blocks: list[list[str]]
 
 
 @dataclass(slots=True)
@@ -313,6 +320,7 @@ class ApprovalChanged:
     question: str
     """A digest of all that was asked."""
     trail: Trail
+    part_of: list[str]
 
 
 @dataclass(slots=True)
@@ -325,6 +333,7 @@ class JobChanged:
     url: str = field(repr=False)
     last_state: Any = field(repr=False)
     trail: Trail
+    part_of: list[str]
 
 
 @dataclass(slots=True)

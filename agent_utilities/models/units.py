@@ -2,7 +2,6 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from agent_utilities.models.text import digest
@@ -16,9 +15,6 @@ class Unit:
     """A step, an agent's run, one of its turns, a tool call or a nested run. A run with no store has none."""
 
     trail: Trail
-    is_held_up: bool = False
-    approvals_on_trust: list[Callable[[], Awaitable[object]]] = field(default_factory=list)
-    """For each yes from an earlier run that a write had followed, how to ask again should another write follow now."""
     _seen: Counter[str] | None = field(default=None, repr=False)
 
     @property
@@ -34,6 +30,8 @@ class Unit:
 
     def next_child(self, kind: str, *traits: object) -> "Unit":
         """For what users' code starts. It is known again by its traits, and by how many like it came before."""
+        if None in traits:  # It cannot be told from others, so it is never taken for one.
+            return self.child()
         label = self.child_named(kind, *traits).id
         self._seen = self._seen or Counter()
         self._seen[label] += 1

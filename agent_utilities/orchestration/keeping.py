@@ -54,7 +54,7 @@ def unit_of(order: Order, parent: Scope | None) -> Unit | None:
     names = [traits_of_worker(it.worker) for it in graph.team.values()]
     deps = traits_of(request.deps, parent.run.deps)
     history = [as_text(getattr(part, "content", "")) for message in request.message_history for part in message.parts]
-    plan = graph.planner if isinstance(graph.planner, Plan) else None
+    plan = graph.planner if isinstance(graph.planner, Plan) else ""
     return parent.unit.next_child("graph", order.prompt, history, deps, workers_of(graph), names, plan)
 
 

@@ -1,5 +1,6 @@
 """A block that holds money for something other than a model."""
 
+import secrets
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,10 +29,9 @@ class Spend(Priced):
     def __init__(self, scope: Scope, name: str, max_usd: Decimal | float | None) -> None:
         self.max_usd = None if max_usd is None else to_usd(_picos("max_usd", max_usd))
         self._scope, self._ledger = scope, scope.ledger
-        self._name = name
+        self.name, self.id, self.repeats = name, secrets.token_hex(8), set()
         self._holds: list[Hold] = []
         self._outer: Scope | None = None
-        self._unit = scope.unit and scope.unit.next_child("spend", name, scope.caller().operation)
 
     def settle(self, usd: Decimal | float) -> None:
         """Book what the action did cost, even if that is more than was held."""
@@ -65,7 +65,7 @@ class Spend(Priced):
             claim, within = _claim(to_picos(self.max_usd)), self._scope.waiting_here()
             with self._reporting_denial():
                 hold = self._ledger.reserve_in_thread(claim, owners=(self,), within=within)
-            self._scope.announce_in_thread(hold, self._name, self._unit)
+            self._scope.announce_in_thread(hold, self.name, self.id)
             self._holds.append(hold)
         return self._enter()
 
@@ -86,15 +86,15 @@ class Spend(Priced):
         within = (*self._scope.waiting_here(), *([self] if was_open else []))
         with self._reporting_denial():
             hold = await self._ledger.reserve(_claim(picos), owners=(self,), within=within)
-        await self._scope.announce(hold, self._name, self._unit)
+        await self._scope.announce(hold, self.name, self.id)
         if was_open and not self._holds:  # The block was settled while this waited.
-            self._scope.settle(hold, Bill(), on=self._name)
+            self._scope.settle(hold, Bill(), on=self.name)
             self._require_open()
         self._holds.append(hold)
 
     async def _hold_all_that_is_left(self) -> None:
         least = int(self._ledger.has_cost_cap)
-        await self._ask(f"Spend on {self._name!r}, whose cost has no bound", None, least)
+        await self._ask(f"Spend on {self.name!r}, whose cost has no bound", None, least)
         await self._hold(least)  # This waits, should other calls hold everything.
         try:
             await self._hold(self._ledger.left("cost_usd") or 0)
@@ -107,7 +107,7 @@ class Spend(Priced):
         more = to_picos(usd) - self._held()
         if more > 0:
             amounts = (show("cost_usd", it) for it in (to_usd(self._held()), usd))
-            await self._ask(f"Enlarge the hold on {self._name!r} from {' to '.join(amounts)}", usd, to_picos(usd))
+            await self._ask(f"Enlarge the hold on {self.name!r} from {' to '.join(amounts)}", usd, to_picos(usd))
             self._require_open()
             await self._hold(more)
             self.max_usd = usd
@@ -117,36 +117,35 @@ class Spend(Priced):
         if not self._ledger.could_admit(claim := _claim(picos)):
             with self._reporting_denial():
                 raise self._ledger.deny(claim)
-        await approvals.ask(self._scope.caller(), summary, self._name, cost=cost, scope="once")
+        await approvals.ask(self._scope.caller(), summary, self.name, cost=cost, scope="once")
 
     @contextmanager
     def _reporting_denial(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._scope.report_denial("spend", self._name, error)
+            self._scope.report_denial("spend", self.name, error)
             raise
 
     def _not_yet_charged(self, picos: int) -> int:
         """A block whose write was made before the run was resumed was charged then."""
         record = self._scope.run.record
-        if not (self.is_repeated and record and self._unit):
-            return picos
-        return max(picos - to_picos(record.recall.charged.get(self._unit.id, Decimal(0))), 0)
+        charged = (record.recall.charged.get(id, Decimal(0)) for id in self.repeats) if record else ()
+        return max(picos - sum(map(to_picos, charged)), 0)
 
     def _held(self) -> int:
         return sum(hold.amounts["cost_usd"] for hold in self._holds)
 
     def _require_open(self) -> None:
         if not self._holds:
-            raise RuntimeError(f"The hold {self._name!r} is not open. Settle it once, inside its block.")
+            raise RuntimeError(f"The hold {self.name!r} is not open. Settle it once, inside its block.")
 
     def _book(self, bill: Bill) -> None:
         self._require_open()
         (first, *rest), self._holds = self._holds, []
-        self._scope.settle(first, bill, on=self._name)
+        self._scope.settle(first, bill, on=self.name)
         for hold in rest:
-            self._scope.settle(hold, Bill(), on=self._name)
+            self._scope.settle(hold, Bill(), on=self.name)
 
 
 def _claim(picos: int) -> Claim:

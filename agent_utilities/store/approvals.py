@@ -1,5 +1,6 @@
 """The approvals of a chain's earlier runs, and which of them still hold."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from agent_utilities.models import events
@@ -14,7 +15,14 @@ class EarlierApproval:
     covered: str | None = None
     """The id of the write that came next."""
     is_used_up: bool = False
+    agent: str | None = None
+    """If its turn was taken back, the agent whose new turns can come to it."""
     is_met: bool = False
+    ask_again: Callable[[], Awaitable[object]] | None = None
+    """Set once this run has taken the old yes, on trust that `covered` is what follows."""
+
+    def is_around(self, trail: Trail) -> bool:
+        return self.event.trail == trail[: len(self.event.trail)]
 
 
 class EarlierApprovals(dict[str, EarlierApproval]):
@@ -25,7 +33,7 @@ class EarlierApprovals(dict[str, EarlierApproval]):
 
     def read(self, event: events.ApprovalChanged) -> None:
         approval = self.setdefault(event.id, EarlierApproval(event))
-        approval.event = event
+        approval.event, approval.agent = event, None
         if event.status == "approved" and not approval.was_granted:
             approval.was_granted = True
             self._awaiting_a_write.append(approval)
@@ -39,7 +47,7 @@ class EarlierApprovals(dict[str, EarlierApproval]):
         if own := self.get(traits.approval or ""):
             own.is_used_up = True
         for approval in self._awaiting_a_write:
-            if approval.event.trail == traits.trail:
+            if approval.is_around(traits.trail):
                 approval.covered = id
         self._awaiting_a_write = [it for it in self._awaiting_a_write if it.covered is None]
 
@@ -62,4 +70,5 @@ class EarlierApprovals(dict[str, EarlierApproval]):
         return next((it.id for it in unused if it.summary == summary), None)
 
     def _at(self, trail: Trail) -> list[EarlierApproval]:
-        return [it for it in self.values() if it.event.trail == trail and not it.is_met and not it.is_used_up]
+        here = (it for it in self.values() if it.event.trail == trail or it.agent in trail)
+        return [it for it in here if not it.is_met and not it.is_used_up]

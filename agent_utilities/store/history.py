@@ -69,7 +69,7 @@ class History:
             for event in run.events:
                 self.recall.read(event)
             if not run.row.is_alive:
-                self.recall.end_run()
+                self.recall.end_run(has_died=run.closing is None)
 
     @property
     def events(self) -> list[Event]:

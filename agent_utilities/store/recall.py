@@ -31,7 +31,9 @@ class Recall:
         self._done_over: set[str] = set()
         self._followed: set[str] = set()
         """Units whose work the journal can follow: they wrote through the gateway, polled, or ran an agent."""
-        self._held_up: list[Trail] = []
+        self._held_up: list[events.HeldUp | events.JobChanged] = []
+        self._taken_back: dict[str, list[events.ToolChanged]] = {}
+        """By agent, the calls that had returned in turns that it has to make anew."""
         self._holds: dict[int, events.Held] = {}
         self._classes: dict[tuple[object, ...], Classes] = {}
 
@@ -50,6 +52,14 @@ class Recall:
         event = self.tools.get(tool.id)
         waiting = (it for it in self.approvals.values() if tool.id in it.event.trail and not it.was_granted)
         return bool(event and event.status == "began" and tool.id not in self._followed and not any(waiting))
+
+    def take_twin(self, call: str, here: Trail) -> events.ToolChanged | None:
+        """An equal tool call that had returned, in a turn that was taken back."""
+        for calls in filter(None, map(self._taken_back.get, here)):
+            if twin := next((it for it in calls if it.call == call), None):
+                calls.remove(twin)
+                return twin
+        return None
 
     def expects(self, write: EarlierWrite, here: Trail) -> bool:
         """Whether the work going on `here` is the work that made `write`, started again, and has yet to come to it."""
@@ -102,15 +112,17 @@ class Recall:
                 self.tools[event.trail[-1]] = event
                 if event.status in ("returned", "failed"):
                     self._finished.add(event.trail[-1])
+                    self.take_twin(event.call, event.trail)
             case events.HeldUp() if event.by_step in (None, event.step_id):
-                self._held_up.append(event.trail)
+                self._held_up.append(event)
             case events.WriteChanged():
                 self.writes.read(event)
                 if event.traits:
                     self._followed.update(event.traits.trail)
                     self.approvals.note_write(event.id, event.traits)
             case events.WriteReplayed() if write := self.writes.get(event.id):
-                write.traits, write.was_replayed = replace(write.traits, trail=event.trail), True
+                write.traits = replace(write.traits, trail=event.trail, blocks=[*write.traits.blocks, *event.blocks])
+                write.was_replayed = True
             case events.WriteBlockedAnother() if write := self.writes.get(event.id):
                 write.blocked_others = True
             case events.ApprovalChanged():
@@ -125,13 +137,13 @@ class Recall:
             case events.Decided():
                 self._decide(event)
 
-    def end_run(self) -> None:
+    def end_run(self, *, has_died: bool) -> None:
         """Work that caught a stop, and returned with part of it undone, has not finished."""
-        for trail in self._held_up:
-            self._reopen(trail)
+        for event in self._held_up:
+            self._reopen(event.trail, event.part_of)
         self._held_up.clear()
         self._holds.clear()
-        self.writes.end_run()
+        self.writes.end_run(has_died=has_died)
 
     def _read_graph(self, graph: str, event: events.GraphEvent) -> None:
         change = self.graphs.setdefault(graph, Progress()).read(event)
@@ -143,7 +155,7 @@ class Recall:
     def _read_job(self, event: events.JobChanged) -> None:
         self._followed.update(event.trail)
         if event.status == "awaiting_callback":
-            self._held_up.append(event.trail)
+            self._held_up.append(event)
         earlier = self.jobs.get((event.id, event.url))
         if earlier and event.last_state is None:
             event = replace(event, last_state=earlier.last_state)
@@ -157,18 +169,19 @@ class Recall:
 
     def _decide(self, event: events.Decided) -> None:
         if event.id in self.approvals:
-            trail, goes_back = self.approvals.decide(event).event.trail, event.decision == "approve"
+            asked = self.approvals.decide(event).event
+            trail, part_of, goes_back = asked.trail, asked.part_of, event.decision == "approve"
         else:
             write = self.writes.decide(event)
-            trail = write.traits.trail
+            trail, part_of = write.traits.trail, write.traits.part_of
             goes_back = write.may_be_sent or write.stand_in is not None or write.blocked_others
             if write.may_be_sent:
                 self.approvals.note_resend(write.traits)
         # A nested run returns with its step unfinished, and whatever ran it may take that for a result.
         if goes_back or any(self.graphs[unit].is_unfinished(trail) for unit in trail if unit in self.graphs):
-            self._reopen(trail)
+            self._reopen(trail, part_of)
 
-    def _reopen(self, trail: Trail) -> None:
+    def _reopen(self, trail: Trail, part_of: list[str]) -> None:
         """Work that went on without a call goes back to that point."""
         for graph in ("", *trail):
             if progress := self.graphs.get(graph):
@@ -178,5 +191,15 @@ class Recall:
                 self.tools[unit] = replace(tool, status="gave_way", bars=[])
             ids = [turn.trail[-1] for turn in self.turns.get(unit, ())]
             if inner in ids:
+                self._take_back(unit, set(ids[ids.index(inner) + 1 :]))
                 self._keep_turns(unit, ids.index(inner) + 1)
         self._finished.difference_update(trail)
+        self.writes.reopen(part_of)
+
+    def _take_back(self, agent: str, turns: set[str]) -> None:
+        """What was done in these turns must not be done or asked again, should the model come to it anew."""
+        returned = (it for id, it in self.tools.items() if it.status == "returned" and id not in self._followed)
+        self._taken_back.setdefault(agent, []).extend(it for it in returned if not turns.isdisjoint(it.trail))
+        for approval in self.approvals.values():
+            if not turns.isdisjoint(approval.event.trail):
+                approval.agent = agent

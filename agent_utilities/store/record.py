@@ -59,6 +59,7 @@ class RunRecord:
         self._auditor, self._heads = Auditor(mask), Heads(run_id, on_head)
         self._entry_numbers, self._log = itertools.count(1), AuditLog(run_id, ledger, opening.audit_key)
         self._denials = Denials()
+        self._held_up: set[tuple[str, ...]] = set()
         objective = one_line(mask(as_text(opening.query[: 2 * _OBJECTIVE_CHARACTERS])))[:_OBJECTIVE_CHARACTERS]
         run = NewRun(run_id, uuid.uuid4().hex, objective, history.last.row if history else None)
         self._outbox = Outbox(path, run, ledger.fail, self._heads.move)
@@ -87,13 +88,13 @@ class RunRecord:
             record = self._auditor.read(event)
             self._put(event, [record] if record else [])
 
-    def hold_up(self, step_id: str, unit: Unit, stop: Stop | None) -> events.HeldUp | None:
-        """The event for a denial in `unit`. None if it is not the stored run's, or the unit has one already."""
-        is_the_runs = self._ledger.stop or self._ledger.fault
-        if unit.is_held_up or not (is_the_runs or (stop and stop.step_id)):
+    def hold_up(self, step_id: str, unit: Unit, part_of: list[str], stop: Stop | None) -> events.HeldUp | None:
+        """The event for a denial in `unit`. None if it is a nested run's own, or there has been one here already."""
+        is_the_runs, here = self._ledger.stop or self._ledger.fault, (unit.id, *part_of)
+        if here in self._held_up or not (is_the_runs or (stop and stop.step_id)):
             return None
-        unit.is_held_up = True
-        return events.HeldUp(step_id, unit.trail, stop.step_id if stop and not is_the_runs else None)
+        self._held_up.add(here)
+        return events.HeldUp(step_id, unit.trail, part_of, stop.step_id if stop and not is_the_runs else None)
 
     async def before_acting(self) -> None:
         """Wait until all so far is committed, under a lease that still holds. Or raise `StoreFailed`."""

@@ -2,31 +2,32 @@
 
 import dis
 import inspect
-from collections.abc import Mapping
+import sys
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 from pydantic_ai.agent import AbstractAgent
 
-from agent_utilities.models.text import as_text
+from agent_utilities.models.text import as_text, digest
 from agent_utilities.store.forms import FORMS
+from agent_utilities.store.objects import is_restorable
 
-_DEEPEST = 5
+_MOST_VALUES = 50_000
 _SCALARS = (str, int, float, type(None))
 
 
-def traits_of(deps: Any, shared: Any = None) -> Any:
-    """What is in the run's own `shared` deps is known by its name there, since tools may change it."""
-    names = {id(member): name for name, member in _members(shared).items() if not isinstance(member, _SCALARS)}
+def traits_of(deps: Any, shared: Any) -> str | None:
+    """None if they are too many to tell. The run's own `shared` deps count as one thing, since tools change them."""
     try:
-        return _describe(deps, names | {id(shared): ""}, _DEEPEST)
+        return digest(_Describer(shared).describe(deps))
     except Exception:
-        return type(deps).__qualname__
+        return None
 
 
 def traits_of_worker(worker: Any) -> Any:
-    """Its name, and the names and ids that it is bound to. Counters and logs that it changes are left out."""
+    """Its name, and the names and ids that it is bound to. Counters and lists that it changes are left out."""
     if isinstance(worker, AbstractAgent):
         return worker.description
     if isinstance(worker, partial):
@@ -41,35 +42,61 @@ def traits_of_worker(worker: Any) -> Any:
     return worker.__qualname__, [_labels(it) for it in bound]
 
 
-def _describe(value: Any, names: dict[int, str], depth: int) -> Any:
-    kind = type(value)
-    if isinstance(value, _SCALARS):
-        return value
-    if id(value) in names:
-        return ["shared", names[id(value)]]
-    if depth == 0 or inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
-        return getattr(value, "__qualname__", kind.__qualname__)
-    if isinstance(value, list | tuple):
-        return [_describe(it, names, depth - 1) for it in value]
-    if isinstance(value, set | frozenset):
-        return sorted(as_text(_describe(it, names, depth - 1)) for it in value)
-    if kind in FORMS and not isinstance(value, Mapping):
-        return _describe(FORMS[kind].simplify(value), names, depth - 1)
-    return [kind.__qualname__, {name: _describe(it, names, depth - 1) for name, it in _members(value).items()}]
+class _Describer:
+    def __init__(self, shared: Any) -> None:
+        self._shared, self._left = shared, _MOST_VALUES
+        self._seen: dict[int, tuple[int, object]] = {}
+
+    def describe(self, value: Any) -> Any:
+        kind, self._left = type(value), self._left - 1
+        if self._left < 0:
+            raise OverflowError
+        if isinstance(value, _SCALARS):
+            return value
+        if value is self._shared:
+            return ["shared"]
+        if isinstance(value, list | tuple):
+            return [self.describe(it) for it in value]
+        if isinstance(value, set | frozenset):
+            return sorted(as_text(self.describe(it)) for it in value)
+        if kind in FORMS and not isinstance(value, dict):
+            return self.describe(FORMS[kind].simplify(value))
+        if id(value) in self._seen:
+            return ["as before", self._seen[id(value)][0]]
+        self._seen[id(value)] = len(self._seen), value
+        is_data = isinstance(value, dict | SimpleNamespace) or is_restorable(kind)
+        if (
+            isinstance(value, AbstractAgent)
+            or inspect.isclass(value)
+            or (_is_a_library(kind.__module__) and not is_data)
+        ):
+            return [getattr(value, "__qualname__", kind.__qualname__), _labels(value)]  # A client's state changes.
+        return [kind.__qualname__, {name: self.describe(it) for name, it in _members(value).items()}]
 
 
 def _labels(value: Any) -> Any:
-    if isinstance(value, _SCALARS) or (type(value) in FORMS and not isinstance(value, Mapping) and value.__hash__):
-        return traits_of(value)
+    if isinstance(value, _SCALARS) or (type(value) in FORMS and not isinstance(value, dict) and value.__hash__):
+        return traits_of(value, None)
     if isinstance(value, AbstractAgent) or inspect.ismodule(value) or inspect.isclass(value):
         return None
-    members = _members(value).items()
-    return {name: traits_of(it) for name, it in members if isinstance(it, str) or name.lower().endswith("id")}
+    members = ((name, it) for name, it in _members(value).items() if isinstance(it, str) or name.lower().endswith("id"))
+    return {name: traits_of(it, None) for name, it in members if isinstance(it, _SCALARS) or type(it) in FORMS}
 
 
 def _members(value: Any) -> dict[str, Any]:
-    if isinstance(value, Mapping):
-        return {as_text(key): item for key, item in value.items()}
+    if isinstance(value, dict):
+        return {as_text(key): item for key, item in dict.items(value)}
     slots = [it for kind in type(value).__mro__ for it, slot in vars(kind).items() if inspect.ismemberdescriptor(slot)]
-    own = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
-    return own | dict(getattr(value, "__dict__", None) or {})
+    members: dict[str, Any] = {}
+    for name in slots:
+        with suppress(Exception):
+            members |= {} if name.startswith("__") else {name: getattr(value, name)}
+    with suppress(Exception):
+        members |= vars(value)
+    return members
+
+
+@lru_cache(maxsize=1_024)
+def _is_a_library(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module.partition(".")[0] in sys.stdlib_module_names or "-packages" in file

@@ -1,6 +1,6 @@
 """The writes of a chain's earlier runs, and how each stands."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from agent_utilities.models import events
@@ -23,6 +23,8 @@ class EarlierWrite:
     stand_in: Stored | None = None
     """What a person or a lookup gave in place of that."""
 
+    undone_by: list[str] = field(default_factory=list)
+    """The ids of later writes to the same host, made in cleaning up after a failure."""
     is_superseded: bool = False
     """A later write has taken its place for good."""
     is_under_review: bool = False
@@ -56,6 +58,8 @@ class EarlierWrites(dict[str, EarlierWrite]):
             write.stand_in = Stored(encode(event.answer))
         elif event.status == "done":
             write.answer = event.answer
+            if write.traits.is_cleaning_up and write.traits.site:
+                self._note_undoing(write)
 
     def decide(self, event: events.Decided) -> EarlierWrite:
         write, given = self[event.id], Stored(encode(event.answer))
@@ -68,13 +72,21 @@ class EarlierWrites(dict[str, EarlierWrite]):
                 self[id].is_under_review = False
         return write
 
-    def end_run(self) -> None:
+    def reopen(self, ids: list[str]) -> None:
+        """These declared writes returned with part of their work undone, so their answers do not stand."""
+        for write in (self[id] for id in ids if id in self and self[id].standing == "done"):
+            kind, has_parts = write.traits.kind, any(write.event.id in it.traits.part_of for it in self.values())
+            can_go_on = kind == "agent" or (kind == "call" and has_parts)
+            self.read(replace(write.event, status="failed" if can_go_on else "ambiguous", traits=None))
+            write.answer = None
+
+    def end_run(self, *, has_died: bool) -> None:
         """A write that was left in flight is ambiguous. Of one inside another, the inner says more exactly what."""
         in_doubt = [it for it in self.values() if it.standing == "in_doubt"]
-        around = {id for write in in_doubt for id in write.traits.part_of}
+        around = {id for write in in_doubt for id in write.traits.part_of} if has_died else set()
         for write in in_doubt:
             if write.event.status == "started":
-                is_explained = write.event.id in around and not write.traits.is_a_step
+                is_explained = write.event.id in around and write.traits.kind != "function"
                 self.read(replace(write.event, status="failed" if is_explained else "ambiguous", traits=None))
 
     def _add(self, event: events.WriteChanged, traits: events.WriteTraits) -> None:
@@ -86,3 +98,15 @@ class EarlierWrites(dict[str, EarlierWrite]):
         if event.instead_of:
             first = self[event.instead_of[0]]
             write.answer, write.stand_in = first.answer, first.stand_in
+            write.undone_by = first.undone_by
+            write.traits = replace(traits, blocks=[*first.traits.blocks, *traits.blocks])
+
+    def _note_undoing(self, cleaning: EarlierWrite) -> None:
+        here = cleaning.traits.site, cleaning.traits.trail
+        for write in self.values():
+            if (
+                write.standing == "done"
+                and not write.traits.is_cleaning_up
+                and (write.traits.site, write.traits.trail) == here
+            ):
+                write.undone_by.append(cleaning.event.id)
