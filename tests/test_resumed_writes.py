@@ -477,6 +477,32 @@ class TestAnAmbiguousWrite:
         await runs.run()
         assert (statuses(await runs.resume("resend")), len(remote.hits), mailed) == (["ok", "replayed"], 2, [1])
 
+    async def test_takes_an_agent_back_and_lets_the_call_go_on_to_new_writes(self, store):
+        async def invoice(customer: str) -> None:
+            for letter in customer:
+                await post(letter)
+
+        remote = numbered(DROP)
+        runs = Chain(Agent(invoices("ab", "c").model, tools=[invoice]), store, gateway=remote.gateway())
+        await runs.run()
+        assert (output(await runs.resume("resend")), bodies(remote)) == ("answer", list("acab"))
+
+    async def test_takes_back_an_agent_inside_an_operation_that_has_been_replayed(self, store):
+        model = invoices("a")
+
+        async def send():
+            return (await Agent(model.model, tools=[invoice]).run("go")).all_messages()[2].parts[0].content
+
+        async def bill(ctx):
+            got = await current_run().write("o", send)
+            await current_run().approve("Go on")
+            return got
+
+        runs = Chain(bill, store, gateway=numbered(DROP).gateway())
+        await runs.run()
+        await runs.resume({"approval-1": "approve"})
+        assert output(await runs.resume(("happened", {"id": 41}))) == 41
+
     async def test_takes_an_agent_back_without_losing_a_later_approval(self, store):
         remote = numbered(DROP)
         model = turns(("invoice", {"customer": "a"}), ("careful", {"customer": "b"}))
@@ -695,6 +721,17 @@ class TestAnApproval:
         await runs.run()
         assert pending(await runs.resume("approve")) == ["ambiguous_write"]
         assert output(await runs.resume("resend")) == 2
+
+    async def test_holds_however_often_the_write_after_it_is_sent_again(self, store):
+        async def pay(ctx):
+            await current_run().approve("Pay")
+            return await post("a")
+
+        runs = Chain(pay, store, gateway=numbered(DROP, DROP).gateway())
+        await runs.run()
+        await runs.resume("approve")
+        await runs.resume("resend")
+        assert output(await runs.resume("resend")) == 3
 
     async def test_of_tools_is_decided_call_by_call(self, store):
         remote, model = numbered(), turns([("invoice", {"customer": it}) for it in "abc"])

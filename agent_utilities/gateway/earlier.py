@@ -186,7 +186,7 @@ class Meeting:
         for write in dict.fromkeys([*parts, earlier]):
             write.is_met = True
             self._mark_paid(write)
-            self._write.report_replay(write.event.id)
+        self._write.report_replay(earlier.event.id)
         self._write.id = earlier.event.id
         return Recalled(answer)
 

@@ -46,6 +46,9 @@ class EarlierApprovals(dict[str, EarlierApproval]):
     def note_write(self, id: str, traits: events.WriteTraits) -> None:
         if own := self.get(traits.approval or ""):
             own.is_used_up = True
+        for approval in self.values() if traits.supersedes else ():
+            if approval.covered in traits.supersedes:
+                approval.covered = id
         for approval in self._awaiting_a_write:
             if approval.is_around(traits.trail):
                 approval.covered = id

@@ -66,9 +66,11 @@ class Recall:
         trail, owner = write.traits.trail, None
         if write.is_met or not self._done_over.isdisjoint(trail):
             return False
-        for unit in trail:
+        for depth, unit in enumerate(trail):
             if unit not in self._entered:
-                return unit not in self._finished and owner in here
+                # A turn that was recalled came before those that were taken back, and repeats none of them.
+                is_earlier = owner in self.turns and not self._entered.isdisjoint(here[depth : depth + 1])
+                return unit not in self._finished and owner in here and not is_earlier
             owner = unit
         return owner in here
 
