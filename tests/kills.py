@@ -108,7 +108,7 @@ class Trial:
 
     def __post_init__(self):
         self.random, self.runs, self._started_when_finished = random.Random(self.seed), 0, {}
-        self.site = Site(lambda hit: Page(201, {"got": json.loads(hit.body)}, seconds=0.01))
+        self.site = Site(lambda hit: Page(201, {"got": json.loads(hit.body or "null")}, seconds=0.01))
         self.folder.mkdir(exist_ok=True)
         (self.folder / "diary").touch()
 

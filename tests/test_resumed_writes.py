@@ -477,7 +477,8 @@ class TestAnAmbiguousWrite:
         await runs.run()
         assert (statuses(await runs.resume("resend")), len(remote.hits), mailed) == (["ok", "replayed"], 2, [1])
 
-    async def test_takes_an_agent_back_and_lets_the_call_go_on_to_new_writes(self, store):
+    @pytest.mark.parametrize("stops_again", [False, True])
+    async def test_takes_an_agent_back_and_lets_the_call_go_on_to_new_writes(self, store, stops_again):
         async def invoice(customer: str) -> None:
             for letter in customer:
                 await post(letter)
@@ -485,7 +486,8 @@ class TestAnAmbiguousWrite:
         remote = numbered(DROP)
         runs = Chain(Agent(invoices("ab", "c").model, tools=[invoice]), store, gateway=remote.gateway())
         await runs.run()
-        assert (output(await runs.resume("resend")), bodies(remote)) == ("answer", list("acab"))
+        await runs.resume("resend", max_tool_calls=1 if stops_again else None)
+        assert (output(await runs.resume()), bodies(remote)) == ("answer", list("acab"))
 
     async def test_takes_back_an_agent_inside_an_operation_that_has_been_replayed(self, store):
         model = invoices("a")

@@ -89,6 +89,8 @@ class Meeting:
         ours, theirs = self._traits, earlier.traits
         if earlier.is_under_review or earlier.standing == "failed" or set(ours.places).isdisjoint(theirs.places):
             return False
+        if self._recall.came_after(earlier, ours.trail):
+            return False
         if earlier.event.instead_of and self._recall.writes[earlier.event.instead_of[0]].is_met:
             return False  # What it might have repeated has turned up as it was, so writes here do not change.
         is_open = earlier.standing == "in_doubt" or (earlier.is_settled and self._is_still_to_answer(earlier))

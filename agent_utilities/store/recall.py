@@ -34,6 +34,7 @@ class Recall:
         self._held_up: list[events.HeldUp | events.JobChanged] = []
         self._taken_back: dict[str, list[events.ToolChanged]] = {}
         """By agent, the calls that had returned in turns that it has to make anew."""
+        self._turns_before: dict[str, frozenset[str]] = {}
         self._holds: dict[int, events.Held] = {}
         self._classes: dict[tuple[object, ...], Classes] = {}
 
@@ -66,13 +67,15 @@ class Recall:
         trail, owner = write.traits.trail, None
         if write.is_met or not self._done_over.isdisjoint(trail):
             return False
-        for depth, unit in enumerate(trail):
+        for unit in trail:
             if unit not in self._entered:
-                # A turn that was recalled came before those that were taken back, and repeats none of them.
-                is_earlier = owner in self.turns and not self._entered.isdisjoint(here[depth : depth + 1])
-                return unit not in self._finished and owner in here and not is_earlier
+                return unit not in self._finished and owner in here
             owner = unit
         return owner in here
+
+    def came_after(self, write: EarlierWrite, here: Trail) -> bool:
+        """It was made in a turn that was taken back, and `here` is in one of the turns before that."""
+        return any(not self._turns_before.get(unit, frozenset()).isdisjoint(here) for unit in write.traits.trail)
 
     def may_repeat(self, write: EarlierWrite, here: Trail) -> bool:
         """Whether other work `here` could make `write` again by accident: as a new plan, or a model's next try."""
@@ -193,8 +196,10 @@ class Recall:
                 self.tools[unit] = replace(tool, status="gave_way", bars=[])
             ids = [turn.trail[-1] for turn in self.turns.get(unit, ())]
             if inner in ids:
-                self._take_back(unit, set(ids[ids.index(inner) + 1 :]))
-                self._keep_turns(unit, ids.index(inner) + 1)
+                kept = ids.index(inner) + 1
+                self._turns_before |= dict.fromkeys(ids[kept:], frozenset(ids[:kept]))
+                self._take_back(unit, set(ids[kept:]))
+                self._keep_turns(unit, kept)
         self._finished.difference_update(trail)
         self.writes.reopen(part_of)
 
