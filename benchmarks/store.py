@@ -140,11 +140,11 @@ def crashes(folder: Path) -> str:
         "Writes that the server received": sum(it.received.total() for it in trials),
         "Writes that it received twice": sum(times > 1 for it in trials for times in it.received.values()),
         "Finished steps that ran again": sum(it.finished_steps_run_again for it in trials),
-        "Writes left ambiguous that had arrived": sum(it.ambiguous["happened"] for it in trials),
-        "Writes left ambiguous that had not": sum(it.ambiguous["resend"] for it in trials),
+        "Writes left ambiguous that had arrived": sum(arrived for it in trials for arrived in it.ambiguous.values()),
+        "Writes left ambiguous that had not": sum(not arrived for it in trials for arrived in it.ambiguous.values()),
         "Runs that left an estimated charge": sum(it.estimated_charges for it in trials),
         "Model requests that were in flight, and were made again": sum(it.replies_asked_again for it in trials),
-        "Tool calls that were cut off before their write, and were barred": sum(it.barred_tools for it in trials),
+        "Tool calls that were cut off before their write, and were barred": sum(len(it.barred_tools) for it in trials),
     }
     return "\n".join(f"| {name} | {figure:,} |" for name, figure in figures.items())
 
@@ -163,6 +163,9 @@ def main() -> None:
 | Against LangGraph's | Ours | Theirs | Ratio | Middle half of the ratios | Target |
 |---|---|---|---|---|---|
 {times}
+
+The first row is like for like: neither side blocks its event loop. In the second, LangGraph blocks its caller instead.
+Nearly half of our time is the commit. The rest is the step, its records, and waking the writer's thread and the loop.
 
 ## Growth
 

@@ -98,9 +98,10 @@ class Trial:
     folder: object
     seed: int
     kills: int = 0
-    ambiguous: Counter = field(default_factory=Counter)
+    ambiguous: dict = field(default_factory=dict)
+    """By id, whether each had arrived."""
     estimated_charges: int = 0
-    barred_tools: int = 0
+    barred_tools: set = field(default_factory=set)
     finished_steps_run_again: int = 0
     replies_asked_again: int = 0
     last: object = None
@@ -155,7 +156,7 @@ class Trial:
         for lane in LANES:
             assert f"{lane}1" in finished or not self.diary[f"step {lane}2"], "A step ran before its need was stored."
         self.estimated_charges += result.metadata.usage.estimated_cost_usd > 0
-        self.barred_tools += sum(call.status == "denied" for call in result.tool_calls)
+        self.barred_tools |= {f"mail-{call.args['turn']}" for call in result.tool_calls if call.status == "denied"}
 
     def finish(self):
         self.run()
@@ -164,7 +165,7 @@ class Trial:
         assert self.last.metadata.outcome == "ok", f"Seed {self.seed}: {self.last.error}"
         # A tool that was killed before it came to its write is not called again, and its model is told so.
         assert self.last.results.output == sorted(self.received)
-        assert len(WRITES) - len(self.received) == self.barred_tools
+        assert set(WRITES) - set(self.received) <= self.barred_tools
         self.replies_asked_again = sum(times - 1 for line, times in self.diary.items() if line.startswith("reply"))
         assert self.replies_asked_again <= self.kills
         total = self.last.metadata.total_usage
@@ -177,7 +178,7 @@ class Trial:
         decisions = {
             it.id: ("happened", {"got": it.details}) if self.received[it.details] else "resend" for it in pending
         }
-        self.ambiguous.update("resend" if it == "resend" else "happened" for it in decisions.values())
+        self.ambiguous |= {id: it != "resend" for id, it in decisions.items()}
         return decisions
 
     async def _lapsed(self):

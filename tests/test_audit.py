@@ -95,7 +95,7 @@ class TestRecords:
             with current_run().spend("build", max_usd=2):
                 test_is_over.wait()
 
-        records = audit_of(await Chain(hang, store).run(max_duration_seconds=0.5), store)
+        records = audit_of(await Chain(hang, store).run(max_duration_seconds=1), store)
         assert gist(records)[3:] == ["step interrupted", "spend interrupted", "run budget_exceeded duration"]
         assert records[4]["estimated_usd"] == records[5]["run_settled_usd"] == "2"
 

@@ -28,11 +28,12 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="It sends POSIX signa
 BUDGET = ExecutionBudget()
 
 
-def billing(url, after_first=None):
+def billing(url, after_first=None, marker=None):
     async def bill(ctx):
         run = current_run()
         first = await run.http.post(url, json="first")
         if after_first:
+            marker.touch()
             os.kill(os.getpid(), after_first)
         async with run.spend("build", max_usd=2.5) as hold:
             second = await run.http.post(url, json="second")
@@ -43,7 +44,8 @@ def billing(url, after_first=None):
 
 
 def run_billing(url, store, after_first=None):
-    result = run_graph_sync(billing(url, after_first), "go", store=store, run_id="one", gateway=Gateway(write=[url]))
+    graph = billing(url, after_first, store.with_suffix(".signalled"))
+    result = run_graph_sync(graph, "go", store=store, run_id="one", gateway=Gateway(write=[url]))
     Path(f"{store}.json").write_text(result.model_dump_json())
 
 
@@ -119,7 +121,7 @@ def test_of_processes_that_resume_a_killed_run_one_wins(store, serve, start):
 def test_a_paused_process_spends_nothing_after_a_takeover(store, serve, start):
     site = serve()
     process = start(run_billing, site.url, store, signal.SIGSTOP)
-    until(lambda: site.hits)
+    until(store.with_suffix(".signalled").exists)
     time.sleep(0.5)
     assert output(resume(site.url, store)) == ("ok", "ok")
     before = load_run_sync("one", store=store)

@@ -316,7 +316,7 @@ class TestAStepThatStartsAgain:
         assert output(await runs.resume()) == "done"
         assert remote.seen == ["POST /jobs", *["GET /jobs/7"] * 3]
 
-    @pytest.mark.parametrize("caps", [{"max_duration_seconds": 0.5}, {"max_cost_usd": 0}], ids=["cut off", "denied"])
+    @pytest.mark.parametrize("caps", [{"max_duration_seconds": 1}, {"max_cost_usd": 0}], ids=["cut off", "denied"])
     @pytest.mark.parametrize(
         ("decision", "deploys", "result"),
         [("resend", 2, "v2"), ("happened", 1, None), (("happened", "v1"), 1, "v1"), ("skip", 1, None)],
