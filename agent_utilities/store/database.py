@@ -61,7 +61,9 @@ class Database:
             # A reader must otherwise be able to make the files of the write-ahead log.
             is_at_rest = is_read_only and not Path(f"{path.resolve()}-wal").exists()
             mode = "immutable=1" if is_at_rest else "mode=ro" if is_read_only else "mode=rw"
-            self._sql = sqlite3.connect(f"{path.as_uri()}?{mode}", _BUSY_SECONDS, uri=True, isolation_level=None)
+            self._sql = sqlite3.connect(
+                f"{path.as_uri()}?{mode}", timeout=_BUSY_SECONDS, uri=True, isolation_level=None
+            )
 
     def __enter__(self) -> Self:
         return self
