@@ -5,10 +5,11 @@ import logging
 from collections import Counter
 from decimal import Decimal
 from functools import partial
+from typing import Annotated
 
 import httpx2
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 from pydantic_ai import Agent, BinaryContent, ModelRequest, ModelRetry, RunContext, Tool, ToolReturn
 from pydantic_ai.direct import model_request, model_request_stream
 
@@ -365,9 +366,12 @@ class TestTheLoop:
         result = await runs.resume()
         assert (result.metadata.outcome, result.results.output) == ("unverified", ["a", "b"])
 
-    async def test_a_synthesis_of_the_wrong_type_is_written_again(self, store):
+    @pytest.mark.parametrize(
+        "kind", [int, Annotated[object, AfterValidator(lambda it: it + 0)]], ids=["wrong", "raises"]
+    )
+    async def test_a_synthesis_of_the_wrong_type_is_written_again(self, store, kind):
         answers = ["many", 3]
-        graph = AgentGraph({"worker": done}, plan(step("a")), synthesizer=lambda ctx: answers.pop(0), output_type=int)
+        graph = AgentGraph({"worker": done}, plan(step("a")), synthesizer=lambda ctx: answers.pop(0), output_type=kind)
         runs = Chain(graph, store)
         assert (await runs.run()).metadata.outcome == "error"
         assert output(await runs.resume()) == 3

@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, ModelRole
-from agent_utilities.graph.output_type import WrongOutputType
 from agent_utilities.graph.plans import end_steps
 from agent_utilities.graph.routes import Answer, FailedBefore, Failure, Objection
 from agent_utilities.graph.state import GraphState, Resumed
@@ -82,7 +81,7 @@ def _restore_roles(state: GraphState, progress: Progress, classes: Classes) -> N
                 state.resumed.role_outputs[role] = output
             except Misfit as misfit:
                 _refuse(f"the {role}'s output cannot be restored, since {misfit}")
-            except (NotKept, WrongOutputType):
+            except Exception:  # It was not kept, or is no answer by the output type and its validators.
                 state.resumed.units.pop(VERIFIER, None)
                 return
 
@@ -119,7 +118,7 @@ def _checked(value: Any, graph: AgentGraph[Any, Any], step: Step, workers_before
 
 
 def _is_still_read(id: str, state: GraphState, progress: Progress) -> bool:
-    """By code. A model is only ever shown the description."""
+    """By code, or by a step that a planner may yet add. A model is only ever shown the description."""
     steps, roles = state.plan.steps, state.graph.roles
     return (
         any(id in step.needs and step.id not in progress.results for step in steps)
