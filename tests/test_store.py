@@ -5,6 +5,7 @@ import os
 import sqlite3
 import stat
 import tempfile
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -12,10 +13,12 @@ import pytest
 from pydantic_ai import Agent
 
 from agent_utilities import (
+    AgentGraph,
     Audit,
     ConfigurationError,
     Credential,
     ExecutionBudget,
+    Specialist,
     current_run,
     load_run,
     load_run_sync,
@@ -25,7 +28,21 @@ from agent_utilities import (
 )
 from agent_utilities.store.database import DatabaseError
 from agent_utilities.store.schema import MIGRATIONS, open_store
-from tests.helpers import PRICES, Chain, Scripted, chain, command, dimension, done, fan, output, searcher, turns
+from tests.helpers import (
+    PRICES,
+    Chain,
+    Scripted,
+    chain,
+    command,
+    dimension,
+    done,
+    fan,
+    output,
+    plan,
+    searcher,
+    step,
+    turns,
+)
 from tests.kills import processes
 from tests.site import API, Page, Remote
 
@@ -205,6 +222,28 @@ class TestAStoreThatFails:
         assert "disk is full" in (await runs.run()).error
         runs.graph = chain(first=never, second=done)
         assert output(await runs.resume()) == "done"
+
+    @pytest.mark.parametrize("action", ["spend", "write"])
+    async def test_what_waited_for_a_locked_one_does_not_start_past_its_steps_deadline(self, store, action):
+        acted, has_ended = [], threading.Event()
+
+        def buy(ctx):
+            database.execute("BEGIN IMMEDIATE")
+            threading.Timer(1.3, database.rollback).start()
+            try:
+                if action == "write":
+                    current_run().write("it", lambda: acted.append(1))
+                else:
+                    with current_run().spend("it", max_usd=1):
+                        acted.append(1)
+            finally:
+                has_ended.set()
+
+        team = {"buy": Specialist(buy, budget=ExecutionBudget(max_duration_seconds=1))}
+        graph = AgentGraph(team | {"wait": lambda ctx: has_ended.wait(20)}, plan(step("a", "buy"), step("b", "wait")))
+        await run_graph(done, "go", store=store)
+        with closing(sqlite3.connect(store, isolation_level=None, check_same_thread=False)) as database:
+            assert (dimension(await run_graph(graph, "go", store=store)), acted) == ("duration", [])
 
     async def test_a_locked_one_holds_up_neither_the_event_loop_nor_the_deadline(self, store):
         ticks = []

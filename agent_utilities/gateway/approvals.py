@@ -82,7 +82,7 @@ async def ask(
     for action in caller.actions:
         action.approvals_granted += 1
     if record:
-        await record.before_acting()
+        await record.before_acting(caller.ledger)
     return id
 
 

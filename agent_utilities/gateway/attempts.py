@@ -169,7 +169,7 @@ class Call(ABC, Generic[T]):
         try:
             async with timer:
                 if self.session.record:
-                    await self.session.record.before_acting()
+                    await self.session.record.before_acting(ledger)
                 reply = await self.exchange()
         except BaseException as raised:
             error = self.failed(raised, has_expired=timer.expired())

@@ -40,7 +40,23 @@ class Recalled:
     answer: Any
 
 
-class Meeting:
+async def recalled_for(write: Write) -> Recalled | None:
+    """Its answer, if a run before this one made it."""
+    record, unit = write.caller.session.record, write.caller.unit
+    if not (record and unit and record.recall.writes):
+        return None
+    recall = record.recall
+    if recalled := await _Meeting(write, recall).outcome():
+        return recalled
+    for approval in recall.approvals.values():  # If another write comes in its place, an old yes does not cover it.
+        covered, ask_again = recall.writes.get(approval.covered or ""), approval.ask_again
+        if covered and ask_again and approval.is_around(unit.trail) and recall.expects(covered, unit.trail):
+            await ask_again()
+            approval.ask_again = None
+    return None
+
+
+class _Meeting:
     """One write of this run, held against the journal."""
 
     def __init__(self, write: Write, recall: Recall) -> None:

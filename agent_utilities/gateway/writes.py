@@ -16,7 +16,7 @@ import httpx2
 from agent_utilities.budget.admission import new_alarm
 from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.doubts import causes, loss_in
-from agent_utilities.gateway.earlier import Meeting, Recalled
+from agent_utilities.gateway.earlier import recalled_for
 from agent_utilities.gateway.lookups import look_up
 from agent_utilities.gateway.replays import Replays
 from agent_utilities.gateway.write import Doubt, Status, Write
@@ -114,7 +114,7 @@ class Writes:
                 for outer in write.actions:
                     outer.replayed += (action.summary,)
                 return replay(earlier.answer)
-            if recalled := await _recalled(write):
+            if recalled := await recalled_for(write):
                 write.status, write.answer = "done", recalled.answer
                 return replay(recalled.answer)
             write.answer = await send(write)
@@ -139,7 +139,7 @@ class Writes:
                 raise
             action.has_spare_count = True
             if caller.session.record:
-                await caller.session.record.before_acting()
+                await caller.session.record.before_acting(caller.ledger)
             try:
                 answer = await work()
             except BaseException as error:
@@ -265,22 +265,6 @@ class Writes:
             write.report("done", caller, operation=owner.operation, answer=finding.value, is_looked_up=True)
         else:
             write.report("failed", caller)
-
-
-async def _recalled(write: Write) -> Recalled | None:
-    """Its answer, if a run before this one made it."""
-    record, unit = write.caller.session.record, write.caller.unit
-    if not (record and unit and record.recall.writes):
-        return None
-    recall = record.recall
-    if recalled := await Meeting(write, recall).outcome():
-        return recalled
-    for approval in recall.approvals.values():  # If another write comes in its place, an old yes does not cover it.
-        covered, ask_again = recall.writes.get(approval.covered or ""), approval.ask_again
-        if covered and ask_again and approval.is_around(unit.trail) and recall.expects(covered, unit.trail):
-            await ask_again()
-            approval.ask_again = None
-    return None
 
 
 def numbers_after(ids: Iterable[str]) -> "itertools.count[int]":

@@ -108,12 +108,12 @@ class Scope:
         """Put a hold on record before its call leaves. If that fails, the hold is released."""
         with self._announcing(hold, on, block):
             if self.run.record:
-                await self.run.record.before_acting()
+                await self.run.record.before_acting(self.ledger)
 
     def announce_in_thread(self, hold: Hold, on: str, block: str | None) -> None:
         with self._announcing(hold, on, block):
             if self.run.record:
-                self.run.record.before_acting_in_thread()
+                self.run.record.before_acting_in_thread(self.ledger)
 
     def settle(self, hold: Hold, bill: Bill, *, on: str, failure: BaseException | None = None) -> None:
         if self.ledger.settle(hold, bill):

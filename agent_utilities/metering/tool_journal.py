@@ -42,7 +42,7 @@ class ToolJournal:
     async def begin(self, call: ToolCallPart) -> None:
         self._report(call, "began")
         try:
-            await self._record.before_acting()
+            await self._record.before_acting(self._scope.ledger)
         except BaseException:
             self.gave_way(call)
             raise

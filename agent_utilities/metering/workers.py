@@ -60,7 +60,7 @@ class ScopedWorkers:
         writes, caller = run.session.writes, Caller(run.session, job.id, ledger, self.within, unit)
         if run.record and unit:
             run.record.recall.enter(unit)
-            await run.record.before_acting()
+            await run.record.before_acting(ledger)
         try:
             if job.effect == "write":
                 return await writes.declare(caller, action, lambda: self._work(job, scope))

@@ -96,18 +96,18 @@ class RunRecord:
         self._held_up.add(here)
         return events.HeldUp(step_id, unit.trail, part_of, stop.step_id if stop and not is_the_runs else None)
 
-    async def before_acting(self) -> None:
+    async def before_acting(self, ledger: Ledger) -> None:
         """Wait until all so far is committed, under a lease that still holds. Or raise `StoreFailed`."""
         while True:
             await self.committed()
-            if self._may_act():
+            if self._may_act(ledger):
                 return
 
-    def before_acting_in_thread(self) -> None:
+    def before_acting_in_thread(self, ledger: Ledger) -> None:
         while True:
             self._outbox.commit((committed := threading.Event()).set)
             committed.wait()
-            if self._may_act():
+            if self._may_act(ledger):
                 return
 
     async def committed(self) -> None:
@@ -134,12 +134,12 @@ class RunRecord:
             result.metadata.audit_head = self._heads.committed
         return result
 
-    def _may_act(self) -> bool:
+    def _may_act(self, ledger: Ledger) -> bool:
         """A process that was paused since its commit has to ask the store again."""
         if self._outbox.fault:
             raise StoreFailed(self._outbox.fault)
-        if self._outbox.ending:
-            self._ledger.raise_if_stopped()
+        if ledger.is_closed:  # Its deadline passed during the wait, and a thread cannot be cancelled.
+            ledger.raise_if_stopped()
         return self._outbox.holds_lease
 
     def _patience(self, most: float | None, least: float = _WAIT_PAST_DEADLINE_SECONDS) -> float | None:
