@@ -1,69 +1,92 @@
 """Run a planner and its specialist agents under a budget that the run cannot pass."""
 
-from agent_utilities.gateway.credentials import Credential
-from agent_utilities.gateway.definition import Gateway
-from agent_utilities.gateway.retries import Retry
-from agent_utilities.gateway.scopes import UrlScope
-from agent_utilities.gateway.ssh_scopes import SshScope
-from agent_utilities.graph.definition import AgentGraph, Specialist, Worker
-from agent_utilities.models.errors import (
-    AlreadyResumed,
-    AmbiguousWrite,
-    ApprovalRefused,
-    BudgetExceeded,
-    ConfigurationError,
-    GatewayError,
-    ScopeDenied,
-)
-from agent_utilities.models.external import ApprovalRequest
-from agent_utilities.models.handoff import Handoff
-from agent_utilities.models.plan import Plan, Step, StepContext, Verdict
-from agent_utilities.models.result import GraphResult, RunFailed
-from agent_utilities.models.usage import ExecutionBudget, Price, Usage
-from agent_utilities.orchestration.current import current_run
-from agent_utilities.orchestration.engine import run_graph
-from agent_utilities.orchestration.loading import load_run
-from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.orchestration.resume import resume_graph
-from agent_utilities.orchestration.sync import load_run_sync, resume_graph_sync, run_graph_sync
-from agent_utilities.orchestration.toolset import gateway_tools
-from agent_utilities.store.definition import Audit
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AgentGraph",
-    "AlreadyResumed",
-    "AmbiguousWrite",
-    "ApprovalRefused",
-    "ApprovalRequest",
-    "Audit",
-    "BudgetExceeded",
-    "ConfigurationError",
-    "Credential",
-    "ExecutionBudget",
-    "Gateway",
-    "GatewayError",
-    "GraphResult",
-    "Handoff",
-    "LoopGuards",
-    "Plan",
-    "Price",
-    "Retry",
-    "RunFailed",
-    "ScopeDenied",
-    "Specialist",
-    "SshScope",
-    "Step",
-    "StepContext",
-    "UrlScope",
-    "Usage",
-    "Verdict",
-    "Worker",
-    "current_run",
-    "gateway_tools",
-    "load_run",
-    "load_run_sync",
-    "resume_graph",
-    "resume_graph_sync",
-    "run_graph",
-    "run_graph_sync",
-]
+# Each name is imported when it is first used, so that the command can answer `--help` without pydantic-ai.
+_HOMES = {
+    "gateway.credentials": ["Credential"],
+    "gateway.definition": ["Gateway"],
+    "gateway.retries": ["Retry"],
+    "gateway.scopes": ["UrlScope"],
+    "gateway.ssh_scopes": ["SshScope"],
+    "graph.definition": ["AgentGraph", "Specialist", "Worker"],
+    "models.errors": [
+        "AlreadyResumed",
+        "AmbiguousWrite",
+        "ApprovalRefused",
+        "BudgetExceeded",
+        "ConfigurationError",
+        "GatewayError",
+        "ScopeDenied",
+    ],
+    "models.external": ["ApprovalRequest"],
+    "models.handoff": ["Handoff"],
+    "models.plan": ["Plan", "Step", "StepContext", "Verdict"],
+    "models.result": ["GraphResult", "RunFailed"],
+    "models.usage": ["ExecutionBudget", "Price", "Usage"],
+    "orchestration.current": ["current_run"],
+    "orchestration.engine": ["run_graph"],
+    "orchestration.loading": ["load_run"],
+    "orchestration.loop_guards": ["LoopGuards"],
+    "orchestration.resume": ["resume_graph"],
+    "orchestration.streaming": ["RunStream", "stream_graph", "stream_resume"],
+    "orchestration.sync": ["load_run_sync", "resume_graph_sync", "run_graph_sync"],
+    "orchestration.toolset": ["gateway_tools"],
+    "store.definition": ["Audit"],
+    "targets.loading": ["load_setup"],
+    "targets.setup": ["Setup"],
+}
+
+if TYPE_CHECKING:
+    from agent_utilities.gateway.credentials import Credential as Credential
+    from agent_utilities.gateway.definition import Gateway as Gateway
+    from agent_utilities.gateway.retries import Retry as Retry
+    from agent_utilities.gateway.scopes import UrlScope as UrlScope
+    from agent_utilities.gateway.ssh_scopes import SshScope as SshScope
+    from agent_utilities.graph.definition import AgentGraph as AgentGraph, Specialist as Specialist, Worker as Worker
+    from agent_utilities.models.errors import (
+        AlreadyResumed as AlreadyResumed,
+        AmbiguousWrite as AmbiguousWrite,
+        ApprovalRefused as ApprovalRefused,
+        BudgetExceeded as BudgetExceeded,
+        ConfigurationError as ConfigurationError,
+        GatewayError as GatewayError,
+        ScopeDenied as ScopeDenied,
+    )
+    from agent_utilities.models.external import ApprovalRequest as ApprovalRequest
+    from agent_utilities.models.handoff import Handoff as Handoff
+    from agent_utilities.models.plan import Plan as Plan, Step as Step, StepContext as StepContext, Verdict as Verdict
+    from agent_utilities.models.result import GraphResult as GraphResult, RunFailed as RunFailed
+    from agent_utilities.models.usage import ExecutionBudget as ExecutionBudget, Price as Price, Usage as Usage
+    from agent_utilities.orchestration.current import current_run as current_run
+    from agent_utilities.orchestration.engine import run_graph as run_graph
+    from agent_utilities.orchestration.loading import load_run as load_run
+    from agent_utilities.orchestration.loop_guards import LoopGuards as LoopGuards
+    from agent_utilities.orchestration.resume import resume_graph as resume_graph
+    from agent_utilities.orchestration.streaming import (
+        RunStream as RunStream,
+        stream_graph as stream_graph,
+        stream_resume as stream_resume,
+    )
+    from agent_utilities.orchestration.sync import (
+        load_run_sync as load_run_sync,
+        resume_graph_sync as resume_graph_sync,
+        run_graph_sync as run_graph_sync,
+    )
+    from agent_utilities.orchestration.toolset import gateway_tools as gateway_tools
+    from agent_utilities.store.definition import Audit as Audit
+    from agent_utilities.targets.loading import load_setup as load_setup
+    from agent_utilities.targets.setup import Setup as Setup
+else:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -5,8 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from agent_utilities import BudgetExceeded, ExecutionBudget
 from agent_utilities.budget.claim import Bill, Claim

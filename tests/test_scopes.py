@@ -6,8 +6,7 @@ from urllib.parse import unquote
 
 import httpx2
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from agent_utilities import ConfigurationError, Credential, Gateway, LoopGuards, Retry, ScopeDenied, UrlScope, run_graph
 from tests.clock import run_virtually

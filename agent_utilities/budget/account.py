@@ -1,6 +1,7 @@
 """One budget's caps and running totals. The ledger does the locking."""
 
 from collections import Counter, defaultdict
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from agent_utilities.budget.claim import Bill
@@ -25,6 +26,11 @@ class Account:
     is_closed: bool = False
     fault: str | None = None
     """Why the run's record cannot be written."""
+    go_ahead: Future[None] | None = None
+    """While the reader of its events is behind, new calls wait for this."""
+    set_aside: dict[Cap, int] = field(default_factory=dict)
+    seconds_set_aside: float = 0
+    """For the wrap-up. `caps` and `seconds` are less these."""
 
     @classmethod
     def open(cls, budget: ExecutionBudget | None, now: float, step_id: str | None) -> "Account":
@@ -64,12 +70,14 @@ class Account:
         if self.stop is None:
             amounts: list[Amount]
             if cap == "duration":
-                amounts = [self.seconds or 0, now - self.opened_at, needed, 0]
+                aside = self.seconds_set_aside
+                amounts = [(self.seconds or 0) + aside, now - self.opened_at, needed, 0, aside]
             else:
-                whole = [self.caps[cap], self.spent[cap], int(needed), held]
+                aside = self.set_aside.get(cap, 0)
+                whole = [self.caps[cap] + aside, self.spent[cap], int(needed), held, aside]
                 amounts = [to_usd(amount) if cap == "cost_usd" else amount for amount in whole]
-            limit, used, more, in_the_way = amounts
-            self.stop = Stop(cap, limit, used, more, at=now, step_id=self.step_id, held=in_the_way, note=note)
+            limit, used, more, in_the_way, spared = amounts
+            self.stop = Stop(cap, limit, used, more, now, self.step_id, in_the_way, note, set_aside=spared)
         return self.stop
 
 

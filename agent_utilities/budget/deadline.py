@@ -13,6 +13,7 @@ T = TypeVar("T")
 # How long cancelled work gets to unwind before it is left to finish by itself.
 _GRACE_AT_DEADLINE_SECONDS = 0.05
 _GRACE_ON_CANCEL_SECONDS = 0.5
+_GRACE_TO_END_SECONDS = 1.5
 
 # The event loop keeps only weak references to tasks.
 _abandoned: set[asyncio.Task[Any]] = set()
@@ -42,14 +43,34 @@ async def run_to_deadline(work: Coroutine[Any, Any, T], ledger: Ledger) -> T | N
         ledger.close()
 
 
+async def to_its_end(work: Coroutine[Any, Any, T]) -> T:
+    """For work that must not be left half done. A cancellation is passed on after it, or after a short wait."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        _keep(task)
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([task], timeout=_GRACE_TO_END_SECONDS)
+        raise
+
+
 async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]], grace_seconds: float | None = None) -> None:
     for task in tasks:
-        task.cancel()
-        _abandoned.add(task)
-        task.add_done_callback(_forget)
+        abandon(task)
     if tasks:
         with anyio.CancelScope(shield=True):  # anyio, which pydantic-graph runs on, would cancel this wait too.
             await asyncio.wait(tasks, timeout=grace_seconds)
+
+
+def abandon(task: asyncio.Task[Any]) -> None:
+    task.cancel()
+    _keep(task)
+
+
+def _keep(task: asyncio.Task[Any]) -> None:
+    _abandoned.add(task)
+    task.add_done_callback(_forget)
 
 
 def _forget(task: asyncio.Task[Any]) -> None:

@@ -1,7 +1,10 @@
 """The ledger that every call asks first: reserve, send, settle."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
 
 from agent_utilities.budget.account import Account, usage_of
 from agent_utilities.budget.admission import Admission, Chain, Hold, Request, new_alarm
@@ -29,8 +32,8 @@ class Ledger:
         self.has_cost_cap = any("cost_usd" in account.caps for account in chain)
 
     @classmethod
-    def open(cls, budget: ExecutionBudget, clock: Callable[[], float]) -> "Ledger":
-        return cls(Admission(clock), (Account.open(budget, clock(), None),))
+    def open(cls, budget: ExecutionBudget, clock: Callable[[], float], since: float | None = None) -> "Ledger":
+        return cls(Admission(clock), (Account.open(budget, clock() if since is None else since, None),))
 
     def child(self, budget: ExecutionBudget | None = None, step_id: str | None = None) -> "Ledger":
         """A ledger for a step, a delegate or a nested run. It has a fair share of this one until it `end`s."""
@@ -56,6 +59,45 @@ class Ledger:
             for hold in self._admission.holds_on([self._account]):
                 self._admission.settle(hold, hold.whole_bill())
             self._admission.serve()
+
+    # Wrapping up
+
+    def set_aside(self, amounts: Mapping[Cap, int], seconds: float) -> None:
+        """Keep part of its own caps from all but `after_stop`."""
+        account = self._account
+        with self._lock:
+            account.set_aside = {cap: amount for cap, amount in amounts.items() if cap in account.caps}
+            account.caps = {cap: limit - account.set_aside.get(cap, 0) for cap, limit in account.caps.items()}
+            if account.seconds is not None:
+                account.seconds_set_aside, account.seconds = seconds, account.seconds - seconds
+
+    @contextmanager
+    def after_stop(self) -> Iterator["Ledger"]:
+        """A second ledger on the totals of this closed one, with its whole caps. This one still admits nothing."""
+        account = self._account
+        with self._lock:
+            account.caps = {cap: limit + account.set_aside.get(cap, 0) for cap, limit in account.caps.items()}
+            seconds = None if account.seconds is None else account.seconds + account.seconds_set_aside
+            reopened = replace(account, seconds=seconds, ended_at=None, stop=None, is_closed=False, go_ahead=None)
+            reopened.set_aside, reopened.seconds_set_aside, reopened.sharers = {}, 0, 0
+        ledger = Ledger(self._admission, (reopened, *self._chain[1:]))
+        try:
+            yield ledger
+        finally:
+            reopened.ended_at = account.ended_at = self.clock()  # The share of the budgets above was given up before.
+            ledger.close()
+
+    # Keeping pace with a reader
+
+    def wait_for(self, go_ahead: Future[None] | None) -> None:
+        """Have new calls wait until `go_ahead` is done."""
+        self._account.go_ahead = go_ahead
+
+    async def keep_pace(self) -> None:
+        """Await this before a call is admitted, so that a wait holds nothing and leaves no write in doubt."""
+        for account in self._chain:
+            while (go_ahead := account.go_ahead) and not go_ahead.done():
+                await asyncio.wrap_future(go_ahead)
 
     # Spending
 
@@ -87,6 +129,7 @@ class Ledger:
         self, claim: Claim, *, owners: Owners = (), within: Owners = (), is_tentative: bool = False
     ) -> Hold:
         """Hold a call's worst case, waiting for other holds if need be, or raise `BudgetExceeded`."""
+        await self.keep_pace()
         request = Request(self._chain, claim, owners, within, is_tentative)
         with self._lock:
             self._admission.submit(request)
@@ -102,6 +145,9 @@ class Ledger:
         return request.hold()
 
     def reserve_in_thread(self, claim: Claim, *, owners: Owners = (), within: Owners = ()) -> Hold:
+        for account in self._chain:
+            if go_ahead := account.go_ahead:
+                go_ahead.result()
         request = Request(self._chain, claim, owners, within)
         with self._lock:
             self._admission.submit(request)
@@ -206,6 +252,11 @@ class Ledger:
     def seconds_left(self) -> float | None:
         deadline = self.deadline
         return None if deadline is None else max(deadline - self.clock(), 0)
+
+    @property
+    def seconds_allowed(self) -> float | None:
+        """By its own cap."""
+        return self._account.seconds
 
     @property
     def seconds_open(self) -> float:

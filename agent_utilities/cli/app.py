@@ -1,27 +1,171 @@
-"""The commands and their options."""
+"""The commands and their options. Each imports its work when it runs, so that `--help` answers at once."""
 
+import importlib.util
+import io
+import json
 import logging
+import os
+import re
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
-import pydantic_ai
 import typer
 
 from agent_utilities.cli import audit, runs
-from agent_utilities.cli.demo import run_demo
-from agent_utilities.models.errors import ConfigurationError, UnknownPrice
-from agent_utilities.models.usage import Price
+from agent_utilities.cli.caps import Flags, with_cap_flags
+from agent_utilities.cli.common import MISUSE, RunId, Store, fail, history_of, misuse, print_lines
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(runs.app, name="runs")
 app.add_typer(audit.app, name="audit")
 
+_TARGET_HELP = "A graph file, module:name or file.py:name."
+_EXITS = "Exits with 0 if ok, 3 if the budget was exceeded, 4 if it needs review, 2 on misuse and 1 otherwise."
+
+Target = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET_HELP, show_default=False)]
+WholeResult = Annotated[bool, typer.Option("--json", help="Print the whole result as JSON, not the answer alone.")]
+NewRunId = Annotated[str | None, typer.Option("--run-id", metavar="ID", help="For the new run. Random by default.")]
+
 
 @app.callback()
-def main() -> None:
+def main(
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log failures with tracebacks.")] = False,
+) -> None:
     """Run a planner and its specialist agents under a budget that the run cannot pass."""
-    pydantic_ai.BANNER_ENABLED = False  # The banner comes with a check for updates, over the network.
-    logging.getLogger("agent_utilities").addHandler(logging.NullHandler())  # Failures are in the printed result.
+    # pydantic-ai's banner comes with a check for updates, over the network.
+    os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")
+    os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
+    if not verbose:
+        logging.getLogger("agent_utilities").addHandler(logging.NullHandler())  # Failures are in the printed result.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An answer can have what the locale's encoding has not.
+
+
+@app.command(epilog=_EXITS)
+@with_cap_flags
+def run(
+    target: Target,
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="Or - for standard input.", show_default=False)],
+    *,
+    store: Store = None,
+    as_json: WholeResult = False,
+    run_id: NewRunId = None,
+    caps: Flags,
+) -> None:
+    """Run a graph, and print its answer."""
+    from agent_utilities.cli import running
+
+    with misuse():
+        running.run(target, query, caps, store, run_id, as_json=as_json)
+
+
+@app.command(epilog=_EXITS)
+@with_cap_flags
+def resume(
+    run_id: RunId,
+    *,
+    decide: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ID=DECISION",
+            help="approve or refuse an approval; happened, resend or skip for an ambiguous write. Can be repeated.",
+        ),
+    ] = None,
+    reason: Annotated[str | None, typer.Option(help="Why, for the record.")] = None,
+    target: Annotated[
+        str | None, typer.Option("--target", metavar="TARGET", help="If it has moved, or no command started the run.")
+    ] = None,
+    store: Store = None,
+    as_json: WholeResult = False,
+    new_run_id: NewRunId = None,
+    caps: Flags,
+) -> None:
+    """Go on with a stored run, as a new run. It gets the same caps afresh, but for those given here."""
+    from agent_utilities.cli import running
+
+    with misuse():
+        running.resume(run_id, target, caps, decide or [], reason, store, new_run_id, as_json=as_json)
+
+
+@app.command()
+def report(
+    run_id: RunId,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="By default run-ID.html. - is standard output.")
+    ] = None,
+    store: Store = None,
+) -> None:
+    """Write one HTML page on a stored run: its plan, its timeline and where the money went."""
+    from agent_utilities.report.page import page_of
+
+    page = page_of(history_of(run_id, store)).encode()
+    if output == "-":
+        sys.stdout.buffer.write(page)
+        return
+    path = Path(output or f"run-{re.sub(r'[^A-Za-z0-9_-]', '_', run_id[:100])}.html").expanduser()
+    if os.path.isfile(path) and path.suffix.lower() not in (".html", ".htm"):
+        fail(f"{path} is there already, and is no HTML file. Give another --output.", MISUSE)
+    try:
+        path.touch(0o600)  # It has the run's prompts and results, as the store has.
+        path.write_bytes(page)
+    except OSError as error:
+        fail(f"{path} could not be written: {error.strerror}.", MISUSE)
+    print_lines([str(path)])
+
+
+@app.command()
+def graph(target: Target) -> None:
+    """Check a graph, and print it as a Mermaid flowchart."""
+    from agent_utilities.orchestration.arguments import as_graph
+    from agent_utilities.targets.loading import load_target
+    from agent_utilities.targets.mermaid import mermaid
+
+    with misuse(), redirect_stdout(sys.stderr):
+        setup = load_target(target, Path.cwd(), needs_models=False)
+    print_lines([mermaid(as_graph(setup.graph, ""))])
+
+
+@app.command()
+@with_cap_flags
+def serve(
+    target: Target,
+    *,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
+    host: Annotated[str, typer.Option(help="Any but loopback needs a token, or --behind-auth.")] = "127.0.0.1",
+    token: Annotated[
+        str | None,
+        typer.Option(envvar="AGENT_UTILITIES_TOKEN", help="Callers send it as a bearer token. Prefer the variable."),
+    ] = None,
+    behind_auth: Annotated[bool, typer.Option("--behind-auth", help="Something in front authenticates.")] = False,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="A web origin whose requests are not refused.")
+    ] = None,
+    max_runs: Annotated[int, typer.Option(min=1, help="Runs at once.")] = 256,
+    max_queued: Annotated[int, typer.Option(min=0, help="Requests that may wait for their turn.")] = 256,
+    max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = 1_000_000,
+    store: Store = None,
+    caps: Flags,
+) -> None:
+    """Serve a graph over HTTP. The caps are the most that a request can have."""
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
+        fail("serve needs the server extra. From a checkout: pip install '.[server]'", MISUSE)
+    from agent_utilities.cli import serving
+    from agent_utilities.service.access import Access
+    from agent_utilities.service.capacity import Capacity
+
+    with misuse():
+        access, capacity = Access(token, behind_auth, allow_origin or ()), Capacity(max_runs, max_queued)
+        serving.serve(target, caps, store, (host, port), access, capacity, max_body_bytes)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of graph files, for an editor."""
+    from agent_utilities.targets.schema import graph_file_schema
+
+    print_lines([json.dumps(graph_file_schema(), indent=2)])
 
 
 @app.command()
@@ -36,10 +180,9 @@ def demo(
     ] = None,
 ) -> None:
     """Survey a folder twice: once within budget, and once into a cap. Needs no key without --model."""
-    try:
+    from agent_utilities.cli.demo import run_demo
+    from agent_utilities.models.usage import Price
+
+    with misuse(price_hint="On the command line, that is --price INPUT OUTPUT."):
         succeeded = run_demo(folder, model, Price(input_mtok=price[0], output_mtok=price[1]) if price else None)
-    except ConfigurationError as error:
-        hint = " On the command line, that is --price INPUT OUTPUT." if isinstance(error, UnknownPrice) else ""
-        typer.echo(f"Error: {error}{hint}", err=True)
-        raise typer.Exit(2) from None
     raise typer.Exit(0 if succeeded else 1)

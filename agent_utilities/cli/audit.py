@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from agent_utilities.cli.common import FAILED, MISUSE, RunId, Store, fail, opened, print_lines
-from agent_utilities.store import chain, runs
+from agent_utilities.store import chain
 
 app = typer.Typer(no_args_is_help=True, help="Export, verify and read audit logs.")
 
@@ -28,8 +28,10 @@ Head = Annotated[
 
 
 @app.command()
-def export(run_id: RunId, store: Store) -> None:
+def export(run_id: RunId, store: Store = None) -> None:
     """Print a run's audit log as JSON Lines."""
+    from agent_utilities.store import runs
+
     with opened(store) as database:
         runs.row(database, run_id)
         lines = runs.audit(database, run_id)

@@ -1,25 +1,42 @@
-"""What the commands share."""
+"""What the commands share. `--help` imports this, so whatever imports pydantic-ai is imported where it is used."""
 
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.text import as_text, one_line
+from agent_utilities.models.errors import ConfigurationError, UnknownPrice, UnknownRun
+from agent_utilities.models.printing import one_line, valid_unicode
 from agent_utilities.store.database import Access, Database, path_of
 from agent_utilities.store.schema import as_callers_mistake, open_store
 
-FAILED, MISUSE = 1, 2
+if TYPE_CHECKING:
+    from agent_utilities.store.history import History
 
-Store = Annotated[str, typer.Option("--store", metavar="PATH", help="The store's SQLite file.", show_default=False)]
-RunId = Annotated[str, typer.Argument(metavar="RUN_ID", callback=as_text, show_default=False)]
+FAILED, MISUSE = 1, 2
+EXIT_CODES = {"ok": 0, "budget_exceeded": 3, "needs_review": 4}
+_PRICE_HINT = "A graph file has that under the key prices, and a Python target in its Setup."
+
+Store = Annotated[
+    str | None,
+    typer.Option(
+        "--store",
+        metavar="PATH",
+        envvar="AGENT_UTILITIES_STORE",
+        help="The store's SQLite file. By default, one in your data folder.",
+        show_default=False,
+    ),
+]
+RunId = Annotated[str, typer.Argument(metavar="RUN_ID", callback=valid_unicode, show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def fail(message: object, code: int) -> NoReturn:
-    print(f"Error: {one_line(as_text(str(message)))}", file=sys.stderr)
+    for line in valid_unicode(str(message)).split("\n"):
+        print(f"Error: {one_line(line)}", file=sys.stderr)
     raise typer.Exit(code)
 
 
@@ -34,14 +51,34 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 @contextmanager
-def misuse() -> Iterator[None]:
+def misuse(price_hint: str = _PRICE_HINT) -> Iterator[None]:
     try:
         yield
     except ConfigurationError as error:
-        fail(error, MISUSE)
+        fail(f"{error} {price_hint}" if isinstance(error, UnknownPrice) else error, MISUSE)
+
+
+def store_path(store: str | None) -> Path:
+    import platformdirs
+
+    return platformdirs.user_data_path("agent-utilities", False) / "runs.db" if store is None else path_of(store)
+
+
+def stored_runs(store: str | None) -> Path:
+    path = store_path(store)
+    if store is None and not path.exists():
+        raise UnknownRun(f"No run has been stored in {path} yet. For another store, give --store.")
+    return path
 
 
 @contextmanager
-def opened(store: str, access: Access = "read") -> Iterator[Database]:
-    with misuse(), as_callers_mistake(path := path_of(store)), open_store(path, access) as database:
+def opened(store: str | None, access: Access = "read") -> Iterator[Database]:
+    with misuse(), as_callers_mistake(path := stored_runs(store)), open_store(path, access) as database:
         yield database
+
+
+def history_of(run_id: str, store: str | None) -> "History":
+    from agent_utilities.store.history import load_history
+
+    with misuse():
+        return load_history(stored_runs(store), run_id, "read")

@@ -10,8 +10,8 @@ from pydantic_ai.models import Model, infer_model
 from rich.console import Console
 
 from agent_utilities.cli.folder import MOST_FILES, Folder
-from agent_utilities.cli.report import plain, print_result
 from agent_utilities.cli.scripted import scripted_model
+from agent_utilities.cli.summary import plain, print_result
 from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.plan import StepContext

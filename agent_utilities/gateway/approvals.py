@@ -16,7 +16,8 @@ from agent_utilities.gateway.definition import Approver
 from agent_utilities.models.errors import ApprovalRefused, AwaitsApproval
 from agent_utilities.models.events import ApprovalChanged
 from agent_utilities.models.external import ApprovalRequest, Requester
-from agent_utilities.models.text import digest, for_a_person, one_line
+from agent_utilities.models.printing import one_line
+from agent_utilities.models.text import digest, for_a_person
 from agent_utilities.models.units import trail_of
 
 logger = logging.getLogger("agent_utilities")
@@ -36,6 +37,7 @@ async def ask(
     When that call starts again in a resumed run, the yes holds by its `scope`.
     """
     await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
+    await caller.ledger.keep_pace()
     try:
         caller.raise_if_over()
     except Exception as error:
@@ -87,7 +89,7 @@ async def ask(
 
 
 async def _wait_for_decision(request: ApprovalRequest, caller: Caller) -> bool:
-    session, approver = caller.session, caller.session.gateway.approver
+    session, approver = caller.session, caller.session.approver
     with _waiting(caller.actions):
         decision = await session.run(_decision(approver, request, caller)) if approver else None
     caller.raise_if_over()

@@ -77,6 +77,7 @@ class Call(ABC, Generic[T]):
         return answer
 
     async def make(self) -> T:
+        await self.caller.ledger.keep_pace()
         try:
             if self.effect == "write":
                 for action in self.caller.actions:

@@ -17,7 +17,7 @@ import httpx2
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import running_loop
 from agent_utilities.gateway.connections import Connections
-from agent_utilities.gateway.definition import Gateway
+from agent_utilities.gateway.definition import Approver, Gateway
 from agent_utilities.gateway.writes import Writes, numbers_after
 from agent_utilities.models.events import Emit
 from agent_utilities.store.record import RunRecord
@@ -38,8 +38,12 @@ class Session:
         emit: Emit,
         record: RunRecord | None,
         parent: "Session | None",
+        person: Approver | None,
     ) -> None:
         self.gateway: Gateway = gateway or (parent.gateway if parent else _NOTHING_IN_SCOPE)
+        self.person: Approver | None = person or (parent.person if parent else None)
+        """Whoever is at the terminal."""
+        self.approver = self.gateway.approver or self.person
         self.run_id, self.ledger, self.emit, self.record = run_id, ledger, emit, record
         # Shared with the runs above, so that nesting is no way round an ambiguous write.
         self.writes: Writes = parent.writes if parent else Writes(record.recall if record else None)

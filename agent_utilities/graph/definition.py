@@ -21,7 +21,7 @@ from agent_utilities.models.result import OutputT
 from agent_utilities.models.usage import ExecutionBudget
 
 PLANNER, SYNTHESIZER, VERIFIER = "planner", "synthesizer", "verifier"
-ONLY_STEP = "main"
+ONLY_STEP, WRAP_UP = "main", "wrap_up"
 
 Worker: TypeAlias = AbstractAgent[DepsT, Any] | Callable[[StepContext[DepsT]], Any]
 
@@ -91,27 +91,43 @@ class AgentGraph(Generic[DepsT, OutputT]):
     output_type: TypeForm[OutputT] | None = None
     max_concurrency: int = 8
     max_replans: int = 2
+    wrap_up: bool | Model | str = False
+    """Hold a slice of the budget back, to write an answer from the partial results after a stop. Or the model."""
+    name: str = "graph"
+    """For traces, reports and `runs stats`."""
 
     team: Mapping[str, Specialist[DepsT]] = field(init=False, repr=False)
     """`specialists`, each as a `Specialist`."""
     output: OutputType = field(init=False, repr=False)
     roles: Mapping[str, Role] = field(init=False, repr=False)
     """Who plans, synthesizes and verifies. A fixed plan has no planner."""
+    wrapper_up: ModelRole | AbstractAgent[DepsT, Any] | None = field(init=False, repr=False)
+    """Whose model writes the wrap-up."""
 
     def __post_init__(self) -> None:
         for name, least in (("max_concurrency", 1), ("max_replans", 0)):
             if type(value := getattr(self, name)) is not int or value < least:
                 raise ConfigurationError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        if not isinstance(self.name, str) or not self.name:
+            raise ConfigurationError(f"name must be text, not {self.name!r}.")
         object.__setattr__(self, "team", MappingProxyType(self._team()))
         object.__setattr__(self, "output", OutputType(self.output_type))
         object.__setattr__(self, "roles", MappingProxyType(self._roles()))
+        object.__setattr__(self, "wrapper_up", self._wrapper_up())
         if isinstance(self.planner, Plan):
             self._check_fixed_plan(self.planner)
 
     @classmethod
     def of_one(cls, worker: Worker[Any], task: str) -> "AgentGraph[Any, Any]":
         """A bare agent or function, as a single step."""
-        return cls({ONLY_STEP: worker}, Plan(steps=[Step(id=ONLY_STEP, specialist=ONLY_STEP, task=task)]))
+        name = worker.name if isinstance(worker, AbstractAgent) else getattr(worker, "__name__", None)
+        plan = Plan(steps=[Step(id=ONLY_STEP, specialist=ONLY_STEP, task=task)])
+        return cls({ONLY_STEP: worker}, plan, name=name or "graph")
+
+    @property
+    def reserved_ids(self) -> list[str]:
+        """What no step may be called."""
+        return [*self.roles, *([WRAP_UP] if self.wrapper_up else [])]
 
     def _team(self) -> dict[str, Specialist[DepsT]]:
         if not isinstance(self.specialists, Mapping) or not self.specialists:
@@ -144,12 +160,28 @@ class AgentGraph(Generic[DepsT, OutputT]):
             raise ConfigurationError(f"A model cannot write a {self.output_type!r}. Make the synthesizer a function.")
         return roles
 
+    def _wrapper_up(self) -> ModelRole | AbstractAgent[DepsT, Any] | None:
+        if self.wrap_up is False:
+            return None
+        if not self.output.can_be_written_by_a_model:
+            raise ConfigurationError(f"A model cannot write a {self.output_type!r}, so there can be no wrap-up.")
+        if isinstance(self.wrap_up, Model | str):
+            return ModelRole(WRAP_UP, self.wrap_up)
+        if self.wrap_up is not True:
+            raise ConfigurationError(f"wrap_up must be True, False or a model, not {self.wrap_up!r}.")
+        for it in (*map(self.roles.get, (SYNTHESIZER, PLANNER)), *(it.worker for it in self.team.values())):
+            if isinstance(it, ModelRole | AbstractAgent):
+                return it
+        raise ConfigurationError(
+            'The graph has no model to write the wrap-up. Name one, as in wrap_up="openai:gpt-5.2".'
+        )
+
     def _check_fixed_plan(self, plan: Plan) -> None:
         if not plan.steps:
             raise ConfigurationError("The fixed plan has no steps. Add one.")
         if not plan.final:
             raise ConfigurationError("A fixed plan cannot be consulted again. Drop final=False, or use a function.")
-        if fault := fault_in(plan, specialists=self.team, reserved=self.roles, finished={}):
+        if fault := fault_in(plan, specialists=self.team, reserved=self.reserved_ids, finished={}):
             raise ConfigurationError(f"The fixed plan is invalid. {fault}")
 
 

@@ -47,7 +47,7 @@ def _planning_job(state: GraphState) -> Job:
     def fault(plan: object) -> str | None:
         if not isinstance(plan, Plan):
             return f"A planner must return a Plan, not {type(plan).__name__}."
-        reason = fault_in(plan, specialists=graph.team, reserved=graph.roles, finished=state.finished)
+        reason = fault_in(plan, specialists=graph.team, reserved=graph.reserved_ids, finished=state.finished)
         return reason and f"The plan is invalid. {reason}"
 
     return role_job(

@@ -21,6 +21,11 @@ TO_VERIFY = (
     "If it does not, say in your feedback exactly what must change."
 )
 
+TO_WRAP_UP = (
+    "The work on this request was stopped early. Write the best answer that its results so far allow, and say what "
+    "is missing rather than guess. Use at most {words} words."
+)
+
 # The rest is for instructions, tools and the agent's own tool loop.
 _SHARE_FOR_INPUTS = 0.7
 
@@ -66,10 +71,10 @@ def brief(job: Job, payloads: Payloads, room_tokens: int | None) -> tuple[str, l
         taken = sum(map(byte_length, [*(own | {"Request": context.query}).values(), *values])) // BYTES_PER_TOKEN
         room_tokens = int((room_tokens - taken) * _SHARE_FOR_INPUTS)
     shown = dict(zip(values, payloads.share([as_text(value) for value, _ in parted], room_tokens), strict=True))
-    return "\n\n".join(f"{title}:\n{_fenced(text)}" for title, text in (own | shown).items()), list(files.values())
+    return "\n\n".join(f"{title}:\n{fenced(text)}" for title, text in (own | shown).items()), list(files.values())
 
 
-def _fenced(text: str) -> str:
+def fenced(text: str) -> str:
     """In a fence that nothing inside can close, so that a result cannot pose as another section."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}\n{as_text(text)}\n{fence}"

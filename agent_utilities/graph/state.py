@@ -73,6 +73,7 @@ class GraphState:
     objection: Objection | None = None
     rejected: set[str] = field(default_factory=set)
     """The steps that had finished when the verifier last objected."""
+    wrapped_up: Answer | None = None
     replans: int = 0
     ended_by: Setback | None = None
     resumed: Resumed = field(default_factory=Resumed)

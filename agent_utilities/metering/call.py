@@ -63,6 +63,8 @@ class Call:
             self._settle(hold, bill or hold.whole_bill())
         is_cut = reply.finish_reason == "length" and hold.output_cap != self._quote.options.users_output_cap
         self._keep_text(reply, complete=not is_cut)
+        if self._conversation.text:
+            self._conversation.text.end(hold, reply, stands=not is_cut)
 
         limit = self._scope.run.guards.per_request_input_tokens_limit
         if limit is not None and bill and bill.input_tokens > limit and not self._quote.read_more_than_once(reply):
@@ -83,11 +85,13 @@ class Call:
         self.tries.cut_at = cap
         return False
 
-    def forfeit(self, hold: Hold, so_far: ModelResponse) -> None:
+    def forfeit(self, hold: Hold, so_far: ModelResponse, error: BaseException | None = None) -> None:
         """Settle a stream that did not reach its end."""
         whole, usage = hold.whole_bill(), so_far.usage
-        self._settle(hold, replace(whole, input_tokens=max(whole.input_tokens, usage.input_tokens)))
+        self._settle(hold, replace(whole, input_tokens=max(whole.input_tokens, usage.input_tokens)), error)
         self._keep_text(so_far, complete=False)
+        if self._conversation.text:
+            self._conversation.text.withdraw(hold.id)
 
     def fail(self, hold: Hold, error: BaseException) -> None:
         self._settle(hold, hold.whole_bill() if failures.may_be_billed(error) else Bill(), error)

@@ -7,6 +7,7 @@ from pydantic_ai.models import Model
 from agent_utilities.budget.claim import USEFUL_OUTPUT
 from agent_utilities.metering.failures import LowerCap
 from agent_utilities.metering.gauge import Gauge, Measure
+from agent_utilities.metering.live_text import LiveText
 from agent_utilities.metering.scope import Scope
 from agent_utilities.metering.tariffs import tariff_for
 from agent_utilities.models.errors import ReplyCut
@@ -39,7 +40,11 @@ class Conversation:
     """In a resumed run, that of the last request before it."""
     has_cut_stream: bool = False
     """The last reply was streamed and cut by our cap, and has not been asked for again."""
+    text: LiveText | None = field(init=False)
     _partners: dict[tuple[str, str | None], "Partner"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.text = LiveText(self.scope, is_an_agents=self.owner is not None) if self.scope.run.streams_text else None
 
     def partner(self, model: Model) -> "Partner":
         key = (model.model_id, model.base_url)

@@ -39,3 +39,7 @@ def leaves(model: Model) -> list[Model]:
 
 def is_test_model(model: object) -> bool:
     return isinstance(model, TestModel | FunctionModel)
+
+
+def has_native_output(model: Model) -> bool:
+    return all(it.profile.get("supports_json_schema_output") and not is_test_model(it) for it in leaves(model))

@@ -14,10 +14,11 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from agent_utilities.metering.call import Call
-from agent_utilities.metering.conversation import Conversation, Partner
+from agent_utilities.metering.conversation import Conversation, Partner, Tries
 from agent_utilities.metering.direct import JournalledModel
 from agent_utilities.metering.google import without_continuations
 from agent_utilities.metering.leaves import map_leaves
+from agent_utilities.metering.live_text import LiveText, can_stream, note_if_refused, note_if_unmeasured
 from agent_utilities.metering.quote import Quote
 from agent_utilities.metering.refusals import refuse_batches
 
@@ -52,6 +53,10 @@ class MeteredModel(WrapperModel):
         quote = Quote(
             self.wrapped, self._conversation, self._partner, messages, model_settings, model_request_parameters
         )
+        if text := self._conversation.text:
+            text.begin(messages)
+            if can_stream(self.wrapped):
+                return self._send_streaming(quote, text, messages, model_request_parameters)
         return self._send(quote, lambda sent: self.wrapped.request(messages, sent, model_request_parameters))
 
     async def compact_messages(
@@ -60,6 +65,7 @@ class MeteredModel(WrapperModel):
         asked = request_context
         # A conversation of its own: what a compaction reports says nothing of the next request's size.
         aside = Conversation(self._conversation.scope, self._conversation.owner)
+        aside.text = None
         quote = Quote(
             self.wrapped,
             aside,
@@ -75,8 +81,36 @@ class MeteredModel(WrapperModel):
 
         return await self._send(quote, send)
 
-    async def _send(self, quote: Quote, send: Callable[[ModelSettings], Awaitable[ModelResponse]]) -> ModelResponse:
-        call = Call(self.wrapped, self._conversation, quote)
+    async def _send_streaming(
+        self, quote: Quote, text: LiveText, messages: list[ModelMessage], parameters: ModelRequestParameters
+    ) -> ModelResponse:
+        """Only the run's reader sees a stream. The agent gets a whole reply, so it behaves as with no reader."""
+        model, call = self.wrapped, Call(self.wrapped, self._conversation, quote)
+        while can_stream(model):
+            hold, stream = await call.reserve(), None
+            try:
+                async with model.request_stream(messages, call.settings_for(hold), parameters) as stream:
+                    async for event in stream:
+                        text.read(hold, event)
+                if (reply := stream.get()).state == "incomplete" or _ended_early(reply, model):
+                    raise _cut_off(model)
+            except BaseException as error:
+                if stream:
+                    call.forfeit(hold, stream.get(), error)
+                else:
+                    call.fail(hold, error)
+                if not note_if_refused(model, error) and not await call.retries_after(error, hold):
+                    raise
+            else:
+                note_if_unmeasured(model, reply)
+                if call.accepts(hold, reply):
+                    return reply
+        return await self._send(quote, lambda sent: model.request(messages, sent, parameters), call.tries)
+
+    async def _send(
+        self, quote: Quote, send: Callable[[ModelSettings], Awaitable[ModelResponse]], tries: Tries | None = None
+    ) -> ModelResponse:
+        call = Call(self.wrapped, self._conversation, quote, tries)
         while True:
             hold = await call.reserve()
             try:
@@ -101,6 +135,8 @@ class MeteredModel(WrapperModel):
         quote = Quote(model, conversation, self._partner, messages, model_settings, model_request_parameters)
         call = Call(model, conversation, quote, self._partner.cut_stream)
         self._partner.cut_stream = None
+        if conversation.text:
+            conversation.text.begin(messages)
 
         async with AsyncExitStack() as stack:
             while True:
@@ -125,7 +161,7 @@ class MeteredModel(WrapperModel):
                 call.forfeit(hold, reply)
             elif reply.state == "incomplete" or _ended_early(reply, model):
                 call.forfeit(hold, reply)
-                raise ModelConnectionError(model.model_name, "The stream ended before the reply did.", in_stream=True)
+                raise _cut_off(model)
             elif not call.accepts(hold, reply):
                 conversation.has_cut_stream = True
                 if conversation.owner is None:
@@ -138,6 +174,10 @@ class MeteredModel(WrapperModel):
 
     async def batch_create(self, requests: Any) -> NoReturn:
         refuse_batches()
+
+
+def _cut_off(model: Model) -> ModelConnectionError:
+    return ModelConnectionError(model.model_name, "The stream ended before the reply did.", in_stream=True)
 
 
 def _ended_early(reply: ModelResponse, model: Model) -> bool:

@@ -28,7 +28,7 @@ async def check(graph: AgentGraph[Any, Any], run: Run, deps: Any) -> None:
         await _check_worker(f"The {name}", role, run, deps, has_cost_cap)
         if isinstance(role, AbstractAgent) and not gives(role, output_types[name]):
             try:
-                await _dry_run(role, deps, output_types[name])
+                await dry_run(role, deps, output_types[name])
             except UserError as error:
                 wanted = getattr(output_types[name], "__name__", output_types[name])
                 raise ConfigurationError(f"The {name}: {error}. Make that Agent with output_type={wanted}.") from error
@@ -53,7 +53,7 @@ async def _check_worker(label: str, worker: Role, run: Run, deps: Any, has_cost_
         try:
             _check_model(agent.model if isinstance(agent.model, Model) else None, agent, run, has_cost_cap)
         except ConfigurationError:
-            _check_model(await _dry_run(agent, deps), agent, run, has_cost_cap)
+            _check_model(await dry_run(agent, deps), agent, run, has_cost_cap)
     except (UserError, ValueError, ImportError) as error:
         kind = type(error) if isinstance(error, ConfigurationError) else ConfigurationError
         raise kind(f"{label}: {error}") from error
@@ -70,7 +70,7 @@ def _check_model(model: Model | None, agent: AbstractAgent[Any, Any], run: Run, 
         NativeTools.of(leaf, tools, options, tariff, run.guards, has_cost_cap=has_cost_cap)
 
 
-async def _dry_run(agent: AbstractAgent[Any, Any], deps: Any, output_type: Any = None) -> Model:
+async def dry_run(agent: AbstractAgent[Any, Any], deps: Any, output_type: Any = None) -> Model:
     """Start a run and break it off. Only that shows which model an `agent.override` or a name comes to."""
     try:
         async with agent.iter("", deps=deps, output_type=output_type, capabilities=[_Peek()], infer_name=False):

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Protocol
 
 import httpx2
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.usage import UsageLimits
 
 from agent_utilities.budget.admission import Hold
@@ -48,6 +49,13 @@ class Guards(Protocol):
     def repeat_detector(self) -> RepeatDetector: ...
 
 
+class Tracing(Protocol):
+    def in_step(self, step_id: str) -> AbstractContextManager[object]:
+        """Makes the step's span the current one."""
+
+    def for_agent(self) -> AbstractCapability[Any]: ...
+
+
 @dataclass(frozen=True)
 class Run:
     id: str
@@ -61,7 +69,13 @@ class Run:
     session: Session
     record: RunRecord | None
     deps: Any
+    streams_text: bool
+    """Someone reads its models' text as it is written."""
+    tracing: Tracing | None
     tariffs: dict[tuple[str, str, str | None], Tariff | None] = field(default_factory=dict)
+
+    def in_step(self, step_id: str) -> AbstractContextManager[object]:
+        return self.tracing.in_step(step_id) if self.tracing else nullcontext()
 
 
 @dataclass(slots=True)

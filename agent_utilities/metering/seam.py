@@ -109,7 +109,8 @@ async def _governed(
         governor: Governor = JournallingGovernor(conversation, name, payloads, turns)
     else:
         governor = Governor(conversation, name, payloads)
-    kwargs["capabilities"] = [*(kwargs.get("capabilities") or ()), governor]
+    spans = [outer.run.tracing.for_agent()] if outer.run.tracing else []
+    kwargs["capabilities"] = [*(kwargs.get("capabilities") or ()), *spans, governor]
     kwargs["usage_limits"] = guards.usage_limits(kwargs.get("usage_limits"))
     current_scope.set(scope)
     error = None

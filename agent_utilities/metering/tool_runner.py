@@ -46,6 +46,7 @@ class ToolRunner:
             return journal.answer_of(call)
         attempt, scope, unit = self._attempts.attempt_for(call), self._scope, journal.enter(call) if journal else None
         ledger, writes, seconds = scope.ledger, scope.run.session.writes, scope.run.guards.tool_timeout_seconds
+        attempt.reached = "execution"
         if attempt.status == "denied":
             raise ToolFailed(attempt.text)
         if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.

@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from pydantic_ai import ToolDefinition
 from pydantic_ai.exceptions import ToolRetriesExceeded
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestParameters
@@ -30,6 +31,7 @@ class Attempt:
     status: ToolStatus | None = None
     text: str = ""
     was_deferred: bool = False
+    reached: Literal["nothing", "validation", "execution"] = "nothing"
     is_barred: bool = False
     """It was cut off, and is not to be made again."""
 
@@ -46,13 +48,14 @@ class ToolAttempts:
         self._scope = conversation.scope
         self._agent_name = agent_name
         self._expected: list[ToolCallPart] = []
+        self._offered: Sequence[ToolDefinition] = ()
         self._has_output = False
         self._turn: list[Attempt] = []
         self._failure: BaseException | None = None
 
     def expect(self, reply: ModelResponse, parameters: ModelRequestParameters) -> None:
         outputs = {tool.name for tool in parameters.output_tools}
-        calls = reply.tool_calls
+        calls, self._offered = reply.tool_calls, parameters.function_tools
         self._expected = [call for call in calls if call.tool_name not in outputs]
         self._has_output = len(self._expected) < len(calls)
 
@@ -74,7 +77,8 @@ class ToolAttempts:
             scope.ledger.count_tool_success()
         seconds = 0 if attempt.started_at is None else scope.ledger.clock() - attempt.started_at
         cause = cause_of(error) if error else ""
-        scope.run.emit(ToolCallEnded(scope.step_id, attempt.id, status, result, attempt.text, seconds, cause))
+        text, reached = attempt.text, attempt.reached
+        scope.run.emit(ToolCallEnded(scope.step_id, attempt.id, status, result, text, seconds, cause, reached))
 
     def end_turn(self, answers: Sequence[ModelMessage]) -> list[tuple[str, Any, str]]:
         """Account for the calls that reached no tool. Gives each call's tool, arguments and result."""
@@ -83,7 +87,10 @@ class ToolAttempts:
         turn, self._turn, self._expected = self._turn, [], []
         for attempt in turn:
             if attempt.status is None:
-                self.end(attempt, *self._ending_without_tool(attempt, answers))
+                status, result = self._ending_without_tool(attempt, answers)
+                if status == "error" and any(tool.name == attempt.call.tool_name for tool in self._offered):
+                    attempt.reached = "validation"
+                self.end(attempt, status, result)
         return [(attempt.call.tool_name, attempt.args, attempt.text) for attempt in turn]
 
     def close(self, error: BaseException | None) -> None:

@@ -19,7 +19,7 @@ from agent_utilities.graph.jobs import Job, Start
 from agent_utilities.graph.prompts import brief
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.contents import contents_of
-from agent_utilities.metering.leaves import is_test_model, leaves
+from agent_utilities.metering.leaves import has_native_output
 from agent_utilities.metering.scope import Run, Scope, current_scope
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.text import byte_length
@@ -44,6 +44,11 @@ class ScopedWorkers:
             self.of_run.record.recall.do_over(self.unit.id, step_ids)
 
     async def run(self, job: Job, start: Start) -> Any:
+        await start.ledger.keep_pace()
+        with self.of_run.in_step(job.id):
+            return await self._run(job, start)
+
+    async def _run(self, job: Job, start: Start) -> Any:
         run, context, ledger, unit = self.of_run, job.context, start.ledger, start.unit
         graph = (run.root_id, self.unit.id) if self.unit else run.id  # The former outlasts a resume.
         identities = [("step", graph, job.specialist or job.id, context.task, list(context.inputs.values()))]
@@ -121,13 +126,9 @@ def _output_type(agent: AbstractAgent[Any, Any], job: Job, payloads: Payloads) -
         return None
     # Small models write valid plans far more often under a schema than as a tool call.
     is_plain_role = isinstance(job.worker, ModelRole) and job.id in (PLANNER, VERIFIER) and not payloads.has_cuts
-    if is_plain_role and isinstance(agent.model, Model) and all(map(_has_native_output, leaves(agent.model))):
+    if is_plain_role and isinstance(agent.model, Model) and has_native_output(agent.model):
         return NativeOutput(wanted)
     return wanted
-
-
-def _has_native_output(model: Model) -> bool:
-    return model.profile.get("supports_json_schema_output", False) and not is_test_model(model)
 
 
 @dataclass

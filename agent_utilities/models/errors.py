@@ -1,6 +1,6 @@
 """The exceptions that users meet."""
 
-from agent_utilities.models.stop import Stop
+from agent_utilities.models.stop import Stop, is_dimension
 
 
 class ConfigurationError(ValueError):
@@ -11,7 +11,15 @@ class UnknownPrice(ConfigurationError):
     """A model has no price, under a cost cap."""
 
 
-class AlreadyResumed(ConfigurationError):
+class UnknownRun(ConfigurationError):
+    """The store has no run of that id."""
+
+
+class RunConflict(ConfigurationError):
+    """The run's id is taken, or the run is in no state to be resumed."""
+
+
+class AlreadyResumed(RunConflict):
     """A run can be resumed once. To go on further, resume its `successor`."""
 
     def __init__(self, run_id: str, successor: str) -> None:
@@ -79,3 +87,11 @@ def cause_of(error: BaseException | Stop) -> str:
     """In a word that holds nothing of the call's contents."""
     stop = error.stop if isinstance(error, BudgetExceeded) else error
     return stop.dimension if isinstance(stop, Stop) else type(error).__name__
+
+
+def is_a_hold_up(cause: str) -> bool:
+    """Whether work that ended by `cause` was stopped from outside, rather than failed."""
+    return is_dimension(cause) or cause in (
+        "cancelled",
+        *(it.__name__ for it in (LeftPending, AwaitsApproval, UnsettledWrite)),
+    )

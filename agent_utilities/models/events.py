@@ -51,6 +51,8 @@ class StepStarted:
 
     step_id: str
     trail: Trail
+    is_wrap_up: bool = False
+    """That is no transition, and nothing of it is resumed."""
 
 
 @dataclass(slots=True)
@@ -186,6 +188,23 @@ class TextWritten:
 
 
 @dataclass(slots=True)
+class TextStreamed:
+    """With a reader of text: more of the reply to a request."""
+
+    step_id: str
+    hold_id: int
+    text: str = field(repr=False)
+
+
+@dataclass(slots=True)
+class TextWithdrawn:
+    """With a reader of text: that reply will not be used."""
+
+    step_id: str
+    hold_id: int
+
+
+@dataclass(slots=True)
 class ToolCallStarted:
     step_id: str
     attempt_id: int
@@ -209,6 +228,8 @@ class ToolCallEnded:
     duration_seconds: float
     cause: str = ""
     """The gist of a failure, with no text that a model or a tool wrote."""
+    reached: Literal["nothing", "validation", "execution"] = "execution"
+    """How far into pydantic-ai's handling of a call it came."""
 
 
 @dataclass(slots=True)
@@ -360,6 +381,8 @@ WorkEvent = (
     | HeldUp
     | WriteBlockedAnother
     | TextWritten
+    | TextStreamed
+    | TextWithdrawn
     | Replied
     | ReplyRejected
     | ToolCallStarted

@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from agent_utilities.models.printing import one_line
 from agent_utilities.models.stop import show
-from agent_utilities.models.text import as_text, one_line
+from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Usage
 
 _LISTED = 5

@@ -20,7 +20,7 @@ ToolStatus = Literal["ok", "error", "timeout", "denied", "interrupted", "replaye
 
 # Users' values stay as they are in Python, and can never make the JSON dump fail.
 _ALWAYS_DUMPS = PlainSerializer(as_json, when_used="json")
-_Value = Annotated[Any, _ALWAYS_DUMPS]
+Value = Annotated[Any, _ALWAYS_DUMPS]
 
 
 class _Record(BaseModel):
@@ -34,7 +34,7 @@ class ToolCall(_Record):
     step_id: str
     agent: str
     tool_name: str
-    args: _Value
+    args: Value
     """With secrets masked. Text, if the model sent something that is not a JSON object."""
     status: ToolStatus
     result_preview: str = ""
@@ -43,8 +43,8 @@ class ToolCall(_Record):
 
 class ToolResult(_Record):
     tool_name: str
-    args: _Value
-    result: _Value
+    args: Value
+    result: Value
 
 
 class Unfinished(_Record):
@@ -53,16 +53,16 @@ class Unfinished(_Record):
     text: str = ""
     """What its models had written, including a reply that was cut short."""
     tool_results: list[ToolResult] = []
-    partial_results: dict[str, _Value] = {}
+    partial_results: dict[str, Value] = {}
     """Finished steps of the graphs that it ran itself."""
 
 
 class Results(_Record, Generic[OutputT]):
     output: Annotated[OutputT | None, _ALWAYS_DUMPS] = None
-    """The answer; None unless the outcome is `ok` or `unverified`."""
-    draft: _Value = None
+    """The answer; None unless the outcome is `ok` or `unverified`, or a stop was wrapped up."""
+    draft: Value = None
     """The latest answer that was written, if the run then ended without an `output`."""
-    partial_results: dict[str, _Value] = {}
+    partial_results: dict[str, Value] = {}
     """Step id to result, whole, for every finished step."""
     unfinished: dict[str, Unfinished] = {}
 

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -23,6 +23,14 @@ Seconds = Annotated[float, Field(ge=0), NUMBER]
 Timeout = Annotated[Seconds, Field(gt=0)]
 
 
+class Refused(ConfigurationError):
+    """Settings that will not do. A graph file or a request that holds them can say where from `errors`."""
+
+    def __init__(self, message: str, model: type[BaseModel] = BaseModel, errors: Sequence[ErrorDetails] = ()) -> None:
+        super().__init__(message)
+        self.model, self.errors = model, errors
+
+
 class Settings(BaseModel):
     """Frozen and strict about names: a cap that is silently ignored is no cap."""
 
@@ -39,7 +47,7 @@ class Settings(BaseModel):
             super().__init__(**values)
         except ValidationError as error:
             problems = " ".join(self._explain(problem) for problem in error.errors())
-            raise ConfigurationError(f"{type(self).__name__}: {problems}") from None
+            raise Refused(f"{type(self).__name__}: {problems}", type(self), error.errors()) from None
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """Unlike pydantic's own, this checks `update`."""

@@ -2,12 +2,24 @@
 
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Literal
+from typing import Literal, get_args
 
 Counted = Literal["node_transitions", "tool_calls", "external_attempts", "side_effects"]
 Cap = Literal[Counted, "total_tokens", "cost_usd", "duration", "model_requests"]
 Dimension = Cap | Literal["request_input_tokens", "polls"]
 Amount = int | float | Decimal
+
+LABELS: dict[Cap, str] = {
+    "cost_usd": "cost",
+    "total_tokens": "tokens",
+    "duration": "time",
+    "model_requests": "model requests",
+    "tool_calls": "tool calls",
+    "node_transitions": "node transitions",
+    "external_attempts": "external attempts",
+    "side_effects": "side effects",
+}
+CAPS = tuple(LABELS)
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,8 @@ class Stop:
     held: Amount = 0
     """What was in the way and could not be waited for: holds whose own calls were waiting."""
     note: str = ""
+    set_aside: Amount = 0
+    """The part of `limit` that was kept for the wrap-up."""
 
     def __str__(self) -> str:
         if self.dimension == "request_input_tokens":
@@ -40,10 +54,15 @@ class Stop:
         used, limit, needed = (show(self.dimension, amount) for amount in (self.used, self.limit, self.needed))
         more = f", and going on needs room for {needed} more" if self.needed else ""
         held = f", with {show(self.dimension, self.held)} more held" if self.held else ""
+        aside = f" (less {show(self.dimension, self.set_aside)} for the wrap-up)" if self.set_aside else ""
         return (
-            f"{subject} by {self.dimension}: used {used} of {limit}{held}{more}. "
+            f"{subject} by {self.dimension}: used {used} of {limit}{aside}{held}{more}. "
             f"Raise {field_of(self.dimension)} in {owner} ExecutionBudget. {self.note}"
         ).rstrip()
+
+
+def is_dimension(cause: str) -> bool:
+    return any(cause in get_args(names) for names in get_args(Dimension))
 
 
 def field_of(dimension: Dimension) -> str:

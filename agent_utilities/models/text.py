@@ -10,6 +10,8 @@ from pydantic import BaseModel
 from pydantic_ai.messages import AudioUrl, BinaryContent, DocumentUrl, ImageUrl, UploadedFile, VideoUrl
 from pydantic_core import from_json, to_json
 
+from agent_utilities.models.printing import valid_unicode
+
 FILES = (BinaryContent, ImageUrl, AudioUrl, DocumentUrl, VideoUrl, UploadedFile)
 
 _SALVAGED_DEPTH = 8
@@ -24,7 +26,7 @@ def as_json(value: Any) -> Any:
 def as_text(value: Any) -> str:
     """Text as it is, and anything else as JSON."""
     if isinstance(value, str):
-        return _valid_unicode(value)
+        return valid_unicode(value)
     try:
         return _dump_sparing_iterators(value).decode()
     except Exception:
@@ -75,11 +77,6 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(as_json(value), sort_keys=True).encode()).hexdigest()
 
 
-def one_line(text: str) -> str:
-    """With no line break or control code, so that it cannot pose as more than a line."""
-    return "".join(char if char.isprintable() else " " for char in text)
-
-
 def byte_length(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="backslashreplace"))
 
@@ -117,7 +114,7 @@ def _members(value: Any) -> dict[Any, Any] | None:
 def _salvage(value: Any, parents: tuple[int, ...]) -> Any:
     """If the whole has no JSON form, keep the parts that have."""
     if isinstance(value, str):
-        return _valid_unicode(value)
+        return valid_unicode(value)
     try:
         return from_json(_dump_sparing_iterators(value))
     except Exception:
@@ -132,11 +129,6 @@ def _salvage(value: Any, parents: tuple[int, ...]) -> Any:
 
 def _describe(value: object) -> str:
     try:
-        return _valid_unicode(repr(value))
+        return valid_unicode(repr(value))
     except Exception:
         return repr(type(value))
-
-
-def _valid_unicode(text: str) -> str:
-    # File names that are not UTF-8 arrive as lone surrogates, which JSON cannot carry.
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

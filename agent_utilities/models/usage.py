@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from agent_utilities.models.settings import NUMBER, Count, Seconds, Settings
+from agent_utilities.models.stop import Amount, Cap, field_of
 
 Usd = Annotated[Decimal, Field(ge=0, le=10**15), NUMBER]
 
@@ -92,3 +93,13 @@ class Usage(BaseModel):
     def __add__(self, other: "Usage") -> "Usage":
         with localcontext(prec=40):  # Whatever the caller has set.
             return Usage(**{name: amount + getattr(other, name) for name, amount in self})
+
+
+def limit_of(budget: ExecutionBudget, cap: Cap) -> Amount | None:
+    limit: Amount | None = getattr(budget, field_of(cap))
+    return limit
+
+
+def use_of(usage: Usage, cap: Cap) -> Amount:
+    use: Amount = getattr(usage, field_of(cap).removeprefix("max_"))
+    return use

@@ -71,7 +71,7 @@ class Order:
         prompt = _prompt_of(query)
         request = _request_of(prompt, deps, message_history)
         return cls(
-            graph=_as_graph(graph, request.query),
+            graph=as_graph(graph, request.query),
             is_direct=not isinstance(graph, AgentGraph),
             prompt=prompt,
             request=request,
@@ -129,7 +129,7 @@ def _request_of(prompt: str | list[UserContent], deps: Any, history: Sequence[Mo
     return StepContext(query=text, task=text, deps=deps, attachments=attachments, message_history=list(history or ()))
 
 
-def _as_graph(given: Any, task: str) -> AgentGraph[Any, Any]:
+def as_graph(given: Any, task: str) -> AgentGraph[Any, Any]:
     if isinstance(given, AgentGraph):
         return given
     try:

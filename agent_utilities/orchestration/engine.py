@@ -9,7 +9,7 @@ from pydantic_ai import Agent
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.messages import ModelMessage, ModelRequest, UserPromptPart
 
-from agent_utilities.budget.deadline import run_to_deadline
+from agent_utilities.budget.deadline import run_to_deadline, to_its_end
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import THREADS
 from agent_utilities.gateway.definition import Gateway
@@ -21,6 +21,7 @@ from agent_utilities.graph.state import GraphState
 from agent_utilities.metering import preflight, seam
 from agent_utilities.metering.scope import Run, Scope, current_scope
 from agent_utilities.metering.workers import ScopedWorkers
+from agent_utilities.metering.wrap_up import WrapUp
 from agent_utilities.models.errors import BudgetExceeded
 from agent_utilities.models.events import RunFinished, RunStarted
 from agent_utilities.models.plan import DepsT, StepContext
@@ -29,9 +30,11 @@ from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration import keeping
 from agent_utilities.orchestration.arguments import Order, Query
 from agent_utilities.orchestration.events import EventStream, log_reader, parent_reader
+from agent_utilities.orchestration.host import Host, host_of_next_run, take_host
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.outcome import exception_of, outcome_of, result_of, setback_of
 from agent_utilities.orchestration.recorder import Recorder
+from agent_utilities.orchestration.telemetry import Telemetry
 from agent_utilities.store.database import Location
 from agent_utilities.store.definition import Audit
 
@@ -75,18 +78,36 @@ async def run_graph(
 
 
 def open_ledger(budget: ExecutionBudget) -> Ledger:
-    return Ledger.open(budget, asyncio.get_running_loop().time)
+    return Ledger.open(budget, asyncio.get_running_loop().time, host_of_next_run.get().since)
 
 
 async def execute(order: Order, ledger: Ledger, parent: Scope | None) -> GraphResult[Any]:
-    above, recorder = parent.run if parent else None, Recorder()
-    budget = order.budget or (ledger.remaining() if parent else _DEFAULT_BUDGET)
     try:
-        record, unit = keeping.record_of(order, budget, ledger, recorder, parent), keeping.unit_of(order, parent)
-        to_parent = parent_reader(parent, unit) if parent else None
-        events = EventStream(recorder.read, record.read if record else None, log_reader(order.run_id), to_parent)
-        kept_in = record or (above.record if above else None)
-        run = Run(
+        execution = Execution(order, ledger, parent, take_host())
+        await execution.prepare()
+    except BaseException:
+        ledger.close()
+        raise
+    return await execution.perform()
+
+
+class Execution:
+    def __init__(self, order: Order, ledger: Ledger, parent: Scope | None, host: Host) -> None:
+        self._order, self._ledger, self._parent, self._host = order, ledger, parent, host
+        above, recorder = parent.run if parent else None, Recorder()
+        budget = order.budget or (ledger.remaining() if parent else _DEFAULT_BUDGET)
+        telemetry = Telemetry(order, budget, recorder.masker, is_nested=parent is not None)
+        record, unit = keeping.record_of(order, budget, ledger, recorder, parent, host), keeping.unit_of(order, parent)
+        events = EventStream(
+            recorder.read,
+            record.read if record else None,
+            host.feed.reader(order.run_id, budget, ledger, recorder.masker) if host.feed else None,
+            telemetry.read,
+            log_reader(order.run_id),
+            parent_reader(parent, unit) if parent else None,
+        )
+        kept_in, outer_session = record or (above.record if above else None), above.session if above else None
+        self._run = Run(
             id=order.run_id,
             root_id=above.root_id if above and not record else order.root_id,
             ledger=ledger,
@@ -94,50 +115,72 @@ async def execute(order: Order, ledger: Ledger, parent: Scope | None) -> GraphRe
             guarded=above.guarded if above and not order.guards else ledger,
             prices={**(above.prices if above else {}), **order.prices},
             emit=events.emit,
-            session=Session(
-                order.gateway, order.run_id, ledger, events.emit, kept_in, above.session if above else None
-            ),
+            session=Session(order.gateway, order.run_id, ledger, events.emit, kept_in, outer_session, host.person),
             record=kept_in,
             deps=above.deps if above and not record else order.request.deps,
+            streams_text=host.wants_text or bool(above and above.streams_text),
+            tracing=telemetry if telemetry.is_tracing else None,
         )
-        workers = ScopedWorkers(run, unit, parent.within if parent else (), order.prompt, order.is_direct)
-        state = GraphState(order.graph, order.request, ledger, events.emit, recorder.externals, unit)
-        new_plan = keeping.take_over(state, recorder, run, order)
-        await seam.install()
-        await preflight.check(order.graph, run, order.request.deps)
-        if record:
-            await record.open(order.decisions)
-    except BaseException:
-        ledger.close()
-        raise
+        self._workers = ScopedWorkers(self._run, unit, parent.within if parent else (), order.prompt, order.is_direct)
+        self._state = GraphState(order.graph, order.request, ledger, events.emit, recorder.externals, unit)
+        self._changed_plan = keeping.take_over(self._state, recorder, self._run, order)
+        self._budget, self._recorder, self._record, self._events = budget, recorder, record, events
+        self._telemetry = telemetry
+        self._wrap_up: WrapUp | None = None
 
-    async def conclude(*, was_cancelled: bool) -> GraphResult[Any]:
-        ledger.close()
-        await run.session.close()
-        if parent and state.stop:  # A nested run returns on a stop, and its caller may take that for a result.
-            parent.caller().report_denial(BudgetExceeded(state.stop))
-        events.emit(RunFinished(outcome_of(setback_of(state), recorder.externals, was_cancelled), state.stop))
+    async def prepare(self) -> None:
+        """Raise `ConfigurationError` for all that can be seen beforehand, and then begin the run in its store."""
+        order = self._order
+        await seam.install()
+        await preflight.check(order.graph, self._run, order.request.deps)
+        if order.graph.wrapper_up:
+            self._wrap_up = await WrapUp.set_aside(self._state, self._run)
+        if self._record:
+            await self._record.open(order.decisions)
+
+    async def perform(self) -> GraphResult[Any]:
+        with self._telemetry.span_of_run(self._ledger):
+            try:
+                await self._work()
+            except BaseException:
+                for pending in self._recorder.externals.pending():  # The caller gets no handoff to say so.
+                    logger.warning("Run %s was cancelled, and leaves %s", self._order.run_id, pending)
+                await to_its_end(self._conclude(was_cancelled=True))
+                raise
+            return await to_its_end(self._conclude(was_cancelled=False))
+
+    async def _work(self) -> None:
+        state, events = self._state, self._events
+        events.emit(RunStarted(self._ledger.remaining()))
+        if self._host.feed and state.plan.steps:
+            self._host.feed.carry_over(state.plan, state.results)
+        if self._changed_plan:
+            events.emit(self._changed_plan)
+        await run_to_deadline(_run_loop(state, self._workers), self._ledger)
+        if self._wrap_up and state.stop:
+            with events.lock:  # A thread that was left behind can still emit.
+                self._recorder.catch_up()
+                unfinished = self._recorder.unfinished()
+            await self._wrap_up.write(unfinished)
+
+    async def _conclude(self, *, was_cancelled: bool) -> GraphResult[Any]:
+        state, recorder, order = self._state, self._recorder, self._order
+        self._ledger.close()
+        await self._run.session.close()
+        if self._parent and state.stop:  # A nested run returns on a stop, and its caller may take that for a result.
+            self._parent.caller().report_denial(BudgetExceeded(state.stop))
+        self._events.emit(RunFinished(outcome_of(setback_of(state), recorder.externals, was_cancelled), state.stop))
 
         def result_now() -> GraphResult[Any]:
-            return result_of(state, recorder, order, run.root_id, budget, was_cancelled=was_cancelled)
+            return result_of(state, recorder, order, self._run.root_id, self._budget, was_cancelled=was_cancelled)
 
-        return await record.close(result_now) if record else result_now()
-
-    try:
-        events.emit(RunStarted(ledger.remaining()))
-        if new_plan:
-            events.emit(new_plan)
-        await run_to_deadline(_run_loop(state, workers), ledger)
-    except BaseException:
-        for pending in recorder.externals.pending():  # The caller gets no handoff to say so.
-            logger.warning("Run %s was cancelled, and leaves %s", order.run_id, pending)
-        await conclude(was_cancelled=True)
-        raise
-
-    result = await conclude(was_cancelled=False)
-    exception = exception_of(state, setback_of(state))
-    attach(result, exception, ModelRequest([UserPromptPart(order.prompt)]), workers.direct_messages)
-    return result
+        result = await self._record.close(result_now) if self._record else result_now()
+        query = ModelRequest([UserPromptPart(order.prompt)])
+        attach(result, exception_of(state, setback_of(state)), query, self._workers.direct_messages)
+        self._telemetry.report(result)
+        for keep in self._host.on_result:
+            keep(result)
+        return result
 
 
 async def _run_loop(state: GraphState, workers: ScopedWorkers) -> None:

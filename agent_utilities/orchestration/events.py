@@ -16,10 +16,10 @@ class EventStream:
 
     def __init__(self, *readers: Emit | None) -> None:
         self._readers = [reader for reader in readers if reader]
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def emit(self, event: Event) -> None:
-        with self._lock:
+        with self.lock:
             for reader in self._readers:
                 reader(event)
             if isinstance(event, RunFinished):

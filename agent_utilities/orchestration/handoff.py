@@ -82,7 +82,7 @@ def _ids(entries: list[Pending] | list[Completed], kind: str) -> str:
 def with_more_room(budget: ExecutionBudget, stop: Stop | None) -> ExecutionBudget:
     if stop is None or stop.step_id or (name := field_of(stop.dimension)) not in ExecutionBudget.model_fields:
         return budget
-    amounts: list[Any] = [stop.limit, stop.used, stop.held, stop.needed]
+    amounts: list[Any] = [stop.limit, stop.used, stop.held, stop.needed, stop.set_aside]
     room = max(2 * amounts[0], sum(amounts[1:]))
     if stop.dimension == "duration":
         room = math.ceil(min(room, _LARGEST_CAP))

@@ -10,6 +10,7 @@ from agent_utilities.models.text import as_text
 from agent_utilities.models.units import Unit
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.arguments import Order
+from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.recorder import Recorder
 from agent_utilities.orchestration.restoring import restore, workers_of
 from agent_utilities.store.definition import Audit
@@ -20,7 +21,7 @@ from agent_utilities.store.traits import traits_of, traits_of_worker
 
 
 def record_of(
-    order: Order, budget: ExecutionBudget, ledger: Ledger, recorder: Recorder, parent: Scope | None
+    order: Order, budget: ExecutionBudget, ledger: Ledger, recorder: Recorder, parent: Scope | None, host: Host
 ) -> RunRecord | None:
     if order.store is None:
         return None
@@ -39,6 +40,8 @@ def record_of(
         has_gateway=order.gateway is not None,
         audit_key=audit.public_key,
         reason=order.reason,
+        name=order.graph.name,
+        origin=host.origin or (order.history.last.opening.origin if order.history else None),
     )
     on_head, mask = audit.on_head, recorder.masker.text
     return RunRecord(order.store, order.run_id, ledger, opening, history=order.history, on_head=on_head, mask=mask)

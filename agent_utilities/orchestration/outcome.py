@@ -47,6 +47,7 @@ def result_of(
     outcome = outcome_of(setback, externals, was_cancelled)
     answer = state.draft.value if state.draft else None
     has_output = outcome in ("ok", "unverified")
+    wrap_up = state.wrapped_up.value if state.wrapped_up else None
     is_out_of_time = bool(state.ledger.stop and state.ledger.seconds_left == 0)
     # A planner that fails while replanning must not hide why it was asked.
     causes: list[object] = (
@@ -72,7 +73,7 @@ def result_of(
             resume_reason=order.reason and as_text(order.reason),
         ),
         results=Results(
-            output=answer if has_output else None,
+            output=answer if has_output else wrap_up,
             draft=None if has_output else answer,
             partial_results=state.results,
             unfinished=recorder.unfinished(),

@@ -45,9 +45,7 @@ class Recorder:
         self.externals.read(event)  # At once, since the graph asks what needs review.
         self._unread.append(event)
         if len(self._unread) >= _BATCH or isinstance(event, events.RunFinished):
-            batch, self._unread = self._unread, []
-            for unread in batch:
-                self._record(unread)
+            self.catch_up()
 
     def read_stored(self, stored: Iterable[events.Event], matters: Iterable[events.Event]) -> None:
         """A journal's events, and its writes, approvals and jobs as they stand after all of them."""
@@ -62,6 +60,8 @@ class Recorder:
         """From earlier runs: their unfinished work and what they left open, but not their calls."""
         for event in stored:
             self._record(event)
+            if isinstance(event, events.StepStarted) and event.is_wrap_up:
+                del self._work[event.step_id]
         self._calls, self._running = [], {}
         for matter in matters:
             # Only a job that this run finds unfinished again is waited for.
@@ -85,6 +85,11 @@ class Recorder:
                 work.nested_results[step.step_id] = (
                     step.result.plain() if isinstance(step.result, Stored) else step.result
                 )
+
+    def catch_up(self) -> None:
+        batch, self._unread = self._unread, []
+        for unread in batch:
+            self._record(unread)
 
     def tool_calls(self, status_if_running: ToolStatus, now: float) -> list[ToolCall]:
         for running in self._running.values():
@@ -120,9 +125,13 @@ class Recorder:
     def _end_call(self, event: events.ToolCallEnded) -> None:
         call = self._running.pop(event.attempt_id).call
         call.status, call.duration_seconds = event.status, event.duration_seconds
-        call.result_preview = self.masker.text(as_text(event.text[:_SCANNED_CHARACTERS]))[:_PREVIEW_CHARACTERS]
+        call.result_preview = preview_of(event.text, self.masker)
         if event.status in ("ok", "replayed") and (work := self._work.get(event.step_id)):
             work.tool_results.append((call, event.result))
+
+
+def preview_of(text: str, masker: Masker) -> str:
+    return masker.text(as_text(text[:_SCANNED_CHARACTERS]))[:_PREVIEW_CHARACTERS]
 
 
 def _joined(texts: list[events.TextWritten]) -> str:

@@ -12,7 +12,7 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import call
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.metering.scope import current_scope
-from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.errors import ConfigurationError, RunConflict
 from agent_utilities.models.events import Decided
 from agent_utilities.models.external import Decision
 from agent_utilities.models.plan import DepsT
@@ -108,14 +108,14 @@ async def _wait_for_lease(path: Path, run_id: str, ledger: Ledger) -> None:
         if row.lease_until != first.lease_until:
             raise runs.still_running(run_id)
         if not ledger.has_time_for(2 * left):
-            raise ConfigurationError(
+            raise RunConflict(
                 f"Run {run_id!r} may still be running. If its process has died, it can be resumed in {left:.1f} s."
             )
         await asyncio.sleep(min(left, _WATCH_SECONDS))
         row = await call(load_row, path, run_id)
     runs.require_not_resumed(row)
     if first.is_alive and row.outcome:
-        raise ConfigurationError(f"Run {run_id!r} was still running, and has only now ended. Load it to see how.")
+        raise RunConflict(f"Run {run_id!r} was still running, and has only now ended. Load it to see how.")
 
 
 def _checked(id: str, decision: Any, recall: Recall, run_id: str) -> Decided:

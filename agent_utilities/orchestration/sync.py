@@ -16,22 +16,26 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Like `asyncio.run`, but it does not wait for what outlived a deadline."""
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    runner.get_loop().set_default_executor(DaemonThreads())
+    try:
+        return runner.run(work)
+    finally:
+        if asyncio.all_tasks(runner.get_loop()):
+            threading.Thread(target=runner.close, daemon=True).start()
+        else:
+            runner.close()
+
+
 def _blocking(run: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     name = run.__name__
 
     def blocking(*args: P.args, **kwargs: P.kwargs) -> T:
         if running_loop():
             raise ConfigurationError(f"{name}_sync would block the running event loop. Use `await {name}(...)`.")
-        runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        runner.get_loop().set_default_executor(DaemonThreads())
-        try:
-            return runner.run(run(*args, **kwargs))
-        finally:
-            if asyncio.all_tasks(runner.get_loop()):
-                # Closing waits for what outlived the deadline, which the caller must not have to.
-                threading.Thread(target=runner.close, daemon=True).start()
-            else:
-                runner.close()
+        return run_blocking(run(*args, **kwargs))
 
     blocking.__name__ = blocking.__qualname__ = f"{name}_sync"
     blocking.__doc__ = f"`{name}`, on an event loop of its own."

@@ -20,7 +20,7 @@ _DESTINATIONS = {"model": "model_provider", "spend": "paid_service", "approval":
 
 class Auditor:
     def __init__(self, mask: Callable[[str], str]) -> None:
-        self._name = lru_cache(maxsize=256)(lambda name: _fit_to_show(name, mask))
+        self._name = lru_cache(maxsize=256)(lambda name: fit_to_show(name, mask))
         self._open: dict[object, Record] = {}
         """The decisions whose outcomes are still to come."""
 
@@ -159,7 +159,7 @@ def usd(amount: Decimal) -> str:
     return f"{amount:f}"
 
 
-def _fit_to_show(name: str, mask: Callable[[str], str]) -> str:
+def fit_to_show(name: str, mask: Callable[[str], str]) -> str:
     """A model can write a step's id, a tool's name or a job's id, so only what looks like a name is shown."""
     is_a_name = _NAME.fullmatch(name) and name.count(" ") < 3 and mask(name) == name
     return name if is_a_name or not name else f"sha256:{_sha256(name)}"

@@ -25,6 +25,8 @@ class StoredRun:
     row: runs.Row
     opening: Opening
     events: list[Event]
+    times: list[float | None]
+    """For each event, the seconds since the run began."""
     closing: Closing | None
     """None if it is still running, or its process died."""
     audit_head: str | None
@@ -46,7 +48,7 @@ class StoredRun:
         """By its events. Unknown is not free: if its process died, each open hold is charged whole."""
         used: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for event in self.events:
-            if amounts := _use_in(event):
+            if amounts := use_in(event):
                 used[getattr(event, "step_id", "")].update(amounts)
         for hold in self.open_holds:
             cost = to_picos(hold.cost_usd)
@@ -86,7 +88,7 @@ def load_history(path: Path, run_id: str, access: Access) -> History:
     with as_callers_mistake(path), open_store(path, access) as database, database.transaction(writes=False):
         try:
             return History([_load(database, row) for row in runs.leading_to(database, run_id)])
-        except (ValueError, TypeError, LookupError, AssertionError) as error:
+        except (ValueError, TypeError, LookupError, AssertionError, AttributeError) as error:
             if isinstance(error, ConfigurationError):
                 raise
             raise DatabaseError(f"the journal of run {run_id!r} is damaged") from error
@@ -99,17 +101,19 @@ def load_row(path: Path, run_id: str) -> runs.Row:
 
 
 def _load(database: Database, row: runs.Row) -> StoredRun:
-    items: list[Any] = [item_of(entry) for entry in runs.journal(database, row.id)]
+    timed = [item_of(entry) for entry in runs.journal(database, row.id)]
+    items: list[Any] = [item for item, _ in timed]
     opening, closing = items.pop(0), items.pop() if items and isinstance(items[-1], Closing) else None
     if not isinstance(opening, Opening):
         raise ValueError("It has no opening.")
     last = runs.audit(database, row.id, only_last=True)
-    return StoredRun(row, opening, items, closing, hash_in(last[0]) if last else None)
+    times = [seconds for _, seconds in timed[1 : len(items) + 1]]
+    return StoredRun(row, opening, items, times, closing, hash_in(last[0]) if last else None)
 
 
-def _use_in(event: events.Event) -> dict[str, int]:
+def use_in(event: events.Event) -> dict[str, int]:
     match event:
-        case events.StepStarted() | events.Nested(event=events.StepStarted()):
+        case events.StepStarted(is_wrap_up=False) | events.Nested(event=events.StepStarted(is_wrap_up=False)):
             return {"node_transitions": 1}
         case events.Held(channel="model"):
             return {"model_requests": 1}

@@ -39,6 +39,9 @@ class Opening:
     has_gateway: bool
     audit_key: str | None
     reason: str | None
+    name: str = "graph"
+    origin: dict[str, Any] | None = None
+    """For a run that a command started, what the command needs in order to resume it."""
 
 
 @dataclasses.dataclass
@@ -71,6 +74,7 @@ _KINDS: dict[type, str] = {
     events.Nested: "nested",
     events.Held: "held",
     events.Spent: "spent",
+    events.Denied: "denied",
     events.HeldUp: "held_up",
     events.WriteBlockedAnother: "write_blocked_another",
     events.TextWritten: "text",
@@ -113,6 +117,7 @@ def _for_a_person(details: Any) -> Any:
 # What is only ever shown, and what is JSON data already.
 _PLAIN: dict[tuple[type, str], Callable[[Any], Any]] = {
     (Opening, "history"): _as_it_is,
+    (Opening, "origin"): _as_it_is,
     (events.PlanMade, "plan"): Plan.model_dump,
     (events.Replied, "messages"): _as_it_is,
     (events.Replied, "reply"): _as_it_is,
@@ -128,14 +133,17 @@ _PLAIN: dict[tuple[type, str], Callable[[Any], Any]] = {
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def entry_of(item: Item) -> Entry | None:
-    """None for an event that a resumed run has no use for."""
+def entry_of(item: Item, seconds: float) -> Entry | None:
+    """None for an event that neither a resumed run nor a report has a use for."""
     kind = _KINDS.get(type(item))
-    return Entry(kind, _dumps(_fields_of(item))) if kind else None
+    return Entry(kind, _dumps({"us": int(seconds * 1e6), **_fields_of(item)})) if kind else None
 
 
-def item_of(entry: Entry) -> Item:
-    return cast(Item, _item(entry.kind, json.loads(entry.data)))
+def item_of(entry: Entry) -> tuple[Item, float | None]:
+    """With the seconds since its run began, which format 1 did not keep."""
+    fields = json.loads(entry.data)
+    microseconds = fields.pop("us", None)
+    return cast(Item, _item(entry.kind, fields)), None if microseconds is None else microseconds / 1e6
 
 
 def _fields_of(item: Item) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class Progress:
                 return Change(given_up=self._give_up(event.done_over))
             case events.Objected():
                 self.objection, self.rejected = event, set(self.results)
-            case events.StepStarted():
+            case events.StepStarted(is_wrap_up=False):
                 self.units[event.step_id] = event.trail[-1]
                 if event.step_id in self._planned:
                     self.started[event.step_id] = self._planned[event.step_id]
@@ -56,7 +56,7 @@ class Progress:
                 self.results[event.step_id] = event.result
                 self.reopened.discard(event.step_id)
                 return Change([self.units[event.step_id]], self._forget_roles())
-            case events.RoleFinished() if event.step_id != PLANNER:
+            case events.RoleFinished() if event.step_id != PLANNER and event.step_id in self.units:
                 self.role_outputs[event.step_id] = event.output
                 return Change(finished=[self.units[event.step_id]])
         return Change()

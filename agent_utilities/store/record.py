@@ -16,9 +16,10 @@ import anyio
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.models import events
 from agent_utilities.models.errors import ConfigurationError, StoreFailed
+from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import Stop
-from agent_utilities.models.text import as_text, digest, one_line
+from agent_utilities.models.text import as_text, digest
 from agent_utilities.models.units import Unit
 from agent_utilities.store.audit import Auditor, of_open_hold, of_run, usd
 from agent_utilities.store.chain import Record
@@ -156,7 +157,7 @@ class RunRecord:
         return [start | {"resumed_from": last.row.id, "previous_head": last.audit_head}, *charges]
 
     def _put(self, item: Item | None, records: list[Record], *, is_last: bool = False) -> None:
-        entry = entry_of(item) if item else None
+        entry = entry_of(item, self._ledger.seconds_open) if item else None
         if entry or records:
             with self._lock:
                 lines = [self._log.add(record, is_last=is_last) for record in records]

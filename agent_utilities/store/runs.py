@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from agent_utilities.models.errors import AlreadyResumed, ConfigurationError
+from agent_utilities.models.errors import AlreadyResumed, ConfigurationError, RunConflict, UnknownRun
 from agent_utilities.store.database import Database
 from agent_utilities.store.journal import Entry
 
@@ -35,6 +35,10 @@ class Row:
     @property
     def is_alive(self) -> bool:
         return self.holder is not None and self.lease_until > self.read_at
+
+    @property
+    def state(self) -> str:
+        return self.outcome or ("running" if self.is_alive else "died")
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ def begin(database: Database, run: NewRun) -> None:
         database.now() + LEASE_SECONDS,
     )
     if not is_new:
-        raise ConfigurationError(
+        raise RunConflict(
             f"The store already has a run {run.id!r}. Give this one another id, or go on with that one by resume_graph."
         )
 
@@ -121,12 +125,23 @@ def delete(database: Database, run_id: str, *, with_its_chain: bool) -> list[str
 def row(database: Database, run_id: str) -> Row:
     found = _rows(database, "WHERE run.id = ?", run_id)
     if not found:
-        raise ConfigurationError(f"The store {database.name!r} has no run {run_id!r}.")
+        raise UnknownRun(f"The store {database.name!r} has no run {run_id!r}.")
     return found[0]
 
 
 def latest(database: Database, limit: int) -> list[Row]:
     return _rows(database, "ORDER BY run.started_at DESC, run.id LIMIT ?", limit)
+
+
+def ended(database: Database) -> list[str]:
+    """Their ids, the newest first."""
+    return [it for (it,) in database.rows("SELECT id FROM runs WHERE outcome IS NOT NULL ORDER BY started_at DESC, id")]
+
+
+def ends_of_journal(database: Database, run_id: str) -> list[str]:
+    """The data of its first entry and its last."""
+    sql = "SELECT data FROM journal WHERE run_id = ? ORDER BY seq {} LIMIT 1"
+    return [it for order in ("ASC", "DESC") for (it,) in database.rows(sql.format(order), run_id)]
 
 
 def leading_to(database: Database, run_id: str) -> list[Row]:
@@ -150,7 +165,7 @@ def require_not_resumed(run: Row) -> None:
 
 
 def still_running(run_id: str) -> ConfigurationError:
-    return ConfigurationError(f"Run {run_id!r} is still running. Wait for it to end, or stop its process.")
+    return RunConflict(f"Run {run_id!r} is still running. Wait for it to end, or stop its process.")
 
 
 def _chain(database: Database, root_id: str) -> list[Row]:

@@ -41,6 +41,7 @@ MIGRATIONS: Sequence[Migration] = [
             PRIMARY KEY (run_id, seq)
         )""",
     ],
+    [],  # Journal entries have more fields and kinds, which an earlier version would take for damage.
 ]
 
 
@@ -52,8 +53,9 @@ def open_store(path: Path, access: Access, migrations: Sequence[Migration] = MIG
             version = _format_of(database, len(migrations))
         if version == 0 and access != "create":
             raise DatabaseError("it is empty")
-        if access != "read" or version < len(migrations):
-            database.prepare_to_write()
+        if access == "read" and not any(migrations[version:]):
+            return database  # It can be read as it is, and may be read-only.
+        database.prepare_to_write()
         if version < len(migrations):
             _migrate(database, migrations)
     except BaseException:

@@ -8,10 +8,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
-from agent_utilities.models.stop import Amount, Cap, show
-from agent_utilities.models.text import as_text, one_line
-from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.models.stop import CAPS, show
+from agent_utilities.models.text import as_text
+from agent_utilities.models.usage import ExecutionBudget, limit_of, use_of
 
 
 def print_result(console: Console, result: GraphResult[Any], budget: ExecutionBudget) -> None:
@@ -31,26 +32,17 @@ def print_result(console: Console, result: GraphResult[Any], budget: ExecutionBu
     _section(console, "Kept", plain("\n".join(kept) or "Nothing had been done."))
 
 
-def plain(text: str) -> Text:
+def plain(text: str, style: str = "") -> Text:
     """As text and nothing else: neither Rich's markup nor a terminal's control codes act."""
-    return Text("\n".join(map(one_line, as_text(text).split("\n"))))
+    return Text("\n".join(map(one_line, as_text(text).split("\n"))), style)
 
 
 def _spend(result: GraphResult[Any], budget: ExecutionBudget) -> Table:
     usage = result.metadata.usage
-    rows: list[tuple[Cap, Amount, Amount | None]] = [
-        ("cost_usd", usage.cost_usd, budget.max_cost_usd),
-        ("total_tokens", usage.total_tokens, budget.max_total_tokens),
-        ("model_requests", usage.model_requests, budget.max_model_requests),
-        ("tool_calls", usage.tool_calls, budget.max_tool_calls),
-        ("external_attempts", usage.external_attempts, budget.max_external_attempts),
-        ("side_effects", usage.side_effects, budget.max_side_effects),
-        ("node_transitions", usage.node_transitions, budget.max_node_transitions),
-        ("duration", usage.duration_seconds, budget.max_duration_seconds),
-    ]
     table = Table("", "used", "cap", "", box=None, pad_edge=False)
     table.columns[1].justify = table.columns[2].justify = "right"
-    for cap, used, limit in rows:
+    for cap in CAPS:
+        used, limit = use_of(usage, cap), limit_of(budget, cap)
         note = "[yellow]stopped the run" if cap == result.metadata.budget_dimension else ""
         if cap == "cost_usd" and usage.estimated_cost_usd:
             note = f"{show(cap, usage.estimated_cost_usd)} of it estimated {note}"

@@ -1,0 +1,70 @@
+"""A flag for each cap, named for its field."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from agent_utilities.models.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from agent_utilities.targets.setup import Setup
+
+Flags = Mapping[str, Any]
+"""By field name, only those that were given. None lifts a cap."""
+
+INPUT_LIMIT = "per_request_input_tokens_limit"
+_FLAGS = {
+    "max_cost_usd": ("USD", "Money, for models and spend blocks."),
+    "max_total_tokens": ("N", "Tokens, in and out."),
+    "max_duration_seconds": ("SECONDS", "One deadline, over every wait."),
+    "max_model_requests": ("N", "Requests, retries too."),
+    "max_tool_calls": ("N", "Attempts to call a tool."),
+    "max_node_transitions": ("N", "Starts of a step or a role."),
+    "max_external_attempts": ("N", "Attempts through the gateway."),
+    "max_side_effects": ("N", "Attempts to change something outside."),
+    INPUT_LIMIT: ("N", "Input tokens of any one request."),
+}
+_PANEL = "Caps (in place of the target's; 'none' lifts one)"
+
+
+def flag_of(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
+
+
+def with_cap_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Turns the command's parameter `caps` into the flags."""
+
+    @functools.wraps(command)
+    def flagged(**arguments: Any) -> None:
+        given = {name: text.strip() for name in _FLAGS if (text := arguments.pop(name)) is not None}
+        command(caps={name: None if it.lower() in ("none", "null") else it for name, it in given.items()}, **arguments)
+
+    signature = inspect.signature(command)
+    parameters = [it for it in signature.parameters.values() if it.name != "caps"]
+    for name, (unit, help) in _FLAGS.items():
+        kind = Annotated[str | None, typer.Option(flag_of(name), metavar=unit, help=help, rich_help_panel=_PANEL)]
+        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+    vars(flagged)["__signature__"] = signature.replace(parameters=parameters)
+    flagged.__annotations__ = {it.name: it.annotation for it in parameters}
+    return flagged
+
+
+def with_caps(setup: "Setup[Any, Any]", flags: Flags) -> "Setup[Any, Any]":
+    from dataclasses import replace
+
+    from agent_utilities.models.settings import Refused
+    from agent_utilities.models.usage import ExecutionBudget
+    from agent_utilities.orchestration.loop_guards import LoopGuards
+    from agent_utilities.targets.problems import problems_in
+
+    caps, guards = {name: value for name, value in flags.items() if name != INPUT_LIMIT}, setup.guards
+    try:
+        if INPUT_LIMIT in flags:
+            guards = (guards or LoopGuards()).model_copy(update={INPUT_LIMIT: flags[INPUT_LIMIT]})
+        return replace(setup, budget=(setup.budget or ExecutionBudget()).model_copy(update=caps), guards=guards)
+    except Refused as error:
+        problems = problems_in(error.errors, error.model, dict(flags))
+        raise ConfigurationError("\n".join(f"{flag_of(str(at[0]))}: {problem}" for at, problem in problems)) from None

@@ -1,0 +1,88 @@
+"""Sets the OpenTelemetry SDK up from the standard `OTEL_*` variables. With none set, nothing is exported."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import entry_points
+from typing import Any
+
+from opentelemetry import metrics, trace
+
+from agent_utilities.models.errors import ConfigurationError
+
+_OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
+
+
+@contextmanager
+def telemetry() -> Iterator[None]:
+    """A target that has set its own providers up, as `logfire.configure()` does, keeps them."""
+    is_ours = isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+    if not is_ours or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
+        yield
+        return
+    spans, measures = _exporters("traces"), _exporters("metrics")
+    with ExitStack() as providers:
+        if spans or measures:
+            _log_briefly()
+        if spans:
+            from opentelemetry.sdk.trace import TracerProvider
+            from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+            trace.set_tracer_provider(tracers := TracerProvider(resource=_resource()))
+            for exporter in spans:
+                tracers.add_span_processor(BatchSpanProcessor(exporter))
+            providers.callback(tracers.shutdown)
+        if measures:
+            from opentelemetry.sdk.metrics import MeterProvider
+            from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+
+            readers = [it if isinstance(it, MetricReader) else PeriodicExportingMetricReader(it) for it in measures]
+            metrics.set_meter_provider(meters := MeterProvider(readers, resource=_resource()))
+            providers.callback(meters.shutdown)
+        yield
+
+
+def _exporters(signal: str) -> list[Any]:
+    def setting(name: str) -> str | None:
+        return os.environ.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}") or os.environ.get(
+            f"OTEL_EXPORTER_OTLP_{name}"
+        )
+
+    variable, exporters = f"OTEL_{signal.upper()}_EXPORTER", []
+    for name in map(str.strip, (os.environ.get(variable) or ("otlp" if setting("ENDPOINT") else "none")).split(",")):
+        if name == "none":
+            continue
+        protocol = setting("PROTOCOL") or "http/protobuf"
+        wanted = _OTLP_EXPORTERS.get(protocol, protocol) if name == "otlp" else name
+        found = next(iter(entry_points(group=f"opentelemetry_{signal}_exporter", name=wanted)), None)
+        if found is None:
+            asked = f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}" if name == "otlp" else f"{variable} has {name!r}"
+            raise ConfigurationError(f"{asked}, for which no exporter is installed. OTLP over http/protobuf is.")
+        try:
+            exporters.append(found.load()(**({"out": sys.stderr} if name == "console" else {})))
+        except ValueError as error:
+            raise ConfigurationError(f"The OTEL_* variables are refused: {error}") from None
+    return exporters
+
+
+def _resource() -> Any:
+    from opentelemetry.sdk.resources import Resource
+
+    resource = Resource.create()
+    is_named = not str(resource.attributes["service.name"]).startswith("unknown_service")
+    return resource if is_named else resource.merge(Resource({"service.name": "agent-utilities"}))
+
+
+def _log_briefly() -> None:
+    """A collector that is down is worth a line, not a traceback."""
+
+    class Brief(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            return f"OpenTelemetry: {record.getMessage()}"
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(Brief())
+    handler.setLevel(logging.ERROR)
+    logging.getLogger("opentelemetry").addHandler(handler)

@@ -1,0 +1,113 @@
+"""Prints stored runs, for a person or as JSON."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import typer
+from rich.console import Console
+
+from agent_utilities.cli.summary import plain, print_result
+from agent_utilities.models.printing import one_line
+from agent_utilities.models.stop import field_of, show
+from agent_utilities.orchestration.loading import stored_result
+from agent_utilities.report.stats import Stats
+from agent_utilities.store import runs
+from agent_utilities.store.history import History
+
+_OBJECTIVE_CHARACTERS = 40
+
+
+def print_runs(rows: Sequence[runs.Row], *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([_listed(row) for row in rows]))
+    else:
+        _print_table([["RUN", "STARTED (UTC)", "STATE", "COST", "RESUMED AS", "OBJECTIVE"], *map(_cells, rows)])
+
+
+def print_run(history: History, *, as_json: bool) -> None:
+    result, row = stored_result(history), history.last.row
+    if as_json:
+        print(json.dumps(result.model_dump(mode="json")))
+        return
+    metadata, console = result.metadata, Console()
+    total = metadata.total_usage
+    facts = {
+        "Run": row.id,
+        "Started": f"{_started(row):%Y-%m-%d %H:%M:%S} UTC",
+        "Resumed from": row.resumed_from,
+        "Reason": metadata.resume_reason,
+        "Total of the chain": row.resumed_from and f"{show('cost_usd', total.cost_usd)}, {total.total_tokens:,} tokens",
+        "Resumed as": row.resumed_as,
+        "Audit head": metadata.audit_head,
+    }
+    for name, fact in facts.items():
+        if fact:
+            console.print(plain(one_line(f"{name}: {fact}")), soft_wrap=True)
+    print_result(console, result, history.last.opening.budget)
+    if result.handoff:
+        console.print("\n[bold]Handoff")
+        console.print(plain(str(result.handoff)), soft_wrap=True)
+
+
+def print_stats(stats: Stats, *, as_json: bool) -> None:
+    count = stats.outcomes.total()
+    if as_json:
+        use = {cap: vars(spread) for cap, spread in stats.use.items()}
+        print(json.dumps({"runs": count, **vars(stats), "use": use}, default=str))
+        return
+    if not count:
+        typer.echo("No such run has ended yet.")
+        return
+
+    def stopped(dimension: str) -> str:
+        return f"{times:,} ({times / count:.0%})" if (times := stats.stops[dimension]) else "0"
+
+    typer.echo(f"{count:,} run(s): {_tally(stats.outcomes)}.\n")
+    lines = [["CAP", "MEDIAN", "P95", "MOST", "STOPS"]]
+    lines += (
+        [field_of(cap), *(show(cap, it) for it in vars(use).values()), stopped(cap)] for cap, use in stats.use.items()
+    )
+    lines += ([dimension, "-", "-", "-", stopped(dimension)] for dimension in stats.stops if dimension not in stats.use)
+    _print_table(lines, has_figures=True)
+    if stats.stops:
+        typer.echo("\nA run that a cap stopped needed more than it used, so these figures are low for it.")
+    if len(stats.graphs) > 1:
+        typer.echo(f"\nThese are runs of several graphs: {_tally(stats.graphs)}. Choose one with --graph.")
+
+
+def _tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{times:,} {one_line(name)}" for name, times in counts.most_common())
+
+
+def _print_table(lines: list[list[str]], *, has_figures: bool = False) -> None:
+    """Not a Rich table, which would cut an id short to fit."""
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    for head, *cells in lines:
+        typer.echo(
+            "  ".join([head.ljust(first), *map(str.rjust if has_figures else str.ljust, cells, widths)]).rstrip()
+        )
+
+
+def _listed(row: runs.Row) -> dict[str, str | None]:
+    return {
+        "run_id": row.id,
+        "started": _started(row).isoformat(timespec="seconds"),
+        "state": row.state,
+        "cost_usd": row.cost_usd,
+        "resumed_from": row.resumed_from,
+        "resumed_as": row.resumed_as,
+        "objective": row.objective,
+    }
+
+
+def _cells(row: runs.Row) -> list[str]:
+    cost = "-" if row.cost_usd is None else show("cost_usd", Decimal(row.cost_usd))
+    started, objective = f"{_started(row):%Y-%m-%d %H:%M:%S}", row.objective[:_OBJECTIVE_CHARACTERS]
+    return [one_line(it) for it in (row.id, started, row.state, cost, row.resumed_as or "-", objective)]
+
+
+def _started(row: runs.Row) -> datetime:
+    return datetime.fromtimestamp(row.started_at, UTC)

@@ -1,0 +1,70 @@
+"""Says how a run ended, and gives the commands for what comes next."""
+
+import os
+import shlex
+import shutil
+import sys
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from agent_utilities.cli.caps import INPUT_LIMIT, flag_of
+from agent_utilities.cli.summary import plain
+from agent_utilities.models.result import GraphResult
+from agent_utilities.models.stop import show
+from agent_utilities.models.text import as_text
+from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.targets.setup import Setup
+
+_CHOICES = {"approval": "approve or refuse", "ambiguous_write": "happened, resend or skip"}
+_DETAIL_CHARACTERS = 500
+
+
+def print_ending(console: Console, result: GraphResult[Any], setup: Setup[Any, Any], store: Path | None) -> None:
+    metadata, handoff = result.metadata, result.handoff
+
+    def say(*parts: Text | str | tuple[str, str]) -> None:
+        console.print(Text.assemble(*parts), soft_wrap=True)  # Unwrapped, so that a command can be copied.
+
+    def command(name: str, *flags: str) -> Text:
+        id, options = metadata.run_id, [*flags, *(["--store", str(store)] if store else [])]
+        words = [*options, "--", id] if id.startswith("-") else [id, *options]
+        return plain(shlex.join([*_program(), name, *words]), "bold")
+
+    cost = show("cost_usd", metadata.usage.cost_usd)
+    if metadata.resumed_from:
+        cost += f" ({show('cost_usd', metadata.total_usage.cost_usd)} with the runs before)"
+    kept = f", and kept {len(result.results.partial_results)} finished step(s)" if handoff else ""
+    if console.is_terminal and result.results.output is not None:
+        say()
+    say((metadata.outcome, "bold yellow" if handoff else "bold green"), f": spent {cost}{kept}.")
+    if handoff:
+        say(plain(result.error or ""))
+        for it in (it for it in handoff.pending if it.kind in _CHOICES):
+            details = "" if it.details is None else f" It holds: {as_text(it.details)[:_DETAIL_CHARACTERS]}"
+            say(plain(f"Decide on {it.id}: {_CHOICES[it.kind]}.{details}"))
+        decisions = [
+            word for it in handoff.pending if it.kind in _CHOICES for word in ("--decide", f"{it.id}=DECISION")
+        ]
+        say(("Resume: ", "dim"), command("resume", *_more_room(result, setup), *decisions))
+    say(("Report: ", "dim"), command("report"))
+
+
+def _more_room(result: GraphResult[Any], setup: Setup[Any, Any]) -> list[str]:
+    assert result.handoff is not None
+    raised = {name: cap for name, cap in result.handoff.suggested_budget if cap != getattr(setup.budget, name)}
+    if result.metadata.budget_dimension == "request_input_tokens":
+        raised[INPUT_LIMIT] = 2 * ((setup.guards or LoopGuards()).per_request_input_tokens_limit or 1_000)
+    return [word for name, cap in raised.items() for word in (flag_of(name), f"{Decimal(str(cap)).normalize():f}")]
+
+
+def _program() -> list[str]:
+    """As it has to be typed."""
+    name, started_as = "agent-utilities", sys.argv[0]
+    if Path(started_as).name == "__main__.py" and Path(started_as).parent.name == "agent_utilities":
+        return [sys.executable, "-m", "agent_utilities"]
+    is_on_the_path = os.path.realpath(shutil.which(name) or "") == os.path.realpath(started_as)
+    return [started_as if Path(started_as).stem == name and not is_on_the_path else name]

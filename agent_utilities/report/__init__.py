@@ -1,0 +1,1 @@
+"""A stored run as one HTML page, and stored runs as statistics."""

@@ -1,0 +1,50 @@
+"""How much of each cap stored runs used, and how often each stopped one."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from agent_utilities.models.stop import CAPS, Amount, Cap
+from agent_utilities.models.usage import Usage, use_of
+from agent_utilities.store import runs
+from agent_utilities.store.database import Database
+
+
+@dataclass(frozen=True)
+class Spread:
+    p50: Amount
+    p95: Amount
+    max: Amount
+
+
+@dataclass(frozen=True)
+class Stats:
+    graphs: Counter[str]
+    outcomes: Counter[str]
+    stops: Counter[str]
+    """By dimension."""
+    use: dict[Cap, Spread]
+    """Empty if there are no runs."""
+
+
+def stats_of(database: Database, graph: str | None, limit: int) -> Stats:
+    """Of the newest runs that ended."""
+    graphs, outcomes, stops, usages = Counter[str](), Counter[str](), Counter[str](), list[Usage]()
+    for run_id in runs.ended(database):
+        opening, closing = map(json.loads, runs.ends_of_journal(database, run_id))
+        if graph in (None, name := opening.get("name", "graph")):
+            metadata = closing["result"]["metadata"]
+            graphs[name] += 1
+            outcomes[metadata["outcome"]] += 1
+            stops.update(filter(None, [metadata["budget_dimension"]]))
+            usages.append(Usage.model_validate(metadata["usage"]))
+            if len(usages) == limit:
+                break
+    use = {cap: _spread(sorted(use_of(it, cap) for it in usages)) for cap in CAPS if usages}
+    return Stats(graphs, outcomes, stops, use)
+
+
+def _spread(amounts: list[Amount]) -> Spread:
+    """By nearest rank, so that each figure is one that a run really used."""
+    return Spread(*(amounts[math.ceil(len(amounts) * percent / 100) - 1] for percent in (50, 95, 100)))

@@ -1,0 +1,137 @@
+"""When each step and each call of a stored run began and ended."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from agent_utilities.models import events
+from agent_utilities.models.errors import is_a_hold_up
+from agent_utilities.models.stop import show
+from agent_utilities.models.text import as_json, as_text
+from agent_utilities.orchestration.masking import Masker
+from agent_utilities.store.history import StoredRun
+
+Kind = events.Metered | Literal["tool", "gateway"]
+
+_DETAIL_CHARACTERS = 300
+_MOST_LANES = 8
+
+
+@dataclass
+class Span:
+    kind: Kind
+    step_id: str
+    name: str
+    start: float
+    end: float
+    status: str = "interrupted"
+    detail: str = ""
+    cause: str = ""
+
+    @property
+    def state(self) -> str:
+        """Of a step."""
+        if self.status == "interrupted" or is_a_hold_up(self.cause):
+            return "stopped"
+        return "finished" if self.status == "ok" else self.status
+
+    @property
+    def is_fine(self) -> bool:
+        return self.status in ("ok", "answered", "replayed", "approved")
+
+
+@dataclass
+class Row:
+    step: Span
+    lanes: list[list[Span]] = field(default_factory=list)
+
+    def add(self, call: Span) -> None:
+        """Calls that overlap go in lanes of their own."""
+        lane = next((it for it in self.lanes if it[-1].end <= call.start), None)
+        if lane is None and len(self.lanes) < _MOST_LANES:
+            self.lanes.append(lane := [])
+        (self.lanes[-1] if lane is None else lane).append(call)
+
+
+def timed(run: StoredRun) -> Iterator[tuple[float, events.Event]]:
+    """A run of format 1 has no times, so its events are spread evenly over its duration."""
+    for number, (seconds, event) in enumerate(zip(run.times, run.events, strict=True)):
+        yield run.usage.duration_seconds * number / len(run.events) if seconds is None else seconds, event
+
+
+class Timeline:
+    def __init__(self, run: StoredRun, masker: Masker) -> None:
+        self.seconds = max([run.usage.duration_seconds, *filter(None, run.times), 1e-6])
+        self.rows: list[Row] = []
+        self.calls: list[Span] = []
+        self._masker, self._open = masker, dict[tuple[str, object], Span]()
+        self._left_open = "running" if run.row.is_alive else "interrupted"
+        self._rows: dict[str, Row] = {}
+        placed: list[tuple[Row | None, Span]] = []
+        for seconds, event in timed(run):
+            if call := self._read(seconds, event):
+                self.calls.append(call)
+                placed.append((self._rows.get(call.step_id), call))
+        for row, call in placed:
+            if row:
+                row.add(call)
+
+    @property
+    def denials(self) -> list[Span]:
+        return [call for call in self.calls if call.status == "denied"]
+
+    def _read(self, now: float, event: events.Event) -> Span | None:
+        """Gives the call that `event` begins."""
+
+        def begin(key: tuple[str, object], kind: Kind, name: str, detail: object = "") -> Span:
+            step_id, shown = getattr(event, "step_id", ""), self._text(detail)
+            span = Span(kind, step_id, self._text(name), now, self.seconds, self._left_open, shown)
+            self._open[key] = span
+            return span
+
+        def end(key: tuple[str, object], status: str, detail: object = "") -> None:
+            if span := self._open.pop(key, None):
+                span.end, span.status, span.cause = now, status, getattr(event, "cause", "")
+                span.detail = " → ".join(filter(None, [span.detail, self._text(detail)]))
+
+        match event:
+            case events.StepStarted(step_id):
+                self.rows.append(Row(begin(("step", step_id), "step", step_id)))
+                self._rows[step_id] = self.rows[-1]
+            case events.StepFinished(step_id) | events.RoleFinished(step_id):
+                end(("step", step_id), "ok")
+            case events.StepFailed(step_id, cause):
+                end(("step", step_id), "failed", cause)
+            case events.Held():
+                return begin(("hold", event.hold_id), event.channel, event.on, f"held {_amounts(event)}")
+            case events.Spent():
+                verb = "spent" if event.is_reported else "charged, as estimated,"
+                end(("hold", event.hold_id), event.failure or "ok", f"{verb} {_amounts(event)}")
+            case events.ToolCallStarted():
+                return begin(("tool", event.attempt_id), "tool", event.tool_name, event.args)
+            case events.ToolCallEnded():
+                end(("tool", event.attempt_id), event.status, event.text)
+            case events.ExternalCallStarted():
+                return begin(("call", event.seq), "gateway", f"{event.method} {event.target}")
+            case events.ExternalCallEnded():
+                end(("call", event.seq), event.status, event.reason or event.code or "")
+            case events.ApprovalChanged(status="asked"):
+                asked = begin(("approval", event.id), "approval", event.summary)
+                asked.status = "pending"
+                return asked
+            case events.ApprovalChanged():
+                end(("approval", event.id), event.status)
+            case events.Denied():
+                denial = begin(("denial", None), event.channel, event.on)
+                end(("denial", None), "denied", event.cause)
+                return denial
+        return None
+
+    def _text(self, value: object) -> str:
+        text = as_text(self._masker.data(as_json(value)))
+        return text if len(text) <= _DETAIL_CHARACTERS else f"{text[:_DETAIL_CHARACTERS]} ..."
+
+
+def _amounts(event: events.Held | events.Spent) -> str:
+    tokens = event.input_tokens + event.output_tokens
+    return show("cost_usd", event.cost_usd) + (f", {tokens:,} tokens" if tokens else "")

@@ -1,0 +1,132 @@
+"""`create_app`: the routes."""
+
+import os
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+
+from agent_utilities.budget.threads import call
+from agent_utilities.models.errors import ConfigurationError, UnknownRun
+from agent_utilities.models.result import GraphResult
+from agent_utilities.models.text import as_text
+from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.orchestration.engine import Runnable, run_graph
+from agent_utilities.orchestration.loading import stored_result
+from agent_utilities.orchestration.resume import resume_graph
+from agent_utilities.service.access import Access
+from agent_utilities.service.bodies import Body, Invocation, Resumption
+from agent_utilities.service.capacity import Capacity
+from agent_utilities.service.exchange import Exchange, Terms, as_response
+from agent_utilities.store.database import Location, path_of
+from agent_utilities.store.history import History, load_history
+from agent_utilities.targets.loading import load_setup
+from agent_utilities.targets.setup import Setup
+
+
+def create_app(
+    target: Setup[Any, Any] | Runnable[Any, Any] | str | os.PathLike[str],
+    *,
+    store: Location | None = None,
+    token: str | None = None,
+    behind_auth: bool = False,
+    allowed_origins: Collection[str] = (),
+    max_runs: int = 256,
+    max_queued: int = 256,
+    max_body_bytes: int = 1_000_000,
+) -> FastAPI:
+    """Serve a graph. The budget of its `Setup` or graph file is the most that a request can have.
+
+    Without a `token` it answers only callers on this machine, unless `behind_auth` says that something in front
+    authenticates them. Web pages are refused, but for those of `allowed_origins`.
+    """
+    if isinstance(target, str | os.PathLike):
+        target = load_setup(target)
+    service = Service(target if isinstance(target, Setup) else Setup(target), None if store is None else path_of(store))
+    return service.app(Access(token, behind_auth, allowed_origins), Capacity(max_runs, max_queued), max_body_bytes)
+
+
+class Service:
+    def __init__(
+        self,
+        setup: Setup[Any, Any],
+        store: Path | None,
+        origin: dict[str, Any] | None = None,
+        *,
+        is_shared: bool = False,
+    ) -> None:
+        """A store that `is_shared` has other targets' runs too, which are none of this server's callers' business."""
+        if setup.audit and store is None:
+            raise ConfigurationError("The audit log is kept in the store, so audit= needs store= too.")
+        self._setup, self._store, self._origin, self._is_shared = setup, store, origin, is_shared
+
+    def app(self, access: Access, capacity: Capacity, max_body_bytes: int) -> FastAPI:
+        terms = Terms(self._setup.budget or ExecutionBudget(), capacity, max_body_bytes, self._origin)
+        # FastAPI's pages of documentation load their scripts from elsewhere.
+        app = FastAPI(title="agent-utilities", version=version("agent-utilities"), docs_url=None, redoc_url=None)
+        guarded = APIRouter(dependencies=[Depends(access.check)])
+
+        @app.get("/ping")
+        async def ping() -> dict[str, str | int]:
+            """The health check of AgentCore Runtime."""
+            # The platform ends a session once this time is older than its idle timeout.
+            active_at = time.time() if capacity.taken else capacity.idle_since
+            return {"status": "HealthyBusy" if capacity.taken else "Healthy", "time_of_last_update": int(active_at)}
+
+        @guarded.post("/invocations", response_model=GraphResult, openapi_extra=_takes(Invocation))
+        async def invoke(request: Request) -> Response:
+            """Run the graph. Every outcome is a 200."""
+            return Exchange(request, terms, Invocation, self._run, status_of_a_mistake=500)
+
+        @guarded.get("/runs/{run_id}", response_model=GraphResult)
+        async def read(run_id: str) -> Response:
+            """A stored run's result, or how far it has come."""
+            return as_response(await call(stored_result, await self._history(run_id)))
+
+        @guarded.post("/runs/{run_id}/resume", response_model=GraphResult, openapi_extra=_takes(Resumption))
+        async def resume(run_id: str, request: Request) -> Response:
+            """Go on with a stored run, as a new run."""
+            return Exchange(request, terms, Resumption, partial(self._resume, run_id), status_of_a_mistake=422)
+
+        app.include_router(guarded)
+        return app
+
+    async def _run(self, body: Invocation, budget: ExecutionBudget) -> GraphResult[Any]:
+        options: dict[str, Any] = self._setup.options | {"budget": budget, "run_id": body.run_id}
+        return await run_graph(self._setup.graph, as_text(body.prompt), store=self._store, **options)
+
+    async def _resume(self, run_id: str, body: Resumption, budget: ExecutionBudget) -> GraphResult[Any]:
+        await self._history(run_id)
+        assert self._store is not None
+        options: dict[str, Any] = self._setup.options | {
+            "budget": budget,
+            "new_run_id": body.run_id,
+            "reason": body.reason,
+        }
+        return await resume_graph(self._setup.graph, run_id, store=self._store, decisions=body.decisions, **options)
+
+    async def _history(self, run_id: str) -> History:
+        if self._store is None:
+            raise HTTPException(404, "This server keeps no runs, since it has no store.")
+        with suppress(UnknownRun):
+            if await call(self._store.exists):
+                history: History = await call(load_history, self._store, as_text(run_id), "read")
+                if not self._is_shared or _target_of(history.last.opening.origin) == _target_of(self._origin):
+                    return history
+        raise HTTPException(404, f"There is no run {run_id!r:.200}.")
+
+
+def _target_of(origin: dict[str, Any] | None) -> object:
+    return origin and (origin["folder"], origin["target"])
+
+
+def _takes(model: type[Body]) -> dict[str, Any]:
+    """The body is read by hand, to bound it, so FastAPI does not know its schema."""
+    schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+    del schema["$defs"]  # The result has a budget too.
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

@@ -1,0 +1,94 @@
+"""What callers send."""
+
+import asyncio
+import json
+from typing import Annotated, Any, Literal, TypeVar
+
+from fastapi import HTTPException, Request
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
+from starlette.requests import ClientDisconnect
+
+from agent_utilities.models.external import Decision
+from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.targets.problems import problems_in
+
+_SECONDS_TO_SEND = 30
+
+_RunId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$")]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    budget: ExecutionBudget | None = None
+    """Caps below the server's. Those that are left out are the server's."""
+    run_id: _RunId | None = None
+    """For the new run. With it, a caller that loses the answer can find the run, and cannot start it twice."""
+    stream: StrictBool = False
+    """Answer with server-sent events, as `Accept: text/event-stream` asks too."""
+
+
+class Invocation(Body):
+    prompt: str = Field(min_length=1)
+
+
+class Resumption(Body):
+    budget: ExecutionBudget
+    """Caps below the server's, or `{}` for those. Nothing is topped up by itself."""
+    decisions: dict[str, Decision | tuple[Literal["happened"], Any]] = {}
+    reason: str | None = None
+
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+def check_headers(request: Request, most_bytes: int) -> None:
+    # A web page can send the other types with no preflight.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise HTTPException(415, "Send the body as JSON, with Content-Type: application/json.")
+    length = request.headers.get("content-length", "")
+    if length.isdecimal() and (len(length) > 20 or int(length) > most_bytes):
+        raise _too_large(most_bytes)
+
+
+async def read(request: Request, model: type[BodyT], most_bytes: int) -> BodyT:
+    content = bytearray()
+    try:
+        async with asyncio.timeout(_SECONDS_TO_SEND):
+            async for chunk in request.stream():
+                content += chunk
+                if len(content) > most_bytes:
+                    raise _too_large(most_bytes)
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(408, f"The body did not arrive within {_SECONDS_TO_SEND} s.") from None
+    try:
+        data = json.loads(content, object_pairs_hook=_without_twins)
+    except (ValueError, RecursionError) as error:
+        raise HTTPException(400, f"The body is not valid JSON: {error}.") from None
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems = problems_in(error.errors(), model, data)
+        raise HTTPException(422, " ".join(f"{'.'.join(map(str, at)) or 'body'}: {it}" for at, it in problems)) from None
+
+
+def lowered(most: ExecutionBudget, asked: ExecutionBudget | None) -> ExecutionBudget:
+    caps = asked.model_dump(exclude_unset=True) if asked else {}
+    for name, cap in caps.items():
+        if (limit := getattr(most, name)) is not None and (cap is None or cap > limit):
+            raise HTTPException(422, f"budget.{name}: a request can only lower the server's cap, which is {limit}.")
+    return most.model_copy(update=caps)
+
+
+def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The last of two caps would silently win."""
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {key!r:.80} is there twice")
+        members[key] = value
+    return members
+
+
+def _too_large(most_bytes: int) -> HTTPException:
+    return HTTPException(413, f"The body is over the limit of {most_bytes:,} bytes.", {"Connection": "close"})

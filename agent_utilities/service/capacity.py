@@ -1,0 +1,47 @@
+"""Bounds the runs that go on at once, and the requests that wait to."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+from fastapi import HTTPException
+
+from agent_utilities.models.errors import ConfigurationError
+
+
+class Capacity:
+    def __init__(self, max_runs: int, max_queued: int) -> None:
+        if max_runs < 1 or max_queued < 0:
+            raise ConfigurationError("max_runs must be at least 1, and max_queued at least 0.")
+        self.taken = 0
+        self.idle_since = time.time()
+        self.closing = asyncio.Event()
+        """Set when the server is going down, and can wait for its runs no longer."""
+        self._most, self._turns = max_runs + max_queued, asyncio.Semaphore(max_runs)
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """For a request, from before its body is read until it is answered."""
+        if self.taken >= self._most:
+            raise HTTPException(429, "The server is full. Try again shortly.", {"Retry-After": "1"})
+        self.taken += 1
+        try:
+            yield
+        finally:
+            self.taken -= 1
+            self.idle_since = time.time()
+
+    @asynccontextmanager
+    async def turn(self, deadline: float | None) -> AsyncIterator[None]:
+        """At its deadline a run goes on without a turn, since all that is left for it is to say so."""
+        has_turn, loop = False, asyncio.get_running_loop()
+        while not has_turn and (deadline is None or loop.time() < deadline):  # A timer can fire a tick early.
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    has_turn = await self._turns.acquire()
+        try:
+            yield
+        finally:
+            if has_turn:
+                self._turns.release()
