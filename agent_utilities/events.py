@@ -1,9 +1,10 @@
 """What `stream_graph` yields. Each event has a `type` of its own, and always dumps to JSON."""
 
 from decimal import Decimal
-from typing import Any, Generic, Literal, Self, TypeAlias
+from typing import Any, Generic, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
+from typing_extensions import TypeAliasType
 
 from agent_utilities.models.events import Metered
 from agent_utilities.models.external import Channel, Effect, ExternalStatus
@@ -190,7 +191,8 @@ class RunFinished(_Event, Generic[OutputT]):
         return cls.model_construct(seconds=result.metadata.usage.duration_seconds, result=result)
 
 
-Event: TypeAlias = (
+Event = TypeAliasType(
+    "Event",
     RunStarted
     | PlanMade
     | StepStarted
@@ -207,5 +209,6 @@ Event: TypeAlias = (
     | Held
     | Spent
     | Denied
-    | RunFinished[OutputT]
+    | RunFinished[OutputT],
+    type_params=(OutputT,),
 )

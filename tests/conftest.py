@@ -1,5 +1,9 @@
+import importlib
 import os
+import sys
+import textwrap
 import threading
+import uuid
 
 import pytest
 
@@ -15,10 +19,12 @@ def anyio_backend():
 
 
 @pytest.fixture(autouse=True)
-def no_real_providers(monkeypatch):
+def nothing_of_the_users(monkeypatch, tmp_path_factory):
+    """No real provider, collector or store."""
     for name in list(os.environ):
-        if name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN")):
+        if name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN")) or name.startswith(("OTEL_", "AGENT_UTILITIES_")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / "data" / uuid.uuid4().hex))
 
 
 def _servers(kind):
@@ -54,3 +60,34 @@ def test_is_over():
 @pytest.fixture
 def store(tmp_path):
     return tmp_path / "runs.db"
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Writes files into the current folder. What is imported from there is forgotten afterwards."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip().encode())
+        importlib.invalidate_caches()
+        return name
+
+    yield write
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+@pytest.fixture
+def provide_as_openai(provide, monkeypatch):
+    """For a model that is given by its name."""
+
+    def start(script):
+        provider = provide(script)
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "none")
+        return provider
+
+    return start

@@ -17,12 +17,15 @@ from agent_utilities.cli import audit, runs
 from agent_utilities.cli.caps import Flags, with_cap_flags
 from agent_utilities.cli.common import MISUSE, RunId, Store, fail, history_of, misuse, print_lines
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(runs.app, name="runs")
 app.add_typer(audit.app, name="audit")
 
 _TARGET_HELP = "A graph file, module:name or file.py:name."
-_EXITS = "Exits with 0 if ok, 3 if the budget was exceeded, 4 if it needs review, 2 on misuse and 1 otherwise."
+_CAPS = "A cap's flag takes the place of the target's own cap, and 'none' lifts it."
+_EXITS = (
+    f"{_CAPS}\n\nExits with 0 if ok, 3 if the budget was exceeded, 4 if it needs review, 2 on misuse and 1 otherwise."
+)
 
 Target = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET_HELP, show_default=False)]
 WholeResult = Annotated[bool, typer.Option("--json", help="Print the whole result as JSON, not the answer alone.")]
@@ -127,7 +130,7 @@ def graph(target: Target) -> None:
     print_lines([mermaid(as_graph(setup.graph, ""))])
 
 
-@app.command()
+@app.command(epilog=_CAPS)
 @with_cap_flags
 def serve(
     target: Target,

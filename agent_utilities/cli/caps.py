@@ -27,7 +27,6 @@ _FLAGS = {
     "max_side_effects": ("N", "Attempts to change something outside."),
     INPUT_LIMIT: ("N", "Input tokens of any one request."),
 }
-_PANEL = "Caps (in place of the target's; 'none' lifts one)"
 
 
 def flag_of(field: str) -> str:
@@ -45,7 +44,7 @@ def with_cap_flags(command: Callable[..., None]) -> Callable[..., None]:
     signature = inspect.signature(command)
     parameters = [it for it in signature.parameters.values() if it.name != "caps"]
     for name, (unit, help) in _FLAGS.items():
-        kind = Annotated[str | None, typer.Option(flag_of(name), metavar=unit, help=help, rich_help_panel=_PANEL)]
+        kind = Annotated[str | None, typer.Option(flag_of(name), metavar=unit, help=help)]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind))
     vars(flagged)["__signature__"] = signature.replace(parameters=parameters)
     flagged.__annotations__ = {it.name: it.annotation for it in parameters}

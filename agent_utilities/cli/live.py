@@ -151,7 +151,7 @@ class LiveView:
                 Text(one_line(id), "dim" if step.state == "waiting" else "bold"),
                 Text(one_line(step.text[-doing:] or step.doing), _STYLES.get(step.state, "dim")),
                 Text(seconds, "dim"),
-                show("cost_usd", step.cost) if step.cost else "",
+                f"${step.cost:,.4f}" if step.cost else "",
             )
         if len(shown) < len(steps):
             table.add_row("", "", Text(f"and {len(steps) - len(shown):,} more steps", "dim"))

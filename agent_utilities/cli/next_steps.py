@@ -13,10 +13,9 @@ from rich.text import Text
 
 from agent_utilities.cli.caps import INPUT_LIMIT, flag_of
 from agent_utilities.cli.summary import plain
-from agent_utilities.models.result import GraphResult
+from agent_utilities.models.result import GraphResult, stop_of
 from agent_utilities.models.stop import show
 from agent_utilities.models.text import as_text
-from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.targets.setup import Setup
 
 _CHOICES = {"approval": "approve or refuse", "ambiguous_write": "happened, resend or skip"}
@@ -56,8 +55,8 @@ def print_ending(console: Console, result: GraphResult[Any], setup: Setup[Any, A
 def _more_room(result: GraphResult[Any], setup: Setup[Any, Any]) -> list[str]:
     assert result.handoff is not None
     raised = {name: cap for name, cap in result.handoff.suggested_budget if cap != getattr(setup.budget, name)}
-    if result.metadata.budget_dimension == "request_input_tokens":
-        raised[INPUT_LIMIT] = 2 * ((setup.guards or LoopGuards()).per_request_input_tokens_limit or 1_000)
+    if (stop := stop_of(result)) and stop.dimension == "request_input_tokens":
+        raised[INPUT_LIMIT] = 2 * int(stop.used)
     return [word for name, cap in raised.items() for word in (flag_of(name), f"{Decimal(str(cap)).normalize():f}")]
 
 

@@ -131,6 +131,8 @@ class ToolAttempts:
         name, agent = call.tool_name, self._agent_name
         scope.run.emit(ToolCallStarted(scope.step_id, attempt.id, agent, name, attempt.args, denial is None, now))
         if denial:
+            if any(tool.name == name and tool.kind == "function" for tool in self._offered):
+                attempt.reached = "validation"  # pydantic-ai goes on with it, and is then told that it failed.
             self.end(attempt, "denied", str(denial), denial)
         return attempt
 

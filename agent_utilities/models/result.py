@@ -8,7 +8,7 @@ from typing_extensions import TypeVar
 
 from agent_utilities.models.external import ExternalCall
 from agent_utilities.models.handoff import Handoff
-from agent_utilities.models.stop import Dimension
+from agent_utilities.models.stop import Dimension, Stop
 from agent_utilities.models.text import as_json, as_text, without_files
 from agent_utilities.models.usage import Usage
 
@@ -97,6 +97,7 @@ class GraphResult(_Record, Generic[OutputT]):
     """Where things stand, for whoever goes on. None if the outcome is `ok`."""
 
     _exception: BaseException | None = PrivateAttr(default=None)
+    _stop: Stop | None = PrivateAttr(default=None)
     _query: ModelRequest | None = PrivateAttr(default=None)
     _exchange: list[ModelMessage] | None = PrivateAttr(default=None)
 
@@ -121,10 +122,18 @@ class GraphResult(_Record, Generic[OutputT]):
 
 
 def attach(
-    result: GraphResult[Any], exception: BaseException | None, query: ModelRequest, exchange: list[ModelMessage] | None
+    result: GraphResult[Any],
+    exception: BaseException | None,
+    stop: Stop | None,
+    query: ModelRequest,
+    exchange: list[ModelMessage] | None,
 ) -> None:
     """Give `result` the parts that stay outside its JSON. `exchange` is a bare agent's own messages."""
-    result._exception, result._query, result._exchange = exception, query, exchange
+    result._exception, result._stop, result._query, result._exchange = exception, stop, query, exchange
+
+
+def stop_of(result: GraphResult[Any]) -> Stop | None:
+    return result._stop
 
 
 class RunFailed(Exception):

@@ -176,7 +176,7 @@ class Execution:
 
         result = await self._record.close(result_now) if self._record else result_now()
         query = ModelRequest([UserPromptPart(order.prompt)])
-        attach(result, exception_of(state, setback_of(state)), query, self._workers.direct_messages)
+        attach(result, exception_of(state, setback_of(state)), state.stop, query, self._workers.direct_messages)
         self._telemetry.report(result)
         for keep in self._host.on_result:
             keep(result)

@@ -112,8 +112,7 @@ class Telemetry:
                 cost = _ours(cost_usd=event.cost_usd, estimated_cost_usd=event.estimated_cost_usd)
                 self._end(("hold", hold_id), tokens | cost, event.failure)
             case events.Denied(step_id, channel, on, cause):
-                denial = _ours(step_id=self._name(step_id), channel=channel, name=self._name(on), cause=cause)
-                self._root.add_event("agent_utilities.denied", denial)
+                self._note_denial(step_id, channel, on, cause)
             case events.ToolCallStarted():
                 self._tools[event.attempt_id] = event.tool_name
             case events.ToolCallEnded() if event.attempt_id in self._tools:
@@ -126,8 +125,14 @@ class Telemetry:
                 for key in list(self._open):
                     self._end(key, {}, event.stop.dimension if event.stop else "cancelled")
 
+    def _note_denial(self, step_id: str, channel: str, name: str, cause: str) -> None:
+        denial = _ours(step_id=self._name(step_id), channel=channel, name=self._name(name), cause=cause)
+        self._root.add_event("agent_utilities.denied", denial)
+
     def _end_tool(self, event: events.ToolCallEnded, name: str) -> None:
         ending = _ours(status=event.status, cause=event.cause or None)
+        if event.status == "denied":
+            self._note_denial(event.step_id, "tool", name, event.cause)
         if event.reached == "execution" and event.status != "interrupted":
             trace.get_current_span().set_attributes(ending)
         elif event.reached == "nothing":  # So pydantic-ai made no span of it.
@@ -192,7 +197,10 @@ class _InstrumentedOnce(AbstractCapability[Any]):
             return self
         content = _captures_content()
         settings = InstrumentationSettings(
-            include_content=content, include_binary_content=False, include_model_request_parameters=content
+            tracer_provider=trace.get_tracer_provider(),
+            include_content=content,
+            include_binary_content=False,
+            include_model_request_parameters=content,
         )
         return await Instrumentation(settings).for_run(ctx)
 

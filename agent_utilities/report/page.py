@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from datetime import UTC, datetime
 from typing import Any
 
@@ -38,7 +39,9 @@ def page_of(history: History) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(shown=shown, at=lambda seconds: f"{100 * seconds / timeline.seconds:.2f}")
+    environment.filters.update(
+        shown=shown, quoted=shlex.quote, at=lambda seconds: f"{100 * seconds / timeline.seconds:.2f}"
+    )
     page = environment.get_template("page.html").render(
         run=run,
         chain=history.chain,

@@ -12,6 +12,8 @@ _QUOTED_OR_FROM_THE_ENVIRONMENT = {"type": "string", "pattern": r"^\s*[-+]?[\d.]
 
 
 class _OnlyData(GenerateJsonSchema):
+    ignored_warning_kinds = {*GenerateJsonSchema.ignored_warning_kinds, "non-serializable-default"}  # noqa: RUF012
+
     def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> JsonSchemaValue:
         return dict(_TEXT)
 

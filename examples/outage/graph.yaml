@@ -13,4 +13,4 @@ budget:
   max_tool_calls: 20
   max_duration_seconds: 120
 prices:
-  stand-in: {input_mtok: 15, output_mtok: 60}
+  stand-in: {input_mtok: 3, output_mtok: 15}

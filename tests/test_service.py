@@ -1,0 +1,300 @@
+"""The HTTP service, on a real server."""
+
+import asyncio
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import AsyncExitStack
+
+import httpx2
+import pytest
+import uvicorn
+from fastapi import FastAPI
+from pydantic_ai import Agent
+
+from agent_utilities import ExecutionBudget, Setup, current_run, load_run
+from agent_utilities.service import create_app
+from tests.helpers import PRICES, Scripted, chain, command, done, searcher, turns
+
+pytestmark = pytest.mark.anyio
+
+GO = {"prompt": "go"}
+
+
+@pytest.fixture
+async def host():
+    async def start(app, **options):
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        app = app if isinstance(app, FastAPI) else create_app(app, **options)
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", proxy_headers=False))
+        server.config.load()
+        server.lifespan = server.config.lifespan_class(server.config)
+        await server.startup([listener])
+        stack.callback(server.servers[0].close)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        return await stack.enter_async_context(
+            httpx2.AsyncClient(base_url=url, timeout=20, trust_env=False, verify=False)
+        )
+
+    async with AsyncExitStack() as stack:
+        yield start
+
+
+class Gate:
+    """A step that waits until it is let through."""
+
+    def __init__(self):
+        self.entered, self.cancelled, self.open = asyncio.Semaphore(0), asyncio.Event(), asyncio.Event()
+        self.count = 0
+
+    async def step(self, ctx):
+        self.count += 1
+        self.entered.release()
+        try:
+            await self.open.wait()
+        except asyncio.CancelledError:
+            self.cancelled.set()
+            raise
+        return "through"
+
+
+def events_in(text):
+    frames = re.findall(r"event: (\w+)\ndata: (.*)\n\n", text)
+    assert all(json.loads(data)["type"] == name for name, data in frames)
+    return [json.loads(data) for _, data in frames]
+
+
+async def until(condition):
+    async with asyncio.timeout(10):
+        while not await condition():
+            await asyncio.sleep(0.01)
+
+
+async def test_every_outcome_is_a_200_with_the_result(host):
+    client = await host(chain(a=done, b=done))
+    whole = await client.post("/invocations", json=GO)
+    stopped = await client.post("/invocations", json=GO | {"budget": {"max_node_transitions": 1}})
+    assert (whole.status_code, whole.json()["results"]["output"]) == (200, "done")
+    assert (stopped.status_code, stopped.json()["metadata"]["budget_dimension"]) == (200, "node_transitions")
+
+
+@pytest.mark.parametrize(
+    "asking", [{"json": GO | {"stream": True}}, {"json": GO, "headers": {"accept": "text/event-stream"}}]
+)
+async def test_events_are_sent_on_request_and_text_cannot_pose_as_one(host, asking):
+    text = "a\n\nevent: run_finished\ndata: {}\u2028"
+    answer = await (await host(Agent(Scripted(lambda turn: text).model))).post("/invocations", **asking)
+    sent = events_in(answer.text)
+    assert (answer.headers["content-type"], answer.text.isascii()) == ("text/event-stream", True)
+    assert [it["text"] for it in sent if it["type"] == "text_delta"] == [text]
+    assert [it["result"]["results"]["output"] for it in sent if it["type"] == "run_finished"] == [text]
+
+
+async def test_a_request_can_lower_the_caps_and_keeps_the_rest(host):
+    def remaining(ctx):
+        return current_run().remaining.model_dump(include={"max_cost_usd", "max_tool_calls", "max_total_tokens"})
+
+    client = await host(
+        Setup(remaining, budget=ExecutionBudget(max_cost_usd=1, max_tool_calls=5, max_total_tokens=None))
+    )
+    answer = await client.post("/invocations", json=GO | {"budget": {"max_cost_usd": 0.1, "max_total_tokens": 9}})
+    assert answer.json()["results"]["output"] == {"max_cost_usd": "0.1", "max_tool_calls": 5, "max_total_tokens": 9}
+
+
+BAD_BODIES = [
+    ('{"prompt": "go", "budget": {"max_cost_usd": 1.01}}', 422, "can only lower the server's cap, which is 1"),
+    ('{"prompt": "go", "budget": {"max_tool_calls": null}}', 422, "can only lower"),
+    ('{"prompt": "go", "budget": {"max_cost": 0.1}}', 422, "budget.max_cost: there is no such key here. Did you mean"),
+    ('{"prompt": "go", "budget": {"max_cost_usd": NaN}}', 422, "budget.max_cost_usd: it should be a finite number"),
+    ('{"prompt": "go", "budget": {"max_cost_usd": 0, "max_cost_usd": 1}}', 400, "is there twice"),
+    ('{"prompt": "go", "budget": 5}', 422, "budget: it should be keys and values"),
+    ('{"prompt": "go", "max_cost_usd": 0.1}', 422, "max_cost_usd: there is no such key here"),
+    ('{"prompt": "go", "run_id": "../x"}', 422, "run_id: "),
+    ('{"promt": "go"}', 422, "Did you mean prompt?"),
+    ('{"prompt": "go", "\\ud800": 1}', 422, ""),
+    ('{"prompt": ""}', 422, "prompt: "),
+    ('["go"]', 422, "body: it should be keys and values"),
+    ('{"prompt": ', 400, "not valid JSON"),
+    ("[" * 5_000, 400, "not valid JSON"),
+    (b"\xff\xfe\xfd", 400, "not valid JSON"),
+    (json.dumps({"prompt": "x" * 10_000}), 413, "over the limit of 10,000 bytes"),
+]
+
+
+async def test_a_bad_body_gets_one_message_and_starts_nothing(host):
+    gate = Gate()
+    client = await host(Setup(gate.step, budget=ExecutionBudget(max_cost_usd=1)), max_body_bytes=10_000)
+    for body, status, message in BAD_BODIES:
+        answer = await client.post("/invocations", content=body, headers={"content-type": "application/json"})
+        assert (answer.status_code, message in answer.json()["detail"]) == (status, True), answer.text
+    assert (gate.count, (await client.get("/ping")).json()["status"]) == (0, "Healthy")
+
+
+@pytest.mark.parametrize(
+    "head", [b"Content-Length: 999999999\r\n\r\n", b"Transfer-Encoding: chunked\r\n\r\n65\r\n" + b"x" * 101 + b"\r\n"]
+)
+async def test_a_large_body_is_refused_before_it_has_all_come(host, head):
+    url = (await host(done, max_body_bytes=100)).base_url
+    reader, writer = await asyncio.open_connection(url.host, url.port)
+    writer.write(b"POST /invocations HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n" + head)
+    assert b" 413 " in await asyncio.wait_for(reader.readline(), 10)
+    writer.close()
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"content-type": "text/plain"}, 415),
+        ({"content-type": "application/x-www-form-urlencoded"}, 415),
+        ({"origin": "https://page.example"}, 403),
+        ({"origin": "null"}, 403),
+        ({"host": "rebound.example:8080"}, 403),
+        ({"host": "127.0.0.1.rebound.example"}, 403),
+        ({"x-forwarded-for": "203.0.113.9"}, 403),
+        ({"host": "localhost:8080", "content-type": "application/json; charset=utf-8"}, 200),
+        ({"origin": "https://ours.example"}, 200),
+    ],
+)
+async def test_a_web_page_cannot_start_a_run(host, headers, status):
+    gate = Gate()
+    gate.open.set()
+    client = await host(gate.step, allowed_origins=["https://ours.example"])
+    answer = await client.post("/invocations", json=GO, headers=headers)
+    assert (answer.status_code, gate.count) == (status, status == 200)
+    assert "access-control-allow-origin" not in answer.headers
+
+
+async def test_a_token_guards_all_but_the_health_check(host, store):
+    client = await host(done, token="s3cret", store=store)
+    for given in (
+        {},
+        {"authorization": "Bearer wrong"},
+        {"authorization": "s3cret"},
+        {"authorization": b"Bearer \xe9"},
+    ):
+        for method, path in (("POST", "/invocations"), ("GET", "/runs/r"), ("POST", "/runs/r/resume")):
+            assert (await client.request(method, path, json=GO, headers=given)).status_code == 401
+    outside = {"authorization": "Bearer s3cret", "host": "agents.example"}
+    assert (await client.post("/invocations", json=GO, headers=outside)).status_code == 200
+    assert (await client.get("/ping")).status_code == 200
+
+
+@pytest.mark.parametrize(("options", "status"), [({}, 403), ({"behind_auth": True}, 200)])
+async def test_a_mounted_app_answers_other_machines_only_if_told_that_they_are_authenticated(options, status):
+    outer = FastAPI()
+    outer.mount("/agent", create_app(done, **options))
+    transport = httpx2.ASGITransport(outer, client=("203.0.113.9", 1))
+    async with httpx2.AsyncClient(transport=transport, base_url="http://localhost") as client:
+        assert (await client.post("/agent/invocations", json=GO)).status_code == status
+
+
+async def test_the_queue_is_bounded_and_counts_against_the_deadline(host):
+    gate = Gate()
+    client = await host(gate.step, max_runs=1, max_queued=1)
+    running = asyncio.create_task(client.post("/invocations", json=GO))
+    await gate.entered.acquire()
+    assert (await client.get("/ping")).json()["status"] == "HealthyBusy"
+
+    brief = GO | {"budget": {"max_duration_seconds": 0.5}}
+    expired, full = sorted(
+        await asyncio.gather(*(client.post("/invocations", json=brief) for _ in range(2))),
+        key=lambda it: it.status_code,
+    )
+    assert (full.status_code, full.headers["retry-after"]) == (429, "1")
+    metadata = expired.json()["metadata"]
+    assert (metadata["budget_dimension"], gate.count) == ("duration", 1)
+    assert metadata["usage"]["duration_seconds"] >= 0.5
+
+    queued = asyncio.create_task(client.post("/invocations", json=GO))
+    gate.open.set()
+    assert [it.json()["results"]["output"] for it in await asyncio.gather(running, queued)] == ["through"] * 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_caller_that_hangs_up_stops_its_run_and_can_resume_it(host, store, stream):
+    gate = Gate()
+    client = await host(chain(a=done, b=gate.step), store=store, max_runs=1, max_queued=0)
+    asking = asyncio.create_task(client.post("/invocations", json=GO | {"run_id": "r", "stream": stream}))
+    await gate.entered.acquire()
+    assert (await client.get("/runs/r")).json()["metadata"]["outcome"] == "running"
+    asking.cancel()
+    await asyncio.wait_for(gate.cancelled.wait(), 10)
+
+    async def is_idle():
+        return (await client.get("/ping")).json()["status"] == "Healthy"
+
+    await until(is_idle)
+    kept = (await client.get("/runs/r")).json()
+    assert (kept["metadata"]["outcome"], kept["results"]["partial_results"]) == ("cancelled", {"a": "done"})
+    gate.open.set()
+    assert (await client.post("/runs/r/resume", json={"budget": {}})).json()["results"]["output"] == "through"
+
+
+async def test_stored_runs_are_resumed_once_with_decisions_and_within_the_caps(host, store):
+    async def mail(ctx):
+        await current_run().approve("Mail it")
+        return "sent"
+
+    client = await host(Setup(mail, budget=ExecutionBudget(max_cost_usd=1)), store=store)
+
+    async def status(path, **body):
+        return (await client.post(path, json=body)).status_code
+
+    assert (await client.get("/runs/r")).status_code == await status("/runs/r/resume", budget={}) == 404
+    assert await status("/invocations", **GO, run_id="r") == 200
+    assert (
+        await status("/invocations", **GO, run_id="r")
+        == await status("/invocations", **GO, run_id="r", stream=True)
+        == 409
+    )
+    for wrong in ({}, {"budget": {"max_cost_usd": 2}}, {"budget": {}, "decisions": {"approval-9": "approve"}}):
+        assert await status("/runs/r/resume", **wrong) == 422
+    resumed = await client.post(
+        "/runs/r/resume", json={"budget": {}, "decisions": {"approval-1": "approve"}, "stream": True}
+    )
+    assert events_in(resumed.text)[-1]["result"]["results"]["output"] == "sent"
+    assert await status("/runs/r/resume", budget={}) == 409
+
+
+async def test_runs_side_by_side_each_keep_to_their_own_caps(host, store):
+    model = Scripted(lambda turn: [("search", {"page": turn})], seconds=0.01)
+    client = await host(Setup(searcher(model.model), prices=PRICES), store=store)
+    caps = [1 + number % 4 for number in range(40)]
+    asked = (client.post("/invocations", json=GO | {"budget": {"max_model_requests": cap}}) for cap in caps)
+    assert [it.json()["metadata"]["usage"]["model_requests"] for it in await asyncio.gather(*asked)] == caps
+    assert len(model.requests) == sum(caps)
+
+
+async def test_its_openapi_document_is_whole(host):
+    document = (await (await host(Agent(turns().model))).get("/openapi.json")).json()
+    named = set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(document)))
+    assert {"ExecutionBudget", "GraphResult"} <= named <= set(document["components"]["schemas"])
+
+
+async def test_the_command_serves_its_own_targets_runs_and_stores_them_when_it_is_stopped(write):
+    write("jobs.py", "import asyncio\nasync def nap(ctx):\n    await asyncio.sleep(float(ctx.query))\nother = nap")
+    await asyncio.to_thread(command, "run", "jobs:other", "0", "--run-id", "not-yours")
+    words = [sys.executable, "-m", "agent_utilities", "serve", "jobs:nap", "--port", "0", "--max-cost-usd", "1"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url, store = re.search(
+                r"at (http://127\.0\.0\.1:\d+)\. Runs go to (.*)\.", server.stderr.readline()
+            ).groups()
+            async with httpx2.AsyncClient(base_url=url, timeout=30, trust_env=False) as client:
+                assert (await client.get("/runs/not-yours")).status_code == 404
+                assert (await client.post("/invocations", json=GO | {"budget": {"max_cost_usd": 2}})).status_code == 422
+                asking = asyncio.create_task(client.post("/invocations", json={"prompt": "60", "run_id": "r"}))
+
+                async def is_running():
+                    return (await client.get("/runs/r")).status_code == 200
+
+                await until(is_running)
+                server.send_signal(signal.SIGTERM)
+                assert (await asking).json()["metadata"]["outcome"] == "cancelled"
+            assert (server.wait(30), server.stderr.read()) == (0, "")
+        finally:
+            server.kill()
+    assert (await load_run("r", store=store)).metadata.outcome == "cancelled"

@@ -1,0 +1,214 @@
+"""After a stop, one request inside the caps writes the best answer from the partial results."""
+
+import asyncio
+from decimal import Decimal
+
+import pytest
+from hypothesis import given, settings, strategies as st
+from pydantic import BaseModel
+from pydantic_ai import Agent
+
+from agent_utilities import (
+    AgentGraph,
+    ConfigurationError,
+    ExecutionBudget,
+    LoopGuards,
+    Price,
+    Specialist,
+    load_run,
+    run_graph,
+)
+from tests.clock import now, run_virtually, virtual_clock
+from tests.helpers import Chain, Scripted, audit_of, dimension, done, output, plan, say_json, searcher, statuses, step
+from tests.provider import WIRES, Refuse, Say
+
+pytestmark = pytest.mark.anyio
+
+
+def is_wrap_up(seen):
+    return "stopped early" in seen.text
+
+
+def runaway(last=Say("Best effort.")):  # noqa: B008
+    return lambda seen: last if is_wrap_up(seen) else Say(calls=[("search", {"page": seen.number})])
+
+
+def graph_of(worker, **options):
+    steps = plan(step("first", "quick"), step("second", "worker", "first"))
+    return AgentGraph(
+        {"quick": lambda ctx: "the first finding", "worker": worker}, steps, **{"wrap_up": True} | options
+    )
+
+
+@pytest.mark.parametrize("wire", WIRES)
+@pytest.mark.parametrize(
+    ("cap", "limit"), [("total_tokens", 12_000), ("model_requests", 3), ("tool_calls", 2), ("cost_usd", 0.04)]
+)
+async def test_a_stop_is_wrapped_up_inside_the_caps(provide, wire, cap, limit):
+    provider = provide(runaway())
+    model = provider.model(wire)
+    graph, prices = graph_of(searcher(model, text="x" * 900)), {model.model_name: Price(input_mtok=2.5, output_mtok=10)}
+    result = await run_graph(graph, "Which?", budget=ExecutionBudget(**{f"max_{cap}": limit}), prices=prices)
+
+    assert (dimension(result), result.results.output) == (cap, "Best effort.")
+    billed = {"total_tokens": provider.tokens, "cost_usd": provider.usd(), "model_requests": len(provider.requests)}
+    assert billed.get(cap, limit) <= limit
+    usage = result.metadata.usage
+    assert (usage.total_tokens, usage.model_requests) == (provider.tokens, len(provider.requests))
+    assert (usage.node_transitions, result.metadata.usage_by_step["wrap_up"].model_requests) == (2, 1)
+    [request] = filter(is_wrap_up, provider.requests)
+    assert request.tools == "[]"
+    assert all(text in request.text for text in ("Which?", "the first finding", "xxx"))
+
+
+async def test_it_is_off_by_default_and_unused_by_a_run_that_finishes(provide):
+    provider = provide(runaway())
+    graph = graph_of(searcher(provider.model()), wrap_up=AgentGraph.wrap_up)
+    assert (await run_graph(graph, "go", budget=ExecutionBudget(max_tool_calls=1))).results.output is None
+    assert output(await run_graph(graph_of(done, wrap_up=provider.model()), "go")) == "done"
+    assert not any(map(is_wrap_up, provider.requests))
+
+
+@virtual_clock
+@pytest.mark.parametrize(("seconds", "answer", "took"), [(5, "late but here", 85), (500, None, 100)])
+async def test_time_is_held_back_and_the_deadline_still_holds(seconds, answer, took):
+    async def hang(ctx):
+        await asyncio.sleep(1_000)
+
+    start, model = now(), Scripted(lambda turn: "late but here", seconds=seconds).model
+    result = await run_graph(graph_of(hang, wrap_up=model), "go", budget=ExecutionBudget(max_duration_seconds=100))
+    assert (dimension(result), result.results.output) == ("duration", answer)
+    assert now() - start == pytest.approx(took, abs=0.1) == result.metadata.usage.duration_seconds
+    assert "of 100 s (less 20 s for the wrap-up)" in result.error
+    assert result.handoff.suggested_budget.max_duration_seconds == 200
+
+
+@pytest.mark.parametrize("last", [Refuse(500), Say("word " * 9_000), Say(calls=[("search", {"page": 0})])])
+async def test_it_is_one_request_and_a_failed_one_loses_nothing(provide, last):
+    provider = provide(runaway(last))
+    result = await run_graph(graph_of(searcher(provider.model())), "go", budget=ExecutionBudget(max_tool_calls=1))
+    assert (dimension(result), result.results.output) == ("tool_calls", None)
+    assert (result.results.partial_results, statuses(result).count("ok")) == ({"first": "the first finding"}, 1)
+    assert sum(map(is_wrap_up, provider.requests)) == 1
+
+
+async def test_it_gives_the_graphs_output_type(provide):
+    class Advice(BaseModel):
+        plan: str
+
+    graph = graph_of(searcher(provide(runaway(say_json({"plan": "team"}))).model()), output_type=Advice)
+    result = await run_graph(graph, "go", budget=ExecutionBudget(max_tool_calls=1))
+    assert result.results.output == Advice(plan="team")
+
+
+async def test_a_specialists_own_stop_is_wrapped_up_too(provide):
+    worker = Specialist(searcher(provide(runaway()).model()), budget=ExecutionBudget(max_tool_calls=1))
+    assert (await run_graph(graph_of(worker), "go")).results.output == "Best effort."
+
+
+async def test_nothing_is_made_up_from_no_results():
+    model = Scripted(lambda turn: "a guess")
+    result = await run_graph(graph_of(done, wrap_up=model.model), "go", budget=ExecutionBudget(max_node_transitions=0))
+    assert (result.results.output, model.requests) == (None, [])
+
+
+async def test_what_outlives_the_stop_cannot_spend_the_slice():
+    writing, tried = asyncio.Event(), asyncio.Event()
+    straggler = Scripted(lambda turn: "too late")
+
+    async def write(turn):
+        writing.set()
+        await tried.wait()
+        return "Best effort."
+
+    async def straggle():
+        await writing.wait()
+        try:
+            await Agent(straggler.model).run("go")
+        finally:
+            tried.set()
+
+    async def leave_a_task(ctx):
+        return asyncio.create_task(straggle())
+
+    graph = AgentGraph(
+        {"worker": leave_a_task}, plan(step("a"), step("b", "worker", "a")), wrap_up=Scripted(write).model
+    )
+    result = await run_graph(graph, "go", budget=ExecutionBudget(max_node_transitions=1))
+    assert (result.results.output, straggler.requests) == ("Best effort.", [])
+    assert result.results.partial_results["a"].exception() is not None
+
+
+async def test_a_nested_run_is_not_wrapped_up_past_its_parents_stop(provide):
+    provider = provide(runaway())
+
+    async def outer(ctx):
+        return (await run_graph(graph_of(searcher(provider.model())), "go")).results.output
+
+    result = await run_graph(outer, "go", budget=ExecutionBudget(max_tool_calls=1))
+    assert (dimension(result), any(map(is_wrap_up, provider.requests))) == ("tool_calls", False)
+
+
+async def test_a_wrapped_up_run_is_stored_and_resumes_as_if_it_had_not_been(store):
+    tries = []
+
+    async def flaky(ctx):
+        tries.append(1)
+        return await Agent(Scripted(lambda turn: "found").model).run("go") and "the second finding"
+
+    steps = plan(step("a", "quick"), step("b", "flaky", "a", optional=True))
+    writer = Scripted(lambda turn: "Best effort.")
+    runs = Chain(AgentGraph({"quick": done, "flaky": flaky}, steps, wrap_up=writer.model), store)
+    first = await runs.run(max_node_transitions=1)
+    assert (await load_run(first.metadata.run_id, store=store)).results.output == "Best effort."
+    assert [
+        it["phase"] for it in audit_of(first, store) if it["step_id"] == "wrap_up" and it["channel"] == "model"
+    ] == [
+        "decision",
+        "outcome",
+    ]
+    second = await runs.resume()
+    assert (output(second), second.results.unfinished, len(writer.requests)) == ("the second finding", {}, 1)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    sizes=st.lists(st.integers(0, 60_000), min_size=1, max_size=30),
+    text=st.sampled_from(["x", "é", "`", "😀"]),
+    cap=st.sampled_from(["total_tokens", "cost_usd"]),
+    tokens=st.integers(3_500, 400_000),
+)
+def test_however_large_the_results_the_request_is_admitted(sizes, text, cap, tokens):
+    async def produce(ctx):
+        return text * int(ctx.task)
+
+    spender = searcher(Scripted(lambda turn: [("search", {"page": turn})], input_tokens=tokens // 20).model)
+    steps = [step(f"s{number}", "produce", task=str(size)) for number, size in enumerate(sizes)]
+    writer = Scripted(lambda turn: "Best effort.")
+    graph = AgentGraph({"produce": produce, "worker": spender}, plan(*steps, step("last")), wrap_up=writer.model)
+    limit = tokens if cap == "total_tokens" else Decimal(tokens) / 1_000_000
+    options = {
+        "budget": ExecutionBudget(**{f"max_{cap}": limit}),
+        "prices": {"scripted": Price(input_mtok=1, output_mtok=1)},
+    }
+    result = run_virtually(run_graph(graph, "go", guards=LoopGuards(max_repeats=None), **options))
+    assert (dimension(result), result.results.output) == (cap, "Best effort.")
+    assert getattr(result.metadata.usage, cap) <= limit
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: graph_of(done), "no model to write the wrap-up"),
+        (lambda: graph_of(done, wrap_up=1), "wrap_up must be"),
+        (lambda: AgentGraph({"worker": done}, plan(step("wrap_up")), wrap_up="test"), "wrap_up"),
+    ],
+)
+def test_a_graph_that_cannot_be_wrapped_up_is_refused(make, message):
+    with pytest.raises(ConfigurationError, match=message):
+        make()
+
+
+async def test_an_unpriced_model_is_refused_before_anything_is_spent(provide):
+    with pytest.raises(ConfigurationError, match=r"wrap-up.*no known price"):
+        await run_graph(graph_of(done, wrap_up=provide(runaway()).model(name="house-model")), "go")
