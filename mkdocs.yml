@@ -5,23 +5,33 @@ theme:
   font: false
 nav:
   - index.md
-  - graphs.md
-  - budgets.md
-  - results.md
-  - resuming.md
-  - store.md
-  - audit.md
-  - gateway.md
-  - writes.md
-  - polling.md
-  - approvals.md
-  - ssh.md
-  - guards.md
-  - spending.md
+  - tutorial.md
   - limits.md
-  - internals.md
+  - Define and run: [graphs.md, graph-files.md, commands.md, results.md, streaming.md, testing.md]
+  - Bound: [budgets.md, guards.md, wrap-up.md]
+  - Reach outside: [gateway.md, writes.md, polling.md, approvals.md, ssh.md]
+  - Keep and inspect: [resuming.md, store.md, reports.md, tracing.md, audit.md]
+  - Serve: [service.md, deployment.md]
+  - Move over: [from-usage-limits.md, from-langgraph.md]
+  - Reference: [api.md, spending.md, internals.md]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            show_signature_annotations: true
+            separate_signature: true
+            members_order: source
 markdown_extensions:
   - tables
+  - pymdownx.highlight
   - pymdownx.superfences
 validation:
   omitted_files: warn

@@ -96,12 +96,13 @@ def percentiles(values: list[float], unit: str = "s") -> str:
     )
 
 
-async def wave(url: str, provider: Provider, name: str, count: int, *, stream: bool) -> str:
+async def wave(url: str, provider: Provider, name: str, count: int, *, stream: bool, spread: float = 0) -> str:
     caps = {f"run-{name}{number}": Decimal(10 + number % 11) / 1_000 for number in range(count)}
     latencies: dict[str, float] = {}
     pings: list[float] = []
 
-    async def invoke(run: str) -> None:
+    async def invoke(number: int, run: str) -> None:
+        await asyncio.sleep(spread * number / count)
         async with httpx2.AsyncClient(timeout=120, trust_env=False, verify=False) as client:
             body = {"prompt": run, "budget": {"max_cost_usd": str(caps[run])}, "stream": stream}
             start = time.perf_counter()
@@ -120,11 +121,11 @@ async def wave(url: str, provider: Provider, name: str, count: int, *, stream: b
                 await asyncio.sleep(0.1)
 
     pinging = asyncio.create_task(ping())
-    await asyncio.gather(*map(invoke, caps))
+    await asyncio.gather(*map(invoke, range(count), caps))
     pinging.cancel()
     over_model = [latencies[run] / (provider.requests[run] * REPLY_SECONDS) for run in caps]
     cells = [
-        f"{count}, {'events' if stream else 'JSON'}",
+        f"{count}, {'events' if stream else 'JSON'}" + (f", over {spread} s" if spread else ""),
         provider.most_at_once(list(caps)),
         f"{sum(provider.requests[run] for run in caps):,}",
         f"{max(provider.bills[run] / cap for run, cap in caps.items()):.2f}",
@@ -145,6 +146,7 @@ async def load() -> tuple[list[str], str]:
             await wave(url, provider, "few", 11, stream=False),
             await wave(url, provider, "json", RUNS, stream=False),
             await wave(url, provider, "events", RUNS, stream=True),
+            await wave(url, provider, "spread", RUNS, stream=False, spread=4),
         ]
         memory = subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])  # noqa: ASYNC221
     serving.should_exit = True
@@ -163,24 +165,27 @@ def seconds_to_help(*words: str) -> float:
 
 def main() -> None:
     rows, memory = asyncio.run(load())
+    machine = f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()}"
     table = "\n".join(rows)
     print(f"""# The service and the command
 
-Made by `python benchmarks/service.py > reports/service.md`, on {os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()}.
+Made by `python benchmarks/service.py > reports/service.md`, on {machine}.
 
 ## Concurrent runs
 
 One `agent-utilities serve` process, with its default limits and a SQLite store, gets all of a row's requests at the
-same moment. Each has its own cost cap, from $0.010 to $0.020. The model calls a tool for ever, so every run ends at its
-cap. It is reached through the OpenAI SDK on loopback, takes {REPLY_SECONDS} s for each reply, and keeps its own bill, which
-each result must match. The callers and the model share a second process on the same machine.
+same moment, or evenly over the time given. Each has its own cost cap, from $0.010 to $0.020. The model calls a tool for
+ever, so every run ends at its cap. It is reached through the OpenAI SDK on loopback, takes {REPLY_SECONDS} s for each
+reply, and keeps its own bill, which each result must match. The callers and the model share a second process on the
+same machine.
 
-| Runs | At once | Model requests | Worst bill over its cap | Latency p50 | p95 | Over the model's own time, p50 | p95 | `/ping` p50 | p95 |
+| Runs | At once | Model requests | Worst bill / cap | Latency p50 | p95 | Stretch p50 | p95 | `/ping` p50 | p95 |
 |---|---|---|---|---|---|---|---|---|---|
 {table}
 
-"At once" is the most runs that the model saw between their first request and their last reply. A bill over its cap of
-more than 1.00 would be a breach. The server's resident memory at the end was {memory}.
+"At once" is the most runs that the model saw between their first request and their last reply. A bill / cap above 1.00
+would be a breach. Stretch is a run's latency over the time that the model took on it.
+The server's resident memory at the end was {memory}.
 
 ## Help
 

@@ -1,34 +1,63 @@
-"""The Python examples in the docs work."""
+"""The examples in the docs work."""
 
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import in_turn, plan, say_json, step
+import agent_utilities
+from tests.helpers import command, in_turn, plan, say_json, step
 from tests.provider import Say
 
 ROOT = Path(__file__).parent.parent
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+def blocks(page, *languages):
+    """Each one's language, the name of its file if it has one, and its text."""
+    pattern = rf'^```({"|".join(languages)})(?: title="(.*?)")?\n((?s:.*?))^```'
+    return re.findall(pattern, page.read_text(encoding="utf-8"), re.MULTILINE)
+
+
+def follow(page, write, *languages):
+    run_id = ""
+    for language, file, text in blocks(page, *languages):
+        if file:
+            write(file, text)
+        elif language == "python":
+            exec(compile(text, str(page), "exec"), {"__name__": "example"})
+        elif language == "console":
+            for typed, shown in re.findall(r"^\$ agent-utilities (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
+                ended = command(*shlex.split(typed.replace("RUN_ID", run_id)))
+                assert ended.exit_code in (0, 3, 4), ended.output
+                assert set(shown.splitlines()) <= set(ended.output.splitlines()), ended.output
+                run_id = next(iter(re.findall(r" report (\w+)", ended.stderr)), run_id)
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in sorted(ROOT.glob("docs/*.md")) if examples(page)], ids=lambda it: it.name
+    "page", [it for it in sorted(ROOT.glob("docs/*.md")) if blocks(it, "python", "console")], ids=lambda it: it.name
 )
-def test_the_assertions_in_a_pages_examples_hold(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for example in examples(page):
-        exec(compile(example, str(page), "exec"), {"__name__": "example"})
+def test_a_pages_examples_do_what_it_says(page, write):
+    follow(page, write, "python", "yaml", "console")
 
 
-def test_the_readmes_example_prints_an_answer(provide, monkeypatch, capsys):
+def test_the_readme_leads_from_a_graph_file_to_a_stop_a_report_and_a_resume(write):
+    shutil.copytree(ROOT / "examples", "examples")
+    follow(ROOT / "README.md", write, "console")
+    [report] = Path().glob("run-*.html")
+    assert "Stopped by tool_calls" in report.read_text(encoding="utf-8")
+
+
+def test_every_public_name_can_be_imported_and_is_in_the_reference():
+    documented = re.findall(r"^::: agent_utilities\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(set(documented) - {"events"}) == agent_utilities.__all__
+    assert all(getattr(agent_utilities, name) for name in agent_utilities.__all__)
+
+
+def test_the_readmes_example_prints_an_answer(provide_as_openai, capsys):
     lookup = Say(calls=[("monthly_price", {"plan": "team"})])
-    provider = provide(in_turn(say_json(plan(step("a", "pricing"))), lookup, Say("Team.")))
-    monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
-    monkeypatch.setenv("OPENAI_API_KEY", "none")
-    [example] = examples(ROOT / "README.md")
+    provide_as_openai(in_turn(say_json(plan(step("a", "pricing"))), lookup, Say("Team.")))
+    [(_, _, example)] = blocks(ROOT / "README.md", "python")
     exec(example, {"__name__": "example"})
     assert capsys.readouterr().out == "Team.\n"

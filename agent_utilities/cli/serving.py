@@ -1,6 +1,7 @@
 """`serve`."""
 
 import asyncio
+import gc
 import logging
 import socket
 import sys
@@ -58,6 +59,7 @@ def serve(
 
     async def check_and_serve() -> None:
         await _check(setup, path)
+        _tune_for_many_runs()
         with _listening(*address) as listener, exporting.telemetry():
             host = f"[{address[0]}]" if ":" in address[0] else address[0]
             print(f"Serving {target} at http://{host}:{listener.getsockname()[1]}. Runs go to {path}.", file=sys.stderr)
@@ -89,6 +91,11 @@ async def _check(setup: Setup[Any, Any], store: Path) -> None:
     await Execution(order, open_ledger(setup.budget or ExecutionBudget()), None, Host()).prepare()
     with as_callers_mistake(store):
         open_store(store, "create").close()
+
+
+def _tune_for_many_runs() -> None:
+    gc.freeze()  # Each full collection would go through all that was imported, and hold every deadline up.
+    sys.setswitchinterval(0.0005)  # The store's thread needs the interpreter back from a busy loop after every row.
 
 
 def _listening(host: str, port: int) -> socket.socket:

@@ -15,7 +15,7 @@ from agent_utilities.models.usage import Usage
 OutputT = TypeVar("OutputT", default=Any)
 
 Outcome = Literal["budget_exceeded", "needs_review", "stalled", "error", "unverified", "ok", "cancelled", "running"]
-"""The last two are only ever read from a store."""
+"""`run_graph` returns neither of the last two. They are read from a store, or from a stream that was left."""
 ToolStatus = Literal["ok", "error", "timeout", "denied", "interrupted", "replayed"]
 
 # Users' values stay as they are in Python, and can never make the JSON dump fail.

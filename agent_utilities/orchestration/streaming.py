@@ -113,4 +113,6 @@ def _streaming(
 
 
 stream_graph = _streaming(run_graph, "stream_graph")
+"""Takes the arguments of `run_graph`, and gives a `RunStream`."""
 stream_resume = _streaming(resume_graph, "stream_resume")
+"""Takes the arguments of `resume_graph`, and gives a `RunStream`."""

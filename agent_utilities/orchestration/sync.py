@@ -44,5 +44,8 @@ def _blocking(run: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 
 
 run_graph_sync = _blocking(run_graph)
+"""`run_graph`, on an event loop of its own."""
 resume_graph_sync = _blocking(resume_graph)
+"""`resume_graph`, on an event loop of its own."""
 load_run_sync = _blocking(load_run)
+"""`load_run`, on an event loop of its own."""

@@ -67,8 +67,13 @@ class Service:
 
     def app(self, access: Access, capacity: Capacity, max_body_bytes: int) -> FastAPI:
         terms = Terms(self._setup.budget or ExecutionBudget(), capacity, max_body_bytes, self._origin)
-        # FastAPI's pages of documentation load their scripts from elsewhere.
-        app = FastAPI(title="agent-utilities", version=version("agent-utilities"), docs_url=None, redoc_url=None)
+        app = FastAPI(
+            title="agent-utilities",
+            version=version("agent-utilities"),
+            docs_url=None,  # These pages load their scripts from elsewhere.
+            redoc_url=None,
+            telemetry={"operation_spans": False, "exclude": lambda scope: scope["path"].endswith("/ping")},
+        )
         guarded = APIRouter(dependencies=[Depends(access.check)])
 
         @app.get("/ping")

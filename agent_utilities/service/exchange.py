@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, Generic
 
 from fastapi import HTTPException, Request, Response
-from opentelemetry import context, propagate, trace
 from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
@@ -91,8 +90,6 @@ class Exchange(Response, Generic[BodyT]):
 
     async def _answer(self, body: BodyT, budget: ExecutionBudget, send: Send) -> None:
         headers, seconds = self._request.headers, budget.max_duration_seconds
-        if not trace.get_current_span().get_span_context().is_valid:
-            context.attach(propagate.extract(headers))  # For the rest of this task.
         origin = self._terms.origin and self._terms.origin | {"flags": as_json(budget.model_dump(exclude_unset=True))}
         host = Host(since=self._arrived_at, origin=origin, on_result=(self._keep,))
         start = partial(self._start, body, budget)
