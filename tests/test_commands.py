@@ -17,11 +17,12 @@ from agent_utilities import ExecutionBudget, load_run_sync, load_setup, run_grap
 from tests.helpers import command
 
 CODE = """
-    import asyncio, pathlib
+    import asyncio, os, pathlib
     from agent_utilities import *
 
     def note(ctx):
         print("noise")
+        os.write(1, b"as from a subprocess")
         with open("notes", "a") as file:
             file.write(ctx.task)
         return ctx.task
@@ -127,6 +128,24 @@ def test_a_resume_keeps_earlier_flags_and_heeds_the_file_as_it_is_now(write):
     assert [caps_of("second")[f"max_{it}"] for it in ("cost_usd", "tool_calls", "side_effects")] == ["0.05", 3, 1]
 
 
+def test_a_resume_does_not_quietly_fall_back_to_a_files_default(write, monkeypatch):
+    text = "planner: {steps: [{id: a, specialist: s, task: t}]}\nspecialists: {s: {function: '${JOB:-jobs:note}'}}"
+    monkeypatch.setenv("JOB", "jobs:fail")
+    command("run", write("g.yaml", text), "go", "--run-id", "r")
+    monkeypatch.delenv("JOB")
+    refused = command("resume", "r")
+    assert (refused.exit_code, "had JOB set" in refused.stderr) == (2, True)
+    monkeypatch.setenv("JOB", "")
+    assert command("resume", "r").stdout == "t\n"
+
+
+def test_a_charge_that_was_assumed_is_not_called_spent(write):
+    write("buy.py", "from agent_utilities import *\ndef buy(ctx):\n    with current_run().spend('x', max_usd=2): pass")
+    assert "spent up to $2.00 ($2.00 of it assumed" in command("run", "buy:buy", "go", "--run-id", "r").stderr
+    assert "$2.00 of it assumed" in command("report", "r", "-o", "-").stdout
+    assert "1 run(s) were charged the worst case" in command("runs", "stats").stdout
+
+
 def test_a_request_that_is_too_large_is_resumed_with_a_higher_limit(write):
     write("chat.py", "from pydantic_ai import Agent\nagent = Agent('test')")
     stopped = command("run", "chat:agent", "word " * 2_000, "--per-request-input-tokens-limit", "100")
@@ -159,7 +178,7 @@ def test_piped_an_approval_is_left_pending_and_decided_by_a_flag():
         ("run absent.py:graph go", "There is no file"),
         ("run absent:graph go", "There is no module 'absent'"),
         ("run jobs:note_s go", "jobs has no note_s. Did you mean notes?"),
-        ("run jobs:number go", "jobs:number is a int that cannot be run"),
+        ("run jobs:number go", "jobs:number cannot be run: its type is int"),
         ("run jobs: go", "Write module:name"),
         ("run broken.py:graph go", "broken.py could not be imported (broken.py, line 2): ZeroDivisionError"),
         ("run unfinished:graph go", "SyntaxError"),

@@ -158,12 +158,13 @@ async def test_python_files_are_found_beside_the_graph_file_and_imported_once(wr
         SMALL.replace("\n", "\r\n").encode(),
         SMALL.replace("\n", "\r\n").encode("utf-16"),
         SMALL.encode("cp1252"),
+        SMALL.replace("café:", "cafe\u0301:").encode(),
         SMALL.replace("0.10", '"0.10"').replace(": 10", ": '10'").encode(),
         SMALL.replace(": 10", ": 010").replace("0.10", "1e-1").encode(),
         f"# A comment\n---\n{SMALL}guards:\n\n\n".replace("\n", "  \n").encode(),
         json.dumps(YAML().load(SMALL), indent="\t").encode(),
     ],
-    ids=["bom", "crlf", "utf-16", "cp1252", "quoted", "other-numerals", "untidy", "json"],
+    ids=["bom", "crlf", "utf-16", "cp1252", "decomposed", "quoted", "other-numerals", "untidy", "json"],
 )
 async def test_a_file_as_people_save_it_reads_like_a_clean_one(write, saved):
     assert load_setup(write("g.yaml", saved)).budget == ExecutionBudget(max_cost_usd=Decimal("0.1"), max_tool_calls=10)
@@ -171,6 +172,14 @@ async def test_a_file_as_people_save_it_reads_like_a_clean_one(write, saved):
 
 
 MISTAKES = [
+    (SMALL + "guards: {repeats:2}", "line 10: guards.repeats:2: put a space after the colon"),
+    (SMALL + "prices: {m: {input_mtok: 2, output_mtok: 0,75}}", "prices.m.75: it has no value. Inside {...}, a comma"),
+    (SMALL + "budgt:", "line 10: budgt: it has no value"),
+    (with_agent("model: test\ntools:\n- function: helpers.py:search\n  requires_approval:"), "it has no value"),
+    (
+        with_agent("model: test\ninstructions: 'Like {{\"a\": 1}}'"),
+        "line 5: specialists.worker.instructions: text with {{",
+    ),
     (
         SMALL.replace("max_cost_usd", "max_cost"),
         "line 8: budget.max_cost: there is no such key here. Did you mean max_cost_usd?",
@@ -287,7 +296,7 @@ def test_the_schema_passes_good_files_and_marks_misspelt_keys(editor):
     examples = [path.read_text() for path in Path(__file__).parent.parent.glob("examples/**/*.yaml")]
     for text in [SMALL.replace("id: 1", "id: a"), textwrap.dedent(WHOLE), *examples]:
         editor.validate(YAML(typ="safe").load(text))
-    for wrong in ("max_replan:", "max_tool_call:", "descriptio:", "header:", "input_mto:"):
+    for wrong in ("max_replan:", "max_tool_call:", "descriptio:", "header:", "input_mto:", "max_token:"):
         text = textwrap.dedent(WHOLE).replace(wrong[:-1], wrong[:-2])
         assert not editor.is_valid(YAML(typ="safe").load(text)), wrong
 

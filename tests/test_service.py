@@ -115,13 +115,48 @@ BAD_BODIES = [
     ('{"prompt": "go", "run_id": "../x"}', 422, "run_id: "),
     ('{"promt": "go"}', 422, "Did you mean prompt?"),
     ('{"prompt": "go", "\\ud800": 1}', 422, ""),
-    ('{"prompt": ""}', 422, "prompt: "),
+    ('{"prompt": " "}', 422, "prompt: it is empty"),
     ('["go"]', 422, "body: it should be keys and values"),
     ('{"prompt": ', 400, "not valid JSON"),
     ("[" * 5_000, 400, "not valid JSON"),
     (b"\xff\xfe\xfd", 400, "not valid JSON"),
     (json.dumps({"prompt": "x" * 10_000}), 413, "over the limit of 10,000 bytes"),
 ]
+
+
+@pytest.mark.parametrize("usd", ["1e-999999999", "0e999999999", "0." + "1" * 900_000], ids=["tiny", "zero", "long"])
+async def test_an_amount_of_absurd_length_is_rounded(host, usd):
+    client = await host(lambda ctx: current_run().remaining.max_cost_usd)
+    answer = await client.post("/invocations", json=GO | {"budget": {"max_cost_usd": usd}})
+    assert float(answer.json()["results"]["output"]) == pytest.approx(float(usd), abs=2e-12)
+
+
+async def test_a_flood_of_wrong_keys_gets_a_short_answer(host):
+    keys = {"x" * 100_000: 1} | {f"key{number}": 1 for number in range(20_000)}
+    answer = await (await host(done)).post("/invocations", json=GO | {"budget": keys})
+    assert (answer.status_code, len(answer.text) < 5_000) == (422, True)
+
+
+async def test_a_large_result_arrives_whole(host):
+    client = await host(lambda ctx: "é" * 100_000)
+    assert (await client.post("/invocations", json=GO)).json()["results"]["output"] == "é" * 100_000
+
+
+async def test_a_hang_up_under_middleware_is_no_error(host, caplog):
+    gate, outer, answered = Gate(), FastAPI(), asyncio.Event()
+    outer.mount("/", create_app(gate.step))
+
+    @outer.middleware("http")
+    async def passing(request, call_next):
+        response = await call_next(request)
+        answered.set()
+        return response
+
+    asking = asyncio.create_task((await host(outer)).post("/invocations", json=GO))
+    await gate.entered.acquire()
+    asking.cancel()
+    await asyncio.wait_for(answered.wait(), 10)
+    assert (gate.cancelled.is_set(), caplog.text) == (True, "")
 
 
 async def test_a_bad_body_gets_one_message_and_starts_nothing(host):
@@ -277,7 +312,19 @@ async def test_its_openapi_document_is_whole(host):
 async def test_the_command_serves_its_own_targets_runs_and_stores_them_when_it_is_stopped(write):
     write("jobs.py", "import asyncio\nasync def nap(ctx):\n    await asyncio.sleep(float(ctx.query))\nother = nap")
     await asyncio.to_thread(command, "run", "jobs:other", "0", "--run-id", "not-yours")
-    words = [sys.executable, "-m", "agent_utilities", "serve", "jobs:nap", "--port", "0", "--max-cost-usd", "1"]
+    words = [
+        sys.executable,
+        "-m",
+        "agent_utilities",
+        "serve",
+        "jobs:nap",
+        "--port",
+        "0",
+        "--max-cost-usd",
+        "1",
+        "--max-runs",
+        "1",
+    ]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as server:
         try:
             url, store = re.search(
@@ -292,7 +339,11 @@ async def test_the_command_serves_its_own_targets_runs_and_stores_them_when_it_i
                     return (await client.get("/runs/r")).status_code == 200
 
                 await until(is_running)
+                queued = asyncio.create_task(client.post("/invocations", json={"prompt": "0"}))
+                assert not (await asyncio.wait([queued], timeout=0.3))[0]
                 server.send_signal(signal.SIGTERM)
+                assert (await queued).status_code == 503
+                server.send_signal(signal.SIGINT)
                 assert (await asking).json()["metadata"]["outcome"] == "cancelled"
             assert (server.wait(30), server.stderr.read()) == (0, "")
         finally:

@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -58,9 +57,9 @@ def run(
     caps: Flags,
 ) -> None:
     """Run a graph, and print its answer."""
-    from agent_utilities.cli import running
-
     with misuse():
+        from agent_utilities.cli import running
+
         running.run(target, query, caps, store, run_id, as_json=as_json)
 
 
@@ -86,9 +85,9 @@ def resume(
     caps: Flags,
 ) -> None:
     """Go on with a stored run, as a new run. It gets the same caps afresh, but for those given here."""
-    from agent_utilities.cli import running
-
     with misuse():
+        from agent_utilities.cli import running
+
         running.resume(run_id, target, caps, decide or [], reason, store, new_run_id, as_json=as_json)
 
 
@@ -121,12 +120,12 @@ def report(
 @app.command()
 def graph(target: Target) -> None:
     """Check a graph, and print it as a Mermaid flowchart."""
+    from agent_utilities.cli.origin import loaded
     from agent_utilities.orchestration.arguments import as_graph
-    from agent_utilities.targets.loading import load_target
     from agent_utilities.targets.mermaid import mermaid
 
-    with misuse(), redirect_stdout(sys.stderr):
-        setup = load_target(target, Path.cwd(), needs_models=False)
+    with misuse():
+        setup = loaded(target, needs_models=False).setup
     print_lines([mermaid(as_graph(setup.graph, ""))])
 
 
@@ -154,11 +153,11 @@ def serve(
     """Serve a graph over HTTP. The caps are the most that a request can have."""
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         fail("serve needs the server extra. From a checkout: pip install '.[server]'", MISUSE)
-    from agent_utilities.cli import serving
-    from agent_utilities.service.access import Access
-    from agent_utilities.service.capacity import Capacity
-
     with misuse():
+        from agent_utilities.cli import serving
+        from agent_utilities.service.access import Access
+        from agent_utilities.service.capacity import Capacity
+
         access, capacity = Access(token, behind_auth, allow_origin or ()), Capacity(max_runs, max_queued)
         serving.serve(target, caps, store, (host, port), access, capacity, max_body_bytes)
 

@@ -54,7 +54,6 @@ def with_cap_flags(command: Callable[..., None]) -> Callable[..., None]:
 def with_caps(setup: "Setup[Any, Any]", flags: Flags) -> "Setup[Any, Any]":
     from dataclasses import replace
 
-    from agent_utilities.models.settings import Refused
     from agent_utilities.models.usage import ExecutionBudget
     from agent_utilities.orchestration.loop_guards import LoopGuards
     from agent_utilities.targets.problems import problems_in
@@ -64,6 +63,8 @@ def with_caps(setup: "Setup[Any, Any]", flags: Flags) -> "Setup[Any, Any]":
         if INPUT_LIMIT in flags:
             guards = (guards or LoopGuards()).model_copy(update={INPUT_LIMIT: flags[INPUT_LIMIT]})
         return replace(setup, budget=(setup.budget or ExecutionBudget()).model_copy(update=caps), guards=guards)
-    except Refused as error:
-        problems = problems_in(error.errors, error.model, dict(flags))
+    except ConfigurationError as error:
+        if error.validation is None:
+            raise
+        problems = problems_in(*error.validation, dict(flags))
         raise ConfigurationError("\n".join(f"{flag_of(str(at[0]))}: {problem}" for at, problem in problems)) from None

@@ -1,8 +1,10 @@
 """What the commands share. `--help` imports this, so whatever imports pydantic-ai is imported where it is used."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -53,9 +55,37 @@ def print_lines(lines: Iterable[str]) -> None:
 @contextmanager
 def misuse(price_hint: str = _PRICE_HINT) -> Iterator[None]:
     try:
+        _check_otel_variables()
         yield
     except ConfigurationError as error:
         fail(f"{error} {price_hint}" if isinstance(error, UnknownPrice) else error, MISUSE)
+    except KeyboardInterrupt:
+        fail("Interrupted.", FAILED)
+
+
+def _check_otel_variables() -> None:
+    """OpenTelemetry reads some as it is imported, which our dependencies would do with a traceback."""
+    if any(name.startswith("OTEL_") for name in os.environ):
+        try:
+            import_module("opentelemetry.propagate")
+            import_module("opentelemetry.sdk.trace")
+        except ValueError as error:
+            raise ConfigurationError(f"The OTEL_* variables are refused: {error}") from None
+
+
+@contextmanager
+def only_to_standard_error() -> Iterator[None]:
+    """What a user's code or its subprocesses print is not the answer."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def store_path(store: str | None) -> Path:

@@ -4,14 +4,17 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import wait
+from contextlib import contextmanager
 from importlib.metadata import entry_points
 from typing import Any
 
 from opentelemetry import metrics, trace
 
+from agent_utilities.budget.threads import THREADS
 from agent_utilities.models.errors import ConfigurationError
 
+_SECONDS_TO_FLUSH = 3
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
@@ -22,26 +25,39 @@ def telemetry() -> Iterator[None]:
     if not is_ours or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         yield
         return
-    spans, measures = _exporters("traces"), _exporters("metrics")
-    with ExitStack() as providers:
-        if spans or measures:
-            _log_briefly()
-        if spans:
-            from opentelemetry.sdk.trace import TracerProvider
-            from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-            trace.set_tracer_provider(tracers := TracerProvider(resource=_resource()))
-            for exporter in spans:
-                tracers.add_span_processor(BatchSpanProcessor(exporter))
-            providers.callback(tracers.shutdown)
-        if measures:
-            from opentelemetry.sdk.metrics import MeterProvider
-            from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
-
-            readers = [it if isinstance(it, MetricReader) else PeriodicExportingMetricReader(it) for it in measures]
-            metrics.set_meter_provider(meters := MeterProvider(readers, resource=_resource()))
-            providers.callback(meters.shutdown)
+    try:
+        providers = [*_tracer_providers(_exporters("traces")), *_meter_providers(_exporters("metrics"))]
+    except ValueError as error:
+        raise ConfigurationError(f"The OTEL_* variables are refused: {error}") from None
+    if providers:
+        _log_briefly()
+    try:
         yield
+    finally:
+        if wait([THREADS.submit(it.shutdown) for it in providers], _SECONDS_TO_FLUSH).not_done:
+            print("OpenTelemetry: the collector did not answer in time, so some data was not sent.", file=sys.stderr)
+
+
+def _tracer_providers(exporters: list[Any]) -> Iterator[Any]:
+    if exporters:
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+        provider = TracerProvider(resource=_resource(), shutdown_on_exit=False)
+        for exporter in exporters:
+            provider.add_span_processor(BatchSpanProcessor(exporter))
+        trace.set_tracer_provider(provider)
+        yield provider
+
+
+def _meter_providers(exporters: list[Any]) -> Iterator[Any]:
+    if exporters:
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+
+        readers = [it if isinstance(it, MetricReader) else PeriodicExportingMetricReader(it) for it in exporters]
+        metrics.set_meter_provider(provider := MeterProvider(readers, resource=_resource(), shutdown_on_exit=False))
+        yield provider
 
 
 def _exporters(signal: str) -> list[Any]:
@@ -51,7 +67,9 @@ def _exporters(signal: str) -> list[Any]:
         )
 
     variable, exporters = f"OTEL_{signal.upper()}_EXPORTER", []
-    for name in map(str.strip, (os.environ.get(variable) or ("otlp" if setting("ENDPOINT") else "none")).split(",")):
+    for name in map(
+        str.strip, (os.environ.get(variable) or ("otlp" if setting("ENDPOINT") else "none")).lower().split(",")
+    ):
         if name == "none":
             continue
         protocol = setting("PROTOCOL") or "http/protobuf"
@@ -59,11 +77,8 @@ def _exporters(signal: str) -> list[Any]:
         found = next(iter(entry_points(group=f"opentelemetry_{signal}_exporter", name=wanted)), None)
         if found is None:
             asked = f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}" if name == "otlp" else f"{variable} has {name!r}"
-            raise ConfigurationError(f"{asked}, for which no exporter is installed. OTLP over http/protobuf is.")
-        try:
-            exporters.append(found.load()(**({"out": sys.stderr} if name == "console" else {})))
-        except ValueError as error:
-            raise ConfigurationError(f"The OTEL_* variables are refused: {error}") from None
+            raise ValueError(f"{asked}, and no exporter for that is installed.")
+        exporters.append(found.load()(**({"out": sys.stderr} if name == "console" else {})))
     return exporters
 
 
@@ -85,4 +100,6 @@ def _log_briefly() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(Brief())
     handler.setLevel(logging.ERROR)
-    logging.getLogger("opentelemetry").addHandler(handler)
+    logger = logging.getLogger("opentelemetry")
+    logger.addHandler(handler)
+    logger.propagate = False

@@ -74,6 +74,8 @@ def print_stats(stats: Stats, *, as_json: bool) -> None:
     _print_table(lines, has_figures=True)
     if stats.stops:
         typer.echo("\nA run that a cap stopped needed more than it used, so these figures are low for it.")
+    if stats.with_estimates:
+        typer.echo(f"\n{stats.with_estimates:,} run(s) were charged the worst case of a call, which makes theirs high.")
     if len(stats.graphs) > 1:
         typer.echo(f"\nThese are runs of several graphs: {_tally(stats.graphs)}. Choose one with --graph.")
 

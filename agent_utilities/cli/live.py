@@ -50,30 +50,41 @@ class LiveView:
         self._steps: dict[str, _Step] = {}
         self._held_tokens: dict[int, int] = {}
         self._spinner = Spinner("dots", style="cyan")
-        self._live = Live(console=console, get_renderable=self._frame, refresh_per_second=10, transient=True)
+        self._live: Live | None = None
 
     @contextmanager
     def showing(self, stream: RunStream[Any]) -> Iterator[None]:
         self._stream = stream
+        self._show()
         try:
-            with self._live:
-                yield
+            yield
         finally:
+            self._hide()
             for step in self._steps.values():
                 if step.state == "running":
                     step.state, step.doing, step.text = "stopped", "cancelled", ""
             self._held_tokens.clear()
             if self._started:
                 self._console.print(self._frame())
+            self._stream = None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._live.stop()
+        self._hide()
         try:
             yield
         finally:
-            if self._stream and self._stream.result is None:
-                self._live.start()
+            if self._stream:
+                self._show()
+
+    def _show(self) -> None:
+        # A new one each time: one that is started again erases as many lines as it last drew.
+        self._live = Live(console=self._console, get_renderable=self._frame, refresh_per_second=10, transient=True)
+        self._live.start()
+
+    def _hide(self) -> None:
+        if self._live:
+            self._live.stop()
 
     def read(self, event: events.Event[Any]) -> None:
         match event:
@@ -102,7 +113,7 @@ class LiveView:
                     event.seconds,
                     "",
                 )
-                step.doing = f"stopped by {event.cause}" if is_dimension(event.cause) else event.cause
+                step.doing = f"stopped by {event.cause}" if is_dimension(event.cause) else _in_words(event.cause)
             case events.Held():
                 self._held_tokens[event.hold] = event.tokens
                 step.doing, step.text = f"{'asking' if event.tokens else 'spending on'} {event.name}", ""
@@ -186,6 +197,10 @@ def _bar(used: Amount, held: Amount, limit: Amount | None, cells: int, style: st
 
 def _urgency(step: _Step) -> tuple[int, float]:
     return ("running", "failed", "stopped", "finished", "waiting").index(step.state), -(step.ended or 0)
+
+
+def _in_words(cause: str) -> str:
+    return "waits for a person" if is_a_hold_up(cause) and cause != "cancelled" else cause
 
 
 def _gist(value: Any) -> str:

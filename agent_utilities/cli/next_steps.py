@@ -14,7 +14,7 @@ from rich.text import Text
 from agent_utilities.cli.caps import INPUT_LIMIT, flag_of
 from agent_utilities.cli.summary import plain
 from agent_utilities.models.result import GraphResult, stop_of
-from agent_utilities.models.stop import show
+from agent_utilities.models.stop import field_of, show
 from agent_utilities.models.text import as_text
 from agent_utilities.targets.setup import Setup
 
@@ -34,6 +34,8 @@ def print_ending(console: Console, result: GraphResult[Any], setup: Setup[Any, A
         return plain(shlex.join([*_program(), name, *words]), "bold")
 
     cost = show("cost_usd", metadata.usage.cost_usd)
+    if estimated := metadata.usage.estimated_cost_usd:
+        cost = f"up to {cost} ({show('cost_usd', estimated)} of it assumed, for calls with no reported cost)"
     if metadata.resumed_from:
         cost += f" ({show('cost_usd', metadata.total_usage.cost_usd)} with the runs before)"
     kept = f", and kept {len(result.results.partial_results)} finished step(s)" if handoff else ""
@@ -41,7 +43,7 @@ def print_ending(console: Console, result: GraphResult[Any], setup: Setup[Any, A
         say()
     say((metadata.outcome, "bold yellow" if handoff else "bold green"), f": spent {cost}{kept}.")
     if handoff:
-        say(plain(result.error or ""))
+        say(plain(_in_the_commands_words(result)))
         for it in (it for it in handoff.pending if it.kind in _CHOICES):
             details = "" if it.details is None else f" It holds: {as_text(it.details)[:_DETAIL_CHARACTERS]}"
             say(plain(f"Decide on {it.id}: {_CHOICES[it.kind]}.{details}"))
@@ -50,6 +52,12 @@ def print_ending(console: Console, result: GraphResult[Any], setup: Setup[Any, A
         ]
         say(("Resume: ", "dim"), command("resume", *_more_room(result, setup), *decisions))
     say(("Report: ", "dim"), command("report"))
+
+
+def _in_the_commands_words(result: GraphResult[Any]) -> str:
+    field = field_of(result.metadata.budget_dimension or "duration")
+    error = (result.error or "").replace(f"{field} in the ExecutionBudget", flag_of(field))
+    return error.replace(f"{INPUT_LIMIT} in LoopGuards", flag_of(INPUT_LIMIT))
 
 
 def _more_room(result: GraphResult[Any], setup: Setup[Any, Any]) -> list[str]:

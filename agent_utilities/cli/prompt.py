@@ -32,8 +32,9 @@ class Person:
             with self._view.paused() if self._view else nullcontext():
                 self._forget_what_was_typed()
                 self._console.print(_panel(request))
+                question = Text.assemble(escaped(request.summary), (". Approve? yes, no or later [y/n/l]: ", "bold"))
                 while True:
-                    self._console.print(Text("Approve? yes, no or later [y/n/l]: ", "bold"), end="")
+                    self._console.print(question, end="", soft_wrap=True)
                     line = await self._read_line()
                     if not line or (answer := line.decode(errors="replace").strip().lower()) in _ANSWERS:
                         return _ANSWERS[answer] if line else None

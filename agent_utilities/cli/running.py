@@ -2,12 +2,10 @@
 
 import asyncio
 import json
-import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext, redirect_stdout, suppress
-from dataclasses import replace
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,10 +14,11 @@ import typer
 from rich.console import Console
 
 from agent_utilities.cli import exporting
-from agent_utilities.cli.caps import Flags, with_caps
-from agent_utilities.cli.common import EXIT_CODES, FAILED, history_of, print_lines, store_path
+from agent_utilities.cli.caps import Flags
+from agent_utilities.cli.common import EXIT_CODES, FAILED, history_of, only_to_standard_error, print_lines, store_path
 from agent_utilities.cli.live import LiveView
 from agent_utilities.cli.next_steps import print_ending
+from agent_utilities.cli.origin import Origin, again, first_time
 from agent_utilities.cli.prompt import Person
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import valid_unicode, without_controls
@@ -28,20 +27,18 @@ from agent_utilities.models.text import as_json
 from agent_utilities.orchestration.arguments import as_graph
 from agent_utilities.orchestration.engine import run_graph
 from agent_utilities.orchestration.host import Host
-from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.resume import resume_graph
 from agent_utilities.orchestration.streaming import RunStream
 from agent_utilities.orchestration.sync import run_blocking
-from agent_utilities.targets.loading import load_target
 from agent_utilities.targets.setup import Setup
 
 _Start = Callable[[], Awaitable[GraphResult[Any]]]
 
 
 def run(target: str, query: str, flags: Flags, store: str | None, run_id: str | None, *, as_json: bool) -> NoReturn:
-    setup, text = with_caps(loaded(target), flags), _query_of(query)
+    text, (setup, origin) = _query_of(query), first_time(target, flags)
     start = partial(run_graph, setup.graph, text, store=store_path(store), run_id=run_id, **setup.options)
-    _perform(start, setup, origin_of(target, flags), store and store_path(store), as_json)
+    _perform(start, setup, origin, store_path(store) if store else None, as_json)
 
 
 def resume(
@@ -56,39 +53,16 @@ def resume(
     as_json: bool,
 ) -> NoReturn:
     path, before = store_path(store), history_of(run_id, store).last.opening
-    if target is None:
-        if before.origin is None:
-            raise ConfigurationError(f"No command started run {run_id!r}, so name its graph with --target.")
-        target = before.origin["target"]
-        try:
-            os.chdir(before.origin["folder"])  # Its tools may use relative paths too.
-        except OSError as error:
-            raise ConfigurationError(
-                f"{error.filename}, where it ran, is gone. Name its graph with --target."
-            ) from None
-    flags = {**(before.origin["flags"] if before.origin else before.budget.model_dump(mode="json")), **flags}
-    setup = loaded(target)
-    setup = with_caps(
-        setup if before.origin else replace(setup, guards=setup.guards or LoopGuards(**before.guards)), flags
-    )
+    setup, origin = again(before, target, flags)
     given = {"decisions": _decisions_of(decisions), "reason": reason, "new_run_id": new_run_id, **setup.options}
     start = partial(resume_graph, setup.graph, run_id, store=path, **given)
-    _perform(start, setup, origin_of(target, flags), store and path, as_json)
+    _perform(start, setup, origin, path if store else None, as_json)
 
 
-def loaded(target: str) -> Setup[Any, Any]:
-    with redirect_stdout(sys.stderr):
-        return load_target(target, Path.cwd())
-
-
-def origin_of(target: str, flags: Flags) -> dict[str, Any]:
-    return {"target": target, "folder": os.getcwd(), "flags": dict(flags)}
-
-
-def _perform(start: _Start, setup: Setup[Any, Any], origin: dict[str, Any], store: Any, wants_json: bool) -> NoReturn:
+def _perform(start: _Start, setup: Setup[Any, Any], origin: Origin, store: Path | None, wants_json: bool) -> NoReturn:
     console = Console(file=sys.stderr, highlight=False)
     with exporting.telemetry():
-        with redirect_stdout(sys.stderr):  # What a tool prints is not the answer.
+        with only_to_standard_error():
             result = run_blocking(_watch(start, as_graph(setup.graph, "").name, origin, console))
         if result is None:
             console.print("Interrupted before the run began.")
@@ -100,11 +74,11 @@ def _perform(start: _Start, setup: Setup[Any, Any], origin: dict[str, Any], stor
                 data = as_json(output)
                 print_lines([without_controls(data if isinstance(data, str) else _indented(data))])
         finally:
-            print_ending(console, result, setup, store or None)
+            print_ending(console, result, setup, store)
     raise typer.Exit(EXIT_CODES.get(result.metadata.outcome, FAILED))
 
 
-async def _watch(start: _Start, name: str, origin: dict[str, Any], console: Console) -> GraphResult[Any] | None:
+async def _watch(start: _Start, name: str, origin: Origin, console: Console) -> GraphResult[Any] | None:
     view = LiveView(name, console) if console.is_terminal and not console.is_dumb_terminal else None
     person = Person(console, view).decide if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
     stream = RunStream(start, Host(origin=origin, person=person, wants_text=view is not None))

@@ -12,9 +12,9 @@ from typing import Any
 import uvicorn
 
 from agent_utilities.cli import exporting
-from agent_utilities.cli.caps import Flags, with_caps
+from agent_utilities.cli.caps import Flags
 from agent_utilities.cli.common import store_path
-from agent_utilities.cli.running import loaded, origin_of
+from agent_utilities.cli.origin import first_time
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.arguments import Order
@@ -28,7 +28,7 @@ from agent_utilities.store.schema import as_callers_mistake, open_store
 from agent_utilities.targets.setup import Setup
 
 _SECONDS_TO_FINISH = 5
-_SECONDS_TO_STORE = 3
+_SECONDS_TO_STORE = 2
 
 
 def serve(
@@ -45,8 +45,8 @@ def serve(
             f"On {address[0]!r}, anyone who can reach the port could spend your money. Set AGENT_UTILITIES_TOKEN, or "
             "give --behind-auth if something in front authenticates."
         )
-    setup, path = with_caps(loaded(target), flags), store_path(store)
-    service = Service(setup, path, origin_of(target, flags), is_shared=store is None)
+    (setup, origin), path = first_time(target, flags), store_path(store)
+    service = Service(setup, path, origin, is_shared=store is None)
     app = service.app(access, capacity, max_body_bytes)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     config = uvicorn.Config(
@@ -71,16 +71,16 @@ def serve(
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, capacity: Capacity) -> None:
         super().__init__(config)
-        self._capacity = capacity
+        self._capacity, self._loop = capacity, asyncio.get_running_loop()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Uvicorn's own would end the process by the same signal, before the last spans were sent."""
-        self.force_exit, self.should_exit = self.should_exit, True
+        """Runs get a moment to finish, which a second signal cuts short. The rest are cancelled, and stored.
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Runs get a moment to finish. The rest are cancelled, and stored so that they can be resumed."""
-        asyncio.get_running_loop().call_later(_SECONDS_TO_FINISH, self._capacity.closing.set)
-        await super().shutdown(sockets)
+        Uvicorn's own handler would end the process by the same signal, before the last spans were sent.
+        """
+        seconds, self.should_exit = 0 if self.should_exit else _SECONDS_TO_FINISH, True
+        self._loop.call_soon_threadsafe(self._capacity.drain)
+        self._loop.call_soon_threadsafe(self._loop.call_later, seconds, self._capacity.closing.set)
 
 
 async def _check(setup: Setup[Any, Any], store: Path) -> None:
@@ -100,7 +100,9 @@ def _tune_for_many_runs() -> None:
 
 def _listening(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise ConfigurationError(f"Cannot listen on {host}, port {port}: {reason}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each small answer waits 40 ms for an ACK.
+    return listener

@@ -1,10 +1,15 @@
 """The exceptions that users meet."""
 
+from typing import Any
+
 from agent_utilities.models.stop import Stop, is_dimension
 
 
 class ConfigurationError(ValueError):
     """The caller's mistake. The message names the fix."""
+
+    validation: tuple[type[Any], list[Any]] | None = None
+    """For settings, their class and pydantic's errors, from which a graph file or a request can say where."""
 
 
 class UnknownPrice(ConfigurationError):

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -17,18 +17,11 @@ def _not_a_bool(value: object) -> object:
     return value
 
 
+MOST_PROBLEMS = 10
 NUMBER = BeforeValidator(_not_a_bool)
 Count = Annotated[int, Field(ge=0), NUMBER]
 Seconds = Annotated[float, Field(ge=0), NUMBER]
 Timeout = Annotated[Seconds, Field(gt=0)]
-
-
-class Refused(ConfigurationError):
-    """Settings that will not do. A graph file or a request that holds them can say where from `errors`."""
-
-    def __init__(self, message: str, model: type[BaseModel] = BaseModel, errors: Sequence[ErrorDetails] = ()) -> None:
-        super().__init__(message)
-        self.model, self.errors = model, errors
 
 
 class Settings(BaseModel):
@@ -46,8 +39,11 @@ class Settings(BaseModel):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            problems = " ".join(self._explain(problem) for problem in error.errors())
-            raise Refused(f"{type(self).__name__}: {problems}", type(self), error.errors()) from None
+            errors = error.errors()[:MOST_PROBLEMS]
+            problems = " ".join(map(self._explain, errors))
+            refusal = ConfigurationError(f"{type(self).__name__}: {problems}")
+            refusal.validation = type(self), errors
+            raise refusal from None
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """Unlike pydantic's own, this checks `update`."""
@@ -61,7 +57,7 @@ class Settings(BaseModel):
         name, *inner = problem["loc"]
         name = str(name)
         if problem["type"] == "extra_forbidden":
-            known = difflib.get_close_matches(name, cls.model_fields, n=1) or cls.model_fields
+            known = difflib.get_close_matches(name[:100], cls.model_fields, n=1) or cls.model_fields
             return f"there is no field {name}. Did you mean {' or '.join(known)}?"
         if problem["type"] == "missing":
             return f"{name} is required."

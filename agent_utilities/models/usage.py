@@ -1,14 +1,24 @@
 """What a run may use, and what it used."""
 
-from decimal import Decimal, localcontext
+from decimal import ROUND_CEILING, Context, Decimal, localcontext
 from typing import TYPE_CHECKING, Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from agent_utilities.models.settings import NUMBER, Count, Seconds, Settings
 from agent_utilities.models.stop import Amount, Cap, field_of
 
-Usd = Annotated[Decimal, Field(ge=0, le=10**15), NUMBER]
+_PLACES = 18
+
+
+def _of_bounded_length(usd: Decimal) -> Decimal:
+    """Exact arithmetic on 1e-999999999 would take hours."""
+    if abs(int(usd.as_tuple().exponent)) <= _PLACES:
+        return usd
+    return usd.quantize(Decimal(f"1e-{_PLACES}"), ROUND_CEILING, Context(prec=40))
+
+
+Usd = Annotated[Decimal, Field(ge=0, le=10**15), NUMBER, AfterValidator(_of_bounded_length)]
 
 
 class ExecutionBudget(Settings):

@@ -27,6 +27,8 @@ def page_of(history: History) -> str:
     run, result, masker = history.last, stored_result(history), Masker()
     timeline = Timeline(run, masker)
 
+    suggested = result.handoff.suggested_budget if result.handoff else run.opening.budget
+
     def shown(value: Any) -> str:
         data = masker.data(as_json(value))
         text = data if isinstance(data, str) else json.dumps(data, indent=2, ensure_ascii=False)
@@ -46,6 +48,7 @@ def page_of(history: History) -> str:
         run=run,
         chain=history.chain,
         result=result,
+        raised=[(name, cap) for name, cap in suggested if cap != getattr(run.opening.budget, name)],
         started=datetime.fromtimestamp(run.row.started_at, UTC),
         timeline=timeline,
         ticks=_ticks(timeline.seconds),

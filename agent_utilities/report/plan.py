@@ -10,6 +10,7 @@ from agent_utilities.store.history import History
 
 WIDTH, HEIGHT = 232, 92
 _COLUMN, _ROW = WIDTH + 48, HEIGHT + 14
+_MOST_ROWS_TO_CENTRE_IN = 5
 
 
 @dataclass
@@ -42,7 +43,8 @@ def drawing_of(history: History) -> Drawing:
     tallest, boxes = max(heights.values(), default=0), {}
     for id, step in steps.items():
         column = columns[id]
-        boxes[id] = Box(step, column * _COLUMN, (2 * placed[column] + tallest - heights[column]) * _ROW // 2)
+        spare_rows = max(min(tallest, _MOST_ROWS_TO_CENTRE_IN) - heights[column], 0)
+        boxes[id] = Box(step, column * _COLUMN, (2 * placed[column] + spare_rows) * _ROW // 2)
         placed[column] += 1
     arrows = [_arrow(boxes[need], box) for id, box in boxes.items() for need in needs[id]]
     return Drawing(list(boxes.values()), arrows, (len(heights) - 1) * _COLUMN + WIDTH, tallest * _ROW)

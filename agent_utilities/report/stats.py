@@ -24,12 +24,14 @@ class Stats:
     outcomes: Counter[str]
     stops: Counter[str]
     """By dimension."""
+    with_estimates: int
+    """The runs that were charged a whole hold for some call."""
     use: dict[Cap, Spread]
     """Empty if there are no runs."""
 
 
 def stats_of(database: Database, graph: str | None, limit: int) -> Stats:
-    """Of the newest runs that ended."""
+    """Of the newest runs that ended by themselves."""
     graphs, outcomes, stops, usages = Counter[str](), Counter[str](), Counter[str](), list[Usage]()
     for run_id in runs.ended(database):
         opening, closing = map(json.loads, runs.ends_of_journal(database, run_id))
@@ -42,7 +44,7 @@ def stats_of(database: Database, graph: str | None, limit: int) -> Stats:
             if len(usages) == limit:
                 break
     use = {cap: _spread(sorted(use_of(it, cap) for it in usages)) for cap in CAPS if usages}
-    return Stats(graphs, outcomes, stops, use)
+    return Stats(graphs, outcomes, stops, sum(it.estimated_cost_usd > 0 for it in usages), use)
 
 
 def _spread(amounts: list[Amount]) -> Spread:

@@ -21,8 +21,8 @@ class Access:
     def __post_init__(self) -> None:
         if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):
             raise ConfigurationError("The token must be ASCII text with no spaces, and not empty.")
-        if isinstance(self.allowed_origins, str):
-            raise ConfigurationError('allowed_origins must be a list, as in ["https://app.example.com"].')
+        if not all(re.fullmatch(r"[a-z][a-z-]*://[^/\sA-Z*]+", origin) for origin in self.allowed_origins):
+            raise ConfigurationError("List allowed origins as a browser sends them, as in https://app.example.com.")
 
     async def check(self, request: Request) -> None:
         self._refuse_web_pages(request)

@@ -5,7 +5,7 @@ import json
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import HTTPException, Request
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, ValidationError
 from starlette.requests import ClientDisconnect
 
 from agent_utilities.models.external import Decision
@@ -17,6 +17,12 @@ _SECONDS_TO_SEND = 30
 _RunId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$")]
 
 
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is empty")
+    return text
+
+
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
@@ -24,12 +30,12 @@ class Body(BaseModel):
     """Caps below the server's. Those that are left out are the server's."""
     run_id: _RunId | None = None
     """For the new run. With it, a caller that loses the answer can find the run, and cannot start it twice."""
-    stream: StrictBool = False
-    """Answer with server-sent events, as `Accept: text/event-stream` asks too."""
+    stream: StrictBool | None = None
+    """Answer with server-sent events. By default, if the Accept header asks for them."""
 
 
 class Invocation(Body):
-    prompt: str = Field(min_length=1)
+    prompt: Annotated[str, AfterValidator(_not_blank)]
 
 
 class Resumption(Body):
@@ -68,8 +74,10 @@ async def read(request: Request, model: type[BodyT], most_bytes: int) -> BodyT:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        problems = problems_in(error.errors(), model, data)
-        raise HTTPException(422, " ".join(f"{'.'.join(map(str, at)) or 'body'}: {it}" for at, it in problems)) from None
+        problems = problems_in(model, error.errors(), data)
+        raise HTTPException(
+            422, " ".join(f"{'.'.join(map(str, at)) or 'body':.200}: {it}" for at, it in problems)
+        ) from None
 
 
 def lowered(most: ExecutionBudget, asked: ExecutionBudget | None) -> ExecutionBudget:

@@ -18,6 +18,7 @@ class Capacity:
         self.idle_since = time.time()
         self.closing = asyncio.Event()
         """Set when the server is going down, and can wait for its runs no longer."""
+        self._is_draining = False
         self._most, self._turns = max_runs + max_queued, asyncio.Semaphore(max_runs)
 
     @contextmanager
@@ -41,7 +42,18 @@ class Capacity:
                 async with asyncio.timeout_at(deadline):
                     has_turn = await self._turns.acquire()
         try:
+            if self._is_draining:
+                raise going_down()
             yield
         finally:
             if has_turn:
                 self._turns.release()
+
+    def drain(self) -> None:
+        """Start no more runs."""
+        self._is_draining = True
+        self._turns.release()  # Each that waits is refused, and passes the turn on.
+
+
+def going_down() -> HTTPException:
+    return HTTPException(503, "The server is shutting down, and did not start the run.", {"Connection": "close"})

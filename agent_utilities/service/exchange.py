@@ -3,11 +3,11 @@
 import asyncio
 import json
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+import re
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 from fastapi import HTTPException, Request, Response
 from pydantic import BaseModel
@@ -23,12 +23,16 @@ from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.streaming import RunStream
 from agent_utilities.service import bodies
 from agent_utilities.service.bodies import BodyT
-from agent_utilities.service.capacity import Capacity
+from agent_utilities.service.capacity import Capacity, going_down
+
+T = TypeVar("T")
 
 logger = logging.getLogger("agent_utilities")
 
 _KEEP_ALIVE_SECONDS = 15
 _SECONDS_FOR_A_STALLED_READER = 30
+_PIECE_BYTES = 65_536
+_JSON_HEADERS = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-store"),
@@ -62,40 +66,37 @@ class Exchange(Response, Generic[BodyT]):
         self._request, self._terms, self._model, self._start = request, terms, model, start
         self._status_of_a_mistake, self._arrived_at = status_of_a_mistake, asyncio.get_running_loop().time()
         self._result: GraphResult[Any] | None = None
-        self._is_streaming = False
+        self._is_streaming = self._has_stalled = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         bodies.check_headers(self._request, self._terms.max_body_bytes)
         with (capacity := self._terms.capacity).place():
-            body = await bodies.read(self._request, self._model, self._terms.max_body_bytes)
-            budget = bodies.lowered(self._terms.budget, body.budget)
-            answer = asyncio.create_task(self._answer(body, budget, send))
-            ends = [answer, *map(asyncio.create_task, (_until_hung_up(receive), capacity.closing.wait()))]
-            try:
-                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                await cancel_and_wait([it for it in ends if not it.done()])
-        if not answer.cancelled():
-            answer.result()
-        elif not capacity.closing.is_set():
-            return
-        if self._result is None:
-            raise HTTPException(503, "The server is shutting down, and did not start the run.")
-        if self._is_streaming:
-            await _write(send, _frame(RunFinished.of(self._result)), is_last=True)
-        else:
-            await as_response(self._result)(scope, receive, send)
+            reading = bodies.read(self._request, self._model, self._terms.max_body_bytes)
+            if body := await _unless(reading, capacity.closing.wait()):
+                await _unless(self._run(body, send), capacity.closing.wait(), _until_hung_up(receive))
+            if self._result is None:  # If the caller has gone, only middleware sees this.
+                raise going_down() if capacity.closing.is_set() else HTTPException(499, "The caller hung up.")
+            if self._is_streaming:
+                await self._write(send, _frame(RunFinished.of(self._result)), is_last=True)
+            else:
+                text = _json_of(self._result)
+                headers = [*_JSON_HEADERS, (b"content-length", b"%d" % len(text))]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                await self._write(send, text, is_last=True)
         if self.background:
             await self.background()
 
-    async def _answer(self, body: BodyT, budget: ExecutionBudget, send: Send) -> None:
-        headers, seconds = self._request.headers, budget.max_duration_seconds
+    async def _run(self, body: BodyT, send: Send) -> None:
+        budget = bodies.lowered(self._terms.budget, body.budget)
         origin = self._terms.origin and self._terms.origin | {"flags": as_json(budget.model_dump(exclude_unset=True))}
         host = Host(since=self._arrived_at, origin=origin, on_result=(self._keep,))
-        start = partial(self._start, body, budget)
+        start, seconds = partial(self._start, body, budget), budget.max_duration_seconds
+        accepts_events = re.search(
+            r"text/event-stream(?! *; *q=0(\.0*)? *(,|$))", self._request.headers.get("accept", "")
+        )
         try:
             async with self._terms.capacity.turn(None if seconds is None else self._arrived_at + seconds):
-                if body.stream or "text/event-stream" in headers.get("accept", ""):
+                if accepts_events if body.stream is None else body.stream:
                     await self._send_events(RunStream(start, replace(host, wants_text=True)), send)
                 else:
                     await host.run(start)
@@ -111,14 +112,31 @@ class Exchange(Response, Generic[BodyT]):
             event = await anext(stream)  # Before the status is sent, since the run may be refused.
             self._is_streaming = True
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-            while not isinstance(event, RunFinished) and await _write(send, _frame(event)):
+            while not isinstance(event, RunFinished) and await self._write(send, _frame(event)):
                 following = asyncio.ensure_future(anext(stream))
                 try:
                     while not (await asyncio.wait([following], timeout=_KEEP_ALIVE_SECONDS))[0]:
-                        await _write(send, ": waiting\n\n")
+                        await self._write(send, ": waiting\n\n")
                 finally:
                     following.cancel()
                 event = following.result()
+
+    async def _write(self, send: Send, text: str, *, is_last: bool = False) -> bool:
+        """In pieces, so that little is buffered for a caller that has stopped reading. False once it has."""
+        data = text.encode()
+        try:
+            for start in range(0, 0 if self._has_stalled else len(data), _PIECE_BYTES):
+                has_more = not is_last or start + _PIECE_BYTES < len(data)
+                piece = {
+                    "type": "http.response.body",
+                    "body": data[start : start + _PIECE_BYTES],
+                    "more_body": has_more,
+                }
+                async with asyncio.timeout(_SECONDS_FOR_A_STALLED_READER):
+                    await send(piece)
+        except (TimeoutError, OSError):
+            self._has_stalled = True
+        return not self._has_stalled
 
     def _keep(self, result: GraphResult[Any]) -> None:
         self._result = result
@@ -128,13 +146,15 @@ def as_response(result: GraphResult[Any]) -> Response:
     return Response(_json_of(result), media_type="application/json", headers={"Cache-Control": "no-store"})
 
 
-async def _write(send: Send, text: str, *, is_last: bool = False) -> bool:
-    """False if the caller has gone, or has stopped reading."""
-    with suppress(TimeoutError, OSError):
-        async with asyncio.timeout(_SECONDS_FOR_A_STALLED_READER):
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
-        return True
-    return False
+async def _unless(work: Coroutine[Any, Any, T], *ends: Coroutine[Any, Any, Any]) -> T | None:
+    """Cancel `work`, and wait for it to unwind, if one of `ends` comes first."""
+    task = asyncio.create_task(work)
+    tasks = [task, *map(asyncio.create_task, ends)]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel_and_wait([it for it in tasks if not it.done()])
+    return None if task.cancelled() else task.result()
 
 
 def _frame(event: Event[Any]) -> str:

@@ -78,9 +78,7 @@ def begin(database: Database, run: NewRun) -> None:
         database.now() + LEASE_SECONDS,
     )
     if not is_new:
-        raise RunConflict(
-            f"The store already has a run {run.id!r}. Give this one another id, or go on with that one by resume_graph."
-        )
+        raise RunConflict(f"The store already has a run {run.id!r}. Give this one another id, or resume that one.")
 
 
 def append(database: Database, batch: Batch) -> bool:
@@ -134,8 +132,9 @@ def latest(database: Database, limit: int) -> list[Row]:
 
 
 def ended(database: Database) -> list[str]:
-    """Their ids, the newest first."""
-    return [it for (it,) in database.rows("SELECT id FROM runs WHERE outcome IS NOT NULL ORDER BY started_at DESC, id")]
+    """The ids of those that were not cancelled, the newest first."""
+    sql = "SELECT id FROM runs WHERE outcome <> 'cancelled' ORDER BY started_at DESC, id"
+    return [it for (it,) in database.rows(sql)]
 
 
 def ends_of_journal(database: Database, run_id: str) -> list[str]:

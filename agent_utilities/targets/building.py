@@ -22,9 +22,9 @@ from agent_utilities.targets.problems import problems_in
 from agent_utilities.targets.setup import Setup
 
 
-def load_graph_file(path: Path, shown_as: str, *, needs_models: bool) -> Setup[Any, Any]:
+def setup_of(document: Document, path: Path, *, needs_models: bool) -> Setup[Any, Any]:
     """Without `needs_models`, no provider is set up, so no API key is needed."""
-    return _Builder(Document(path, shown_as), path.absolute(), needs_models).setup()
+    return _Builder(document, path.absolute(), needs_models).setup()
 
 
 class _Builder:
@@ -59,7 +59,7 @@ class _Builder:
         try:
             return specs.GraphFile.model_validate(data)
         except ValidationError as error:
-            raise self._document.error(*problems_in(error.errors(), specs.GraphFile, data)) from None
+            raise self._document.error(*problems_in(specs.GraphFile, error.errors(), data)) from None
 
     def _resolve_references(self, gateway: dict[str, Any]) -> None:
         if isinstance(approver := gateway.get("approver"), str):

@@ -21,12 +21,14 @@ _MOST_BYTES = 1_000_000
 _MOST_VALUES = 100_000  # Aliases of aliases can make a small file endless.
 _SHORTEST_SECRET = 6
 _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
-_LIMIT = re.compile(r"^max_|_limit$|timeout")
+_MAY_BE_BLANK = ("budget", "guards", "prices", "gateway", "tools", "mcp_servers", "capabilities", "needs")
 
 
 class Document:
     def __init__(self, path: Path, shown_as: str) -> None:
         self._name, self._secrets, self._count = shown_as, set[str](), 0
+        self.overridden: set[str] = set()
+        """The variables that are set, and have a default in the file."""
         text = self._text_of(path)
         try:
             with warnings.catch_warnings(action="ignore"):  # Of an anchor that is used again, which YAML allows.
@@ -34,7 +36,8 @@ class Document:
                 self.data = self._filled(YAML(typ="safe", pure=True).load(text), ())
         except MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise ConfigurationError(f"{shown_as}{line}: {_plainly(error)}") from None
+            hint = " The file has a no-break space, which YAML does not take for a space." if "\xa0" in text else ""
+            raise ConfigurationError(f"{shown_as}{line}: {_plainly(error)}{hint}") from None
         except ConfigurationError:
             raise
         except RecursionError:
@@ -88,7 +91,7 @@ class Document:
             return {
                 key: self._filled(item, (*place, key))
                 for key, item in items
-                if item is not None or not self._is_blank((*place, key))
+                if item is not None or not self._is_left_out((*place, key))
             }
         if isinstance(value, list):
             return [self._filled(item, (*place, index)) for index, item in enumerate(value)]
@@ -96,14 +99,18 @@ class Document:
             return _VARIABLE.sub(lambda match: self._variable(match, place), value)
         return str(value) if isinstance(value, date) else value
 
-    def _is_blank(self, place: Place) -> bool:
-        """YAML reads a key with nothing after it as null, which would lift a cap. Elsewhere it is left out."""
+    def _is_left_out(self, place: Place) -> bool:
+        """YAML reads a key with nothing after it as null, which would lift a cap or drop an approval."""
         _, node = self._find(place)
-        if not isinstance(node, ScalarNode) or node.value:
+        if not isinstance(node, ScalarNode) or node.value or place[0] == "deps":
             return False
-        if _LIMIT.search(str(place[-1])):
-            raise self.error((place, "it has no value. Give it one, or write null for no limit."))
-        return True
+        if (key := str(place[-1])) in _MAY_BE_BLANK:
+            return True
+        if ":" in key:
+            raise self.error((place, "put a space after the colon."))
+        if getattr(self._find(place[:-1])[1], "flow_style", False):
+            raise self.error((place, "it has no value. Inside {...}, a comma ends a value that is not in quotes."))
+        raise self.error((place, "it has no value. Give it one, or take it out. Only null lifts a cap."))
 
     def _variable(self, match: re.Match[str], place: Place) -> str:
         is_escaped, name, default = match.groups()
@@ -113,6 +120,8 @@ class Document:
             if default is None:
                 raise self.error((place, f"the environment variable {name} is not set."))
             return default
+        if default is not None:
+            self.overridden.add(name)
         if len(value) >= _SHORTEST_SECRET and not (place and place[-1] == "model"):
             self._secrets.add(value)
         return value

@@ -8,18 +8,18 @@ from pydantic import BaseModel
 from pydantic_core import ErrorDetails
 from typing_extensions import is_typeddict
 
-from agent_utilities.models.settings import Refused
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.settings import MOST_PROBLEMS
 
 Place = tuple[str | int, ...]
 
-_MOST_PROBLEMS = 10
 _MOST_CHARACTERS = 80
 _MOST_KEYS_LISTED = 20
 
 
 class UnknownKey(ValueError):
     def __init__(self, key: str, known: Collection[str]) -> None:
-        close = difflib.get_close_matches(key.lower(), known, n=1)
+        close = difflib.get_close_matches(key[:_MOST_CHARACTERS].lower(), known, n=1)
         listed = f" The keys are {', '.join(sorted(known))}." if 0 < len(known) <= _MOST_KEYS_LISTED else ""
         super().__init__("there is no such key here." + (f" Did you mean {close[0]}?" if close else listed))
         self.key = key
@@ -31,8 +31,8 @@ class _Problem(NamedTuple):
     text: str
 
 
-def problems_in(errors: Sequence[ErrorDetails], model: type[BaseModel], data: Any) -> list[tuple[Place, str]]:
-    found = list(_flattened(errors, model, data, ()))
+def problems_in(model: type[BaseModel], errors: Sequence[ErrorDetails], data: Any) -> list[tuple[Place, str]]:
+    found = list(_flattened(model, errors[: 5 * MOST_PROBLEMS], data, ()))
     # A key that is missing beside an unknown one is most likely that one, misspelt.
     unknown = {it.place[:-1] for it in found if it.kind == "unknown"}
     found = [it for it in found if it.kind != "missing" or it.place[:-1] not in unknown]
@@ -42,15 +42,15 @@ def problems_in(errors: Sequence[ErrorDetails], model: type[BaseModel], data: An
     for it in found:
         if it.kind != "wrong" or it.place not in around:
             problems.setdefault(it.place, it.text)
-    return list(problems.items())[:_MOST_PROBLEMS]
+    return list(problems.items())[:MOST_PROBLEMS]
 
 
-def _flattened(errors: Sequence[ErrorDetails], model: Any, data: Any, outer: Place) -> Iterator[_Problem]:
+def _flattened(model: Any, errors: Sequence[ErrorDetails], data: Any, outer: Place) -> Iterator[_Problem]:
     for error in errors:
         inner, value = _follow(data, error["loc"])
         place, cause = (*outer, *inner), error.get("ctx", {}).get("error")
-        if isinstance(cause, Refused):
-            yield from _flattened(cause.errors, cause.model, value, place)
+        if isinstance(cause, ConfigurationError) and cause.validation:
+            yield from _flattened(*cause.validation, value, place)
         elif isinstance(cause, UnknownKey):
             yield _Problem((*place, cause.key), "unknown", str(cause))
         elif error["type"] == "extra_forbidden":

@@ -27,6 +27,8 @@ def graph_file_schema() -> dict[str, Any]:
         properties.update(agent["properties"])
         _allow_text(properties["tools"], "items")
         _allow_text(properties, "tools")
+    settings = definitions["ModelSettings"]
+    settings["propertyNames"] = {"anyOf": [{"enum": list(settings["properties"])}, {"pattern": "^(?!max_)[a-z]+_"}]}
     _allow_text(definitions["StepSpec"]["properties"], "needs")
     gateway = definitions["Gateway"]["properties"]
     del gateway["transport"], gateway["resolver"]

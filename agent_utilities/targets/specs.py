@@ -1,10 +1,13 @@
 """The keys of a graph file. Editors show these docstrings, by way of its JSON Schema."""
 
 import importlib
+import unicodedata
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -12,10 +15,12 @@ from pydantic import (
     Field,
     Tag,
     TypeAdapter,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 from pydantic_ai import AgentSpec, ModelSettings
+from pydantic_handlebars import HandlebarsError
 from typing_extensions import is_typeddict
 
 from agent_utilities.gateway.definition import Gateway
@@ -37,6 +42,7 @@ def _as_text(value: Any) -> Any:
 
 
 _Word = Annotated[str, BeforeValidator(_as_text)]
+_Name = Annotated[str, AfterValidator(partial(unicodedata.normalize, "NFC"))]  # An accent can be typed in two ways.
 
 
 class _Spec(BaseModel):
@@ -81,6 +87,16 @@ class AgentEntry(AgentSpec, BaseModel):
     """By name. The name is put before each of its tools' names."""
     gateway_tools: bool = False
     """Offer http_fetch, http_request and http_poll, within the gateway's scope."""
+
+    @field_validator("instructions", "description", mode="wrap")
+    @classmethod
+    def _check_template(cls, text: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(text)
+        except HandlebarsError as error:
+            raise ValueError(
+                f"text with {{{{ is a template, and this is none ({error}). Write {{ {{ to avoid that"
+            ) from None
 
     @field_validator("model_settings")
     @classmethod
@@ -131,10 +147,10 @@ class FunctionSpecialist(_Limits, FunctionEntry):
 
 
 class StepSpec(_Spec):
-    id: str = Field(min_length=1)
-    specialist: str
+    id: _Name = Field(min_length=1)
+    specialist: _Name
     task: str
-    needs: Annotated[list[str], BeforeValidator(_as_list)] = []
+    needs: Annotated[list[_Name], BeforeValidator(_as_list)] = []
     """The steps whose results it gets."""
     optional: bool = False
     """The run goes on without it, should it fail."""
@@ -172,7 +188,7 @@ class GraphFile(_Spec):
     """For traces, reports and statistics. By default, the file's."""
     planner: Annotated[_Model | _Agent | _Function | Annotated[PlanSpec, Tag("a plan")], Discriminator(_kind_of)]
     """A model's name, an agent, a function, or fixed steps."""
-    specialists: dict[str, _Specialist] = Field(min_length=1)
+    specialists: dict[_Name, _Specialist] = Field(min_length=1)
     synthesizer: RoleSpec | None = None
     """Writes the answer from the steps' results."""
     verifier: RoleSpec | None = None

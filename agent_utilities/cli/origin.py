@@ -1,0 +1,48 @@
+"""What a command stores with a run, so that `resume` can load the same thing again."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from agent_utilities.cli.caps import Flags, with_caps
+from agent_utilities.cli.common import only_to_standard_error
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.store.journal import Opening
+from agent_utilities.targets.loading import Target, load_target
+from agent_utilities.targets.setup import Setup
+
+Origin = dict[str, Any]
+
+
+def loaded(target: str, *, needs_models: bool = True) -> Target:
+    with only_to_standard_error():
+        return load_target(target, needs_models=needs_models)
+
+
+def first_time(target: str, flags: Flags) -> tuple[Setup[Any, Any], Origin]:
+    found = loaded(target)
+    origin = {"target": target, "folder": os.getcwd(), "flags": dict(flags), "variables": sorted(found.variables)}
+    return with_caps(found.setup, flags), origin
+
+
+def again(before: Opening, target: str | None, flags: Flags) -> tuple[Setup[Any, Any], Origin]:
+    if before.origin is None:
+        if target is None:
+            raise ConfigurationError("No command started that run, so name its graph with --target.")
+        setup, origin = first_time(target, {**before.budget.model_dump(mode="json"), **flags})
+        guards = setup.guards.model_dump(exclude_unset=True) if setup.guards else {}
+        return replace(setup, guards=LoopGuards(**before.guards | guards)), origin
+    if unset := [name for name in before.origin["variables"] if name not in os.environ]:
+        raise ConfigurationError(
+            f"That run had {', '.join(unset)} set in its environment. Set it again, or set it to nothing "
+            f"({unset[0]}=) to go on with the graph file's default."
+        )
+    if target is None:
+        try:
+            os.chdir(folder := before.origin["folder"])  # Its tools may use relative paths too.
+        except OSError:
+            raise ConfigurationError(
+                f"{folder}, where that run began, is gone. Name its graph with --target."
+            ) from None
+    return first_time(target or before.origin["target"], {**before.origin["flags"], **flags})
