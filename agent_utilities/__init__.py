@@ -39,6 +39,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from agent_utilities import events as events
     from agent_utilities.gateway.credentials import Credential as Credential
     from agent_utilities.gateway.definition import Gateway as Gateway
     from agent_utilities.gateway.retries import Retry as Retry
@@ -82,6 +83,8 @@ else:
     __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> object:
+        if name == "events":
+            return import_module(f"{__name__}.events")
         for home, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)

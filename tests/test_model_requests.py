@@ -517,3 +517,9 @@ async def test_a_cut_direct_stream_does_not_bear_on_the_next(provide):
 
     await run_graph(read_twice, "go")
     assert [seen.cap for seen in provider.requests] == [16_000, 16_000]
+
+
+async def test_a_base_url_that_no_request_can_be_sent_to_costs_nothing():
+    model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url="127.0.0.1:1/v1", api_key="none"))
+    result = await run_graph(Agent(model, model_settings={"max_retries": 0}), "go")
+    assert (result.metadata.outcome, result.metadata.usage.cost_usd) == ("error", 0)

@@ -4,16 +4,19 @@ import asyncio
 import gc
 import json
 import threading
+from dataclasses import replace
 
 import pytest
-from pydantic_ai import Agent, ModelResponse, ModelRetry
+from pydantic_ai import Agent, ModelResponse, ModelRetry, TextPart, Tool
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.test import TestModel
 
 from agent_utilities import (
     AgentGraph,
     ConfigurationError,
     ExecutionBudget,
+    LoopGuards,
     ScopeDenied,
     Verdict,
     current_run,
@@ -24,7 +27,7 @@ from agent_utilities import (
     stream_resume,
 )
 from tests.clock import now, virtual_clock
-from tests.helpers import PRICES, Scripted, chain, dimension, done, in_turn, output, plan, searcher, step, turns
+from tests.helpers import PRICES, Scripted, chain, dimension, done, fan, in_turn, output, plan, searcher, step, turns
 from tests.provider import WIRES, Refuse, Say
 from tests.site import API, Remote
 
@@ -33,8 +36,12 @@ pytestmark = pytest.mark.anyio
 UNCAPPED = dict.fromkeys(ExecutionBudget.model_fields)
 
 
+async def read_all(stream):
+    return [event async for event in stream]
+
+
 async def told(graph, **options):
-    return [event async for event in stream_graph(graph, "go", **options)]
+    return await read_all(stream_graph(graph, "go", **options))
 
 
 def of(kind, seen):
@@ -149,6 +156,60 @@ async def test_a_server_with_no_usage_in_its_streams_is_streamed_from_once(provi
     provider = provide(lambda it: Say(calls=[("search", {"page": it.number})], has_usage=not it.body["stream"]))
     seen = await told(searcher(provider.model(name="gpt-4o-2024-05-13")), budget=ExecutionBudget(max_tool_calls=2))
     assert [it.is_estimated for it in of(events.Spent, seen)] == [True, False, False]
+
+
+async def test_a_server_is_tried_by_one_stream_at_a_time(provide):
+    provider = provide(lambda it: Say("whole", has_usage=not it.body["stream"]))
+    seen = await told(fan(Agent(provider.model(name="gpt-4o-2024-05-13")), 4), budget=ExecutionBudget(max_cost_usd=0.5))
+    assert (text_on_show(seen), sum(it.body["stream"] for it in provider.requests)) == (["whole"] * 4, 1)
+
+
+async def test_an_error_that_only_mentions_streams_does_not_turn_them_off(provide):
+    provider = provide(in_turn(*[Refuse(400, "The upload's stream is damaged.")] * 2, Say("fine")))
+    for _ in range(2):
+        await told(Agent(provider.model(name="gpt-4o-2024-05-13")))
+    assert [it.body["stream"] for it in provider.requests] == [True, False, True]
+
+
+async def test_a_models_own_request_method_is_not_passed_by():
+    class Redacting(TestModel):
+        async def request(self, *arguments):
+            return replace(await super().request(*arguments), parts=[TextPart("####")])
+
+    assert text_on_show(await told(Agent(Redacting(custom_output_text="4111")))) == ["####"]
+
+
+async def test_the_last_reply_is_discarded_if_it_is_turned_down_too():
+    agent = Agent(turns().model)
+
+    @agent.output_validator
+    def never(text: str) -> str:
+        raise ModelRetry("No.")
+
+    assert text_on_show(await told(agent)) == []
+
+
+@virtual_clock
+async def test_a_slow_reader_does_not_run_out_a_tools_time():
+    remote = Remote()
+
+    async def publish() -> None:
+        for number in range(30):
+            await current_run().http.get(f"{API}/{number}")
+
+    agent = Agent(turns(("publish", {})).model, tools=[Tool(publish, metadata={"effect": "write"})])
+    stream = stream_graph(agent, "go", gateway=remote.gateway(), guards=LoopGuards(tool_timeout_seconds=5))
+    async for _ in stream:
+        await asyncio.sleep(1)
+    assert (output(stream.result), len(remote.seen)) == ("answer", 30)
+
+
+@virtual_clock
+async def test_a_read_that_times_out_ends_the_run_and_says_so():
+    stream = stream_graph(Agent(Scripted(lambda turn: "late", seconds=100).model), "go")
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(read_all(stream), 1)
+    assert (await read_all(stream))[-1].result.metadata.outcome == "cancelled"
 
 
 async def test_denials_are_told_with_their_cause():
@@ -313,6 +374,14 @@ async def test_a_nested_run_is_the_work_of_its_step():
     seen = await told(outer)
     assert {event.step_id for event in seen if hasattr(event, "step_id")} == {"main"}
     assert text_on_show(seen) == ["answer"]
+
+
+async def test_what_a_nested_run_does_over_is_discarded(provide):
+    writer = provide(in_turn(Say("vague"), Say("exact"))).model()
+    inner = AgentGraph(
+        {"worker": done}, lambda ctx: plan(step("a")), lambda ctx: Verdict(ok=ctx.output == "exact"), writer
+    )
+    assert text_on_show(await told(lambda ctx: run_graph(inner, "go"))) == ["exact"]
 
 
 async def test_a_mistake_is_raised_by_the_first_read():

@@ -110,6 +110,7 @@ async def test_every_tool_attempt_has_one_span(spans):
     assert Counter(it.attributes["gen_ai.tool.name"] for it in attempts) == Counter(
         it.tool_name for it in result.tool_calls
     )
+    assert sum(it.attributes.get("agent_utilities.status") == "denied" for it in attempts) == 2
     assert (len(attempts), sum(it.status.is_ok for it in attempts)) == (7, 1)
 
 
@@ -212,10 +213,12 @@ def test_the_command_exports_to_the_receiver_that_the_variables_name(write, prov
     assert sum(it.as_int for it in points["agent_utilities.denials"]) == 2
 
 
-def test_an_exporter_that_is_not_installed_is_misuse(write, monkeypatch):
-    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "pigeon")
+@pytest.mark.parametrize(("size", "exporter", "message"), [("2048", "pigeon", "'pigeon'"), ("1", "console", "queue")])
+def test_variables_that_will_not_do_are_misuse(write, monkeypatch, size, exporter, message):
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", exporter)
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", size)
     ended = command("run", write("g.py", "graph = lambda ctx: 1") + ":graph", "go")
-    assert (ended.exit_code, "OTEL_TRACES_EXPORTER has 'pigeon'" in ended.stderr) == (2, True)
+    assert (ended.exit_code, message in ended.stderr) == (2, True)
 
 
 def test_logfire_gets_the_same_tree(write):

@@ -6,7 +6,8 @@ from decimal import Decimal
 import pytest
 from hypothesis import given, settings, strategies as st
 from pydantic import BaseModel
-from pydantic_ai import Agent
+from pydantic_ai import Agent, NativeOutput
+from pydantic_ai.models.fallback import FallbackModel
 
 from agent_utilities import (
     AgentGraph,
@@ -15,12 +16,26 @@ from agent_utilities import (
     LoopGuards,
     Price,
     Specialist,
+    current_run,
     load_run,
     run_graph,
 )
 from tests.clock import now, run_virtually, virtual_clock
-from tests.helpers import Chain, Scripted, audit_of, dimension, done, output, plan, say_json, searcher, statuses, step
+from tests.helpers import (
+    PRICES,
+    Chain,
+    Scripted,
+    audit_of,
+    dimension,
+    done,
+    output,
+    plan,
+    searcher,
+    statuses,
+    step,
+)
 from tests.provider import WIRES, Refuse, Say
+from tests.site import API, HANG, Remote
 
 pytestmark = pytest.mark.anyio
 
@@ -96,9 +111,48 @@ async def test_it_gives_the_graphs_output_type(provide):
     class Advice(BaseModel):
         plan: str
 
-    graph = graph_of(searcher(provide(runaway(say_json({"plan": "team"}))).model()), output_type=Advice)
-    result = await run_graph(graph, "go", budget=ExecutionBudget(max_tool_calls=1))
-    assert result.results.output == Advice(plan="team")
+    model = provide(runaway(Say(calls=[("final_result", {"plan": "team"})]))).model()
+    for typed in ({"output_type": Advice}, {"synthesizer": Agent(model, output_type=NativeOutput(Advice))}):
+        result = await run_graph(graph_of(searcher(model), **typed), "go", budget=ExecutionBudget(max_tool_calls=1))
+        assert result.results.output == Advice(plan="team")
+
+
+async def test_it_keeps_the_agents_settings_and_leaves_room_to_think(provide):
+    provider = provide(runaway(Say("Best effort.", reasoning=5_000)))
+    settings = {"anthropic_thinking": {"type": "enabled", "budget_tokens": 5_000}, "extra_body": {"store": False}}
+    graph = graph_of(searcher(provider.model("anthropic"), text="x" * 4_000, model_settings=settings))
+    result = await run_graph(graph, "go", budget=ExecutionBudget(max_total_tokens=25_000))
+    assert (result.results.output, provider.requests[-1].body["store"]) == ("Best effort.", False)
+    assert provider.tokens <= 25_000
+
+
+async def test_it_reaches_a_fallback(provide):
+    model = FallbackModel(provide(lambda seen: Refuse(401)).model(), provide(runaway()).model())
+    result = await run_graph(graph_of(searcher(model)), "go", budget=ExecutionBudget(max_model_requests=6))
+    assert (result.results.output, result.metadata.usage.model_requests) == ("Best effort.", 6)
+
+
+@virtual_clock
+async def test_it_is_told_what_is_in_doubt_and_what_never_finished():
+    remote, writer = Remote(HANG), Scripted(lambda turn: "Best effort.")
+
+    async def pay(ctx):
+        await current_run().http.post(f"{API}/payments")
+
+    budget = ExecutionBudget(max_duration_seconds=10)
+    await run_graph(graph_of(pay, wrap_up=writer.model), "go", gateway=remote.gateway(), budget=budget)
+    assert "/payments may or may not have taken effect" in writer.shown()
+    assert "second: work" in writer.shown()
+
+
+async def test_the_suggested_budget_allows_for_the_slice(store):
+    async def build(ctx):
+        async with current_run().spend("build", max_usd=8):
+            return "built"
+
+    runs = Chain(graph_of(build, wrap_up=Scripted(lambda turn: "Best effort.").model), store, prices=PRICES)
+    suggested = (await runs.run(max_cost_usd=0.1)).handoff.suggested_budget
+    assert output(await runs.resume(**dict(suggested))) == "built"
 
 
 async def test_a_specialists_own_stop_is_wrapped_up_too(provide):

@@ -1,6 +1,7 @@
 """One budget's caps and running totals. The ledger does the locking."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -8,6 +9,9 @@ from agent_utilities.budget.claim import Bill
 from agent_utilities.budget.money import to_picos, to_usd
 from agent_utilities.models.stop import Amount, Cap, Stop
 from agent_utilities.models.usage import ExecutionBudget, Usage
+
+Pace = Callable[[tuple[object, ...]], Future[None] | None]
+"""Given what a call is inside, what it must wait for while the reader of the run's events is behind."""
 
 
 @dataclass(eq=False, slots=True)
@@ -26,8 +30,7 @@ class Account:
     is_closed: bool = False
     fault: str | None = None
     """Why the run's record cannot be written."""
-    go_ahead: Future[None] | None = None
-    """While the reader of its events is behind, new calls wait for this."""
+    pace: Pace | None = None
     set_aside: dict[Cap, int] = field(default_factory=dict)
     seconds_set_aside: float = 0
     """For the wrap-up. `caps` and `seconds` are less these."""

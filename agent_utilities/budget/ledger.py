@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 
-from agent_utilities.budget.account import Account, usage_of
+from agent_utilities.budget.account import Account, Pace, usage_of
 from agent_utilities.budget.admission import Admission, Chain, Hold, Request, new_alarm
 from agent_utilities.budget.claim import Bill, Claim
 from agent_utilities.budget.money import to_usd
@@ -78,7 +77,7 @@ class Ledger:
         with self._lock:
             account.caps = {cap: limit + account.set_aside.get(cap, 0) for cap, limit in account.caps.items()}
             seconds = None if account.seconds is None else account.seconds + account.seconds_set_aside
-            reopened = replace(account, seconds=seconds, ended_at=None, stop=None, is_closed=False, go_ahead=None)
+            reopened = replace(account, seconds=seconds, ended_at=None, stop=None, is_closed=False)
             reopened.set_aside, reopened.seconds_set_aside, reopened.sharers = {}, 0, 0
         ledger = Ledger(self._admission, (reopened, *self._chain[1:]))
         try:
@@ -89,14 +88,13 @@ class Ledger:
 
     # Keeping pace with a reader
 
-    def wait_for(self, go_ahead: Future[None] | None) -> None:
-        """Have new calls wait until `go_ahead` is done."""
-        self._account.go_ahead = go_ahead
+    def set_pace(self, pace: Pace) -> None:
+        self._account.pace = pace
 
-    async def keep_pace(self) -> None:
+    async def keep_pace(self, within: Owners) -> None:
         """Await this before a call is admitted, so that a wait holds nothing and leaves no write in doubt."""
         for account in self._chain:
-            while (go_ahead := account.go_ahead) and not go_ahead.done():
+            while account.pace and (go_ahead := account.pace(within)):
                 await asyncio.wrap_future(go_ahead)
 
     # Spending
@@ -129,7 +127,7 @@ class Ledger:
         self, claim: Claim, *, owners: Owners = (), within: Owners = (), is_tentative: bool = False
     ) -> Hold:
         """Hold a call's worst case, waiting for other holds if need be, or raise `BudgetExceeded`."""
-        await self.keep_pace()
+        await self.keep_pace(within)
         request = Request(self._chain, claim, owners, within, is_tentative)
         with self._lock:
             self._admission.submit(request)
@@ -146,7 +144,7 @@ class Ledger:
 
     def reserve_in_thread(self, claim: Claim, *, owners: Owners = (), within: Owners = ()) -> Hold:
         for account in self._chain:
-            if go_ahead := account.go_ahead:
+            while account.pace and (go_ahead := account.pace(within)):
                 go_ahead.result()
         request = Request(self._chain, claim, owners, within)
         with self._lock:

@@ -48,6 +48,7 @@ class Action:
 
     kind: Literal["call", "function", "agent"] = "call"
     """The last two are steps."""
+    is_a_tool: bool = False
 
     write_id: str | None = None
     writes_through_gateway: bool = False

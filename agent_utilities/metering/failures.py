@@ -4,6 +4,7 @@ import random
 import re
 from dataclasses import dataclass
 
+import httpx2
 from pydantic_ai import models
 from pydantic_ai.exceptions import (
     ModelAPIError,
@@ -17,10 +18,13 @@ from pydantic_ai.exceptions import (
 )
 
 from agent_utilities.budget.ledger import Ledger
+from agent_utilities.gateway.doubts import causes
 
 MOST_RETRIES = 2
 _FIRST_DELAY_SECONDS = 0.5
 
+# As from a base URL with no scheme, or a key with a line break in it.
+_NEVER_SENT = (httpx2.UnsupportedProtocol, httpx2.InvalidURL, httpx2.LocalProtocolError)
 _NUMBER = re.compile(r"(?<![\w.-])(\d+)(?![\w-]|\.\d)( \(exclusive\))?")
 _CAP_FIELD = re.compile(r"max_?(completion_?|output_?|new_?)?tokens", re.IGNORECASE)
 _DEPENDS_ON_INPUT = re.compile(r"context (length|limit|size)|max_model_len|inputs?\W+tokens|prompt", re.IGNORECASE)
@@ -34,7 +38,7 @@ def may_be_billed(error: BaseException) -> bool:
     if isinstance(error, ModelHTTPError):
         return error.status_code in (504, 524) or error.status_code < 400  # A proxy gave up; the model may not have.
     if isinstance(error, ModelConnectionError):
-        return error.phase not in ("pool", "connect")
+        return error.phase not in ("pool", "connect") and not any(isinstance(it, _NEVER_SENT) for it in causes(error))
     if type(error) is RuntimeError and not models.ALLOW_MODEL_REQUESTS:
         return False
     return not isinstance(error, UserError | NotImplementedError)  # Those come before anything is sent.

@@ -116,6 +116,8 @@ class Governor(AbstractCapability[Any]):
 
     def close(self, error: BaseException | None) -> None:
         self._attempts.close(error)
+        if isinstance(error, Exception) and self._conversation.text:
+            self._conversation.text.give_up()
         # `run_stream` cannot ask again, and says so with a `UserError`.
         if error is None or isinstance(error, UserError):
             self._conversation.raise_if_stream_was_cut()

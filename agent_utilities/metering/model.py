@@ -13,12 +13,13 @@ from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameter
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
+from agent_utilities.metering import streamability
 from agent_utilities.metering.call import Call
 from agent_utilities.metering.conversation import Conversation, Partner, Tries
 from agent_utilities.metering.direct import JournalledModel
 from agent_utilities.metering.google import without_continuations
 from agent_utilities.metering.leaves import map_leaves
-from agent_utilities.metering.live_text import LiveText, can_stream, note_if_refused, note_if_unmeasured
+from agent_utilities.metering.live_text import LiveText
 from agent_utilities.metering.quote import Quote
 from agent_utilities.metering.refusals import refuse_batches
 
@@ -55,7 +56,7 @@ class MeteredModel(WrapperModel):
         )
         if text := self._conversation.text:
             text.begin(messages)
-            if can_stream(self.wrapped):
+            if streamability.can_stream(self.wrapped):
                 return self._send_streaming(quote, text, messages, model_request_parameters)
         return self._send(quote, lambda sent: self.wrapped.request(messages, sent, model_request_parameters))
 
@@ -86,26 +87,32 @@ class MeteredModel(WrapperModel):
     ) -> ModelResponse:
         """Only the run's reader sees a stream. The agent gets a whole reply, so it behaves as with no reader."""
         model, call = self.wrapped, Call(self.wrapped, self._conversation, quote)
-        while can_stream(model):
-            hold, stream = await call.reserve(), None
-            try:
-                async with model.request_stream(messages, call.settings_for(hold), parameters) as stream:
-                    async for event in stream:
-                        text.read(hold, event)
-                if (reply := stream.get()).state == "incomplete" or _ended_early(reply, model):
-                    raise _cut_off(model)
-            except BaseException as error:
-                if stream:
-                    call.forfeit(hold, stream.get(), error)
+        with streamability.trying(model):
+            while True:
+                hold, stream, has_events = await call.reserve(), None, False
+                try:
+                    async with model.request_stream(messages, call.settings_for(hold), parameters) as stream:
+                        async for event in stream:
+                            has_events = True
+                            text.read(hold, event)
+                    if (reply := stream.get()).state == "incomplete" or _ended_early(reply, model):
+                        raise _cut_off(model)
+                except BaseException as error:
+                    if stream:
+                        call.forfeit(hold, stream.get(), error)
+                    else:
+                        call.fail(hold, error)
+                    if not has_events and streamability.may_not_stream(error):
+                        break
+                    if not await call.retries_after(error, hold):
+                        raise
                 else:
-                    call.fail(hold, error)
-                if not note_if_refused(model, error) and not await call.retries_after(error, hold):
-                    raise
-            else:
-                note_if_unmeasured(model, reply)
-                if call.accepts(hold, reply):
-                    return reply
-        return await self._send(quote, lambda sent: model.request(messages, sent, parameters), call.tries)
+                    streamability.note_stream(model, reply)
+                    if call.accepts(hold, reply):
+                        return reply
+            reply = await self._send(quote, lambda sent: model.request(messages, sent, parameters), call.tries)
+            streamability.note_only_whole_replies(model)
+            return reply
 
     async def _send(
         self, quote: Quote, send: Callable[[ModelSettings], Awaitable[ModelResponse]], tries: Tries | None = None

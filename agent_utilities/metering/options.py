@@ -54,6 +54,10 @@ class Options:
         self.choices = max(int(body.get(field) or 1) for field in ("n", "best_of"))
 
     @property
+    def thinking_budget(self) -> int:
+        return self.least_output - _LEAST_OUTPUT
+
+    @property
     def most_retries(self) -> int:
         return min(int(self.settings.get("max_retries", MOST_RETRIES)), MOST_RETRIES)
 

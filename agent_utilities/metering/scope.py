@@ -55,6 +55,9 @@ class Tracing(Protocol):
 
     def for_agent(self) -> AbstractCapability[Any]: ...
 
+    def note_denied_tool(self) -> None:
+        """On the current span. The denial's event came before there was one."""
+
 
 @dataclass(frozen=True)
 class Run:
@@ -73,6 +76,8 @@ class Run:
     """Someone reads its models' text as it is written."""
     tracing: Tracing | None
     tariffs: dict[tuple[str, str, str | None], Tariff | None] = field(default_factory=dict)
+    replies: dict[str, set[int]] = field(default_factory=dict)
+    """By step, the holds of the replies whose text its reader has been shown."""
 
     def in_step(self, step_id: str) -> AbstractContextManager[object]:
         return self.tracing.in_step(step_id) if self.tracing else nullcontext()

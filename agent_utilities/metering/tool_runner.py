@@ -48,7 +48,10 @@ class ToolRunner:
         ledger, writes, seconds = scope.ledger, scope.run.session.writes, scope.run.guards.tool_timeout_seconds
         attempt.reached = "execution"
         if attempt.status == "denied":
+            if scope.run.tracing:
+                scope.run.tracing.note_denied_tool()
             raise ToolFailed(attempt.text)
+        await ledger.keep_pace(scope.within)
         if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
             ledger.raise_if_stopped()
         action = self._action_of(ctx, attempt, args, effect_of(definition), definition.description)
@@ -227,5 +230,6 @@ class ToolRunner:
             stand_in=lambda given, note: note if given is None else given,
             is_meant=ctx.tool_call_approved,
             effect=effect,
+            is_a_tool=True,
             is_counted=attempt.was_deferred,
         )

@@ -21,6 +21,7 @@ from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.contents import contents_of
 from agent_utilities.metering.leaves import has_native_output
 from agent_utilities.metering.scope import Run, Scope, current_scope
+from agent_utilities.models.events import TextWithdrawn
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.text import byte_length
 from agent_utilities.models.units import Unit
@@ -44,7 +45,10 @@ class ScopedWorkers:
             self.of_run.record.recall.do_over(self.unit.id, step_ids)
 
     async def run(self, job: Job, start: Start) -> Any:
-        await start.ledger.keep_pace()
+        await start.ledger.keep_pace(self.within)
+        shown = self.of_run.replies.get(job.id)
+        while shown:  # It is being done over.
+            self.of_run.emit(TextWithdrawn(job.id, shown.pop()))
         with self.of_run.in_step(job.id):
             return await self._run(job, start)
 
@@ -114,9 +118,13 @@ class ScopedWorkers:
         return [*query, text, *files] if query or files else text
 
 
-def gives(agent: AbstractAgent[Any, Any], wanted: Any) -> bool:
+def output_type_of(agent: AbstractAgent[Any, Any]) -> Any:
     own = getattr(agent.output_type, "outputs", agent.output_type)  # Inside `NativeOutput` and the like.
-    return wanted is None or bool(getattr(own, "output", own) == wanted)
+    return getattr(own, "output", own)
+
+
+def gives(agent: AbstractAgent[Any, Any], wanted: Any) -> bool:
+    return wanted is None or bool(output_type_of(agent) == wanted)
 
 
 def _output_type(agent: AbstractAgent[Any, Any], job: Job, payloads: Payloads) -> Any:

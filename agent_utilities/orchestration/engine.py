@@ -161,7 +161,7 @@ class Execution:
             with events.lock:  # A thread that was left behind can still emit.
                 self._recorder.catch_up()
                 unfinished = self._recorder.unfinished()
-            await self._wrap_up.write(unfinished)
+            await self._wrap_up.write(unfinished, self._recorder.externals.pending())
 
     async def _conclude(self, *, was_cancelled: bool) -> GraphResult[Any]:
         state, recorder, order = self._state, self._recorder, self._order

@@ -11,13 +11,16 @@ from typing import Any
 from agent_utilities import events as public
 from agent_utilities.budget.admission import new_alarm
 from agent_utilities.budget.ledger import Ledger
+from agent_utilities.gateway.actions import Action
 from agent_utilities.models import events
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.masking import Masker
 from agent_utilities.orchestration.narrator import Narrator
 
-MOST_UNREAD = 16
+_MOST_UNREAD = 16
+# To wait inside a tool or a declared write could run out its time, and leave in doubt what it had done.
+_MOST_UNREAD_MIDWAY = 1_000
 
 
 class Feed:
@@ -36,6 +39,7 @@ class Feed:
 
     def reader(self, run_id: str, budget: ExecutionBudget, ledger: Ledger, masker: Masker) -> events.Emit:
         self.ledger = ledger
+        ledger.set_pace(self._pace)
         self._narrator = narrator = Narrator(run_id, budget, ledger, masker, self._put)
         return narrator.read
 
@@ -60,12 +64,11 @@ class Feed:
             event = self._unread.popleft()
             if isinstance(event, public.TextDelta):
                 event = event.model_copy(update={"text": "".join(self._unread_text.pop(event.reply))})
-            if len(self._unread) < MOST_UNREAD:
+            if len(self._unread) < _MOST_UNREAD:
                 self._let_go()
         return event
 
     def _put(self, event: public.Event) -> None:
-        assert self.ledger is not None
         with self._lock:
             if isinstance(event, public.TextDelta):
                 pieces = self._unread_text.setdefault(event.reply, [])
@@ -76,9 +79,14 @@ class Feed:
             if len(self._unread) == 1:
                 with suppress(RuntimeError):  # The reader's loop has closed.
                     self._loop.call_soon_threadsafe(self._has_news.set)
-            elif len(self._unread) >= MOST_UNREAD and self._go_ahead is None:
-                self._go_ahead = new_alarm()
-                self.ledger.wait_for(self._go_ahead)
+
+    def _pace(self, within: tuple[object, ...]) -> Future[None] | None:
+        is_midway = any(isinstance(it, Action) and (it.is_a_tool or it.write_id) for it in within)
+        with self._lock:
+            if self._has_ended or len(self._unread) < (_MOST_UNREAD_MIDWAY if is_midway else _MOST_UNREAD):
+                return None
+            self._go_ahead = self._go_ahead or new_alarm()
+            return self._go_ahead
 
     def _let_go(self) -> None:
         if self._go_ahead:

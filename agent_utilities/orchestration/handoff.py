@@ -79,11 +79,12 @@ def _ids(entries: list[Pending] | list[Completed], kind: str) -> str:
     return ", ".join(it.id for it in entries if it.kind == kind)
 
 
-def with_more_room(budget: ExecutionBudget, stop: Stop | None) -> ExecutionBudget:
+def with_more_room(budget: ExecutionBudget, stop: Stop | None, *, wraps_up: bool) -> ExecutionBudget:
     if stop is None or stop.step_id or (name := field_of(stop.dimension)) not in ExecutionBudget.model_fields:
         return budget
-    amounts: list[Any] = [stop.limit, stop.used, stop.held, stop.needed, stop.set_aside]
-    room = max(2 * amounts[0], sum(amounts[1:]))
+    amounts: list[Any] = [stop.limit, stop.used, stop.held, stop.needed]
+    needed = sum(amounts[1:])
+    room = max(2 * amounts[0], 2 * needed if wraps_up else needed)  # A wrap-up holds back half a cap at most.
     if stop.dimension == "duration":
         room = math.ceil(min(room, _LARGEST_CAP))
     return budget.model_copy(update={name: min(room, _LARGEST_CAP) or getattr(ExecutionBudget(), name)})

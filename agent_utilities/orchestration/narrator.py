@@ -25,8 +25,6 @@ class Narrator:
         self._tools: dict[int, tuple[int, events.ToolCallStarted]] = {}
         self._calls: dict[int, events.ExternalCallStarted] = {}
         self._holds: dict[int, events.Held] = {}
-        self._replies: dict[str, dict[int, None]] = {}
-        """Those of each step whose text stands."""
 
     def carry_over(self, plan: Plan, results: Mapping[str, Any]) -> None:
         self._say(public.PlanMade, plan=plan)
@@ -43,20 +41,21 @@ class Narrator:
             case events.PlanMade():
                 self._say(public.PlanMade, plan=event.plan)
             case events.StepStarted():
-                self._start_step(event.step_id)
+                if event.is_wrap_up and (stop := self._ledger.stop):
+                    self._end_all(stop.dimension)
+                self._steps[event.step_id] = None
+                self._say(public.StepStarted, step_id=event.step_id)
             case events.StepFinished(step_id, result) | events.RoleFinished(step_id, result):
                 self._steps.pop(step_id, None)
                 self._say(public.StepFinished, step_id=step_id, result=result)
-            case events.StepFailed():
-                self._steps.pop(event.step_id, None)
+            case events.StepFailed() if event.step_id in self._steps:
+                del self._steps[event.step_id]
                 self._say(public.StepFailed, step_id=event.step_id, cause=event.cause)
             case events.Objected():
                 self._say(public.DraftRejected, feedback=as_text(event.feedback))
             case events.TextStreamed():
-                self._replies.setdefault(event.step_id, {})[event.hold_id] = None
                 self._say(public.TextDelta, step_id=event.step_id, reply=event.hold_id, text=as_text(event.text))
             case events.TextWithdrawn():
-                self._replies.get(event.step_id, {}).pop(event.hold_id, None)
                 self._say(public.TextDiscarded, step_id=event.step_id, reply=event.hold_id)
             case events.ToolCallStarted():
                 self._tools[event.attempt_id] = seq, event
@@ -80,12 +79,6 @@ class Narrator:
                 self._deny(event.step_id, event.channel, event.on, event.cause)
             case events.RunFinished():
                 self._end_all("cancelled" if event.outcome == "cancelled" or not event.stop else event.stop.dimension)
-
-    def _start_step(self, step_id: str) -> None:
-        for reply in self._replies.pop(step_id, ()):  # It is being done over.
-            self._say(public.TextDiscarded, step_id=step_id, reply=reply)
-        self._steps[step_id] = None
-        self._say(public.StepStarted, step_id=step_id)
 
     def _end_tool(self, event: events.ToolCallEnded) -> None:
         seq, started = self._tools.pop(event.attempt_id)
@@ -137,6 +130,7 @@ class Narrator:
             self._end_tool(events.ToolCallEnded(tool.step_id, id, status, None, "", now - tool.at))
         for step_id in self._steps:
             self._say(public.StepFailed, step_id=step_id, cause=cause)
+        self._holds, self._steps = {}, {}
 
     def _text(self, text: str) -> str:
         return self._masker.text(as_text(text))

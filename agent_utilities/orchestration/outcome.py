@@ -83,7 +83,8 @@ def result_of(
         error=error,
     )
     if outcome != "ok":
-        remaining, suggested = state.ledger.remaining(), with_more_room(budget, state.stop)
+        remaining = state.ledger.remaining()
+        suggested = with_more_room(budget, state.stop, wraps_up=state.graph.wrapper_up is not None)
         query, is_stored = state.request.query, order.store is not None
         result.handoff = handoff_of(result, recorder, query, state.finished, remaining, suggested, is_stored=is_stored)
     return result

@@ -70,13 +70,12 @@ class RunStream(Generic[OutputT]):
             if event := await feed.take():
                 return event
         except asyncio.CancelledError:  # The traceback can keep a stream from being dropped for a long time.
-            self._is_over = True
             _cancel(task)
             raise
-        if self._is_over:  # Another task closed it.
-            raise StopAsyncIteration
         self._is_over = True
-        return RunFinished.of(task.result())
+        if result := self.result if task.cancelled() else task.result():
+            return RunFinished.of(result)
+        raise StopAsyncIteration  # It was cancelled before it began.
 
     def _begin(self) -> tuple[asyncio.Task[GraphResult[OutputT]], Feed]:
         # The task must not refer to this stream, or a reader that drops it would go unnoticed.

@@ -70,6 +70,9 @@ class Telemetry:
     def for_agent(self) -> AbstractCapability[Any]:
         return _InstrumentedOnce()
 
+    def note_denied_tool(self) -> None:
+        trace.get_current_span().set_attributes(_ours(status="denied") | {"error.type": "denied"})
+
     def read(self, event: events.Event) -> None:
         # The work of a nested run reaches the run above too, and is told there.
         if self._is_nested and isinstance(event, events.WorkEvent):
@@ -133,11 +136,12 @@ class Telemetry:
         ending = _ours(status=event.status, cause=event.cause or None)
         if event.status == "denied":
             self._note_denial(event.step_id, "tool", name, event.cause)
-        if event.reached == "execution" and event.status != "interrupted":
+        if event.reached == "execution" and (event.status != "interrupted" or event.cause):
             trace.get_current_span().set_attributes(ending)
         elif event.reached == "nothing":  # So pydantic-ai made no span of it.
+            step = trace.set_span_in_context(self._open.get(("step", event.step_id), self._root))
             attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name}
-            self._start(("tool", event.attempt_id), f"execute_tool {name}", event.step_id, attributes)
+            self._start(("tool", event.attempt_id), f"execute_tool {name}", event.step_id, attributes, within=step)
             self._end(("tool", event.attempt_id), ending, None if event.status == "ok" else event.status)
 
     def _start_call(self, event: events.ExternalCallStarted) -> None:
