@@ -29,8 +29,15 @@ plugins:
             show_signature_annotations: true
             separate_signature: true
             members_order: source
+            show_if_no_docstring: true
+            filters:  # Members that only the engine uses.
+              - "!^_"
+              - "!^(model_config|secret_fields|validation|of|of_one|team|roles|wrapper_up|reserved_ids|caps|describe)$"
+              - "!^(prefix|has_method|scrubber|credentials_in_order|secrets|added_to|over|delay_after)$"
+              - "!^(usage_limits|repeat_detector)$"
 markdown_extensions:
   - tables
+  - toc: {toc_depth: 3}
   - pymdownx.highlight
   - pymdownx.superfences
 validation:
