@@ -34,7 +34,7 @@ plugins:
               - "!^_"
               - "!^(model_config|secret_fields|validation|of|of_one|team|roles|wrapper_up|reserved_ids|caps|describe)$"
               - "!^(prefix|has_method|scrubber|credentials_in_order|secrets|added_to|over|delay_after)$"
-              - "!^(usage_limits|repeat_detector)$"
+              - "!^(usage_limits|repeat_detector|address|host_keys|client_keys|family_of|needs_approval)$"
 markdown_extensions:
   - tables
   - toc: {toc_depth: 3}

@@ -172,6 +172,9 @@ async def test_a_file_as_people_save_it_reads_like_a_clean_one(write, saved):
 
 
 MISTAKES = [
+    (SMALL + "  <<: {max_side_effects: 1}\n  max_cost_usd: 9", 'line 11: the key "max_cost_usd" is there twice'),
+    (SMALL + "  <<: {max_side_effects: }", "line 10: budget.<<.max_side_effects: it has no value"),
+    (SMALL + "? [a]\n: b", "it has a key that is not text"),
     (SMALL + "guards: {repeats:2}", "line 10: guards.repeats:2: put a space after the colon"),
     (SMALL + "prices: {m: {input_mtok: 2, output_mtok: 0,75}}", "prices.m.75: it has no value. Inside {...}, a comma"),
     (SMALL + "budgt:", "line 10: budgt: it has no value"),
@@ -271,6 +274,12 @@ def test_a_mistake_is_one_error_that_names_its_place(write, text, message):
     assert (ended.exit_code, ended.stdout) == (2, "")
     assert line.startswith("Error: g.yaml")
     assert message in line
+
+
+def test_entries_can_share_keys_by_a_merge(write):
+    shared = "<<: &base {model: test, tools: , budget: {max_tool_calls: 2}}"
+    team = load_setup(write("g.yaml", with_agent(shared) + "  01: {<<: *base, effect: read}")).graph.team
+    assert {name: it.caps.max_tool_calls for name, it in team.items()} == {"worker": 2, "01": 2}
 
 
 def test_a_secret_in_the_wrong_place_is_not_shown(write, monkeypatch):

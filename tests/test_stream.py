@@ -158,6 +158,12 @@ async def test_a_server_with_no_usage_in_its_streams_is_streamed_from_once(provi
     assert [it.is_estimated for it in of(events.Spent, seen)] == [True, False, False]
 
 
+async def test_a_refusal_is_remembered_even_if_it_took_the_last_request(provide):
+    provider = provide(lambda it: Refuse(400, "stream is not supported") if it.body["stream"] else Say("whole"))
+    agent, budget = Agent(provider.model(name="gpt-4o-2024-05-13")), ExecutionBudget(max_model_requests=1)
+    assert [text_on_show(await told(agent, budget=budget)) for _ in range(2)] == [[], ["whole"]]
+
+
 async def test_a_server_is_tried_by_one_stream_at_a_time(provide):
     provider = provide(lambda it: Say("whole", has_usage=not it.body["stream"]))
     seen = await told(fan(Agent(provider.model(name="gpt-4o-2024-05-13")), 4), budget=ExecutionBudget(max_cost_usd=0.5))

@@ -126,6 +126,28 @@ async def test_it_keeps_the_agents_settings_and_leaves_room_to_think(provide):
     assert provider.tokens <= 25_000
 
 
+@pytest.mark.parametrize("usd", [0.02, 0.05, 0.15, 1])
+@pytest.mark.parametrize("options", [{"name": "gpt-5"}, {"settings": {"extra_body": {"n": 2}, "max_tokens": 900}}])
+async def test_what_was_held_back_is_enough(provide, usd, options):
+    async def spend_it_all(ctx):
+        while True:
+            async with current_run().spend("all", max_usd=current_run().remaining.max_cost_usd or 1):
+                pass
+
+    provider, budget = provide(runaway()), ExecutionBudget(max_cost_usd=usd)
+    result = await run_graph(graph_of(spend_it_all, wrap_up=provider.model(**options)), "go", budget=budget)
+    assert (result.results.output, result.metadata.usage.cost_usd <= budget.max_cost_usd) == ("Best effort.", True)
+    assert provider.requests[0].cap <= options.get("settings", {}).get("max_tokens", 10_000)
+
+
+async def test_many_findings_do_not_crowd_the_question_out():
+    writer, query = Scripted(lambda turn: "Best effort."), "Some context. " * 40 + "So which is cheaper?"
+    worker = searcher(Scripted(lambda turn: [("search", {"page": turn})]).model, text="x" * 500)
+    budget = ExecutionBudget(max_tool_calls=40, max_total_tokens=20_000)
+    await run_graph(graph_of(worker, wrap_up=writer.model), query, budget=budget)
+    assert query in writer.shown()
+
+
 async def test_it_reaches_a_fallback(provide):
     model = FallbackModel(provide(lambda seen: Refuse(401)).model(), provide(runaway()).model())
     result = await run_graph(graph_of(searcher(model)), "go", budget=ExecutionBudget(max_model_requests=6))

@@ -18,6 +18,7 @@ class Slice:
     rates: Rates
     requests: int
     """One, or one for each model of a fallback."""
+    choices: int
     overhead: int
     """The most input tokens that the request has besides its prompt."""
     thinking: int
@@ -41,8 +42,12 @@ class Slice:
         """The bytes of prompt and the tokens of answer that fit."""
         largest = self._largest
         left = {cap: most if (it := ledger.left(cap)) is None else min(it, most) for cap, most in largest.items()}
-        answer = min(MOST_ANSWER_TOKENS * left[cap] // most for cap, most in largest.items() if most)
-        answer = max(answer, _LEAST_ANSWER_TOKENS)
+        shares = [
+            (left[cap] - fixed) / (largest[cap] - fixed)
+            for cap, fixed in self._worst_case(0, 0).items()
+            if largest[cap] > fixed
+        ]
+        answer = max(int(MOST_ANSWER_TOKENS * min(shares)), _LEAST_ANSWER_TOKENS)
         spare = {cap: left[cap] - taken for cap, taken in self._worst_case(0, answer).items()}
         paid_for = spare["cost_usd"] // self.rates.input_token if self.rates.input_token else MOST_PROMPT_BYTES
         return min(spare["total_tokens"], paid_for, MOST_PROMPT_BYTES), answer
@@ -56,6 +61,7 @@ class Slice:
         return self._worst_case(MOST_PROMPT_BYTES, MOST_ANSWER_TOKENS)
 
     def _worst_case(self, prompt_bytes: int, answer_tokens: int) -> dict[Cap, int]:
-        tokens_in, tokens_out, rates = prompt_bytes + self.overhead, answer_tokens + self.thinking, self.rates
+        tokens_in, rates = prompt_bytes + self.overhead, self.rates
+        tokens_out = (answer_tokens + self.thinking) * self.choices
         cost = tokens_in * rates.input_token + tokens_out * rates.output_token + rates.request
         return {"total_tokens": tokens_in + tokens_out, "cost_usd": cost}

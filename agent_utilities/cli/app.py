@@ -41,6 +41,9 @@ def main(
     os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
     if not verbose:
         logging.getLogger("agent_utilities").addHandler(logging.NullHandler())  # Failures are in the printed result.
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # The shell closed it, and the next file to be opened would take its place.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # An answer can have what the locale's encoding has not.
 

@@ -81,7 +81,8 @@ def _perform(start: _Start, setup: Setup[Any, Any], origin: Origin, store: Path 
 async def _watch(start: _Start, name: str, origin: Origin, console: Console) -> GraphResult[Any] | None:
     view = LiveView(name, console) if console.is_terminal and not console.is_dumb_terminal else None
     person = Person(console, view).decide if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
-    stream = RunStream(start, Host(origin=origin, person=person, wants_text=view is not None))
+    host = Host(origin=origin, person=person, text="live where that is known to cost nothing" if view else None)
+    stream = RunStream(start, host)
     _cancel_on("SIGTERM", "SIGHUP")  # asyncio does so on Ctrl-C.
     with suppress(asyncio.CancelledError), view.showing(stream) if view else nullcontext():
         async with stream:

@@ -12,7 +12,9 @@ from agent_utilities.models.text import as_text, byte_length, without_files
 
 LEAST_SECTION_BYTES = 120
 _TITLE_CHARACTERS = 60
-_CUT = " [cut]"
+_CUT = " [cut] "
+_REQUEST, _UNFINISHED = "Request", "Steps that did not finish"
+_IN_DOUBT = "Not known to have happened, so do not say that it has"
 
 
 def sections_of(state: GraphState, unfinished: Mapping[str, Unfinished], pending: Sequence[Pending]) -> dict[str, Any]:
@@ -31,36 +33,46 @@ def sections_of(state: GraphState, unfinished: Mapping[str, Unfinished], pending
                 call.result
             )
     caveats = {
-        "Not known to have happened, so do not say that it has": [it.summary for it in pending],
-        "Steps that did not finish": [f"{it.id}: {it.task}" for it in state.plan.steps if it.id not in state.finished],
+        _IN_DOUBT: [it.summary for it in pending],
+        _UNFINISHED: [f"{it.id}: {it.task}" for it in state.plan.steps if it.id not in state.finished],
     }
     return found and {
-        "Request": state.request.query,
+        _REQUEST: state.request.query,
         **{title: "\n".join(lines) for title, lines in caveats.items() if lines},
         **found,
     }
 
 
 def prompt_of(values: dict[str, Any], room: int) -> str:
-    """Short sections stay whole, and leave what they spare to the rest. Those that get too little are left out."""
-    kept = list(values.items())[: room // LEAST_SECTION_BYTES]
-    texts = {title: as_text(without_files(value)[0]) for title, value in kept}
+    """The request and the caveats come first, with up to half the room. Findings that get too little are left out."""
+    texts = {title: as_text(without_files(value)[0]) for title, value in values.items()}
+    first = {title: texts.pop(title) for title in (_REQUEST, _IN_DOUBT, _UNFINISHED) if title in texts}
+    opening = _shared(first, max(room // 2, room - sum(map(byte_length, map(_whole, texts, texts.values())))))
+    room -= byte_length(opening)
+    return (opening + _shared(dict(list(texts.items())[: room // LEAST_SECTION_BYTES]), room)).rstrip()
+
+
+def _shared(texts: dict[str, str], room: int) -> str:
+    """Short sections stay whole, and leave what they spare to the rest."""
     sections = dict.fromkeys(texts, "")
     for done, title in enumerate(sorted(texts, key=lambda title: byte_length(texts[title]))):
         sections[title] = _section(title, texts[title], room // (len(texts) - done))
         room -= byte_length(sections[title])
-    return "".join(sections.values()).rstrip()
+    return "".join(sections.values())
 
 
 def _section(title: str, text: str, room: int) -> str:
-    start = text.encode()[:room].decode(errors="ignore")
-    while start or not text:
-        section = f"{title}:\n{fenced(start if start == text else start + _CUT)}\n\n"
-        if (over := byte_length(section) - room) <= 0:
-            return section
-        if not text:
-            break
-        # By no more than half at a time, since its fence shrinks with it.
-        data = start.encode()
-        start = data[: max(len(data) - over, len(data) // 2)].decode(errors="ignore")
-    return ""
+    """A text is cut in the middle, since a question or a conclusion often comes last."""
+    data, section = text.encode(), _whole(title, text)
+    kept = min(len(data), 2 * room)
+    while (over := byte_length(section) - room) > 0:
+        kept = max(kept - over, kept // 2)  # By no more than half at a time, since its fence shrinks with it.
+        if kept < 2:
+            return ""
+        start, end = (it.decode(errors="ignore") for it in (data[: kept // 2], data[-(kept // 2) :]))
+        section = _whole(title, f"{start}{_CUT}{end}")
+    return section
+
+
+def _whole(title: str, text: str) -> str:
+    return f"{title}:\n{fenced(text)}\n\n"

@@ -44,7 +44,7 @@ class Conversation:
     _partners: dict[tuple[str, str | None], "Partner"] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.text = LiveText(self.scope, is_an_agents=self.owner is not None) if self.scope.run.streams_text else None
+        self.text = LiveText(self.scope, is_an_agents=self.owner is not None) if self.scope.run.text else None
 
     def partner(self, model: Model) -> "Partner":
         key = (model.model_id, model.base_url)

@@ -56,8 +56,7 @@ class MeteredModel(WrapperModel):
         )
         if text := self._conversation.text:
             text.begin(messages)
-            if streamability.can_stream(self.wrapped):
-                return self._send_streaming(quote, text, messages, model_request_parameters)
+            return self._send_streaming(quote, text, messages, model_request_parameters)
         return self._send(quote, lambda sent: self.wrapped.request(messages, sent, model_request_parameters))
 
     async def compact_messages(
@@ -87,6 +86,12 @@ class MeteredModel(WrapperModel):
     ) -> ModelResponse:
         """Only the run's reader sees a stream. The agent gets a whole reply, so it behaves as with no reader."""
         model, call = self.wrapped, Call(self.wrapped, self._conversation, quote)
+
+        def whole_reply() -> Awaitable[ModelResponse]:
+            return self._send(quote, lambda sent: model.request(messages, sent, parameters), call.tries)
+
+        if not streamability.can_stream(model, may_try=self._conversation.scope.run.text == "live"):
+            return await whole_reply()
         with streamability.trying(model):
             while True:
                 hold, stream, has_events = await call.reserve(), None, False
@@ -103,16 +108,14 @@ class MeteredModel(WrapperModel):
                     else:
                         call.fail(hold, error)
                     if not has_events and streamability.may_not_stream(error):
-                        break
+                        with streamability.falling_back(model, error):
+                            return await whole_reply()
                     if not await call.retries_after(error, hold):
                         raise
                 else:
                     streamability.note_stream(model, reply)
                     if call.accepts(hold, reply):
                         return reply
-            reply = await self._send(quote, lambda sent: model.request(messages, sent, parameters), call.tries)
-            streamability.note_only_whole_replies(model)
-            return reply
 
     async def _send(
         self, quote: Quote, send: Callable[[ModelSettings], Awaitable[ModelResponse]], tries: Tries | None = None

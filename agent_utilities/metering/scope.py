@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import httpx2
 from pydantic_ai.capabilities import AbstractCapability
@@ -25,6 +25,9 @@ from agent_utilities.models.events import Emit, Held, Metered, Spent
 from agent_utilities.models.units import Unit
 from agent_utilities.models.usage import Price
 from agent_utilities.store.record import RunRecord
+
+TextWanted = Literal["live", "live where that is known to cost nothing"] | None
+"""How the reader of a run's events wants its models' text."""
 
 
 class RepeatDetector(Protocol):
@@ -72,8 +75,7 @@ class Run:
     session: Session
     record: RunRecord | None
     deps: Any
-    streams_text: bool
-    """Someone reads its models' text as it is written."""
+    text: TextWanted
     tracing: Tracing | None
     tariffs: dict[tuple[str, str, str | None], Tariff | None] = field(default_factory=dict)
     replies: dict[str, set[int]] = field(default_factory=dict)

@@ -21,26 +21,25 @@ _KNOWN_SYSTEMS = ("anthropic", "google", "bedrock")
 _verdicts: dict[tuple[str, str | None], Literal["streams", "on trial", "does not"]] = {}
 
 
-def can_stream(model: Model) -> bool:
+def can_stream(model: Model, *, may_try: bool) -> bool:
     """A subclass with a `request` of its own does something there that a stream would skip."""
     owner = next(it for it in (model, *type(model).__mro__) if vars(it).keys() & {"request", "request_stream"})
     if "request_stream" not in vars(owner) or (isinstance(model, FunctionModel) and not model.stream_function):
         return False
-    return _verdicts.get(_key(model), "streams") == "streams"
+    return _verdicts.get(_key(model), "streams" if may_try or _is_known(model) else None) == "streams"
 
 
 @contextmanager
 def trying(model: Model) -> Iterator[None]:
     """A stream with no usage costs its whole hold, so a server that may send one is tried by one request at a time."""
     key = _key(model)
-    is_known = is_test_model(model) or model.system.startswith(_KNOWN_SYSTEMS) or "//api.openai.com/" in str(key[1])
-    is_trial = not is_known and key not in _verdicts
+    is_trial = not _is_known(model) and key not in _verdicts
     if is_trial:
         _verdicts[key] = "on trial"
     try:
         yield
     finally:
-        if is_trial and _verdicts[key] == "on trial":
+        if is_trial and _verdicts.get(key) == "on trial":
             del _verdicts[key]
 
 
@@ -49,8 +48,17 @@ def note_stream(model: Model, reply: ModelResponse) -> None:
         _verdicts[_key(model)] = "does not" if reply.usage.unmeasured_requests else "streams"
 
 
-def note_only_whole_replies(model: Model) -> None:
-    _verdicts[_key(model)] = "does not"
+@contextmanager
+def falling_back(model: Model, error: BaseException) -> Iterator[None]:
+    """Around the request for a whole reply. If that is turned down too, streaming was not the trouble."""
+    key = _key(model)
+    if isinstance(error, ModelHTTPError) or _verdicts.get(key) == "on trial":
+        _verdicts[key] = "does not"
+    try:
+        yield
+    except ModelHTTPError:
+        _verdicts.pop(key, None)
+        raise
 
 
 def may_not_stream(error: BaseException) -> bool:
@@ -60,6 +68,10 @@ def may_not_stream(error: BaseException) -> bool:
     if not isinstance(error, ModelHTTPError) or error.status_code not in (400, 403, 422, 501):
         return False
     return bool(_ABOUT_STREAMS.search(str(error.body)))
+
+
+def _is_known(model: Model) -> bool:
+    return is_test_model(model) or model.system.startswith(_KNOWN_SYSTEMS) or "//api.openai.com/" in str(model.base_url)
 
 
 def _key(model: Model) -> tuple[str, str | None]:

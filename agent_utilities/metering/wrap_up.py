@@ -81,11 +81,11 @@ class WrapUp:
                 state.emit(StepFailed(WRAP_UP, cause_of(ending) if ending else "duration"))
 
     async def _ask(self, ledger: Ledger, prompt: str, answer_tokens: int) -> Answer | Exception:
-        run = self._run
+        run, words = self._run, min(answer_tokens, self._settings["max_tokens"]) // 3
         current_scope.set(Scope(run, WRAP_UP, ledger, None, (), asyncio.current_task(), Payloads(None)))
         try:
             with run.in_step(WRAP_UP):
-                instructions, deps = prompts.TO_WRAP_UP.format(words=answer_tokens // 3), self._state.request.deps
+                instructions, deps = prompts.TO_WRAP_UP.format(words=words), self._state.request.deps
                 result = await self._agent.run(
                     prompt, instructions=instructions, deps=deps, model_settings=self._settings
                 )
@@ -113,6 +113,7 @@ def _slice_for(senders: list[tuple[Model, Options]], output_type: Any, run: Run)
     return Slice(
         rates=Rates(*(max(getattr(it, name) for it in rates) for name in ("input_token", "output_token", "request"))),
         requests=len(senders),
+        choices=max(its.choices for _, its in senders),
         overhead=overhead,
         thinking=max(budget, _REASONING_TOKENS * always_thinks),
         least_thinking=budget,
@@ -121,7 +122,8 @@ def _slice_for(senders: list[tuple[Model, Options]], output_type: Any, run: Run)
 
 def _settings_for(senders: list[tuple[Model, Options]], thinking: int) -> ModelSettings:
     """The ledger lowers the output cap to fit, so what a short prompt spares goes to the reply."""
-    settings = ModelSettings(max_tokens=MOST_ANSWER_TOKENS + 3 * thinking, max_retries=0, tool_choice="auto")
+    caps = [MOST_ANSWER_TOKENS + 3 * thinking, *(its.users_output_cap for _, its in senders)]
+    settings = ModelSettings(max_tokens=min(filter(None, caps)), max_retries=0, tool_choice="auto")
     is_set_for_the_provider = any("_thinking" in it or "_reasoning" in it for _, its in senders for it in its.settings)
     if not is_set_for_the_provider and any(leaf.profile.get("supports_thinking") for leaf, _ in senders):
         settings["thinking"] = "low" if thinking else False

@@ -118,7 +118,7 @@ class Execution:
             session=Session(order.gateway, order.run_id, ledger, events.emit, kept_in, outer_session, host.person),
             record=kept_in,
             deps=above.deps if above and not record else order.request.deps,
-            streams_text=host.wants_text or bool(above and above.streams_text),
+            text=host.text or (above.text if above else None),
             tracing=telemetry if telemetry.is_tracing else None,
         )
         self._workers = ScopedWorkers(self._run, unit, parent.within if parent else (), order.prompt, order.is_direct)

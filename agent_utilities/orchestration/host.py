@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from agent_utilities.gateway.definition import Approver
+from agent_utilities.metering.scope import TextWanted
 from agent_utilities.models.result import GraphResult
 from agent_utilities.orchestration.feed import Feed
 
@@ -20,7 +21,7 @@ class Host:
     """Is asked if the gateway has no approver."""
     origin: dict[str, Any] | None = None
     """Is stored with the run."""
-    wants_text: bool = False
+    text: TextWanted = None
     feed: Feed | None = None
     on_result: tuple[Callable[[GraphResult[Any]], object], ...] = ()
     """Each gets the result of a cancelled run too."""

@@ -103,7 +103,7 @@ def _streaming(
     run: Callable[P, Coroutine[Any, Any, GraphResult[OutputT]]], name: str
 ) -> Callable[P, RunStream[OutputT]]:
     def stream(*args: P.args, **kwargs: P.kwargs) -> RunStream[OutputT]:
-        return RunStream(lambda: run(*args, **kwargs), Host(wants_text=True))
+        return RunStream(lambda: run(*args, **kwargs), Host(text="live"))
 
     stream.__name__ = stream.__qualname__ = name
     stream.__doc__ = f"`{run.__name__}`, as a `RunStream` of its events."

@@ -66,6 +66,8 @@ class Exchange(Response, Generic[BodyT]):
         self._request, self._terms, self._model, self._start = request, terms, model, start
         self._status_of_a_mistake, self._arrived_at = status_of_a_mistake, asyncio.get_running_loop().time()
         self._result: GraphResult[Any] | None = None
+        self._unsent = bytearray()
+        """What a write that was cancelled had left of its event."""
         self._is_streaming = self._has_stalled = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -76,13 +78,11 @@ class Exchange(Response, Generic[BodyT]):
                 await _unless(self._run(body, send), capacity.closing.wait(), _until_hung_up(receive))
             if self._result is None:  # If the caller has gone, only middleware sees this.
                 raise going_down() if capacity.closing.is_set() else HTTPException(499, "The caller hung up.")
-            if self._is_streaming:
-                await self._write(send, _frame(RunFinished.of(self._result)), is_last=True)
-            else:
-                text = _json_of(self._result)
+            text = _frame(RunFinished.of(self._result)) if self._is_streaming else _json_of(self._result)
+            if not self._is_streaming:
                 headers = [*_JSON_HEADERS, (b"content-length", b"%d" % len(text))]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
-                await self._write(send, text, is_last=True)
+            await _unless(self._write(send, text, is_last=True), _a_moment_after(capacity.closing))
         if self.background:
             await self.background()
 
@@ -97,7 +97,7 @@ class Exchange(Response, Generic[BodyT]):
         try:
             async with self._terms.capacity.turn(None if seconds is None else self._arrived_at + seconds):
                 if accepts_events if body.stream is None else body.stream:
-                    await self._send_events(RunStream(start, replace(host, wants_text=True)), send)
+                    await self._send_events(RunStream(start, replace(host, text="live")), send)
                 else:
                     await host.run(start)
         except RunConflict as error:
@@ -123,17 +123,14 @@ class Exchange(Response, Generic[BodyT]):
 
     async def _write(self, send: Send, text: str, *, is_last: bool = False) -> bool:
         """In pieces, so that little is buffered for a caller that has stopped reading. False once it has."""
-        data = text.encode()
+        self._unsent += text.encode()
         try:
-            for start in range(0, 0 if self._has_stalled else len(data), _PIECE_BYTES):
-                has_more = not is_last or start + _PIECE_BYTES < len(data)
-                piece = {
-                    "type": "http.response.body",
-                    "body": data[start : start + _PIECE_BYTES],
-                    "more_body": has_more,
-                }
+            while self._unsent and not self._has_stalled:
+                piece = bytes(self._unsent[:_PIECE_BYTES])
+                has_more = not is_last or len(piece) < len(self._unsent)
                 async with asyncio.timeout(_SECONDS_FOR_A_STALLED_READER):
-                    await send(piece)
+                    await send({"type": "http.response.body", "body": piece, "more_body": has_more})
+                del self._unsent[: len(piece)]
         except (TimeoutError, OSError):
             self._has_stalled = True
         return not self._has_stalled
@@ -164,6 +161,11 @@ def _frame(event: Event[Any]) -> str:
 def _json_of(model: BaseModel) -> str:
     """In ASCII, since some clients also break lines at Unicode's separators."""
     return json.dumps(model.model_dump(mode="json"), separators=(",", ":"))
+
+
+async def _a_moment_after(event: asyncio.Event) -> None:
+    await event.wait()
+    await asyncio.sleep(1)
 
 
 async def _until_hung_up(receive: Receive) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from datetime import date
@@ -21,7 +22,18 @@ _MOST_BYTES = 1_000_000
 _MOST_VALUES = 100_000  # Aliases of aliases can make a small file endless.
 _SHORTEST_SECRET = 6
 _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
-_MAY_BE_BLANK = ("budget", "guards", "prices", "gateway", "tools", "mcp_servers", "capabilities", "needs")
+_MAY_BE_BLANK = (
+    "budget",
+    "guards",
+    "prices",
+    "gateway",
+    "tools",
+    "mcp_servers",
+    "capabilities",
+    "needs",
+    "model_settings",
+)
+_TEXT_TAG = "tag:yaml.org,2002:str"
 
 
 class Document:
@@ -32,8 +44,10 @@ class Document:
         text = self._text_of(path)
         try:
             with warnings.catch_warnings(action="ignore"):  # Of an anchor that is used again, which YAML allows.
-                self._root: Node | None = YAML(typ="safe", pure=True).compose(text)
-                self.data = self._filled(YAML(typ="safe", pure=True).load(text), ())
+                yaml = YAML(typ="safe", pure=True)
+                self._root: Node | None = yaml.compose(text)
+                self._check_keys(self._root, (), set())
+                self.data = self._root and self._filled(yaml.constructor.construct_document(self._root), ())
         except MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             hint = " The file has a no-break space, which YAML does not take for a space." if "\xa0" in text else ""
@@ -52,12 +66,12 @@ class Document:
         return ConfigurationError(message)
 
     def _describe(self, place: Place, problem: str) -> str:
-        line, _ = self._find(place)
+        line = self._line_of(place)
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).removeprefix(".")
         return f"{self._name}, line {line}: {path}: {problem}" if path else f"{self._name}: {problem}"
 
-    def _find(self, place: Place) -> tuple[int, Node | None]:
-        """The line of as much of `place` as is there, and its node if all is."""
+    def _line_of(self, place: Place) -> int:
+        """Of as much of `place` as is there."""
         node, line = self._root, 0
         for key in place:
             if isinstance(node, SequenceNode) and isinstance(key, int) and key < len(node.value):
@@ -66,8 +80,8 @@ class Document:
             elif isinstance(node, MappingNode) and (found := [it for it in node.value if it[0].value == key]):
                 line, node = found[0][0].start_mark.line, found[0][1]
             else:
-                return line + 1, None
-        return line + 1, node
+                break
+        return line + 1
 
     def _text_of(self, path: Path) -> str:
         try:
@@ -87,30 +101,36 @@ class Document:
         if self._count > _MOST_VALUES:
             raise self.error(((), f"its aliases come to more than {_MOST_VALUES:,} values."))
         if isinstance(value, dict):
-            items = ((str(key), item) for key, item in value.items())
-            return {
-                key: self._filled(item, (*place, key))
-                for key, item in items
-                if item is not None or not self._is_left_out((*place, key))
-            }
+            return {key: self._filled(item, (*place, key)) for key, item in value.items()}
         if isinstance(value, list):
             return [self._filled(item, (*place, index)) for index, item in enumerate(value)]
         if isinstance(value, str):
             return _VARIABLE.sub(lambda match: self._variable(match, place), value)
         return str(value) if isinstance(value, date) else value
 
-    def _is_left_out(self, place: Place) -> bool:
-        """YAML reads a key with nothing after it as null, which would lift a cap or drop an approval."""
-        _, node = self._find(place)
-        if not isinstance(node, ScalarNode) or node.value or place[0] == "deps":
-            return False
-        if (key := str(place[-1])) in _MAY_BE_BLANK:
-            return True
-        if ":" in key:
-            raise self.error((place, "put a space after the colon."))
-        if getattr(self._find(place[:-1])[1], "flow_style", False):
-            raise self.error((place, "it has no value. Inside {...}, a comma ends a value that is not in quotes."))
-        raise self.error((place, "it has no value. Give it one, or take it out. Only null lifts a cap."))
+    def _check_keys(self, node: Node | None, place: Place, seen: set[int]) -> None:
+        """On the file as it is written, before merges and aliases hide what it says twice or leaves blank."""
+        if id(node) in seen:
+            return
+        seen.add(id(node))
+        if isinstance(node, SequenceNode):
+            for index, item in enumerate(node.value):
+                self._check_keys(item, (*place, index), seen)
+        elif isinstance(node, MappingNode):
+            names = set[str]()
+            for key, value in node.value:
+                if not isinstance(key, ScalarNode):
+                    raise self.error((place, "it has a key that is not text."))
+                if key.value != "<<":
+                    key.tag = _TEXT_TAG
+                if (name := unicodedata.normalize("NFC", key.value)) in names:
+                    line = key.start_mark.line + 1
+                    raise ConfigurationError(f'{self._name}, line {line}: the key "{name}" is there twice.')
+                names.add(name)
+                if _is_blank(value) and name not in _MAY_BE_BLANK:
+                    raise self.error(((*place, key.value), _why_blank(name, node)))
+                self._check_keys(value, (*place, key.value), seen)
+            node.value = [(key, value) for key, value in node.value if not _is_blank(value)]
 
     def _variable(self, match: re.Match[str], place: Place) -> str:
         is_escaped, name, default = match.groups()
@@ -127,10 +147,21 @@ class Document:
         return value
 
 
+def _is_blank(node: Node) -> bool:
+    """YAML reads a key with nothing after it as null, which would lift a cap or drop an approval."""
+    return isinstance(node, ScalarNode) and not node.value and str(node.tag).endswith(":null")
+
+
+def _why_blank(key: str, holder: MappingNode) -> str:
+    if ":" in key:
+        return "put a space after the colon."
+    if holder.flow_style:
+        return "it has no value. Inside {...}, a comma ends a value that is not in quotes."
+    return "it has no value. Give it one, or take it out. Only null lifts a cap."
+
+
 def _plainly(error: MarkedYAMLError) -> str:
     problem = str(error.problem)
-    if duplicate := re.match(r'found duplicate key (".*?") with', problem):
-        return f"the key {duplicate[1]} is there twice."
     if "'\\t'" in problem:
         return "YAML is indented with spaces, and this line has a tab."
     if "mapping values are not allowed" in problem:
