@@ -29,6 +29,7 @@ class Ledger:
         self._account = chain[0]
         self.clock = admission.clock
         self.has_cost_cap = any("cost_usd" in account.caps for account in chain)
+        self.is_paced = any(account.pace for account in chain)
 
     @classmethod
     def open(cls, budget: ExecutionBudget, clock: Callable[[], float], since: float | None = None) -> "Ledger":
@@ -89,7 +90,7 @@ class Ledger:
     # Keeping pace with a reader
 
     def set_pace(self, pace: Pace) -> None:
-        self._account.pace = pace
+        self._account.pace, self.is_paced = pace, True
 
     async def keep_pace(self, within: Owners) -> None:
         """Await this before a call is admitted, so that a wait holds nothing and leaves no write in doubt."""
@@ -127,7 +128,8 @@ class Ledger:
         self, claim: Claim, *, owners: Owners = (), within: Owners = (), is_tentative: bool = False
     ) -> Hold:
         """Hold a call's worst case, waiting for other holds if need be, or raise `BudgetExceeded`."""
-        await self.keep_pace(within)
+        if self.is_paced:
+            await self.keep_pace(within)
         request = Request(self._chain, claim, owners, within, is_tentative)
         with self._lock:
             self._admission.submit(request)

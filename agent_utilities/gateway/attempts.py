@@ -77,7 +77,8 @@ class Call(ABC, Generic[T]):
         return answer
 
     async def make(self) -> T:
-        await self.caller.ledger.keep_pace(self.caller.within)
+        if self.caller.ledger.is_paced:
+            await self.caller.ledger.keep_pace(self.caller.within)
         try:
             if self.effect == "write":
                 for action in self.caller.actions:

@@ -102,7 +102,7 @@ class Execution:
             recorder.read,
             record.read if record else None,
             host.feed.reader(order.run_id, budget, ledger, recorder.masker) if host.feed else None,
-            telemetry.read,
+            *telemetry.readers(),
             log_reader(order.run_id),
             parent_reader(parent, unit) if parent else None,
         )

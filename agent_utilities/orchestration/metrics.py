@@ -1,5 +1,7 @@
 """OpenTelemetry metrics of outcomes, cost and denials. They do nothing until the host sets a meter provider."""
 
+from typing import Any
+
 from opentelemetry import metrics
 
 from agent_utilities.models import events
@@ -22,14 +24,16 @@ _run_duration = _meter.create_histogram(
     explicit_bucket_boundaries_advisory=[0.1, 0.3, 1, 3, 10, 30, 60, 120, 300, 600, 1800, 3600],
 )
 
-_CHANNELS = {events.ToolCallEnded: "tool", events.ExternalCallEnded: "gateway"}
+_CHANNELS: dict[type, str] = {events.ToolCallEnded: "tool", events.ExternalCallEnded: "gateway", events.Denied: ""}
 
 
-def count(event: events.Event, graph: str) -> None:
-    if isinstance(event, events.Denied):
-        _count_denial(graph, event.channel, event.cause)
-    elif isinstance(event, events.ToolCallEnded | events.ExternalCallEnded) and event.status == "denied":
-        _count_denial(graph, _CHANNELS[type(event)], event.cause)
+def denial_counter(graph: str) -> events.Emit:
+    def read(event: Any) -> None:
+        if (channel := _CHANNELS.get(type(event))) is not None and (not channel or event.status == "denied"):
+            kind = {"agent_utilities.channel": channel or event.channel, "agent_utilities.cause": event.cause}
+            _denials.add(1, {"gen_ai.workflow.name": graph, **kind})
+
+    return read
 
 
 def count_run(metadata: Metadata, graph: str) -> None:
@@ -40,7 +44,3 @@ def count_run(metadata: Metadata, graph: str) -> None:
     _cost.add(float(metadata.usage.cost_usd), attributes)
     _run_cost.record(float(metadata.usage.cost_usd), attributes)
     _run_duration.record(metadata.usage.duration_seconds, attributes)
-
-
-def _count_denial(graph: str, channel: str, cause: str) -> None:
-    _denials.add(1, {"gen_ai.workflow.name": graph, "agent_utilities.channel": channel, "agent_utilities.cause": cause})

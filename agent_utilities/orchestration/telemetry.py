@@ -73,13 +73,15 @@ class Telemetry:
     def note_denied_tool(self) -> None:
         trace.get_current_span().set_attributes(_ours(status="denied") | {"error.type": "denied"})
 
-    def read(self, event: events.Event) -> None:
-        # The work of a nested run reaches the run above too, and is told there.
-        if self._is_nested and isinstance(event, events.WorkEvent):
-            return
-        metrics.count(event, self._order.graph.name)
-        if self.is_tracing and self._denials.admit(event):
-            self._trace(event)
+    def readers(self) -> list[events.Emit]:
+        """The work of a nested run reaches the run above too, and is told there."""
+
+        def read(event: events.Event) -> None:
+            if not (self._is_nested and isinstance(event, events.WorkEvent)) and self._denials.admit(event):
+                self._trace(event)
+
+        counters = [] if self._is_nested else [metrics.denial_counter(self._order.graph.name)]
+        return [*counters, read] if self.is_tracing else counters
 
     def report(self, result: GraphResult[Any]) -> None:
         metadata = result.metadata
