@@ -75,8 +75,14 @@ def test_piped_the_answer_alone_goes_to_standard_output(target):
     assert "noise" in ended.stderr
 
 
-def test_data_is_printed_as_json_and_the_query_can_be_piped():
-    assert json.loads(command("run", "jobs:echo", "-", input="\ufeffOù?".encode()).stdout) == {"asked": "Où?"}
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_data_is_printed_as_json_and_the_query_can_be_piped(encoding):
+    assert json.loads(command("run", "jobs:echo", "-", input="Où? §€".encode(encoding)).stdout) == {"asked": "Où? §€"}
+
+
+@pytest.mark.parametrize("query", ["Où?", "§€"])
+def test_valid_utf_8_is_never_taken_for_another_encoding(query):
+    assert json.loads(command("run", "jobs:echo", "-", input=query.encode()).stdout) == {"asked": query}
 
 
 def test_json_is_the_whole_result_whatever_the_outcome():

@@ -5,16 +5,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import charset_normalizer
 from pydantic_ai import ToolFailed
 
+from agent_utilities.models.decoding import decoded
 from agent_utilities.models.text import as_text
 
 MOST_FILES = 5_000
 _LISTED = 20
 _EXCERPT_CHARACTERS = 3_000
 _MOST_BYTES = 100_000
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _GENERATED = {"__pycache__", "node_modules", "venv"}
 
 
@@ -43,8 +42,8 @@ class Folder:
             raise ToolFailed(f"{name} cannot be read: {error.strerror}.") from None
         if len(data) == _MOST_BYTES:
             data = data.rpartition(b"\n")[0] or data  # Whole lines, so that no character is split.
-        text = str(charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best() or "\0")
-        return "(not text)" if "\0" in text else "\n".join(text[:_EXCERPT_CHARACTERS].splitlines())
+        text = decoded(data)
+        return "(not text)" if text is None or "\0" in text else "\n".join(text[:_EXCERPT_CHARACTERS].splitlines())
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, int]]:

@@ -20,6 +20,7 @@ from agent_utilities.cli.live import LiveView
 from agent_utilities.cli.next_steps import print_ending
 from agent_utilities.cli.origin import Origin, again, first_time
 from agent_utilities.cli.prompt import Person
+from agent_utilities.models.decoding import decoded
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import valid_unicode, without_controls
 from agent_utilities.models.result import GraphResult
@@ -102,9 +103,9 @@ def _cancel_on(*names: str) -> None:
 
 
 def _query_of(query: str) -> str:
-    text = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace") if query == "-" else valid_unicode(query)
-    if not text.strip():
-        raise ConfigurationError("QUERY is empty.")
+    text = decoded(sys.stdin.buffer.read()) if query == "-" else valid_unicode(query)
+    if not (text and text.strip()):
+        raise ConfigurationError("QUERY is not text." if text is None else "QUERY is empty.")
     return text
 
 

@@ -9,11 +9,11 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from agent_utilities.models.decoding import decoded
 from agent_utilities.models.errors import ConfigurationError
 
 Place = Sequence[str | int]
@@ -91,10 +91,10 @@ class Document:
             raise ConfigurationError(f"{self._name} could not be read: {error.strerror}.") from None
         if len(data) > _MOST_BYTES:
             raise ConfigurationError(f"{self._name} is over the limit of {_MOST_BYTES:,} bytes for a graph file.")
-        text = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+        text = decoded(data)
         if text is None:
             raise ConfigurationError(f"{self._name} is not text. Save it as UTF-8.")
-        return str(text)
+        return text
 
     def _filled(self, value: Any, place: Place) -> Any:
         self._count += 1
