@@ -7,6 +7,7 @@ import socket
 import zipfile
 from decimal import Decimal
 
+import httpx2
 import pytest
 from pydantic_ai import (
     Agent,
@@ -523,3 +524,20 @@ async def test_a_base_url_that_no_request_can_be_sent_to_costs_nothing():
     model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url="127.0.0.1:1/v1", api_key="none"))
     result = await run_graph(Agent(model, model_settings={"max_retries": 0}), "go")
     assert (result.metadata.outcome, result.metadata.usage.cost_usd) == ("error", 0)
+
+
+async def test_a_key_that_is_no_header_costs_nothing(provide):
+    provider = provide(lambda seen: Say("unreached"))
+    model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=f"{provider.url}/v1", api_key="none\n"))
+    result = await run_graph(Agent(model, model_settings={"max_retries": 0}), "go")
+    assert (result.metadata.outcome, result.metadata.usage.cost_usd, provider.requests) == ("error", 0, [])
+
+
+async def test_a_protocol_error_that_may_follow_the_request_is_charged_its_hold():
+    def break_off(request):
+        raise httpx2.LocalProtocolError("Invalid input ConnectionInputs.RECV_DATA in state ConnectionState.CLOSED")
+
+    client = httpx2.AsyncClient(transport=httpx2.MockTransport(break_off))
+    model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(api_key="none", http_client=client))
+    usage = (await run_graph(Agent(model, model_settings={"max_retries": 0}), "go")).metadata.usage
+    assert usage.cost_usd == usage.estimated_cost_usd > 0

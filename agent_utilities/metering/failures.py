@@ -23,8 +23,6 @@ from agent_utilities.gateway.doubts import causes
 MOST_RETRIES = 2
 _FIRST_DELAY_SECONDS = 0.5
 
-# As from a base URL with no scheme, or a key with a line break in it.
-_NEVER_SENT = (httpx2.UnsupportedProtocol, httpx2.InvalidURL, httpx2.LocalProtocolError)
 _NUMBER = re.compile(r"(?<![\w.-])(\d+)(?![\w-]|\.\d)( \(exclusive\))?")
 _CAP_FIELD = re.compile(r"max_?(completion_?|output_?|new_?)?tokens", re.IGNORECASE)
 _DEPENDS_ON_INPUT = re.compile(r"context (length|limit|size)|max_model_len|inputs?\W+tokens|prompt", re.IGNORECASE)
@@ -38,10 +36,17 @@ def may_be_billed(error: BaseException) -> bool:
     if isinstance(error, ModelHTTPError):
         return error.status_code in (504, 524) or error.status_code < 400  # A proxy gave up; the model may not have.
     if isinstance(error, ModelConnectionError):
-        return error.phase not in ("pool", "connect") and not any(isinstance(it, _NEVER_SENT) for it in causes(error))
+        return error.phase not in ("pool", "connect") and not any(map(_kept_it_from_leaving, causes(error)))
     if type(error) is RuntimeError and not models.ALLOW_MODEL_REQUESTS:
         return False
     return not isinstance(error, UserError | NotImplementedError)  # Those come before anything is sent.
+
+
+def _kept_it_from_leaving(error: BaseException) -> bool:
+    """As a base URL with no scheme does, or a key with a line break in it."""
+    if isinstance(error, httpx2.LocalProtocolError):  # Over HTTP/2, it can also come while the reply is read.
+        return str(error).startswith("Illegal header")
+    return isinstance(error, httpx2.UnsupportedProtocol | httpx2.InvalidURL)
 
 
 async def waited_to_retry(error: BaseException, failures: int, ledger: Ledger) -> bool:
