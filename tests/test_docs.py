@@ -49,6 +49,15 @@ def test_the_readme_leads_from_a_graph_file_to_a_stop_a_report_and_a_resume(writ
     assert "Stopped by tool_calls" in report.read_text(encoding="utf-8")
 
 
+def test_the_graph_file_in_the_manual_loads(write, monkeypatch):
+    [(_, _, example)] = blocks(ROOT / "docs/graph-files.md", "yaml")
+    write("tools.py", "def search(words: str): ...\ndef file_ticket(title: str): ...\ndef tally(ctx): ...")
+    for name in ("WIKI_KEY", "API_KEY", "OPENAI_API_KEY"):
+        monkeypatch.setenv(name, "not-a-real-key")
+    setup = agent_utilities.load_setup(write("graph.yaml", example))
+    assert (list(setup.graph.team), float(setup.budget.max_cost_usd)) == (["research", "tally"], 0.5)
+
+
 def test_every_public_name_can_be_imported_and_is_in_the_reference():
     documented = re.findall(r"^::: agent_utilities\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
     assert sorted(set(documented) - {"events"}) == agent_utilities.__all__
