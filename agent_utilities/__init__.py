@@ -23,15 +23,17 @@ _HOMES = {
     "models.external": ["ApprovalRequest"],
     "models.handoff": ["Handoff"],
     "models.plan": ["Plan", "Step", "StepContext", "Verdict"],
+    "models.quota": ["Quota"],
     "models.result": ["GraphResult", "RunFailed"],
     "models.usage": ["ExecutionBudget", "Price", "Usage"],
     "orchestration.current": ["current_run"],
     "orchestration.engine": ["run_graph"],
     "orchestration.loading": ["load_run"],
     "orchestration.loop_guards": ["LoopGuards"],
+    "orchestration.quotas": ["load_quota", "set_quota"],
     "orchestration.resume": ["resume_graph"],
     "orchestration.streaming": ["RunStream", "stream_graph", "stream_resume"],
-    "orchestration.sync": ["load_run_sync", "resume_graph_sync", "run_graph_sync"],
+    "orchestration.sync": ["load_quota_sync", "load_run_sync", "resume_graph_sync", "run_graph_sync", "set_quota_sync"],
     "orchestration.toolset": ["gateway_tools"],
     "store.definition": ["Audit"],
     "targets.loading": ["load_setup"],
@@ -58,12 +60,14 @@ if TYPE_CHECKING:
     from agent_utilities.models.external import ApprovalRequest as ApprovalRequest
     from agent_utilities.models.handoff import Handoff as Handoff
     from agent_utilities.models.plan import Plan as Plan, Step as Step, StepContext as StepContext, Verdict as Verdict
+    from agent_utilities.models.quota import Quota as Quota
     from agent_utilities.models.result import GraphResult as GraphResult, RunFailed as RunFailed
     from agent_utilities.models.usage import ExecutionBudget as ExecutionBudget, Price as Price, Usage as Usage
     from agent_utilities.orchestration.current import current_run as current_run
     from agent_utilities.orchestration.engine import run_graph as run_graph
     from agent_utilities.orchestration.loading import load_run as load_run
     from agent_utilities.orchestration.loop_guards import LoopGuards as LoopGuards
+    from agent_utilities.orchestration.quotas import load_quota as load_quota, set_quota as set_quota
     from agent_utilities.orchestration.resume import resume_graph as resume_graph
     from agent_utilities.orchestration.streaming import (
         RunStream as RunStream,
@@ -71,9 +75,11 @@ if TYPE_CHECKING:
         stream_resume as stream_resume,
     )
     from agent_utilities.orchestration.sync import (
+        load_quota_sync as load_quota_sync,
         load_run_sync as load_run_sync,
         resume_graph_sync as resume_graph_sync,
         run_graph_sync as run_graph_sync,
+        set_quota_sync as set_quota_sync,
     )
     from agent_utilities.orchestration.toolset import gateway_tools as gateway_tools
     from agent_utilities.store.definition import Audit as Audit

@@ -7,10 +7,35 @@ import uuid
 
 import pytest
 
+from agent_utilities.store.writer import wait_for_endings
+from tests.databases import sql
+from tests.kills import processes
 from tests.provider import Provider
+from tests.servers import NotInstalled, Postgres, Temporal
 from tests.site import Site
 
 os.environ.update(PYDANTIC_AI_NO_BANNER="1", PYDANTIC_AI_NO_VERSION_CHECK="1")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return 4  # However few the cores: the slow tests wait for leases and heartbeats.
+
+
+def pytest_generate_tests(metafunc):
+    """Whatever uses a store is tested in both kinds."""
+    if "store" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("only_in")
+        metafunc.parametrize("store", only.args if only else ["sqlite", "postgres"], indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs all that the tests need, so a skip there hides something."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"Nothing may be skipped in CI. {report.longrepr[-1]}"
+    return report
 
 
 @pytest.fixture
@@ -22,7 +47,9 @@ def anyio_backend():
 def nothing_of_the_users(monkeypatch, tmp_path_factory):
     """No real provider, collector or store."""
     for name in list(os.environ):
-        if name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN")) or name.startswith(("OTEL_", "AGENT_UTILITIES_")):
+        if name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN")) or name.startswith(
+            ("OTEL_", "AGENT_UTILITIES_", "TEMPORAL_", "PG")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / "data" / uuid.uuid4().hex))
 
@@ -57,9 +84,33 @@ def test_is_over():
     event.set()
 
 
+def _real(kind):
+    try:
+        server = kind()
+    except NotInstalled as reason:
+        pytest.skip(str(reason))
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    yield from _real(Postgres)
+
+
+@pytest.fixture(scope="session")
+def temporal():
+    yield from _real(Temporal)
+
+
 @pytest.fixture
-def store(tmp_path):
-    return tmp_path / "runs.db"
+def store(request, tmp_path):
+    if request.param == "sqlite":
+        yield tmp_path / "runs.db"
+        return
+    yield (url := request.getfixturevalue("postgres").url)
+    wait_for_endings()
+    sql(url, "DROP SCHEMA IF EXISTS agent_utilities CASCADE")
 
 
 @pytest.fixture
@@ -91,3 +142,19 @@ def provide_as_openai(provide, monkeypatch):
         return provider
 
     return start
+
+
+@pytest.fixture
+def start():
+    """Calls a function in a process of its own."""
+    started = []
+
+    def start(target, *args):
+        started.append(processes.Process(target=target, args=args))
+        started[-1].start()
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.join()

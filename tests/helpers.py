@@ -159,3 +159,11 @@ def command(*words, **options):
 def audit_of(result, store):
     exported = command("audit", "export", getattr(result, "metadata", result).run_id, "--store", store)
     return [json.loads(line) for line in exported.stdout.splitlines()]
+
+
+async def soon(condition):
+    """Wait until `await condition()`, or `condition()`, gives something."""
+    async with asyncio.timeout(40):
+        while not (found := await it if inspect.isawaitable(it := condition()) else it):
+            await asyncio.sleep(0.01)
+    return found

@@ -26,7 +26,7 @@ from tests.helpers import PRICES, plan, step
 from tests.site import Page, Site
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["tests.kills"])
+processes.set_forkserver_preload(["tests.kills", "tests.conftest", "agent_utilities.temporal"])
 
 BUDGET = ExecutionBudget(max_side_effects=100)
 LANES, TURNS = "abc", 3

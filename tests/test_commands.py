@@ -100,9 +100,9 @@ def test_control_characters_do_nothing_and_the_rest_of_an_answer_is_kept():
     assert (failed.exit_code, "\x1b" in failed.stderr, "Traceback" in failed.stderr) == (1, False, False)
 
 
-@pytest.mark.parametrize("store", [[], ["--store", "my runs.db"]])
-def test_a_stop_prints_the_command_that_resumes_it_from_any_folder(store, tmp_path, monkeypatch):
-    stopped = command("run", "jobs.py:capped", "go", *store)
+@pytest.mark.parametrize("flags", [[], ["--store", "my runs.db"]])
+def test_a_stop_prints_the_command_that_resumes_it_from_any_folder(flags, tmp_path, monkeypatch):
+    stopped = command("run", "jobs.py:capped", "go", *flags)
     assert (stopped.exit_code, stopped.stdout) == (3, "")
     assert offered("Resume", stopped.stderr)[2:4] == ["--max-node-transitions", "2"]
 

@@ -5,7 +5,6 @@ import signal
 import threading
 import time
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
 
@@ -21,6 +20,7 @@ from agent_utilities import (
 )
 from tests.helpers import audit_of, chain, command, done, output, pending
 from tests.kills import processes, trials
+from tests.servers import until
 from tests.site import HANG, Page
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="It sends POSIX signals.")
@@ -43,10 +43,10 @@ def billing(url, after_first=None, marker=None):
     return chain(before=done, bill=bill)
 
 
-def run_billing(url, store, after_first=None):
-    graph = billing(url, after_first, store.with_suffix(".signalled"))
+def run_billing(url, store, folder, after_first=None):
+    graph = billing(url, after_first, folder / "signalled")
     result = run_graph_sync(graph, "go", store=store, run_id="one", gateway=Gateway(write=[url]))
-    Path(f"{store}.json").write_text(result.model_dump_json())
+    (folder / "result.json").write_text(result.model_dump_json())
 
 
 def resume_billing(url, store, together, endings):
@@ -61,35 +61,13 @@ def resume(url, store, run_id="one", budget=BUDGET, **options):
     return resume_graph_sync(billing(url), run_id, store=store, budget=budget, gateway=Gateway(write=[url]), **options)
 
 
-@pytest.fixture
-def start():
-    started = []
-
-    def start(target, *args):
-        started.append(processes.Process(target=target, args=args))
-        started[-1].start()
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.join()
-
-
-def until(condition):
-    given_up_at = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < given_up_at
-        time.sleep(0.01)
-
-
 def test_killed_at_random_points_it_repeats_no_write_and_no_finished_step(tmp_path):
     assert sum(trial.kills for trial in trials(tmp_path, range(6))) > 0
 
 
-def test_a_kill_leaves_its_hold_as_an_estimated_charge_and_its_write_ambiguous(store, serve, start):
+def test_a_kill_leaves_its_hold_as_an_estimated_charge_and_its_write_ambiguous(store, serve, start, tmp_path):
     site = serve(Page(), HANG)
-    process = start(run_billing, site.url, store)
+    process = start(run_billing, site.url, store, tmp_path)
     until(lambda: len(site.hits) == 2)
     process.kill()
     with pytest.raises(ConfigurationError, match="can be resumed in"):
@@ -109,26 +87,26 @@ def test_a_kill_leaves_its_hold_as_an_estimated_charge_and_its_write_ambiguous(s
     assert (output(last)[0], len(site.hits)) == ("ok", 2)
 
 
-def test_of_processes_that_resume_a_killed_run_one_wins(store, serve, start):
+def test_of_processes_that_resume_a_killed_run_one_wins(store, serve, start, tmp_path):
     site, together, endings = serve(), processes.Barrier(3), processes.Queue()
-    start(run_billing, site.url, store, signal.SIGKILL).join()
+    start(run_billing, site.url, store, tmp_path, signal.SIGKILL).join()
     for _ in range(3):
         start(resume_billing, site.url, store, together, endings)
     assert sorted(endings.get(timeout=60) for _ in range(3)) == ["ok", "refused", "refused"]
     assert [hit.body for hit in site.hits] == [b'"first"', b'"second"']
 
 
-def test_a_paused_process_spends_nothing_after_a_takeover(store, serve, start):
+def test_a_paused_process_spends_nothing_after_a_takeover(store, serve, start, tmp_path):
     site = serve()
-    process = start(run_billing, site.url, store, signal.SIGSTOP)
-    until(store.with_suffix(".signalled").exists)
+    process = start(run_billing, site.url, store, tmp_path, signal.SIGSTOP)
+    until((tmp_path / "signalled").exists)
     time.sleep(0.5)
     assert output(resume(site.url, store)) == ("ok", "ok")
     before = load_run_sync("one", store=store)
 
     os.kill(process.pid, signal.SIGCONT)
     process.join(30)
-    woken = type(before).model_validate_json(Path(f"{store}.json").read_text())
+    woken = type(before).model_validate_json((tmp_path / "result.json").read_text())
     assert (woken.metadata.outcome, woken.metadata.usage.cost_usd, len(site.hits)) == ("error", 0, 2)
     assert "resumed elsewhere" in woken.error
     assert woken.results.partial_results == {"before": "done"}

@@ -15,9 +15,11 @@ import uvicorn
 from fastapi import FastAPI
 from pydantic_ai import Agent
 
-from agent_utilities import ExecutionBudget, Setup, current_run, load_run
+from agent_utilities import ConfigurationError, ExecutionBudget, Setup, current_run, load_quota, load_run, set_quota
 from agent_utilities.service import create_app
+from tests.databases import in_sqlite
 from tests.helpers import PRICES, Scripted, chain, command, done, searcher, turns
+from tests.servers import free_port
 
 pytestmark = pytest.mark.anyio
 
@@ -349,3 +351,90 @@ async def test_the_command_serves_its_own_targets_runs_and_stores_them_when_it_i
         finally:
             server.kill()
     assert (await load_run("r", store=store)).metadata.outcome == "cancelled"
+
+
+ACME, GLOBEX = ({"Authorization": f"Bearer {name}-0123456789abcdef"} for name in ("acme", "globex"))
+TENANTS = {"acme": "acme-0123456789abcdef", "globex": ["an-older-token-of-globex", "globex-0123456789abcdef"]}
+
+
+async def buy(ctx):
+    async with current_run().spend("it", max_usd=0.6):
+        return "bought"
+
+
+class TestTenants:
+    @pytest.fixture
+    async def client(self, host, store):
+        for tenant in TENANTS:
+            await set_quota(tenant, max_cost_usd=1, per="day", store=store)
+        return await host(buy, store=store, tenants=TENANTS)
+
+    async def test_the_token_says_whose_quota_pays_and_the_body_cannot(self, client, store):
+        assert (await client.post("/invocations", json=GO | {"tenant": "globex"}, headers=ACME)).status_code == 422
+        ends = [
+            (await client.post("/invocations", json=GO, headers=it)).json()["metadata"] for it in (ACME, ACME, GLOBEX)
+        ]
+        assert [(it["tenant"], it["budget_dimension"]) for it in ends] == [
+            ("acme", None),
+            ("acme", "tenant_quota"),
+            ("globex", None),
+        ]
+        assert float((await load_quota("globex", store=store)).cost_usd) == 0.6
+        for headers in ({}, {"Authorization": "Bearer acme"}, {"Authorization": "Basic acme-0123456789abcdef"}):
+            assert (await client.post("/invocations", json=GO, headers=headers)).status_code == 401
+
+    async def test_one_cannot_read_resume_or_take_the_id_of_anothers_run(self, client, host, store):
+        too_little = {"budget": {"max_cost_usd": 0.1}}
+        unnamed = (await client.post("/invocations", json=GO | too_little, headers=ACME)).json()["metadata"]["run_id"]
+        await client.post("/invocations", json=GO | too_little | {"run_id": "order-1"}, headers=ACME)
+        without_tenants = await host(buy, store=store)
+        for id in (unnamed, "order-1", "acme:order-1", "nothing%00"):
+            for asker, headers in ((client, GLOBEX), (without_tenants, {})):
+                assert (await asker.get(f"/runs/{id}", headers=headers)).status_code == 404
+                assert (await asker.post(f"/runs/{id}/resume", json={"budget": {}}, headers=headers)).status_code == 404
+
+        for id in ("order-1", "acme:order-1"):
+            assert (await client.post("/invocations", json=GO | {"run_id": id}, headers=GLOBEX)).status_code == 200
+            assert (await client.post("/invocations", json=GO | {"run_id": id}, headers=ACME)).status_code == 409
+            assert (await client.get(f"/runs/{id}", headers=ACME)).json()["metadata"]["tenant"] == "acme"
+        resumed = (await client.post("/runs/order-1/resume", json={"budget": {}}, headers=ACME)).json()["metadata"]
+        assert (resumed["outcome"], resumed["tenant"], resumed["resumed_from"]) == ("ok", "acme", "acme:order-1")
+
+    @in_sqlite
+    async def test_a_function_can_say_whose_a_token_is(self, host, store):
+        await set_quota("acme", max_cost_usd=1, per="day", store=store)
+        client = await host(buy, store=store, tenants={"one": "acme", "two": "initech"}.get)
+        answers = [
+            await client.post("/invocations", json=GO, headers={"Authorization": f"Bearer {it}"})
+            for it in ("one", "two", "six")
+        ]
+        assert [it.status_code for it in answers] == [200, 500, 401]
+        assert "'initech' has no quota" in answers[1].text
+
+    @pytest.mark.parametrize(
+        ("options", "message"),
+        [
+            ({"tenants": {}}, "at least one tenant"),
+            ({"tenants": {"acme-0123456789abcdef": "acme"}}, "^A token of tenant 1 is refused"),
+            ({"tenants": dict.fromkeys("ab", "acme-0123456789abcdef")}, "same token"),
+            ({"tenants": TENANTS, "token": "mine"}, "not both"),
+            ({"tenants": TENANTS, "store": None}, "needs store="),
+        ],
+    )
+    def test_tokens_that_will_not_do(self, options, message, tmp_path):
+        with pytest.raises(ConfigurationError, match=message) as refusal:
+            create_app(buy, **{"store": tmp_path / "runs.db"} | options)
+        assert "0123456789" not in str(refusal.value)
+
+    @pytest.mark.parametrize(
+        ("tokens", "message"), [("", "at least one"), ("a=0123456789abcdef\nsecret", "token 2 is not")]
+    )
+    def test_the_command_does_not_start_on_a_bad_variable(self, tokens, message):
+        ended = command("serve", "tests.helpers:done", env={"AGENT_UTILITIES_TENANT_TOKENS": tokens})
+        assert (ended.exit_code, message in ended.stderr, "secret" in ended.stderr) == (2, True, False)
+
+
+async def test_a_store_that_is_down_is_a_503_that_does_not_say_where_it_is(host):
+    client = await host(buy, store=f"postgresql://me:hunter22@127.0.0.1:{free_port()}/runs")
+    for answer in (await client.post("/invocations", json=GO), await client.get("/runs/one")):
+        assert (answer.status_code, "127.0.0.1" in answer.text) == (503, False)

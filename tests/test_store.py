@@ -2,11 +2,9 @@
 
 import asyncio
 import os
-import sqlite3
 import stat
 import tempfile
 import threading
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -26,8 +24,10 @@ from agent_utilities import (
     run_graph,
     run_graph_sync,
 )
+from agent_utilities.store.address import address_of
 from agent_utilities.store.database import DatabaseError
 from agent_utilities.store.schema import MIGRATIONS, open_store
+from tests.databases import allow_writes, connect, in_sqlite, lock, refuse_writes, remove, sql
 from tests.helpers import (
     PRICES,
     Chain,
@@ -49,9 +49,8 @@ from tests.site import API, Page, Remote
 pytestmark = pytest.mark.anyio
 
 
-def sql(store, statement):
-    with closing(sqlite3.connect(store, isolation_level=None, timeout=10)) as database:
-        return database.execute(statement).fetchall()
+def rows_of(store):
+    return [sql(store, f"SELECT * FROM {table}") for table in ("runs", "journal", "audit")]
 
 
 def contents(folder):
@@ -68,6 +67,7 @@ class TestBadInput:
         await run_graph(done, "go", store=store, run_id="one")
         sql(store, "UPDATE agent_utilities_format SET version = 99")
 
+    @in_sqlite
     @pytest.mark.parametrize(
         ("make", "message"),
         [
@@ -94,6 +94,7 @@ class TestBadInput:
             assert (ran.exit_code, message in ran.stderr, ran.stdout) == (2, True, "")
         assert contents(store.parent) == before
 
+    @in_sqlite
     async def test_reading_makes_no_store(self, store):
         with pytest.raises(ConfigurationError, match="there is no such file"):
             await resume_graph(never, "one", store=store, budget=ExecutionBudget())
@@ -102,13 +103,16 @@ class TestBadInput:
 
     async def test_an_unknown_or_reused_id_changes_nothing(self, store):
         await run_graph(done, "go", store=store, run_id="one")
-        before = contents(store.parent)
+        before = rows_of(store)
         with pytest.raises(ConfigurationError, match="already has a run 'one'"):
             await run_graph(never, "go", store=store, run_id="one")
         with pytest.raises(ConfigurationError, match="has no run \"' OR 1"):
             await load_run("' OR 1 --", store=store)
-        assert contents(store.parent) == before
+        with pytest.raises(ConfigurationError, match="has no run"):
+            await load_run("%s ? \0", store=store)
+        assert rows_of(store) == before
 
+    @in_sqlite
     async def test_a_run_that_is_refused_makes_no_store(self, store):
         with pytest.raises(ConfigurationError, match="must either be set"):
             await run_graph(Agent(), "go", store=store)
@@ -117,10 +121,13 @@ class TestBadInput:
     @pytest.mark.parametrize(
         ("options", "message"),
         [
-            ({"store": 3}, "must be the path of a SQLite file, not int"),
+            ({"store": 3}, "must be the path of a SQLite file or a postgresql:// URL, not int"),
             ({"store": ""}, "For no store, pass None"),
             ({"store": ":memory:"}, "For no store, pass None"),
-            ({"store": "mysql://me:hunter22@db/runs"}, r"^A mysql:// store is not supported\. Give the path[\w ]+\.$"),
+            (
+                {"store": "mysql://me:hunter22@db/runs"},
+                r"^A mysql:// store is not supported\. Give the path[\w ]+:// URL\.$",
+            ),
             ({"audit": Audit()}, "needs store="),
         ],
     )
@@ -162,13 +169,9 @@ def in_a_read_only_folder(folder):
     assert contents(folder) == before
 
 
-def refuse_writes(store):
-    sql(store, "CREATE TRIGGER full BEFORE INSERT ON journal BEGIN SELECT RAISE(FAIL, 'disk is full'); END")
-
-
 class TestAStoreThatFails:
     @pytest.mark.parametrize("spend", ["step", "model", "tool", "http", "spend", "spend in a thread", "write"])
-    @pytest.mark.parametrize("harm", [refuse_writes, os.remove])
+    @pytest.mark.parametrize("harm", [refuse_writes, remove])
     async def test_nothing_more_is_spent_and_the_work_is_returned(self, store, spend, harm):
         remote, model, spent = Remote(), turns([("break_it", {}), ("act", {})] if spend == "tool" else []), []
 
@@ -216,7 +219,7 @@ class TestAStoreThatFails:
             try:
                 await current_run().write("it", lambda: None)
             finally:
-                sql(store, "DROP TRIGGER full")
+                allow_writes(store)
 
         runs = Chain(chain(first=done, second=second), store)
         assert "disk is full" in (await runs.run()).error
@@ -228,7 +231,7 @@ class TestAStoreThatFails:
         acted, has_ended = [], threading.Event()
 
         def buy(ctx):
-            database.execute("BEGIN IMMEDIATE")
+            lock(database)
             threading.Timer(1.3, database.rollback).start()
             try:
                 if action == "write":
@@ -242,19 +245,19 @@ class TestAStoreThatFails:
         team = {"buy": Specialist(buy, budget=ExecutionBudget(max_duration_seconds=1))}
         graph = AgentGraph(team | {"wait": lambda ctx: has_ended.wait(20)}, plan(step("a", "buy"), step("b", "wait")))
         await run_graph(done, "go", store=store)
-        with closing(sqlite3.connect(store, isolation_level=None, check_same_thread=False)) as database:
+        with connect(store) as database:
             assert (dimension(await run_graph(graph, "go", store=store)), acted) == ("duration", [])
 
     async def test_a_locked_one_holds_up_neither_the_event_loop_nor_the_deadline(self, store):
         ticks = []
 
-        async def lock(ctx):
-            database.execute("BEGIN IMMEDIATE")
+        async def hold(ctx):
+            lock(database)
             asyncio.get_running_loop().call_later(0.1, ticks.append, 1)
 
         await run_graph(done, "go", store=store)
-        with closing(sqlite3.connect(store, isolation_level=None)) as database:
-            runs = Chain(chain(lock=lock, second=never), store)
+        with connect(store) as database:
+            runs = Chain(chain(lock=hold, second=never), store)
             assert (dimension(await runs.run(max_duration_seconds=1)), ticks) == ("duration", [1])
             with pytest.raises(ConfigurationError, match="still locked at the deadline"):
                 await run_graph(never, "go", store=store, run_id="late", budget=ExecutionBudget(max_duration_seconds=0))
@@ -280,6 +283,7 @@ class TestTheFile:
         }
         assert [path.name for path in store.parent.iterdir()] == ["runs.db"]
 
+    @in_sqlite
     async def test_holds_no_credential_and_nothing_of_a_deleted_run(self, store):
         remote = Remote(lambda hit: Page(body=hit.headers["authorization"].encode()))
         gateway = remote.gateway(credentials={"api": Credential(url=API, headers={"Authorization": "Bearer hunter22"})})
@@ -314,12 +318,12 @@ class TestTheFile:
 
     async def test_is_migrated_whole_or_not_at_all(self, store):
         await run_graph(done, "go", store=store, run_id="one")
-        added = "ALTER TABLE runs ADD COLUMN note TEXT"
-        with pytest.raises(DatabaseError, match="no such table"):
-            open_store(store, "write", [*MIGRATIONS, [added, "DELETE FROM nowhere"]])
+        added = "ALTER TABLE audit ADD COLUMN note TEXT"
+        with pytest.raises(DatabaseError, match="nowhere"):
+            open_store(address_of(store), "write", [*MIGRATIONS, [added, "DELETE FROM nowhere"]])
         assert output(await load_run("one", store=store)) == "done"
         for _ in range(2):
-            open_store(store, "read", [*MIGRATIONS, [added]]).close()
-        assert sql(store, "SELECT id, note, version FROM runs, agent_utilities_format") == [
+            open_store(address_of(store), "write", [*MIGRATIONS, [added]]).close()
+        assert sql(store, "SELECT DISTINCT run_id, note, version FROM audit, agent_utilities_format") == [
             ("one", None, len(MIGRATIONS) + 1)
         ]

@@ -1,7 +1,6 @@
 """Results come back from the journal with their types."""
 
 import enum
-import sqlite3
 import sys
 import threading
 import uuid
@@ -29,6 +28,7 @@ from pydantic import (
 from pydantic_ai import Agent, BinaryContent, ToolReturn
 
 from agent_utilities import ConfigurationError, ExecutionBudget, load_run, resume_graph_sync, run_graph_sync
+from tests.databases import sql
 from tests.helpers import Chain, Scripted, chain, output, turns
 
 pytestmark = pytest.mark.anyio
@@ -211,9 +211,8 @@ async def test_storing_a_result_leaves_it_usable(store):
 async def test_a_class_that_the_journal_names_is_not_imported(store):
     runs = Chain(chain(first=lambda ctx: Line(1), echo=echo), store)
     first = await runs.run(max_node_transitions=1)
-    with sqlite3.connect(store) as database:
-        named = '"class":"Line","module":"tests.test_stored_values"', '"class":"NannyNag","module":"tabnanny"'
-        assert database.execute("UPDATE journal SET data = replace(data, ?, ?)", named).rowcount
+    named = '"class":"Line","module":"tests.test_stored_values"', '"class":"NannyNag","module":"tabnanny"'
+    sql(store, f"UPDATE journal SET data = replace(data, '{named[0]}', '{named[1]}')")
     with pytest.raises(ConfigurationError, match="NannyNag is neither named by the graph nor loaded"):
         await runs.resume()
     assert "tabnanny" not in sys.modules

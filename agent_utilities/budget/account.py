@@ -3,15 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from agent_utilities.budget.claim import Bill
 from agent_utilities.budget.money import to_picos, to_usd
+from agent_utilities.budget.tenant import Backstop
 from agent_utilities.models.stop import Amount, Cap, Stop
 from agent_utilities.models.usage import ExecutionBudget, Usage
 
-Pace = Callable[[tuple[object, ...]], Future[None] | None]
-"""Given what a call is inside, what it must wait for while the reader of the run's events is behind."""
+Next = Literal["step", "hold", "tool", "call"]
+Pace = Callable[[Next, tuple[object, ...]], Future[None] | None]
+"""Given a call and what it is inside, what it must wait for: a reader that is behind, or a worker that is leaving."""
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +34,10 @@ class Account:
     fault: str | None = None
     """Why the run's record cannot be written."""
     pace: Pace | None = None
+    tenant: Backstop | None = None
+    carried: dict[str, int] = field(default_factory=dict)
+    seconds_carried: float = 0
+    """The part of `spent`, and of its time, that came before this worker."""
     set_aside: dict[Cap, int] = field(default_factory=dict)
     seconds_set_aside: float = 0
     """For the wrap-up. `caps` and `seconds` are less these."""
@@ -83,15 +90,24 @@ class Account:
             self.stop = Stop(cap, limit, used, more, now, self.step_id, in_the_way, note, set_aside=spared)
         return self.stop
 
+    def stop_on(self, stop: Stop, now: float) -> Stop:
+        """For a stop that was made elsewhere, by another clock."""
+        self.stop = self.stop or replace(stop, at=now)
+        return self.stop
 
-def usage_of(accounts: list[Account], now: float) -> Usage:
+
+def usage_of(accounts: list[Account], now: float, *, only_here: bool) -> Usage:
     spent: Counter[str] = Counter()
     for account in accounts:
         spent.update(account.spent)
+        if only_here and account.carried:
+            spent.subtract(account.carried)
     return Usage.model_validate(
         {name: to_usd(amount) if name.endswith("_usd") else amount for name, amount in spent.items()}
         | {
             "reserved_cost_usd": to_usd(sum(account.held["cost_usd"] for account in accounts)),
-            "duration_seconds": sum((account.ended_at or now) - account.opened_at for account in accounts),
+            "duration_seconds": sum(
+                (it.ended_at or now) - it.opened_at - only_here * it.seconds_carried for it in accounts
+            ),
         }
     )

@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from agent_utilities.budget.account import Account
 from agent_utilities.budget.claim import HELD, USEFUL_OUTPUT, Bill, Claim, Held
 from agent_utilities.budget.money import to_usd
+from agent_utilities.budget.tenant import Backstop
 from agent_utilities.models.errors import BudgetExceeded, StoreFailed
 from agent_utilities.models.stop import Stop, show
 
@@ -40,6 +41,8 @@ class Request:
     """The owners that cannot go on until this call does."""
     is_tentative: bool = False
     """The caller may be able to make the claim smaller, so a lack of room is `NoRoom` and stops nothing."""
+    is_backed: bool = False
+    """Its hold is to be granted by a tenant too."""
     limits: list[tuple[Account, Held]] = field(init=False)
     answer: "Hold | Exception | None" = None
     answered: Future[None] | None = None
@@ -67,6 +70,12 @@ class Hold:
     output_cap: int
     amounts: dict[Held, int]
     id: int
+    tenant: Backstop | None = None
+    """Once that has been asked for it too."""
+    is_pending: bool = False
+    """The tenant has yet to grant it, so its call has not left."""
+    if_cut: Stop | None = None
+    """If the tenant lowered its output cap, the stop for a reply that needs more."""
 
     def whole_bill(self) -> Bill:
         """Unknown is not free: what a call is charged when nobody reports what it used."""
@@ -130,6 +139,8 @@ class Admission:
         if hold not in self.holds:
             return False
         self.holds.remove(hold)
+        if hold.tenant:
+            hold.tenant.settle(hold.id, bill)
         for account in hold.request.chain:
             account.charge(bill)
             for cap, amount in hold.amounts.items():
@@ -138,6 +149,14 @@ class Admission:
                     account.trip(cap, 0, self.clock())
         self.serve()
         return True
+
+    def resize(self, hold: Hold, output_cap: int, amounts: dict[Held, int]) -> None:
+        """To what its tenant granted."""
+        for account in hold.request.chain:
+            for cap, amount in amounts.items():
+                account.held[cap] += amount - hold.amounts[cap]
+        hold.output_cap, hold.amounts = output_cap, amounts
+        self.serve()
 
     def deny(self, request: Request, room: Callable[[Account, Held], int] = Account.unspent) -> Stop:
         """Trip the innermost cap that has too little room, so that no more is stopped than must be."""
@@ -246,6 +265,7 @@ class Admission:
 
     def _hold(self, request: Request, output: int) -> Hold:
         hold = Hold(request, output, {cap: request.claim.amount(cap, output) for cap in HELD}, next(self.hold_ids))
+        hold.is_pending = request.is_backed
         self.holds.add(hold)
         for account in request.chain:
             account.spent["model_requests"] += request.claim.is_model_request

@@ -28,12 +28,15 @@ class Claim:
     takes_all_room: bool = False
     """Wait for all the room there is, rather than settle for a fair share."""
 
+    is_unbounded: bool = False
+    """A `spend` block that takes all that is left. Of a quota, that is what is free when its turn comes."""
+
     note: str = ""
     """For the message of a denial, if the claim is larger than its caller would think."""
 
     def amount(self, cap: Held, output: int) -> int:
         if cap == "total_tokens":
-            return self.input_tokens + output * self.replies
+            return self.input_tokens + (0 if self.is_spend_block else output * self.replies)
         return self.fixed_cost + output * self.replies * self.cost_per_output
 
     def output_within(self, cap: Held, room: int) -> int:
@@ -58,3 +61,14 @@ class Bill:
     @property
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
+
+    @property
+    def amounts(self) -> dict[str, int]:
+        """By the fields of `Usage`."""
+        return {
+            "input_tokens": self.input_tokens,
+            "output_tokens": self.output_tokens,
+            "total_tokens": self.tokens,
+            "cost_usd": self.cost,
+            "estimated_cost_usd": self.estimated_cost,
+        }

@@ -1,14 +1,18 @@
 """The ledger that every call asks first: reserve, send, settle."""
 
 import asyncio
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from agent_utilities.budget.account import Account, Pace, usage_of
+from agent_utilities.budget.account import Account, Next, Pace, usage_of
 from agent_utilities.budget.admission import Admission, Chain, Hold, Request, new_alarm
-from agent_utilities.budget.claim import Bill, Claim
+from agent_utilities.budget.claim import HELD, Bill, Claim
 from agent_utilities.budget.money import to_usd
+from agent_utilities.budget.referral import Referral, stuck_holds
+from agent_utilities.budget.tenant import Backstop
 from agent_utilities.models.errors import BudgetExceeded
 from agent_utilities.models.stop import Cap, Counted, Stop
 from agent_utilities.models.usage import ExecutionBudget, Usage
@@ -28,7 +32,8 @@ class Ledger:
         self._chain = chain
         self._account = chain[0]
         self.clock = admission.clock
-        self.has_cost_cap = any("cost_usd" in account.caps for account in chain)
+        self._backed = next((account for account in chain if account.tenant), None)
+        self.has_cost_cap = bool(self._backed) or any("cost_usd" in account.caps for account in chain)
         self.is_paced = any(account.pace for account in chain)
 
     @classmethod
@@ -57,8 +62,62 @@ class Ledger:
             self.end()
             self._account.is_closed = True
             for hold in self._admission.holds_on([self._account]):
-                self._admission.settle(hold, hold.whole_bill())
+                if hold.is_pending:
+                    self._admission.withdraw(hold.request)
+                else:
+                    self._admission.settle(hold, hold.whole_bill())
             self._admission.serve()
+
+    # A tenant's quota
+
+    def back_with(self, tenant: Backstop) -> None:
+        """Every hold made here or below is to be granted by `tenant` too."""
+        self._account.tenant, self._backed, self.has_cost_cap = tenant, self._account, True
+
+    @contextmanager
+    def frozen(self) -> Iterator[tuple[set[int], set[int]]]:
+        """Gives the ids of the pending holds that are inside others, and of the holds whose calls are waiting."""
+        with self._lock:
+            yield stuck_holds(self._admission)
+
+    # Going on from another worker
+
+    def drawn(self) -> dict[str, int]:
+        """What it has used, should every call in flight be charged whole."""
+        with self._lock:
+            used = Counter(self._account.spent)
+            for hold in self._admission.holds_on([self._account]):
+                if hold.is_pending:
+                    used["model_requests"] -= hold.request.claim.is_model_request
+                else:
+                    used.update(hold.whole_bill().amounts)
+            return dict(+used)
+
+    def carry_over(self, used: Mapping[str, int], seconds: float | None, stop: Stop | None) -> None:
+        """It has `used` this much already, and been open for so many `seconds`. The budgets above have their own."""
+        with self._lock:
+            account = self._account
+            account.carried = dict(used)
+            for name, amount in used.items():
+                account.spent[name] += amount
+            if seconds is not None:
+                account.opened_at, account.seconds_carried = self.clock() - seconds, seconds
+            if stop:
+                account.stop_on(stop, self.clock())
+            for cap in HELD:
+                if cap in account.caps and account.unspent(cap) < 0:
+                    account.trip(cap, 0, self.clock())
+
+    def number_holds_after(self, last_id: int) -> None:
+        self._admission.hold_ids = itertools.count(last_id + 1)
+
+    @property
+    def has_own_caps(self) -> bool:
+        return bool(self._account.caps) or self._account.seconds is not None
+
+    @property
+    def has_ended(self) -> bool:
+        return self._account.ended_at is not None
 
     # Wrapping up
 
@@ -87,15 +146,15 @@ class Ledger:
             reopened.ended_at = account.ended_at = self.clock()  # The share of the budgets above was given up before.
             ledger.close()
 
-    # Keeping pace with a reader
+    # Keeping pace
 
     def set_pace(self, pace: Pace) -> None:
         self._account.pace, self.is_paced = pace, True
 
-    async def keep_pace(self, within: Owners) -> None:
+    async def keep_pace(self, call: Next, within: Owners) -> None:
         """Await this before a call is admitted, so that a wait holds nothing and leaves no write in doubt."""
         for account in self._chain:
-            while account.pace and (go_ahead := account.pace(within)):
+            while account.pace and (go_ahead := account.pace(call, within)):
                 await asyncio.wrap_future(go_ahead)
 
     # Spending
@@ -129,8 +188,8 @@ class Ledger:
     ) -> Hold:
         """Hold a call's worst case, waiting for other holds if need be, or raise `BudgetExceeded`."""
         if self.is_paced:
-            await self.keep_pace(within)
-        request = Request(self._chain, claim, owners, within, is_tentative)
+            await self.keep_pace("hold", within)
+        request = Request(self._chain, claim, owners, within, is_tentative, bool(self._backed))
         with self._lock:
             self._admission.submit(request)
         try:
@@ -142,17 +201,23 @@ class Ledger:
             with self._lock:
                 self._admission.withdraw(request)
             raise
+        if self._backed:
+            with Referral(self._admission, request.hold(), self._backed) as answered:
+                await asyncio.wrap_future(answered)
         return request.hold()
 
     def reserve_in_thread(self, claim: Claim, *, owners: Owners = (), within: Owners = ()) -> Hold:
         for account in self._chain:
-            while account.pace and (go_ahead := account.pace(within)):
+            while account.pace and (go_ahead := account.pace("hold", within)):
                 go_ahead.result()
-        request = Request(self._chain, claim, owners, within)
+        request = Request(self._chain, claim, owners, within, is_backed=bool(self._backed))
         with self._lock:
             self._admission.submit(request)
         if request.answered:
             request.answered.result()
+        if self._backed:
+            with Referral(self._admission, request.hold(), self._backed) as answered:
+                answered.result()
         return request.hold()
 
     def settle(self, hold: Hold, bill: Bill) -> bool:
@@ -211,10 +276,13 @@ class Ledger:
             if refusal := self._admission.refusal(self._chain):
                 raise refusal
 
-    def deny(self, claim: Claim) -> BudgetExceeded:
-        """Stop on the cap that leaves `claim` the least room."""
+    def deny(self, claim: Claim, after: Hold | None = None) -> BudgetExceeded:
+        """Stop on the cap that leaves `claim` the least room, or on the quota that cut the reply before it."""
         with self._lock:
-            stop = self._admission.deny(Request(self._chain, claim))
+            if after and after.if_cut and self._backed:
+                stop = self._backed.stop_on(after.if_cut, self.clock())
+            else:
+                stop = self._admission.deny(Request(self._chain, claim))
             self._admission.serve()
         return BudgetExceeded(stop)
 
@@ -297,7 +365,7 @@ class Ledger:
             left = {cap: max(limit - spent[cap] - held[cap], 0) for cap, limit in self._account.caps.items()}
             return left, held["cost_usd"], spent["cost_usd"]
 
-    def usage(self, *others: "Ledger") -> Usage:
-        """This ledger's totals, added to those of `others`."""
+    def usage(self, *others: "Ledger", only_here: bool = False) -> Usage:
+        """This ledger's totals, added to those of `others`. `only_here` leaves out what was carried over."""
         with self._lock:
-            return usage_of([self._account, *(other._account for other in others)], self.clock())
+            return usage_of([self._account, *(other._account for other in others)], self.clock(), only_here=only_here)

@@ -1,6 +1,5 @@
 """The commands and their options. Each imports its work when it runs, so that `--help` answers at once."""
 
-import importlib.util
 import io
 import json
 import logging
@@ -8,16 +7,31 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agent_utilities.cli import audit, runs
+from agent_utilities.cli import audit, quota, runs
 from agent_utilities.cli.caps import Flags, with_cap_flags
-from agent_utilities.cli.common import MISUSE, RunId, Store, fail, history_of, misuse, print_lines
+from agent_utilities.cli.common import (
+    MISUSE,
+    TEMPORAL,
+    Queue,
+    RunId,
+    Store,
+    fail,
+    history_of,
+    misuse,
+    print_lines,
+    require_extra,
+)
+
+if TYPE_CHECKING:
+    from agent_utilities.cli.running import Workers
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(runs.app, name="runs")
+app.add_typer(quota.app, name="quota")
 app.add_typer(audit.app, name="audit")
 
 _TARGET_HELP = "A graph file, module:name or file.py:name."
@@ -29,6 +43,7 @@ _EXITS = (
 Target = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET_HELP, show_default=False)]
 WholeResult = Annotated[bool, typer.Option("--json", help="Print the whole result as JSON, not the answer alone.")]
 NewRunId = Annotated[str | None, typer.Option("--run-id", metavar="ID", help="For the new run. Random by default.")]
+Detach = Annotated[bool, typer.Option("--detach", help="With --temporal, print the run's id and do not wait.")]
 
 
 @app.callback()
@@ -57,13 +72,17 @@ def run(
     store: Store = None,
     as_json: WholeResult = False,
     run_id: NewRunId = None,
+    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Draw on this tenant's quota too.")] = None,
+    temporal: Annotated[str | None, TEMPORAL] = None,
+    queue: Queue = None,
+    detach: Detach = False,
     caps: Flags,
 ) -> None:
     """Run a graph, and print its answer."""
     with misuse():
         from agent_utilities.cli import running
 
-        running.run(target, query, caps, store, run_id, as_json=as_json)
+        running.run(target, query, caps, store, run_id, tenant, _workers(temporal, queue, detach), as_json=as_json)
 
 
 @app.command(epilog=_EXITS)
@@ -85,13 +104,57 @@ def resume(
     store: Store = None,
     as_json: WholeResult = False,
     new_run_id: NewRunId = None,
+    temporal: Annotated[str | None, TEMPORAL] = None,
+    queue: Queue = None,
+    detach: Detach = False,
     caps: Flags,
 ) -> None:
     """Go on with a stored run, as a new run. It gets the same caps afresh, but for those given here."""
     with misuse():
         from agent_utilities.cli import running
 
-        running.resume(run_id, target, caps, decide or [], reason, store, new_run_id, as_json=as_json)
+        workers = _workers(temporal, queue, detach)
+        running.resume(run_id, target, caps, decide or [], reason, store, new_run_id, workers, as_json=as_json)
+
+
+def _workers(temporal: str | None, queue: str | None, detach: bool) -> "Workers | None":
+    from agent_utilities.cli.running import Workers
+
+    if temporal is None:
+        if queue is not None or detach:
+            fail("--queue and --detach are for runs on workers, so give --temporal too.", MISUSE)
+        return None
+    require_extra("temporal", "temporalio")
+    return Workers(temporal, queue, detach)
+
+
+@app.command()
+def cancel(run_id: RunId, *, temporal: Annotated[str, TEMPORAL], store: Store = None) -> None:
+    """Cancel a run that was submitted to a worker. Its finished work is kept."""
+    require_extra("temporal", "temporalio")
+    with misuse():
+        from agent_utilities.cli import working
+
+        outcome = working.cancel(run_id, temporal, store).metadata.outcome
+    print_lines(["Cancelled." if outcome == "cancelled" else f"It had ended already: {outcome}."])
+
+
+@app.command()
+def worker(
+    target: Target,
+    *,
+    temporal: Annotated[str, TEMPORAL],
+    store: Store = None,
+    queue: Queue = None,
+    max_runs: Annotated[int, typer.Option(min=1, max=100_000, help="Runs at once.")] = 100,
+    grace_seconds: Annotated[float, typer.Option(min=0, help="For calls in flight, once it is told to stop.")] = 20,
+) -> None:
+    """Take submitted runs from Temporal. On SIGTERM or Ctrl-C, hand them over to other workers."""
+    require_extra("temporal", "temporalio")
+    with misuse():
+        from agent_utilities.cli import working
+
+        working.work(target, temporal, store, queue, max_runs, grace_seconds)
 
 
 @app.command()
@@ -143,6 +206,14 @@ def serve(
         str | None,
         typer.Option(envvar="AGENT_UTILITIES_TOKEN", help="Callers send it as a bearer token. Prefer the variable."),
     ] = None,
+    tenant_token: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TENANT=TOKEN",
+            envvar="AGENT_UTILITIES_TENANT_TOKENS",
+            help="A caller with this token is that tenant. Prefer the variable, with white space between them.",
+        ),
+    ] = None,
     behind_auth: Annotated[bool, typer.Option("--behind-auth", help="Something in front authenticates.")] = False,
     allow_origin: Annotated[
         list[str] | None, typer.Option(metavar="ORIGIN", help="A web origin whose requests are not refused.")
@@ -154,14 +225,14 @@ def serve(
     caps: Flags,
 ) -> None:
     """Serve a graph over HTTP. The caps are the most that a request can have."""
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
-        fail("serve needs the server extra. From a checkout: pip install '.[server]'", MISUSE)
+    require_extra("server", "fastapi", "uvicorn")
     with misuse():
         from agent_utilities.cli import serving
         from agent_utilities.service.access import Access
         from agent_utilities.service.capacity import Capacity
 
-        access, capacity = Access(token, behind_auth, allow_origin or ()), Capacity(max_runs, max_queued)
+        access = Access(token, serving.tenants_of(tenant_token), behind_auth, allow_origin or ())
+        capacity = Capacity(max_runs, max_queued)
         serving.serve(target, caps, store, (host, port), access, capacity, max_body_bytes)
 
 

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -56,14 +57,22 @@ def with_caps(setup: "Setup[Any, Any]", flags: Flags) -> "Setup[Any, Any]":
 
     from agent_utilities.models.usage import ExecutionBudget
     from agent_utilities.orchestration.loop_guards import LoopGuards
-    from agent_utilities.targets.problems import problems_in
 
     caps, guards = {name: value for name, value in flags.items() if name != INPUT_LIMIT}, setup.guards
-    try:
+    with naming_flags(flags):
         if INPUT_LIMIT in flags:
             guards = (guards or LoopGuards()).model_copy(update={INPUT_LIMIT: flags[INPUT_LIMIT]})
         return replace(setup, budget=(setup.budget or ExecutionBudget()).model_copy(update=caps), guards=guards)
+
+
+@contextmanager
+def naming_flags(flags: Flags) -> Iterator[None]:
+    """In the errors of settings that are made from them."""
+    try:
+        yield
     except ConfigurationError as error:
+        from agent_utilities.targets.problems import problems_in
+
         if error.validation is None:
             raise
         problems = problems_in(*error.validation, dict(flags))

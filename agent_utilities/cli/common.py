@@ -1,10 +1,13 @@
 """What the commands share. `--help` imports this, so whatever imports pydantic-ai is imported where it is used."""
 
+import gc
 import os
+import signal
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -12,7 +15,8 @@ import typer
 
 from agent_utilities.models.errors import ConfigurationError, UnknownPrice, UnknownRun
 from agent_utilities.models.printing import one_line, valid_unicode
-from agent_utilities.store.database import Access, Database, path_of
+from agent_utilities.store.address import Address, address_of
+from agent_utilities.store.database import Access, Database
 from agent_utilities.store.schema import as_callers_mistake, open_store
 
 if TYPE_CHECKING:
@@ -26,12 +30,16 @@ Store = Annotated[
     str | None,
     typer.Option(
         "--store",
-        metavar="PATH",
+        metavar="PATH|URL",
         envvar="AGENT_UTILITIES_STORE",
-        help="The store's SQLite file. By default, one in your data folder.",
+        help="A SQLite file or a postgresql:// URL. By default, a file in your data folder.",
         show_default=False,
     ),
 ]
+TEMPORAL = typer.Option(
+    "--temporal", metavar="ADDRESS", help="Temporal's, as in 127.0.0.1:7233, to work through.", show_default=False
+)
+Queue = Annotated[str | None, typer.Option(metavar="NAME", help="The workers' queue. By default, the graph's name.")]
 RunId = Annotated[str, typer.Argument(metavar="RUN_ID", callback=valid_unicode, show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -88,15 +96,15 @@ def only_to_standard_error() -> Iterator[None]:
         os.close(original)
 
 
-def store_path(store: str | None) -> Path:
+def store_address(store: str | None) -> Address:
     import platformdirs
 
-    return platformdirs.user_data_path("agent-utilities", False) / "runs.db" if store is None else path_of(store)
+    return platformdirs.user_data_path("agent-utilities", False) / "runs.db" if store is None else address_of(store)
 
 
-def stored_runs(store: str | None) -> Path:
-    path = store_path(store)
-    if store is None and not path.exists():
+def stored_runs(store: str | None) -> Address:
+    path = store_address(store)
+    if store is None and isinstance(path, Path) and not path.exists():
         raise UnknownRun(f"No run has been stored in {path} yet. For another store, give --store.")
     return path
 
@@ -112,3 +120,25 @@ def history_of(run_id: str, store: str | None) -> "History":
 
     with misuse():
         return load_history(stored_runs(store), run_id, "read")
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        fail(f"That needs the {extra} extra. From a checkout: pip install '.[{extra}]'", MISUSE)
+
+
+def cancel_on(*names: str) -> None:
+    """Cancel the current task on these signals, as asyncio does on Ctrl-C."""
+    import asyncio
+
+    task = asyncio.current_task()
+    assert task is not None
+    with suppress(NotImplementedError, RuntimeError):  # On Windows, or outside the main thread.
+        for number in (getattr(signal, name) for name in names):
+            if signal.getsignal(number) is signal.SIG_DFL:  # Under nohup, it is to be ignored.
+                task.get_loop().add_signal_handler(number, task.cancel)
+
+
+def tune_for_many_runs() -> None:
+    gc.freeze()  # Each full collection would go through all that was imported, and hold every deadline up.
+    sys.setswitchinterval(0.0005)  # The store's thread needs the interpreter back from a busy loop after every row.

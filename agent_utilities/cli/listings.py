@@ -1,4 +1,4 @@
-"""Prints stored runs, for a person or as JSON."""
+"""Prints stored runs and quotas, for a person or as JSON."""
 
 import json
 from collections import Counter
@@ -11,6 +11,7 @@ from rich.console import Console
 
 from agent_utilities.cli.summary import plain, print_result
 from agent_utilities.models.printing import one_line
+from agent_utilities.models.quota import Quota
 from agent_utilities.models.stop import field_of, show
 from agent_utilities.orchestration.loading import stored_result
 from agent_utilities.report.stats import Stats
@@ -37,6 +38,8 @@ def print_run(history: History, *, as_json: bool) -> None:
     facts = {
         "Run": row.id,
         "Started": f"{_started(row):%Y-%m-%d %H:%M:%S} UTC",
+        "Tenant": row.tenant,
+        "Takeovers": metadata.takeovers,
         "Resumed from": row.resumed_from,
         "Reason": metadata.resume_reason,
         "Total of the chain": row.resumed_from and f"{show('cost_usd', total.cost_usd)}, {total.total_tokens:,} tokens",
@@ -80,6 +83,22 @@ def print_stats(stats: Stats, *, as_json: bool) -> None:
         typer.echo(f"\nThese are runs of several graphs: {_tally(stats.graphs)}. Choose one with --graph.")
 
 
+def print_quotas(quotas: Sequence[Quota], *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([it.model_dump(mode="json") for it in quotas]))
+        return
+    lines = [["TENANT", "PER", "MAX COST", "SPENT", "OF IT ESTIMATED", "HELD", "MAX TOKENS", "TOKENS", "RESETS (UTC)"]]
+    for it in quotas:
+        money = (
+            show("cost_usd", usd) for usd in (it.max_cost_usd, it.cost_usd, it.estimated_cost_usd, it.reserved_cost_usd)
+        )
+        tokens = ("none" if count is None else f"{count:,}" for count in (it.max_total_tokens, it.total_tokens))
+        lines.append(
+            [it.tenant, it.per, *money, *tokens, f"{it.resets_at:%Y-%m-%d %H:%M}" if it.resets_at else "never"]
+        )
+    _print_table(lines, has_figures=True)
+
+
 def _tally(counts: Counter[str]) -> str:
     return ", ".join(f"{times:,} {one_line(name)}" for name, times in counts.most_common())
 
@@ -102,6 +121,7 @@ def _listed(row: runs.Row) -> dict[str, str | None]:
         "resumed_from": row.resumed_from,
         "resumed_as": row.resumed_as,
         "objective": row.objective,
+        "tenant": row.tenant,
     }
 
 

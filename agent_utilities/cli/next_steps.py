@@ -16,20 +16,24 @@ from agent_utilities.cli.summary import plain
 from agent_utilities.models.result import GraphResult, stop_of
 from agent_utilities.models.stop import field_of, show
 from agent_utilities.models.text import as_text
+from agent_utilities.store.address import Address, PostgresUrl
 from agent_utilities.targets.setup import Setup
 
 _CHOICES = {"approval": "approve or refuse", "ambiguous_write": "happened, resend or skip"}
 _DETAIL_CHARACTERS = 500
 
 
-def print_ending(console: Console, result: GraphResult[Any], setup: Setup[Any, Any], store: Path | None) -> None:
+def print_ending(
+    console: Console, result: GraphResult[Any], setup: Setup[Any, Any], store: Address | None, *via: str
+) -> None:
+    """`via` are the flags that sent the run to a worker."""
     metadata, handoff = result.metadata, result.handoff
 
     def say(*parts: Text | str | tuple[str, str]) -> None:
         console.print(Text.assemble(*parts), soft_wrap=True)  # Unwrapped, so that a command can be copied.
 
     def command(name: str, *flags: str) -> Text:
-        id, options = metadata.run_id, [*flags, *(["--store", str(store)] if store else [])]
+        id, options = metadata.run_id, [*flags, *_naming(store)]
         words = [*options, "--", id] if id.startswith("-") else [id, *options]
         return plain(shlex.join([*_program(), name, *words]), "bold")
 
@@ -50,8 +54,14 @@ def print_ending(console: Console, result: GraphResult[Any], setup: Setup[Any, A
         decisions = [
             word for it in handoff.pending if it.kind in _CHOICES for word in ("--decide", f"{it.id}=DECISION")
         ]
-        say(("Resume: ", "dim"), command("resume", *_more_room(result, setup), *decisions))
+        say(("Resume: ", "dim"), command("resume", *_more_room(result, setup), *decisions, *via))
     say(("Report: ", "dim"), command("report"))
+
+
+def _naming(store: Address | None) -> list[str]:
+    """A URL is printed without its password, which the variable still has."""
+    is_in_the_variable = isinstance(store, PostgresUrl) and store.whole == os.environ.get("AGENT_UTILITIES_STORE")
+    return ["--store", str(store)] if store and not is_in_the_variable else []
 
 
 def _in_the_commands_words(result: GraphResult[Any]) -> str:

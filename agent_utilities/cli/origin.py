@@ -20,17 +20,19 @@ def loaded(target: str, *, needs_models: bool = True) -> Target:
         return load_target(target, needs_models=needs_models)
 
 
-def first_time(target: str, flags: Flags) -> tuple[Setup[Any, Any], Origin]:
-    found = loaded(target)
+def first_time(target: str, flags: Flags, *, needs_models: bool = True) -> tuple[Setup[Any, Any], Origin]:
+    found = loaded(target, needs_models=needs_models)
     origin = {"target": target, "folder": os.getcwd(), "flags": dict(flags), "variables": sorted(found.variables)}
     return with_caps(found.setup, flags), origin
 
 
-def again(before: Opening, target: str | None, flags: Flags) -> tuple[Setup[Any, Any], Origin]:
+def again(before: Opening, target: str | None, flags: Flags, *, needs_models: bool) -> tuple[Setup[Any, Any], Origin]:
     if before.origin is None:
         if target is None:
             raise ConfigurationError("No command started that run, so name its graph with --target.")
-        setup, origin = first_time(target, {**before.budget.model_dump(mode="json"), **flags})
+        setup, origin = first_time(
+            target, {**before.budget.model_dump(mode="json"), **flags}, needs_models=needs_models
+        )
         guards = setup.guards.model_dump(exclude_unset=True) if setup.guards else {}
         return replace(setup, guards=LoopGuards(**before.guards | guards)), origin
     if unset := [name for name in before.origin["variables"] if name not in os.environ]:
@@ -45,4 +47,4 @@ def again(before: Opening, target: str | None, flags: Flags) -> tuple[Setup[Any,
             raise ConfigurationError(
                 f"{folder}, where that run began, is gone. Name its graph with --target."
             ) from None
-    return first_time(target or before.origin["target"], {**before.origin["flags"], **flags})
+    return first_time(target or before.origin["target"], {**before.origin["flags"], **flags}, needs_models=needs_models)

@@ -2,44 +2,76 @@
 
 import asyncio
 import json
-import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import typer
 from rich.console import Console
 
 from agent_utilities.cli import exporting
 from agent_utilities.cli.caps import Flags
-from agent_utilities.cli.common import EXIT_CODES, FAILED, history_of, only_to_standard_error, print_lines, store_path
+from agent_utilities.cli.common import (
+    EXIT_CODES,
+    FAILED,
+    cancel_on,
+    history_of,
+    only_to_standard_error,
+    print_lines,
+    store_address,
+)
 from agent_utilities.cli.live import LiveView
 from agent_utilities.cli.next_steps import print_ending
 from agent_utilities.cli.origin import Origin, again, first_time
 from agent_utilities.cli.prompt import Person
 from agent_utilities.models.decoding import decoded
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.printing import valid_unicode, without_controls
+from agent_utilities.models.printing import one_line, valid_unicode, without_controls
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_json
+from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.arguments import as_graph
 from agent_utilities.orchestration.engine import run_graph
 from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.resume import resume_graph
 from agent_utilities.orchestration.streaming import RunStream
 from agent_utilities.orchestration.sync import run_blocking
+from agent_utilities.store.address import Address
 from agent_utilities.targets.setup import Setup
 
 _Start = Callable[[], Awaitable[GraphResult[Any]]]
 
 
-def run(target: str, query: str, flags: Flags, store: str | None, run_id: str | None, *, as_json: bool) -> NoReturn:
-    text, (setup, origin) = _query_of(query), first_time(target, flags)
-    start = partial(run_graph, setup.graph, text, store=store_path(store), run_id=run_id, **setup.options)
-    _perform(start, setup, origin, store_path(store) if store else None, as_json)
+@dataclass(frozen=True)
+class Workers:
+    """Where a run is to go, if not in this process."""
+
+    temporal: str
+    queue: str | None
+    is_detached: bool
+
+
+def run(
+    target: str,
+    query: str,
+    flags: Flags,
+    store: str | None,
+    run_id: str | None,
+    tenant: str | None,
+    workers: Workers | None,
+    *,
+    as_json: bool,
+) -> NoReturn:
+    text, (setup, origin) = _query_of(query), first_time(target, flags, needs_models=not workers)
+    address, given = store_address(store), cast(dict[str, Any], {"run_id": run_id, "tenant": tenant})
+    command = _Command(setup, origin, address, address if store else None, as_json)
+    if workers:
+        queue = workers.queue or as_graph(setup.graph, "").name
+        command.submit(lambda client: client.submit(queue, text, **given, **_limits_of(setup)), workers)
+    command.perform(partial(run_graph, setup.graph, text, store=address, **given, **setup.options))
 
 
 def resume(
@@ -50,33 +82,63 @@ def resume(
     reason: str | None,
     store: str | None,
     new_run_id: str | None,
+    workers: Workers | None,
     *,
     as_json: bool,
 ) -> NoReturn:
-    path, before = store_path(store), history_of(run_id, store).last.opening
-    setup, origin = again(before, target, flags)
-    given = {"decisions": _decisions_of(decisions), "reason": reason, "new_run_id": new_run_id, **setup.options}
-    start = partial(resume_graph, setup.graph, run_id, store=path, **given)
-    _perform(start, setup, origin, path if store else None, as_json)
+    address, before = store_address(store), history_of(run_id, store).last.opening
+    setup, origin = again(before, target, flags, needs_models=not workers)
+    given: dict[str, Any] = {"decisions": _decisions_of(decisions), "reason": reason, "new_run_id": new_run_id}
+    command = _Command(setup, origin, address, address if store else None, as_json)
+    if workers:
+        command.submit(lambda client: client.resume(run_id, queue=workers.queue, **given, **_limits_of(setup)), workers)
+    command.perform(partial(resume_graph, setup.graph, run_id, store=address, **given, **setup.options))
 
 
-def _perform(start: _Start, setup: Setup[Any, Any], origin: Origin, store: Path | None, wants_json: bool) -> NoReturn:
-    console = Console(file=sys.stderr, highlight=False)
-    with exporting.telemetry():
-        with only_to_standard_error():
-            result = run_blocking(_watch(start, as_graph(setup.graph, "").name, origin, console))
-        if result is None:
-            console.print("Interrupted before the run began.")
-            raise typer.Exit(FAILED)
+@dataclass
+class _Command:
+    setup: Setup[Any, Any]
+    origin: Origin
+    address: Address
+    named_store: Address | None
+    wants_json: bool
+    console: Console = field(default_factory=lambda: Console(file=sys.stderr, highlight=False))
+
+    def perform(self, start: _Start) -> NoReturn:
+        with exporting.telemetry():
+            with only_to_standard_error():
+                result = run_blocking(_watch(start, as_graph(self.setup.graph, "").name, self.origin, self.console))
+            if result is None:
+                self.console.print("Interrupted before the run began.")
+                raise typer.Exit(FAILED)
+            self._end_with(result)
+
+    def submit(self, submit: Callable[[Any], Awaitable[str]], workers: Workers) -> NoReturn:
+        from agent_utilities.cli.working import submitted
+
+        ending = run_blocking(
+            submitted(submit, workers.temporal, self.address, self.origin, waits=not workers.is_detached)
+        )
+        if isinstance(ending, str):
+            print_lines([one_line(ending)])
+            raise typer.Exit
+        self._end_with(ending, "--temporal", workers.temporal)
+
+    def _end_with(self, result: GraphResult[Any], *via: str) -> NoReturn:
         try:
-            if wants_json:
+            if self.wants_json:
                 print_lines([json.dumps(result.model_dump(mode="json"))])
             elif (output := result.results.output) is not None:
                 data = as_json(output)
                 print_lines([without_controls(data if isinstance(data, str) else _indented(data))])
         finally:
-            print_ending(console, result, setup, store)
-    raise typer.Exit(EXIT_CODES.get(result.metadata.outcome, FAILED))
+            print_ending(self.console, result, self.setup, self.named_store, *via)
+        raise typer.Exit(EXIT_CODES.get(result.metadata.outcome, FAILED))
+
+
+def _limits_of(setup: Setup[Any, Any]) -> dict[str, Any]:
+    """With every cap set, so that a run has the same on a worker as it would here."""
+    return {"budget": ExecutionBudget(**dict(setup.budget or ExecutionBudget())), "guards": setup.guards}
 
 
 async def _watch(start: _Start, name: str, origin: Origin, console: Console) -> GraphResult[Any] | None:
@@ -84,22 +146,13 @@ async def _watch(start: _Start, name: str, origin: Origin, console: Console) -> 
     person = Person(console, view).decide if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
     host = Host(origin=origin, person=person, text="live where that is known to cost nothing" if view else None)
     stream = RunStream(start, host)
-    _cancel_on("SIGTERM", "SIGHUP")  # asyncio does so on Ctrl-C.
+    cancel_on("SIGTERM", "SIGHUP")
     with suppress(asyncio.CancelledError), view.showing(stream) if view else nullcontext():
         async with stream:
             async for event in stream:
                 if view:
                     view.read(event)
     return stream.result
-
-
-def _cancel_on(*names: str) -> None:
-    task = asyncio.current_task()
-    assert task is not None
-    with suppress(NotImplementedError, RuntimeError):  # On Windows, or outside the main thread.
-        for number in (getattr(signal, name) for name in names):
-            if signal.getsignal(number) is signal.SIG_DFL:  # Under nohup, it is to be ignored.
-                task.get_loop().add_signal_handler(number, task.cancel)
 
 
 def _query_of(query: str) -> str:

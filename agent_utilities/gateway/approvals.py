@@ -37,7 +37,7 @@ async def ask(
     When that call starts again in a resumed run, the yes holds by its `scope`.
     """
     await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
-    await caller.ledger.keep_pace(caller.within)
+    await caller.ledger.keep_pace("call", caller.within)
     try:
         caller.raise_if_over()
     except Exception as error:

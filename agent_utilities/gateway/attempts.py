@@ -78,7 +78,7 @@ class Call(ABC, Generic[T]):
 
     async def make(self) -> T:
         if self.caller.ledger.is_paced:
-            await self.caller.ledger.keep_pace(self.caller.within)
+            await self.caller.ledger.keep_pace("call", self.caller.within)
         try:
             if self.effect == "write":
                 for action in self.caller.actions:

@@ -47,7 +47,9 @@ class Session:
         self.run_id, self.ledger, self.emit, self.record = run_id, ledger, emit, record
         # Shared with the runs above, so that nesting is no way round an ambiguous write.
         self.writes: Writes = parent.writes if parent else Writes(record.recall if record else None)
-        self.seqs: itertools.count[int] = parent.seqs if parent else itertools.count(1)
+        calls, attempts = record.stints.last_numbers if record and record.stints else (0, 0)
+        self.seqs: itertools.count[int] = parent.seqs if parent else itertools.count(calls + 1)
+        self.attempt_ids: itertools.count[int] = parent.attempt_ids if parent else itertools.count(attempts + 1)
         self.approval_numbers: itertools.count[int] = (
             parent.approval_numbers if parent else numbers_after(record.recall.approvals if record else ())
         )

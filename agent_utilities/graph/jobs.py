@@ -85,15 +85,19 @@ def role_job(state: GraphState, role: str, **details: Any) -> Job:
 def start(state: GraphState, job: Job) -> Start | Stop | Failure:
     """Count the job as a transition, and open its ledger."""
     ledger = state.ledger.child(job.budget, job.id)
+    unit = state.unit and state.unit.child(state.resumed.units.pop(job.id, None))
+    goes_on = bool(unit and state.stints and state.stints.go_on(unit.id, ledger))
     try:
-        ledger.count("node_transitions")
+        if goes_on:
+            ledger.raise_if_stopped()
+        else:
+            ledger.count("node_transitions")
     except (BudgetExceeded, StoreFailed) as denial:
         _end(state, ledger)
         state.emit(Denied(job.id, "step", job.id, cause_of(denial)))
         return denial.stop if isinstance(denial, BudgetExceeded) else Failure(None, denial)
-    unit = state.unit and state.unit.child(state.resumed.units.pop(job.id, None))
     state.step_ledgers.setdefault(job.id, []).append(ledger)
-    state.emit(StepStarted(job.id, trail_of(unit)))
+    state.emit(StepStarted(job.id, trail_of(unit), goes_on=goes_on))
     return Start(ledger, unit)
 
 

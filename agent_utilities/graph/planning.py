@@ -37,7 +37,8 @@ async def planner_step(node: Node) -> Next | Setback:
 def _replan(node: Node) -> None:
     state = node.state
     node.deps.note_replanned([*state.to_be_done_over, *state.resumed.units.keys() - state.finished.keys() - {PLANNER}])
-    state.emit(Replanning({id: str(failure) for id, failure in state.failures.items()}, state.to_be_done_over))
+    failures = {id: str(failure) for id, failure in state.failures.items()}
+    state.emit(Replanning(failures, state.to_be_done_over, state.replans))
     state.resumed = Resumed(units={role: unit for role, unit in state.resumed.units.items() if role == PLANNER})
 
 

@@ -26,6 +26,12 @@ class Outside(Protocol):
     def writes_of(self, step_id: str) -> list[str]: ...
 
 
+class EarlierStints(Protocol):
+    """What the run did on other workers."""
+
+    def go_on(self, unit: str, ledger: Ledger) -> bool: ...
+
+
 @dataclass
 class Resumed:
     """What a resumed run takes over from the one before, besides its results. A new plan ends all of it."""
@@ -77,6 +83,7 @@ class GraphState:
     replans: int = 0
     ended_by: Setback | None = None
     resumed: Resumed = field(default_factory=Resumed)
+    stints: EarlierStints | None = None
 
     @property
     def stop(self) -> Stop | None:

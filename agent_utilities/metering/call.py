@@ -79,7 +79,7 @@ class Call:
             raise self._cut_by_model(cap)
         wanted = self._quote.claim(cut_at=cap)
         if self.tries.cut_at is not None or not self._ledger.could_admit(wanted):
-            denial = self._ledger.deny(wanted)
+            denial = self._ledger.deny(wanted, after=hold)
             self._scope.report_denial("model", self._model.model_name, denial)
             raise denial
         self.tries.cut_at = cap

@@ -51,7 +51,7 @@ class ToolRunner:
             if scope.run.tracing:
                 scope.run.tracing.note_denied_tool()
             raise ToolFailed(attempt.text)
-        await ledger.keep_pace(scope.within)
+        await ledger.keep_pace("tool", scope.within)
         if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
             ledger.raise_if_stopped()
         action = self._action_of(ctx, attempt, args, effect_of(definition), definition.description)

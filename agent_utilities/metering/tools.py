@@ -1,6 +1,5 @@
 """Counts and records tool calls."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,8 +14,6 @@ from agent_utilities.metering.conversation import Conversation
 from agent_utilities.models.errors import BudgetExceeded, cause_of
 from agent_utilities.models.events import ToolCallEnded, ToolCallStarted
 from agent_utilities.models.result import ToolStatus
-
-_attempt_ids = itertools.count()
 
 # For calls that never reached their tool, by what the model was told of them.
 _STATUS_OF_OUTCOME: dict[str, ToolStatus] = {"success": "ok", "failed": "error", "retried": "error", "denied": "denied"}
@@ -120,7 +117,7 @@ class ToolAttempts:
 
     def _admit(self, call: ToolCallPart) -> Attempt:
         scope = self._scope
-        attempt = Attempt(next(_attempt_ids), call, _arguments(call))
+        attempt = Attempt(next(scope.run.session.attempt_ids), call, _arguments(call))
         self._turn.append(attempt)
         now = scope.ledger.clock()
         try:

@@ -45,7 +45,7 @@ class ScopedWorkers:
             self.of_run.record.recall.do_over(self.unit.id, step_ids)
 
     async def run(self, job: Job, start: Start) -> Any:
-        await start.ledger.keep_pace(self.within)
+        await start.ledger.keep_pace("step", self.within)
         shown = self.of_run.replies.get(job.id)
         while shown:  # It is being done over.
             self.of_run.emit(TextWithdrawn(job.id, shown.pop()))

@@ -16,6 +16,14 @@ class UnknownPrice(ConfigurationError):
     """A model has no price, under a cost cap."""
 
 
+class NoStore(ConfigurationError):
+    """Nothing has been stored there yet."""
+
+
+class StoreUnreachable(ConfigurationError):
+    """The store's database cannot be connected to."""
+
+
 class UnknownRun(ConfigurationError):
     """The store has no run of that id."""
 

@@ -35,6 +35,8 @@ class Replanning:
     failures: dict[str | None, str] = field(repr=False)
     done_over: list[str]
     """The ids of the steps that the new plan may repeat."""
+    replans: int = 0
+    """How many have been used, with this one."""
 
 
 @dataclass(slots=True)
@@ -53,6 +55,8 @@ class StepStarted:
     trail: Trail
     is_wrap_up: bool = False
     """That is no transition, and nothing of it is resumed."""
+    goes_on: bool = False
+    """It had started on another worker, so this is no transition either."""
 
 
 @dataclass(slots=True)
@@ -367,6 +371,31 @@ class Decided:
 
 
 @dataclass(slots=True)
+class Tallied:
+    """In a submitted run: where a budget stands, should another worker have to go on with it."""
+
+    unit: str
+    """That of a step or a nested run. For the run's own budget it is "", and only `stop` counts."""
+    used: dict[str, int]
+    began: float
+    ended: float | None
+    """Both in seconds since the run began."""
+    stop: Stop | None
+
+
+@dataclass(slots=True)
+class HandedOver:
+    """The worker left the run to another."""
+
+
+@dataclass(slots=True)
+class TakenOver:
+    """All that was going on before this was cut off."""
+
+    after_a_death: bool
+
+
+@dataclass(slots=True)
 class RunFinished:
     outcome: Outcome
     stop: Stop | None
@@ -392,5 +421,5 @@ WorkEvent = (
     | WriteReplayed
     | ExternalEvent
 )
-Event = RunStarted | Decided | GraphEvent | Nested | WorkEvent | RunFinished
+Event = RunStarted | Decided | GraphEvent | Nested | WorkEvent | Tallied | HandedOver | TakenOver | RunFinished
 Emit = Callable[[Event], None]

@@ -1,5 +1,6 @@
 """What `run_graph` returns."""
 
+from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PrivateAttr
@@ -82,6 +83,11 @@ class Metadata(_Record):
     resume_reason: str | None = None
     audit_head: str | None = None
     """The last hash of its audit log. Keep it where the agent cannot write."""
+    tenant: str | None = None
+    quota_resets_at: datetime | None = None
+    """After a stop by `tenant_quota`, unless that is a total."""
+    takeovers: int = 0
+    """How many times it passed from one worker to another."""
 
 
 class GraphResult(_Record, Generic[OutputT]):

@@ -1,12 +1,13 @@
 """Why a budget ended a run or a step."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from typing import Literal, get_args
 
 Counted = Literal["node_transitions", "tool_calls", "external_attempts", "side_effects"]
 Cap = Literal[Counted, "total_tokens", "cost_usd", "duration", "model_requests"]
-Dimension = Cap | Literal["request_input_tokens", "polls"]
+Dimension = Cap | Literal["request_input_tokens", "polls", "tenant_quota"]
 Amount = int | float | Decimal
 
 LABELS: dict[Cap, str] = {
@@ -20,6 +21,13 @@ LABELS: dict[Cap, str] = {
     "side_effects": "side effects",
 }
 CAPS = tuple(LABELS)
+
+
+@dataclass(frozen=True)
+class QuotaWindow:
+    tenant: str
+    per: str
+    resets_at: datetime | None
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Stop:
     note: str = ""
     set_aside: Amount = 0
     """The part of `limit` that was kept for the wrap-up."""
+    quota: tuple[Cap, QuotaWindow] | None = None
+    """For `tenant_quota`, which of its caps it was."""
 
     def __str__(self) -> str:
         if self.dimension == "request_input_tokens":
@@ -50,15 +60,26 @@ class Stop:
             )
         if self.dimension == "polls":
             return f"Stopped by polls: {self.note}"
+        if self.quota:
+            cap, window = self.quota
+            unit, per = "" if cap == "cost_usd" else " tokens", "in all" if window.per == "total" else f"a {window.per}"
+            resets = f"resets at {window.resets_at:%Y-%m-%d %H:%M} UTC" if window.resets_at else "never resets"
+            return (
+                f"Stopped by tenant_quota: {window.tenant!r} has used {show(cap, self.used)} of "
+                f"{show(cap, self.limit)}{unit} {per}{self._shortfall(cap)}. The quota {resets}. "
+                f"{'Wait for that, or raise' if window.resets_at else 'Raise'} its {field_of(cap)}. {self.note}"
+            ).rstrip()
         subject, owner = (f"Step {self.step_id!r} stopped", "its specialist's") if self.step_id else ("Stopped", "the")
-        used, limit, needed = (show(self.dimension, amount) for amount in (self.used, self.limit, self.needed))
-        more = f", and going on needs room for {needed} more" if self.needed else ""
-        held = f", with {show(self.dimension, self.held)} more held" if self.held else ""
+        used, limit = show(self.dimension, self.used), show(self.dimension, self.limit)
         aside = f" (less {show(self.dimension, self.set_aside)} for the wrap-up)" if self.set_aside else ""
         return (
-            f"{subject} by {self.dimension}: used {used} of {limit}{aside}{held}{more}. "
+            f"{subject} by {self.dimension}: used {used} of {limit}{aside}{self._shortfall(self.dimension)}. "
             f"Raise {field_of(self.dimension)} in {owner} ExecutionBudget. {self.note}"
         ).rstrip()
+
+    def _shortfall(self, cap: Dimension) -> str:
+        held = f", with {show(cap, self.held)} more held" if self.held else ""
+        return held + (f", and going on needs room for {show(cap, self.needed)} more" if self.needed else "")
 
 
 def is_dimension(cause: str) -> bool:

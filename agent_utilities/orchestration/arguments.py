@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pydantic_ai.messages import CachePoint, ModelMessage, ModelRequest, ModelResponse, TextContent, UserContent
@@ -13,12 +12,13 @@ from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import Decided
 from agent_utilities.models.plan import StepContext
+from agent_utilities.models.quota import checked_tenant
 from agent_utilities.models.text import FILES, as_text
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.store.database import Location, path_of
+from agent_utilities.store.address import Address, Location, address_of
 from agent_utilities.store.definition import Audit
-from agent_utilities.store.history import History
+from agent_utilities.store.history import History, StoredRun
 
 Query = str | Sequence[UserContent]
 
@@ -36,15 +36,17 @@ class Order:
     guards: LoopGuards | None
     prices: Mapping[str, Price]
     gateway: Gateway | None
-    store: Path | None
+    store: Address | None
     audit: Audit | None
     run_id: str
+    tenant: str | None
 
     history: History | None = None
-    """The runs that it goes on from."""
+    """The runs that it goes on from, and last of all itself, if it was submitted."""
     decisions: Sequence[Decided] = ()
     reason: str | None = None
     has_new_history: bool = False
+    was_submitted: bool = False
 
     @classmethod
     def checked(
@@ -60,6 +62,7 @@ class Order:
         store: Location | None,
         audit: Audit | None,
         run_id: str | None,
+        tenant: str | None = None,
     ) -> "Order":
         require("budget", budget, ExecutionBudget)
         require("guards", guards, LoopGuards)
@@ -68,8 +71,8 @@ class Order:
         require("run_id", run_id, str)
         if audit and store is None:
             raise ConfigurationError("The audit log is kept in the store, so audit= needs store= too.")
-        prompt = _prompt_of(query)
-        request = _request_of(prompt, deps, message_history)
+        prompt = prompt_of(query)
+        request = request_of(prompt, deps, message_history)
         return cls(
             graph=as_graph(graph, request.query),
             is_direct=not isinstance(graph, AgentGraph),
@@ -79,14 +82,24 @@ class Order:
             guards=guards,
             prices=checked_prices(prices),
             gateway=gateway,
-            store=None if store is None else path_of(store),
+            store=None if store is None else address_of(store),
             audit=audit,
             run_id=as_text(run_id or uuid.uuid4().hex),
+            tenant=None if tenant is None else checked_tenant(tenant),
         )
 
     @property
     def root_id(self) -> str:
         return self.history.first.row.id if self.history else self.run_id
+
+    @property
+    def submitted(self) -> StoredRun | None:
+        """The run as the store has it."""
+        return self.history.last if self.history and self.was_submitted else None
+
+    @property
+    def runs_before(self) -> list[StoredRun]:
+        return self.history.chain[: -1 if self.submitted else None] if self.history else []
 
 
 def checked_run_id(run_id: object) -> str:
@@ -108,7 +121,7 @@ def checked_prices(prices: Mapping[str, Price] | None) -> Mapping[str, Price]:
     return prices or {}
 
 
-def _prompt_of(query: Any) -> str | list[UserContent]:
+def prompt_of(query: Any) -> str | list[UserContent]:
     if isinstance(query, str):
         return query
     items = list(query) if isinstance(query, list | tuple) else [query]
@@ -117,7 +130,7 @@ def _prompt_of(query: Any) -> str | list[UserContent]:
     return items
 
 
-def _request_of(prompt: str | list[UserContent], deps: Any, history: Sequence[ModelMessage] | None) -> StepContext[Any]:
+def request_of(prompt: str | list[UserContent], deps: Any, history: Sequence[ModelMessage] | None) -> StepContext[Any]:
     items: Sequence[UserContent] = [prompt] if isinstance(prompt, str) else prompt
     if not isinstance(history, list | tuple | None) or not all(
         isinstance(message, ModelRequest | ModelResponse) for message in history or ()

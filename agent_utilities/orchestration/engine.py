@@ -35,7 +35,7 @@ from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.outcome import exception_of, outcome_of, result_of, setback_of
 from agent_utilities.orchestration.recorder import Recorder
 from agent_utilities.orchestration.telemetry import Telemetry
-from agent_utilities.store.database import Location
+from agent_utilities.store.address import Location
 from agent_utilities.store.definition import Audit
 
 logger = logging.getLogger("agent_utilities")
@@ -62,16 +62,21 @@ async def run_graph(
     store: Location | None = None,
     audit: Audit | None = None,
     run_id: str | None = None,
+    tenant: str | None = None,
 ) -> GraphResult[OutputT]:
     """Run a graph, or one bare agent or function, under a budget that it cannot pass.
 
     A `ConfigurationError` is raised before anything is spent. After that a result is returned whatever happens,
     and only the caller's own cancellation propagates.
 
+    With `tenant`, all that it spends is also drawn on that tenant's quota in `store`.
+
     Called inside another run, this draws on that run's budget too, is kept in its store, and takes its guards, prices
     and gateway as defaults.
     """
-    order = Order.checked(graph, query, budget, guards, deps, message_history, prices, gateway, store, audit, run_id)
+    order = Order.checked(
+        graph, query, budget, guards, deps, message_history, prices, gateway, store, audit, run_id, tenant
+    )
     parent = current_scope.get()
     ledger = parent.ledger.child(budget) if parent else open_ledger(budget or _DEFAULT_BUDGET)
     return cast(GraphResult[OutputT], await execute(order, ledger, parent))
@@ -102,6 +107,7 @@ class Execution:
             recorder.read,
             record.read if record else None,
             host.feed.reader(order.run_id, budget, ledger, recorder.masker) if host.feed else None,
+            host.handover.reader(ledger) if host.handover else None,
             *telemetry.readers(),
             log_reader(order.run_id),
             parent_reader(parent, unit) if parent else None,
@@ -143,8 +149,6 @@ class Execution:
             try:
                 await self._work()
             except BaseException:
-                for pending in self._recorder.externals.pending():  # The caller gets no handoff to say so.
-                    logger.warning("Run %s was cancelled, and leaves %s", self._order.run_id, pending)
                 await to_its_end(self._conclude(was_cancelled=True))
                 raise
             return await to_its_end(self._conclude(was_cancelled=False))
@@ -174,6 +178,12 @@ class Execution:
         def result_now() -> GraphResult[Any]:
             return result_of(state, recorder, order, self._run.root_id, self._budget, was_cancelled=was_cancelled)
 
+        handover = self._host.handover
+        if self._record and handover and not handover.is_called_off and (was_cancelled or self._ledger.fault):
+            await self._record.leave()
+            return result_now()
+        for pending in recorder.externals.pending() if was_cancelled else ():  # The caller gets no handoff to say so.
+            logger.warning("Run %s was cancelled, and leaves %s", order.run_id, pending)
         result = await self._record.close(result_now) if self._record else result_now()
         query = ModelRequest([UserPromptPart(order.prompt)])
         attach(result, exception_of(state, setback_of(state)), state.stop, query, self._workers.direct_messages)

@@ -49,6 +49,10 @@ class Externals:
             case _:
                 self._matters[event.id,] = event
 
+    def cut_off(self, now: float) -> None:
+        for seq in self._started.keys() - self._ended.keys():
+            self._ended[seq] = events.ExternalCallEnded("", seq, "interrupted", None, "", now)
+
     def needs_review(self, step_id: str | None = None) -> bool:
         """In a step that has ended, or in the whole run once all have."""
         return any(it.status in _NEEDING_REVIEW and step_id in (None, it.step_id) for it in self._all())

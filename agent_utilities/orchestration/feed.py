@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from agent_utilities import events as public
+from agent_utilities.budget.account import Next
 from agent_utilities.budget.admission import new_alarm
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.gateway.actions import Action
@@ -80,7 +81,7 @@ class Feed:
                 with suppress(RuntimeError):  # The reader's loop has closed.
                     self._loop.call_soon_threadsafe(self._has_news.set)
 
-    def _pace(self, within: tuple[object, ...]) -> Future[None] | None:
+    def _pace(self, call: Next, within: tuple[object, ...]) -> Future[None] | None:
         is_midway = any(isinstance(it, Action) and (it.is_a_tool or it.write_id) for it in within)
         with self._lock:
             if self._has_ended or len(self._unread) < (_MOST_UNREAD_MIDWAY if is_midway else _MOST_UNREAD):

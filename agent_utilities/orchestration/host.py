@@ -9,6 +9,7 @@ from agent_utilities.gateway.definition import Approver
 from agent_utilities.metering.scope import TextWanted
 from agent_utilities.models.result import GraphResult
 from agent_utilities.orchestration.feed import Feed
+from agent_utilities.orchestration.handover import Handover
 
 T = TypeVar("T")
 
@@ -23,6 +24,7 @@ class Host:
     """Is stored with the run."""
     text: TextWanted = None
     feed: Feed | None = None
+    handover: Handover | None = None
     on_result: tuple[Callable[[GraphResult[Any]], object], ...] = ()
     """Each gets the result of a cancelled run too."""
 

@@ -4,7 +4,7 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph.state import GraphState
 from agent_utilities.metering.scope import Run, Scope
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.events import PlanMade
+from agent_utilities.models.events import PlanMade, TakenOver
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.text import as_text
 from agent_utilities.models.units import Unit
@@ -23,12 +23,34 @@ from agent_utilities.store.traits import traits_of, traits_of_worker
 def record_of(
     order: Order, budget: ExecutionBudget, ledger: Ledger, recorder: Recorder, parent: Scope | None, host: Host
 ) -> RunRecord | None:
+    above = parent.run.record if parent else None
     if order.store is None:
+        if order.tenant not in (None, above and above.tenant):
+            raise ConfigurationError(
+                "A run inside a stored run has that one's tenant. Drop its tenant argument."
+                if above
+                else "Quotas are kept in the store, so tenant= needs store= too."
+            )
         return None
-    if parent and parent.run.record:
+    if above:
         raise ConfigurationError("A run inside a stored run is kept as part of that one. Drop its store argument.")
-    is_first, audit = order.history is None, order.audit or Audit()
-    opening = Opening(
+    audit = order.audit or Audit()
+    return RunRecord(
+        order.store,
+        order.run_id,
+        ledger,
+        _opening_of(order, budget, audit, host),
+        history=order.history,
+        is_submitted=order.was_submitted,
+        tenant=order.tenant,
+        on_head=audit.on_head,
+        mask=recorder.masker.text,
+    )
+
+
+def _opening_of(order: Order, budget: ExecutionBudget, audit: Audit, host: Host) -> Opening:
+    is_first = not order.runs_before
+    return Opening(
         query=order.request.query,
         prompt=order.prompt if is_first else None,
         history=dump_messages(order.request.message_history) if is_first or order.has_new_history else None,
@@ -43,8 +65,6 @@ def record_of(
         name=order.graph.name,
         origin=host.origin or (order.history.last.opening.origin if order.history else None),
     )
-    on_head, mask = audit.on_head, recorder.masker.text
-    return RunRecord(order.store, order.run_id, ledger, opening, history=order.history, on_head=on_head, mask=mask)
 
 
 def unit_of(order: Order, parent: Scope | None) -> Unit | None:
@@ -68,7 +88,13 @@ def take_over(state: GraphState, recorder: Recorder, run: Run, order: Order) -> 
     recall = run.record.recall
     recall.enter(state.unit)
     if order.history:
-        recorder.carry_over(order.history.events, recall.matters())
+        recorder.carry_over([event for run in order.runs_before for event in run.events], recall.matters())
+    if order.submitted:
+        recorder.read_stored([*order.submitted.events, TakenOver(after_a_death=False)], [])
+    if stints := run.record.stints:
+        state.stints, state.replans = stints, stints.replans.get(state.unit.id, 0)
+        if not order.submitted:
+            stints.go_on(state.unit.id, state.ledger)
     progress = recall.graphs.get(state.unit.id)
     if progress is None:
         return None

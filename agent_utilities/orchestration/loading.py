@@ -9,24 +9,26 @@ from agent_utilities.models.usage import ExecutionBudget, Usage
 from agent_utilities.orchestration.arguments import checked_run_id
 from agent_utilities.orchestration.handoff import handoff_of
 from agent_utilities.orchestration.recorder import Recorder
-from agent_utilities.store.database import Location, path_of
+from agent_utilities.store.address import Location, address_of
 from agent_utilities.store.history import History, load_history
 from agent_utilities.store.progress import Progress
+from agent_utilities.store.runs import Row
 
 
 async def load_run(run_id: str, *, store: Location) -> GraphResult[Any]:
     """Its values are plain JSON data, since the graph that has their classes is not at hand."""
-    path, run_id = path_of(store), checked_run_id(run_id)
-    result: GraphResult[Any] = await call(lambda: stored_result(load_history(path, run_id, "read")))
+    address, run_id = address_of(store), checked_run_id(run_id)
+    result: GraphResult[Any] = await call(lambda: stored_result(load_history(address, run_id, "read")))
     return result
 
 
-def stored_result(history: History) -> GraphResult[Any]:
+def stored_result(history: History, ending: tuple[Outcome, str] | None = None) -> GraphResult[Any]:
+    """`ending` is for a submitted run that is being ended with no worker: the outcome, and why."""
     run, recorder = history.last, Recorder()
     recorder.carry_over([event for earlier in history.chain[:-1] for event in earlier.events], [])
     recorder.read_stored(run.events, history.recall.matters())
     if run.closing is None:
-        return _from_the_journal(history, recorder)
+        return _from_the_journal(history, recorder, *(ending or _how_it_stands(run.row)))
     results = {it.step_id: it.result for it in history.events if isinstance(it, StepFinished)}
     result: GraphResult[Any] = GraphResult.model_validate(run.closing.result)
     result.results.partial_results = {id: results[id].plain() for id in run.closing.finished}
@@ -34,14 +36,18 @@ def stored_result(history: History) -> GraphResult[Any]:
     return result
 
 
-def _from_the_journal(history: History, recorder: Recorder) -> GraphResult[Any]:
+def _how_it_stands(row: Row) -> tuple[Outcome, str]:
+    if row.is_alive or row.is_queued:
+        return "running", "It is still running." if row.is_alive else "It is waiting for a worker."
+    return "error", "The run never ended: its process died, or lost the store."
+
+
+def _from_the_journal(history: History, recorder: Recorder, outcome: Outcome, ending: str) -> GraphResult[Any]:
     run, progress = history.last, history.recall.graphs.get("", Progress())
     finished = {id: progress.started[id] for id in progress.results}
-    outcome: Outcome = (
-        "running" if run.row.is_alive else "needs_review" if recorder.externals.needs_review() else "error"
-    )
-    ending = "It is still running." if run.row.is_alive else "The run never ended: its process died, or lost the store."
-    last_seen = max((getattr(event, "at", 0) for event in run.events), default=0)
+    if outcome == "error" and recorder.externals.needs_review():
+        outcome = "needs_review"
+    last_seen = next((event.at for event in reversed(run.events) if hasattr(event, "at")), 0)
     result: GraphResult[Any] = GraphResult(
         metadata=Metadata(
             run_id=run.row.id,
@@ -53,6 +59,8 @@ def _from_the_journal(history: History, recorder: Recorder) -> GraphResult[Any]:
             resumed_from=run.row.resumed_from,
             resume_reason=run.opening.reason,
             audit_head=run.audit_head,
+            tenant=run.row.tenant,
+            takeovers=len(run.takeovers),
         ),
         results=Results(
             partial_results={id: stored.plain() for id, stored in progress.results.items()},
@@ -62,7 +70,7 @@ def _from_the_journal(history: History, recorder: Recorder) -> GraphResult[Any]:
         external_calls=recorder.externals.calls(last_seen, is_out_of_time=False),
         error=ending,
     )
-    if not run.row.is_alive:
+    if outcome != "running":
         budget = run.opening.budget
         remaining = _less(budget, run.usage)
         result.handoff = handoff_of(result, recorder, run.opening.query, finished, remaining, budget, is_stored=True)

@@ -6,11 +6,13 @@ from agent_utilities.models.errors import Stalled, StoreFailed
 from agent_utilities.models.result import GraphResult, Metadata, Outcome, Results
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text
-from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.models.usage import ExecutionBudget, Usage
 from agent_utilities.orchestration.arguments import Order
 from agent_utilities.orchestration.externals import Externals
 from agent_utilities.orchestration.handoff import handoff_of, with_more_room
 from agent_utilities.orchestration.recorder import Recorder
+
+CANCELLED = "The run was cancelled by its caller."
 
 
 def setback_of(state: GraphState) -> Setback | None:
@@ -42,7 +44,8 @@ def outcome_of(setback: Setback | None, externals: Externals, was_cancelled: boo
 def result_of(
     state: GraphState, recorder: Recorder, order: Order, root_id: str, budget: ExecutionBudget, *, was_cancelled: bool
 ) -> GraphResult:
-    setback, usage, history = setback_of(state), state.ledger.usage(), order.history
+    setback, usage, before, stored = setback_of(state), state.ledger.usage(), order.runs_before, order.submitted
+    stop = setback if isinstance(setback, Stop) and not was_cancelled else None
     externals, masker, now = recorder.externals, recorder.masker, state.ledger.clock()
     outcome = outcome_of(setback, externals, was_cancelled)
     answer = state.draft.value if state.draft else None
@@ -54,7 +57,7 @@ def result_of(
         [setback, *state.failures.values(), state.objection] if isinstance(setback, Failure) else [setback]
     )
     if was_cancelled:
-        causes = ["The run was cancelled by its caller."]
+        causes = [CANCELLED]
     if state.ledger.fault:
         causes.append(Failure(None, StoreFailed(state.ledger.fault)))
     if externals.needs_review():
@@ -64,13 +67,16 @@ def result_of(
         metadata=Metadata(
             run_id=order.run_id,
             outcome=outcome,
-            budget_dimension=setback.dimension if isinstance(setback, Stop) and not was_cancelled else None,
+            budget_dimension=stop.dimension if stop else None,
             usage=usage,
-            usage_by_step={step_id: first.usage(*rest) for step_id, (first, *rest) in state.step_ledgers.items()},
-            total_usage=history.usage + usage if history else usage,
+            usage_by_step=_usage_by_step(state, order),
+            total_usage=sum((run.usage for run in before), usage),
             root_run_id=root_id,
-            resumed_from=history.last.row.id if history else None,
+            resumed_from=before[-1].row.id if before else None,
             resume_reason=order.reason and as_text(order.reason),
+            tenant=order.tenant,
+            quota_resets_at=stop.quota[1].resets_at if stop and stop.quota else None,
+            takeovers=len(stored.takeovers) + bool(stored.last_record) if stored else 0,
         ),
         results=Results(
             output=answer if has_output else wrap_up,
@@ -88,6 +94,14 @@ def result_of(
         query, is_stored = state.request.query, order.store is not None
         result.handoff = handoff_of(result, recorder, query, state.finished, remaining, suggested, is_stored=is_stored)
     return result
+
+
+def _usage_by_step(state: GraphState, order: Order) -> dict[str, Usage]:
+    by_step = order.submitted.timed_usage_by_step() if order.submitted else {}
+    for id, (first, *rest) in state.step_ledgers.items():
+        usage = first.usage(*rest, only_here=True)
+        by_step[id] = by_step[id] + usage if id in by_step else usage
+    return by_step
 
 
 def exception_of(state: GraphState, setback: Setback | None) -> BaseException | None:

@@ -49,10 +49,16 @@ class Recorder:
 
     def read_stored(self, stored: Iterable[events.Event], matters: Iterable[events.Event]) -> None:
         """A journal's events, and its writes, approvals and jobs as they stand after all of them."""
+        last_seen = 0.0
         for event in stored:
             self._record(event)
+            last_seen = getattr(event, "at", last_seen)
             if isinstance(event, events.ExternalCallStarted | events.ExternalCallEnded):
                 self.externals.read(event)
+            elif isinstance(event, events.TakenOver):  # The next worker has another clock.
+                self.tool_calls("interrupted", last_seen)
+                self._running.clear()
+                self.externals.cut_off(last_seen)
         for matter in matters:
             self.externals.read(matter)
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal, cast
 
 from pydantic_ai.messages import ModelMessage
@@ -22,14 +21,16 @@ from agent_utilities.orchestration.arguments import Order, checked_prices, check
 from agent_utilities.orchestration.engine import Runnable, execute, open_ledger
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.store import runs
+from agent_utilities.store.address import Address, Location, address_of
 from agent_utilities.store.classes import classes_named_by
-from agent_utilities.store.database import Location, path_of
 from agent_utilities.store.definition import Audit
 from agent_utilities.store.history import History, load_history, load_row
 from agent_utilities.store.messages import load_messages
 from agent_utilities.store.recall import Recall
 
 _WATCH_SECONDS = 0.1
+
+Decisions = Mapping[str, Decision | tuple[Literal["happened"], Any]]
 
 
 async def resume_graph(
@@ -38,7 +39,7 @@ async def resume_graph(
     *,
     store: Location,
     budget: ExecutionBudget | None = None,
-    decisions: Mapping[str, Decision | tuple[Literal["happened"], Any]] | None = None,
+    decisions: Decisions | None = None,
     reason: str | None = None,
     guards: LoopGuards | None = None,
     deps: DepsT | None = None,
@@ -47,34 +48,67 @@ async def resume_graph(
     gateway: Gateway | None = None,
     audit: Audit | None = None,
     new_run_id: str | None = None,
+    tenant: str | None = None,
 ) -> GraphResult[OutputT]:
     """Go on from where `run_id` stopped or died, paying for nothing and writing nothing a second time.
 
     `budget` must be given. The query, history, guards, prices and audit key are the stored run's unless given.
+    It keeps its tenant; `tenant` can only give one to a run that had none.
     A run can be resumed once, and a resume that raises `ConfigurationError` does not use that up.
     """
+    budget = required_budget(budget)
+    if current_scope.get():
+        raise ConfigurationError("resume_graph cannot be called inside a run. A nested run resumes with its parent.")
+    require("reason", reason, str)
+    require("audit", audit, Audit)
+    address, ledger = address_of(store), open_ledger(budget)
+    history = await resumable(address, checked_run_id(run_id), ledger)
+    if tenant is not None and history.last.row.tenant not in (None, tenant):
+        raise ConfigurationError(f"Run {run_id!r} belongs to another tenant than {tenant!r}, and keeps it.")
+    order = order_after(
+        history, graph, address, new_run_id, budget, guards, deps, message_history, prices, gateway, audit, tenant
+    )
+    order = replace(order, decisions=decided(history, decisions), reason=reason)
+    return cast(GraphResult[OutputT], await execute(order, ledger, None))
+
+
+def required_budget(budget: object) -> ExecutionBudget:
     if not isinstance(budget, ExecutionBudget):
         raise ConfigurationError(
             "resume_graph needs budget=ExecutionBudget(...), since nothing is topped up by itself. "
             "The stored run's handoff has a suggested_budget."
         )
-    if current_scope.get():
-        raise ConfigurationError("resume_graph cannot be called inside a run. A nested run resumes with its parent.")
-    require("decisions", decisions, Mapping)
-    require("reason", reason, str)
-    require("audit", audit, Audit)
-    path, run_id, ledger = path_of(store), checked_run_id(run_id), open_ledger(budget)
+    return budget
 
-    await _wait_for_lease(path, run_id, ledger)
-    history: History = await call(load_history, path, run_id, "write")
+
+async def resumable(address: Address, run_id: str, ledger: Ledger) -> History:
+    await _wait_for_lease(address, run_id, ledger)
+    history: History = await call(load_history, address, run_id, "write")
     runs.require_not_resumed(history.last.row)
     if history.last.row.is_alive:
         raise runs.still_running(run_id)
+    return history
 
-    first, last = history.first.opening, history.last.opening
+
+def order_after(
+    history: History,
+    graph: Any,
+    address: Address,
+    run_id: str | None,
+    budget: ExecutionBudget,
+    guards: LoopGuards | None,
+    deps: Any,
+    message_history: Sequence[ModelMessage] | None,
+    prices: Mapping[str, Price] | None,
+    gateway: Gateway | None,
+    audit: Audit | None,
+    tenant: str | None = None,
+) -> Order:
+    """What is not given is as the store has it."""
+    first, last, row = history.first.opening, history.last.opening, history.last.row
     for name, given, had in (("gateway", gateway, last.has_gateway), ("deps", deps, last.has_deps)):
         if had and given is None:
-            raise ConfigurationError(f"Run {run_id!r} had {name}=, which is not stored. Pass it to resume_graph too.")
+            raise ConfigurationError(f"Run {row.id!r} had {name}=, which is not stored. Pass it to resume_graph too.")
     if last.audit_key and not (audit and audit.public_key):  # A sealed log must not go on in the clear.
         audit = Audit(public_key=last.audit_key, on_head=audit.on_head if audit else None)
     chat = [run.opening.history for run in history.chain if run.opening.history is not None][-1]
@@ -87,22 +121,26 @@ async def resume_graph(
         load_messages(chat, classes_named_by()) if message_history is None else message_history,
         {**last.prices, **checked_prices(prices)},
         gateway,
-        path,
+        address,
         audit,
-        new_run_id,
+        run_id,
+        row.tenant or tenant,
     )
-    decided = [_checked(id, decision, history.recall, run_id) for id, decision in (decisions or {}).items()]
-    for event in decided:
+    return replace(order, history=history, has_new_history=message_history is not None)
+
+
+def decided(history: History, decisions: Decisions | None) -> list[Decided]:
+    """It tells `history` of them too."""
+    require("decisions", decisions, Mapping)
+    events = [_checked(id, it, history.recall, history.last.row.id) for id, it in (decisions or {}).items()]
+    for event in events:
         history.recall.read(event)
-    order = replace(
-        order, history=history, decisions=decided, reason=reason, has_new_history=message_history is not None
-    )
-    return cast(GraphResult[OutputT], await execute(order, ledger, None))
+    return events
 
 
-async def _wait_for_lease(path: Path, run_id: str, ledger: Ledger) -> None:
+async def _wait_for_lease(address: Address, run_id: str, ledger: Ledger) -> None:
     """A live run soon renews its lease, and a dead one's soon lapses. Watching tells which it is."""
-    first = row = await call(load_row, path, run_id)
+    first = row = await call(load_row, address, run_id)
     while row.is_alive:
         left = row.lease_until - row.read_at
         if row.lease_until != first.lease_until:
@@ -112,7 +150,7 @@ async def _wait_for_lease(path: Path, run_id: str, ledger: Ledger) -> None:
                 f"Run {run_id!r} may still be running. If its process has died, it can be resumed in {left:.1f} s."
             )
         await asyncio.sleep(min(left, _WATCH_SECONDS))
-        row = await call(load_row, path, run_id)
+        row = await call(load_row, address, run_id)
     runs.require_not_resumed(row)
     if first.is_alive and row.outcome:
         raise RunConflict(f"Run {run_id!r} was still running, and has only now ended. Load it to see how.")

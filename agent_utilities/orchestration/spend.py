@@ -81,11 +81,11 @@ class Spend(Priced):
         current_scope.set(replace(here, within=(*here.within, self)))
         return self
 
-    async def _hold(self, picos: int) -> None:
+    async def _hold(self, picos: int, *, is_unbounded: bool = False) -> None:
         was_open = bool(self._holds)
         within = (*self._scope.waiting_here(), *([self] if was_open else []))
         with self._reporting_denial():
-            hold = await self._ledger.reserve(_claim(picos), owners=(self,), within=within)
+            hold = await self._ledger.reserve(_claim(picos, is_unbounded), owners=(self,), within=within)
         await self._scope.announce(hold, self.name, self.id)
         if was_open and not self._holds:  # The block was settled while this waited.
             self._scope.settle(hold, Bill(), on=self.name)
@@ -97,7 +97,7 @@ class Spend(Priced):
         await self._ask(f"Spend on {self.name!r}, whose cost has no bound", None, least)
         await self._hold(least)  # This waits, should other calls hold everything.
         try:
-            await self._hold(self._ledger.left("cost_usd") or 0)
+            await self._hold(self._ledger.left("cost_usd") or 0, is_unbounded=True)
         except BaseException:
             self._book(Bill())
             raise
@@ -148,8 +148,8 @@ class Spend(Priced):
             self._scope.settle(hold, Bill(), on=self.name)
 
 
-def _claim(picos: int) -> Claim:
-    return Claim(fixed_cost=picos, is_spend_block=True)
+def _claim(picos: int, is_unbounded: bool = False) -> Claim:
+    return Claim(fixed_cost=picos, is_spend_block=True, is_unbounded=is_unbounded)
 
 
 def _picos(name: str, usd: Decimal | float) -> int:

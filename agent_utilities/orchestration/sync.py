@@ -10,6 +10,7 @@ from agent_utilities.budget.threads import DaemonThreads, running_loop
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.orchestration.engine import run_graph
 from agent_utilities.orchestration.loading import load_run
+from agent_utilities.orchestration.quotas import load_quota, set_quota
 from agent_utilities.orchestration.resume import resume_graph
 
 P = ParamSpec("P")
@@ -49,3 +50,7 @@ resume_graph_sync = _blocking(resume_graph)
 """`resume_graph`, on an event loop of its own."""
 load_run_sync = _blocking(load_run)
 """`load_run`, on an event loop of its own."""
+set_quota_sync = _blocking(set_quota)
+"""`set_quota`, on an event loop of its own."""
+load_quota_sync = _blocking(load_quota)
+"""`load_quota`, on an event loop of its own."""

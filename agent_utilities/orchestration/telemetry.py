@@ -56,7 +56,7 @@ class Telemetry:
             "gen_ai.workflow.name": name,
             "gen_ai.agent.name": name,
             **_ours(run_id=order.run_id, root_run_id=order.root_id),
-            **_ours(resumed_from=order.history.last.row.id if order.history else None),
+            **_ours(resumed_from=order.runs_before[-1].row.id if order.runs_before else None, tenant=order.tenant),
         }
         began = time.time_ns() - int(ledger.seconds_open * 1e9)
         self._root = self._tracer.start_span(f"invoke_workflow {name}", attributes=attributes, start_time=began)

@@ -1,36 +1,50 @@
 """Who may call the service."""
 
+import hashlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from urllib.parse import urlsplit
 
 from fastapi import HTTPException, Request
 
+from agent_utilities.budget.threads import call
 from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.quota import checked_tenant
+
+Tenants = Mapping[str, str | Collection[str]] | Callable[[str], Awaitable[str | None] | str | None]
+
+_SHORTEST_TENANT_TOKEN = 16
 
 
-@dataclass(frozen=True, repr=False)
 class Access:
-    token: str | None
-    behind_auth: bool
-    allowed_origins: Collection[str]
-
-    def __post_init__(self) -> None:
-        if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):
+    def __init__(
+        self, token: str | None, tenants: Tenants | None, behind_auth: bool, allowed_origins: Collection[str]
+    ) -> None:
+        if token is not None and not re.fullmatch(r"[!-~]+", token):
             raise ConfigurationError("The token must be ASCII text with no spaces, and not empty.")
-        if not all(re.fullmatch(r"[a-z][a-z-]*://[^/\sA-Z*]+", origin) for origin in self.allowed_origins):
+        if token is not None and tenants is not None:
+            raise ConfigurationError(
+                "Give tenants' tokens or the server's own, not both: that one would have no quota."
+            )
+        if not all(re.fullmatch(r"[a-z][a-z-]*://[^/\sA-Z*]+", origin) for origin in allowed_origins):
             raise ConfigurationError("List allowed origins as a browser sends them, as in https://app.example.com.")
+        self.token, self.behind_auth, self.allowed_origins = token, behind_auth, allowed_origins
+        self.tenants = tenants if tenants is None or callable(tenants) else _by_token(tenants)
 
     async def check(self, request: Request) -> None:
+        """It leaves the caller's tenant, if it has one, in `request.state.tenant`."""
         self._refuse_web_pages(request)
-        if self.token is not None:
-            scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self.token.encode()):
-                message = "Send the server's token, as Authorization: Bearer TOKEN."
-                raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        given, request.state.tenant = given.strip() if scheme.lower() == "bearer" else "", None
+        if self.tenants:
+            if not given or (tenant := await call(self.tenants, given)) is None:
+                raise _unknown_caller("your tenant's")
+            request.state.tenant = checked_tenant(tenant)
+        elif self.token is not None:
+            if not hmac.compare_digest(given.encode(), self.token.encode()):
+                raise _unknown_caller("the server's")
         elif not self.behind_auth and not _is_local(request):
             raise HTTPException(403, "This server has no token, so it answers only on localhost or 127.0.0.1.")
 
@@ -39,6 +53,32 @@ class Access:
         origin = request.headers.get("origin")
         if origin is not None and origin not in self.allowed_origins:
             raise HTTPException(403, "Requests from web pages are refused, unless the server allows their origin.")
+
+
+def _by_token(tenants: Mapping[str, str | Collection[str]]) -> Callable[[str], Awaitable[str | None]]:
+    """By digest, so that the time of a lookup says nothing of a token."""
+    if not isinstance(tenants, Mapping) or not tenants:
+        raise ConfigurationError("Give at least one tenant its token.")
+    known: dict[bytes, str] = {}
+    for number, (tenant, tokens) in enumerate(tenants.items(), 1):
+        for token in tokens if isinstance(tokens, list | tuple | set | frozenset) else [tokens]:
+            # No message names the tenant, which would be a token if the two were swapped.
+            if not (isinstance(token, str) and re.fullmatch(f"[!-~]{{{_SHORTEST_TENANT_TOKEN},}}", token)):
+                raise ConfigurationError(
+                    f"A token of tenant {number} is refused. Give each tenant's name first, and then a token of at "
+                    f"least {_SHORTEST_TENANT_TOKEN} ASCII characters with no spaces."
+                )
+            if known.setdefault(hashlib.sha256(token.encode()).digest(), checked_tenant(tenant)) != tenant:
+                raise ConfigurationError(f"Tenant {number} has the same token as another.")
+
+    async def tenant_of(token: str) -> str | None:
+        return known.get(hashlib.sha256(token.encode()).digest())
+
+    return tenant_of
+
+
+def _unknown_caller(whose: str) -> HTTPException:
+    return HTTPException(401, f"Send {whose} token, as Authorization: Bearer TOKEN.", {"WWW-Authenticate": "Bearer"})
 
 
 def is_loopback(host: str) -> bool:

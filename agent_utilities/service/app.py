@@ -3,29 +3,27 @@
 import os
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 
 from agent_utilities.budget.threads import call
-from agent_utilities.models.errors import ConfigurationError, UnknownRun
+from agent_utilities.models.errors import ConfigurationError, NoStore, StoreUnreachable, UnknownRun
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.engine import Runnable, run_graph
 from agent_utilities.orchestration.loading import stored_result
 from agent_utilities.orchestration.resume import resume_graph
-from agent_utilities.service.access import Access
+from agent_utilities.service.access import Access, Tenants
 from agent_utilities.service.bodies import Body, Invocation, Resumption
 from agent_utilities.service.capacity import Capacity
-from agent_utilities.service.exchange import Exchange, Terms, as_response
-from agent_utilities.store.database import Location, path_of
-from agent_utilities.store.history import History, load_history
-from agent_utilities.targets.loading import load_setup
+from agent_utilities.service.exchange import Exchange, Terms, as_response, store_is_down
+from agent_utilities.store.address import Address, Location, address_of
+from agent_utilities.store.history import History, load_history, load_row
+from agent_utilities.targets.loading import as_setup
 from agent_utilities.targets.setup import Setup
 
 
@@ -34,6 +32,7 @@ def create_app(
     *,
     store: Location | None = None,
     token: str | None = None,
+    tenants: Tenants | None = None,
     behind_auth: bool = False,
     allowed_origins: Collection[str] = (),
     max_runs: int = 256,
@@ -44,18 +43,20 @@ def create_app(
 
     Without a `token` it answers only callers on this machine, unless `behind_auth` says that something in front
     authenticates them. Web pages are refused, but for those of `allowed_origins`.
+
+    `tenants` takes the place of `token`. It maps each tenant to its tokens, or is a function from a token to its tenant
+    or None. A caller's runs draw on that tenant's quota, and no other caller can see them.
     """
-    if isinstance(target, str | os.PathLike):
-        target = load_setup(target)
-    service = Service(target if isinstance(target, Setup) else Setup(target), None if store is None else path_of(store))
-    return service.app(Access(token, behind_auth, allowed_origins), Capacity(max_runs, max_queued), max_body_bytes)
+    service = Service(as_setup(target), None if store is None else address_of(store))
+    access = Access(token, tenants, behind_auth, allowed_origins)
+    return service.app(access, Capacity(max_runs, max_queued), max_body_bytes)
 
 
 class Service:
     def __init__(
         self,
         setup: Setup[Any, Any],
-        store: Path | None,
+        store: Address | None,
         origin: dict[str, Any] | None = None,
         *,
         is_shared: bool = False,
@@ -66,6 +67,8 @@ class Service:
         self._setup, self._store, self._origin, self._is_shared = setup, store, origin, is_shared
 
     def app(self, access: Access, capacity: Capacity, max_body_bytes: int) -> FastAPI:
+        if access.tenants and self._store is None:
+            raise ConfigurationError("Quotas are kept in the store, so tenants= needs store= too.")
         terms = Terms(self._setup.budget or ExecutionBudget(), capacity, max_body_bytes, self._origin)
         app = FastAPI(
             title="agent-utilities",
@@ -86,44 +89,62 @@ class Service:
         @guarded.post("/invocations", response_model=GraphResult, openapi_extra=_takes(Invocation))
         async def invoke(request: Request) -> Response:
             """Run the graph. Every outcome is a 200."""
-            return Exchange(request, terms, Invocation, self._run, status_of_a_mistake=500)
+            return Exchange(
+                request, terms, Invocation, partial(self._run, request.state.tenant), status_of_a_mistake=500
+            )
 
         @guarded.get("/runs/{run_id}", response_model=GraphResult)
-        async def read(run_id: str) -> Response:
+        async def read(run_id: str, request: Request) -> Response:
             """A stored run's result, or how far it has come."""
-            return as_response(await call(stored_result, await self._history(run_id)))
+            return as_response(await call(stored_result, await self._history(request.state.tenant, run_id)))
 
         @guarded.post("/runs/{run_id}/resume", response_model=GraphResult, openapi_extra=_takes(Resumption))
         async def resume(run_id: str, request: Request) -> Response:
             """Go on with a stored run, as a new run."""
-            return Exchange(request, terms, Resumption, partial(self._resume, run_id), status_of_a_mistake=422)
+            start = partial(self._resume, request.state.tenant, run_id)
+            return Exchange(request, terms, Resumption, start, status_of_a_mistake=422)
 
         app.include_router(guarded)
         return app
 
-    async def _run(self, body: Invocation, budget: ExecutionBudget) -> GraphResult[Any]:
-        options: dict[str, Any] = self._setup.options | {"budget": budget, "run_id": body.run_id}
-        return await run_graph(self._setup.graph, as_text(body.prompt), store=self._store, **options)
+    async def _run(self, tenant: str | None, body: Invocation, budget: ExecutionBudget) -> GraphResult[Any]:
+        options: dict[str, Any] = self._setup.options | {"budget": budget, "run_id": _own_id(tenant, body.run_id)}
+        return await run_graph(self._setup.graph, as_text(body.prompt), store=self._store, tenant=tenant, **options)
 
-    async def _resume(self, run_id: str, body: Resumption, budget: ExecutionBudget) -> GraphResult[Any]:
-        await self._history(run_id)
+    async def _resume(
+        self, tenant: str | None, run_id: str, body: Resumption, budget: ExecutionBudget
+    ) -> GraphResult[Any]:
+        run_id = (await self._history(tenant, run_id)).last.row.id
         assert self._store is not None
         options: dict[str, Any] = self._setup.options | {
             "budget": budget,
-            "new_run_id": body.run_id,
+            "new_run_id": _own_id(tenant, body.run_id),
             "reason": body.reason,
         }
         return await resume_graph(self._setup.graph, run_id, store=self._store, decisions=body.decisions, **options)
 
-    async def _history(self, run_id: str) -> History:
+    async def _history(self, tenant: str | None, run_id: str) -> History:
+        """Another tenant's run gets the same answer as one that is not there."""
         if self._store is None:
             raise HTTPException(404, "This server keeps no runs, since it has no store.")
-        with suppress(UnknownRun):
-            if await call(self._store.exists):
-                history: History = await call(load_history, self._store, as_text(run_id), "read")
-                if not self._is_shared or _target_of(history.last.opening.origin) == _target_of(self._origin):
-                    return history
+        for id in dict.fromkeys(map(as_text, (_own_id(tenant, run_id), run_id))):
+            try:
+                if (await call(load_row, self._store, id)).tenant != tenant:
+                    continue
+                history: History = await call(load_history, self._store, id, "read")
+            except (UnknownRun, NoStore):
+                continue
+            except StoreUnreachable as error:
+                raise store_is_down(error) from None
+            is_ours = not self._is_shared or _target_of(history.last.opening.origin) == _target_of(self._origin)
+            if is_ours and history.last.row.tenant == tenant:
+                return history
         raise HTTPException(404, f"There is no run {run_id!r:.200}.")
+
+
+def _own_id(tenant: str | None, run_id: str | None) -> str | None:
+    """So that no tenant can take an id from another, or learn that it is taken."""
+    return f"{tenant}:{run_id.removeprefix(f'{tenant}:')}" if tenant and run_id else run_id
 
 
 def _target_of(origin: dict[str, Any] | None) -> object:

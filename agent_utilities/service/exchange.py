@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.events import Event, RunFinished
-from agent_utilities.models.errors import ConfigurationError, RunConflict
+from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_json
 from agent_utilities.models.usage import ExecutionBudget
@@ -102,6 +102,8 @@ class Exchange(Response, Generic[BodyT]):
                     await host.run(start)
         except RunConflict as error:
             raise HTTPException(409, str(error)) from None
+        except StoreUnreachable as error:
+            raise store_is_down(error) from None
         except ConfigurationError as error:
             logger.warning("A run could not start: %s", error)
             raise HTTPException(self._status_of_a_mistake, str(error)) from None
@@ -141,6 +143,11 @@ class Exchange(Response, Generic[BodyT]):
 
 def as_response(result: GraphResult[Any]) -> Response:
     return Response(_json_of(result), media_type="application/json", headers={"Cache-Control": "no-store"})
+
+
+def store_is_down(error: StoreUnreachable) -> HTTPException:
+    logger.warning("%s", error)
+    return HTTPException(503, "The server cannot reach its store. Try again shortly.", {"Retry-After": "5"})
 
 
 async def _unless(work: Coroutine[Any, Any, T], *ends: Coroutine[Any, Any, Any]) -> T | None:

@@ -5,7 +5,7 @@ A record has only what the engine wrote, short names, and digests. No text of a 
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -71,6 +71,15 @@ class Auditor:
                 channel = "approval" if event.decision in ("approve", "refuse") else "write"
                 return self._decide(event, channel, "", "", event.decision, operation=event.id, reason="decisions")
         return None
+
+    def cut_off(self, stored: Iterable[events.Event]) -> list[Record]:
+        """The outcomes of the calls that the last worker had going, by the run's journal."""
+        for event in stored:
+            if isinstance(event, events.TakenOver):
+                self._open.clear()
+            self.read(event)
+        # The journal has only a likeness of what a digest was made of.
+        return [{name: it for name, it in record.items() if name != "digest"} for record in self.left_open()]
 
     def left_open(self) -> Iterator[Record]:
         """The outcomes of calls that were still going when the run ended."""

@@ -3,20 +3,20 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from agent_utilities.budget.money import to_picos, to_usd
 from agent_utilities.models import events
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.events import Event, Held
+from agent_utilities.models.events import Event, Held, TakenOver
 from agent_utilities.models.usage import Usage
 from agent_utilities.store import runs
+from agent_utilities.store.address import Address
 from agent_utilities.store.chain import hash_in
 from agent_utilities.store.database import Access, Database, DatabaseError
 from agent_utilities.store.journal import Closing, Opening, item_of
 from agent_utilities.store.recall import Recall
-from agent_utilities.store.schema import as_callers_mistake, open_store
+from agent_utilities.store.schema import as_callers_mistake, in_transaction, open_store
 from agent_utilities.store.writer import wait_for_endings
 
 
@@ -29,7 +29,21 @@ class StoredRun:
     """For each event, the seconds since the run began."""
     closing: Closing | None
     """None if it is still running, or its process died."""
-    audit_head: str | None
+    last_record: str | None
+    """Of its audit log. None until a worker has had a submitted run."""
+
+    @property
+    def audit_head(self) -> str | None:
+        return hash_in(self.last_record) if self.last_record else None
+
+    @property
+    def has_died(self) -> bool:
+        """Of a submitted run that nobody has: its last worker did not hand it over."""
+        return self.last_record is not None and not (self.events and isinstance(self.events[-1], events.HandedOver))
+
+    @property
+    def takeovers(self) -> list[TakenOver]:
+        return [event for event in self.events if isinstance(event, events.TakenOver)]
 
     @property
     def open_holds(self) -> list[Held]:
@@ -40,7 +54,8 @@ class StoredRun:
     def usage(self) -> Usage:
         if self.closing:
             return Usage.model_validate(self.closing.result["metadata"]["usage"])
-        seconds = max(self.row.lease_until - runs.LEASE_SECONDS - self.row.started_at, 0)
+        until = self.row.read_at if self.row.is_queued else self.row.lease_until - runs.LEASE_SECONDS
+        seconds = max(until - self.row.started_at, 0)
         return sum(self.usage_by_step.values(), Usage(duration_seconds=seconds))
 
     @cached_property
@@ -60,6 +75,23 @@ class StoredRun:
             step_id: Usage.model_validate({name: to_usd(n) if name.endswith("_usd") else n for name, n in it.items()})
             for step_id, it in used.items()
         }
+
+    def timed_usage_by_step(self) -> dict[str, Usage]:
+        """With each step's time on the workers so far."""
+        seconds: defaultdict[str, float] = defaultdict(float)
+        running: set[str] = set()
+        last = 0.0
+        for time, event in zip(self.times, self.events, strict=True):
+            if isinstance(event, events.TakenOver):
+                running.clear()
+            for id in running:
+                seconds[id] += (time or last) - last
+            last = time or last
+            if isinstance(event, events.StepStarted):
+                running.add(event.step_id)
+            elif isinstance(event, events.StepFinished | events.RoleFinished | events.StepFailed):
+                running.discard(event.step_id)
+        return {id: it + Usage(duration_seconds=seconds[id]) for id, it in self.usage_by_step.items()}
 
 
 class History:
@@ -82,10 +114,10 @@ class History:
         return sum((run.usage for run in self.chain), Usage())
 
 
-def load_history(path: Path, run_id: str, access: Access) -> History:
+def load_history(address: Address, run_id: str, access: Access) -> History:
     """It reads the disk, so call it in a thread."""
-    wait_for_endings(path)
-    with as_callers_mistake(path), open_store(path, access) as database, database.transaction(writes=False):
+    wait_for_endings(address)
+    with as_callers_mistake(address), open_store(address, access) as database, database.transaction(writes=False):
         try:
             return History([_load(database, row) for row in runs.leading_to(database, run_id)])
         except (ValueError, TypeError, LookupError, AssertionError, AttributeError) as error:
@@ -94,10 +126,17 @@ def load_history(path: Path, run_id: str, access: Access) -> History:
             raise DatabaseError(f"the journal of run {run_id!r} is damaged") from error
 
 
-def load_row(path: Path, run_id: str) -> runs.Row:
-    wait_for_endings(path)
-    with as_callers_mistake(path), open_store(path, "read") as database:
+def load_row(address: Address, run_id: str) -> runs.Row:
+    wait_for_endings(address)
+    with in_transaction(address, "read") as database:
         return runs.row(database, run_id)
+
+
+def load_opening(address: Address, run_id: str) -> tuple[runs.Row, Opening]:
+    wait_for_endings(address)
+    with in_transaction(address, "read") as database:
+        row, [first] = runs.row(database, run_id), runs.journal(database, run_id, only_first=True)
+    return row, cast(Opening, item_of(first)[0])
 
 
 def _load(database: Database, row: runs.Row) -> StoredRun:
@@ -108,12 +147,14 @@ def _load(database: Database, row: runs.Row) -> StoredRun:
         raise ValueError("It has no opening.")
     last = runs.audit(database, row.id, only_last=True)
     times = [seconds for _, seconds in timed[1 : len(items) + 1]]
-    return StoredRun(row, opening, items, times, closing, hash_in(last[0]) if last else None)
+    return StoredRun(row, opening, items, times, closing, last[0] if last else None)
 
 
 def use_in(event: events.Event) -> dict[str, int]:
     match event:
-        case events.StepStarted(is_wrap_up=False) | events.Nested(event=events.StepStarted(is_wrap_up=False)):
+        case events.Nested():
+            return use_in(event.event)
+        case events.StepStarted(is_wrap_up=False, goes_on=False):
             return {"node_transitions": 1}
         case events.Held(channel="model"):
             return {"model_requests": 1}

@@ -9,6 +9,7 @@ from agent_utilities.models import events
 from agent_utilities.models.external import Repeat
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.result import GraphResult
+from agent_utilities.models.stop import QuotaWindow, Stop
 from agent_utilities.models.text import as_json, for_a_person
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.store.values import Classes, Stored, decode, encode
@@ -42,6 +43,8 @@ class Opening:
     name: str = "graph"
     origin: dict[str, Any] | None = None
     """For a run that a command started, what the command needs in order to resume it."""
+    unset_caps: list[str] = dataclasses.field(default_factory=list)
+    """Of a submitted run that no worker has had yet: those that are to be the worker's."""
 
 
 @dataclasses.dataclass
@@ -90,10 +93,13 @@ _KINDS: dict[type, str] = {
     events.WriteReplayed: "write_replayed",
     events.ApprovalChanged: "approval",
     events.JobChanged: "job",
+    events.Tallied: "tallied",
+    events.HandedOver: "handed_over",
+    events.TakenOver: "taken_over",
     Closing: "closing",
 }
 _CLASSES = {kind: of for of, kind in _KINDS.items()}
-_OURS = Classes([Repeat, ExecutionBudget, Price, events.WriteTraits])
+_OURS = Classes([Repeat, ExecutionBudget, Price, events.WriteTraits, Stop, QuotaWindow])
 
 # Users' values, which are read back as `Stored`, to be restored once their classes are at hand.
 _TYPED = {

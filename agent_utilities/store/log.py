@@ -1,6 +1,7 @@
 """One live run's audit log: stamps each record with the state of the ledger, seals it, and links it to the last."""
 
 import itertools
+import json
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -15,10 +16,12 @@ from agent_utilities.store.chain import Record
 class AuditLog:
     """`RunRecord` does the locking."""
 
-    def __init__(self, run_id: str, ledger: Ledger, public_key: str | None) -> None:
-        self.head = chain.START
+    def __init__(self, run_id: str, ledger: Ledger, public_key: str | None, last_line: str | None) -> None:
+        """It goes on from `last_line`, which another worker wrote."""
+        last: Record = json.loads(last_line) if last_line else {"hash": chain.START, "seq": 0}
+        self.head: str = last["hash"]
         self._run_id, self._ledger = run_id, ledger
-        self._numbers = itertools.count(1)
+        self._numbers = itertools.count(last["seq"] + 1)
         self._seal = _sealer(public_key) if public_key else None
 
     def add(self, record: Record, *, is_last: bool) -> tuple[int, str]:

@@ -141,6 +141,8 @@ class Recall:
                 self.charged[held.block] += event.cost_usd - held.cost_usd
             case events.Decided():
                 self._decide(event)
+            case events.TakenOver():
+                self.end_run(has_died=True)
 
     def end_run(self, *, has_died: bool) -> None:
         """Work that caught a stop, and returned with part of it undone, has not finished."""

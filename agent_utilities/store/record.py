@@ -7,30 +7,33 @@ import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from decimal import Decimal
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import anyio
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.models import events
-from agent_utilities.models.errors import ConfigurationError, StoreFailed
+from agent_utilities.models.errors import StoreFailed, StoreUnreachable
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text, digest
 from agent_utilities.models.units import Unit
+from agent_utilities.store.address import Address
 from agent_utilities.store.audit import Auditor, of_open_hold, of_run, usd
 from agent_utilities.store.chain import Record
 from agent_utilities.store.definition import HeadHook
 from agent_utilities.store.denials import Denials
 from agent_utilities.store.heads import Heads
-from agent_utilities.store.history import History
+from agent_utilities.store.history import History, StoredRun
 from agent_utilities.store.journal import Closing, Item, Opening, entry_of
 from agent_utilities.store.log import AuditLog
 from agent_utilities.store.recall import Recall
-from agent_utilities.store.runs import NewRun
+from agent_utilities.store.runs import NewRun, Takeover
+from agent_utilities.store.stints import Stints
+from agent_utilities.store.tab import Tab
 from agent_utilities.store.writer import Outbox
 
 _OBJECTIVE_CHARACTERS = 200
@@ -44,37 +47,66 @@ _WAIT_FOR_HOOK_SECONDS = 5
 class RunRecord:
     def __init__(
         self,
-        path: Path,
+        address: Address,
         run_id: str,
         ledger: Ledger,
         opening: Opening,
         *,
         history: History | None,
+        is_submitted: bool,
+        tenant: str | None,
         on_head: HeadHook | None,
         mask: Callable[[str], str],
     ) -> None:
+        """`history` ends with this very run if it `is_submitted`."""
         self.recall = history.recall if history else Recall()
-        """What the runs before this one did."""
-        self._ledger, self._opening, self._history, self._mask = ledger, opening, history, mask
+        """What the runs before this one did, and this one on other workers."""
+        self._stored = stored = history.last if history and is_submitted else None
+        before = history.chain[: -1 if stored else None] if history else []
+        self.stints = Stints(stored, ledger) if stored else None
+        self._ledger, self._opening, self._resumed, self._mask = ledger, opening, before[-1] if before else None, mask
         self._lock = threading.Lock()
         self._auditor, self._heads = Auditor(mask), Heads(run_id, on_head)
-        self._entry_numbers, self._log = itertools.count(1), AuditLog(run_id, ledger, opening.audit_key)
+        self._entry_numbers = itertools.count(len(stored.events) + 2 if stored else 1)
+        self._log = AuditLog(run_id, ledger, opening.audit_key, stored.last_record if stored else None)
         self._denials = Denials()
         self._held_up: set[tuple[str, ...]] = set()
-        objective = one_line(mask(as_text(opening.query[: 2 * _OBJECTIVE_CHARACTERS])))[:_OBJECTIVE_CHARACTERS]
-        run = NewRun(run_id, uuid.uuid4().hex, objective, history.last.row if history else None)
-        self._outbox = Outbox(path, run, ledger.fail, self._heads.move)
+
+        holder = uuid.uuid4().hex
+        start: NewRun | Takeover
+        if stored:
+            start = Takeover(stored.row, holder, None if stored.last_record else entry_of(opening, 0))
+        else:
+            resumes = self._resumed.row if self._resumed else None
+            start = NewRun(run_id, holder, objective_of(opening.query, mask), resumes, tenant)
+        self._outbox = outbox = Outbox(address, run_id, holder, start, ledger.fail, self._heads.move)
+        if tenant is not None:
+            outbox.tab = Tab(tenant, run_id, holder, ledger, outbox.call)
+            ledger.back_with(outbox.tab)
+
+    @property
+    def tenant(self) -> str | None:
+        return self._outbox.tab.tenant if self._outbox.tab else None
 
     async def open(self, decisions: Iterable[events.Decided] = ()) -> None:
-        """Begin the run in the store. If this raises, the store is as it was."""
-        self._put(self._opening, self._starting_records())
-        for decision in decisions:
-            self.read(decision)
+        """Begin the run in the store, or take it up. If this raises, the store is as it was."""
+        if self.stints:
+            self.stints.carry_over()
+        if self._stored is None:
+            self._put(self._opening, self._starting_records())
+            for decision in decisions:
+                self.read(decision)
+        elif self._stored.last_record is None:
+            decided = filter(None, map(self._auditor.read, self._stored.events))
+            self._put(None, [*self._starting_records(), *decided])
+        else:
+            self._note_takeover(self._stored)
         left = self._ledger.seconds_left
         try:
             opened = self._outbox.open()
             if not await _is_done_within(opened, None if left is None else max(left, _LEAST_WAIT_TO_OPEN_SECONDS)):
-                raise ConfigurationError(f"The store {str(self._outbox.path)!r} was still locked at the deadline.")
+                store = str(self._outbox.address)
+                raise StoreUnreachable(f"The store {store!r} was still locked at the deadline, or out of reach.")
             opened.result()
         except BaseException:
             self._outbox.close(None)
@@ -83,9 +115,8 @@ class RunRecord:
     def read(self, event: events.Event) -> None:
         if not self._denials.admit(event):
             return
-        if isinstance(event, events.RunFinished):
-            self._put(None, list(self._auditor.left_open()))
-        else:
+        self._tally()
+        if not isinstance(event, events.RunFinished):
             record = self._auditor.read(event)
             self._put(event, [record] if record else [])
 
@@ -119,6 +150,7 @@ class RunRecord:
 
     async def close(self, result_now: Callable[[], GraphResult[Any]]) -> GraphResult[Any]:
         """Store the result. It is made again if the store fails only now."""
+        self._put(None, list(self._auditor.left_open()))
         had_fault, result = self._outbox.fault, result_now()
         outcome, cause = result.metadata.outcome, "StoreFailed" if had_fault else result.metadata.budget_dimension
         end = of_run("outcome", outcome, cause or "", denials_left_out=self._denials.left_out)
@@ -135,6 +167,13 @@ class RunRecord:
             result.metadata.audit_head = self._heads.committed
         return result
 
+    async def leave(self) -> None:
+        """Give up the lease of a submitted run, so that another worker need not wait for it to lapse."""
+        self._put(events.HandedOver(), [of_run("decision", "handed_over", "")])
+        with anyio.CancelScope(shield=True):
+            await _is_done_within(self._outbox.close(None), _WAIT_AFTER_TROUBLE_SECONDS)
+            await self._heads.finish(_WAIT_AFTER_TROUBLE_SECONDS)
+
     def _may_act(self, ledger: Ledger) -> bool:
         """A process that was paused since its commit has to ask the store again."""
         if self._outbox.fault:
@@ -148,7 +187,7 @@ class RunRecord:
         return max(min(limits), least) if limits else None
 
     def _starting_records(self) -> list[Record]:
-        opening, last = self._opening, self._history.last if self._history else None
+        opening, last = self._opening, self._resumed
         start = of_run("decision", "allowed", self._mask(as_text(opening.reason or "")), digest=digest(opening.query))
         if last is None:
             return [start]
@@ -156,12 +195,27 @@ class RunRecord:
         charges = [] if last.closing else [of_open_hold(hold, last.row.id) for hold in last.open_holds]
         return [start | {"resumed_from": last.row.id, "previous_head": last.audit_head}, *charges]
 
+    def _note_takeover(self, run: StoredRun) -> None:
+        start = of_run("decision", "taken_over", "its worker died" if run.has_died else "")
+        self._put(events.TakenOver(run.has_died), [*self._auditor.cut_off(run.events), start])
+        for hold in run.open_holds:  # Unknown is not free.
+            tokens, cost = (hold.input_tokens, hold.output_tokens), hold.cost_usd
+            self._put(events.Spent(hold.step_id, hold.hold_id, hold.on, *tokens, cost, cost, Decimal(0), False), [])
+
+    def _tally(self) -> None:
+        for tally in self.stints.changes() if self.stints else ():
+            self._put(tally, [])
+
     def _put(self, item: Item | None, records: list[Record], *, is_last: bool = False) -> None:
         entry = entry_of(item, self._ledger.seconds_open) if item else None
         if entry or records:
             with self._lock:
                 lines = [self._log.add(record, is_last=is_last) for record in records]
                 self._outbox.put([(next(self._entry_numbers), entry)] if entry else [], lines)
+
+
+def objective_of(query: str, mask: Callable[[str], str]) -> str:
+    return one_line(mask(as_text(query[: 2 * _OBJECTIVE_CHARACTERS])))[:_OBJECTIVE_CHARACTERS]
 
 
 def _wake(waiting: asyncio.Future[None]) -> None:

@@ -4,49 +4,80 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from agent_utilities.models.errors import AlreadyResumed, ConfigurationError, RunConflict, UnknownRun
-from agent_utilities.store.database import Database
+from agent_utilities.store.database import Database, marks
 from agent_utilities.store.journal import Entry
 
 LEASE_SECONDS = 6
 RENEWAL_SECONDS = 1
 
-_ROWS = """
-    SELECT run.id, run.root_id, run.resumed_from, next.id, run.started_at, run.holder, run.lease_until, run.objective,
-        run.outcome, run.cost_usd
-    FROM runs run LEFT JOIN runs next ON next.resumed_from = run.id
-"""
+_ROWS = "SELECT next.id, run.* FROM runs run LEFT JOIN runs next ON next.resumed_from = run.id"
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Names a submitted run. Its id alone could be given to another, once it is deleted."""
+
+    run_id: str
+    submitted_at: float
 
 
 @dataclass(frozen=True)
 class Row:
     read_at: float
+    resumed_as: str | None
+
+    # The table's columns, in order. An older store lacks those with defaults.
     id: str
     root_id: str
     resumed_from: str | None
-    resumed_as: str | None
     started_at: float
     holder: str | None
-    """Who may append to it. None once it has ended or been taken over."""
+    """Who may append to it, until it has an outcome. Each process that has a run has a token of its own."""
     lease_until: float
     objective: str
     outcome: str | None
     cost_usd: str | None
+    tenant: str | None = None
+    queue: str | None = None
+    """That of the workers to which it was submitted."""
 
     @property
     def is_alive(self) -> bool:
-        return self.holder is not None and self.lease_until > self.read_at
+        return self.holder is not None and self.outcome is None and self.lease_until > self.read_at
+
+    @property
+    def is_queued(self) -> bool:
+        """For its first worker, or for the next."""
+        return self.queue is not None and not (self.outcome or self.resumed_as or self.is_alive)
+
+    @property
+    def ticket(self) -> Ticket:
+        return Ticket(self.id, self.started_at)
 
     @property
     def state(self) -> str:
-        return self.outcome or ("running" if self.is_alive else "died")
+        return self.outcome or ("running" if self.is_alive else "queued" if self.is_queued else "died")
 
 
 @dataclass(frozen=True)
 class NewRun:
     id: str
-    holder: str
+    holder: str | None
+    """None for one that is submitted."""
     objective: str
     resumes: Row | None
+    tenant: str | None
+    queue: str | None = None
+
+
+@dataclass(frozen=True)
+class Takeover:
+    """Of a run that was submitted."""
+
+    row: Row
+    holder: str
+    opening: Entry | None
+    """From its first worker, which knows the graph."""
 
 
 @dataclass(frozen=True)
@@ -55,44 +86,72 @@ class Batch:
     holder: str
     journal: Sequence[tuple[int, Entry]]
     audit: Sequence[tuple[int, str]]
+    is_last: bool
     ending: tuple[str, str] | None
-    """The outcome and the cost."""
+    """The outcome and the cost. A last batch with none leaves the run to another worker."""
 
 
 def begin(database: Database, run: NewRun) -> None:
     """Inside a transaction. Of two that resume one run, the second is refused."""
     if old := run.resumes:
-        # Taking the holder away fences off a process that is only paused. An unchanged lease shows that the
-        # journal has not grown since it was read.
-        is_ours = database.change(
-            "UPDATE runs SET holder = NULL WHERE id = ? AND lease_until = ?", old.id, old.lease_until
-        )
+        # Taking the holder away fences off a process that is only paused.
+        is_ours = _change_holder(database, old, None)
+        if _is_held(database, run.id, run.holder):
+            return
         require_not_resumed(row(database, old.id))
         if not is_ours:
             raise still_running(old.id)
-    values = (run.id, old.root_id if old else run.id, old and old.id, database.now(), run.holder, run.objective)
+    now = database.now()
+    values = (run.id, old.root_id if old else run.id, old and old.id, run.holder, run.objective, run.tenant, run.queue)
     is_new = database.change(
-        "INSERT INTO runs (id, root_id, resumed_from, started_at, holder, objective, lease_until) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING",
+        "INSERT INTO runs (id, root_id, resumed_from, holder, objective, tenant, queue, started_at, lease_until) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING",
         *values,
-        database.now() + LEASE_SECONDS,
+        now,
+        now + LEASE_SECONDS,
     )
-    if not is_new:
+    if not is_new and not _is_held(database, run.id, run.holder):
         raise RunConflict(f"The store already has a run {run.id!r}. Give this one another id, or resume that one.")
 
 
-def append(database: Database, batch: Batch) -> bool:
-    """Inside a transaction. It renews the lease. False, and nothing is written, if the run has been taken over."""
-    id, until = batch.run_id, round(database.now(), 1) + LEASE_SECONDS  # An unchanged row need not be written.
-    if not database.change("UPDATE runs SET lease_until = ? WHERE id = ? AND holder = ?", until, id, batch.holder):
-        return False
-    if batch.journal:
-        database.change_many("INSERT INTO journal VALUES (?, ?, ?, ?)", [(id, n, *it) for n, it in batch.journal])
-    if batch.audit:
-        database.change_many("INSERT INTO audit VALUES (?, ?, ?)", [(id, *it) for it in batch.audit])
-    if batch.ending:
-        database.change("UPDATE runs SET holder = NULL, outcome = ?, cost_usd = ? WHERE id = ?", *batch.ending, id)
-    return True
+def take_over(database: Database, run: Takeover) -> None:
+    """Inside a transaction."""
+    id = run.row.id
+    if not _change_holder(database, run.row, run.holder) and not _is_held(database, id, run.holder):
+        raise still_running(id)
+    require_not_resumed(row(database, id))
+    if run.opening:
+        database.change("UPDATE journal SET data = ? WHERE run_id = ? AND seq = 1", run.opening.data, id)
+
+
+def evict(database: Database, run: Row) -> None:
+    """Inside a transaction. The process that held `run` when it was read can do nothing more."""
+    database.change("UPDATE runs SET holder = NULL WHERE id = ? AND holder = ?", run.id, run.holder)
+
+
+def append(database: Database, batches: Sequence[Batch], *, may_repeat: bool = False) -> set[str]:
+    """Inside a transaction. It renews the leases, and gives the holders that still have their runs.
+
+    Nothing is written for the others. A commit whose answer was lost `may_repeat`.
+    """
+    ids, holders = [it.run_id for it in batches], [it.holder for it in batches]
+    held = f"id IN {marks(ids)} AND holder IN {marks(holders)}"
+    until = round(database.now(), 1) + LEASE_SECONDS  # An unchanged row need not be written.
+    if database.change(f"UPDATE runs SET lease_until = ? WHERE {held}", until, *ids, *holders) < len(batches):
+        holders = [it for (it,) in database.rows(f"SELECT holder FROM runs WHERE {held}", *ids, *holders)]
+        batches = [it for it in batches if it.holder in holders]
+    for batch in batches if may_repeat else ():
+        for table, numbered in (("journal", batch.journal), ("audit", batch.audit)):
+            if numbered:
+                database.change(f"DELETE FROM {table} WHERE run_id = ? AND seq >= ?", batch.run_id, numbered[0][0])
+    database.insert("journal", [(it.run_id, seq, *entry) for it in batches for seq, entry in it.journal])
+    database.insert("audit", [(it.run_id, *line) for it in batches for line in it.audit])
+    for batch in batches:
+        if batch.ending:
+            database.change("UPDATE runs SET outcome = ?, cost_usd = ? WHERE id = ?", *batch.ending, batch.run_id)
+        elif batch.is_last:
+            database.change("UPDATE runs SET lease_until = ? WHERE id = ?", database.now() - 1, batch.run_id)
+    return set(holders)
 
 
 def erase(database: Database, run_id: str) -> None:
@@ -102,10 +161,19 @@ def erase(database: Database, run_id: str) -> None:
     database.change("DELETE FROM runs WHERE id = ?", run_id)
 
 
+def erase_if_untouched(database: Database, run: Row) -> bool:
+    """Inside a transaction."""
+    if is_untouched := _change_holder(database, run, None):
+        erase(database, run.id)
+    return is_untouched
+
+
 def delete(database: Database, run_id: str, *, with_its_chain: bool) -> list[str]:
     """A chain goes whole: a later run reads the earlier journals, and an earlier one could be resumed twice."""
     with database.transaction():
-        chain = _chain(database, row(database, run_id).root_id)
+        root_id = row(database, run_id).root_id
+        database.rows(f"SELECT id FROM runs WHERE root_id = ?{database.for_update}", root_id)
+        chain = _chain(database, row(database, run_id).root_id)  # It may have changed during the wait for the lock.
         ids = [it.id for it in chain]
         if len(chain) > 1 and not with_its_chain:
             raise ConfigurationError(
@@ -121,7 +189,7 @@ def delete(database: Database, run_id: str, *, with_its_chain: bool) -> list[str
 
 
 def row(database: Database, run_id: str) -> Row:
-    found = _rows(database, "WHERE run.id = ?", run_id)
+    found = [] if "\0" in run_id else _rows(database, "WHERE run.id = ?", run_id)
     if not found:
         raise UnknownRun(f"The store {database.name!r} has no run {run_id!r}.")
     return found[0]
@@ -149,8 +217,9 @@ def leading_to(database: Database, run_id: str) -> list[Row]:
     return chain[: [it.id for it in chain].index(run_id) + 1]
 
 
-def journal(database: Database, run_id: str) -> list[Entry]:
-    return [Entry(*it) for it in database.rows("SELECT kind, data FROM journal WHERE run_id = ? ORDER BY seq", run_id)]
+def journal(database: Database, run_id: str, *, only_first: bool = False) -> list[Entry]:
+    sql = f"SELECT kind, data FROM journal WHERE run_id = ? ORDER BY seq {'LIMIT 1' if only_first else ''}"
+    return [Entry(*it) for it in database.rows(sql, run_id)]
 
 
 def audit(database: Database, run_id: str, *, only_last: bool = False) -> list[str]:
@@ -167,6 +236,17 @@ def still_running(run_id: str) -> ConfigurationError:
     return RunConflict(f"Run {run_id!r} is still running. Wait for it to end, or stop its process.")
 
 
+def _change_holder(database: Database, run: Row, holder: str | None) -> bool:
+    """Only if nobody has written to the run since it was read, which would have changed its lease."""
+    sql = "UPDATE runs SET holder = ? WHERE id = ? AND lease_until = ? AND COALESCE(holder, '') = ?"
+    return bool(database.change(sql, holder, run.id, run.lease_until, run.holder or ""))
+
+
+def _is_held(database: Database, run_id: str, holder: str | None) -> bool:
+    """By a commit whose answer was lost."""
+    return bool(database.rows("SELECT 1 FROM runs WHERE id = ? AND holder = ?", run_id, holder))
+
+
 def _chain(database: Database, root_id: str) -> list[Row]:
     by_id = {it.id: it for it in _rows(database, "WHERE run.root_id = ?", root_id)}
     chain = [by_id[root_id]]
@@ -176,5 +256,5 @@ def _chain(database: Database, root_id: str) -> list[Row]:
 
 
 def _rows(database: Database, clause: str, *values: object) -> list[Row]:
-    now = database.now()
-    return [Row(now, *it) for it in database.rows(f"{_ROWS} {clause}", *values)]
+    found, now = database.rows(f"{_ROWS} {clause}", *values), database.now()
+    return [Row(now, *it) for it in found]

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
-from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.store.database import Access, Database, DatabaseError
+from agent_utilities.models.errors import ConfigurationError, NoStore, StoreUnreachable
+from agent_utilities.store.address import Address, PostgresUrl
+from agent_utilities.store.database import Access, Database, DatabaseError, Missing, Unreachable
+from agent_utilities.store.sqlite import Sqlite
 
 Migration = Sequence[str]
 
 # A store's format is the number of these that it has had. A released one is never changed: add another.
-# The SQL is what SQLite and PostgreSQL have in common.
+# Reading migrates nothing, since a store may be read-only. So a migration only adds, and readers do without.
 MIGRATIONS: Sequence[Migration] = [
     [
         "CREATE TABLE agent_utilities_format (version INTEGER NOT NULL)",
@@ -42,22 +43,36 @@ MIGRATIONS: Sequence[Migration] = [
         )""",
     ],
     [],  # Journal entries have more fields and kinds, which an earlier version would take for damage.
+    [
+        "ALTER TABLE runs ADD COLUMN tenant TEXT",
+        "ALTER TABLE runs ADD COLUMN queue TEXT",
+        "CREATE INDEX runs_by_start ON runs (started_at)",
+        # Amounts are text, since picodollars soon pass 64 bits.
+        "CREATE TABLE quotas (tenant TEXT PRIMARY KEY, terms TEXT NOT NULL, tally TEXT NOT NULL)",
+        """CREATE TABLE holds (
+            id TEXT PRIMARY KEY,
+            tenant TEXT NOT NULL,
+            run_id TEXT NOT NULL,
+            holder TEXT NOT NULL,
+            data TEXT NOT NULL
+        )""",
+        "CREATE INDEX holds_by_tenant ON holds (tenant)",
+    ],
 ]
 
 
-def open_store(path: Path, access: Access, migrations: Sequence[Migration] = MIGRATIONS) -> Database:
-    """In the newest format. A file that is refused is left as it was."""
-    database = Database(path, access)
+def open_store(address: Address, access: Access, migrations: Sequence[Migration] = MIGRATIONS) -> Database:
+    """In the newest format, unless it is only to be read. One that is refused is left as it was."""
+    database = _postgres(address) if isinstance(address, PostgresUrl) else Sqlite(address, access)
     try:
         with database.transaction(writes=False):
             version = _format_of(database, len(migrations))
         if version == 0 and access != "create":
-            raise DatabaseError("it is empty")
-        if access == "read" and not any(migrations[version:]):
-            return database  # It can be read as it is, and may be read-only.
-        database.prepare_to_write()
-        if version < len(migrations):
-            _migrate(database, migrations)
+            raise Missing("it is empty")
+        if access != "read":
+            database.prepare_to_write()
+            if version < len(migrations):
+                _migrate(database, migrations)
     except BaseException:
         database.close()
         raise
@@ -65,12 +80,34 @@ def open_store(path: Path, access: Access, migrations: Sequence[Migration] = MIG
 
 
 @contextmanager
-def as_callers_mistake(path: Path) -> Iterator[None]:
+def as_callers_mistake(address: Address) -> Iterator[None]:
     """Before a run starts, a store that will not do is for the caller to mend."""
     try:
         yield
     except DatabaseError as error:
-        raise ConfigurationError(f"The store {str(path)!r} cannot be used: {error}.") from error
+        kind = {Missing: NoStore, Unreachable: StoreUnreachable}.get(type(error), ConfigurationError)
+        raise kind(f"The store {str(address)!r} cannot be used: {error}.") from error
+
+
+@contextmanager
+def in_transaction(address: Address, access: Access) -> Iterator[Database]:
+    """It waits on the store, so use it in a thread."""
+    with (
+        as_callers_mistake(address),
+        open_store(address, access) as database,
+        database.transaction(writes=access != "read"),
+    ):
+        yield database
+
+
+def _postgres(url: PostgresUrl) -> Database:
+    try:
+        from agent_utilities.store.postgres import Postgres
+    except ImportError as error:
+        raise ConfigurationError(
+            "A PostgreSQL store needs the postgres extra. From a checkout: pip install '.[postgres]'"
+        ) from error
+    return Postgres(url)
 
 
 def _format_of(database: Database, newest: int) -> int:
@@ -90,6 +127,7 @@ def _format_of(database: Database, newest: int) -> int:
 
 def _migrate(database: Database, migrations: Sequence[Migration]) -> None:
     with database.transaction():  # All or nothing. Another process may have got there first.
+        database.prepare_to_migrate()
         for migration in migrations[_format_of(database, len(migrations)) :]:
             for statement in migration:
                 database.change(statement)

@@ -1,4 +1,4 @@
-"""The thread that writes to a store, so that no event loop waits on the disk.
+"""The thread that writes to a store, so that no event loop waits on a disk or a network.
 
 A process has one for each store that it has live runs in. It commits what all those runs have queued in one
 transaction, and renews their leases even while their event loops are blocked.
@@ -10,36 +10,47 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import TypeVar
 
 from agent_utilities.budget.admission import new_alarm
-from agent_utilities.store import runs
-from agent_utilities.store.database import Database, DatabaseError
+from agent_utilities.budget.tenant import Answer
+from agent_utilities.store import quotas, runs
+from agent_utilities.store.address import Address
+from agent_utilities.store.database import Busy, Database, Missing, Unreachable
 from agent_utilities.store.journal import Entry
-from agent_utilities.store.runs import LEASE_SECONDS, RENEWAL_SECONDS, Batch, NewRun
+from agent_utilities.store.runs import LEASE_SECONDS, RENEWAL_SECONDS, Batch, NewRun, Takeover
 from agent_utilities.store.schema import as_callers_mistake, open_store
+from agent_utilities.store.tab import Tab
+
+T = TypeVar("T")
 
 # After a commit, how long what nobody waits for can wait for something that somebody does.
 _LINGER_SECONDS = 0.002
 _WAIT_AT_EXIT_SECONDS = 5
+_OUTAGE_SECONDS, _RECONNECT_SECONDS = 30, 0.2
+_ASK_AGAIN_SECONDS = 0.03
 
 Waiter = Callable[[], object]
 
 _lock = threading.Lock()
-_writers: dict[tuple[int, Path], "_Writer"] = {}
+_writers: dict[tuple[int, Address], "_Writer"] = {}
 
 
 @dataclass(eq=False)
 class Outbox:
     """What one run has for the store. Safe to call from any thread."""
 
-    path: Path
-    run: NewRun
+    address: Address
+    run_id: str
+    holder: str
+    start: NewRun | Takeover
     on_fault: Callable[[str], None]
     on_audit: Callable[[int, str], None]
     """Gets the number and the line of the last record of each commit."""
 
+    tab: Tab | None = None
     opened: Future[None] = field(default_factory=new_alarm)
     closed: Future[None] = field(default_factory=new_alarm)
     fault: str | None = None
@@ -48,8 +59,8 @@ class Outbox:
     journal: list[tuple[int, Entry]] = field(default_factory=list)
     audit: list[tuple[int, str]] = field(default_factory=list)
     waiters: list[Waiter] = field(default_factory=list)
+    is_closing: bool = False
     ending: tuple[str, str] | None = None
-    is_abandoned: bool = False
     _writer: "_Writer | None" = None
 
     @property
@@ -57,9 +68,13 @@ class Outbox:
         """With time to spare for a call to leave."""
         return time.time() - self.renewed_at < LEASE_SECONDS / 2
 
+    @property
+    def is_abandoned(self) -> bool:
+        return self.is_closing and self.ending is None and isinstance(self.start, NewRun)
+
     def open(self) -> Future[None]:
         with _lock:
-            key = (os.getpid(), self.path)  # A forked child has none of its parent's threads.
+            key = (os.getpid(), self.address)  # A forked child has none of its parent's threads.
             writer = self._writer = _writers[key] = _writers.get(key) or _Writer(key)
             writer.outboxes.add(self)
             writer.call(self, is_urgent=True)
@@ -72,6 +87,12 @@ class Outbox:
             if self._writer and not self.fault:
                 self._writer.call(self, is_urgent=False)
 
+    def call(self, is_urgent: bool) -> None:
+        """Its tab has something."""
+        with _lock:
+            if self._writer and not self.fault:
+                self._writer.call(self, is_urgent=is_urgent)
+
     def commit(self, waiter: Waiter) -> None:
         """Call `waiter` once all that was put is committed, or there is a `fault`."""
         with _lock:
@@ -82,25 +103,38 @@ class Outbox:
         waiter()
 
     def close(self, ending: tuple[str, str] | None) -> Future[None]:
-        """With no `ending`, the run never started, and leaves nothing. After a fault, this tries once more."""
+        """With no `ending`, a submitted run is left to another worker, and any other never started and leaves nothing.
+
+        After a fault, this tries once more.
+        """
         with _lock:
-            self.ending, self.is_abandoned = ending, ending is None
+            self.is_closing, self.ending = True, ending
             if self._writer:
                 self._writer.call(self, is_urgent=True)
         return self.closed
+
+    def batch(self) -> Batch:
+        with _lock:
+            return Batch(self.run_id, self.holder, list(self.journal), list(self.audit), self.is_closing, self.ending)
 
 
 class _Writer:
     """`_lock` guards its fields, and those of its outboxes."""
 
-    def __init__(self, key: tuple[int, Path]) -> None:
+    def __init__(self, key: tuple[int, Address]) -> None:
         self.outboxes: set[Outbox] = set()
         self._key = key
         self._due: dict[Outbox, None] = {}
         self._wake = threading.Condition(_lock)
         self._is_urgent = self._is_asleep = False
         self._renew_at = time.monotonic() + RENEWAL_SECONDS
+        self._queued: set[Outbox] = set()
+        """Those with a call that waits for its tenant, and has to ask again."""
+        self._ask_at = 0.0
         self._database: Database | None = None
+        self._lost_at: float | None = None
+        self._in_doubt: set[Outbox] = set()
+        """Those whose last commit may have been made, though it failed."""
         threading.Thread(target=self._work, name="agent-utilities-store", daemon=True).start()
 
     def call(self, outbox: Outbox, *, is_urgent: bool) -> None:
@@ -127,77 +161,118 @@ class _Writer:
             elif not self._is_urgent:
                 self._wake.wait(_LINGER_SECONDS)
             while self.outboxes:
-                if (rest := self._renew_at - time.monotonic()) <= 0:
+                now = time.monotonic()
+                if now >= self._renew_at:
                     self._due |= dict.fromkeys(it for it in self.outboxes if not it.fault)
-                    self._renew_at = time.monotonic() + (rest := RENEWAL_SECONDS)
+                    self._renew_at = now + RENEWAL_SECONDS
+                if self._queued and now >= self._ask_at:
+                    self._due |= dict.fromkeys(self._queued & self.outboxes)
+                    self._queued.clear()
                 if self._due:
                     break
                 self._is_asleep = True
-                self._wake.wait(rest)
+                self._wake.wait((min(self._renew_at, self._ask_at) if self._queued else self._renew_at) - now)
             due, self._due, self._is_urgent, self._is_asleep = list(self._due), {}, False, False
         return due
 
     def _begin(self, outbox: Outbox) -> None:
+        start, batch = outbox.start, outbox.batch()
+
+        def begin(database: Database) -> None:
+            if isinstance(start, Takeover):
+                runs.take_over(database, start)
+            else:
+                runs.begin(database, start)
+            quotas.require(database, outbox.tab.tenant if outbox.tab else None)
+            runs.append(database, [batch], may_repeat=outbox in self._in_doubt)
+
         try:
-            with as_callers_mistake(outbox.path):
-                self._database = self._database or open_store(outbox.path, "write" if outbox.run.resumes else "create")
-                batch, now = _batch_of(outbox), time.time()
-                with self._database.transaction():
-                    runs.begin(self._database, outbox.run)
-                    runs.append(self._database, batch)
+            with as_callers_mistake(outbox.address):
+                self._database = self._database or _opened_for(outbox)
+                _, began_at = self._transact([outbox], begin)
         except Exception as error:
             self._release(outbox)
             outbox.opened.set_exception(error)
             return
-        self._committed(outbox, batch, now)
         outbox.opened.set_result(None)
         if outbox.is_abandoned:
             self._abandon(outbox)
+        else:
+            self._committed(outbox, batch, began_at, [])
 
     def _abandon(self, outbox: Outbox) -> None:
-        assert self._database is not None
-        try:
-            with self._database.transaction():
-                runs.erase(self._database, outbox.run.id)
-        except Exception:
-            pass  # Its lease will lapse.
+        with suppress(Exception):  # Its lease will lapse.
+            self._transact([outbox], lambda database: runs.erase(database, outbox.run_id))
         self._release(outbox)
 
     def _commit(self, outboxes: list[Outbox]) -> None:
         if not outboxes:
             return
-        assert self._database is not None
         with _lock:
             waiters = [list(it.waiters) for it in outboxes]
-        batches, now = [_batch_of(it) for it in outboxes], time.time()
+        batches = [it.batch() for it in outboxes]
+        dealings = {it: dealt for it in outboxes if it.tab and (dealt := it.tab.dealings())}
+
+        def commit(database: Database) -> tuple[set[str], dict[str, Answer]]:
+            holders = runs.append(database, batches, may_repeat=not self._in_doubt.isdisjoint(outboxes))
+            ours = [it for it in dealings.values() if it.holder in holders]
+            return holders, quotas.deal(database, ours) if ours else {}
+
         try:
-            with self._database.transaction():
-                is_ours = [runs.append(self._database, batch) for batch in batches]
+            (holders, answers), began_at = self._transact(outboxes, commit)
         except Exception as error:
-            is_busy = isinstance(error, DatabaseError) and error.is_busy
-            if len(outboxes) > 1 and not is_busy:  # One run's entry must not stop the others.
-                for outbox in outboxes:
+            if len(outboxes) > 1 and not isinstance(error, Busy | Unreachable):
+                for outbox in outboxes:  # One run's entry must not stop the others.
                     self._commit([outbox])
                 return
             for outbox, batch in zip(outboxes, batches, strict=True):
-                self._failed(outbox, batch, f"The store {self._database.name!r} could not be written: {error}.")
+                self._failed(outbox, batch, f"The store {str(outbox.address)!r} could not be written: {error}.")
             return
-        for outbox, batch, waiting, was_ours in zip(outboxes, batches, waiters, is_ours, strict=True):
-            if was_ours:
-                self._committed(outbox, batch, now, waiting)
-            else:
+        for outbox, batch, waiting in zip(outboxes, batches, waiters, strict=True):
+            if outbox.holder not in holders:
                 self._failed(outbox, batch, "The run's lease lapsed, and it has been resumed elsewhere or deleted.")
+                continue
+            if outbox.tab and outbox in dealings:
+                outbox.tab.hear(dealings[outbox], answers)
+                if outbox.tab.is_waiting:
+                    self._ask_again(outbox, time.time() - began_at)
+            self._committed(outbox, batch, began_at, waiting)
 
-    def _committed(self, outbox: Outbox, batch: Batch, at: float, waiters: list[Waiter] | None = None) -> None:
+    def _transact(self, outboxes: list[Outbox], work: Callable[[Database], T]) -> tuple[T, float]:
+        """Gives when the transaction began too. It rides out a restart of the database, while the runs wait."""
+        assert self._database is not None
+        while True:
+            began_at = time.time()
+            try:
+                with self._database.transaction():
+                    result = work(self._database)
+            except Unreachable:
+                self._in_doubt.update(outboxes)
+                self._lost_at = self._lost_at or time.monotonic()
+                if time.monotonic() - self._lost_at > _OUTAGE_SECONDS:
+                    raise
+                time.sleep(_RECONNECT_SECONDS)
+            else:
+                self._lost_at = None
+                self._in_doubt.difference_update(outboxes)
+                return result, began_at
+
+    def _ask_again(self, outbox: Outbox, seconds_taken: float) -> None:
+        with _lock:
+            if not self._queued:  # The longer the queue, the less often, so that asking leaves room for settling.
+                self._ask_at = time.monotonic() + min(max(_ASK_AGAIN_SECONDS, 10 * seconds_taken), RENEWAL_SECONDS)
+            self._queued.add(outbox)
+
+    def _committed(self, outbox: Outbox, batch: Batch, at: float, waiters: list[Waiter]) -> None:
         with _lock:
             del outbox.journal[: len(batch.journal)], outbox.audit[: len(batch.audit)]
-            del outbox.waiters[: len(waiters or ())]
+            del outbox.waiters[: len(waiters)]
             outbox.renewed_at = at
         if batch.audit:
             outbox.on_audit(*batch.audit[-1])
-        for waiter in waiters or ():
+        for waiter in waiters:
             waiter()
-        if batch.ending:
+        if batch.is_last:
             self._release(outbox)
 
     def _failed(self, outbox: Outbox, batch: Batch, fault: str) -> None:
@@ -207,7 +282,7 @@ class _Writer:
             waiters, outbox.waiters = outbox.waiters, []
         for waiter in waiters:
             waiter()
-        if batch.ending:
+        if batch.is_last:
             self._release(outbox)
 
     def _release(self, outbox: Outbox) -> None:
@@ -216,6 +291,7 @@ class _Writer:
             self._due.pop(outbox, None)
             outbox._writer = None
             waiters, is_last = outbox.waiters, not self.outboxes
+        self._in_doubt.discard(outbox)
         if is_last and self._database:  # First, so that a caller who copies the file then gets it whole.
             self._database.close()
             self._database = None
@@ -224,16 +300,21 @@ class _Writer:
         outbox.closed.set_result(None)
 
 
-def _batch_of(outbox: Outbox) -> Batch:
-    with _lock:
-        return Batch(outbox.run.id, outbox.run.holder, list(outbox.journal), list(outbox.audit), outbox.ending)
+def _opened_for(outbox: Outbox) -> Database:
+    is_first = isinstance(outbox.start, NewRun) and not outbox.start.resumes
+    try:
+        return open_store(outbox.address, "create" if is_first and not outbox.tab else "write")
+    except Missing:
+        if is_first and outbox.tab:
+            raise quotas.no_quota(outbox.tab.tenant) from None
+        raise
 
 
-def wait_for_endings(path: Path | None = None, seconds: float | None = None) -> None:
+def wait_for_endings(address: Address | None = None, seconds: float | None = None) -> None:
     """A run that met its deadline can return before its last commit."""
     with _lock:
-        ours = [writer for (pid, of), writer in _writers.items() if pid == os.getpid() and path in (None, of)]
-        endings = [it.closed for writer in ours for it in writer.outboxes if it.ending or it.is_abandoned]
+        ours = [writer for (pid, of), writer in _writers.items() if pid == os.getpid() and address in (None, of)]
+        endings = [it.closed for writer in ours for it in writer.outboxes if it.is_closing]
     wait(endings, seconds)
 
 

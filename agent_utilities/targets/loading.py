@@ -10,6 +10,7 @@ from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.orchestration.engine import Runnable
 from agent_utilities.targets.imports import imported
 from agent_utilities.targets.setup import Setup
 
@@ -20,6 +21,12 @@ def load_setup(target: str | os.PathLike[str]) -> Setup[Any, Any]:
     It runs the Python that the target names, so load only what you would import.
     """
     return load_target(os.fspath(target)).setup
+
+
+def as_setup(target: Setup[Any, Any] | Runnable[Any, Any] | str | os.PathLike[str]) -> Setup[Any, Any]:
+    if isinstance(target, str | os.PathLike):
+        return load_setup(target)
+    return target if isinstance(target, Setup) else Setup(target)
 
 
 @dataclass(frozen=True)

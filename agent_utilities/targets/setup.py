@@ -4,14 +4,18 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Generic
 
+from agent_utilities.budget.threads import call
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.models.plan import DepsT
 from agent_utilities.models.result import OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
-from agent_utilities.orchestration.arguments import as_graph, checked_prices, require
-from agent_utilities.orchestration.engine import Runnable
+from agent_utilities.orchestration.arguments import Order, as_graph, checked_prices, require
+from agent_utilities.orchestration.engine import Execution, Runnable, open_ledger
+from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.store.address import Address
 from agent_utilities.store.definition import Audit
+from agent_utilities.store.schema import as_callers_mistake, open_store
 
 
 @dataclass(frozen=True)
@@ -37,3 +41,13 @@ class Setup(Generic[DepsT, OutputT]):
     def options(self) -> dict[str, Any]:
         """As in `run_graph(setup.graph, query, **setup.options)`."""
         return {it.name: getattr(self, it.name) for it in fields(self) if it.name != "graph"}
+
+
+async def check(setup: Setup[Any, Any], store: Address) -> None:
+    """Fail now on what would fail every run: a missing key, an unpriced model, a store that will not do."""
+    order = Order.checked(
+        setup.graph, "", setup.budget, setup.guards, setup.deps, None, setup.prices, setup.gateway, None, None, None
+    )
+    await Execution(order, open_ledger(setup.budget or ExecutionBudget()), None, Host()).prepare()
+    with as_callers_mistake(store):
+        await call(lambda: open_store(store, "create").close())

@@ -1,0 +1,65 @@
+"""What all of a tenant's runs may use together, and what they have."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.settings import Count, Settings
+from agent_utilities.models.usage import Usd
+
+Per = Literal["day", "month", "total"]
+
+
+class QuotaTerms(Settings):
+    max_cost_usd: Usd
+    max_total_tokens: Count | None = None
+    per: Per
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, max_cost_usd: object, max_total_tokens: object, per: object) -> None: ...
+
+
+class Quota(BaseModel):
+    """A tenant's limits, and its use in the current window."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    tenant: str
+    max_cost_usd: Decimal
+    max_total_tokens: int | None
+    per: Per
+    cost_usd: Decimal
+    estimated_cost_usd: Decimal
+    """The part of `cost_usd` that was assumed, as for the calls that a worker had in flight when it died."""
+    reserved_cost_usd: Decimal
+    """Held right now for calls in flight; not part of `cost_usd`."""
+    total_tokens: int
+    reserved_tokens: int
+    resets_at: datetime | None
+    """In UTC. None for a total."""
+
+
+def checked_tenant(tenant: object) -> str:
+    # With nothing but ASCII, two names that look the same are the same.
+    if not (isinstance(tenant, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,127}", tenant)):
+        raise ConfigurationError(
+            f"{tenant!r:.200} cannot name a tenant. Use up to 128 ASCII letters, digits and _.@+-, starting with a "
+            "letter or a digit."
+        )
+    return tenant
+
+
+def window_at(per: Per, time: float) -> tuple[float, datetime | None]:
+    """When the window that has `time` in it began, and when the next does."""
+    if per == "total":
+        return 0, None
+    day = datetime.fromtimestamp(time, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    if per == "day":
+        return day.timestamp(), day + timedelta(days=1)
+    month = day.replace(day=1)
+    return month.timestamp(), (month + timedelta(days=31)).replace(day=1)

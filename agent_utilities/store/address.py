@@ -1,0 +1,65 @@
+"""Where a store is: the path of a SQLite file, or the URL of a PostgreSQL database."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from agent_utilities.models.errors import ConfigurationError
+
+_HOST = r"(?:\[[^\]@/]*\]|[^:@/?,\[]*)(?::\d*)?"
+# libpq takes more, but would then read part of a password as a host or a port, and print it in its errors.
+_URL = re.compile(
+    rf"(?P<scheme>postgres(?:ql)?://)(?:(?P<user>[^:@/]*)(?::[^@/]*)?@)?"
+    rf"(?P<place>{_HOST}(?:,{_HOST})*(?:/[^@?]*)?)(?:\?(?P<query>.*))?"
+)
+_KINDS = "the path of a SQLite file or a postgresql:// URL"
+
+
+@dataclass(frozen=True, repr=False)
+class PostgresUrl:
+    whole: str
+    shown: str
+    """With no password."""
+
+    def __str__(self) -> str:
+        return self.shown
+
+    __repr__ = __str__
+
+
+Address = Path | PostgresUrl
+Location = str | os.PathLike[str] | PostgresUrl
+
+
+def address_of(location: Location) -> Address:
+    if isinstance(location, PostgresUrl):
+        return location
+    if not isinstance(location, str | os.PathLike):
+        raise ConfigurationError(f"store must be {_KINDS}, not {type(location).__name__}.")
+    text = os.fspath(location).removeprefix("sqlite:///")
+    # No message here has the text, which may hold a password. `Path` makes one slash of a URL's two.
+    if re.match(r"\s*postgres(ql)?:/", text, re.IGNORECASE):
+        return _url_of(text.strip())
+    if scheme := re.match(r"\s*([A-Za-z][\w+]+)://", text):
+        raise ConfigurationError(f"A {scheme[1]}:// store is not supported. Give {_KINDS}.")
+    if text in ("", ":memory:") or "\0" in text:
+        raise ConfigurationError(f"store must be {_KINDS}, not {text!r}. For no store, pass None.")
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _url_of(text: str) -> PostgresUrl:
+    if not (text.isprintable() and (parts := _URL.fullmatch(text))):
+        raise bad_url()
+    options = (parts["query"] or "").split("&")
+    query = "&".join(it for it in options if not re.search("password|secret|scram", unquote(it.partition("=")[0])))
+    user = f"{parts['user']}@" if parts["user"] else ""
+    return PostgresUrl(text, f"{parts['scheme']}{user}{parts['place']}?{query}".removesuffix("?"))
+
+
+def bad_url() -> ConfigurationError:
+    return ConfigurationError(
+        "The store's URL is not valid. Write it as text, as in postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with "
+        "libpq's options after a ?, and percent-encode any @, /, % or space in the password."
+    )

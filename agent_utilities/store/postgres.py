@@ -1,0 +1,176 @@
+"""A store in PostgreSQL, in a schema of its own.
+
+Each statement goes as one message, with no COPY and no pipeline. A process that is paused is then always idle in its
+transaction, which the server soon ends, so its locks hold nobody up. All settings are local to a transaction.
+"""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from agent_utilities.store.address import PostgresUrl, bad_url
+from agent_utilities.store.database import BUSY_SECONDS, Busy, Database, DatabaseError, Unreachable, marks
+
+SCHEMA = "agent_utilities"
+
+_MOST_CONNECTIONS, _MOST_IDLE = 4, 2
+_MIGRATION_LOCK = 0x6167656E7475
+# Without these, a host that has gone silent would be waited for as long as the kernel likes.
+_CONNECTION_DEFAULTS = {
+    "connect_timeout": 5,
+    "tcp_user_timeout": 10_000,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "fallback_application_name": "agent-utilities",
+}
+_BEGIN_TO_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+_BEGIN_TO_WRITE = (
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = on; "
+    "SET LOCAL idle_in_transaction_session_timeout = '2s'"
+)
+_SETTINGS = (
+    f"SET LOCAL search_path = {SCHEMA}; SET LOCAL lock_timeout = '{BUSY_SECONDS}s'; SET LOCAL extra_float_digits = 1"
+)
+
+_Connection = psycopg.Connection[Any]
+
+
+@dataclass
+class _Pool:
+    """psycopg's own pool connects in the background, so a wrong password would reach the caller as a timeout."""
+
+    places: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_MOST_CONNECTIONS))
+    idle: list[_Connection] = field(default_factory=list)
+
+
+_pools: dict[tuple[int, PostgresUrl], _Pool] = {}
+
+
+class Postgres(Database):
+    """It connects again by itself, at the start of a transaction."""
+
+    for_update = " FOR UPDATE"
+
+    def __init__(self, url: PostgresUrl) -> None:
+        self.name = str(url)
+        try:
+            self._options: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(url.whole)
+        except (psycopg.Error, UnicodeError):
+            raise bad_url() from None
+        self._options["client_encoding"] = "utf8"
+        self._pool = _pools.setdefault((os.getpid(), url), _Pool())  # A forked child must not use its parent's.
+        if not self._pool.places.acquire(timeout=BUSY_SECONDS):
+            raise Unreachable("it does not answer")
+        self._connection: _Connection | None = None
+        with suppress(IndexError):
+            self._connection = self._pool.idle.pop()
+        self._cursor: psycopg.ClientCursor[Any] | None = None
+        self._clock_offset = 0.0
+
+    def close(self) -> None:
+        if self._connection and not self._connection.closed and len(self._pool.idle) < _MOST_IDLE:
+            self._pool.idle.append(self._connection)
+        elif self._connection:
+            self._connection.close()
+        self._connection = None
+        self._pool.places.release()
+
+    def tables(self) -> set[str]:
+        return {name for (name,) in self.rows("SELECT tablename FROM pg_tables WHERE schemaname = ?", SCHEMA)}
+
+    def prepare_to_write(self) -> None:
+        pass
+
+    def prepare_to_migrate(self) -> None:
+        self.rows("SELECT pg_advisory_xact_lock(?)", _MIGRATION_LOCK)
+        # IF NOT EXISTS needs the right to make a schema even when there is one.
+        if not self.rows("SELECT 1 FROM pg_namespace WHERE nspname = ?", SCHEMA):
+            self.change(f"CREATE SCHEMA {SCHEMA}")
+
+    def leave_no_trace(self) -> None:
+        pass
+
+    def now(self) -> float:
+        return time.monotonic() + self._clock_offset
+
+    def up_since(self) -> float:
+        return float(self.rows("SELECT date_part('epoch', pg_postmaster_start_time())")[0][0])
+
+    @contextmanager
+    def transaction(self, *, writes: bool = True) -> Iterator[None]:
+        try:
+            self._begin(_BEGIN_TO_WRITE if writes else _BEGIN_TO_READ)
+            yield
+            self._execute("COMMIT")
+        except BaseException:
+            if self._connection:
+                try:
+                    self._connection.rollback()
+                except psycopg.Error:
+                    self._connection.close()
+            raise
+        finally:
+            self._cursor = None
+
+    def rows(self, sql: str, *values: object) -> list[Any]:
+        if self._cursor is None:
+            with self.transaction(writes=False):
+                return self.rows(sql, *values)
+        return self._execute(sql, values).fetchall()
+
+    def change(self, sql: str, *values: object) -> int:
+        return self._execute(sql, values).rowcount
+
+    def insert(self, table: str, rows: Sequence[Sequence[object]], on_conflict: str = "") -> None:
+        if rows:
+            places = ", ".join([marks(rows[0])] * len(rows))
+            self._execute(f"INSERT INTO {table} VALUES {places} {on_conflict}", [it for row in rows for it in row])
+
+    def _begin(self, begin: str) -> None:
+        statements = f"{begin}; {_SETTINGS}; SELECT date_part('epoch', clock_timestamp())"
+        cursor = None
+        if self._connection and not self._connection.closed:
+            self._cursor = psycopg.ClientCursor(self._connection)
+            with suppress(Unreachable):  # The server has closed it since its last use.
+                cursor = self._execute(statements)
+        if cursor is None:
+            self._connection = self._connect()
+            self._cursor = psycopg.ClientCursor(self._connection)
+            cursor = self._execute(statements)
+        [(now,)] = cursor.set_result(-1)
+        self._clock_offset = now - time.monotonic()
+
+    def _connect(self) -> _Connection:
+        try:
+            return psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
+        except psycopg.Error as error:
+            raise Unreachable(_gist(error)) from error
+
+    def _execute(self, sql: str, values: Sequence[object] = ()) -> psycopg.ClientCursor[Any]:
+        assert self._cursor is not None
+        try:
+            return self._cursor.execute(sql.replace("?", "%s").encode(), values or None)
+        except psycopg.errors.LockNotAvailable as error:
+            raise Busy("it is locked") from error
+        except psycopg.Error as error:
+            raise (Unreachable if self._cursor.connection.closed else DatabaseError)(_gist(error)) from error
+
+
+def _gist(error: psycopg.Error) -> str:
+    """The lines after the first can quote the statement, with a run's contents in it."""
+    return " ".join(str(error).partition("\n")[0].split()).removesuffix(".")
+
+
+@atexit.register
+def _close_idle_connections() -> None:
+    for (pid, _), pool in list(_pools.items()):
+        while pid == os.getpid() and pool.idle:
+            pool.idle.pop().close()

@@ -1,0 +1,108 @@
+"""The SQL of quotas. A tenant's row in `quotas` is the lock on all that is the tenant's."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from agent_utilities.budget.tenant import Answer
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.quota import Quota, QuotaTerms
+from agent_utilities.store.database import Database, DatabaseError, marks
+from agent_utilities.store.holds import Dealings, HoldRow, Holds
+from agent_utilities.store.runs import LEASE_SECONDS
+from agent_utilities.store.tally import Tally
+
+_HOLDS_WITH_LEASES = """
+    SELECT run.lease_until, hold.* FROM holds hold
+    LEFT JOIN runs run ON run.id = hold.run_id AND run.holder = hold.holder AND run.outcome IS NULL
+    WHERE hold.tenant = ?
+"""
+
+
+def set_terms(database: Database, tenant: str, terms: QuotaTerms) -> Quota:
+    """Inside a transaction. What the tenant has used stays used."""
+    new = Tally(tenant, terms).moved_on_to(database.now())
+    database.insert("quotas", [new.row], "ON CONFLICT (tenant) DO UPDATE SET terms = excluded.terms")
+    return read(database, tenant)[0]
+
+
+def read(database: Database, tenant: str | None = None) -> list[Quota]:
+    """Inside a transaction. One tenant's, or else all."""
+    where, values = ("ORDER BY tenant", ()) if tenant is None else ("WHERE tenant = ?", (tenant,))
+    rows = database.rows(f"SELECT * FROM quotas {where}", *values) if "quotas" in database.tables() else []
+    if tenant is not None and not rows:
+        raise no_quota(tenant)
+    tallies = [Tally.of(row, database.now()) for row in rows]
+    for tally in tallies:
+        if any(tally.held.values()):
+            holds, leases = _all_holds(database, tally)
+            holds.charge_the_dead(leases, _lapsed_before(database))
+    return [tally.as_quota() for tally in tallies]
+
+
+def require(database: Database, tenant: str | None) -> None:
+    if tenant is not None and not database.rows("SELECT 1 FROM quotas WHERE tenant = ?", tenant):
+        raise no_quota(tenant)
+
+
+def no_quota(tenant: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"The tenant {tenant!r} has no quota in this store. Give it one with `agent-utilities quota set`, or set_quota."
+    )
+
+
+def deal(database: Database, dealings: Sequence[Dealings]) -> dict[str, Answer]:
+    """Settle the bills, and answer the asks that need not wait. It takes locks, so do it last in a transaction."""
+    by_tenant = defaultdict(list)
+    for it in dealings:
+        by_tenant[it.tenant].append(it)
+    tallies = _locked(database, by_tenant)
+    ids = [id for it in dealings for id in (*it.bills, *(ask.id for ask in it.asks))]
+    named = defaultdict(list)
+    for columns in database.rows(f"SELECT * FROM holds WHERE id IN {marks(ids)}", *ids):
+        named[columns[1]].append(HoldRow.of(*columns))
+
+    answers: dict[str, Answer] = {}
+    before: dict[str, HoldRow] = {}
+    after: dict[str, HoldRow] = {}
+    for tally in tallies:
+        own = by_tenant[tally.tenant]
+        # With room for all, the other runs' holds make no difference, and are not read.
+        is_tight = tally.has_queue or not tally.standing().has_room_for_all([ask for it in own for ask in it.asks])
+        holds, leases = (
+            _all_holds(database, tally) if is_tight else (Holds(tally, named[tally.tenant], database.now()), {})
+        )
+        before |= holds.rows
+        for it in own:
+            for id, bill in it.bills.items():
+                holds.settle(id, bill)
+        if is_tight:
+            holds.charge_the_dead(leases, _lapsed_before(database))
+        answers.update(holds.serve(own))
+        after |= holds.rows
+
+    if stale := [id for id, row in before.items() if after.get(id) is not row]:
+        database.change(f"DELETE FROM holds WHERE id IN {marks(stale)}", *stale)
+    database.insert("holds", [row.columns for id, row in after.items() if before.get(id) is not row])
+    database.insert("quotas", [it.row for it in tallies], "ON CONFLICT (tenant) DO UPDATE SET tally = excluded.tally")
+    return answers
+
+
+def _locked(database: Database, tenants: Collection[str]) -> list[Tally]:
+    # In order, so that two transactions cannot each wait for the other.
+    sql = f"SELECT * FROM quotas WHERE tenant IN {marks(tenants)} ORDER BY tenant{database.for_update}"
+    rows = database.rows(sql, *tenants)
+    if len(rows) < len(tenants):
+        raise DatabaseError("the tenant's quota is gone")
+    return [Tally.of(row, database.now()) for row in rows]
+
+
+def _all_holds(database: Database, tally: Tally) -> tuple[Holds, dict[str, float | None]]:
+    """With their holders' leases."""
+    found = [(lease, HoldRow.of(*columns)) for lease, *columns in database.rows(_HOLDS_WITH_LEASES, tally.tenant)]
+    return Holds(tally, [row for _, row in found], database.now()), {row.holder: lease for lease, row in found}
+
+
+def _lapsed_before(database: Database) -> float:
+    """After a restart of the database, everybody gets the time of a lease to come back."""
+    now = database.now()
+    return now if now > database.up_since() + LEASE_SECONDS else 0

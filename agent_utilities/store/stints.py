@@ -1,0 +1,68 @@
+"""A submitted run is one run on however many workers. This carries its budgets from each stint to the next."""
+
+from collections.abc import Iterator
+
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.money import to_picos
+from agent_utilities.models import events
+from agent_utilities.store.history import StoredRun
+
+
+class Stints:
+    """The run's own use is in its events. A specialist's or a nested run's is not, so it is journalled as tallies."""
+
+    def __init__(self, run: StoredRun, ledger: Ledger) -> None:
+        self._run, self._ledger = run, ledger
+        self._tallies: dict[str, events.Tallied] = {}
+        self._followed: dict[str, Ledger] = {}
+        self._started: set[str] = set()
+        self.replans: dict[str, int] = {}
+        """By the ids of the graphs' units."""
+        for event in run.events:
+            graph, event = (event.graph, event.event) if isinstance(event, events.Nested) else ("", event)
+            match event:
+                case events.Tallied():
+                    self._tallies[event.unit] = event
+                case events.StepStarted():
+                    self._started.add(event.trail[-1])
+                case events.Replanning():
+                    self.replans[graph] = event.replans
+
+    @property
+    def last_numbers(self) -> tuple[int, int]:
+        """Of its external calls, and of its tool calls."""
+        return self._last("seq"), self._last("attempt_id")
+
+    def carry_over(self) -> None:
+        """To the run's own ledger. Call it once a wrap-up has its slice, which is a share of the whole budget."""
+        used = {name: to_picos(it) if name.endswith("_usd") else it for name, it in self._run.usage}
+        del used["duration_seconds"]
+        self._ledger.number_holds_after(self._last("hold_id"))
+        self._ledger.carry_over(used, None, self._tallies[""].stop if "" in self._tallies else None)
+
+    def go_on(self, unit: str, ledger: Ledger) -> bool:
+        """Give a step or a nested run what it had left of its own budget. True if its start was counted before."""
+        if ledger.has_own_caps:
+            if tally := self._tallies.get(unit):
+                until = self._ledger.seconds_open if tally.ended is None else tally.ended
+                ledger.carry_over(tally.used, until - tally.began, tally.stop)
+            self._followed[unit] = ledger
+        return unit in self._started
+
+    def changes(self) -> Iterator[events.Tallied]:
+        """Since the last call."""
+        if "" not in self._tallies and (stop := self._ledger.own_stop):
+            yield self._tallies.setdefault("", events.Tallied("", {}, 0, None, stop))
+        for unit, ledger in list(self._followed.items()):
+            now, last = self._ledger.seconds_open, self._tallies.get(unit)
+            began = last.began if last and last.ended is None else now - ledger.seconds_open
+            is_over = ledger.has_ended and not self._ledger.is_closed  # Rather than cut off by a handover.
+            tally = events.Tallied(unit, ledger.drawn(), began, now if is_over else None, ledger.own_stop)
+            if ledger.has_ended:
+                del self._followed[unit]
+            if tally != last:
+                self._tallies[unit] = tally
+                yield tally
+
+    def _last(self, number: str) -> int:
+        return max((getattr(event, number, 0) for event in self._run.events), default=0)

@@ -1,0 +1,57 @@
+"""One live run's asks and bills, on their way between its ledger and its tenant's quota."""
+
+import threading
+from collections.abc import Callable, Mapping
+
+from agent_utilities.budget.claim import Bill, Claim
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.tenant import Answer, Ask
+from agent_utilities.store.holds import Dealings
+
+
+class Tab:
+    """The ledger calls `ask` and `settle`, and the store's thread the rest."""
+
+    def __init__(self, tenant: str, run_id: str, holder: str, ledger: Ledger, call: Callable[[bool], None]) -> None:
+        """`call` gets the store's thread to come, and is told whether somebody waits for that."""
+        self.tenant = tenant
+        self._run_id, self._holder, self._ledger, self._call = run_id, holder, ledger, call
+        self._lock = threading.Lock()
+        self._asks: dict[int, tuple[Claim, Callable[[Answer], None]]] = {}
+        self._bills: dict[str, Bill] = {}
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._asks)
+
+    def ask(self, hold_id: int, claim: Claim, on_answer: Callable[[Answer], None]) -> None:
+        with self._lock:
+            self._asks[hold_id] = claim, on_answer
+        self._call(True)
+
+    def settle(self, hold_id: int, bill: Bill) -> None:
+        with self._lock:
+            self._asks.pop(hold_id, None)
+            self._bills[self._id(hold_id)] = bill
+        self._call(False)
+
+    def dealings(self) -> Dealings | None:
+        if not (self._asks or self._bills):
+            return None
+        with self._ledger.frozen() as (holders, stuck), self._lock:
+            ids = sorted(map(self._id, stuck))
+            asks = [Ask(self._id(id), claim, id in holders, ids) for id, (claim, _) in self._asks.items()]
+            bills = dict(self._bills)
+        return Dealings(self.tenant, self._run_id, self._holder, asks, bills) if asks or bills else None
+
+    def hear(self, dealt: Dealings, answers: Mapping[str, Answer]) -> None:
+        """Once they are committed."""
+        with self._lock:
+            for id in dealt.bills:
+                del self._bills[id]
+            heard = [(self._asks.pop(id)[1], it) for id in list(self._asks) if (it := answers.get(self._id(id)))]
+        for on_answer, answer in heard:
+            on_answer(answer)
+
+    def _id(self, hold_id: int) -> str:
+        return f"{self._holder}-{hold_id}"

@@ -1,0 +1,186 @@
+"""`Client`: submits runs to workers, waits for them and cancels them."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, Self
+
+import temporalio.client
+from pydantic_ai.messages import ModelMessage
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.exceptions import ApplicationError, CancelledError, TerminatedError
+from temporalio.service import RPCError, RPCStatusCode
+
+from agent_utilities.budget.threads import call
+from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable
+from agent_utilities.models.result import GraphResult, Outcome
+from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.orchestration import submitting
+from agent_utilities.orchestration.arguments import Query, checked_run_id
+from agent_utilities.orchestration.loading import load_run
+from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.orchestration.resume import Decisions
+from agent_utilities.orchestration.taking_up import end
+from agent_utilities.store.address import Location, address_of
+from agent_utilities.store.history import load_opening
+from agent_utilities.store.runs import Row
+from agent_utilities.temporal.connection import Temporal, connected, task_queue_of
+from agent_utilities.temporal.workflow import RunWorkflow
+
+logger = logging.getLogger("agent_utilities")
+
+_LOOK_SECONDS = 30
+_OUTAGE_SECONDS = 60
+_CALL_TIMEOUT = timedelta(seconds=10)
+_SECONDS_FOR_A_WORKER_TO_END_IT = 0.5
+
+
+class Client:
+    """Runs go into the store, and Temporal gets only their ids. Any client of the same two can await or cancel one."""
+
+    def __init__(self, temporal: temporalio.client.Client, store: Location) -> None:
+        self._temporal, self._address = temporal, address_of(store)
+
+    @classmethod
+    async def connect(cls, temporal: Temporal, *, store: Location) -> Self:
+        """`temporal` is an address, or a `temporalio` client of your own."""
+        address = address_of(store)
+        return cls(await connected(temporal), address)
+
+    async def submit(
+        self,
+        queue: str,
+        query: Query,
+        *,
+        budget: ExecutionBudget | None = None,
+        guards: LoopGuards | None = None,
+        message_history: Sequence[ModelMessage] | None = None,
+        run_id: str | None = None,
+        tenant: str | None = None,
+    ) -> str:
+        """Queue a run, and give its id. Its deadline counts from now.
+
+        What is set in `budget` and `guards` takes the place of the worker's own, and the rest stays the worker's.
+        """
+        task_queue_of(queue)
+        run = await submitting.submit(self._address, queue, query, budget, guards, message_history, run_id, tenant)
+        return await self._queue(run)
+
+    async def resume(
+        self,
+        run_id: str,
+        *,
+        budget: ExecutionBudget,
+        decisions: Decisions | None = None,
+        reason: str | None = None,
+        guards: LoopGuards | None = None,
+        queue: str | None = None,
+        new_run_id: str | None = None,
+    ) -> str:
+        """Queue a new run that goes on from `run_id`, as `resume_graph` would, and give its id."""
+        if queue is not None:
+            task_queue_of(queue)
+        run = await submitting.submit_resume(
+            self._address, queue, run_id, budget, guards, decisions, reason, new_run_id
+        )
+        return await self._queue(run)
+
+    async def result(self, run_id: str) -> GraphResult[Any]:
+        """Wait for the run to end, and give what `load_run` would. To give up waiting does not cancel it."""
+        has_waited = False
+        while True:
+            run, seconds_left = await self._look(run_id)
+            if not (run.is_alive or run.is_queued):
+                return await load_run(run.id, store=self._address)
+            if seconds_left is not None and seconds_left <= 0 and run.is_queued:
+                await self._end(run, "budget_exceeded", "No worker had it at its deadline.")
+                continue
+            if has_waited and run.holder is None:
+                logger.warning("Run %s is still waiting for a worker on the queue %r", run.id, run.queue)
+            until_deadline = _LOOK_SECONDS if seconds_left is None else max(seconds_left, 0)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(until_deadline + _SECONDS_FOR_A_WORKER_TO_END_IT, _LOOK_SECONDS)):
+                    ending = await self._workflows_end(run)
+                if ending:
+                    await self._end(run, *ending)
+            has_waited = True
+
+    async def cancel(self, run_id: str) -> GraphResult[Any]:
+        """Stop the run, and give its result with the work that was finished. One that has ended stays as it is."""
+        run, _ = await self._look(run_id)
+        if run.is_alive or run.is_queued:
+            try:
+                await self._handle(run).cancel(rpc_timeout=_CALL_TIMEOUT)
+            except RPCError as error:
+                if error.status != RPCStatusCode.NOT_FOUND:
+                    raise ConfigurationError(f"Temporal did not take the cancellation: {error}") from error
+            await self._end(run, "cancelled")
+        return await self.result(run_id)
+
+    async def _queue(self, run: Row) -> str:
+        try:
+            await self._start(run)
+        except BaseException as error:
+            if await submitting.withdraw(self._address, run) or not isinstance(error, RPCError):
+                if isinstance(error, RPCError):
+                    raise ConfigurationError(f"Temporal did not take the run: {error}") from error
+                raise
+        return run.id
+
+    async def _start(self, run: Row) -> None:
+        await self._temporal.start_workflow(
+            RunWorkflow.run,
+            run.ticket,
+            id=self._handle(run).id,
+            task_queue=task_queue_of(run.queue or ""),
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+            task_timeout=timedelta(seconds=3),
+            rpc_timeout=_CALL_TIMEOUT,
+        )
+
+    async def _workflows_end(self, run: Row) -> tuple[Outcome, str] | None:
+        """Gives how to end the run, should its workflow have been given up."""
+        try:
+            await self._handle(run).result()
+        except temporalio.client.WorkflowFailureError as failure:
+            if isinstance(failure.cause, CancelledError | TerminatedError):
+                return "cancelled", ""
+            cause = failure.cause.__cause__ or failure.cause
+            hint = " Give workers on one queue the same store." if isinstance(cause, ApplicationError) else ""
+            return "error", f"Temporal gave it up: {cause}{hint}"
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND:  # Its submitter died half way, or Temporal has lost it.
+                with suppress(RPCError):
+                    await self._start(run)
+            await asyncio.sleep(0.5)
+            return None
+        return "error", "A worker with another store took it. Give workers on one queue the same store."
+
+    async def _end(self, run: Row, outcome: Outcome, reason: str = "") -> None:
+        """Unless a worker does so first."""
+        with suppress(RunConflict, StoreUnreachable, RPCError):
+            if await end(self._address, run.ticket, outcome, reason):
+                await self._handle(run).terminate(reason=outcome, rpc_timeout=_CALL_TIMEOUT)
+
+    async def _look(self, run_id: str) -> tuple[Row, float | None]:
+        """With the time to its deadline, if that is known."""
+        loop = asyncio.get_running_loop()
+        given_up_at = loop.time() + _OUTAGE_SECONDS
+        while True:
+            try:
+                run, opening = await call(load_opening, self._address, checked_run_id(run_id))
+                break
+            except StoreUnreachable:
+                if loop.time() > given_up_at:
+                    raise
+                await asyncio.sleep(0.5)
+        if run.queue is None:
+            raise ConfigurationError(f"Run {run_id!r} was not submitted to a worker.")
+        seconds = None if "max_duration_seconds" in opening.unset_caps else opening.budget.max_duration_seconds
+        return run, None if seconds is None else run.started_at + seconds - run.read_at
+
+    def _handle(self, run: Row) -> temporalio.client.WorkflowHandle[Any, Any]:
+        # The time keeps apart runs of one id, in different stores or after a deletion.
+        return self._temporal.get_workflow_handle(f"{run.id[:200]}@{run.started_at:.6f}")

@@ -1,0 +1,156 @@
+"""`run_worker`: takes submitted runs from a queue."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.worker import Worker
+
+from agent_utilities.budget.deadline import cancel_and_wait
+from agent_utilities.budget.threads import call
+from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable, UnknownRun
+from agent_utilities.orchestration.arguments import as_graph
+from agent_utilities.orchestration.engine import Runnable
+from agent_utilities.orchestration.handover import Handover
+from agent_utilities.orchestration.taking_up import end, take_up
+from agent_utilities.store.address import Address, Location, address_of
+from agent_utilities.store.database import DatabaseError
+from agent_utilities.store.history import load_row
+from agent_utilities.store.runs import Row, Ticket
+from agent_utilities.targets.loading import as_setup
+from agent_utilities.targets.setup import Setup, check
+from agent_utilities.temporal.connection import Temporal, connected, task_queue_of
+from agent_utilities.temporal.workflow import CALL_OFF, HEARTBEAT_SECONDS, WORK, RunWorkflow
+
+logger = logging.getLogger("agent_utilities")
+
+_SECONDS_TO_STORE = 5
+
+
+async def run_worker(
+    target: Setup[Any, Any] | Runnable[Any, Any] | str | os.PathLike[str],
+    *,
+    temporal: Temporal,
+    store: Location,
+    queue: str | None = None,
+    max_runs: int = 100,
+    grace_seconds: float = 20,
+    on_ready: Callable[[str], object] | None = None,
+) -> None:
+    """Run what is submitted to `queue`, which is the graph's name by default, until this is cancelled.
+
+    It then takes no more, and hands its runs over within `grace_seconds`. `on_ready` is given the queue's name.
+    """
+    setup, address = as_setup(target), address_of(store)
+    if not (isinstance(max_runs, int) and max_runs >= 1 and 0 <= grace_seconds <= 86_400):
+        raise ConfigurationError("max_runs must be at least 1, and grace_seconds from 0 to 86,400.")
+    task_queue = task_queue_of(queue := as_graph(setup.graph, "").name if queue is None else queue)
+    await check(setup, address)
+    activities = _Activities(setup, address, grace_seconds)
+    try:
+        worker = Worker(
+            await connected(temporal),
+            task_queue=task_queue,
+            workflows=[RunWorkflow],
+            activities=[activities.work, activities.call_off],
+            max_concurrent_activities=max_runs,
+            max_cached_workflows=0,  # A cached one waits for its dead worker before another may go on with it.
+            # A paused worker's polls stay open, and each can swallow a delivery until that times out.
+            max_concurrent_activity_task_polls=1,
+            max_concurrent_workflow_task_polls=2,
+            disable_eager_activity_execution=True,
+            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+            graceful_shutdown_timeout=timedelta(seconds=grace_seconds + _SECONDS_TO_STORE),
+        )
+        working = asyncio.create_task(worker.run())
+        try:
+            if on_ready:
+                on_ready(queue)
+            await asyncio.shield(working)
+        finally:
+            if not working.done():
+                activities.is_stopping.set()
+                await worker.shutdown()
+    except RuntimeError as error:
+        raise ConfigurationError(f"Temporal refused this worker: {error}") from error
+
+
+class _Activities:
+    """No text of a run may get into what these return or raise, since Temporal keeps that."""
+
+    def __init__(self, setup: Setup[Any, Any], address: Address, grace_seconds: float) -> None:
+        self._setup, self._address, self._grace_seconds = setup, address, grace_seconds
+        self.is_stopping = asyncio.Event()
+
+    @activity.defn(name=WORK)
+    async def work(self, ticket: Ticket) -> None:
+        handover = Handover()
+        await self._attend(ticket, self._work(ticket, handover), handover)
+
+    @activity.defn(name=CALL_OFF)
+    async def call_off(self, ticket: Ticket) -> None:
+        await self._attend(ticket, end(self._address, ticket, "cancelled"), Handover())
+
+    async def _work(self, ticket: Ticket, handover: Handover) -> None:
+        try:
+            await take_up(self._setup.graph, self._address, ticket, handover, **self._setup.options)
+        except Exception as error:
+            if isinstance(error, RunConflict | UnknownRun | StoreUnreachable) or isinstance(
+                error.__cause__, DatabaseError
+            ):
+                raise
+            logger.warning("Run %s could not be taken up: %s", ticket.run_id, error)
+            await end(self._address, ticket, "error", f"Its worker could not take it up: {error}")
+
+    async def _attend(self, ticket: Ticket, work: Coroutine[Any, Any, object], handover: Handover) -> None:
+        """Return only if the store says that the run is over. Otherwise Temporal is to deliver it again."""
+        beating = asyncio.create_task(_beat())
+        try:
+            if self.is_stopping.is_set():
+                work.close()
+            else:
+                await self._until_done_or_told(asyncio.create_task(work), handover)
+            row: Row = await call(load_row, self._address, ticket.run_id)
+        except UnknownRun:
+            raise ApplicationError("This worker's store has no such run.", non_retryable=True) from None
+        except Exception as error:
+            logger.warning("Run %s is to be delivered again: %s", ticket.run_id, error)
+            raise ApplicationError(type(error).__name__) from None
+        finally:
+            beating.cancel()
+        if row.ticket == ticket and (row.is_alive or row.is_queued):
+            soon = timedelta(seconds=0.1) if self.is_stopping.is_set() else None
+            raise ApplicationError("Handed over.", category=ApplicationErrorCategory.BENIGN, next_retry_delay=soon)
+
+    async def _until_done_or_told(self, work: asyncio.Task[object], handover: Handover) -> None:
+        stopping = asyncio.create_task(self.is_stopping.wait())
+        try:
+            with suppress(asyncio.CancelledError):  # Temporal has given this attempt up, or the run is called off.
+                await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if not _is_called_off():
+                with suppress(asyncio.CancelledError):
+                    await handover.come_to_rest(work, self._grace_seconds)
+        finally:
+            stopping.cancel()
+            handover.is_called_off = _is_called_off()
+            await cancel_and_wait([] if work.done() else [work])
+            handover.release()
+        if not work.cancelled():
+            work.result()
+
+
+def _is_called_off() -> bool:
+    details = activity.cancellation_details()
+    return bool(details and details.cancel_requested)
+
+
+async def _beat() -> None:
+    while True:
+        activity.heartbeat()
+        await asyncio.sleep(HEARTBEAT_SECONDS / 2)

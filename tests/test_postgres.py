@@ -1,0 +1,232 @@
+"""What only a store in PostgreSQL meets: a network, passwords, restarts and other people's tables."""
+
+import asyncio
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from decimal import Decimal
+
+import pytest
+from pydantic_ai import Agent
+
+from agent_utilities import (
+    ConfigurationError,
+    ExecutionBudget,
+    current_run,
+    load_quota,
+    load_run,
+    resume_graph,
+    run_graph,
+    run_graph_sync,
+    set_quota,
+)
+from tests.databases import in_postgres, sql
+from tests.helpers import PRICES, Scripted, chain, command, dimension, done, output, search_forever, searcher, soon
+from tests.kills import processes
+from tests.servers import free_port
+
+pytestmark = [pytest.mark.anyio, in_postgres]
+
+
+class Wire:
+    """A proxy in front of the server. `on_send(data)` can say to "drop" the link after `data`, or "freeze" it."""
+
+    def __init__(self, postgres):
+        self.on_send, self.thaw = lambda data: None, threading.Event()
+        self._listener, self._port, self._sockets = socket.create_server(("127.0.0.1", 0)), postgres.port, []
+        self.url = postgres.url.replace(str(postgres.port), str(self._listener.getsockname()[1]))
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        self.thaw.set()
+        for it in (self._listener, *self._sockets):
+            self._cut(it)
+            it.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, server = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))
+                self._sockets += client, server
+                for ends in ((client, server, True), (server, client, False)):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    def _pass_on(self, source, sink, is_sending):
+        with suppress(OSError):
+            while data := source.recv(1 << 20):
+                move = is_sending and self.on_send(data)
+                if move == "freeze":
+                    self.thaw.wait()
+                elif move == "drop":
+                    self._cut(source)
+                sink.sendall(data)
+        self._cut(sink, socket.SHUT_WR)
+
+    def _cut(self, end, how=socket.SHUT_RDWR):
+        with suppress(OSError):
+            end.shutdown(how)
+
+
+@pytest.fixture
+def wire(postgres):
+    yield (wire := Wire(postgres))
+    wire.close()
+
+
+async def buy(ctx):
+    async with current_run().spend("it", max_usd=0.5) as hold:
+        hold.settle(0.25)
+    return "bought"
+
+
+def start_together(store, together):
+    together.wait()
+    output(run_graph_sync(done, "go", store=store))
+
+
+def test_processes_that_start_together_make_the_tables_once(store, start):
+    together = processes.Barrier(6)
+    for process in [start(start_together, store, together) for _ in range(6)]:
+        process.join()
+        assert process.exitcode == 0
+    assert sql(store, "SELECT count(*) FROM runs, agent_utilities_format") == [(6,)]
+
+
+async def test_it_keeps_to_its_own_schema_and_needs_no_other_right(store, postgres):
+    sql(store, "CREATE TABLE public.runs (mine text); CREATE USER plain PASSWORD 'p@ss/word'")
+    sql(store, "CREATE SCHEMA agent_utilities AUTHORIZATION plain")
+    result = await run_graph(done, "go", store=f"postgres://plain:p%40ss%2Fword@127.0.0.1:{postgres.port}/postgres")
+    assert (output(result), sql(store, "SELECT * FROM public.runs")) == ("done", [])
+    sql(store, "DROP TABLE public.runs")
+
+
+async def test_one_that_is_empty_or_newer_is_refused_and_left_alone(store):
+    with pytest.raises(ConfigurationError, match="it is empty"):
+        await load_run("one", store=store)
+    assert sql(store, "SELECT 1 FROM pg_namespace WHERE nspname = 'agent_utilities'") == []
+    await run_graph(done, "go", store=store)
+    sql(store, "UPDATE agent_utilities_format SET version = 99")
+    with pytest.raises(ConfigurationError, match="a newer version"):
+        await run_graph(done, "go", store=store)
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("postgresql://postgres:secret@127.0.0.1:PORT/postgres", "password authentication failed"),
+        ("postgresql://postgres@127.0.0.1:PORT/postgres?password=secret", "password authentication failed"),
+        ("postgresql://postgres:secret@127.0.0.1:CLOSED/postgres", "Connection refused"),
+        ("postgresql://postgres:my@secret@127.0.0.1:PORT/postgres", "percent-encode"),
+        ("postgresql://postgres:secret/too@127.0.0.1:PORT/postgres", "percent-encode"),
+        ("postgresql://postgres:%secret@127.0.0.1:PORT/postgres", "percent-encode"),
+        ("postgresql://postgres:secret@127.0.0.1:PORT/postgres?colour=red", "libpq's options"),
+        ("postgresql:/postgres:secret@127.0.0.1:PORT/postgres", "is not valid"),
+    ],
+)
+async def test_one_that_cannot_be_reached_spends_nothing_and_shows_no_password(postgres, url, message):
+    url, model = url.replace("PORT", str(postgres.port)).replace("CLOSED", str(free_port())), Scripted(lambda turn: "a")
+    with pytest.raises(ConfigurationError, match=message) as refusal:
+        await run_graph(Agent(model.model), "go", store=url, tenant="acme")
+    listed = command("runs", "list", "--store", url)
+    assert (model.requests, listed.exit_code, "secret" in f"{refusal.value} {listed.output}") == ([], 2, False)
+
+
+def test_the_printed_commands_have_no_password(store, postgres):
+    words = "run", "tests.helpers:done", "go", "--max-node-transitions", "0"
+    given, in_the_variable = command(*words, "--store", store), command(*words, env={"AGENT_UTILITIES_STORE": store})
+    assert f"--store {store.replace(f':{postgres.PASSWORD}', '')}\n" in given.stderr
+    assert (in_the_variable.exit_code, "--store" in in_the_variable.stderr) == (3, False)
+
+
+async def test_without_its_extra(monkeypatch):
+    monkeypatch.delitem(sys.modules, "agent_utilities.store.postgres", raising=False)
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    with pytest.raises(ConfigurationError, match=r"pip install '\.\[postgres\]'"):
+        await run_graph(done, "go", store=f"postgresql://127.0.0.1:{free_port()}/runs")
+
+
+async def test_many_readers_share_a_few_connections(store):
+    await run_graph(done, "go", store=store, run_id="one")
+    loaded = await asyncio.gather(*(load_run("one", store=store) for _ in range(150)))  # The server allows 100.
+    assert {output(it) for it in loaded} == {"done"}
+
+
+async def test_a_restart_during_runs_loses_nothing_and_breaks_no_cap(store, postgres, provide):
+    await set_quota("acme", max_cost_usd=0.5, per="total", store=store)
+    provider = provide(lambda seen: time.sleep(0.05) or search_forever(seen, reasoning=800))
+    graph = chain(first=done, search=searcher(provider.model(settings={"max_tokens": 1_000})))
+    budget = ExecutionBudget(max_cost_usd=0.1)
+    runs = asyncio.gather(*(run_graph(graph, "go", store=store, tenant="acme", budget=budget) for _ in range(6)))
+    for requests, mode in ((8, "immediate"), (30, "fast")):
+        await soon(lambda requests=requests: len(provider.requests) >= requests)
+        committed = set(await asyncio.to_thread(sql, store, "SELECT * FROM journal"))
+        await asyncio.to_thread(postgres.stop, mode)
+        try:
+            await asyncio.sleep(0.5)  # For what was on record already to leave.
+            sent = len(provider.requests)
+            await asyncio.sleep(0.5)
+            assert (len(provider.requests), runs.done()) == (sent, False)
+        finally:
+            await asyncio.to_thread(postgres.start)
+        assert committed <= set(sql(store, "SELECT * FROM journal"))
+
+    results, quota = await runs, await load_quota("acme", store=store)
+    assert {dimension(it) for it in results} <= {"cost_usd", "tenant_quota"}
+    assert max(it.metadata.usage.cost_usd for it in results) <= Decimal("0.1")
+    assert 0.48 < provider.usd() <= 0.5
+    assert float(quota.cost_usd) == pytest.approx(provider.usd())
+    assert (quota.cost_usd, quota.reserved_cost_usd) == (sum(it.metadata.usage.cost_usd for it in results), 0)
+    for result in results:
+        id, head = result.metadata.run_id, result.metadata.audit_head
+        assert (await load_run(id, store=store)).metadata == result.metadata
+        log = command("audit", "export", id, "--store", store).stdout
+        assert command("audit", "verify", "-", "--head", head, input=log).exit_code == 0
+
+
+async def test_every_commit_can_lose_its_answer_and_nothing_is_doubled(store, wire):
+    await set_quota("acme", max_cost_usd=1, per="total", store=store)
+    is_writing, dropped = False, []
+
+    def drop_every_other_commit(data):
+        nonlocal is_writing
+        is_writing = b"READ COMMITTED" in data or (is_writing and b"BEGIN" not in data)
+        if is_writing and data.endswith(b"COMMIT\0"):
+            dropped.append(len(dropped) % 2 == 0)
+            return "drop" if dropped[-1] else None
+        return None
+
+    wire.on_send, graph = drop_every_other_commit, chain(a=buy, b=buy)
+    first = await run_graph(graph, "go", store=wire.url, tenant="acme", budget=ExecutionBudget(max_node_transitions=1))
+    second = await resume_graph(graph, first.metadata.run_id, store=wire.url, budget=ExecutionBudget())
+    quota = await load_quota("acme", store=store)
+    assert (dimension(first), output(second), sum(dropped) > 8) == ("node_transitions", "bought", True)
+    assert (quota.cost_usd, quota.reserved_cost_usd) == (Decimal("0.5"), 0)
+    assert (await load_run(second.metadata.run_id, store=store)).metadata == second.metadata
+
+
+async def test_a_process_that_stalls_with_a_tenants_lock_does_not_keep_it(store, wire):
+    await set_quota("acme", max_cost_usd=1, per="total", store=store)
+    has_the_lock = threading.Event()
+    wire.on_send = lambda data: b"INSERT INTO holds" in data and (has_the_lock.set() or "freeze")
+    stalled = asyncio.create_task(run_graph(buy, "go", store=wire.url, tenant="acme"))
+    await soon(has_the_lock.is_set)
+    assert output(await run_graph(buy, "go", store=store, tenant="acme")) == "bought"
+    wire.thaw.set()
+    assert (output(await stalled), (await load_quota("acme", store=store)).cost_usd) == ("bought", Decimal("0.5"))
+
+
+async def test_one_that_goes_silent_spends_nothing_and_keeps_the_deadline(store, wire):
+    await set_quota("acme", max_cost_usd=10, per="total", store=store)
+    model = Scripted(lambda turn: "answer")
+
+    async def ask(ctx):
+        wire.on_send = lambda data: "freeze"
+        return await Agent(model.model).run("go")
+
+    budget = ExecutionBudget(max_duration_seconds=1.5)
+    result = await run_graph(chain(a=done, b=ask), "go", store=wire.url, tenant="acme", budget=budget, prices=PRICES)
+    assert (dimension(result), model.requests, result.metadata.usage.cost_usd) == ("duration", [], 0)
+    wire.thaw.set()
+    assert (await load_run(result.metadata.run_id, store=wire.url)).results.partial_results == {"a": "done"}

@@ -1,0 +1,387 @@
+"""Tenants' quotas, in either store."""
+
+import asyncio
+import json
+import os
+import random
+import signal
+import time
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import pytest
+from pydantic_ai import Agent
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from agent_utilities import (
+    ConfigurationError,
+    ExecutionBudget,
+    Gateway,
+    current_run,
+    load_quota,
+    load_quota_sync,
+    resume_graph,
+    run_graph,
+    run_graph_sync,
+    set_quota,
+    set_quota_sync,
+)
+from tests.databases import in_sqlite, sql
+from tests.helpers import Scripted, chain, command, dimension, done, fan, output, search_forever, searcher, soon
+from tests.kills import processes
+from tests.provider import Say
+from tests.servers import until
+
+pytestmark = pytest.mark.anyio
+
+
+class Acme:
+    def __init__(self, store):
+        self.store = store
+
+    async def may_use(self, usd, per="day", **more):
+        await set_quota("acme", max_cost_usd=usd, per=per, store=self.store, **more)
+
+    def run(self, graph, gateway=None, **caps):
+        budget = ExecutionBudget(**{"max_duration_seconds": 30} | caps)
+        return asyncio.create_task(
+            run_graph(graph, "go", store=self.store, tenant="acme", budget=budget, gateway=gateway)
+        )
+
+    async def use(self):
+        """Spent, estimated and held."""
+        quota = await load_quota("acme", store=self.store)
+        return float(quota.cost_usd), float(quota.estimated_cost_usd), float(quota.reserved_cost_usd)
+
+    async def has_rows(self, count):
+        await soon(lambda: sql(self.store, "SELECT count(*) FROM holds") == [(count,)])
+
+
+@pytest.fixture
+async def acme(store):
+    await (acme := Acme(store)).may_use(1)
+    return acme
+
+
+def buying(most, cost=None, then=None):
+    async def buy(ctx):
+        async with current_run().spend("it", max_usd=most) as hold:
+            if then:
+                await then()
+            if cost is not None:
+                hold.settle(cost)
+        return "bought"
+
+    return buy
+
+
+class TestADenial:
+    async def test_names_the_quota_and_its_reset_and_keeps_the_work(self, acme, provide):
+        await acme.may_use(0.05)
+        provider = provide(lambda seen: search_forever(seen, reasoning=500))
+        result = await acme.run(chain(first=done, search=searcher(provider.model())))
+        quota = await load_quota("acme", store=acme.store)
+        assert (dimension(result), result.results.partial_results) == ("tenant_quota", {"first": "done"})
+        assert 0.045 < provider.usd() <= 0.05
+        assert float(quota.cost_usd) == float(result.metadata.usage.cost_usd) == pytest.approx(provider.usd())
+        assert (quota.total_tokens, quota.reserved_cost_usd) == (provider.tokens, 0)
+        assert result.metadata.usage.model_requests == len(provider.requests)
+        assert result.metadata.quota_resets_at == quota.resets_at
+        assert "of $0.05 a day" in result.error
+        assert f"resets at {quota.resets_at:%Y-%m-%d} 00:00 UTC" in result.error
+
+    async def test_can_be_of_tokens(self, acme, provide):
+        await acme.may_use(1, "total", max_total_tokens=3_000)
+        provider = provide(lambda seen: search_forever(seen, reasoning=200))
+        result = await acme.run(searcher(provider.model()), max_total_tokens=None, max_cost_usd=None)
+        assert (dimension(result), 2_000 < provider.tokens <= 3_000) == ("tenant_quota", True)
+        assert "of 3,000 tokens in all" in result.error
+        assert "never resets. Raise its max_total_tokens." in result.error
+
+    async def test_follows_a_reply_that_the_quota_cut(self, acme, provide):
+        await acme.may_use(0.02)
+        provider = provide(lambda seen: Say("word " * 8_000))
+        result = await acme.run(Agent(provider.model()), max_total_tokens=None, max_cost_usd=None)
+        assert (dimension(result), len(provider.requests), provider.usd() <= 0.02) == ("tenant_quota", 1, True)
+        assert result.results.unfinished["main"].text.startswith("word word")
+
+    async def test_is_final_though_it_is_caught(self, acme):
+        def stubborn(ctx):
+            for usd in (2, 0.1):
+                try:
+                    with current_run().spend("it", max_usd=usd):
+                        return "bought"
+                except Exception:
+                    continue
+            return "nothing"
+
+        assert (dimension(await acme.run(stubborn)), await acme.use()) == ("tenant_quota", (0, 0, 0))
+
+    async def test_comes_only_past_the_quota(self, acme):
+        assert output(await acme.run(buying(1, 1))) == "bought"
+        assert output(await acme.run(Agent("test"))) != ""
+        assert dimension(await acme.run(buying(0.000001))) == "tenant_quota"
+
+    async def test_follows_a_bill_above_its_hold_which_is_booked_whole(self, acme):
+        await acme.run(buying(0.5, 1.25))
+        assert (await acme.use(), dimension(await acme.run(buying(0.01)))) == ((1.25, 0, 0), "tenant_quota")
+
+
+class TestABackstop:
+    async def test_neither_replaces_nor_refills_a_budget(self, acme):
+        await acme.may_use(100)
+        assert dimension(await acme.run(chain(a=buying(0.3), b=buying(0.3)), max_cost_usd=0.5)) == "cost_usd"
+        assert await acme.use() == (0.3, 0.3, 0)
+
+    async def test_is_kept_by_a_resumed_run(self, acme, store):
+        graph, more = chain(a=buying(0.6, 0.6), b=buying(0.6, 0.6)), {"store": store, "budget": ExecutionBudget()}
+        second = await resume_graph(graph, (await acme.run(graph)).metadata.run_id, **more)
+        assert (dimension(second), second.metadata.tenant) == ("tenant_quota", "acme")
+        await set_quota("globex", max_cost_usd=5, per="day", store=store)
+        with pytest.raises(ConfigurationError, match="belongs to another tenant"):
+            await resume_graph(graph, second.metadata.run_id, tenant="globex", **more)
+        await acme.may_use(1.2)
+        assert output(await resume_graph(graph, second.metadata.run_id, **more)) == "bought"
+        assert await acme.use() == (1.2, 0, 0)
+
+    async def test_covers_nested_runs_and_they_cannot_leave_it(self, acme):
+        nested = await acme.run(lambda ctx: run_graph(fan(buying(0.4), 3), "go", tenant="acme"))
+        assert (dimension(nested), await acme.use()) == ("tenant_quota", (0.8, 0.8, 0))
+        assert "Drop its tenant" in (await acme.run(lambda ctx: run_graph(done, "go", tenant="globex"))).error
+
+    async def test_refuses_a_model_with_no_price_though_the_run_has_no_cost_cap(self, acme, provide):
+        with pytest.raises(ConfigurationError, match="price"):
+            await acme.run(Agent(provide(search_forever).model(name="home-made")), max_cost_usd=None)
+
+    @pytest.mark.parametrize(("cap", "held"), [(None, 1), (10, 1), (0.25, 0.25)])
+    async def test_bounds_a_spend_with_no_bound(self, acme, cap, held):
+        result = await acme.run(buying(None), Gateway(approver=lambda request: True), max_cost_usd=cap)
+        assert (output(result), result.metadata.usage.cost_usd, await acme.use()) == ("bought", held, (held, held, 0))
+
+    async def test_can_be_lowered_under_a_run(self, acme):
+        result = await acme.run(chain(a=buying(0.1, then=lambda: acme.may_use(0)), b=buying(0.1)))
+        assert (dimension(result), list(result.results.partial_results)) == ("tenant_quota", ["a"])
+
+
+class TestHeldIsNotSpent:
+    async def test_calls_wait_for_other_runs_holds_in_order(self, acme):
+        go_on, order = asyncio.Event(), []
+        runs = [acme.run(buying(0.7, 0.1, go_on.wait))]
+        await acme.has_rows(1)
+        for most in (0.8, 0.25):  # The second would fit now, and would then keep the first out.
+
+            async def note(most=most):
+                order.append(most)
+
+            runs.append(acme.run(buying(most, 0.1, note)))
+            await acme.has_rows(len(runs))
+        assert (await acme.use(), order) == ((0, 0, 0.7), [])
+        go_on.set()
+        assert [output(await it) for it in runs] == ["bought"] * 3
+        assert (order, await acme.use()) == ([0.8, 0.25], (0.3, 0, 0))
+
+    @pytest.mark.parametrize("ending", ["deadline", "cancellation"])
+    async def test_one_that_gives_up_waiting_owes_nothing(self, acme, ending):
+        holder = acme.run(buying(1, then=asyncio.Event().wait))
+        await acme.has_rows(1)
+        if ending == "deadline":
+            late = await acme.run(buying(0.5), max_duration_seconds=0.3)
+            assert (dimension(late), late.metadata.usage.cost_usd) == ("duration", 0)
+        else:
+            waiter = acme.run(buying(0.5))
+            await acme.has_rows(2)
+            waiter.cancel()
+        await acme.has_rows(1)
+        assert await acme.use() == (0, 0, 1)
+        holder.cancel()
+        await acme.has_rows(0)
+        assert await acme.use() == (1, 1, 0)
+
+    @pytest.mark.parametrize(("inner", "outcomes"), [(0.2, ["ok", "ok"]), (0.3, ["budget_exceeded", "ok"])])
+    async def test_holders_that_wait_for_each_other_do_not_deadlock(self, acme, inner, outcomes):
+        together = asyncio.Barrier(2)
+
+        async def inside():
+            await together.wait()
+            await buying(inner, 0)(None)
+
+        async def buy(ctx):
+            async with current_run().spend("outer", max_usd=0.4) as hold:
+                try:
+                    await inside()
+                finally:
+                    hold.settle(0)
+
+        results = await asyncio.gather(acme.run(buy), acme.run(buy))
+        assert sorted(it.metadata.outcome for it in results) == outcomes
+        assert {it.metadata.budget_dimension for it in results} <= {None, "tenant_quota"}
+
+    async def test_a_model_inside_a_block_makes_do_with_what_is_free(self, acme, provide):
+        provider = provide(lambda seen: Say("answer"))
+        result = await acme.run(buying(0.99, 0.5, lambda: Agent(provider.model()).run("go")))
+        assert (output(result), 256 <= provider.requests[0].cap < 1_000) == ("bought", True)
+
+    @pytest.mark.parametrize("seed", range(4))
+    async def test_random_blocks_pass_no_quota_leak_no_hold_and_never_hang(self, acme, seed):
+        dice, open_now, spent = random.Random(seed), [], []
+
+        async def block(depth):
+            async with current_run().spend("it", max_usd=(most := Decimal(dice.randint(1, 40)) / 100)) as hold:
+                open_now.append(most)
+                exposures.append(sum(open_now) + sum(spent))
+                try:
+                    await asyncio.sleep(dice.random() / 200)
+                    await asyncio.gather(
+                        *(block(depth - 1) for _ in range(dice.randint(0, depth))), return_exceptions=True
+                    )
+                finally:
+                    open_now.remove(most)
+                    spent.append(most * dice.randint(0, 3) / 10)
+                    hold.settle(spent[-1])
+
+        exposures, graph = [], fan(lambda ctx: block(2), 3)
+        results = await asyncio.gather(*(acme.run(graph, max_cost_usd=dice.choice([0.5, 0.8, 5])) for _ in range(6)))
+        assert {it.metadata.budget_dimension for it in results} <= {None, "cost_usd", "tenant_quota"}
+        assert 0.6 < max(exposures) <= 1
+        assert (await acme.use(), sql(acme.store, "SELECT * FROM holds")) == ((float(sum(spent)), 0, 0), [])
+
+
+@in_sqlite
+class TestWindows:
+    @pytest.fixture
+    def travel(self, monkeypatch):
+        def travel(*to):
+            offset = datetime(*to, tzinfo=UTC).timestamp() - time.monotonic()
+            monkeypatch.setattr(time, "time", lambda: time.monotonic() + offset)
+
+        travel(2127, 1, 30, 12)
+        return travel
+
+    @pytest.mark.parametrize(
+        ("per", "resets_at", "outcomes"),
+        [("day", (2127, 1, 31), [True, True]), ("month", (2127, 2, 1), [False, True]), ("total", None, [False, False])],
+    )
+    async def test_reset_at_midnight_utc(self, travel, acme, per, resets_at, outcomes):
+        await acme.may_use(1, per)
+        stopped = await acme.run(chain(a=buying(0.6), b=buying(0.6)))
+        assert stopped.metadata.quota_resets_at == (resets_at and datetime(*resets_at, tzinfo=UTC))
+        for day, is_ok in zip([(2127, 1, 31), (2127, 2, 1)], outcomes, strict=True):
+            travel(*day)
+            assert ((await acme.run(buying(0.6))).metadata.outcome == "ok") == is_ok
+
+    async def test_a_hold_counts_against_the_window_in_which_it_is_settled(self, travel, acme):
+        async def past_midnight():
+            travel(2127, 1, 31, 0, 0, 0)
+            assert await acme.use() == (0, 0, 0.7)
+
+        travel(2127, 1, 30, 23, 59, 58)
+        await acme.run(buying(0.3, 0.3))
+        assert output(await acme.run(buying(0.7, 0.5, past_midnight))) == "bought"
+        assert await acme.use() == (0.5, 0, 0)
+        await acme.may_use(1, "month")
+        travel(2127, 1, 29)
+        assert await acme.use() == (0.8, 0, 0)
+        await acme.may_use(1, "day")
+        assert await acme.use() == (0.5, 0, 0)
+
+
+def race(url, store, together):
+    agent = searcher(OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=f"{url}/v1", api_key="none")))
+
+    async def three_runs():
+        return await asyncio.gather(*(run_graph(agent, "go", store=store, tenant="acme") for _ in range(3)))
+
+    together.wait()
+    results = asyncio.run(three_runs())
+    assert {dimension(it) for it in results} == {"tenant_quota"}
+    assert sum(it.metadata.usage.model_requests for it in results) > 0
+
+
+def hold_and_signal(store, number, usd):
+    async def pause():
+        os.kill(os.getpid(), number)
+
+    run_graph_sync(chain(a=buying(usd, 0.1, pause), b=buying(0.01, 0.01)), "go", store=store, tenant="acme")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="It forks, and sends POSIX signals.")
+class TestAcrossProcesses:
+    def test_four_that_race_are_billed_nearly_the_quota_and_no_more(self, store, provide, start):
+        set_quota_sync("acme", max_cost_usd=1, per="total", store=store)
+        provider, together = provide(lambda seen: search_forever(seen, reasoning=1_500)), processes.Barrier(4)
+        for process in [start(race, provider.url, store, together) for _ in range(4)]:
+            process.join()
+            assert process.exitcode == 0
+        assert 0.85 <= provider.usd() <= 1
+        assert float(load_quota_sync("acme", store=store).cost_usd) == pytest.approx(provider.usd())
+
+    def test_the_holds_of_the_dead_are_charged_and_one_that_was_only_paused_is_put_right(self, store, start):
+        def use():
+            return asyncio.run(Acme(store).use())
+
+        set_quota_sync("acme", max_cost_usd=1, per="total", store=store)
+        start(hold_and_signal, store, signal.SIGKILL, 0.5).join()
+        paused = start(hold_and_signal, store, signal.SIGSTOP, 0.3)
+        until(lambda: use() == (0, 0, 0.8))
+        waited = run_graph_sync(buying(0.6), "go", store=store, tenant="acme")
+        assert dimension(waited) == "tenant_quota"
+        until(lambda: use() == (0.8, 0.8, 0))
+        assert dimension(run_graph_sync(buying(0.3), "go", store=store, tenant="acme")) == "tenant_quota"
+
+        os.kill(paused.pid, signal.SIGCONT)
+        paused.join()
+        assert (use(), sql(store, "SELECT count(*) FROM holds")) == ((0.61, 0.5, 0), [(1,)])
+
+
+class TestMistakes:
+    @pytest.mark.parametrize("has_others", [False, True])
+    async def test_a_tenant_with_no_quota(self, store, has_others):
+        model = Scripted(lambda turn: "answer")
+        if has_others:
+            await set_quota("globex", max_cost_usd=1, per="day", store=store)
+        with pytest.raises(ConfigurationError, match=r"'acme' has no quota.*quota set"):
+            await run_graph(Agent(model.model), "go", store=store, tenant="acme")
+        assert model.requests == []
+        assert not has_others or sql(store, "SELECT * FROM runs") == []
+
+    async def test_a_tenant_with_no_store(self):
+        with pytest.raises(ConfigurationError, match="tenant= needs store="):
+            await run_graph(done, "go", tenant="acme")
+
+    @in_sqlite
+    @pytest.mark.parametrize("tenant", ["", " acme", "a:b", "café", "a" * 129, 7])
+    async def test_what_is_no_name(self, store, tenant):
+        for call in (
+            run_graph(done, "go", store=store, tenant=tenant),
+            set_quota(tenant, max_cost_usd=1, per="day", store=store),
+        ):
+            with pytest.raises(ConfigurationError, match="cannot name a tenant"):
+                await call
+        assert not store.exists()
+
+    @in_sqlite
+    @pytest.mark.parametrize(
+        "flags",
+        ["--max-cost-usd -1", "--max-cost-usd nan", "--max-cost-usd none", "--max-cost-usd 1 --max-total-tokens 1.5"],
+    )
+    def test_what_is_no_limit(self, store, flags):
+        ended = command("quota", "set", "acme", *flags.split(), "--per", "day", "--store", store)
+        assert (ended.exit_code, flags.split()[-2] in ended.stderr, store.exists()) == (2, True, False)
+
+
+def test_the_commands_set_show_and_draw_on_a_quota(store, write):
+    write("jobs.py", "from tests.test_quotas import buying\nbuy = buying(0.6, 0.45)")
+    for tenant, flags in (("acme", "--per month --max-total-tokens 9000"), ("globex", "--per total")):
+        assert command("quota", "set", tenant, "--max-cost-usd", "1", *flags.split(), "--store", store).exit_code == 0
+    runs = [command("run", "jobs.py:buy", "go", "--tenant", "acme", "--store", store) for _ in range(2)]
+    assert ([it.exit_code for it in runs], "Stopped by tenant_quota" in runs[1].stderr) == ([0, 3], True)
+
+    _, acme, globex = (line.split() for line in command("quota", "show", "--store", store).stdout.splitlines())
+    assert (acme[:8], globex[-3:]) == (
+        ["acme", "month", "$1.00", "$0.45", "$0.00", "$0.00", "9,000", "0"],
+        ["none", "0", "never"],
+    )
+    [shown] = json.loads(command("quota", "show", "acme", "--json", "--store", store).stdout)
+    assert (shown["cost_usd"], shown["resets_at"][7:]) == ("0.45", "-01T00:00:00Z")
+    assert command("quota", "show", "initech", "--store", store).exit_code == 2
