@@ -1,0 +1,519 @@
+"""Runs on workers, through a real Temporal server."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from collections import Counter
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+import temporalio.client
+from pydantic_ai import Agent, BinaryContent, ModelRequest
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from agent_utilities import (
+    AgentGraph,
+    AlreadyResumed,
+    Audit,
+    ConfigurationError,
+    ExecutionBudget,
+    Gateway,
+    Setup,
+    Specialist,
+    Verdict,
+    current_run,
+    load_quota,
+    load_run,
+    run_graph,
+    set_quota,
+)
+from agent_utilities.cli.app import app
+from agent_utilities.temporal import Client, run_worker
+from tests.databases import allow_writes, in_postgres, in_sqlite, refuse_writes, sql
+from tests.helpers import (
+    PRICES,
+    Scripted,
+    audit_of,
+    chain,
+    command,
+    dimension,
+    done,
+    output,
+    pending,
+    plan,
+    searcher,
+    soon,
+    statuses,
+    step,
+)
+from tests.provider import Say
+from tests.servers import free_port
+from tests.site import API, Page, Remote
+
+pytestmark = [pytest.mark.anyio, in_postgres]
+
+
+class Fleet:
+    """A queue of its own, and workers in this process."""
+
+    def __init__(self, temporal, store, connection):
+        self.address, self.store, self.queue = temporal.address, store, uuid.uuid4().hex
+        self.connection, self.client, self.workers = connection, Client(connection, store), []
+        self.flags = "--temporal", self.address, "--store", str(store)
+
+    def add_worker(self, target, **options):
+        options = {"temporal": self.connection, "store": self.store, "queue": self.queue} | options
+        self.workers.append(asyncio.create_task(run_worker(target, **options)))
+
+    async def stop_workers(self):
+        workers, self.workers = self.workers, []
+        for worker in workers:
+            worker.cancel()
+        assert all(
+            isinstance(it, asyncio.CancelledError) for it in await asyncio.gather(*workers, return_exceptions=True)
+        )
+
+    async def submit(self, query="go", tenant=None, **caps):
+        return await self.client.submit(self.queue, query, budget=ExecutionBudget(**caps), tenant=tenant)
+
+    async def result(self, run_id):
+        async with asyncio.timeout(40):
+            return await self.client.result(run_id)
+
+    async def workflow(self, run_id):
+        [(started_at,)] = sql(self.store, f"SELECT started_at FROM runs WHERE id = '{run_id}'")
+        return self.connection.get_workflow_handle(f"{run_id}@{started_at:.6f}")
+
+    def log_of(self, result):
+        """Checked against its head."""
+        log = command("audit", "export", result.metadata.run_id, "--store", self.store).stdout
+        assert command("audit", "verify", "-", "--head", result.metadata.audit_head, input=log).exit_code == 0
+        return audit_of(result, self.store)
+
+
+@pytest.fixture
+async def fleet(temporal, store):
+    yield (fleet := Fleet(temporal, store, await temporalio.client.Client.connect(temporal.address)))
+    await fleet.stop_workers()
+
+
+def endless(seconds=0.1):
+    return Scripted(lambda turn: [("search", {"page": turn})], seconds=seconds)
+
+
+async def forever(ctx):
+    await asyncio.Event().wait()
+
+
+class TestARun:
+    @pytest.mark.only_in("sqlite", "postgres")
+    async def test_goes_to_a_worker_and_nothing_of_it_to_temporal(self, fleet):
+        async def repeat(ctx):
+            return (
+                f"{ctx.query}|{ctx.attachments[0].data.decode()}|{ctx.message_history[0].parts[0].content}|{ctx.deps}"
+            )
+
+        fleet.add_worker(Setup(repeat, deps="secret deps"))
+        query = ["secret query", BinaryContent(b"secret file", media_type="image/png")]
+        id = await fleet.client.submit(
+            fleet.queue, query, message_history=[ModelRequest.user_text_prompt("secret chat")]
+        )
+        result = await fleet.result(id)
+        assert (output(result), result.metadata.takeovers) == ("secret query|secret file|secret chat|secret deps", 0)
+        assert [it["outcome"] for it in fleet.log_of(result) if it["channel"] == "run"] == ["allowed", "ok"]
+        await (workflow := await fleet.workflow(id)).result()
+        history = b"".join(it.SerializeToString() for it in (await workflow.fetch_history()).events)
+        assert (id.encode() in history, b"secret" in history) == (True, False)
+
+    async def test_has_the_caps_that_it_was_given_and_else_its_workers_and_a_stop_is_not_retried(self, fleet):
+        model = endless(0)
+        fleet.add_worker(
+            Setup(searcher(model.model), budget=ExecutionBudget(max_tool_calls=2, max_cost_usd=None), prices=PRICES)
+        )
+        for caps, calls in (({"max_model_requests": 9}, 2), ({"max_tool_calls": 4}, 4)):
+            model.requests.clear()
+            result = await fleet.result(id := await fleet.submit(**caps))
+            assert (dimension(result), result.metadata.usage.tool_calls) == ("tool_calls", calls)
+            await (await fleet.workflow(id)).result()
+            assert len(model.requests) == calls + 1
+
+    async def test_that_needs_review_is_resumed_on_a_worker_once(self, fleet):
+        async def ask(ctx):
+            await current_run().approve("Go on")
+            return "approved"
+
+        await set_quota("acme", max_cost_usd=1, per="day", store=fleet.store)
+        fleet.add_worker(chain(first=lambda ctx: uuid.uuid4().hex, ask=ask))
+        first = await fleet.result(id := await fleet.submit(tenant="acme"))
+        given = {"budget": ExecutionBudget(), "decisions": {"approval-1": "approve"}, "reason": "Checked"}
+        second = await fleet.result(await fleet.client.resume(id, **given))
+        assert (pending(first), output(second), second.metadata.tenant) == (["approval"], "approved", "acme")
+        assert second.results.partial_results["first"] == first.results.partial_results["first"]
+        assert (second.metadata.resumed_from, second.metadata.total_usage.node_transitions) == (id, 3)
+        assert [(it["outcome"], it["reason"]) for it in fleet.log_of(second)[:2]] == [
+            ("allowed", "Checked"),
+            ("approve", "decisions"),
+        ]
+        with pytest.raises(AlreadyResumed):
+            await fleet.client.resume(id, **given)
+
+    @pytest.mark.parametrize("a_worker_comes", [False, True])
+    async def test_spends_its_deadline_in_the_queue(self, fleet, a_worker_comes):
+        id = await fleet.submit(max_duration_seconds=0.5)
+        assert (await load_run(id, store=fleet.store)).metadata.outcome == "running"
+        assert "queued" in command("runs", "list", "--store", fleet.store).stdout
+        if a_worker_comes:
+            await asyncio.sleep(0.5)
+            fleet.add_worker(done)
+            await (await fleet.workflow(id)).result()
+        result = await fleet.result(id)
+        assert (dimension(result), result.metadata.usage.node_transitions) == ("duration", 0)
+        assert result.metadata.usage.duration_seconds >= 0.5
+        assert fleet.log_of(result)[-1]["reason"] == "duration"
+
+    async def test_is_cancelled_in_the_queue_or_on_its_worker(self, fleet):
+        waiting = asyncio.create_task(fleet.result(id := await fleet.submit()))
+        assert (await fleet.client.cancel(id)).metadata.outcome == (await waiting).metadata.outcome == "cancelled"
+
+        fleet.add_worker(chain(first=done, second=forever))
+        id = await fleet.submit()
+        await soon(lambda: sql(fleet.store, "SELECT 1 FROM journal WHERE kind = 'step_finished'"))
+        result = await fleet.client.cancel(id)
+        assert (result.metadata.outcome, result.results.partial_results) == ("cancelled", {"first": "done"})
+        assert (result.metadata.takeovers, await fleet.client.cancel(id)) == (0, result)
+
+    async def test_is_cancelled_from_temporals_side_too(self, fleet):
+        await (workflow := await fleet.workflow(id := await fleet.submit())).cancel()
+        fleet.add_worker(forever)
+        with pytest.raises(temporalio.client.WorkflowFailureError):
+            await workflow.result()
+        assert (await load_run(id, store=fleet.store)).metadata.outcome == "cancelled"
+
+    async def test_is_delivered_again_if_its_store_fails(self, fleet):
+        tries = []
+
+        async def second(ctx):
+            tries.append(1)
+            if len(tries) == 1:
+                refuse_writes(fleet.store)
+                try:
+                    await current_run().write("it", lambda: tries.append("never"))
+                finally:
+                    allow_writes(fleet.store)
+
+        fleet.add_worker(chain(first=done, second=second))
+        result = await fleet.result(await fleet.submit())
+        assert (output(result), tries, result.metadata.takeovers) == (None, [1, 1], 1)
+
+
+class TestAHandover:
+    async def hand_over(self, fleet, condition, target, **options):
+        await soon(condition)
+        await fleet.stop_workers()
+        fleet.add_worker(target, **options)
+
+    async def test_cuts_no_call_off_and_keeps_one_budget_and_one_record(self, fleet, tmp_path):
+        model, remote, heads = endless(), Remote(Page(seconds=0.1)), []
+
+        async def search(page: int) -> str:
+            return f"{page} {(await current_run().http.post(API, json=page)).text}"
+
+        graph = chain(first=done, search=Agent(model.model, tools=[search], model_settings={"max_tokens": 300}))
+        setup = Setup(
+            graph, gateway=remote.gateway(), prices=PRICES, audit=Audit(on_head=lambda *head: heads.append(head))
+        )
+        await set_quota("acme", max_cost_usd=5, per="day", store=fleet.store)
+        fleet.add_worker(setup)
+        id = await fleet.submit(tenant="acme", max_model_requests=8, max_node_transitions=2)
+        await self.hand_over(fleet, lambda: len(model.requests) >= 2, setup)
+        await self.hand_over(fleet, lambda: len(remote.hits) >= 4, setup)
+        result = await fleet.result(id)
+
+        metadata, usage = result.metadata, result.metadata.usage
+        assert (dimension(result), metadata.run_id, metadata.resumed_from, metadata.takeovers) == (
+            "model_requests",
+            id,
+            None,
+            2,
+        )
+        assert (len(model.requests), [json.loads(hit.body) for hit in remote.hits]) == (8, list(range(8)))
+        assert (usage.cost_usd, usage.estimated_cost_usd, usage.tool_calls, usage.side_effects) == (
+            Decimal("0.16"),
+            0,
+            8,
+            8,
+        )
+        assert (metadata.total_usage, metadata.usage_by_step["search"].cost_usd) == (usage, usage.cost_usd)
+        assert (statuses(result), [it.seq for it in result.external_calls]) == (["ok"] * 8, list(range(1, 9)))
+        assert (await load_quota("acme", store=fleet.store)).cost_usd == usage.cost_usd
+        log = fleet.log_of(result)
+        assert [it["outcome"] for it in log if it["channel"] == "run"][1:-1] == ["handed_over", "taken_over"] * 2
+        assert set(
+            Counter(
+                it["operation"] for it in log if it["channel"] in ("model", "tool") and it["outcome"] != "denied"
+            ).values()
+        ) == {2}
+        assert heads[-1][2] == metadata.audit_head
+        assert command("report", id, "-o", tmp_path / "it.html", "--store", fleet.store).exit_code == 0
+
+    @pytest.mark.parametrize("owner", ["specialist", "nested run"])
+    async def test_keeps_the_budgets_inside_the_run_too(self, fleet, owner):
+        model, own = endless(), ExecutionBudget(max_model_requests=5)
+        agent = searcher(model.model, model_settings={"max_tokens": 300})
+
+        async def nest(ctx):
+            return (await run_graph(agent, "go", budget=own)).metadata.usage.model_requests
+
+        setup = Setup(chain(it=Specialist(agent, budget=own) if owner == "specialist" else nest), prices=PRICES)
+        fleet.add_worker(setup, grace_seconds=0.4)
+        id = await fleet.submit()
+        await self.hand_over(fleet, lambda: model.requests, setup)
+        result = await fleet.result(id)
+        assert (len(model.requests), result.metadata.usage_by_step["it"].model_requests, result.metadata.takeovers) == (
+            5,
+            5,
+            1,
+        )
+        assert dimension(result) == "model_requests" if owner == "specialist" else output(result) == 5
+
+    async def test_gives_no_more_replans(self, fleet):
+        plans = []
+
+        async def planner(ctx):
+            plans.append(1)
+            await asyncio.sleep(0.2)
+            return plan(step(f"s{len(plans)}"))
+
+        graph = AgentGraph({"worker": done}, planner, lambda ctx: Verdict(ok=False, feedback="No."))
+        fleet.add_worker(graph)
+        id = await fleet.submit()
+        await self.hand_over(fleet, lambda: len(plans) == 2, graph)
+        result = await fleet.result(id)
+        assert (result.metadata.outcome, len(plans), result.metadata.takeovers) == ("unverified", 3, 1)
+
+    async def test_gives_no_more_time_and_charges_what_outlasts_the_grace(self, fleet):
+        model = endless(60)
+        setup = Setup(searcher(model.model, model_settings={"max_tokens": 300}), prices=PRICES)
+        fleet.add_worker(setup, grace_seconds=0.1)
+        id = await fleet.submit(max_duration_seconds=4)
+        await self.hand_over(fleet, lambda: model.requests, setup)
+        await (await fleet.workflow(id)).result()
+        result = await fleet.result(id)
+        usage = result.metadata.usage
+        assert (dimension(result), len(model.requests), usage.model_requests) == ("duration", 2, 2)
+        assert usage.cost_usd == usage.estimated_cost_usd > Decimal("0.6")
+        assert sum(it["remaining"]["duration_ms"] + it["elapsed_ms"] > 4_000 for it in fleet.log_of(result)[:-3]) == 0
+
+    async def test_does_not_undo_a_stop(self, fleet):
+        async def greedy(ctx):
+            await soon(lambda: started)
+            async with current_run().spend("it", max_usd=2):
+                return "bought"
+
+        async def slow(ctx):
+            started.append(1)
+            await forever(ctx)
+
+        started, graph = [], AgentGraph({"greedy": greedy, "slow": slow}, plan(step("a", "greedy"), step("b", "slow")))
+        await set_quota("acme", max_cost_usd=1, per="day", store=fleet.store)
+        fleet.add_worker(graph, grace_seconds=0)
+        id = await fleet.submit(tenant="acme")
+        await soon(lambda: sql(fleet.store, "SELECT 1 FROM journal WHERE kind = 'step_failed'"))
+        await set_quota("acme", max_cost_usd=10, per="day", store=fleet.store)
+        await self.hand_over(fleet, lambda: True, graph)
+        result = await fleet.result(id)
+        assert (dimension(result), started, result.metadata.usage.cost_usd) == ("tenant_quota", [1], 0)
+        assert "of $1.00 a day" in result.error
+
+    async def test_to_a_graph_that_no_longer_fits_ends_the_run_and_keeps_its_work(self, fleet):
+        fleet.add_worker(chain(first=done, second=forever), grace_seconds=0)
+        id = await fleet.submit()
+        await self.hand_over(
+            fleet, lambda: sql(fleet.store, "SELECT 1 FROM journal WHERE kind = 'step_finished'"), done
+        )
+        result = await fleet.result(id)
+        assert (result.metadata.outcome, result.results.partial_results) == ("error", {"first": "done"})
+        assert "The graph no longer fits" in result.error
+        await self.hand_over(fleet, lambda: True, chain(first=forever, second=done))
+        assert output(await fleet.result(await fleet.client.resume(id, budget=ExecutionBudget()))) == "done"
+
+
+def shop():
+    """What the worker processes run: a write, an agent whose tool writes, and another write."""
+    site, diary = os.environ["SITE"], Path(os.environ["DIARY"])
+
+    async def post(ctx):
+        with diary.open("a") as file:
+            file.write(f"{os.getpid()}\n")
+        return (await current_run().http.post(site, json=f"step {len(ctx.inputs)}")).text
+
+    async def mail(page: int) -> str:
+        return f"{page} {(await current_run().http.post(site, json=page)).text}"
+
+    model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=os.environ["PROVIDER"], api_key="none"))
+    agent = Agent(model, tools=[mail], model_settings={"max_tokens": 1_000})
+    return Setup(chain(first=post, agent=agent, last=post), gateway=Gateway(write=[site]))
+
+
+def work(variables, words):
+    os.environ.update(variables)
+    sys.modules[__name__].SHOP = shop()
+    app(["worker", f"{__name__}:SHOP", *words])
+
+
+class Shop:
+    """Two worker processes. The one that has the run gets `signal` while its second model request is in flight."""
+
+    def __init__(self, fleet, start, provide, serve, folder, number):
+        self.fleet, self.diary, self.site, self.provider = fleet, folder / "diary", serve(), provide(self._reply)
+        self._number, self.victim = number, None
+        variables = {"SITE": self.site.url, "DIARY": str(self.diary), "PROVIDER": f"{self.provider.url}/v1"}
+        self.processes = {
+            it.pid: it for it in (start(work, variables, [*fleet.flags, "--queue", fleet.queue]) for _ in range(2))
+        }
+
+    def _reply(self, seen):
+        if seen.number == 2:
+            self.victim = self.processes[int(self.diary.read_text())]
+            os.kill(self.victim.pid, self._number)
+        turn = sum(message["role"] == "tool" for message in seen.body["messages"])
+        return Say(calls=[("mail", {"page": turn})], reasoning=800) if turn < 3 else Say("mailed")
+
+    async def run(self):
+        await set_quota("acme", max_cost_usd=1, per="total", store=self.fleet.store)
+        result = await self.fleet.result(
+            await self.fleet.submit(tenant="acme", max_cost_usd=0.06, max_node_transitions=3)
+        )
+        assert (output(result), result.metadata.takeovers) == ("ok", 1)
+        await self.check(result)
+        return result
+
+    async def check(self, result):
+        usage, quota = result.metadata.usage, await load_quota("acme", store=self.fleet.store)
+        assert [json.loads(hit.body) for hit in self.site.hits] == ["step 0", 0, 1, 2, "step 1"]
+        assert [int(pid) == self.victim.pid for pid in self.diary.read_text().split()] == [True, False]
+        assert self.provider.usd() - 1e-9 <= usage.cost_usd <= Decimal("0.06")
+        assert (quota.cost_usd, quota.estimated_cost_usd, quota.reserved_cost_usd) == (
+            usage.cost_usd,
+            usage.estimated_cost_usd,
+            0,
+        )
+        assert usage.model_requests == len(self.provider.requests)
+        assert await load_run(result.metadata.run_id, store=self.fleet.store) == result
+
+
+@pytest.mark.skipif(os.name != "posix", reason="It sends POSIX signals.")
+class TestWorkerProcesses:
+    @pytest.fixture
+    def shop(self, fleet, start, provide, serve, tmp_path):
+        return lambda number: Shop(fleet, start, provide, serve, tmp_path, number)
+
+    async def test_after_a_kill_another_takes_the_run_over_within_15_s(self, shop):
+        result = await (shop := shop(signal.SIGKILL)).run()
+        assert (len(shop.provider.requests), result.metadata.usage.estimated_cost_usd > 0) == (5, True)
+        log = shop.fleet.log_of(result)
+        [taken] = (number for number, it in enumerate(log) if it["outcome"] == "taken_over")
+        before_the_kill = [it for it in log[:taken] if it["phase"] == "decision"][-1]
+        assert (before_the_kill["channel"], log[taken]["reason"]) == ("model", "its worker died")
+        assert log[taken]["elapsed_ms"] - before_the_kill["elapsed_ms"] < 15_000
+
+    async def test_one_that_was_paused_past_its_lease_spends_nothing_when_it_wakes(self, shop):
+        result = await (shop := shop(signal.SIGSTOP)).run()
+        os.kill(shop.victim.pid, signal.SIGCONT)
+        await asyncio.sleep(1.5)  # Its model's reply is waiting for it, with a write to make.
+        shop.victim.terminate()
+        await asyncio.to_thread(shop.victim.join, 30)
+        assert (shop.victim.exitcode, len(shop.provider.requests)) == (0, 5)
+        await shop.check(result)
+
+    async def test_one_that_is_told_to_stop_hands_its_run_over_and_nothing_is_paid_twice(self, shop):
+        result = await (shop := shop(signal.SIGTERM)).run()
+        await asyncio.to_thread(shop.victim.join, 30)
+        assert (shop.victim.exitcode, len(shop.provider.requests), result.metadata.usage.estimated_cost_usd) == (
+            0,
+            4,
+            0,
+        )
+
+
+class TestCommands:
+    async def command(self, fleet, *words):
+        return await asyncio.to_thread(command, *words, *fleet.flags)
+
+    async def test_run_submits_and_waits_and_resume_goes_on(self, fleet, write):
+        write(
+            "jobs.py",
+            f"from tests.helpers import *\nfrom dataclasses import replace\n"
+            f"graph = replace(chain(a=done, b=done), name={fleet.queue!r})",
+        )
+        fleet.add_worker("jobs.py:graph", queue=None)
+        stopped = await self.command(
+            fleet, "run", "jobs.py:graph", "go", "--max-node-transitions", "1", "--run-id", "one"
+        )
+        assert (stopped.exit_code, f"--max-node-transitions 2 --temporal {fleet.address}" in stopped.stderr) == (
+            3,
+            True,
+        )
+        resumed = await self.command(fleet, "resume", "one")
+        assert (resumed.exit_code, resumed.stdout) == (0, "done\n")
+
+    async def test_a_run_is_cancelled_by_its_id_or_by_ctrl_c(self, fleet):
+        words = "run", "tests.helpers:done", "go", "--queue", fleet.queue
+        detached = await self.command(fleet, *words, "--detach")
+        assert (await self.command(fleet, "cancel", detached.stdout.strip())).stdout == "Cancelled.\n"
+
+        with subprocess.Popen(
+            [sys.executable, "-m", "agent_utilities", *words, *fleet.flags], stderr=subprocess.PIPE, text=True
+        ) as process:
+            assert process.stderr.readline().startswith("Submitted as ")
+            process.send_signal(signal.SIGINT)
+            assert (process.stderr.read().startswith("cancelled"), process.wait()) == (True, 1)
+        assert sql(fleet.store, "SELECT outcome FROM runs") == [("cancelled",)] * 2
+
+
+@in_sqlite
+class TestMistakes:
+    async def test_are_refused_before_anything_is_queued(self, fleet):
+        await run_graph(done, "go", store=fleet.store, run_id="local")
+        for call, message in (
+            (fleet.submit(tenant="acme"), "has no quota"),
+            (fleet.client.submit(fleet.queue, "go", run_id="local"), "already has a run"),
+            (fleet.client.submit("", "go"), "A queue is named"),
+            (fleet.client.cancel("local"), "was not submitted"),
+            (fleet.client.result("other"), "has no run"),
+            (fleet.client.resume("local", budget=None), "needs budget="),
+            (Client.connect(f"127.0.0.1:{free_port()}", store=fleet.store), "Temporal cannot be reached"),
+            (run_worker(Agent(), temporal=fleet.address, store=fleet.store), "must either be set"),
+        ):
+            with pytest.raises(ConfigurationError, match=message):
+                await call
+        assert sql(fleet.store, "SELECT id FROM runs") == [("local",)]
+
+    async def test_a_run_that_temporal_does_not_take_leaves_nothing(self, fleet):
+        elsewhere = await temporalio.client.Client.connect(fleet.address, namespace="nowhere")
+        with pytest.raises(ConfigurationError, match="Temporal did not take the run"):
+            await Client(elsewhere, fleet.store).submit(fleet.queue, "go")
+        assert sql(fleet.store, "SELECT id FROM runs") == []
+        with pytest.raises(ConfigurationError, match="nowhere"):
+            await run_worker(done, temporal=elsewhere, store=fleet.store)
+
+    async def test_a_worker_with_another_store(self, fleet, tmp_path):
+        fleet.add_worker(done, store=tmp_path / "another.db")
+        assert "the same store" in (await fleet.result(await fleet.submit())).error
+
+    async def test_a_run_with_which_workers_keep_dying_is_ended(self, fleet):
+        id, starts = await fleet.submit(), []
+        for stint in range(5):
+            fleet.add_worker(lambda ctx: starts.append(1) or forever(ctx), grace_seconds=0)
+            await soon(lambda stint=stint: len(starts) > stint)
+            await fleet.stop_workers()
+            sql(fleet.store, "DELETE FROM journal WHERE kind = 'handed_over'")  # As a kill would have left it.
+        fleet.add_worker(done)
+        result = await fleet.result(id)
+        assert (result.metadata.outcome, "5 workers died with this run" in result.error) == ("error", True)
