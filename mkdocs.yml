@@ -8,10 +8,10 @@ nav:
   - tutorial.md
   - limits.md
   - Define and run: [graphs.md, graph-files.md, commands.md, results.md, streaming.md, testing.md]
-  - Bound: [budgets.md, guards.md, wrap-up.md]
+  - Bound: [budgets.md, guards.md, wrap-up.md, quotas.md]
   - Reach outside: [gateway.md, writes.md, polling.md, approvals.md, ssh.md]
   - Keep and inspect: [resuming.md, store.md, reports.md, tracing.md, audit.md]
-  - Serve: [service.md, deployment.md]
+  - Serve: [service.md, deployment.md, workers.md, operating.md]
   - Move over: [from-usage-limits.md, from-langgraph.md]
   - Reference: [api.md, spending.md, internals.md]
 plugins:

@@ -12,9 +12,25 @@ from pathlib import Path
 from pydantic import BaseModel
 from pydantic_ai import Agent, BinaryContent, ModelRequest
 
-from agent_utilities import AgentGraph, Audit, ExecutionBudget, Verdict, current_run, load_run, resume_graph, run_graph
+from agent_utilities import (
+    AgentGraph,
+    Audit,
+    ExecutionBudget,
+    Setup,
+    Specialist,
+    Verdict,
+    current_run,
+    load_run,
+    resume_graph,
+    run_graph,
+    set_quota,
+)
+from agent_utilities.budget.deadline import cancel_and_wait
+from agent_utilities.orchestration.handover import Handover
+from agent_utilities.orchestration.submitting import submit
+from agent_utilities.orchestration.taking_up import take_up
 from agent_utilities.store.schema import MIGRATIONS
-from tests.helpers import PRICES, chain, command, plan, step, turns
+from tests.helpers import PRICES, Scripted, chain, command, plan, searcher, soon, step, turns
 from tests.kills import processes
 from tests.site import API, Page, Remote
 
@@ -66,8 +82,26 @@ class Shop:
 
 
 def die_paying(store):
-    shop, given = Shop(dies=True), {"decisions": {"approval-1": "approve"}, "new_run_id": "killed"}
+    shop, given = Shop(dies=True), {"decisions": {"approval-1": "approve"}, "new_run_id": "killed", "tenant": "acme"}
     asyncio.run(resume_graph(shop.graph, "waiting", store=store, budget=ExecutionBudget(), **given, **shop.options))
+
+
+def searching():
+    """Five requests are all that its one specialist may make."""
+    model = Scripted(lambda turn: [("search", {"page": turn})], seconds=0.1)
+    agent = searcher(model.model, model_settings={"max_tokens": 300})
+    return model, Setup(chain(search=Specialist(agent, budget=ExecutionBudget(max_model_requests=5))), prices=PRICES)
+
+
+async def leave_to_workers(store):
+    """One run that no worker has had, and one that was handed over after two requests."""
+    budget, (model, setup), handover = ExecutionBudget(max_duration_seconds=None), searching(), Handover()
+    for id in ("queued", "handed-over"):
+        row = await submit(store.resolve(), "stored", "Search.", budget, None, None, id, "acme")
+    work = asyncio.create_task(take_up(setup.graph, store.resolve(), row.ticket, handover, **setup.options))
+    await soon(lambda: len(model.requests) == 2)
+    await handover.come_to_rest(work, 5)
+    await cancel_and_wait([work])
 
 
 async def make(folder):
@@ -86,6 +120,8 @@ async def make(folder):
     command("audit", "keygen", folder / "test-only")
     audit = Audit(public_key=(folder / "test-only.pub").read_text())
     await run_graph(shop.quote, "Quote it.", run_id="sealed", store=store, audit=audit)
+    await set_quota("acme", max_cost_usd=20, max_total_tokens=10**6, per="total", store=store)
+    await leave_to_workers(store)
     (process := processes.Process(target=die_paying, args=(store,))).start()
     process.join()
     time.sleep(7)

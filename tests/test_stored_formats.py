@@ -6,11 +6,15 @@ from datetime import date
 from decimal import Decimal
 
 import pytest
+import temporalio.client
 
-from agent_utilities import ExecutionBudget, load_run, resume_graph
-from agent_utilities.store.schema import MIGRATIONS
-from tests.helpers import command, output
-from tests.stored_chain import STORES, Quote, Shop
+from agent_utilities import ExecutionBudget, load_quota, load_run, resume_graph
+from agent_utilities.store.address import address_of
+from agent_utilities.store.schema import MIGRATIONS, open_store
+from tests.databases import is_postgres, sql
+from tests.fleet import Fleet
+from tests.helpers import command, dimension, output
+from tests.stored_chain import STORES, Quote, Shop, searching
 
 pytestmark = pytest.mark.anyio
 
@@ -22,6 +26,18 @@ def folder(request, tmp_path):
     return shutil.copytree(STORES / f"format-{request.param}", tmp_path / "copy")
 
 
+@pytest.fixture
+def stored(folder, store):
+    """The release's own file, or its rows in the tables that it would have made in PostgreSQL."""
+    if not is_postgres(store):
+        return folder / "runs.db"
+    [(version,)] = sql(folder / "runs.db", "SELECT version FROM agent_utilities_format")
+    with open_store(address_of(store), "create", MIGRATIONS[:version]) as database, database.transaction():
+        for table in database.tables() - {"agent_utilities_format"}:
+            database.insert(table, sql(folder / "runs.db", f"SELECT * FROM {table}"))
+    return store
+
+
 def has_all_of(now, then):
     """Later versions may add fields."""
     if isinstance(then, dict):
@@ -29,25 +45,44 @@ def has_all_of(now, then):
     return len(now) == len(then) and all(map(has_all_of, now, then)) if isinstance(then, list) else now == then
 
 
-async def test_its_results_load_and_its_logs_verify(folder):
-    for id, stored in json.loads((folder / "results.json").read_text()).items():
-        result = (await load_run(id, store=folder / "runs.db")).model_dump(mode="json")
-        assert has_all_of(result, stored), id
-        log = command("audit", "export", id, "--store", folder / "runs.db").stdout
-        head, key = stored["metadata"]["audit_head"], folder / "test-only.key"
+async def test_its_results_load_and_its_logs_verify(folder, stored):
+    before = (folder / "runs.db").read_bytes()
+    for id, then in json.loads((folder / "results.json").read_text()).items():
+        result = (await load_run(id, store=stored)).model_dump(mode="json")
+        assert has_all_of(result, then), id
+        log = command("audit", "export", id, "--store", stored).stdout
+        head, key = then["metadata"]["audit_head"], folder / "test-only.key"
         read = command("audit", "read", "-", "--head", head, "--key", key, input=log)
         assert json.loads(read.stdout.splitlines()[0])["channel"] == "run"
+    assert command("quota", "show", "--store", stored).exit_code == 0
+    assert (folder / "runs.db").read_bytes() == before
 
 
-async def test_a_killed_run_goes_on(folder):
+async def test_a_killed_run_goes_on(stored):
     shop, given = Shop(), {"budget": ExecutionBudget(), "decisions": {"write-2": "happened"}}
-    result = await resume_graph(shop.graph, "killed", store=folder / "runs.db", **given, **shop.options)
+    result = await resume_graph(shop.graph, "killed", store=stored, **given, **shop.options)
     assert (output(result), shop.ran, shop.model.requests, shop.remote.seen) == (ORDERED, [], [], ["GET /orders/1"])
     assert result.metadata.total_usage.cost_usd == Decimal("5.06")
 
 
-async def test_a_half_done_agent_goes_on(folder):
+async def test_a_half_done_agent_goes_on(stored):
     shop = Shop()
-    await resume_graph(shop.graph, "half-done", store=folder / "runs.db", budget=ExecutionBudget(), **shop.options)
+    await resume_graph(shop.graph, "half-done", store=stored, budget=ExecutionBudget(), **shop.options)
     assert (shop.ran, len(shop.model.requests)) == (["count"], 1)
     assert "page 1" in shop.model.shown()
+
+
+@pytest.mark.parametrize("folder", range(3, len(MIGRATIONS) + 1), indirect=True)
+async def test_its_quota_stands_and_its_queued_runs_go_on_in_a_temporal_that_never_had_them(stored, temporal):
+    fleet, (model, setup) = (
+        Fleet(temporal, stored, await temporalio.client.Client.connect(temporal.address)),
+        searching(),
+    )
+    fleet.add_worker(setup, queue="stored")
+    try:
+        results = [await fleet.result(id) for id in ("queued", "handed-over")]
+    finally:
+        await fleet.stop_workers()
+    assert ([dimension(it) for it in results], len(model.requests)) == (["model_requests"] * 2, 5 + 3)
+    quota = await load_quota("acme", store=stored)
+    assert (quota.max_cost_usd, quota.cost_usd + quota.reserved_cost_usd) == (20, Decimal("5.2"))

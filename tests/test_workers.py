@@ -36,6 +36,7 @@ from agent_utilities import (
 from agent_utilities.cli.app import app
 from agent_utilities.temporal import Client, run_worker
 from tests.databases import allow_writes, in_postgres, in_sqlite, refuse_writes, sql
+from tests.fleet import Fleet
 from tests.helpers import (
     PRICES,
     Scripted,
@@ -57,44 +58,6 @@ from tests.servers import free_port
 from tests.site import API, Page, Remote
 
 pytestmark = [pytest.mark.anyio, in_postgres]
-
-
-class Fleet:
-    """A queue of its own, and workers in this process."""
-
-    def __init__(self, temporal, store, connection):
-        self.address, self.store, self.queue = temporal.address, store, uuid.uuid4().hex
-        self.connection, self.client, self.workers = connection, Client(connection, store), []
-        self.flags = "--temporal", self.address, "--store", str(store)
-
-    def add_worker(self, target, **options):
-        options = {"temporal": self.connection, "store": self.store, "queue": self.queue} | options
-        self.workers.append(asyncio.create_task(run_worker(target, **options)))
-
-    async def stop_workers(self):
-        workers, self.workers = self.workers, []
-        for worker in workers:
-            worker.cancel()
-        assert all(
-            isinstance(it, asyncio.CancelledError) for it in await asyncio.gather(*workers, return_exceptions=True)
-        )
-
-    async def submit(self, query="go", tenant=None, **caps):
-        return await self.client.submit(self.queue, query, budget=ExecutionBudget(**caps), tenant=tenant)
-
-    async def result(self, run_id):
-        async with asyncio.timeout(40):
-            return await self.client.result(run_id)
-
-    async def workflow(self, run_id):
-        [(started_at,)] = sql(self.store, f"SELECT started_at FROM runs WHERE id = '{run_id}'")
-        return self.connection.get_workflow_handle(f"{run_id}@{started_at:.6f}")
-
-    def log_of(self, result):
-        """Checked against its head."""
-        log = command("audit", "export", result.metadata.run_id, "--store", self.store).stdout
-        assert command("audit", "verify", "-", "--head", result.metadata.audit_head, input=log).exit_code == 0
-        return audit_of(result, self.store)
 
 
 @pytest.fixture
@@ -449,7 +412,8 @@ class TestCommands:
     async def test_run_submits_and_waits_and_resume_goes_on(self, fleet, write):
         write(
             "jobs.py",
-            f"from tests.helpers import *\nfrom dataclasses import replace\n"
+            f"from tests.fleet import Fleet
+from tests.helpers import *\nfrom dataclasses import replace\n"
             f"graph = replace(chain(a=done, b=done), name={fleet.queue!r})",
         )
         fleet.add_worker("jobs.py:graph", queue=None)

@@ -116,9 +116,9 @@ class _Command:
     def submit(self, submit: Callable[[Any], Awaitable[str]], workers: Workers) -> NoReturn:
         from agent_utilities.cli.working import submitted
 
-        ending = run_blocking(
-            submitted(submit, workers.temporal, self.address, self.origin, waits=not workers.is_detached)
-        )
+        with only_to_standard_error():
+            waits = not workers.is_detached
+            ending = run_blocking(submitted(submit, workers.temporal, self.address, self.origin, waits=waits))
         if isinstance(ending, str):
             print_lines([one_line(ending)])
             raise typer.Exit

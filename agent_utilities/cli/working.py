@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from agent_utilities.cli import exporting
-from agent_utilities.cli.common import cancel_on, store_address, stored_runs, tune_for_many_runs
+from agent_utilities.cli.common import cancel_on, only_to_standard_error, store_address, stored_runs, tune_for_many_runs
 from agent_utilities.cli.origin import Origin, loaded
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
@@ -39,7 +39,7 @@ def work(target: str, temporal: str, store: str | None, queue: str | None, max_r
                 on_ready=on_ready,
             )
 
-    with exporting.telemetry():
+    with exporting.telemetry(), only_to_standard_error():  # Temporal logs to standard output.
         run_blocking(until_told_to_stop())
 
 
@@ -62,4 +62,5 @@ def cancel(run_id: str, temporal: str, store: str | None) -> GraphResult[Any]:
     async def connect_and_cancel() -> GraphResult[Any]:
         return await (await Client.connect(temporal, store=stored_runs(store))).cancel(run_id)
 
-    return run_blocking(connect_and_cancel())
+    with only_to_standard_error():
+        return run_blocking(connect_and_cancel())

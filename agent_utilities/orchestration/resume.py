@@ -22,7 +22,7 @@ from agent_utilities.orchestration.engine import Runnable, execute, open_ledger
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.store import runs
 from agent_utilities.store.address import Address, Location, address_of
-from agent_utilities.store.classes import classes_named_by
+from agent_utilities.store.classes import classes_of_prompts
 from agent_utilities.store.definition import Audit
 from agent_utilities.store.history import History, load_history, load_row
 from agent_utilities.store.messages import load_messages
@@ -114,11 +114,11 @@ def order_after(
     chat = [run.opening.history for run in history.chain if run.opening.history is not None][-1]
     order = Order.checked(
         graph,
-        first.prompt.restored(classes_named_by()),
+        first.prompt.restored(classes_of_prompts()),
         budget,
         LoopGuards(**last.guards) if guards is None else guards,
         deps,
-        load_messages(chat, classes_named_by()) if message_history is None else message_history,
+        load_messages(chat, classes_of_prompts()) if message_history is None else message_history,
         {**last.prices, **checked_prices(prices)},
         gateway,
         address,

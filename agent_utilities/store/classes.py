@@ -5,7 +5,7 @@ import inspect
 import typing
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -35,6 +35,12 @@ def classes_named_by(*sources: object) -> Classes:
             seen[id(source)] = source
             queue += _named_by(source)
     return Classes(it for it in seen.values() if _is_a_class(it) and is_restorable(it))
+
+
+@cache
+def classes_of_prompts() -> Classes:
+    """Finding them takes longer than the rest of starting a run."""
+    return classes_named_by()
 
 
 def declared_output(worker: object) -> Any:

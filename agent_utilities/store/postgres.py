@@ -21,7 +21,7 @@ from agent_utilities.store.database import BUSY_SECONDS, Busy, Database, Databas
 
 SCHEMA = "agent_utilities"
 
-_MOST_CONNECTIONS, _MOST_IDLE = 4, 2
+_MOST_CONNECTIONS = 4
 _MIGRATION_LOCK = 0x6167656E7475
 # Without these, a host that has gone silent would be waited for as long as the kernel likes.
 _CONNECTION_DEFAULTS = {
@@ -74,12 +74,11 @@ class Postgres(Database):
             self._connection = self._pool.idle.pop()
         self._cursor: psycopg.ClientCursor[Any] | None = None
         self._clock_offset = 0.0
+        self._unsent: list[tuple[str, Sequence[object]]] = []
 
     def close(self) -> None:
-        if self._connection and not self._connection.closed and len(self._pool.idle) < _MOST_IDLE:
+        if self._connection and not self._connection.closed:
             self._pool.idle.append(self._connection)
-        elif self._connection:
-            self._connection.close()
         self._connection = None
         self._pool.places.release()
 
@@ -118,7 +117,7 @@ class Postgres(Database):
                     self._connection.close()
             raise
         finally:
-            self._cursor = None
+            self._cursor, self._unsent = None, []
 
     def rows(self, sql: str, *values: object) -> list[Any]:
         if self._cursor is None:
@@ -129,10 +128,13 @@ class Postgres(Database):
     def change(self, sql: str, *values: object) -> int:
         return self._execute(sql, values).rowcount
 
+    def later(self, sql: str, *values: object) -> None:
+        self._unsent.append((sql, values))
+
     def insert(self, table: str, rows: Sequence[Sequence[object]], on_conflict: str = "") -> None:
         if rows:
             places = ", ".join([marks(rows[0])] * len(rows))
-            self._execute(f"INSERT INTO {table} VALUES {places} {on_conflict}", [it for row in rows for it in row])
+            self.later(f"INSERT INTO {table} VALUES {places} {on_conflict}", *(it for row in rows for it in row))
 
     def _begin(self, begin: str) -> None:
         statements = f"{begin}; {_SETTINGS}; SELECT date_part('epoch', clock_timestamp())"
@@ -145,7 +147,7 @@ class Postgres(Database):
             self._connection = self._connect()
             self._cursor = psycopg.ClientCursor(self._connection)
             cursor = self._execute(statements)
-        [(now,)] = cursor.set_result(-1)
+        [(now,)] = cursor
         self._clock_offset = now - time.monotonic()
 
     def _connect(self) -> _Connection:
@@ -156,8 +158,10 @@ class Postgres(Database):
 
     def _execute(self, sql: str, values: Sequence[object] = ()) -> psycopg.ClientCursor[Any]:
         assert self._cursor is not None
+        statements, self._unsent = [*self._unsent, (sql, values)], []
+        message = "; ".join(sql for sql, _ in statements).replace("?", "%s").encode()
         try:
-            return self._cursor.execute(sql.replace("?", "%s").encode(), values or None)
+            return self._cursor.execute(message, [it for _, values in statements for it in values]).set_result(-1)
         except psycopg.errors.LockNotAvailable as error:
             raise Busy("it is locked") from error
         except psycopg.Error as error:

@@ -50,15 +50,15 @@ def no_quota(tenant: str) -> ConfigurationError:
     )
 
 
-def deal(database: Database, dealings: Sequence[Dealings]) -> dict[str, Answer]:
+def deal(database: Database, dealings: Sequence[Dealings], *, may_repeat: bool) -> dict[str, Answer]:
     """Settle the bills, and answer the asks that need not wait. It takes locks, so do it last in a transaction."""
     by_tenant = defaultdict(list)
     for it in dealings:
         by_tenant[it.tenant].append(it)
     tallies = _locked(database, by_tenant)
-    ids = [id for it in dealings for id in (*it.bills, *(ask.id for ask in it.asks))]
+    ids = [id for it in dealings for id in (*it.bills, *(ask.id for ask in it.asks if may_repeat))]
     named = defaultdict(list)
-    for columns in database.rows(f"SELECT * FROM holds WHERE id IN {marks(ids)}", *ids):
+    for columns in database.rows(f"SELECT * FROM holds WHERE id IN {marks(ids)}", *ids) if ids else ():
         named[columns[1]].append(HoldRow.of(*columns))
 
     answers: dict[str, Answer] = {}
@@ -81,7 +81,7 @@ def deal(database: Database, dealings: Sequence[Dealings]) -> dict[str, Answer]:
         after |= holds.rows
 
     if stale := [id for id, row in before.items() if after.get(id) is not row]:
-        database.change(f"DELETE FROM holds WHERE id IN {marks(stale)}", *stale)
+        database.later(f"DELETE FROM holds WHERE id IN {marks(stale)}", *stale)
     database.insert("holds", [row.columns for id, row in after.items() if before.get(id) is not row])
     database.insert("quotas", [it.row for it in tallies], "ON CONFLICT (tenant) DO UPDATE SET tally = excluded.tally")
     return answers

@@ -214,9 +214,10 @@ class _Writer:
         dealings = {it: dealt for it in outboxes if it.tab and (dealt := it.tab.dealings())}
 
         def commit(database: Database) -> tuple[set[str], dict[str, Answer]]:
-            holders = runs.append(database, batches, may_repeat=not self._in_doubt.isdisjoint(outboxes))
+            may_repeat = not self._in_doubt.isdisjoint(outboxes)
+            holders = runs.append(database, batches, may_repeat=may_repeat)
             ours = [it for it in dealings.values() if it.holder in holders]
-            return holders, quotas.deal(database, ours) if ours else {}
+            return holders, quotas.deal(database, ours, may_repeat=may_repeat) if ours else {}
 
         try:
             (holders, answers), began_at = self._transact(outboxes, commit)

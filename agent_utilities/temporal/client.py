@@ -136,7 +136,7 @@ class Client:
             id=self._handle(run).id,
             task_queue=task_queue_of(run.queue or ""),
             id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-            task_timeout=timedelta(seconds=3),
+            task_timeout=timedelta(seconds=5),
             rpc_timeout=_CALL_TIMEOUT,
         )
 

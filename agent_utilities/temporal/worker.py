@@ -60,6 +60,7 @@ async def run_worker(
             workflows=[RunWorkflow],
             activities=[activities.work, activities.call_off],
             max_concurrent_activities=max_runs,
+            max_concurrent_workflow_tasks=10,  # More would time out while they waited for a busy event loop.
             max_cached_workflows=0,  # A cached one waits for its dead worker before another may go on with it.
             # A paused worker's polls stay open, and each can swallow a delivery until that times out.
             max_concurrent_activity_task_polls=1,

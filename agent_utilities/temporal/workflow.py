@@ -15,7 +15,7 @@ from agent_utilities.store.runs import Ticket
 WORK, CALL_OFF = "agent-utilities-work", "agent-utilities-call-off"
 
 HEARTBEAT_SECONDS = 2
-_SILENCE_SECONDS = 8
+_SILENCE_SECONDS = 7
 
 
 @workflow.defn(name="agent-utilities-run", sandboxed=False)
