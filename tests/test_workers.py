@@ -40,7 +40,6 @@ from tests.fleet import Fleet
 from tests.helpers import (
     PRICES,
     Scripted,
-    audit_of,
     chain,
     command,
     dimension,
@@ -412,8 +411,7 @@ class TestCommands:
     async def test_run_submits_and_waits_and_resume_goes_on(self, fleet, write):
         write(
             "jobs.py",
-            f"from tests.fleet import Fleet
-from tests.helpers import *\nfrom dataclasses import replace\n"
+            f"from tests.helpers import *\nfrom dataclasses import replace\n"
             f"graph = replace(chain(a=done, b=done), name={fleet.queue!r})",
         )
         fleet.add_worker("jobs.py:graph", queue=None)

@@ -32,7 +32,7 @@ from agent_utilities.temporal.workflow import RunWorkflow
 logger = logging.getLogger("agent_utilities")
 
 _LOOK_SECONDS = 30
-_OUTAGE_SECONDS = 60
+_OUTAGE_SECONDS, _RETRY_SECONDS = 60, 0.5
 _CALL_TIMEOUT = timedelta(seconds=10)
 _SECONDS_FOR_A_WORKER_TO_END_IT = 0.5
 
@@ -151,12 +151,16 @@ class Client:
             hint = " Give workers on one queue the same store." if isinstance(cause, ApplicationError) else ""
             return "error", f"Temporal gave it up: {cause}{hint}"
         except RPCError as error:
-            if error.status == RPCStatusCode.NOT_FOUND:  # Its submitter died half way, or Temporal has lost it.
-                with suppress(RPCError):
-                    await self._start(run)
-            await asyncio.sleep(0.5)
-            return None
-        return "error", "A worker with another store took it. Give workers on one queue the same store."
+            if error.status != RPCStatusCode.NOT_FOUND:
+                await asyncio.sleep(_RETRY_SECONDS)
+                return None
+        # Its submitter died half way, Temporal has lost it, or the store was put back to before its end.
+        if (now := (await self._look(run.id))[0]).is_queued:
+            with suppress(RPCError):
+                await self._start(run)
+        if now.is_queued or now.is_alive:
+            await asyncio.sleep(_RETRY_SECONDS)
+        return None
 
     async def _end(self, run: Row, outcome: Outcome, reason: str = "") -> None:
         """Unless a worker does so first."""
@@ -175,7 +179,7 @@ class Client:
             except StoreUnreachable:
                 if loop.time() > given_up_at:
                     raise
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(_RETRY_SECONDS)
         if run.queue is None:
             raise ConfigurationError(f"Run {run_id!r} was not submitted to a worker.")
         seconds = None if "max_duration_seconds" in opening.unset_caps else opening.budget.max_duration_seconds
