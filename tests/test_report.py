@@ -102,7 +102,7 @@ def test_every_run_of_every_format_has_a_report_and_statistics(folder, tmp_path)
     ended = [
         it
         for it in json.loads(command("runs", "list", "--store", store, "--json").stdout)
-        if it["state"] not in ("died", "cancelled")
+        if it["state"] not in ("died", "cancelled", "queued")
     ]
     assert stats("--store", store)["runs"] == len(ended) > 0
     assert store.read_bytes() == before  # Reading an older store does not lock its own version out.
