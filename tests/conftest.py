@@ -22,6 +22,11 @@ def pytest_xdist_auto_num_workers():
     return 4  # However few the cores: the slow tests wait for leases and heartbeats.
 
 
+def pytest_collection_modifyitems(items):
+    """The longest first, so that none is left for the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_workers", "test_crashes", "test_postgres"))
+
+
 def pytest_generate_tests(metafunc):
     """Whatever uses a store is tested in both kinds."""
     if "store" in metafunc.fixturenames:
