@@ -1,6 +1,7 @@
 """What only a store in PostgreSQL meets: a network, passwords, restarts and other people's tables."""
 
 import asyncio
+import re
 import socket
 import sys
 import threading
@@ -25,6 +26,7 @@ from agent_utilities import (
 from tests.databases import in_postgres, sql
 from tests.helpers import PRICES, Scripted, chain, command, dimension, done, output, search_forever, searcher, soon
 from tests.kills import processes
+from tests.provider import Say
 from tests.servers import free_port
 
 pytestmark = [pytest.mark.anyio, in_postgres]
@@ -38,6 +40,10 @@ class Wire:
         self._listener, self._port, self._sockets = socket.create_server(("127.0.0.1", 0)), postgres.port, []
         self.url = postgres.url.replace(str(postgres.port), str(self._listener.getsockname()[1]))
         threading.Thread(target=self._accept, daemon=True).start()
+
+    @property
+    def connections(self):
+        return len(self._sockets) // 2
 
     def close(self):
         self.thaw.set()
@@ -123,6 +129,9 @@ async def test_one_that_is_empty_or_newer_is_refused_and_left_alone(store):
         ("postgresql://postgres:%secret@127.0.0.1:PORT/postgres", "percent-encode"),
         ("postgresql://postgres:secret@127.0.0.1:PORT/postgres?colour=red", "libpq's options"),
         ("postgresql:/postgres:secret@127.0.0.1:PORT/postgres", "is not valid"),
+        ('"postgresql://postgres:secret@127.0.0.1:PORT/postgres"', "no quotes"),
+        ("host=127.0.0.1 port=PORT password=secret", "is not valid"),
+        ("postgresql://127.0.0.1:PORT?password=my@secret", "percent-encode"),
     ],
 )
 async def test_one_that_cannot_be_reached_spends_nothing_and_shows_no_password(postgres, url, message):
@@ -206,6 +215,29 @@ async def test_every_commit_can_lose_its_answer_and_nothing_is_doubled(store, wi
     assert (await load_run(second.metadata.run_id, store=store)).metadata == second.metadata
 
 
+async def test_a_grant_whose_answer_was_lost_still_knows_what_cut_the_reply(store, wire, provide):
+    await set_quota("acme", max_cost_usd=1, per="total", store=store)
+    others_hold, seen = asyncio.Event(), set()
+
+    async def hold(ctx):
+        async with current_run().spend("it", max_usd=0.95) as hold:
+            others_hold.set()
+            await soon(lambda: provider.requests)
+            hold.settle(0.85)
+
+    def drop_each_grant_once(data):
+        grants = set(re.findall(rb"INSERT INTO holds VALUES \('([\w-]+)'.*\"ask\": null", data)) - seen
+        seen.update(grants)
+        return grants and "drop"
+
+    wire.on_send, provider = drop_each_grant_once, provide(lambda seen: Say("word " * 20_000))
+    other = asyncio.create_task(run_graph(hold, "go", store=store, tenant="acme"))
+    await others_hold.wait()
+    result = await run_graph(Agent(provider.model()), "go", store=wire.url, tenant="acme")
+    await other
+    assert (dimension(result), len(provider.requests), len(seen)) == ("tenant_quota", 2, 2)
+
+
 async def test_a_process_that_stalls_with_a_tenants_lock_does_not_keep_it(store, wire):
     await set_quota("acme", max_cost_usd=1, per="total", store=store)
     has_the_lock = threading.Event()
@@ -215,6 +247,13 @@ async def test_a_process_that_stalls_with_a_tenants_lock_does_not_keep_it(store,
     assert output(await run_graph(buy, "go", store=store, tenant="acme")) == "bought"
     wire.thaw.set()
     assert (output(await stalled), (await load_quota("acme", store=store)).cost_usd) == ("bought", Decimal("0.5"))
+
+
+async def test_a_large_result_gets_the_time_that_it_needs_to_arrive(store, wire):
+    is_slow = iter([True])
+    wire.on_send = lambda data: b"xxxx" in data and next(is_slow, False) and time.sleep(2.5)
+    assert len(output(await run_graph(lambda ctx: "x" * 500_000, "go", store=wire.url))) == 500_000
+    assert wire.connections == 1
 
 
 async def test_one_that_goes_silent_spends_nothing_and_keeps_the_deadline(store, wire):

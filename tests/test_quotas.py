@@ -154,10 +154,14 @@ class TestABackstop:
         with pytest.raises(ConfigurationError, match="price"):
             await acme.run(Agent(provide(search_forever).model(name="home-made")), max_cost_usd=None)
 
-    @pytest.mark.parametrize(("cap", "held"), [(None, 1), (10, 1), (0.25, 0.25)])
+    @pytest.mark.parametrize(("cap", "held"), [(10, 1), (0.25, 0.25)])
     async def test_bounds_a_spend_with_no_bound(self, acme, cap, held):
         result = await acme.run(buying(None), Gateway(approver=lambda request: True), max_cost_usd=cap)
         assert (output(result), result.metadata.usage.cost_usd, await acme.use()) == ("bought", held, (held, held, 0))
+
+    async def test_is_not_staked_whole_on_one_by_a_run_with_no_cap(self, acme):
+        result = await acme.run(buying(None), Gateway(approver=lambda request: True), max_cost_usd=None)
+        assert ("give the run a max_cost_usd" in result.error, await acme.use()) == (True, (0, 0, 0))
 
     async def test_can_be_lowered_under_a_run(self, acme):
         result = await acme.run(chain(a=buying(0.1, then=lambda: acme.may_use(0)), b=buying(0.1)))
@@ -216,6 +220,41 @@ class TestHeldIsNotSpent:
         results = await asyncio.gather(acme.run(buy), acme.run(buy))
         assert sorted(it.metadata.outcome for it in results) == outcomes
         assert {it.metadata.budget_dimension for it in results} <= {None, "tenant_quota"}
+
+    @pytest.mark.parametrize("are_stored_apart", [False, True])
+    async def test_one_that_waits_for_the_tenant_gives_way_to_a_holder_in_its_run(self, acme, are_stored_apart):
+        async def then_buy_more():
+            await acme.has_rows(3)
+            await buying(0.1, 0.01)(None)
+
+        async def both(ctx):
+            async def call(step):
+                if not are_stored_apart:
+                    return await step(ctx)
+                return output(await run_graph(step, "go", store=acme.store, tenant="acme"))
+
+            holder = asyncio.create_task(call(buying(0.6, 0.01, then_buy_more)))
+            await acme.has_rows(2)
+            return await asyncio.gather(holder, call(buying(0.45, 0.01)))
+
+        where = {} if are_stored_apart else {"store": acme.store, "tenant": "acme"}
+        budget = ExecutionBudget(max_cost_usd=1.1, max_duration_seconds=30)
+        tight = asyncio.create_task(run_graph(both, "go", budget=budget, **where))
+        await acme.has_rows(1)
+        bystander = acme.run(buying(0.5, 0.01))
+        assert (output(await tight), output(await bystander)) == (["bought"] * 2, "bought")
+
+    async def test_an_outage_longer_than_a_lease_makes_nobody_dead(self, acme):
+        go_on = asyncio.Event()
+        holder = acme.run(buying(0.7, 0.05, go_on.wait))
+        await acme.has_rows(1)
+        waiter = acme.run(buying(0.5, 0.05))
+        await acme.has_rows(2)
+        for _ in range(10):  # As whoever is back first finds them.
+            sql(acme.store, "UPDATE runs SET lease_until = lease_until - 10")
+            await asyncio.sleep(0.05)
+        go_on.set()
+        assert (output(await holder), output(await waiter), await acme.use()) == ("bought", "bought", (0.1, 0, 0))
 
     async def test_a_model_inside_a_block_makes_do_with_what_is_free(self, acme, provide):
         provider = provide(lambda seen: Say("answer"))

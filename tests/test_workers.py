@@ -51,6 +51,7 @@ from tests.helpers import (
     soon,
     statuses,
     step,
+    turns,
 )
 from tests.provider import Say
 from tests.servers import free_port
@@ -92,6 +93,24 @@ class TestARun:
         await (workflow := await fleet.workflow(id)).result()
         history = b"".join(it.SerializeToString() for it in (await workflow.fetch_history()).events)
         assert (id.encode() in history, b"secret" in history) == (True, False)
+
+    async def test_shows_temporal_no_error_either(self, fleet):
+        id = await fleet.submit()
+        sql(fleet.store, "ALTER TABLE audit RENAME COLUMN seq TO secret")  # The server's hint would name it.
+        fleet.add_worker(lambda ctx: int("secret"))
+        workflow = await fleet.workflow(id)
+
+        async def failed_attempt():
+            return next(
+                (it for it in (await workflow.describe()).raw_description.pending_activities if it.attempt > 1), None
+            )
+
+        failure = (await soon(failed_attempt)).last_failure
+        assert (failure.message, failure.HasField("cause")) == ("ConfigurationError", False)
+        sql(fleet.store, "ALTER TABLE audit RENAME COLUMN secret TO seq")
+        assert "secret" in (await fleet.result(id)).error
+        await workflow.result()
+        assert not any(b"secret" in it.SerializeToString() for it in (await workflow.fetch_history()).events)
 
     async def test_has_the_caps_that_it_was_given_and_else_its_workers_and_a_stop_is_not_retried(self, fleet):
         model = endless(0)
@@ -150,12 +169,14 @@ class TestARun:
         assert (result.metadata.outcome, result.results.partial_results) == ("cancelled", {"first": "done"})
         assert (result.metadata.takeovers, await fleet.client.cancel(id)) == (0, result)
 
-    async def test_is_cancelled_from_temporals_side_too(self, fleet):
+    async def test_is_cancelled_from_temporals_side_too(self, fleet, tmp_path):
         await (workflow := await fleet.workflow(id := await fleet.submit())).cancel()
-        fleet.add_worker(forever)
+        command("audit", "keygen", tmp_path / "it")
+        fleet.add_worker(Setup(forever, audit=Audit(public_key=(tmp_path / "it.pub").read_text())))
         with pytest.raises(temporalio.client.WorkflowFailureError):
             await workflow.result()
-        assert (await load_run(id, store=fleet.store)).metadata.outcome == "cancelled"
+        result = await load_run(id, store=fleet.store)
+        assert (result.metadata.outcome, ["sealed" in it for it in fleet.log_of(result)]) == ("cancelled", [True] * 2)
 
     async def test_is_delivered_again_if_its_store_fails(self, fleet):
         tries = []
@@ -243,6 +264,96 @@ class TestAHandover:
             1,
         )
         assert dimension(result) == "model_requests" if owner == "specialist" else output(result) == 5
+
+    async def test_pays_for_a_nested_runs_wrap_up_once(self, fleet):
+        model, answers = Scripted(lambda turn: "the gist"), []
+        inner = AgentGraph({"it": done}, plan(step("a", "it"), step("b", "it", "a")), wrap_up=model.model)
+
+        async def nest(ctx):
+            answers.append(
+                (
+                    await run_graph(inner, "go", budget=ExecutionBudget(max_node_transitions=1, max_cost_usd=None))
+                ).results.output
+            )
+            return answers if len(answers) > 1 else await forever(ctx)
+
+        setup = Setup(nest, prices=PRICES, budget=ExecutionBudget(max_cost_usd=None))
+        fleet.add_worker(setup, grace_seconds=0)
+        id = await fleet.submit()
+        await self.hand_over(fleet, lambda: answers, setup)
+        assert (output(await fleet.result(id)), len(model.requests)) == (["the gist"] * 2, 1)
+
+    async def test_tries_no_failed_step_again_and_takes_no_interrupted_one_for_finished(self, fleet):
+        deploys, waits = [], []
+
+        async def deploy(ctx):
+            deploys.append(1)
+            raise RuntimeError("no such host")
+
+        async def stubborn(ctx):
+            waits.append(1)
+            try:
+                return "whole" if len(waits) > 1 else await forever(ctx)
+            except BaseException:
+                return "partial"
+
+        team = {"deploy": Specialist(deploy, effect="write"), "stubborn": stubborn}
+        fleet.add_worker(graph := AgentGraph(team, plan(step("a", "deploy"), step("b", "stubborn"))), grace_seconds=0)
+        id = await fleet.submit()
+        await self.hand_over(fleet, lambda: sql(fleet.store, "SELECT 1 FROM journal WHERE kind = 'step_failed'"), graph)
+        result = await fleet.result(id)
+        assert (deploys, result.results.partial_results) == ([1], {"b": "whole"})
+        assert result.error == "Step 'a' failed: RuntimeError: no such host"
+
+    @pytest.mark.parametrize("inside", ["a declared write", "a spend block", "a tool that would be barred"])
+    async def test_gives_the_whole_grace_to_what_would_be_lost(self, fleet, inside):
+        remote = Remote(Page(seconds=0.2))
+
+        async def fetch(ctx=None):
+            return len([await current_run().http.get(API) for _ in range(9)])
+
+        async def pay(ctx):
+            async with current_run().spend("it", max_usd=6):
+                return await fetch()
+
+        async def tool() -> int:
+            return await fetch()
+
+        agent = Agent(turns(("tool", {})).model, tools=[tool], model_settings={"max_tokens": 300})
+        worker = {"a declared write": Specialist(fetch, effect="write"), "a spend block": pay}.get(inside, agent)
+        setup = Setup(
+            chain(it=worker, last=Specialist(done, budget=ExecutionBudget(max_duration_seconds=0.5))),
+            gateway=remote.gateway(),
+            prices=PRICES,
+        )
+        fleet.add_worker(setup, grace_seconds=3)
+        id = await fleet.submit(max_tool_calls=1)
+        await soon(lambda: remote.hits)
+        await fleet.stop_workers()
+        await asyncio.sleep(0.5)  # The last step has not begun, so this is none of its time.
+        fleet.add_worker(setup)
+        result = await fleet.result(id)
+        assert (output(result), len(remote.hits), result.metadata.takeovers) == ("done", 9, 1)
+
+    async def test_parks_a_function_between_its_writes_and_can_still_be_cancelled(self, fleet):
+        remote = Remote(Page(seconds=0.1))
+
+        async def post_forever(ctx):
+            for number in range(1_000):
+                await current_run().http.post(API, json=number)
+
+        setup = Setup(post_forever, gateway=remote.gateway())
+        fleet.add_worker(setup, grace_seconds=1)
+        id = await fleet.submit(max_side_effects=1_000, max_external_attempts=1_000)
+        await self.hand_over(fleet, lambda: remote.hits, setup, grace_seconds=600)
+        sent = len(remote.hits)
+        await soon(lambda: len(remote.hits) > sent)
+        stopping = asyncio.create_task(fleet.stop_workers())
+        await asyncio.sleep(0.3)
+        async with asyncio.timeout(20):
+            assert (await fleet.client.cancel(id)).metadata.outcome == "cancelled"
+        await stopping
+        assert [json.loads(hit.body) for hit in remote.hits] == list(range(len(remote.hits)))
 
     async def test_gives_no_more_replans(self, fleet):
         plans = []
@@ -382,7 +493,7 @@ class TestWorkerProcesses:
         log = shop.fleet.log_of(result)
         [taken] = (number for number, it in enumerate(log) if it["outcome"] == "taken_over")
         before_the_kill = [it for it in log[:taken] if it["phase"] == "decision"][-1]
-        assert (before_the_kill["channel"], log[taken]["reason"]) == ("model", "its worker died")
+        assert (before_the_kill["channel"], log[taken]["reason"]) == ("model", "its worker was lost")
         assert log[taken]["elapsed_ms"] - before_the_kill["elapsed_ms"] < 15_000
 
     async def test_one_that_was_paused_past_its_lease_spends_nothing_when_it_wakes(self, shop):

@@ -75,8 +75,8 @@ class Ledger:
         self._account.tenant, self._backed, self.has_cost_cap = tenant, self._account, True
 
     @contextmanager
-    def frozen(self) -> Iterator[tuple[set[int], set[int]]]:
-        """Gives the ids of the pending holds that are inside others, and of the holds whose calls are waiting."""
+    def frozen(self) -> Iterator[tuple[set[int], list[str]]]:
+        """Gives its `stuck_holds`, and changes nothing until it is left."""
         with self._lock:
             yield stuck_holds(self._admission)
 
@@ -86,7 +86,9 @@ class Ledger:
         """What it has used, should every call in flight be charged whole."""
         with self._lock:
             used = Counter(self._account.spent)
-            for hold in self._admission.holds_on([self._account]):
+            for hold in self._admission.holds:
+                if not any(it.spent is self._account.spent for it in hold.request.chain):  # As `after_stop`'s is.
+                    continue
                 if hold.is_pending:
                     used["model_requests"] -= hold.request.claim.is_model_request
                 else:
@@ -189,36 +191,44 @@ class Ledger:
         """Hold a call's worst case, waiting for other holds if need be, or raise `BudgetExceeded`."""
         if self.is_paced:
             await self.keep_pace("hold", within)
-        request = Request(self._chain, claim, owners, within, is_tentative, bool(self._backed))
-        with self._lock:
-            self._admission.submit(request)
-        try:
-            if request.answered:
-                await asyncio.wrap_future(request.answered)
-            elif isinstance(request.answer, Exception):
-                await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
-        except asyncio.CancelledError:
-            with self._lock:
-                self._admission.withdraw(request)
-            raise
-        if self._backed:
-            with Referral(self._admission, request.hold(), self._backed) as answered:
+        while True:
+            request = self._submitted(claim, owners, within, is_tentative)
+            try:
+                if request.answered:
+                    await asyncio.wrap_future(request.answered)
+                elif isinstance(request.answer, Exception):
+                    await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
+            except asyncio.CancelledError:
+                with self._lock:
+                    self._admission.withdraw(request)
+                raise
+            if not self._backed:
+                return request.hold()
+            with (referral := Referral(self._admission, request.hold(), self._backed)) as answered:
                 await asyncio.wrap_future(answered)
-        return request.hold()
+            if referral.is_granted:
+                return request.hold()
 
     def reserve_in_thread(self, claim: Claim, *, owners: Owners = (), within: Owners = ()) -> Hold:
         for account in self._chain:
             while account.pace and (go_ahead := account.pace("hold", within)):
                 go_ahead.result()
-        request = Request(self._chain, claim, owners, within, is_backed=bool(self._backed))
+        while True:
+            request = self._submitted(claim, owners, within, is_tentative=False)
+            if request.answered:
+                request.answered.result()
+            if not self._backed:
+                return request.hold()
+            with (referral := Referral(self._admission, request.hold(), self._backed)) as answered:
+                answered.result()
+            if referral.is_granted:
+                return request.hold()
+
+    def _submitted(self, claim: Claim, owners: Owners, within: Owners, is_tentative: bool) -> Request:
+        request = Request(self._chain, claim, owners, within, is_tentative, bool(self._backed))
         with self._lock:
             self._admission.submit(request)
-        if request.answered:
-            request.answered.result()
-        if self._backed:
-            with Referral(self._admission, request.hold(), self._backed) as answered:
-                answered.result()
-        return request.hold()
+        return request
 
     def settle(self, hold: Hold, bill: Bill) -> bool:
         """False if the hold was settled before, as `close` does to a call that outlives its run."""

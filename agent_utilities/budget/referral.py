@@ -9,8 +9,6 @@ from agent_utilities.budget.claim import HELD, Claim
 from agent_utilities.budget.tenant import Answer, Grant
 from agent_utilities.models.errors import BudgetExceeded
 
-_MORE_THAN_ANY_QUOTA = 10**28
-
 
 class Referral:
     """Enter it, and wait for the future that it gives. On leaving, the hold is the tenant's too, or is withdrawn."""
@@ -19,6 +17,8 @@ class Referral:
         self._admission, self._hold, self._backed = admission, hold, backed
         self._claim, self._alarm = _claim_on_tenant(hold), new_alarm()
         self._answer: Answer | None = None
+        self.is_granted = False
+        """If it is not, and nothing was raised, it gave way to another call of its run, and has to start again."""
 
     def __enter__(self) -> Future[None]:
         admission, hold, tenant = self._admission, self._hold, self._backed.tenant
@@ -45,15 +45,21 @@ class Referral:
         if refusal and not interruption:
             raise refusal
 
-    def _hear(self, answer: Answer) -> None:
+    def _hear(self, answer: Answer | None) -> None:
         with self._admission.lock:
             self._answer = answer
-            if not self._alarm.done():
+            if not self._alarm.done() and (answer or self._is_in_a_holders_way()):
                 self._alarm.set_result(None)
+
+    def _is_in_a_holders_way(self) -> bool:
+        """It waits for the tenant, perhaps for a hold whose own call waits for the room that this has in the run."""
+        owners = _owners(self._admission)
+        is_held_up = any(not owners.isdisjoint(it.within) for it in self._admission.waiting)
+        return is_held_up and owners.isdisjoint(self._hold.request.within)
 
     def _accept(self, grant: Grant) -> None:
         hold = self._hold
-        hold.is_pending, hold.if_cut = False, grant.if_cut
+        hold.is_pending, hold.if_cut, self.is_granted = False, grant.if_cut, True
         amounts = {cap: self._claim.amount(cap, grant.output) for cap in HELD}
         self._admission.resize(hold, min(grant.output, hold.output_cap), amounts)
 
@@ -63,17 +69,19 @@ def _claim_on_tenant(hold: Hold) -> Claim:
     claim = hold.request.claim
     if not claim.is_unbounded:
         return replace(claim, most_output=hold.output_cap)
-    has_cap = any(cap == "cost_usd" for _, cap in hold.request.limits)
-    most = claim.fixed_cost if has_cap else _MORE_THAN_ANY_QUOTA
-    return replace(claim, fixed_cost=0, cost_per_output=1, most_output=most)  # Its "output" is picodollars.
+    return replace(claim, fixed_cost=0, cost_per_output=1, most_output=claim.fixed_cost)  # Its "output" is picodollars.
 
 
-def stuck_holds(admission: Admission) -> tuple[set[int], set[int]]:
-    pending = [hold for hold in admission.holds if hold.is_pending]
-    granted = [hold for hold in admission.holds if hold.request.owners and not hold.is_pending]
-    owners = {owner for hold in granted for owner in hold.request.owners}
+def stuck_holds(admission: Admission) -> tuple[set[int], list[str]]:
+    """The pending holds that are inside others; and, as their tenants know them, the holds whose calls are waiting."""
+    pending, owners = [hold for hold in admission.holds if hold.is_pending], _owners(admission)
     waiting = {it for request in (*admission.waiting, *(hold.request for hold in pending)) for it in request.within}
+    stuck = (it for it in admission.holds if not it.is_pending and not waiting.isdisjoint(it.request.owners))
     return (
         {hold.id for hold in pending if not owners.isdisjoint(hold.request.within)},
-        {hold.id for hold in granted if not waiting.isdisjoint(hold.request.owners)},
+        sorted(hold.tenant.id_of(hold.id) for hold in stuck if hold.tenant),
     )
+
+
+def _owners(admission: Admission) -> set[object]:
+    return {owner for hold in admission.holds if not hold.is_pending for owner in hold.request.owners}

@@ -38,15 +38,20 @@ class Grant:
 
 
 Answer = Grant | Stop
+OnAnswer = Callable[[Answer | None], None]
+"""It gets None each time that the call is told to wait."""
 
 
 class Backstop(Protocol):
     """A run's tenant, as its ledger needs it. Neither method waits."""
 
-    def ask(self, hold_id: int, claim: Claim, on_answer: Callable[[Answer], None]) -> None: ...
+    def ask(self, hold_id: int, claim: Claim, on_answer: OnAnswer) -> None: ...
 
     def settle(self, hold_id: int, bill: Bill) -> None:
         """It also takes back an ask that has had no answer."""
+
+    def id_of(self, hold_id: int) -> str:
+        """Among all the tenant's holds."""
 
 
 @dataclass
@@ -84,21 +89,23 @@ class Standing:
             else:
                 waiting.append(ask)
         stuck = {id for ask in queue for id in ask.stuck}
-        if waiting and len(waiting) == len(queue) and stuck.issuperset(holds):
-            yield self._break_deadlock(waiting)
+        holders = [it for it in waiting if it.is_holder]
+        if holders and len(waiting) == len(queue) and stuck.issuperset(holds):
+            yield self._break_deadlock(holders)
 
-    def _break_deadlock(self, waiting: list[Ask]) -> tuple[Ask, Answer]:
-        holders = [it for it in waiting if it.is_holder] or waiting
+    def grant_of(self, claim: Claim, output: int) -> Grant:
+        return Grant(output, self._stop(claim, output + 1, self.unspent) if output < claim.most_output else None)
+
+    def _break_deadlock(self, holders: list[Ask]) -> tuple[Ask, Answer]:
         for ask in holders:
             if (output := _output_within(ask.claim, self.free)) >= ask.claim.least_output:
                 return ask, self._grant(ask.claim, output)
         return holders[0], self._stop(holders[0].claim, holders[0].claim.least_output, self.free)
 
     def _grant(self, claim: Claim, output: int) -> Grant:
-        grant = Grant(output, self._stop(claim, output + 1, self.free) if output < claim.most_output else None)
         for cap in self.caps:
             self.free[cap] -= claim.amount(cap, output)
-        return grant
+        return self.grant_of(claim, output)
 
     def _stop(self, claim: Claim, output: int, room: Room) -> Stop:
         cap = min(self.caps, key=lambda cap: claim.output_within(cap, room[cap]))

@@ -33,6 +33,8 @@ async def dispatcher_step(node: Node) -> Next | Setback:
     try:
         while True:
             while schedule.ready and _may_start(state, len(running)):
+                if state.ledger.is_paced:
+                    await node.deps.keep_pace()
                 step = schedule.ready.popleft()
                 job = _job_for(step, state)
                 started = start(state, job)

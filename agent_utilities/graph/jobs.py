@@ -19,6 +19,7 @@ from agent_utilities.models.errors import (
     Stalled,
     StoreFailed,
     cause_of,
+    is_a_hold_up,
 )
 from agent_utilities.models.events import Denied, RoleFinished, StepFailed, StepStarted
 from agent_utilities.models.external import Effect
@@ -57,6 +58,9 @@ class Start:
 
 
 class Workers(Protocol):
+    async def keep_pace(self) -> None:
+        """Await this before a job is started, if the ledger is paced."""
+
     async def run(self, job: Job, start: Start) -> Any:
         """Run the job's worker, with all that it spends drawn on the ledger of its start."""
 
@@ -84,6 +88,8 @@ def role_job(state: GraphState, role: str, **details: Any) -> Job:
 
 def start(state: GraphState, job: Job) -> Start | Stop | Failure:
     """Count the job as a transition, and open its ledger."""
+    if failure := state.resumed.failures.pop(job.id, None):
+        return failure
     ledger = state.ledger.child(job.budget, job.id)
     unit = state.unit and state.unit.child(state.resumed.units.pop(job.id, None))
     goes_on = bool(unit and state.stints and state.stints.go_on(unit.id, ledger))
@@ -120,7 +126,9 @@ async def finish(node: Node, job: Job, started: Start) -> Answer | Failure | Sto
     assert ending is not None, "Only a deadline cuts a job off, and that leaves a stop."
     is_expected = isinstance(ending.error, Stalled | ReplyCut | LeftPending | AmbiguousWrite | StoreFailed)
     logger.warning("%s", ending, exc_info=None if is_expected else ending.error)
-    node.state.emit(StepFailed(job.id, cause_of(ending.error)))
+    cause = cause_of(ending.error)
+    is_its_own = not (is_a_hold_up(cause) or ledger.fault)
+    node.state.emit(StepFailed(job.id, cause, str(ending) if is_its_own and node.state.stints else ""))
     return ending
 
 
@@ -128,6 +136,8 @@ async def perform(node: Node, job: Job) -> Answer | Failure | Stop:
     """Start and finish the job of the planner, the synthesizer or the verifier."""
     if job.id in node.state.resumed.role_outputs:
         return Answer(node.state.resumed.role_outputs.pop(job.id))
+    if node.state.ledger.is_paced:
+        await node.deps.keep_pace()
     started = start(node.state, job)
     ending = await finish(node, job, started) if isinstance(started, Start) else started
     if isinstance(ending, Answer):

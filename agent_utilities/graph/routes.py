@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_ai.exceptions import OutputRetriesExceeded, ToolRetriesExceeded
 
-from agent_utilities.models.errors import LeftPending
+from agent_utilities.models.errors import LeftPending, Stalled
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text
 
@@ -28,6 +28,10 @@ class Answer:
 
 class FailedBefore(Exception):
     """In a run that this one goes on from. Only the text of that failure is left."""
+
+
+class StalledBefore(FailedBefore, Stalled):
+    pass
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,8 @@ class Resumed:
     """Steps that had finished and are to run again, whichever plan they were in."""
     spared: set[str] = field(default_factory=set)
     """Optional steps that the run went on without."""
+    failures: dict[str, Failure] = field(default_factory=dict)
+    """Of this very run, on other workers. Nobody has asked for those to be tried again."""
 
     def forget(self, roles: Iterable[str]) -> None:
         """They had not seen a result that there is now."""

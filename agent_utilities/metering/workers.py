@@ -44,8 +44,10 @@ class ScopedWorkers:
         if self.of_run.record and self.unit:
             self.of_run.record.recall.do_over(self.unit.id, step_ids)
 
+    async def keep_pace(self) -> None:
+        await self.of_run.ledger.keep_pace("step", self.within)
+
     async def run(self, job: Job, start: Start) -> Any:
-        await start.ledger.keep_pace("step", self.within)
         shown = self.of_run.replies.get(job.id)
         while shown:  # It is being done over.
             self.of_run.emit(TextWithdrawn(job.id, shown.pop()))

@@ -78,6 +78,8 @@ class StepFailed:
     step_id: str
     cause: str
     """The cap's dimension, or the class of the error."""
+    text: str = field(default="", repr=False)
+    """If it failed by itself, rather than being held up."""
 
 
 @dataclass(slots=True)

@@ -103,11 +103,11 @@ class Execution:
         budget = order.budget or (ledger.remaining() if parent else _DEFAULT_BUDGET)
         telemetry = Telemetry(order, budget, recorder.masker, is_nested=parent is not None)
         record, unit = keeping.record_of(order, budget, ledger, recorder, parent, host), keeping.unit_of(order, parent)
+        journal = record.read if record else None
         events = EventStream(
             recorder.read,
-            record.read if record else None,
+            host.handover.around(journal, ledger) if journal and host.handover else journal,
             host.feed.reader(order.run_id, budget, ledger, recorder.masker) if host.feed else None,
-            host.handover.reader(ledger) if host.handover else None,
             *telemetry.readers(),
             log_reader(order.run_id),
             parent_reader(parent, unit) if parent else None,
@@ -161,7 +161,7 @@ class Execution:
         if self._changed_plan:
             events.emit(self._changed_plan)
         await run_to_deadline(_run_loop(state, self._workers), self._ledger)
-        if self._wrap_up and state.stop:
+        if self._wrap_up and state.stop and not state.wrapped_up:
             with events.lock:  # A thread that was left behind can still emit.
                 self._recorder.catch_up()
                 unfinished = self._recorder.unfinished()
@@ -173,6 +173,8 @@ class Execution:
         await self._run.session.close()
         if self._parent and state.stop:  # A nested run returns on a stop, and its caller may take that for a result.
             self._parent.caller().report_denial(BudgetExceeded(state.stop))
+        if self._run.record and state.unit:
+            self._run.record.close_tally(state.unit)
         self._events.emit(RunFinished(outcome_of(setback_of(state), recorder.externals, was_cancelled), state.stop))
 
         def result_now() -> GraphResult[Any]:

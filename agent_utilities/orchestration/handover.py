@@ -1,4 +1,8 @@
-"""Brings a run to rest, so that it can leave its worker with no call cut off."""
+"""Brings a run to rest, so that it can leave its worker with no call cut off.
+
+A call that the next worker can simply make is parked for good. The run is at rest once nothing is in flight, and every
+step and tool that is running has a parked call inside it.
+"""
 
 import asyncio
 import threading
@@ -9,7 +13,9 @@ from agent_utilities.budget.account import Next
 from agent_utilities.budget.admission import new_alarm
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.gateway.actions import Action, Priced
+from agent_utilities.metering.scope import current_scope
 from agent_utilities.models import events
+from agent_utilities.models.units import Trail, trail_of
 
 _LOOK_SECONDS = 0.02
 
@@ -20,66 +26,94 @@ class Handover:
     def __init__(self) -> None:
         self.is_called_off = False
         self._lock, self._never = threading.Lock(), new_alarm()
-        self._parks_between_turns = self._parks_anywhere = False
-        self._steps_and_tools: set[object] = set()
-        self._on_the_wire: set[object] = set()
-        self._parked: set[object] = set()
+        self._parks_agents = self._parks_code = self._is_leaving = False
+        self._steps: dict[tuple[str, str], str] = {}
+        self._tools: set[str] = set()
+        self._parked: set[str] = set()
+        self._followed: set[str] = set()
+        """Units whose work the journal can follow. Any other tool but a read is barred if it is cut off."""
+        self._in_flight: set[tuple[str, object]] = set()
 
-    def reader(self, ledger: Ledger) -> events.Emit:
+    def around(self, record: events.Emit, ledger: Ledger) -> events.Emit:
+        """The reader of the run's events that takes the place of its `record`."""
         ledger.set_pace(self._pace)
-        return self._read
+
+        def read(event: events.Event) -> None:
+            with self._lock:
+                self._follow(event)
+            # Code that catches the handover's cancellation and returns has not finished.
+            if not (self._is_leaving and ledger.is_closed and _finishes_work(event)):
+                record(event)
+
+        return read
 
     async def come_to_rest(self, work: asyncio.Task[Any], seconds: float) -> None:
-        """For half the time, work that could not simply go on elsewhere may finish. Then no more calls are admitted."""
+        """Functions and tools would start again from the top, so they get half the time before they are parked too."""
         loop = asyncio.get_running_loop()
-        began, self._parks_between_turns = loop.time(), True
+        began, self._parks_agents = loop.time(), True
         while not work.done() and (waited := loop.time() - began) < seconds and not self._is_at_rest():
-            self._parks_anywhere = waited > seconds / 2
+            self._parks_code = waited > seconds / 2
             await asyncio.wait([work], timeout=_LOOK_SECONDS)
+        self._is_leaving = True
 
     def release(self) -> None:
         """Once the run is over, so that no thread stays parked."""
-        self._parks_between_turns = self._parks_anywhere = False
+        self._parks_agents = False
         self._never.set_result(None)
 
     def _is_at_rest(self) -> bool:
         with self._lock:
-            return not self._on_the_wire and len(self._parked) >= len(self._steps_and_tools)
+            return not self._in_flight and self._parked >= {*self._steps.values(), *self._tools}
 
     def _pace(self, call: Next, within: tuple[object, ...]) -> Future[None] | None:
-        if not self._parks_between_turns:
+        if not self._parks_agents or call == "tool":  # A tool call is counted already.
             return None
-        actions = [it for it in within if isinstance(it, Action)]
-        is_midway = any(it.kind != "agent" or it.write_id for it in actions) or any(
-            isinstance(it, Priced) for it in within
-        )
-        if not (self._parks_anywhere or (call in ("step", "hold") and not is_midway)):
-            return None
+        trail = trail_of(scope.unit) if (scope := current_scope.get()) else []
         with self._lock:
-            self._parked.update(it for it in actions if it.is_a_tool or it.kind != "call")
-            if call == "step":
-                self._parked.add(object())
+            if not self._may_park(within, trail):
+                return None
+            self._parked.update(trail)
         return self._never
 
-    def _read(self, event: events.Event, graph: str = "") -> None:
-        if isinstance(event, events.Nested):
-            return self._read(event.event, event.graph)
-        with self._lock:
-            match event:
-                case events.StepStarted():
-                    self._steps_and_tools.add((graph, event.step_id))
-                case events.StepFinished() | events.RoleFinished() | events.StepFailed():
-                    self._steps_and_tools.discard((graph, event.step_id))
-                case events.ToolChanged(status="began", bars=[]):
-                    self._steps_and_tools.add(event.trail[-1])
-                case events.ToolChanged():
-                    self._steps_and_tools.discard(event.trail[-1])
-                case events.Held(channel="model"):
-                    self._on_the_wire.add(("hold", event.hold_id))
-                case events.Spent():
-                    self._on_the_wire.discard(("hold", event.hold_id))
-                case events.ExternalCallStarted():
-                    self._on_the_wire.add(("call", event.seq))
-                case events.ExternalCallEnded():
-                    self._on_the_wire.discard(("call", event.seq))
-        return None
+    def _may_park(self, within: tuple[object, ...], trail: Trail) -> bool:
+        actions = [it for it in within if isinstance(it, Action)]
+        if any(it.write_id for it in actions) or any(isinstance(it, Priced) for it in within):
+            return False  # That would leave the write in doubt, or the block charged whole.
+        if not self._parks_code:
+            return all(it.kind == "agent" for it in actions)
+        only_read = all(it.effect == "read" for it in actions if it.is_a_tool)
+        return only_read or self._followed >= self._tools.intersection(trail)
+
+    def _follow(self, event: events.Event, graph: str = "") -> None:
+        match event:
+            case events.Nested():
+                self._follow(event.event, event.graph)
+            case events.StepStarted():
+                self._steps[graph, event.step_id] = event.trail[-1]
+                self._followed.update(event.trail)
+            case events.StepFinished() | events.RoleFinished() | events.StepFailed():
+                self._steps.pop((graph, event.step_id), None)
+            case events.ToolChanged(status="began", bars=[]):
+                self._tools.add(event.trail[-1])
+            case events.ToolChanged():
+                self._tools.discard(event.trail[-1])
+            case events.Replied() | events.JobChanged():
+                self._followed.update(event.trail)
+            case events.WriteChanged(status="started"):
+                self._in_flight.add(("write", event.id))
+                self._followed.update(event.traits.trail if event.traits else ())
+            case events.WriteChanged():
+                self._in_flight.discard(("write", event.id))
+            case events.Held():
+                self._in_flight.add(("hold", event.hold_id))
+            case events.Spent():
+                self._in_flight.discard(("hold", event.hold_id))
+            case events.ExternalCallStarted():
+                self._in_flight.add(("call", event.seq))
+            case events.ExternalCallEnded():
+                self._in_flight.discard(("call", event.seq))
+
+
+def _finishes_work(event: events.Event) -> bool:
+    is_a_tools_end = isinstance(event, events.ToolChanged) and event.status in ("returned", "failed")
+    return is_a_tools_end or isinstance(event, events.GraphEvent | events.Nested)

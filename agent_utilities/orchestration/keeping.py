@@ -12,7 +12,7 @@ from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.arguments import Order
 from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.recorder import Recorder
-from agent_utilities.orchestration.restoring import restore, workers_of
+from agent_utilities.orchestration.restoring import restore, restore_stints, workers_of
 from agent_utilities.store.definition import Audit
 from agent_utilities.store.journal import Opening
 from agent_utilities.store.messages import dump_messages
@@ -92,11 +92,13 @@ def take_over(state: GraphState, recorder: Recorder, run: Run, order: Order) -> 
     if order.submitted:
         recorder.read_stored([*order.submitted.events, TakenOver(after_a_death=False)], [])
     if stints := run.record.stints:
-        state.stints, state.replans = stints, stints.replans.get(state.unit.id, 0)
+        state.stints = stints
         if not order.submitted:
-            stints.go_on(state.unit.id, state.ledger)
+            stints.go_on(state.unit.id, state.ledger, is_a_run=True)
     progress = recall.graphs.get(state.unit.id)
     if progress is None:
         return None
     restore(state, progress, order.history.last.opening.workers if order.history else workers_of(state.graph))
+    if stints:
+        restore_stints(state, stints, state.unit.id)
     return PlanMade(state.plan) if state.resumed.has_plan and state.plan != progress.plan else None

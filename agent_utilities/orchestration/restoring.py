@@ -1,19 +1,21 @@
 """Puts a graph's state back as an earlier run left it, or refuses a graph that no longer fits."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, ModelRole
 from agent_utilities.graph.plans import end_steps
-from agent_utilities.graph.routes import Answer, FailedBefore, Failure, Objection
+from agent_utilities.graph.routes import Answer, FailedBefore, Failure, Objection, StalledBefore
 from agent_utilities.graph.state import GraphState, Resumed
-from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.errors import ConfigurationError, Stalled
 from agent_utilities.models.plan import Plan, Step
 from agent_utilities.store.classes import classes_named_by, declared_output
 from agent_utilities.store.objects import Misfit, fits
 from agent_utilities.store.progress import Progress
+from agent_utilities.store.stints import Stints
 from agent_utilities.store.values import Classes, NotKept
 
 Workers = Mapping[str, list[str]]
@@ -60,6 +62,18 @@ def restore(state: GraphState, progress: Progress, workers_before: Workers) -> N
     failures = {**{id: f"Step {id!r} did not finish." for id in resumed.spared}, **failures}
     state.failures = {id: Failure(id, FailedBefore(text)) for id, text in failures.items() if id != PLANNER}
     _restore_roles(state, progress, classes)
+
+
+def restore_stints(state: GraphState, stints: Stints, unit: str) -> None:
+    """What a resumed run would start anew, but the same run on another worker must not."""
+    state.replans = stints.replans.get(unit, 0)
+    for id, failed in stints.failures[unit].items():
+        kind = StalledBefore if failed.cause == Stalled.__name__ else FailedBefore
+        state.resumed.failures[id] = Failure(id, kind(failed.text))
+    if answer := stints.wrap_ups.get(unit):
+        with suppress(Misfit, NotKept):
+            classes = classes_named_by(state.graph.output_type, *state.graph.roles.values())
+            state.wrapped_up = Answer(answer.restored(classes))
 
 
 def _restore_roles(state: GraphState, progress: Progress, classes: Classes) -> None:

@@ -94,6 +94,11 @@ class Spend(Priced):
 
     async def _hold_all_that_is_left(self) -> None:
         least = int(self._ledger.has_cost_cap)
+        if least and self._ledger.left("cost_usd") is None:
+            raise ConfigurationError(
+                f"{self.name!r} has no bound, and would hold all that is left of the tenant's quota. Give it a "
+                "max_usd, or give the run a max_cost_usd."
+            )
         await self._ask(f"Spend on {self.name!r}, whose cost has no bound", None, least)
         await self._hold(least)  # This waits, should other calls hold everything.
         try:

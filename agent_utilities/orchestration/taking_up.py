@@ -32,7 +32,7 @@ from agent_utilities.store.schema import in_transaction
 MOST_DEATHS = 5
 
 _WATCH_SECONDS = 0.25
-_SECONDS_TO_EVICT = 30
+SECONDS_TO_EVICT = 30
 
 
 async def take_up(
@@ -40,6 +40,7 @@ async def take_up(
     address: Address,
     ticket: Ticket,
     handover: Handover,
+    seconds_to_evict: float = SECONDS_TO_EVICT,
     *,
     budget: ExecutionBudget | None,
     guards: LoopGuards | None,
@@ -49,7 +50,7 @@ async def take_up(
     audit: Audit | None,
 ) -> None:
     """The keywords are the worker's own. Whether the run has ended after this is for the store to say."""
-    if not (found := await _unheld(address, ticket)):
+    if not (found := await _unheld(address, ticket, seconds_to_evict)):
         return
     history, since = found
     run, opening = history.last, history.last.opening
@@ -66,12 +67,14 @@ async def take_up(
     await Host(handover=handover).run(lambda: execute(order, ledger, None))
 
 
-async def end(address: Address, ticket: Ticket, outcome: Outcome, reason: str = "") -> bool:
+async def end(address: Address, ticket: Ticket, outcome: Outcome, reason: str = "", audit: Audit | None = None) -> bool:
     """With no graph at hand. `budget_exceeded` is for a deadline that has passed. False if it was over already."""
-    if not (found := await _unheld(address, ticket)):
+    if not (found := await _unheld(address, ticket, SECONDS_TO_EVICT)):
         return False
     history, since = found
     run_id, opening = ticket.run_id, history.last.opening
+    if audit and audit.public_key and not history.last.last_record:
+        opening = replace(opening, audit_key=audit.public_key)
     ledger = Ledger.open(opening.budget, asyncio.get_running_loop().time, since)
     stop: Stop | None = ledger.deny_wait(0).stop if outcome == "budget_exceeded" else None
     masker = Masker()
@@ -88,7 +91,7 @@ async def end(address: Address, ticket: Ticket, outcome: Outcome, reason: str = 
         history=history,
         is_submitted=True,
         tenant=None,
-        on_head=None,
+        on_head=audit.on_head if audit else None,
         mask=masker.text,
     )
     await record.open()
@@ -96,10 +99,10 @@ async def end(address: Address, ticket: Ticket, outcome: Outcome, reason: str = 
     return True
 
 
-async def _unheld(address: Address, ticket: Ticket) -> tuple[History, float] | None:
+async def _unheld(address: Address, ticket: Ticket, seconds_to_evict: float) -> tuple[History, float] | None:
     """Wait until nobody has the run. Gives it, and when it was submitted by the loop's clock; None if it is over."""
     loop, run_id = asyncio.get_running_loop(), ticket.run_id
-    evict_at = loop.time() + _SECONDS_TO_EVICT
+    evict_at = loop.time() + seconds_to_evict
     while True:
         asked_at = loop.time()
         row: Row = await call(load_row, address, run_id)

@@ -11,7 +11,7 @@ from agent_utilities.models.errors import ConfigurationError
 _HOST = r"(?:\[[^\]@/]*\]|[^:@/?,\[]*)(?::\d*)?"
 # libpq takes more, but would then read part of a password as a host or a port, and print it in its errors.
 _URL = re.compile(
-    rf"(?P<scheme>postgres(?:ql)?://)(?:(?P<user>[^:@/]*)(?::[^@/]*)?@)?"
+    rf"(?P<scheme>postgres(?:ql)?://)(?:(?P<user>[^:@/?]*)(?::[^@/?]*)?@)?"
     rf"(?P<place>{_HOST}(?:,{_HOST})*(?:/[^@?]*)?)(?:\?(?P<query>.*))?"
 )
 _KINDS = "the path of a SQLite file or a postgresql:// URL"
@@ -44,6 +44,8 @@ def address_of(location: Location) -> Address:
         return _url_of(text.strip())
     if scheme := re.match(r"\s*([A-Za-z][\w+]+)://", text):
         raise ConfigurationError(f"A {scheme[1]}:// store is not supported. Give {_KINDS}.")
+    if re.search(r"://|password\s*=", text, re.IGNORECASE):  # Such as a URL in quotes, or libpq's keywords.
+        raise bad_url()
     if text in ("", ":memory:") or "\0" in text:
         raise ConfigurationError(f"store must be {_KINDS}, not {text!r}. For no store, pass None.")
     return Path(os.path.abspath(os.path.expanduser(text)))
@@ -51,6 +53,8 @@ def address_of(location: Location) -> Address:
 
 def _url_of(text: str) -> PostgresUrl:
     if not (text.isprintable() and (parts := _URL.fullmatch(text))):
+        raise bad_url()
+    if "/" not in parts["place"] and "@" in (parts["query"] or ""):
         raise bad_url()
     options = (parts["query"] or "").split("&")
     query = "&".join(it for it in options if not re.search("password|secret|scram", unquote(it.partition("=")[0])))
@@ -60,6 +64,6 @@ def _url_of(text: str) -> PostgresUrl:
 
 def bad_url() -> ConfigurationError:
     return ConfigurationError(
-        "The store's URL is not valid. Write it as text, as in postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with "
-        "libpq's options after a ?, and percent-encode any @, /, % or space in the password."
+        "The store's URL is not valid. Write it with no quotes, as in postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+        "with libpq's options after a ?, and percent-encode any @, /, ?, % or space in the password."
     )

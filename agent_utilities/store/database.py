@@ -62,10 +62,6 @@ class Database(ABC):
         """Inside a transaction. The time by which leases, deadlines and quotas are kept."""
 
     @abstractmethod
-    def up_since(self) -> float:
-        """No lease could be renewed just before then."""
-
-    @abstractmethod
     def transaction(self, *, writes: bool = True) -> AbstractContextManager[None]:
         """One that only reads sees one state throughout."""
 

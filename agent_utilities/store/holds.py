@@ -6,8 +6,11 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from agent_utilities.budget.claim import HELD, Bill, Claim, Held
-from agent_utilities.budget.tenant import Answer, Ask, Grant
+from agent_utilities.budget.tenant import Answer, Ask, Grant, Room
 from agent_utilities.store.tally import Tally
+
+# After an outage every lease has lapsed, and whoever is back first must not take the others for dead.
+_SECONDS_TO_COME_BACK = 3
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class HoldRow:
     """While it waits."""
     output: int = 0
     amounts: dict[Held, int] = field(default_factory=dict)
+    missed_at: float | None = None
+    """When its run's lease was first seen to have lapsed."""
     charged_at: float | None = None
     """When its run's lease lapsed. The row stays, in case the run was only paused and comes back with the bill."""
 
@@ -46,7 +51,7 @@ class HoldRow:
     @property
     def columns(self) -> tuple[str, ...]:
         fields = {"since": self.since, "output": self.output, "amounts": self.amounts, "charged_at": self.charged_at}
-        data = json.dumps(fields | {"ask": self.ask and asdict(self.ask)})
+        data = json.dumps(fields | {"missed_at": self.missed_at, "ask": self.ask and asdict(self.ask)})
         return self.id, self.tenant, self.run_id, self.holder, data
 
     @property
@@ -68,20 +73,27 @@ class Holds:
             self.tally.hold(row.amounts, -1)
         else:
             self.tally.charge(row.amounts, row.amounts["cost_usd"], as_of=row.charged_at, times=-1)
-        self.tally.charge({"cost_usd": bill.cost, "total_tokens": bill.tokens}, bill.estimated_cost)
+        amounts: Room = {"cost_usd": bill.cost, "total_tokens": bill.tokens}
+        self.tally.charge(amounts, bill.estimated_cost, as_of=row.charged_at)
 
-    def charge_the_dead(self, leases: Mapping[str, float | None], lapsed_before: float) -> None:
+    def charge_the_dead(self, leases: Mapping[str, float | None], *, at_once: bool = False) -> None:
         """Unknown is not free. `leases` are by holder, with None for one that has lost its run."""
-        for row in list(self.rows.values()):
+        for id, row in list(self.rows.items()):
             lease = leases[row.holder]
-            if lease is not None and lease >= lapsed_before:
+            if lease is not None and lease >= self._now:
                 continue
+            if row.is_open and lease is not None and not at_once:
+                if row.missed_at is None or row.missed_at < lease:
+                    self.rows[id] = replace(row, missed_at=self._now)
+                    continue
+                if self._now < row.missed_at + _SECONDS_TO_COME_BACK:
+                    continue
             if row.is_open:
                 self.tally.hold(row.amounts, -1)
                 self.tally.charge(row.amounts, row.amounts["cost_usd"], as_of=lease or row.since)
-                self.rows[row.id] = replace(row, charged_at=lease or row.since)
+                self.rows[id] = replace(row, charged_at=lease or row.since)
             if lease is None or row.ask:
-                del self.rows[row.id]
+                del self.rows[id]
 
     def serve(self, dealings: Sequence[Dealings]) -> Iterator[tuple[str, Answer]]:
         """Queue the asks, and answer those of them that can be."""
@@ -93,7 +105,7 @@ class Holds:
                     self.rows[ask.id] = row if row.ask == ask else replace(row, ask=ask)
                     ours.add(ask.id)
                 else:
-                    yield ask.id, Grant(row.output)
+                    yield ask.id, self.tally.standing().grant_of(ask.claim, row.output)
 
         queue = [row.ask for row in sorted(self.rows.values(), key=lambda row: row.since) if row.ask]
         open_ids = [id for id, row in self.rows.items() if row.is_open]

@@ -15,6 +15,7 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import TransactionStatus
 
 from agent_utilities.store.address import PostgresUrl, bad_url
 from agent_utilities.store.database import BUSY_SECONDS, Busy, Database, DatabaseError, Unreachable, marks
@@ -22,6 +23,8 @@ from agent_utilities.store.database import BUSY_SECONDS, Busy, Database, Databas
 SCHEMA = "agent_utilities"
 
 _MOST_CONNECTIONS = 4
+_IDLE_SECONDS, _SLOWEST_BYTES_A_SECOND = 2, 100_000
+_SECONDS_TO_WRITE, _SECONDS_TO_READ = BUSY_SECONDS + 5, 120
 _MIGRATION_LOCK = 0x6167656E7475
 # Without these, a host that has gone silent would be waited for as long as the kernel likes.
 _CONNECTION_DEFAULTS = {
@@ -32,15 +35,27 @@ _CONNECTION_DEFAULTS = {
     "fallback_application_name": "agent-utilities",
 }
 _BEGIN_TO_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+_MAY_IDLE = "SET LOCAL idle_in_transaction_session_timeout = '{}s'"
 _BEGIN_TO_WRITE = (
-    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = on; "
-    "SET LOCAL idle_in_transaction_session_timeout = '2s'"
+    f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = on; {_MAY_IDLE.format(_IDLE_SECONDS)}"
 )
 _SETTINGS = (
     f"SET LOCAL search_path = {SCHEMA}; SET LOCAL lock_timeout = '{BUSY_SECONDS}s'; SET LOCAL extra_float_digits = 1"
 )
 
-_Connection = psycopg.Connection[Any]
+
+class _Connection(psycopg.Connection[Any]):
+    """A proxy can keep a connection alive and pass nothing on, and no setting of libpq's bounds that wait."""
+
+    seconds_to_answer: float = _SECONDS_TO_WRITE
+
+    def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
+        try:
+            return super().wait(gen, interval, self.seconds_to_answer)
+        except psycopg.OperationalError:
+            if self.info.transaction_status == TransactionStatus.ACTIVE:
+                self.close()
+            raise
 
 
 @dataclass
@@ -74,6 +89,7 @@ class Postgres(Database):
             self._connection = self._pool.idle.pop()
         self._cursor: psycopg.ClientCursor[Any] | None = None
         self._clock_offset = 0.0
+        self._seconds_to_answer = _SECONDS_TO_WRITE
         self._unsent: list[tuple[str, Sequence[object]]] = []
 
     def close(self) -> None:
@@ -100,13 +116,12 @@ class Postgres(Database):
     def now(self) -> float:
         return time.monotonic() + self._clock_offset
 
-    def up_since(self) -> float:
-        return float(self.rows("SELECT date_part('epoch', pg_postmaster_start_time())")[0][0])
-
     @contextmanager
     def transaction(self, *, writes: bool = True) -> Iterator[None]:
         try:
+            self._seconds_to_answer = _SECONDS_TO_WRITE
             self._begin(_BEGIN_TO_WRITE if writes else _BEGIN_TO_READ)
+            self._seconds_to_answer = _SECONDS_TO_WRITE if writes else _SECONDS_TO_READ
             yield
             self._execute("COMMIT")
         except BaseException:
@@ -120,6 +135,8 @@ class Postgres(Database):
             self._cursor, self._unsent = None, []
 
     def rows(self, sql: str, *values: object) -> list[Any]:
+        if any(isinstance(it, str) and "\0" in it for it in values):  # No text here can hold that, so none equals it.
+            return []
         if self._cursor is None:
             with self.transaction(writes=False):
                 return self.rows(sql, *values)
@@ -152,16 +169,25 @@ class Postgres(Database):
 
     def _connect(self) -> _Connection:
         try:
-            return psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
+            return _Connection.connect(autocommit=True, prepare_threshold=None, **self._options)
         except psycopg.Error as error:
             raise Unreachable(_gist(error)) from error
 
     def _execute(self, sql: str, values: Sequence[object] = ()) -> psycopg.ClientCursor[Any]:
-        assert self._cursor is not None
         statements, self._unsent = [*self._unsent, (sql, values)], []
-        message = "; ".join(sql for sql, _ in statements).replace("?", "%s").encode()
+        sql, values = "; ".join(sql for sql, _ in statements), [it for _, values in statements for it in values]
+        # The server counts the time that a message takes to arrive as idle.
+        if seconds := sum(len(it) for it in values if isinstance(it, str)) // _SLOWEST_BYTES_A_SECOND:
+            self._send(_MAY_IDLE.format(_IDLE_SECONDS + seconds), (), 0)
+            sql = f"{_MAY_IDLE.format(_IDLE_SECONDS)}; {sql}"
+        return self._send(sql, values, seconds)
+
+    def _send(self, sql: str, values: Sequence[object], seconds: float) -> psycopg.ClientCursor[Any]:
+        assert self._connection is not None
+        assert self._cursor is not None
+        self._connection.seconds_to_answer = self._seconds_to_answer + seconds
         try:
-            return self._cursor.execute(message, [it for _, values in statements for it in values]).set_result(-1)
+            return self._cursor.execute(sql.replace("?", "%s").encode(), values).set_result(-1)
         except psycopg.errors.LockNotAvailable as error:
             raise Busy("it is locked") from error
         except psycopg.Error as error:

@@ -8,7 +8,6 @@ from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.quota import Quota, QuotaTerms
 from agent_utilities.store.database import Database, DatabaseError, marks
 from agent_utilities.store.holds import Dealings, HoldRow, Holds
-from agent_utilities.store.runs import LEASE_SECONDS
 from agent_utilities.store.tally import Tally
 
 _HOLDS_WITH_LEASES = """
@@ -35,7 +34,7 @@ def read(database: Database, tenant: str | None = None) -> list[Quota]:
     for tally in tallies:
         if any(tally.held.values()):
             holds, leases = _all_holds(database, tally)
-            holds.charge_the_dead(leases, _lapsed_before(database))
+            holds.charge_the_dead(leases, at_once=True)
     return [tally.as_quota() for tally in tallies]
 
 
@@ -76,7 +75,7 @@ def deal(database: Database, dealings: Sequence[Dealings], *, may_repeat: bool) 
             for id, bill in it.bills.items():
                 holds.settle(id, bill)
         if is_tight:
-            holds.charge_the_dead(leases, _lapsed_before(database))
+            holds.charge_the_dead(leases)
         answers.update(holds.serve(own))
         after |= holds.rows
 
@@ -100,9 +99,3 @@ def _all_holds(database: Database, tally: Tally) -> tuple[Holds, dict[str, float
     """With their holders' leases."""
     found = [(lease, HoldRow.of(*columns)) for lease, *columns in database.rows(_HOLDS_WITH_LEASES, tally.tenant)]
     return Holds(tally, [row for _, row in found], database.now()), {row.holder: lease for lease, row in found}
-
-
-def _lapsed_before(database: Database) -> float:
-    """After a restart of the database, everybody gets the time of a lease to come back."""
-    now = database.now()
-    return now if now > database.up_since() + LEASE_SECONDS else 0

@@ -30,11 +30,12 @@ from agent_utilities.store.heads import Heads
 from agent_utilities.store.history import History, StoredRun
 from agent_utilities.store.journal import Closing, Item, Opening, entry_of
 from agent_utilities.store.log import AuditLog
+from agent_utilities.store.outbox import Outbox
 from agent_utilities.store.recall import Recall
 from agent_utilities.store.runs import NewRun, Takeover
 from agent_utilities.store.stints import Stints
 from agent_utilities.store.tab import Tab
-from agent_utilities.store.writer import Outbox
+from agent_utilities.store.writer import open_outbox
 
 _OBJECTIVE_CHARACTERS = 200
 
@@ -65,7 +66,7 @@ class RunRecord:
         before = history.chain[: -1 if stored else None] if history else []
         self.stints = Stints(stored, ledger) if stored else None
         self._ledger, self._opening, self._resumed, self._mask = ledger, opening, before[-1] if before else None, mask
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._auditor, self._heads = Auditor(mask), Heads(run_id, on_head)
         self._entry_numbers = itertools.count(len(stored.events) + 2 if stored else 1)
         self._log = AuditLog(run_id, ledger, opening.audit_key, stored.last_record if stored else None)
@@ -103,7 +104,7 @@ class RunRecord:
             self._note_takeover(self._stored)
         left = self._ledger.seconds_left
         try:
-            opened = self._outbox.open()
+            opened = open_outbox(self._outbox)
             if not await _is_done_within(opened, None if left is None else max(left, _LEAST_WAIT_TO_OPEN_SECONDS)):
                 store = str(self._outbox.address)
                 raise StoreUnreachable(f"The store {store!r} was still locked at the deadline, or out of reach.")
@@ -119,6 +120,10 @@ class RunRecord:
         if not isinstance(event, events.RunFinished):
             record = self._auditor.read(event)
             self._put(event, [record] if record else [])
+
+    def close_tally(self, graph: Unit) -> None:
+        """A nested run's ledger has ended before this, but its wrap-up could still spend."""
+        self._tally(graph.id)
 
     def hold_up(self, step_id: str, unit: Unit, part_of: list[str], stop: Stop | None) -> events.HeldUp | None:
         """The event for a denial in `unit`. None if it is a nested run's own, or there has been one here already."""
@@ -196,15 +201,17 @@ class RunRecord:
         return [start | {"resumed_from": last.row.id, "previous_head": last.audit_head}, *charges]
 
     def _note_takeover(self, run: StoredRun) -> None:
-        start = of_run("decision", "taken_over", "its worker died" if run.has_died else "")
+        start = of_run("decision", "taken_over", "its worker was lost" if run.has_died else "")
         self._put(events.TakenOver(run.has_died), [*self._auditor.cut_off(run.events), start])
         for hold in run.open_holds:  # Unknown is not free.
             tokens, cost = (hold.input_tokens, hold.output_tokens), hold.cost_usd
             self._put(events.Spent(hold.step_id, hold.hold_id, hold.on, *tokens, cost, cost, Decimal(0), False), [])
 
-    def _tally(self) -> None:
-        for tally in self.stints.changes() if self.stints else ():
-            self._put(tally, [])
+    def _tally(self, closing: str | None = None) -> None:
+        if self.stints:
+            with self._lock:
+                for tally in self.stints.changes(closing):
+                    self._put(tally, [])
 
     def _put(self, item: Item | None, records: list[Record], *, is_last: bool = False) -> None:
         entry = entry_of(item, self._ledger.seconds_open) if item else None

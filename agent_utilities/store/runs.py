@@ -189,7 +189,7 @@ def delete(database: Database, run_id: str, *, with_its_chain: bool) -> list[str
 
 
 def row(database: Database, run_id: str) -> Row:
-    found = [] if "\0" in run_id else _rows(database, "WHERE run.id = ?", run_id)
+    found = _rows(database, "WHERE run.id = ?", run_id)
     if not found:
         raise UnknownRun(f"The store {database.name!r} has no run {run_id!r}.")
     return found[0]

@@ -71,9 +71,6 @@ class Sqlite(Database):
     def now(self) -> float:
         return time.time()
 
-    def up_since(self) -> float:
-        return 0
-
     @contextmanager
     def transaction(self, *, writes: bool = True) -> Iterator[None]:
         with _explained():

@@ -1,11 +1,14 @@
 """A submitted run is one run on however many workers. This carries its budgets from each stint to the next."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.money import to_picos
+from agent_utilities.graph.definition import WRAP_UP
 from agent_utilities.models import events
 from agent_utilities.store.history import StoredRun
+from agent_utilities.store.values import Stored
 
 
 class Stints:
@@ -16,8 +19,11 @@ class Stints:
         self._tallies: dict[str, events.Tallied] = {}
         self._followed: dict[str, Ledger] = {}
         self._started: set[str] = set()
+        self._nested: set[str] = set()
+        # By the ids of the graphs' units.
         self.replans: dict[str, int] = {}
-        """By the ids of the graphs' units."""
+        self.failures: defaultdict[str, dict[str, events.StepFailed]] = defaultdict(dict)
+        self.wrap_ups: dict[str, Stored] = {}
         for event in run.events:
             graph, event = (event.graph, event.event) if isinstance(event, events.Nested) else ("", event)
             match event:
@@ -27,6 +33,11 @@ class Stints:
                     self._started.add(event.trail[-1])
                 case events.Replanning():
                     self.replans[graph] = event.replans
+                    self.failures[graph].clear()
+                case events.StepFailed() if event.text:
+                    self.failures[graph][event.step_id] = event
+                case events.RoleFinished() if event.step_id == WRAP_UP:
+                    self.wrap_ups[graph] = event.output
 
     @property
     def last_numbers(self) -> tuple[int, int]:
@@ -40,25 +51,27 @@ class Stints:
         self._ledger.number_holds_after(self._last("hold_id"))
         self._ledger.carry_over(used, None, self._tallies[""].stop if "" in self._tallies else None)
 
-    def go_on(self, unit: str, ledger: Ledger) -> bool:
+    def go_on(self, unit: str, ledger: Ledger, *, is_a_run: bool = False) -> bool:
         """Give a step or a nested run what it had left of its own budget. True if its start was counted before."""
         if ledger.has_own_caps:
             if tally := self._tallies.get(unit):
                 until = self._ledger.seconds_open if tally.ended is None else tally.ended
                 ledger.carry_over(tally.used, until - tally.began, tally.stop)
             self._followed[unit] = ledger
+            self._nested.update([unit] if is_a_run else ())
         return unit in self._started
 
-    def changes(self) -> Iterator[events.Tallied]:
-        """Since the last call."""
+    def changes(self, closing: str | None) -> Iterator[events.Tallied]:
+        """Since the last call. A step is followed until its ledger ends, and a nested run until it is `closing`."""
         if "" not in self._tallies and (stop := self._ledger.own_stop):
             yield self._tallies.setdefault("", events.Tallied("", {}, 0, None, stop))
         for unit, ledger in list(self._followed.items()):
             now, last = self._ledger.seconds_open, self._tallies.get(unit)
             began = last.began if last and last.ended is None else now - ledger.seconds_open
-            is_over = ledger.has_ended and not self._ledger.is_closed  # Rather than cut off by a handover.
+            has_ended = unit == closing if unit in self._nested else ledger.has_ended
+            is_over = has_ended and not self._ledger.is_closed  # Rather than cut off by a handover.
             tally = events.Tallied(unit, ledger.drawn(), began, now if is_over else None, ledger.own_stop)
-            if ledger.has_ended:
+            if has_ended:
                 del self._followed[unit]
             if tally != last:
                 self._tallies[unit] = tally

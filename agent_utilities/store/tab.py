@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from agent_utilities.budget.claim import Bill, Claim
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.budget.tenant import Answer, Ask
+from agent_utilities.budget.tenant import Answer, Ask, OnAnswer
 from agent_utilities.store.holds import Dealings
 
 
@@ -17,14 +17,14 @@ class Tab:
         self.tenant = tenant
         self._run_id, self._holder, self._ledger, self._call = run_id, holder, ledger, call
         self._lock = threading.Lock()
-        self._asks: dict[int, tuple[Claim, Callable[[Answer], None]]] = {}
+        self._asks: dict[int, tuple[Claim, OnAnswer]] = {}
         self._bills: dict[str, Bill] = {}
 
     @property
     def is_waiting(self) -> bool:
         return bool(self._asks)
 
-    def ask(self, hold_id: int, claim: Claim, on_answer: Callable[[Answer], None]) -> None:
+    def ask(self, hold_id: int, claim: Claim, on_answer: OnAnswer) -> None:
         with self._lock:
             self._asks[hold_id] = claim, on_answer
         self._call(True)
@@ -32,15 +32,14 @@ class Tab:
     def settle(self, hold_id: int, bill: Bill) -> None:
         with self._lock:
             self._asks.pop(hold_id, None)
-            self._bills[self._id(hold_id)] = bill
+            self._bills[self.id_of(hold_id)] = bill
         self._call(False)
 
     def dealings(self) -> Dealings | None:
         if not (self._asks or self._bills):
             return None
         with self._ledger.frozen() as (holders, stuck), self._lock:
-            ids = sorted(map(self._id, stuck))
-            asks = [Ask(self._id(id), claim, id in holders, ids) for id, (claim, _) in self._asks.items()]
+            asks = [Ask(self.id_of(id), claim, id in holders, stuck) for id, (claim, _) in self._asks.items()]
             bills = dict(self._bills)
         return Dealings(self.tenant, self._run_id, self._holder, asks, bills) if asks or bills else None
 
@@ -49,9 +48,11 @@ class Tab:
         with self._lock:
             for id in dealt.bills:
                 del self._bills[id]
-            heard = [(self._asks.pop(id)[1], it) for id in list(self._asks) if (it := answers.get(self._id(id)))]
+            asked = {ask.id for ask in dealt.asks}
+            heard = [(it[1], answers.get(self.id_of(id))) for id, it in self._asks.items() if self.id_of(id) in asked]
+            self._asks = {id: it for id, it in self._asks.items() if self.id_of(id) not in answers}
         for on_answer, answer in heard:
             on_answer(answer)
 
-    def _id(self, hold_id: int) -> str:
+    def id_of(self, hold_id: int) -> str:
         return f"{self._holder}-{hold_id}"

@@ -11,18 +11,15 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import TypeVar
 
-from agent_utilities.budget.admission import new_alarm
 from agent_utilities.budget.tenant import Answer
 from agent_utilities.store import quotas, runs
 from agent_utilities.store.address import Address
 from agent_utilities.store.database import Busy, Database, Missing, Unreachable
-from agent_utilities.store.journal import Entry
-from agent_utilities.store.runs import LEASE_SECONDS, RENEWAL_SECONDS, Batch, NewRun, Takeover
+from agent_utilities.store.outbox import Outbox, Waiter, lock
+from agent_utilities.store.runs import RENEWAL_SECONDS, Batch, NewRun, Takeover
 from agent_utilities.store.schema import as_callers_mistake, open_store
-from agent_utilities.store.tab import Tab
 
 T = TypeVar("T")
 
@@ -32,100 +29,25 @@ _WAIT_AT_EXIT_SECONDS = 5
 _OUTAGE_SECONDS, _RECONNECT_SECONDS = 30, 0.2
 _ASK_AGAIN_SECONDS = 0.03
 
-Waiter = Callable[[], object]
-
-_lock = threading.Lock()
 _writers: dict[tuple[int, Address], "_Writer"] = {}
 
 
-@dataclass(eq=False)
-class Outbox:
-    """What one run has for the store. Safe to call from any thread."""
-
-    address: Address
-    run_id: str
-    holder: str
-    start: NewRun | Takeover
-    on_fault: Callable[[str], None]
-    on_audit: Callable[[int, str], None]
-    """Gets the number and the line of the last record of each commit."""
-
-    tab: Tab | None = None
-    opened: Future[None] = field(default_factory=new_alarm)
-    closed: Future[None] = field(default_factory=new_alarm)
-    fault: str | None = None
-    renewed_at: float = 0
-    """By the wall clock, which goes on while the machine sleeps."""
-    journal: list[tuple[int, Entry]] = field(default_factory=list)
-    audit: list[tuple[int, str]] = field(default_factory=list)
-    waiters: list[Waiter] = field(default_factory=list)
-    is_closing: bool = False
-    ending: tuple[str, str] | None = None
-    _writer: "_Writer | None" = None
-
-    @property
-    def holds_lease(self) -> bool:
-        """With time to spare for a call to leave."""
-        return time.time() - self.renewed_at < LEASE_SECONDS / 2
-
-    @property
-    def is_abandoned(self) -> bool:
-        return self.is_closing and self.ending is None and isinstance(self.start, NewRun)
-
-    def open(self) -> Future[None]:
-        with _lock:
-            key = (os.getpid(), self.address)  # A forked child has none of its parent's threads.
-            writer = self._writer = _writers[key] = _writers.get(key) or _Writer(key)
-            writer.outboxes.add(self)
-            writer.call(self, is_urgent=True)
-        return self.opened
-
-    def put(self, journal: list[tuple[int, Entry]], audit: list[tuple[int, str]]) -> None:
-        with _lock:
-            self.journal += journal
-            self.audit += audit
-            if self._writer and not self.fault:
-                self._writer.call(self, is_urgent=False)
-
-    def call(self, is_urgent: bool) -> None:
-        """Its tab has something."""
-        with _lock:
-            if self._writer and not self.fault:
-                self._writer.call(self, is_urgent=is_urgent)
-
-    def commit(self, waiter: Waiter) -> None:
-        """Call `waiter` once all that was put is committed, or there is a `fault`."""
-        with _lock:
-            if self._writer and not self.fault:
-                self.waiters.append(waiter)
-                self._writer.call(self, is_urgent=True)
-                return
-        waiter()
-
-    def close(self, ending: tuple[str, str] | None) -> Future[None]:
-        """With no `ending`, a submitted run is left to another worker, and any other never started and leaves nothing.
-
-        After a fault, this tries once more.
-        """
-        with _lock:
-            self.is_closing, self.ending = True, ending
-            if self._writer:
-                self._writer.call(self, is_urgent=True)
-        return self.closed
-
-    def batch(self) -> Batch:
-        with _lock:
-            return Batch(self.run_id, self.holder, list(self.journal), list(self.audit), self.is_closing, self.ending)
+def open_outbox(outbox: Outbox) -> Future[None]:
+    """Done once its run is in the store."""
+    with lock:
+        key = (os.getpid(), outbox.address)  # A forked child has none of its parent's threads.
+        writer = outbox.writer = _writers[key] = _writers.get(key) or _Writer(key)
+        writer.outboxes.add(outbox)
+        writer.call(outbox, is_urgent=True)
+    return outbox.opened
 
 
 class _Writer:
-    """`_lock` guards its fields, and those of its outboxes."""
-
     def __init__(self, key: tuple[int, Address]) -> None:
         self.outboxes: set[Outbox] = set()
         self._key = key
         self._due: dict[Outbox, None] = {}
-        self._wake = threading.Condition(_lock)
+        self._wake = threading.Condition(lock)
         self._is_urgent = self._is_asleep = False
         self._renew_at = time.monotonic() + RENEWAL_SECONDS
         self._queued: set[Outbox] = set()
@@ -155,7 +77,7 @@ class _Writer:
 
     def _wait_for_work(self) -> list[Outbox]:
         """Empty when the last run has left."""
-        with _lock:
+        with lock:
             if not self.outboxes:
                 del _writers[self._key]
             elif not self._is_urgent:
@@ -208,7 +130,7 @@ class _Writer:
     def _commit(self, outboxes: list[Outbox]) -> None:
         if not outboxes:
             return
-        with _lock:
+        with lock:
             waiters = [list(it.waiters) for it in outboxes]
         batches = [it.batch() for it in outboxes]
         dealings = {it: dealt for it in outboxes if it.tab and (dealt := it.tab.dealings())}
@@ -259,13 +181,13 @@ class _Writer:
                 return result, began_at
 
     def _ask_again(self, outbox: Outbox, seconds_taken: float) -> None:
-        with _lock:
+        with lock:
             if not self._queued:  # The longer the queue, the less often, so that asking leaves room for settling.
                 self._ask_at = time.monotonic() + min(max(_ASK_AGAIN_SECONDS, 10 * seconds_taken), RENEWAL_SECONDS)
             self._queued.add(outbox)
 
     def _committed(self, outbox: Outbox, batch: Batch, at: float, waiters: list[Waiter]) -> None:
-        with _lock:
+        with lock:
             del outbox.journal[: len(batch.journal)], outbox.audit[: len(batch.audit)]
             del outbox.waiters[: len(waiters)]
             outbox.renewed_at = at
@@ -278,7 +200,7 @@ class _Writer:
 
     def _failed(self, outbox: Outbox, batch: Batch, fault: str) -> None:
         outbox.on_fault(fault)
-        with _lock:
+        with lock:
             outbox.fault = outbox.fault or fault
             waiters, outbox.waiters = outbox.waiters, []
         for waiter in waiters:
@@ -287,10 +209,10 @@ class _Writer:
             self._release(outbox)
 
     def _release(self, outbox: Outbox) -> None:
-        with _lock:
+        with lock:
             self.outboxes.discard(outbox)
             self._due.pop(outbox, None)
-            outbox._writer = None
+            outbox.writer = None
             waiters, is_last = outbox.waiters, not self.outboxes
         self._in_doubt.discard(outbox)
         if is_last and self._database:  # First, so that a caller who copies the file then gets it whole.
@@ -313,7 +235,7 @@ def _opened_for(outbox: Outbox) -> Database:
 
 def wait_for_endings(address: Address | None = None, seconds: float | None = None) -> None:
     """A run that met its deadline can return before its last commit."""
-    with _lock:
+    with lock:
         ours = [writer for (pid, of), writer in _writers.items() if pid == os.getpid() and address in (None, of)]
         endings = [it.closed for writer in ours for it in writer.outboxes if it.is_closing]
     wait(endings, seconds)

@@ -18,7 +18,7 @@ from agent_utilities.models.errors import ConfigurationError, RunConflict, Store
 from agent_utilities.orchestration.arguments import as_graph
 from agent_utilities.orchestration.engine import Runnable
 from agent_utilities.orchestration.handover import Handover
-from agent_utilities.orchestration.taking_up import end, take_up
+from agent_utilities.orchestration.taking_up import SECONDS_TO_EVICT, end, take_up
 from agent_utilities.store.address import Address, Location, address_of
 from agent_utilities.store.database import DatabaseError
 from agent_utilities.store.history import load_row
@@ -52,33 +52,40 @@ async def run_worker(
         raise ConfigurationError("max_runs must be at least 1, and grace_seconds from 0 to 86,400.")
     task_queue = task_queue_of(queue := as_graph(setup.graph, "").name if queue is None else queue)
     await check(setup, address)
-    activities = _Activities(setup, address, grace_seconds)
-    try:
-        worker = Worker(
-            await connected(temporal),
+    client, activities = await connected(temporal), _Activities(setup, address, grace_seconds)
+    # Two, since a cancellation reaches a run through its workflow, and must while this hands its runs over.
+    workers = (
+        Worker(
+            client,
             task_queue=task_queue,
-            workflows=[RunWorkflow],
             activities=[activities.work, activities.call_off],
             max_concurrent_activities=max_runs,
-            max_concurrent_workflow_tasks=10,  # More would time out while they waited for a busy event loop.
-            max_cached_workflows=0,  # A cached one waits for its dead worker before another may go on with it.
-            # A paused worker's polls stay open, and each can swallow a delivery until that times out.
-            max_concurrent_activity_task_polls=1,
-            max_concurrent_workflow_task_polls=2,
-            disable_eager_activity_execution=True,
+            max_concurrent_activity_task_polls=1,  # Each open poll of a paused worker can swallow a delivery.
             max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
             graceful_shutdown_timeout=timedelta(seconds=grace_seconds + _SECONDS_TO_STORE),
-        )
-        working = asyncio.create_task(worker.run())
-        try:
-            if on_ready:
-                on_ready(queue)
-            await asyncio.shield(working)
-        finally:
-            if not working.done():
-                activities.is_stopping.set()
-                await worker.shutdown()
-    except RuntimeError as error:
+        ),
+        Worker(
+            client,
+            task_queue=task_queue,
+            workflows=[RunWorkflow],
+            max_cached_workflows=0,  # A cached one waits for its dead worker before another may go on with it.
+            max_concurrent_workflow_tasks=10,  # More would time out while they waited for a busy event loop.
+            max_concurrent_workflow_task_polls=2,
+            disable_eager_activity_execution=True,
+        ),
+    )
+    tasks = [asyncio.create_task(worker.run()) for worker in workers]
+    try:
+        if on_ready:
+            on_ready(queue)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        activities.is_stopping.set()
+        for worker, task in zip(workers, tasks, strict=True):
+            stopping = asyncio.create_task(worker.shutdown())  # It never returns if the worker could not start.
+            await asyncio.wait([task])
+            stopping.cancel()
+    for error in filter(None, [task.exception() for task in tasks]):
         raise ConfigurationError(f"Temporal refused this worker: {error}") from error
 
 
@@ -96,18 +103,21 @@ class _Activities:
 
     @activity.defn(name=CALL_OFF)
     async def call_off(self, ticket: Ticket) -> None:
-        await self._attend(ticket, end(self._address, ticket, "cancelled"), Handover())
+        await self._attend(ticket, end(self._address, ticket, "cancelled", audit=self._setup.audit), Handover())
 
     async def _work(self, ticket: Ticket, handover: Handover) -> None:
         try:
-            await take_up(self._setup.graph, self._address, ticket, handover, **self._setup.options)
+            patience = max(
+                SECONDS_TO_EVICT, self._grace_seconds + 2 * _SECONDS_TO_STORE
+            )  # Its last worker may be leaving.
+            await take_up(self._setup.graph, self._address, ticket, handover, patience, **self._setup.options)
         except Exception as error:
             if isinstance(error, RunConflict | UnknownRun | StoreUnreachable) or isinstance(
                 error.__cause__, DatabaseError
             ):
                 raise
             logger.warning("Run %s could not be taken up: %s", ticket.run_id, error)
-            await end(self._address, ticket, "error", f"Its worker could not take it up: {error}")
+            await end(self._address, ticket, "error", f"Its worker could not take it up: {error}", self._setup.audit)
 
     async def _attend(self, ticket: Ticket, work: Coroutine[Any, Any, object], handover: Handover) -> None:
         """Return only if the store says that the run is over. Otherwise Temporal is to deliver it again."""
