@@ -427,7 +427,8 @@ class TestTenants:
         assert "0123456789" not in str(refusal.value)
 
     @pytest.mark.parametrize(
-        ("tokens", "message"), [("", "at least one"), ("a=0123456789abcdef\nsecret", "token 2 is not")]
+        ("tokens", "message"),
+        [("", "at least one"), ("\ufeffa=0123456789abcdef,b=1123456789abcdef\r\nsecret", "token 3 is not")],
     )
     def test_the_command_does_not_start_on_a_bad_variable(self, tokens, message):
         ended = command("serve", "tests.helpers:done", env={"AGENT_UTILITIES_TENANT_TOKENS": tokens})

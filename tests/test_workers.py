@@ -157,6 +157,7 @@ class TestARun:
         assert (dimension(result), result.metadata.usage.node_transitions) == ("duration", 0)
         assert result.metadata.usage.duration_seconds >= 0.5
         assert fleet.log_of(result)[-1]["reason"] == "duration"
+        assert a_worker_comes or f"on the queue {fleet.queue!r}" in result.error
 
     async def test_is_cancelled_in_the_queue_or_on_its_worker(self, fleet):
         waiting = asyncio.create_task(fleet.result(id := await fleet.submit()))
@@ -201,7 +202,7 @@ class TestAHandover:
         await fleet.stop_workers()
         fleet.add_worker(target, **options)
 
-    async def test_cuts_no_call_off_and_keeps_one_budget_and_one_record(self, fleet, tmp_path):
+    async def test_cuts_no_call_off_and_keeps_one_budget_and_one_record(self, fleet):
         model, remote, heads = endless(), Remote(Page(seconds=0.1)), []
 
         async def search(page: int) -> str:
@@ -243,7 +244,7 @@ class TestAHandover:
             ).values()
         ) == {2}
         assert heads[-1][2] == metadata.audit_head
-        assert command("report", id, "-o", tmp_path / "it.html", "--store", fleet.store).exit_code == 0
+        assert "Taken over 2 time(s)" in command("report", id, "-o", "-", "--store", fleet.store).stdout
 
     @pytest.mark.parametrize("owner", ["specialist", "nested run"])
     async def test_keeps_the_budgets_inside_the_run_too(self, fleet, owner):
@@ -539,12 +540,15 @@ class TestCommands:
     async def test_a_run_is_cancelled_by_its_id_or_by_ctrl_c(self, fleet):
         words = "run", "tests.helpers:done", "go", "--queue", fleet.queue
         detached = await self.command(fleet, *words, "--detach")
-        assert (await self.command(fleet, "cancel", detached.stdout.strip())).stdout == "Cancelled.\n"
+        id, down = detached.stdout.strip(), f"127.0.0.1:{free_port()}"
+        assert "Cancel it first" in command("runs", "delete", id, "--store", fleet.store).stderr
+        cancelled = await asyncio.to_thread(command, "cancel", id, "--temporal", down, "--store", fleet.store)
+        assert cancelled.stdout == "Cancelled.\n"
 
         with subprocess.Popen(
             [sys.executable, "-m", "agent_utilities", *words, *fleet.flags], stderr=subprocess.PIPE, text=True
         ) as process:
-            assert process.stderr.readline().startswith("Submitted as ")
+            assert process.stderr.readline().endswith(f"to the queue {fleet.queue!r}.\n")
             process.send_signal(signal.SIGINT)
             assert (process.stderr.read().startswith("cancelled"), process.wait()) == (True, 1)
         assert sql(fleet.store, "SELECT outcome FROM runs") == [("cancelled",)] * 2
@@ -561,7 +565,7 @@ class TestMistakes:
             (fleet.client.cancel("local"), "was not submitted"),
             (fleet.client.result("other"), "has no run"),
             (fleet.client.resume("local", budget=None), "needs budget="),
-            (Client.connect(f"127.0.0.1:{free_port()}", store=fleet.store), "Temporal cannot be reached"),
+            (Client.connect(f"127.0.0.1:{free_port()}", store=fleet.store), "reached at .{17}: Connection refused.$"),
             (run_worker(Agent(), temporal=fleet.address, store=fleet.store), "must either be set"),
         ):
             with pytest.raises(ConfigurationError, match=message):
@@ -573,7 +577,7 @@ class TestMistakes:
         with pytest.raises(ConfigurationError, match="Temporal did not take the run"):
             await Client(elsewhere, fleet.store).submit(fleet.queue, "go")
         assert sql(fleet.store, "SELECT id FROM runs") == []
-        with pytest.raises(ConfigurationError, match="nowhere"):
+        with pytest.raises(ConfigurationError, match=r"worker: Namespace nowhere is not found\.$"):
             await run_worker(done, temporal=elsewhere, store=fleet.store)
 
     async def test_a_worker_with_another_store(self, fleet, tmp_path):

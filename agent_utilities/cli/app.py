@@ -211,7 +211,7 @@ def serve(
         typer.Option(
             metavar="TENANT=TOKEN",
             envvar="AGENT_UTILITIES_TENANT_TOKENS",
-            help="A caller with this token is that tenant. Prefer the variable, with white space between them.",
+            help="A caller with this token is that tenant. Prefer the variable, with spaces or commas between them.",
         ),
     ] = None,
     behind_auth: Annotated[bool, typer.Option("--behind-auth", help="Something in front authenticates.")] = False,

@@ -39,6 +39,7 @@ def print_run(history: History, *, as_json: bool) -> None:
         "Run": row.id,
         "Started": f"{_started(row):%Y-%m-%d %H:%M:%S} UTC",
         "Tenant": row.tenant,
+        "Queue": row.queue,
         "Takeovers": metadata.takeovers,
         "Resumed from": row.resumed_from,
         "Reason": metadata.resume_reason,
@@ -122,6 +123,7 @@ def _listed(row: runs.Row) -> dict[str, str | None]:
         "resumed_as": row.resumed_as,
         "objective": row.objective,
         "tenant": row.tenant,
+        "queue": row.queue,
     }
 
 

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from agent_utilities.cli.common import AsJson, Store, misuse, opened, store_address
+from agent_utilities.cli.common import MISUSE, AsJson, Store, fail, misuse, store_address
+from agent_utilities.models.errors import NoStore
 
 app = typer.Typer(no_args_is_help=True, help="Set and show what a tenant's runs may use together.")
 
@@ -46,7 +47,12 @@ def show(
     from agent_utilities.cli import listings
     from agent_utilities.models.quota import checked_tenant
     from agent_utilities.store import quotas
+    from agent_utilities.store.schema import in_transaction
 
-    with opened(store) as database, database.transaction(writes=False):
-        found = quotas.read(database, None if tenant is None else checked_tenant(tenant))
+    with misuse():
+        try:
+            with in_transaction(address := store_address(store), "read") as database:
+                found = quotas.read(database, None if tenant is None else checked_tenant(tenant))
+        except NoStore:
+            fail(f"No quota has been set in {address} yet. For another store, give --store.", MISUSE)
     listings.print_quotas(found, as_json=as_json)

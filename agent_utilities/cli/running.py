@@ -116,11 +116,10 @@ class _Command:
     def submit(self, submit: Callable[[Any], Awaitable[str]], workers: Workers) -> NoReturn:
         from agent_utilities.cli.working import submitted
 
-        with only_to_standard_error():
-            waits = not workers.is_detached
-            ending = run_blocking(submitted(submit, workers.temporal, self.address, self.origin, waits=waits))
+        waits = not workers.is_detached
+        ending = run_blocking(submitted(submit, workers.temporal, self.address, self.origin, waits=waits))
         if isinstance(ending, str):
-            print_lines([one_line(ending)])
+            print_lines([json.dumps({"run_id": ending}) if self.wants_json else one_line(ending)])
             raise typer.Exit
         self._end_with(ending, "--temporal", workers.temporal)
 

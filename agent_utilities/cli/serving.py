@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import os
+import re
 import socket
 import sys
+from collections.abc import Collection
 from types import FrameType
 
 import uvicorn
@@ -18,6 +20,9 @@ from agent_utilities.orchestration.sync import run_blocking
 from agent_utilities.service.access import Access, is_loopback
 from agent_utilities.service.app import Service
 from agent_utilities.service.capacity import Capacity
+from agent_utilities.store import quotas
+from agent_utilities.store.address import Address
+from agent_utilities.store.schema import in_transaction
 from agent_utilities.targets.setup import check
 
 _SECONDS_TO_FINISH = 5
@@ -52,6 +57,7 @@ def serve(
 
     async def check_and_serve() -> None:
         await check(setup, path)
+        _warn_of_missing_quotas(access.named_tenants, path)
         tune_for_many_runs()
         with _listening(*address) as listener, exporting.telemetry():
             host = f"[{address[0]}]" if ":" in address[0] else address[0]
@@ -65,7 +71,8 @@ def tenants_of(pairs: list[str] | None) -> dict[str, list[str]] | None:
     if not pairs and "AGENT_UTILITIES_TENANT_TOKENS" not in os.environ:  # An empty one must not open the server.
         return None
     tenants: dict[str, list[str]] = {}
-    for number, (tenant, _, token) in enumerate((it.partition("=") for it in pairs or ()), 1):
+    listed = re.findall(r"[^\s,;\ufeff]+", " ".join(pairs or ()))
+    for number, (tenant, _, token) in enumerate((it.partition("=") for it in listed), 1):
         if not token.strip("="):
             raise ConfigurationError(f"Tenant token {number} is not of the form TENANT=TOKEN.")
         tenants.setdefault(tenant, []).append(token)
@@ -85,6 +92,17 @@ class _Server(uvicorn.Server):
         seconds, self.should_exit = 0 if self.should_exit else _SECONDS_TO_FINISH, True
         self._loop.call_soon_threadsafe(self._capacity.drain)
         self._loop.call_soon_threadsafe(self._loop.call_later, seconds, self._capacity.closing.set)
+
+
+def _warn_of_missing_quotas(tenants: Collection[str], store: Address) -> None:
+    """One tenant is no reason to keep the others waiting."""
+    with in_transaction(store, "read") as database:
+        missing = set(tenants) - {it.tenant for it in quotas.read(database)} if tenants else ()
+    if missing:
+        print(
+            f"These tenants have no quota, so their runs will be refused: {', '.join(sorted(missing))}.",
+            file=sys.stderr,
+        )
 
 
 def _listening(host: str, port: int) -> socket.socket:

@@ -3,19 +3,33 @@
 import asyncio
 import logging
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from temporalio.runtime import Runtime, TelemetryConfig
+
+from agent_utilities.budget.threads import call
 from agent_utilities.cli import exporting
-from agent_utilities.cli.common import cancel_on, only_to_standard_error, store_address, stored_runs, tune_for_many_runs
+from agent_utilities.cli.common import (
+    FAILED,
+    cancel_on,
+    fail,
+    only_to_standard_error,
+    store_address,
+    stored_runs,
+    tune_for_many_runs,
+)
 from agent_utilities.cli.origin import Origin, loaded
+from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
 from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.sync import run_blocking
 from agent_utilities.store.address import Address
+from agent_utilities.store.history import load_row
 from agent_utilities.temporal import Client, run_worker
+from agent_utilities.temporal.connection import connected
 
 
 def work(target: str, temporal: str, store: str | None, queue: str | None, max_runs: int, grace_seconds: float) -> None:
@@ -47,20 +61,42 @@ async def submitted(
     submit: Callable[[Client], Awaitable[str]], temporal: str, address: Address, origin: Origin, *, waits: bool
 ) -> GraphResult[Any] | str:
     """Its result, or else its id. Ctrl-C cancels it; any other end of this process leaves it going."""
-    client = await Client.connect(temporal, store=address)
-    run_id = await Host(origin=origin).run(lambda: submit(client))
-    if not waits:
-        return run_id
-    print(f"Submitted as {one_line(run_id)}.", file=sys.stderr)
-    try:
-        return await client.result(run_id)
-    except asyncio.CancelledError:
-        return await client.cancel(run_id)
+    with _only_our_warnings():
+        client = await Client.connect(temporal, store=address)
+        run_id = await Host(origin=origin).run(lambda: submit(client))
+        if not waits:
+            return run_id
+        try:
+            queue = (await call(load_row, address, run_id)).queue
+            print(f"Submitted as {one_line(run_id)}, to the queue {queue!r}.", file=sys.stderr)
+            return await client.result(run_id)
+        except asyncio.CancelledError:
+            return await _cancelled(client, run_id)
 
 
 def cancel(run_id: str, temporal: str, store: str | None) -> GraphResult[Any]:
     async def connect_and_cancel() -> GraphResult[Any]:
-        return await (await Client.connect(temporal, store=stored_runs(store))).cancel(run_id)
+        load_row(address := stored_runs(store), run_id)  # A wrong id or store is misuse.
+        return await _cancelled(Client(await connected(temporal, lazily=True), address), run_id)
 
-    with only_to_standard_error():
+    with _only_our_warnings():
         return run_blocking(connect_and_cancel())
+
+
+async def _cancelled(client: Client, run_id: str) -> GraphResult[Any]:
+    try:
+        return await client.cancel(run_id)
+    except ConfigurationError as error:
+        fail(error, FAILED)
+
+
+@contextmanager
+def _only_our_warnings() -> Iterator[None]:
+    """Temporal's own log would go to standard output, with a line for each retry."""
+    Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)), error_if_already_set=False)
+    logger, handler = logging.getLogger("agent_utilities"), logging.StreamHandler()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

@@ -39,6 +39,8 @@ def stored_result(history: History, ending: tuple[Outcome, str] | None = None) -
 def _how_it_stands(row: Row) -> tuple[Outcome, str]:
     if row.is_alive or row.is_queued:
         return "running", "It is still running." if row.is_alive else "It is waiting for a worker."
+    if row.queue:
+        return "error", f"It was resumed, as {row.resumed_as!r}, while it was waiting for a worker."
     return "error", "The run never ended: its process died, or lost the store."
 
 

@@ -32,6 +32,7 @@ class Access:
             raise ConfigurationError("List allowed origins as a browser sends them, as in https://app.example.com.")
         self.token, self.behind_auth, self.allowed_origins = token, behind_auth, allowed_origins
         self.tenants = tenants if tenants is None or callable(tenants) else _by_token(tenants)
+        self.named_tenants = list(tenants) if isinstance(tenants, Mapping) else []
 
     async def check(self, request: Request) -> None:
         """It leaves the caller's tenant, if it has one, in `request.state.tenant`."""

@@ -56,7 +56,9 @@ class Row:
 
     @property
     def state(self) -> str:
-        return self.outcome or ("running" if self.is_alive else "queued" if self.is_queued else "died")
+        if self.outcome or self.is_alive:
+            return self.outcome or "running"
+        return "queued" if self.is_queued else "moved" if self.queue else "died"
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,8 @@ def delete(database: Database, run_id: str, *, with_its_chain: bool) -> list[str
             )
         if chain[-1].is_alive:
             raise still_running(chain[-1].id)
+        if chain[-1].is_queued:
+            raise RunConflict(f"Run {chain[-1].id!r} is waiting for a worker. Cancel it first.")
         for id in ids:
             erase(database, id)
     database.leave_no_trace()

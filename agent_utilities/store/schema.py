@@ -100,6 +100,12 @@ def in_transaction(address: Address, access: Access) -> Iterator[Database]:
         yield database
 
 
+def prepare_store(address: Address) -> None:
+    """Make it, or fail now on what would fail every run."""
+    with as_callers_mistake(address):
+        open_store(address, "create").close()
+
+
 def _postgres(url: PostgresUrl) -> Database:
     try:
         from agent_utilities.store.postgres import Postgres

@@ -15,7 +15,7 @@ from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.store.address import Address
 from agent_utilities.store.definition import Audit
-from agent_utilities.store.schema import as_callers_mistake, open_store
+from agent_utilities.store.schema import prepare_store
 
 
 @dataclass(frozen=True)
@@ -49,5 +49,4 @@ async def check(setup: Setup[Any, Any], store: Address) -> None:
         setup.graph, "", setup.budget, setup.guards, setup.deps, None, setup.prices, setup.gateway, None, None, None
     )
     await Execution(order, open_ledger(setup.budget or ExecutionBudget()), None, Host()).prepare()
-    with as_callers_mistake(store):
-        await call(lambda: open_store(store, "create").close())
+    await call(prepare_store, store)

@@ -26,14 +26,15 @@ from agent_utilities.orchestration.taking_up import end
 from agent_utilities.store.address import Location, address_of
 from agent_utilities.store.history import load_opening
 from agent_utilities.store.runs import Row
-from agent_utilities.temporal.connection import Temporal, connected, task_queue_of
+from agent_utilities.store.schema import prepare_store
+from agent_utilities.temporal.connection import Temporal, connected, gist_of, task_queue_of
 from agent_utilities.temporal.workflow import RunWorkflow
 
 logger = logging.getLogger("agent_utilities")
 
-_LOOK_SECONDS = 30
+_FIRST_LOOK_SECONDS, _LOOK_SECONDS = 5.0, 30.0
 _OUTAGE_SECONDS, _RETRY_SECONDS = 60, 0.5
-_CALL_TIMEOUT = timedelta(seconds=10)
+_CALL_TIMEOUT = timedelta(seconds=5)
 _SECONDS_FOR_A_WORKER_TO_END_IT = 0.5
 
 
@@ -47,7 +48,9 @@ class Client:
     async def connect(cls, temporal: Temporal, *, store: Location) -> Self:
         """`temporal` is an address, or a `temporalio` client of your own."""
         address = address_of(store)
-        return cls(await connected(temporal), address)
+        client = cls(await connected(temporal), address)
+        await call(prepare_store, address)
+        return client
 
     async def submit(
         self,
@@ -89,23 +92,24 @@ class Client:
 
     async def result(self, run_id: str) -> GraphResult[Any]:
         """Wait for the run to end, and give what `load_run` would. To give up waiting does not cancel it."""
-        has_waited = False
+        looks = 0
         while True:
             run, seconds_left = await self._look(run_id)
             if not (run.is_alive or run.is_queued):
                 return await load_run(run.id, store=self._address)
             if seconds_left is not None and seconds_left <= 0 and run.is_queued:
-                await self._end(run, "budget_exceeded", "No worker had it at its deadline.")
+                await self._end(run, "budget_exceeded", f"No worker had it. Is one running on the queue {run.queue!r}?")
                 continue
-            if has_waited and run.holder is None:
-                logger.warning("Run %s is still waiting for a worker on the queue %r", run.id, run.queue)
-            until_deadline = _LOOK_SECONDS if seconds_left is None else max(seconds_left, 0)
+            if (looks := looks + 1) == 2 and run.holder is None:
+                logger.warning("Run %s is still waiting for a worker on the queue %r.", run.id, run.queue)
+            seconds = _FIRST_LOOK_SECONDS if looks == 1 else _LOOK_SECONDS
+            if seconds_left is not None:
+                seconds = min(seconds, max(seconds_left, 0) + _SECONDS_FOR_A_WORKER_TO_END_IT)
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(until_deadline + _SECONDS_FOR_A_WORKER_TO_END_IT, _LOOK_SECONDS)):
+                async with asyncio.timeout(seconds):
                     ending = await self._workflows_end(run)
                 if ending:
                     await self._end(run, *ending)
-            has_waited = True
 
     async def cancel(self, run_id: str) -> GraphResult[Any]:
         """Stop the run, and give its result with the work that was finished. One that has ended stays as it is."""
@@ -113,9 +117,12 @@ class Client:
         if run.is_alive or run.is_queued:
             try:
                 await self._handle(run).cancel(rpc_timeout=_CALL_TIMEOUT)
-            except RPCError as error:
-                if error.status != RPCStatusCode.NOT_FOUND:
-                    raise ConfigurationError(f"Temporal did not take the cancellation: {error}") from error
+            except (RPCError, RuntimeError) as error:
+                is_lost = isinstance(error, RPCError) and error.status == RPCStatusCode.NOT_FOUND
+                if not is_lost and (await self._look(run_id))[0].is_alive:  # A queued one needs only the store.
+                    raise ConfigurationError(
+                        f"Run {run_id!r} is still going, since Temporal did not take its cancellation: {gist_of(error)}"
+                    ) from error
             await self._end(run, "cancelled")
         return await self.result(run_id)
 
@@ -125,7 +132,7 @@ class Client:
         except BaseException as error:
             if await submitting.withdraw(self._address, run) or not isinstance(error, RPCError):
                 if isinstance(error, RPCError):
-                    raise ConfigurationError(f"Temporal did not take the run: {error}") from error
+                    raise ConfigurationError(f"Temporal did not take the run: {gist_of(error)}") from error
                 raise
         return run.id
 
@@ -164,7 +171,7 @@ class Client:
 
     async def _end(self, run: Row, outcome: Outcome, reason: str = "") -> None:
         """Unless a worker does so first."""
-        with suppress(RunConflict, StoreUnreachable, RPCError):
+        with suppress(RunConflict, StoreUnreachable, RPCError, RuntimeError):
             if await end(self._address, run.ticket, outcome, reason):
                 await self._handle(run).terminate(reason=outcome, rpc_timeout=_CALL_TIMEOUT)
 

@@ -1,5 +1,7 @@
 """The connection to Temporal, and our names in it."""
 
+import re
+
 import temporalio.client
 from temporalio.envconfig import ClientConfig
 
@@ -8,7 +10,7 @@ from agent_utilities.models.errors import ConfigurationError
 Temporal = str | temporalio.client.Client
 
 
-async def connected(temporal: Temporal) -> temporalio.client.Client:
+async def connected(temporal: Temporal, *, lazily: bool = False) -> temporalio.client.Client:
     """The namespace, TLS and an API key come from Temporal's own `TEMPORAL_*` variables and profile."""
     if isinstance(temporal, temporalio.client.Client):
         return temporal
@@ -17,9 +19,15 @@ async def connected(temporal: Temporal) -> temporalio.client.Client:
     try:
         options = ClientConfig.load_client_connect_config()
         options["target_host"] = temporal.strip()
-        return await temporalio.client.Client.connect(**options)
+        return await temporalio.client.Client.connect(**options, lazy=lazily)
     except (RuntimeError, ValueError, OSError) as error:
-        raise ConfigurationError(f"Temporal cannot be reached at {temporal!r}: {error}") from error
+        raise ConfigurationError(f"Temporal cannot be reached at {temporal!r}: {gist_of(error)}") from error
+
+
+def gist_of(error: BaseException) -> str:
+    """The SDK's text is often a dump of Rust's structures."""
+    messages = re.findall(r'(?:message|error): "([^"]+)"', str(error))
+    return f"{(messages[-1] if messages else str(error)).rstrip('.')}."
 
 
 def task_queue_of(queue: str) -> str:

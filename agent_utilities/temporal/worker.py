@@ -25,12 +25,13 @@ from agent_utilities.store.history import load_row
 from agent_utilities.store.runs import Row, Ticket
 from agent_utilities.targets.loading import as_setup
 from agent_utilities.targets.setup import Setup, check
-from agent_utilities.temporal.connection import Temporal, connected, task_queue_of
+from agent_utilities.temporal.connection import Temporal, connected, gist_of, task_queue_of
 from agent_utilities.temporal.workflow import CALL_OFF, HEARTBEAT_SECONDS, WORK, RunWorkflow
 
 logger = logging.getLogger("agent_utilities")
 
 _SECONDS_TO_STORE = 5
+_BENIGN = ApplicationErrorCategory.BENIGN  # Or the SDK logs a traceback beside our one line.
 
 
 async def run_worker(
@@ -76,7 +77,9 @@ async def run_worker(
     )
     tasks = [asyncio.create_task(worker.run()) for worker in workers]
     try:
-        if on_ready:
+        while not (all(worker.is_running for worker in workers) or any(task.done() for task in tasks)):
+            await asyncio.wait(tasks, timeout=0.01)
+        if on_ready and not any(task.done() for task in tasks):
             on_ready(queue)
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -86,7 +89,7 @@ async def run_worker(
             await asyncio.wait([task])
             stopping.cancel()
     for error in filter(None, [task.exception() for task in tasks]):
-        raise ConfigurationError(f"Temporal refused this worker: {error}") from error
+        raise ConfigurationError(f"Temporal refused this worker: {gist_of(error)}") from error
 
 
 class _Activities:
@@ -129,15 +132,18 @@ class _Activities:
                 await self._until_done_or_told(asyncio.create_task(work), handover)
             row: Row = await call(load_row, self._address, ticket.run_id)
         except UnknownRun:
-            raise ApplicationError("This worker's store has no such run.", non_retryable=True) from None
+            logger.warning("Run %s is not in this worker's store", ticket.run_id)
+            raise ApplicationError(
+                "This worker's store has no such run.", non_retryable=True, category=_BENIGN
+            ) from None
         except Exception as error:
             logger.warning("Run %s is to be delivered again: %s", ticket.run_id, error)
-            raise ApplicationError(type(error).__name__) from None
+            raise ApplicationError(type(error).__name__, category=_BENIGN) from None
         finally:
             beating.cancel()
         if row.ticket == ticket and (row.is_alive or row.is_queued):
             soon = timedelta(seconds=0.1) if self.is_stopping.is_set() else None
-            raise ApplicationError("Handed over.", category=ApplicationErrorCategory.BENIGN, next_retry_delay=soon)
+            raise ApplicationError("Handed over.", category=_BENIGN, next_retry_delay=soon)
 
     async def _until_done_or_told(self, work: asyncio.Task[object], handover: Handover) -> None:
         stopping = asyncio.create_task(self.is_stopping.wait())
