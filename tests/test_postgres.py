@@ -18,6 +18,7 @@ from agent_utilities import (
     current_run,
     load_quota,
     load_run,
+    load_run_sync,
     resume_graph,
     run_graph,
     run_graph_sync,
@@ -88,6 +89,9 @@ async def buy(ctx):
 
 
 def start_together(store, together):
+    run_graph_sync(done, "Warm up, and connect, so that they reach the schema at one moment.")
+    with pytest.raises(ConfigurationError, match="it is empty"):
+        load_run_sync("one", store=store)
     together.wait()
     output(run_graph_sync(done, "go", store=store))
 

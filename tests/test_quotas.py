@@ -329,7 +329,7 @@ def race(url, store, together):
     agent = searcher(OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=f"{url}/v1", api_key="none")))
 
     async def three_runs():
-        return await asyncio.gather(*(run_graph(agent, "go", store=store, tenant="acme") for _ in range(3)))
+        return await asyncio.gather(*(Acme(store).run(agent, max_duration_seconds=60) for _ in range(3)))
 
     together.wait()
     results = asyncio.run(three_runs())
