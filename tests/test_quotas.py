@@ -134,6 +134,11 @@ class TestABackstop:
         assert dimension(await acme.run(chain(a=buying(0.3), b=buying(0.3)), max_cost_usd=0.5)) == "cost_usd"
         assert await acme.use() == (0.3, 0.3, 0)
 
+    async def test_takes_back_no_call_that_the_budget_had_admitted(self, acme, provide):
+        agent = Agent(provide(lambda seen: Say("answer")).model())
+        result = await acme.run(fan(agent, 4), max_model_requests=3)
+        assert (dimension(result), len(result.results.partial_results)) == ("model_requests", 3)
+
     async def test_is_kept_by_a_resumed_run(self, acme, store):
         graph, more = chain(a=buying(0.6, 0.6), b=buying(0.6, 0.6)), {"store": store, "budget": ExecutionBudget()}
         second = await resume_graph(graph, (await acme.run(graph)).metadata.run_id, **more)

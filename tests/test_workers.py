@@ -8,6 +8,7 @@ import subprocess
 import sys
 import uuid
 from collections import Counter
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 
@@ -355,6 +356,39 @@ class TestAHandover:
             assert (await fleet.client.cancel(id)).metadata.outcome == "cancelled"
         await stopping
         assert [json.loads(hit.body) for hit in remote.hits] == list(range(len(remote.hits)))
+
+    @pytest.mark.parametrize("waits_by", ["timeout", "wait"])
+    async def test_is_not_seen_by_a_steps_own_timeouts(self, fleet, waits_by):
+        remote, is_over = Remote(Page(seconds=0.05)), asyncio.Event()
+
+        async def post_each(ctx):
+            for number in range(30):
+                post = current_run().http.post(API, json=number)
+                if waits_by == "timeout":
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(post, 0.5)
+                elif not (await asyncio.wait([asyncio.gather(post, return_exceptions=True)], timeout=0.5))[0]:
+                    return "gave up"
+            return "posted"
+
+        team = {"post": post_each, "slow": lambda ctx: is_over.wait()}
+        setup = Setup(AgentGraph(team, plan(step("a", "post"), step("b", "slow"))), gateway=remote.gateway())
+        fleet.add_worker(setup, grace_seconds=1.6)
+        id = await fleet.submit(max_side_effects=30)
+        await self.hand_over(fleet, lambda: remote.hits, setup)
+        is_over.set()
+        assert output(await fleet.result(id))["a"] == "posted"
+        assert [json.loads(hit.body) for hit in remote.hits] == list(range(30))
+
+    async def test_that_cuts_a_declared_write_off_leaves_it_in_doubt_whatever_it_returns(self, fleet):
+        async def deploy(ctx):
+            with suppress(asyncio.CancelledError):
+                await forever(ctx)
+
+        fleet.add_worker(graph := chain(deploy=Specialist(deploy, effect="write")), grace_seconds=0)
+        id = await fleet.submit()
+        await self.hand_over(fleet, lambda: sql(fleet.store, "SELECT 1 FROM journal WHERE kind = 'write'"), graph)
+        assert pending(await fleet.result(id)) == ["ambiguous_write"]
 
     async def test_gives_no_more_replans(self, fleet):
         plans = []

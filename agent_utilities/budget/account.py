@@ -17,6 +17,10 @@ Pace = Callable[[Next, tuple[object, ...]], Future[None] | None]
 """Given a call and what it is inside, what it must wait for: a reader that is behind, or a worker that is leaving."""
 
 
+class Parking(Future[None]):
+    """A wait that only the end of the run cancels, so that no timeout of the caller's can see it."""
+
+
 @dataclass(eq=False, slots=True)
 class Account:
     caps: dict[Cap, int]

@@ -92,6 +92,8 @@ class Admission:
     holds: set[Hold] = field(default_factory=set)
     waiting: list[Request] = field(default_factory=list)
     sleeping: dict[Future[None], Chain] = field(default_factory=dict)
+    referred: dict[Future[None], Chain] = field(default_factory=dict)
+    """Calls that are admitted, and wait for their tenant. Unlike a sleep, that outlasts a stop."""
     hold_ids: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
     def stop_of(self, chain: Chain) -> Stop | None:
@@ -180,6 +182,14 @@ class Admission:
         for alarm, chain in self.sleeping.items():
             if not alarm.done() and self.refusal(chain):
                 alarm.set_result(None)
+        for alarm, chain in self.referred.items():
+            if not alarm.done() and any(account.is_closed or account.fault for account in chain):
+                alarm.set_result(None)
+
+    def short_of(self, request: Request) -> set[Account]:
+        """The accounts at which other calls' holds are in its way."""
+        output = self._output_for(request)
+        return {account for account, cap in request.limits if request.claim.amount(cap, output) > account.free(cap)}
 
     def _has_ample_room(self, request: Request) -> bool:
         """The common case, made quick: the whole claim fits a fair share of every cap."""
@@ -197,14 +207,11 @@ class Admission:
             if error := self._denial(request):
                 self._answer(request, error)
                 return True
-            output = self._output_for(request)
-            short = {
-                account for account, cap in request.limits if request.claim.amount(cap, output) > account.free(cap)
-            }
+            short = self.short_of(request)
             # A holder skips the queue: those ahead may be waiting for it.
             is_holder = not owners.isdisjoint(request.within)
             if not short and (is_holder or queued_at.isdisjoint(request.chain)):
-                self._answer(request, self._hold(request, output))
+                self._answer(request, self._hold(request, self._output_for(request)))
                 return True
             queued_at |= short
             if is_holder:

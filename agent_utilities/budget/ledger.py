@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from agent_utilities.budget.account import Account, Next, Pace, usage_of
+from agent_utilities.budget.account import Account, Next, Pace, Parking, usage_of
 from agent_utilities.budget.admission import Admission, Chain, Hold, Request, new_alarm
 from agent_utilities.budget.claim import HELD, Bill, Claim
 from agent_utilities.budget.money import to_usd
@@ -157,7 +157,11 @@ class Ledger:
         """Await this before a call is admitted, so that a wait holds nothing and leaves no write in doubt."""
         for account in self._chain:
             while account.pace and (go_ahead := account.pace(call, within)):
-                await asyncio.wrap_future(go_ahead)
+                try:
+                    await asyncio.wrap_future(go_ahead)
+                except asyncio.CancelledError:
+                    if account.is_closed or not isinstance(go_ahead, Parking):
+                        raise
 
     # Spending
 

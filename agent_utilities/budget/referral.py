@@ -8,6 +8,7 @@ from agent_utilities.budget.admission import Admission, Hold, NoRoom, new_alarm
 from agent_utilities.budget.claim import HELD, Claim
 from agent_utilities.budget.tenant import Answer, Grant
 from agent_utilities.models.errors import BudgetExceeded
+from agent_utilities.models.stop import Stop
 
 
 class Referral:
@@ -15,7 +16,7 @@ class Referral:
 
     def __init__(self, admission: Admission, hold: Hold, backed: Account) -> None:
         self._admission, self._hold, self._backed = admission, hold, backed
-        self._claim, self._alarm = _claim_on_tenant(hold), new_alarm()
+        self._chain, self._claim, self._alarm = hold.request.chain, _claim_on_tenant(hold), new_alarm()
         self._answer: Answer | None = None
         self.is_granted = False
         """If it is not, and nothing was raised, it gave way to another call of its run, and has to start again."""
@@ -23,7 +24,7 @@ class Referral:
     def __enter__(self) -> Future[None]:
         admission, hold, tenant = self._admission, self._hold, self._backed.tenant
         with admission.lock:
-            admission.sleeping[self._alarm] = hold.request.chain  # A stop ends the wait too.
+            admission.referred[self._alarm] = self._chain
             admission.serve()
             if tenant and not self._alarm.done():
                 hold.tenant = tenant
@@ -33,12 +34,12 @@ class Referral:
     def __exit__(self, _: object, interruption: BaseException | None, __: object) -> None:
         admission, hold, answer = self._admission, self._hold, self._answer
         with admission.lock:
-            del admission.sleeping[self._alarm]
-            refusal = admission.refusal(hold.request.chain)
-            if isinstance(answer, Grant) and not (refusal or interruption):
+            del admission.referred[self._alarm]
+            if isinstance(answer, Grant) and not (interruption or self._is_too_late()):
                 self._accept(answer)
                 return
-            if not (refusal or interruption or isinstance(answer, Grant | None)):
+            refusal = admission.refusal(self._chain)
+            if isinstance(answer, Stop) and not (refusal or interruption):
                 is_final = not hold.request.is_tentative
                 refusal = BudgetExceeded(self._backed.stop_on(answer, admission.clock())) if is_final else NoRoom()
             admission.withdraw(hold.request)
@@ -46,16 +47,23 @@ class Referral:
             raise refusal
 
     def _hear(self, answer: Answer | None) -> None:
-        with self._admission.lock:
-            self._answer = answer
-            if not self._alarm.done() and (answer or self._is_in_a_holders_way()):
+        admission = self._admission
+        with admission.lock:
+            if not self._alarm.done() and (answer or admission.refusal(self._chain) or self._is_in_a_holders_way()):
+                self._answer = answer
                 self._alarm.set_result(None)
+
+    def _is_too_late(self) -> bool:
+        """Another call's denial is no reason: a call that its run has admitted finishes, unless it has to wait."""
+        stop = self._admission.stop_of(self._chain)
+        return bool(stop and stop.dimension == "duration") or any(it.is_closed or it.fault for it in self._chain)
 
     def _is_in_a_holders_way(self) -> bool:
         """It waits for the tenant, perhaps for a hold whose own call waits for the room that this has in the run."""
-        owners = _owners(self._admission)
-        is_held_up = any(not owners.isdisjoint(it.within) for it in self._admission.waiting)
-        return is_held_up and owners.isdisjoint(self._hold.request.within)
+        admission, owners = self._admission, _owners(self._admission)
+        holders = (it for it in admission.waiting if not owners.isdisjoint(it.within))
+        is_in_the_way = any(not admission.short_of(it).isdisjoint(self._chain) for it in holders)
+        return is_in_the_way and owners.isdisjoint(self._hold.request.within)
 
     def _accept(self, grant: Grant) -> None:
         hold = self._hold

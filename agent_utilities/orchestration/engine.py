@@ -181,7 +181,7 @@ class Execution:
             return result_of(state, recorder, order, self._run.root_id, self._budget, was_cancelled=was_cancelled)
 
         handover = self._host.handover
-        if self._record and handover and not handover.is_called_off and (was_cancelled or self._ledger.fault):
+        if self._record and handover and handover.leaves(is_cut_short=was_cancelled or bool(self._ledger.fault)):
             await self._record.leave()
             return result_now()
         for pending in recorder.externals.pending() if was_cancelled else ():  # The caller gets no handoff to say so.

@@ -9,8 +9,7 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
-from agent_utilities.budget.account import Next
-from agent_utilities.budget.admission import new_alarm
+from agent_utilities.budget.account import Next, Parking
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.gateway.actions import Action, Priced
 from agent_utilities.metering.scope import current_scope
@@ -25,7 +24,12 @@ class Handover:
 
     def __init__(self) -> None:
         self.is_called_off = False
-        self._lock, self._never = threading.Lock(), new_alarm()
+        self._is_spoilt = False
+        """Work has ended without a call that was parked inside it, so nothing that follows is a result."""
+        self._lock, self._never = threading.Lock(), Parking()
+        self._never.set_running_or_notify_cancel()
+        self._ledger: Ledger | None = None
+        self._leaves_at = 0.0
         self._parks_agents = self._parks_code = self._is_leaving = False
         self._steps: dict[tuple[str, str], str] = {}
         self._tools: set[str] = set()
@@ -37,12 +41,13 @@ class Handover:
     def around(self, record: events.Emit, ledger: Ledger) -> events.Emit:
         """The reader of the run's events that takes the place of its `record`."""
         ledger.set_pace(self._pace)
+        self._ledger = ledger
 
         def read(event: events.Event) -> None:
             with self._lock:
                 self._follow(event)
             # Code that catches the handover's cancellation and returns has not finished.
-            if not (self._is_leaving and ledger.is_closed and _finishes_work(event)):
+            if not ((self._is_spoilt or (self._is_leaving and ledger.is_closed)) and _finishes_work(event)):
                 record(event)
 
         return read
@@ -50,11 +55,17 @@ class Handover:
     async def come_to_rest(self, work: asyncio.Task[Any], seconds: float) -> None:
         """Functions and tools would start again from the top, so they get half the time before they are parked too."""
         loop = asyncio.get_running_loop()
-        began, self._parks_agents = loop.time(), True
-        while not work.done() and (waited := loop.time() - began) < seconds and not self._is_at_rest():
-            self._parks_code = waited > seconds / 2
-            await asyncio.wait([work], timeout=_LOOK_SECONDS)
-        self._is_leaving = True
+        self._leaves_at, self._parks_agents = loop.time() + seconds, True
+        try:
+            while not work.done() and (left := self._leaves_at - loop.time()) > 0 and not self._is_at_rest():
+                self._parks_code = left < seconds / 2
+                await asyncio.wait([work], timeout=_LOOK_SECONDS)
+        finally:
+            self._is_leaving = True
+
+    def leaves(self, *, is_cut_short: bool) -> bool:
+        """Whether a run that is ending here is to go on elsewhere."""
+        return (is_cut_short or self._is_spoilt) and not self.is_called_off
 
     def release(self) -> None:
         """Once the run is over, so that no thread stays parked."""
@@ -63,12 +74,15 @@ class Handover:
 
     def _is_at_rest(self) -> bool:
         with self._lock:
-            return not self._in_flight and self._parked >= {*self._steps.values(), *self._tools}
+            return self._is_spoilt or (not self._in_flight and self._parked >= {*self._steps.values(), *self._tools})
 
     def _pace(self, call: Next, within: tuple[object, ...]) -> Future[None] | None:
         if not self._parks_agents or call == "tool":  # A tool call is counted already.
             return None
-        trail = trail_of(scope.unit) if (scope := current_scope.get()) else []
+        scope = current_scope.get()
+        ledger, trail = (scope.ledger, trail_of(scope.unit)) if scope else (self._ledger, [])
+        if (scope and not trail) or (ledger and ledger.deadline is not None and ledger.deadline < self._leaves_at):
+            return None  # A wrap-up, or work whose deadline is near, is better finished here.
         with self._lock:
             if not self._may_park(within, trail):
                 return None
@@ -92,11 +106,12 @@ class Handover:
                 self._steps[graph, event.step_id] = event.trail[-1]
                 self._followed.update(event.trail)
             case events.StepFinished() | events.RoleFinished() | events.StepFailed():
-                self._steps.pop((graph, event.step_id), None)
+                self._is_spoilt |= self._steps.pop((graph, event.step_id), None) in self._parked
             case events.ToolChanged(status="began", bars=[]):
                 self._tools.add(event.trail[-1])
             case events.ToolChanged():
                 self._tools.discard(event.trail[-1])
+                self._is_spoilt |= event.trail[-1] in self._parked
             case events.Replied() | events.JobChanged():
                 self._followed.update(event.trail)
             case events.WriteChanged(status="started"):
@@ -115,5 +130,7 @@ class Handover:
 
 
 def _finishes_work(event: events.Event) -> bool:
-    is_a_tools_end = isinstance(event, events.ToolChanged) and event.status in ("returned", "failed")
-    return is_a_tools_end or isinstance(event, events.GraphEvent | events.Nested)
+    match event:
+        case events.ToolChanged(status="returned" | "failed") | events.WriteChanged(status="done"):
+            return True
+    return isinstance(event, events.GraphEvent | events.Nested)

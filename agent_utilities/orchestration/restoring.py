@@ -69,7 +69,8 @@ def restore_stints(state: GraphState, stints: Stints, unit: str) -> None:
     state.replans = stints.replans.get(unit, 0)
     for id, failed in stints.failures[unit].items():
         kind = StalledBefore if failed.cause == Stalled.__name__ else FailedBefore
-        state.resumed.failures[id] = Failure(id, kind(failed.text))
+        failures = state.failures if id in state.resumed.spared else state.resumed.failures
+        failures[id] = Failure(id, kind(failed.text))
     if answer := stints.wrap_ups.get(unit):
         with suppress(Misfit, NotKept):
             classes = classes_named_by(state.graph.output_type, *state.graph.roles.values())

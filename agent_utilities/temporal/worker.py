@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -12,7 +12,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import Worker
 
-from agent_utilities.budget.deadline import cancel_and_wait
+from agent_utilities.budget.deadline import cancel_and_wait, to_its_end
 from agent_utilities.budget.threads import call
 from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable, UnknownRun
 from agent_utilities.orchestration.arguments import as_graph
@@ -84,12 +84,16 @@ async def run_worker(
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         activities.is_stopping.set()
-        for worker, task in zip(workers, tasks, strict=True):
-            stopping = asyncio.create_task(worker.shutdown())  # It never returns if the worker could not start.
-            await asyncio.wait([task])
-            stopping.cancel()
+        await to_its_end(_shut_down(workers, tasks))
     for error in filter(None, [task.exception() for task in tasks]):
         raise ConfigurationError(f"Temporal refused this worker: {gist_of(error)}") from error
+
+
+async def _shut_down(workers: Sequence[Worker], tasks: Sequence[asyncio.Task[None]]) -> None:
+    for worker, task in zip(workers, tasks, strict=True):
+        stopping = asyncio.create_task(worker.shutdown())  # It never returns if the worker could not start.
+        await asyncio.wait([task])
+        stopping.cancel()
 
 
 class _Activities:
