@@ -61,7 +61,7 @@ async def submitted(
     submit: Callable[[Client], Awaitable[str]], temporal: str, address: Address, origin: Origin, *, waits: bool
 ) -> GraphResult[Any] | str:
     """Its result, or else its id. Ctrl-C cancels it; any other end of this process leaves it going."""
-    with _only_our_warnings():
+    with _with_our_log_only():
         client = await Client.connect(temporal, store=address)
         run_id = await Host(origin=origin).run(lambda: submit(client))
         if not waits:
@@ -79,7 +79,7 @@ def cancel(run_id: str, temporal: str, store: str | None) -> GraphResult[Any]:
         load_row(address := stored_runs(store), run_id)  # A wrong id or store is misuse.
         return await _cancelled(Client(await connected(temporal, lazily=True), address), run_id)
 
-    with _only_our_warnings():
+    with _with_our_log_only():
         return run_blocking(connect_and_cancel())
 
 
@@ -91,12 +91,15 @@ async def _cancelled(client: Client, run_id: str) -> GraphResult[Any]:
 
 
 @contextmanager
-def _only_our_warnings() -> Iterator[None]:
+def _with_our_log_only() -> Iterator[None]:
     """Temporal's own log would go to standard output, with a line for each retry."""
     Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)), error_if_already_set=False)
     logger, handler = logging.getLogger("agent_utilities"), logging.StreamHandler()
+    level = logger.level
     logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
     try:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -101,7 +101,7 @@ class Client:
                 await self._end(run, "budget_exceeded", f"No worker had it. Is one running on the queue {run.queue!r}?")
                 continue
             if (looks := looks + 1) == 2 and run.holder is None:
-                logger.warning("Run %s is still waiting for a worker on the queue %r.", run.id, run.queue)
+                logger.info("Run %s is still waiting for a worker on the queue %r.", run.id, run.queue)
             seconds = _FIRST_LOOK_SECONDS if looks == 1 else _LOOK_SECONDS
             if seconds_left is not None:
                 seconds = min(seconds, max(seconds_left, 0) + _SECONDS_FOR_A_WORKER_TO_END_IT)
