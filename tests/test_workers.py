@@ -390,6 +390,21 @@ class TestAHandover:
         await self.hand_over(fleet, lambda: sql(fleet.store, "SELECT 1 FROM journal WHERE kind = 'write'"), graph)
         assert pending(await fleet.result(id)) == ["ambiguous_write"]
 
+    async def test_goes_on_polling_the_same_job(self, fleet):
+        is_done, remote = False, Remote(lambda hit: Page(body={"done": is_done}))
+
+        async def export(ctx):
+            await current_run().http.post(API, json="export")
+            job = await current_run().poll(API, operation="job", until=lambda it: it.json()["done"], interval=0.1)
+            return job.json()
+
+        fleet.add_worker(setup := Setup(export, gateway=remote.gateway()), grace_seconds=0.6)
+        id = await fleet.submit()
+        await self.hand_over(fleet, lambda: len(remote.hits) > 1, setup)
+        is_done = True
+        result = await fleet.result(id)
+        assert (output(result), remote.seen.count("POST /"), result.metadata.takeovers) == ({"done": True}, 1, 1)
+
     async def test_gives_no_more_replans(self, fleet):
         plans = []
 

@@ -165,15 +165,15 @@ class _Writer:
         """Gives when the transaction began too. It rides out a restart of the database, while the runs wait."""
         assert self._database is not None
         while True:
-            began_at = time.time()
+            began_at, tried_at = time.time(), time.monotonic()
             try:
                 with self._database.transaction():
                     result = work(self._database)
             except Unreachable:
                 self._in_doubt.update(outboxes)
-                self._lost_at = self._lost_at or time.monotonic()
-                if time.monotonic() - self._lost_at > _OUTAGE_SECONDS:
+                if self._lost_at and time.monotonic() - self._lost_at > _OUTAGE_SECONDS:
                     raise
+                self._lost_at = self._lost_at or tried_at  # It gets a second try, however long this one took.
                 time.sleep(_RECONNECT_SECONDS)
             else:
                 self._lost_at = None
