@@ -10,7 +10,8 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
-from pydantic_ai import Agent
+from pydantic_ai import Agent, Embedder
+from pydantic_ai.embeddings.openai import OpenAIEmbeddingModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -154,6 +155,19 @@ class TestABackstop:
         nested = await acme.run(lambda ctx: run_graph(fan(buying(0.4), 3), "go", tenant="acme"))
         assert (dimension(nested), await acme.use()) == ("tenant_quota", (0.8, 0.8, 0))
         assert "Drop its tenant" in (await acme.run(lambda ctx: run_graph(done, "go", tenant="globex"))).error
+
+    async def test_covers_embeddings(self, acme, provide):
+        provider = provide(lambda seen: Say())
+        client = OpenAIProvider(base_url=f"{provider.url}/v1", api_key="none")
+
+        async def embed_forever(ctx):
+            model = current_run().embedding_model(OpenAIEmbeddingModel("text-embedding-3-small", provider=client))
+            while True:
+                await Embedder(model).embed_query("word " * 100)
+
+        await acme.may_use(1, max_total_tokens=1_500)
+        assert (dimension(await acme.run(embed_forever)), 900 < provider.tokens <= 1_500) == ("tenant_quota", True)
+        assert (await load_quota("acme", store=acme.store)).total_tokens == provider.tokens
 
     async def test_refuses_a_model_with_no_price_though_the_run_has_no_cost_cap(self, acme, provide):
         with pytest.raises(ConfigurationError, match="price"):

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from collections import Counter
 from contextlib import suppress
@@ -36,7 +37,7 @@ from agent_utilities import (
 )
 from agent_utilities.cli.app import app
 from agent_utilities.temporal import Client, run_worker
-from tests.databases import allow_writes, in_postgres, in_sqlite, refuse_writes, sql
+from tests.databases import allow_writes, connect, in_postgres, in_sqlite, lock, refuse_writes, sql
 from tests.fleet import Fleet
 from tests.helpers import (
     PRICES,
@@ -159,6 +160,21 @@ class TestARun:
         assert result.metadata.usage.duration_seconds >= 0.5
         assert fleet.log_of(result)[-1]["reason"] == "duration"
         assert a_worker_comes or f"on the queue {fleet.queue!r}" in result.error
+
+    @pytest.mark.parametrize("days_off", [-40, 40])
+    async def test_keeps_the_databases_time_whatever_the_workers_clock_says(self, fleet, monkeypatch, days_off):
+        async def left(ctx):
+            async with current_run().spend("it", max_usd=0.5):
+                return current_run().remaining.max_duration_seconds
+
+        before = await set_quota("acme", max_cost_usd=1, per="month", store=fleet.store)
+        id, true_time = await fleet.submit(tenant="acme", max_duration_seconds=100), time.time
+        await asyncio.sleep(0.3)
+        monkeypatch.setattr(time, "time", lambda: true_time() + days_off * 86_400)
+        fleet.add_worker(left)
+        assert 50 < output(await fleet.result(id)) < 99.7
+        after = await load_quota("acme", store=fleet.store)
+        assert (after.cost_usd, after.resets_at) == (Decimal("0.5"), before.resets_at)
 
     async def test_is_cancelled_in_the_queue_or_on_its_worker(self, fleet):
         waiting = asyncio.create_task(fleet.result(id := await fleet.submit()))
@@ -404,6 +420,21 @@ class TestAHandover:
         is_done = True
         result = await fleet.result(id)
         assert (output(result), remote.seen.count("POST /"), result.metadata.takeovers) == ({"done": True}, 1, 1)
+
+    async def test_as_a_run_is_being_taken_up_is_no_death(self, fleet):
+        id = await fleet.submit()
+        with connect(fleet.store) as database:
+            lock(database)
+            fleet.add_worker(done)
+            await soon(lambda: sql(fleet.store, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+            stopping = asyncio.create_task(fleet.stop_workers())
+            await asyncio.sleep(0.3)
+            database.rollback()
+        await stopping
+        fleet.add_worker(done)
+        result = await fleet.result(id)
+        assert output(result) == "done"
+        assert [it["reason"] for it in fleet.log_of(result) if it["outcome"] == "taken_over"] == [""]
 
     async def test_gives_no_more_replans(self, fleet):
         plans = []

@@ -1,12 +1,12 @@
 """One budget's caps and running totals. The ledger does the locking."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from agent_utilities.budget.claim import Bill
+from agent_utilities.budget.claim import HELD, Bill
 from agent_utilities.budget.money import to_picos, to_usd
 from agent_utilities.budget.tenant import Backstop
 from agent_utilities.models.stop import Amount, Cap, Stop
@@ -78,6 +78,18 @@ class Account:
         self.spent["cost_usd"] += bill.cost
         self.spent["estimated_cost_usd"] += bill.estimated_cost
         self.spent["overage_cost_usd"] += bill.overage
+
+    def carry_over(self, used: Mapping[str, int], seconds: float | None, stop: Stop | None, now: float) -> None:
+        self.carried = dict(used)
+        for name, amount in used.items():
+            self.spent[name] += amount
+        if seconds is not None:
+            self.opened_at, self.seconds_carried = now - seconds, seconds
+        if stop:
+            self.stop_on(stop, now)
+        for cap in HELD:
+            if cap in self.caps and self.unspent(cap) < 0:
+                self.trip(cap, 0, now)
 
     def trip(self, cap: Cap, needed: float, now: float, *, held: int = 0, note: str = "") -> Stop:
         """Stop for good. Only the first reason is kept."""

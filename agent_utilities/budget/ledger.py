@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from agent_utilities.budget.account import Account, Next, Pace, Parking, usage_of
 from agent_utilities.budget.admission import Admission, Chain, Hold, Request, new_alarm
-from agent_utilities.budget.claim import HELD, Bill, Claim
+from agent_utilities.budget.claim import Bill, Claim
 from agent_utilities.budget.money import to_usd
 from agent_utilities.budget.referral import Referral, stuck_holds
 from agent_utilities.budget.tenant import Backstop
@@ -98,17 +98,7 @@ class Ledger:
     def carry_over(self, used: Mapping[str, int], seconds: float | None, stop: Stop | None) -> None:
         """It has `used` this much already, and been open for so many `seconds`. The budgets above have their own."""
         with self._lock:
-            account = self._account
-            account.carried = dict(used)
-            for name, amount in used.items():
-                account.spent[name] += amount
-            if seconds is not None:
-                account.opened_at, account.seconds_carried = self.clock() - seconds, seconds
-            if stop:
-                account.stop_on(stop, self.clock())
-            for cap in HELD:
-                if cap in account.caps and account.unspent(cap) < 0:
-                    account.trip(cap, 0, self.clock())
+            self._account.carry_over(used, seconds, stop, self.clock())
 
     def number_holds_after(self, last_id: int) -> None:
         self._admission.hold_ids = itertools.count(last_id + 1)

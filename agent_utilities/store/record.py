@@ -90,7 +90,7 @@ class RunRecord:
         return self._outbox.tab.tenant if self._outbox.tab else None
 
     async def open(self, decisions: Iterable[events.Decided] = ()) -> None:
-        """Begin the run in the store, or take it up. If this raises, the store is as it was."""
+        """Begin the run in the store, or take it up. If this raises, nothing of it has started."""
         if self.stints:
             self.stints.carry_over()
         if self._stored is None:
@@ -110,6 +110,8 @@ class RunRecord:
                 raise StoreUnreachable(f"The store {store!r} was still locked at the deadline, or out of reach.")
             opened.result()
         except BaseException:
+            if self._stored:  # It may be taken up yet, and the next worker must not read that as a death.
+                self._note_handover()
             self._outbox.close(None)
             raise
 
@@ -174,7 +176,7 @@ class RunRecord:
 
     async def leave(self) -> None:
         """Give up the lease of a submitted run, so that another worker need not wait for it to lapse."""
-        self._put(events.HandedOver(), [of_run("decision", "handed_over", "")])
+        self._note_handover()
         with anyio.CancelScope(shield=True):
             await _is_done_within(self._outbox.close(None), _WAIT_AFTER_TROUBLE_SECONDS)
             await self._heads.finish(_WAIT_AFTER_TROUBLE_SECONDS)
@@ -199,6 +201,9 @@ class RunRecord:
         # A run that died could not say what became of its holds, and its log stays as it was.
         charges = [] if last.closing else [of_open_hold(hold, last.row.id) for hold in last.open_holds]
         return [start | {"resumed_from": last.row.id, "previous_head": last.audit_head}, *charges]
+
+    def _note_handover(self) -> None:
+        self._put(events.HandedOver(), [of_run("decision", "handed_over", "")])
 
     def _note_takeover(self, run: StoredRun) -> None:
         start = of_run("decision", "taken_over", "its worker was lost" if run.has_died else "")

@@ -113,15 +113,14 @@ class _Activities:
         await self._attend(ticket, end(self._address, ticket, "cancelled", audit=self._setup.audit), Handover())
 
     async def _work(self, ticket: Ticket, handover: Handover) -> None:
+        # Its last worker may still be handing it over.
+        patience = max(SECONDS_TO_EVICT, self._grace_seconds + 2 * _SECONDS_TO_STORE)
         try:
-            patience = max(
-                SECONDS_TO_EVICT, self._grace_seconds + 2 * _SECONDS_TO_STORE
-            )  # Its last worker may be leaving.
             await take_up(self._setup.graph, self._address, ticket, handover, patience, **self._setup.options)
+        except (RunConflict, UnknownRun, StoreUnreachable):
+            raise
         except Exception as error:
-            if isinstance(error, RunConflict | UnknownRun | StoreUnreachable) or isinstance(
-                error.__cause__, DatabaseError
-            ):
+            if isinstance(error.__cause__, DatabaseError):
                 raise
             logger.warning("Run %s could not be taken up: %s", ticket.run_id, error)
             await end(self._address, ticket, "error", f"Its worker could not take it up: {error}", self._setup.audit)
