@@ -3,9 +3,10 @@
 from decimal import Decimal
 from typing import Any, Generic, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 from typing_extensions import TypeAliasType
 
+from agent_utilities.models.documented import Documented
 from agent_utilities.models.events import Metered
 from agent_utilities.models.external import Channel, Effect, ExternalStatus
 from agent_utilities.models.plan import Plan
@@ -13,8 +14,8 @@ from agent_utilities.models.result import GraphResult, OutputT, ToolStatus, Valu
 from agent_utilities.models.usage import ExecutionBudget, Usage
 
 
-class _Event(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)
+class _Event(Documented):
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     seconds: float
     """Since the run began."""

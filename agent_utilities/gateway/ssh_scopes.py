@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-import charset_normalizer
 from pydantic import AfterValidator, SecretStr, model_validator
 
+from agent_utilities.models.decoding import decoded
 from agent_utilities.models.external import Effect
 from agent_utilities.models.settings import Settings, Timeout
 
@@ -171,4 +171,4 @@ def _among(families: Sequence[str], command: Sequence[str]) -> list[list[str]]:
 
 
 def _text_of(path: Path) -> str:
-    return str(charset_normalizer.from_path(path.expanduser()).best() or "")
+    return decoded(path.expanduser().read_bytes()) or ""

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from pydantic_ai.models import Model
 from pydantic_ai.models.fallback import FallbackModel
-from pydantic_ai.models.function import FunctionModel
-from pydantic_ai.models.test import TestModel
 from pydantic_ai.models.wrapper import WrapperModel
+
+_TEST_MODULES = ("pydantic_ai.models.function", "pydantic_ai.models.test")
 
 
 def map_leaves(model: Model, change: Callable[[Model], Model], *, leaf_type: type[Model] | None = None) -> Model:
@@ -38,7 +38,8 @@ def leaves(model: Model) -> list[Model]:
 
 
 def is_test_model(model: object) -> bool:
-    return isinstance(model, TestModel | FunctionModel)
+    # By module, since FunctionModel's is slow to import.
+    return any(it.__module__ in _TEST_MODULES for it in type(model).__mro__)
 
 
 def has_native_output(model: Model) -> bool:

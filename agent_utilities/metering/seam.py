@@ -15,9 +15,8 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai import Agent
+from pydantic_ai import Agent, UserError
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.models.test import TestModel
 
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.conversation import Conversation
@@ -55,12 +54,14 @@ async def install() -> None:
         Agent.iter = _wrap(Agent.iter)  # type: ignore[method-assign]
     token = _is_probing.set(True)
     try:
-        with suppress(_Reached):
-            await Agent(TestModel(), name="probe").run("")
-            raise _seam_is_gone()
+        with suppress(UserError):  # It has no model, should it get past the wrapper.
+            await Agent(name="probe").run("")
+    except _Reached:
+        _checked = (Agent.run, Agent.iter)
+    else:
+        raise _seam_is_gone()
     finally:
         _is_probing.reset(token)
-    _checked = (Agent.run, Agent.iter)
 
 
 def _has_seams() -> bool:

@@ -11,7 +11,6 @@ from typing import Literal
 from pydantic_ai.exceptions import ModelHTTPError, UnexpectedModelBehavior
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
-from pydantic_ai.models.function import FunctionModel
 
 from agent_utilities.metering.leaves import is_test_model
 
@@ -24,7 +23,7 @@ _verdicts: dict[tuple[str, str | None], Literal["streams", "on trial", "does not
 def can_stream(model: Model, *, may_try: bool) -> bool:
     """A subclass with a `request` of its own does something there that a stream would skip."""
     owner = next(it for it in (model, *type(model).__mro__) if vars(it).keys() & {"request", "request_stream"})
-    if "request_stream" not in vars(owner) or (isinstance(model, FunctionModel) and not model.stream_function):
+    if "request_stream" not in vars(owner) or getattr(model, "stream_function", True) is None:
         return False
     return _verdicts.get(_key(model), "streams" if may_try or _is_known(model) else None) == "streams"
 

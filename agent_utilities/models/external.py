@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
+from agent_utilities.models.documented import Documented
 from agent_utilities.models.usage import Usage
 
 Channel = Literal["http", "ssh"]
@@ -15,10 +16,10 @@ Decision = Literal["approve", "refuse", "happened", "resend", "skip"]
 ExternalStatus = Literal["answered", "error", "timeout", "interrupted", "denied", "replayed"]
 
 
-class Repeat(BaseModel):
+class Repeat(Documented):
     """Why an attempt repeats another."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True)
 
     seq: int
     """The attempt that it repeats."""
@@ -28,10 +29,8 @@ class Repeat(BaseModel):
     delay_seconds: float
 
 
-class ExternalCall(BaseModel):
+class ExternalCall(Documented):
     """One attempt through the gateway."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True)
 
     seq: int
     step_id: str

@@ -2,8 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
+from agent_utilities.models.documented import Documented
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.stop import show
 from agent_utilities.models.text import as_text
@@ -12,8 +13,8 @@ from agent_utilities.models.usage import ExecutionBudget, Usage
 _LISTED = 5
 
 
-class _Entry(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+class _Entry(Documented):
+    model_config = ConfigDict(frozen=True)
 
     id: str
     step_id: str
@@ -38,8 +39,8 @@ class Pending(_Entry):
         return one_line(f"{self.id} (step {self.step_id}): {self.summary}{state}")
 
 
-class Handoff(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+class Handoff(Documented):
+    model_config = ConfigDict(frozen=True)
 
     objective: str
     reason: str

@@ -3,19 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 from pydantic_ai.messages import ModelMessage, UserContent
 from typing_extensions import TypeVar
+
+from agent_utilities.models.documented import Documented
 
 DepsT = TypeVar("DepsT", default=Any)
 
 # Models read the docstrings of the next three classes, as part of their output schema.
 
 
-class Step(BaseModel):
+class Step(Documented):
     """One task for one specialist."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     id: str = Field(min_length=1)
     """A short name, unique in the run."""
@@ -28,20 +30,20 @@ class Step(BaseModel):
     """If true, the run goes on without this step should it fail."""
 
 
-class Plan(BaseModel):
+class Plan(Documented):
     """Steps to run. Each starts as soon as the steps that it needs are done."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     steps: list[Step]
     final: bool = True
     """False asks for the planner to be consulted again with the results."""
 
 
-class Verdict(BaseModel):
+class Verdict(Documented):
     """Whether an answer is good enough."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True)
 
     ok: bool
     feedback: str = ""

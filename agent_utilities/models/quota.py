@@ -5,8 +5,9 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
+from agent_utilities.models.documented import Documented
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.settings import Count, Settings
 from agent_utilities.models.usage import Usd
@@ -24,10 +25,10 @@ class QuotaTerms(Settings):
         def __init__(self, *, max_cost_usd: object, max_total_tokens: object, per: object) -> None: ...
 
 
-class Quota(BaseModel):
+class Quota(Documented):
     """A tenant's limits, and its use in the current window."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True)
 
     tenant: str
     max_cost_usd: Decimal

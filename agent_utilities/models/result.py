@@ -3,10 +3,11 @@
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PrivateAttr
+from pydantic import ConfigDict, PlainSerializer, PrivateAttr
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, TextPart
 from typing_extensions import TypeVar
 
+from agent_utilities.models.documented import Documented
 from agent_utilities.models.external import ExternalCall
 from agent_utilities.models.handoff import Handoff
 from agent_utilities.models.stop import Dimension, Stop
@@ -24,8 +25,8 @@ _ALWAYS_DUMPS = PlainSerializer(as_json, when_used="json")
 Value = Annotated[Any, _ALWAYS_DUMPS]
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True, arbitrary_types_allowed=True)
+class _Record(Documented):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
 
 
 class ToolCall(_Record):

@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
+from agent_utilities.models.documented import Documented
 from agent_utilities.models.errors import ConfigurationError
 
 
@@ -24,10 +25,10 @@ Seconds = Annotated[float, Field(ge=0), NUMBER]
 Timeout = Annotated[Seconds, Field(gt=0)]
 
 
-class Settings(BaseModel):
+class Settings(Documented):
     """Frozen and strict about names: a cap that is silently ignored is no cap."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     secret_fields: ClassVar[tuple[str, ...]] = ()
     """Their values are left out of errors."""

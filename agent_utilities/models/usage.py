@@ -3,8 +3,9 @@
 from decimal import ROUND_CEILING, Context, Decimal, localcontext
 from typing import TYPE_CHECKING, Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field
 
+from agent_utilities.models.documented import Documented
 from agent_utilities.models.settings import NUMBER, Count, Seconds, Settings
 from agent_utilities.models.stop import Amount, Cap, field_of
 
@@ -77,10 +78,10 @@ class Price(Settings):
         ) -> None: ...
 
 
-class Usage(BaseModel):
+class Usage(Documented):
     """What a run or one of its steps has used."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True)
 
     node_transitions: int = 0
     tool_calls: int = 0
