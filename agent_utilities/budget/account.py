@@ -1,24 +1,17 @@
 """One budget's caps and running totals. The ledger does the locking."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from functools import partial
+from typing import Any
 
 from agent_utilities.budget.claim import HELD, Bill
 from agent_utilities.budget.money import to_picos, to_usd
+from agent_utilities.budget.pace import Pace
 from agent_utilities.budget.tenant import Backstop
 from agent_utilities.models.stop import Amount, Cap, Stop
 from agent_utilities.models.usage import ExecutionBudget, Usage
-
-Next = Literal["step", "hold", "tool", "call"]
-Pace = Callable[[Next, tuple[object, ...]], Future[None] | None]
-"""Given a call and what it is inside, what it must wait for: a reader that is behind, or a worker that is leaving."""
-
-
-class Parking(Future[None]):
-    """A wait that only the end of the run cancels, so that no timeout of the caller's can see it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -29,8 +22,8 @@ class Account:
     opened_at: float
     step_id: str | None
     ended_at: float | None = None
-    spent: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
-    held: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    spent: defaultdict[str, int] = field(default_factory=partial(defaultdict, int))
+    held: defaultdict[str, int] = field(default_factory=partial(defaultdict, int))
     sharers: int = 0
     """Steps and delegates that are drawing on it now."""
     stop: Stop | None = None
@@ -39,7 +32,7 @@ class Account:
     """Why the run's record cannot be written."""
     pace: Pace | None = None
     tenant: Backstop | None = None
-    carried: dict[str, int] = field(default_factory=dict)
+    carried: Mapping[str, int] | None = None
     seconds_carried: float = 0
     """The part of `spent`, and of its time, that came before this worker."""
     set_aside: dict[Cap, int] = field(default_factory=dict)
@@ -91,6 +84,19 @@ class Account:
             if cap in self.caps and self.unspent(cap) < 0:
                 self.trip(cap, 0, now)
 
+    def keep_back(self, amounts: Mapping[Cap, int], seconds: float) -> None:
+        self.set_aside = {cap: amount for cap, amount in amounts.items() if cap in self.caps}
+        self.caps = {cap: limit - self.set_aside.get(cap, 0) for cap, limit in self.caps.items()}
+        if self.seconds is not None:
+            self.seconds_set_aside, self.seconds = seconds, self.seconds - seconds
+
+    def reopened(self) -> "Account":
+        """Another account on the same totals, which has what was kept back too."""
+        self.caps = {cap: limit + self.set_aside.get(cap, 0) for cap, limit in self.caps.items()}
+        seconds = None if self.seconds is None else self.seconds + self.seconds_set_aside
+        anew = replace(self, seconds=seconds, ended_at=None, stop=None, is_closed=False, sharers=0)
+        return replace(anew, set_aside={}, seconds_set_aside=0)
+
     def trip(self, cap: Cap, needed: float, now: float, *, held: int = 0, note: str = "") -> Stop:
         """Stop for good. Only the first reason is kept."""
         if self.stop is None:
@@ -111,19 +117,20 @@ class Account:
         self.stop = self.stop or replace(stop, at=now)
         return self.stop
 
+    def usage(self, now: float, *, only_here: bool) -> Usage:
+        amounts, seconds = dict(self.spent), (now if self.ended_at is None else self.ended_at) - self.opened_at
+        if only_here and self.carried is not None:
+            seconds -= self.seconds_carried
+            for name, amount in self.carried.items():
+                amounts[name] -= amount
+        if held := self.held.get("cost_usd"):
+            amounts["reserved_cost_usd"] = held
+        return usage_of(amounts, seconds)
 
-def usage_of(accounts: list[Account], now: float, *, only_here: bool) -> Usage:
-    spent: Counter[str] = Counter()
-    for account in accounts:
-        spent.update(account.spent)
-        if only_here and account.carried:
-            spent.subtract(account.carried)
-    return Usage.model_validate(
-        {name: to_usd(amount) if name.endswith("_usd") else amount for name, amount in spent.items()}
-        | {
-            "reserved_cost_usd": to_usd(sum(account.held["cost_usd"] for account in accounts)),
-            "duration_seconds": sum(
-                (it.ended_at or now) - it.opened_at - only_here * it.seconds_carried for it in accounts
-            ),
-        }
-    )
+
+def usage_of(amounts: Mapping[str, int], seconds: float = 0) -> Usage:
+    """`amounts` go by its fields, with money in picodollars."""
+    values: dict[str, Any] = {"duration_seconds": seconds}
+    for name, amount in amounts.items():
+        values[name] = to_usd(amount) if name.endswith("_usd") else amount
+    return Usage.model_validate(values)

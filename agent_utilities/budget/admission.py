@@ -12,75 +12,18 @@ like that, one such call goes on with what is free, or is denied. So nothing dea
 
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from agent_utilities.budget.account import Account
-from agent_utilities.budget.claim import HELD, USEFUL_OUTPUT, Bill, Claim, Held
+from agent_utilities.budget.claim import HELD, Bill, Held
+from agent_utilities.budget.hold import Chain, Hold, NoRoom, Request
 from agent_utilities.budget.money import to_usd
-from agent_utilities.budget.tenant import Backstop
+from agent_utilities.budget.threads import new_alarm
 from agent_utilities.models.errors import BudgetExceeded, StoreFailed
-from agent_utilities.models.stop import Stop, show
-
-Chain = tuple[Account, ...]
-"""Innermost first."""
-
-
-class NoRoom(Exception):
-    """A tentative request does not fit. Nothing was stopped."""
-
-
-@dataclass(eq=False, slots=True)
-class Request:
-    chain: Chain
-    claim: Claim
-    owners: tuple[object, ...] = ()
-    """The hold cannot be settled while any of these waits."""
-    within: tuple[object, ...] = ()
-    """The owners that cannot go on until this call does."""
-    is_tentative: bool = False
-    """The caller may be able to make the claim smaller, so a lack of room is `NoRoom` and stops nothing."""
-    is_backed: bool = False
-    """Its hold is to be granted by a tenant too."""
-    limits: list[tuple[Account, Held]] = field(init=False)
-    answer: "Hold | Exception | None" = None
-    answered: Future[None] | None = None
-    """Made only for a request that has to wait."""
-
-    def __post_init__(self) -> None:
-        self.limits = [(account, cap) for account in self.chain for cap in HELD if cap in account.caps]
-
-    def output_within(self, room: Callable[[Account, Held], int]) -> int:
-        output = self.claim.most_output
-        for account, cap in self.limits:
-            output = min(output, self.claim.output_within(cap, room(account, cap)))
-        return output
-
-    def hold(self) -> "Hold":
-        if isinstance(self.answer, Exception):
-            raise self.answer
-        assert self.answer is not None
-        return self.answer
-
-
-@dataclass(eq=False, slots=True)
-class Hold:
-    request: Request
-    output_cap: int
-    amounts: dict[Held, int]
-    id: int
-    tenant: Backstop | None = None
-    """Once that has been asked for it too."""
-    is_pending: bool = False
-    """The tenant has yet to grant it, so its call has not left."""
-    if_cut: Stop | None = None
-    """If the tenant lowered its output cap, the stop for a reply that needs more."""
-
-    def whole_bill(self) -> Bill:
-        """Unknown is not free: what a call is charged when nobody reports what it used."""
-        claim, cost = self.request.claim, self.amounts["cost_usd"]
-        return Bill(claim.input_tokens, self.output_cap * claim.replies, cost, estimated_cost=cost, is_reported=False)
+from agent_utilities.models.stop import Cap, Stop, show
 
 
 @dataclass
@@ -96,14 +39,33 @@ class Admission:
     """Calls that are admitted, and wait for their tenant. Unlike a sleep, that outlasts a stop."""
     hold_ids: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
-    def stop_of(self, chain: Chain) -> Stop | None:
-        for account in reversed(chain):
-            if account.stop is None and account.seconds is not None and account.ended_at is None:
-                now = self.clock()
-                if now >= account.opened_at + account.seconds:
-                    account.trip("duration", 0, now)
-            if account.stop:
-                return account.stop
+    def submit(self, request: Request) -> None:
+        """Deny it, admit it, or have it wait."""
+        if denial := self._denial(request):
+            request.answer = denial
+        elif not (self.waiting or request.short_at()):
+            request.answer = self._hold(request, request.output_cap())
+        else:
+            request.answered = new_alarm()
+            self.waiting.append(request)
+        self.serve()
+
+    def _denial(self, request: Request) -> Exception | None:
+        counted: tuple[Cap, ...] = ("model_requests",) if request.claim.is_model_request else ()
+        if denial := self.denial_of_count(request.chain, counted) or self._after_overage(request):
+            return denial
+        if request.output_within(Account.unspent) < request.claim.least_output:
+            return self._lack_of_room(request, Account.unspent)
+        return None
+
+    def denial_of_count(self, chain: Chain, caps: Iterable[Cap]) -> Exception | None:
+        """Why one more of each cannot be admitted."""
+        if refusal := self.refusal(chain):
+            return refusal
+        for account in chain:
+            for cap in caps:
+                if cap in account.caps and account.unspent(cap) < 1:
+                    return BudgetExceeded(account.trip(cap, 1, self.clock()))
         return None
 
     def refusal(self, chain: Chain) -> Exception | None:
@@ -117,24 +79,55 @@ class Admission:
                 return RuntimeError("The run that this call belongs to has ended. Await it before its step returns.")
         return None
 
-    def submit(self, request: Request) -> None:
-        if not self.waiting and self._has_ample_room(request):
-            request.answer = self._hold(request, request.claim.most_output)
-            return
-        self.waiting.append(request)
-        self.serve()
-        if request.answer is None:
-            request.answered = new_alarm()
+    def stop_of(self, chain: Chain) -> Stop | None:
+        """The outermost."""
+        for account in reversed(chain):
+            if account.stop is None and account.seconds is not None and account.ended_at is None:
+                now = self.clock()
+                if now >= account.opened_at + account.seconds:
+                    account.trip("duration", 0, now)
+            if account.stop:
+                return account.stop
+        return None
 
-    def withdraw(self, request: Request) -> None:
-        """The caller was cancelled before it sent anything, so it owes nothing."""
-        if request.answer is None:
-            self.waiting.remove(request)
-        elif request.answer in self.holds:
+    def _after_overage(self, request: Request) -> Exception | None:
+        """A cap can be kept only while `spend` blocks keep to their holds, so none is admitted after one has not."""
+        if request.claim.is_spend_block:
             for account in request.chain:
-                account.spent["model_requests"] -= request.claim.is_model_request
-            self.settle(request.hold(), Bill())
-        self.serve()
+                if "cost_usd" in account.caps and (overage := account.spent["overage_cost_usd"]):
+                    note = (
+                        f"A spend block cost {show('cost_usd', to_usd(overage))} more than it held, so no other is "
+                        "admitted: give each a max_usd that it cannot pass."
+                    )
+                    return BudgetExceeded(account.trip("cost_usd", request.claim.fixed_cost, self.clock(), note=note))
+        return None
+
+    def _lack_of_room(self, request: Request, room: Callable[[Account, Held], int]) -> Exception:
+        return NoRoom() if request.is_tentative else BudgetExceeded(self.deny(request, room))
+
+    def deny(self, request: Request, room: Callable[[Account, Held], int] = Account.unspent) -> Stop:
+        """Trip the innermost cap that has too little room, so that no more is stopped than must be."""
+        claim = request.claim
+
+        def shortage(limit: tuple[Account, Held]) -> int:
+            output = claim.output_within(limit[1], room(*limit))
+            return output if output >= claim.least_output else -1
+
+        account, cap = min(request.limits, key=shortage)
+        held = account.unspent(cap) - room(account, cap)
+        return account.trip(cap, claim.amount(cap, claim.least_output), self.clock(), held=held, note=claim.note)
+
+    def _hold(self, request: Request, output: int) -> Hold:
+        hold = Hold(request, output, {cap: request.claim.amount(cap, output) for cap in HELD}, next(self.hold_ids))
+        hold.is_pending = request.is_backed
+        self.holds.add(hold)
+        for account in request.chain:
+            account.spent["model_requests"] += request.claim.is_model_request
+            for cap, amount in hold.amounts.items():
+                account.held[cap] += amount
+        return hold
+
+    # Settling
 
     def settle(self, hold: Hold, bill: Bill) -> bool:
         """Book `bill` in full, even above the hold. False if the hold was settled before."""
@@ -152,6 +145,16 @@ class Admission:
         self.serve()
         return True
 
+    def withdraw(self, request: Request) -> None:
+        """The caller was cancelled before it sent anything, so it owes nothing."""
+        if request.answer is None:
+            self.waiting.remove(request)
+        elif request.answer in self.holds:
+            for account in request.chain:
+                account.spent["model_requests"] -= request.claim.is_model_request
+            self.settle(request.hold(), Bill())
+        self.serve()
+
     def resize(self, hold: Hold, output_cap: int, amounts: dict[Held, int]) -> None:
         """To what its tenant granted."""
         for account in hold.request.chain:
@@ -160,20 +163,25 @@ class Admission:
         hold.output_cap, hold.amounts = output_cap, amounts
         self.serve()
 
-    def deny(self, request: Request, room: Callable[[Account, Held], int] = Account.unspent) -> Stop:
-        """Trip the innermost cap that has too little room, so that no more is stopped than must be."""
-        claim = request.claim
+    def holds_on(self, accounts: Iterable[Account]) -> list[Hold]:
+        wanted = set(accounts)
+        return [hold for hold in self.holds if not wanted.isdisjoint(hold.request.chain)]
 
-        def shortage(limit: tuple[Account, Held]) -> int:
-            output = claim.output_within(limit[1], room(*limit))
-            return output if output >= claim.least_output else -1
+    def drawn_on(self, account: Account) -> dict[str, int]:
+        """What it has used, should every call in flight be charged whole."""
+        used = Counter(account.spent)
+        for hold in self.holds:
+            if not any(
+                it.spent is account.spent for it in hold.request.chain
+            ):  # A wrap-up's account shares the totals.
+                continue
+            if hold.is_pending:
+                used["model_requests"] -= hold.request.claim.is_model_request
+            else:
+                used.update(hold.whole_bill().amounts)
+        return dict(+used)
 
-        account, cap = min(request.limits, key=shortage)
-        held = account.unspent(cap) - room(account, cap)
-        return account.trip(cap, claim.amount(cap, claim.least_output), self.clock(), held=held, note=claim.note)
-
-    def _lack_of_room(self, request: Request, room: Callable[[Account, Held], int]) -> Exception:
-        return NoRoom() if request.is_tentative else BudgetExceeded(self.deny(request, room))
+    # Waiting
 
     def serve(self) -> None:
         """Answer all who can be answered. Call it after any change."""
@@ -186,19 +194,6 @@ class Admission:
             if not alarm.done() and any(account.is_closed or account.fault for account in chain):
                 alarm.set_result(None)
 
-    def short_of(self, request: Request) -> set[Account]:
-        """The accounts at which other calls' holds are in its way."""
-        output = self._output_for(request)
-        return {account for account, cap in request.limits if request.claim.amount(cap, output) > account.free(cap)}
-
-    def _has_ample_room(self, request: Request) -> bool:
-        """The common case, made quick: the whole claim fits a fair share of every cap."""
-        claim = request.claim
-        for account, cap in request.limits:
-            if claim.amount(cap, claim.most_output) > account.fair_share(cap):
-                return False
-        return not (self.refusal(request.chain) or self._out_of_requests(request) or self._after_overage(request))
-
     def _answer_one(self) -> bool:
         owners = {owner for hold in self.holds for owner in hold.request.owners}
         queued_at: set[Account] = set()
@@ -207,48 +202,16 @@ class Admission:
             if error := self._denial(request):
                 self._answer(request, error)
                 return True
-            short = self.short_of(request)
+            short = request.short_at()
             # A holder skips the queue: those ahead may be waiting for it.
             is_holder = not owners.isdisjoint(request.within)
             if not short and (is_holder or queued_at.isdisjoint(request.chain)):
-                self._answer(request, self._hold(request, self._output_for(request)))
+                self._answer(request, self._hold(request, request.output_cap()))
                 return True
             queued_at |= short
             if is_holder:
                 blocked_holders[request] = short
         return self._break_deadlock(blocked_holders)
-
-    def _out_of_requests(self, request: Request) -> Exception | None:
-        if request.claim.is_model_request:
-            for account in request.chain:
-                if "model_requests" in account.caps and account.unspent("model_requests") < 1:
-                    return BudgetExceeded(account.trip("model_requests", 1, self.clock()))
-        return None
-
-    def _after_overage(self, request: Request) -> Exception | None:
-        """A cap can be kept only while `spend` blocks keep to their holds, so none is admitted after one has not."""
-        if request.claim.is_spend_block:
-            for account in request.chain:
-                if "cost_usd" in account.caps and (overage := account.spent["overage_cost_usd"]):
-                    note = (
-                        f"A spend block cost {show('cost_usd', to_usd(overage))} more than it held, so no other is "
-                        "admitted: give each a max_usd that it cannot pass."
-                    )
-                    return BudgetExceeded(account.trip("cost_usd", request.claim.fixed_cost, self.clock(), note=note))
-        return None
-
-    def _denial(self, request: Request) -> Exception | None:
-        if denial := self.refusal(request.chain) or self._out_of_requests(request) or self._after_overage(request):
-            return denial
-        if request.output_within(Account.unspent) < request.claim.least_output:
-            return self._lack_of_room(request, Account.unspent)
-        return None
-
-    def _output_for(self, request: Request) -> int:
-        share, most = request.output_within(Account.fair_share), request.output_within(Account.unspent)
-        return (
-            most if request.claim.takes_all_room else min(most, max(share, USEFUL_OUTPUT, request.claim.least_output))
-        )
 
     def _break_deadlock(self, blocked_holders: dict[Request, set[Account]]) -> bool:
         waiting_owners = {owner for request in blocked_holders for owner in request.within}
@@ -258,7 +221,7 @@ class Admission:
             if all(not waiting_owners.isdisjoint(hold.request.owners) for hold in self.holds_on(short))
         ]
         for request in stuck:
-            output = min(request.output_within(Account.free), self._output_for(request))
+            output = min(request.output_within(Account.free), request.output_cap())
             if output >= request.claim.least_output:
                 self._answer(request, self._hold(request, output))
                 return True
@@ -266,29 +229,8 @@ class Admission:
             self._answer(stuck[0], self._lack_of_room(stuck[0], Account.free))
         return bool(stuck)
 
-    def holds_on(self, accounts: Iterable[Account]) -> list[Hold]:
-        wanted = set(accounts)
-        return [hold for hold in self.holds if not wanted.isdisjoint(hold.request.chain)]
-
-    def _hold(self, request: Request, output: int) -> Hold:
-        hold = Hold(request, output, {cap: request.claim.amount(cap, output) for cap in HELD}, next(self.hold_ids))
-        hold.is_pending = request.is_backed
-        self.holds.add(hold)
-        for account in request.chain:
-            account.spent["model_requests"] += request.claim.is_model_request
-            for cap, amount in hold.amounts.items():
-                account.held[cap] += amount
-        return hold
-
     def _answer(self, request: Request, answer: Hold | Exception) -> None:
         self.waiting.remove(request)
         request.answer = answer
-        if request.answered:
-            request.answered.set_result(None)
-
-
-def new_alarm() -> Future[None]:
-    """A future that any thread can wait for, and that a waiter's cancellation leaves alone."""
-    alarm: Future[None] = Future()
-    alarm.set_running_or_notify_cancel()
-    return alarm
+        assert request.answered is not None
+        request.answered.set_result(None)

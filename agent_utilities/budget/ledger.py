@@ -2,17 +2,18 @@
 
 import asyncio
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 
-from agent_utilities.budget.account import Account, Next, Pace, Parking, usage_of
-from agent_utilities.budget.admission import Admission, Chain, Hold, Request, new_alarm
+from agent_utilities.budget.account import Account
+from agent_utilities.budget.admission import Admission
 from agent_utilities.budget.claim import Bill, Claim
+from agent_utilities.budget.hold import Chain, Hold, Request
 from agent_utilities.budget.money import to_usd
+from agent_utilities.budget.pace import Next, Pace, Parking
 from agent_utilities.budget.referral import Referral, stuck_holds
 from agent_utilities.budget.tenant import Backstop
+from agent_utilities.budget.threads import new_alarm
 from agent_utilities.models.errors import BudgetExceeded
 from agent_utilities.models.stop import Cap, Counted, Stop
 from agent_utilities.models.usage import ExecutionBudget, Usage
@@ -26,15 +27,12 @@ class Ledger:
     A denial is final for the budget that made it, and for all below.
     """
 
-    def __init__(self, admission: Admission, chain: Chain) -> None:
-        self._admission = admission
-        self._lock = admission.lock
-        self._chain = chain
-        self._account = chain[0]
-        self.clock = admission.clock
-        self._backed = next((account for account in chain if account.tenant), None)
-        self.has_cost_cap = bool(self._backed) or any("cost_usd" in account.caps for account in chain)
-        self.is_paced = any(account.pace for account in chain)
+    def __init__(self, admission: Admission, chain: Chain, above: "Ledger | None" = None) -> None:
+        self._admission, self._lock, self.clock = admission, admission.lock, admission.clock
+        self._chain, self._account = chain, chain[0]
+        self._backed: Account | None = above._backed if above else None
+        self.has_cost_cap: bool = "cost_usd" in chain[0].caps or bool(above and above.has_cost_cap)
+        self.is_paced: bool = bool(above and above.is_paced)
 
     @classmethod
     def open(cls, budget: ExecutionBudget, clock: Callable[[], float], since: float | None = None) -> "Ledger":
@@ -45,7 +43,7 @@ class Ledger:
         with self._lock:
             for account in self._chain:
                 account.sharers += 1
-        return Ledger(self._admission, (Account.open(budget, self.clock(), step_id), *self._chain))
+        return Ledger(self._admission, (Account.open(budget, self.clock(), step_id), *self._chain), self)
 
     def end(self) -> None:
         """Stop the clock and give up the fair share."""
@@ -68,116 +66,7 @@ class Ledger:
                     self._admission.settle(hold, hold.whole_bill())
             self._admission.serve()
 
-    # A tenant's quota
-
-    def back_with(self, tenant: Backstop) -> None:
-        """Every hold made here or below is to be granted by `tenant` too."""
-        self._account.tenant, self._backed, self.has_cost_cap = tenant, self._account, True
-
-    @contextmanager
-    def frozen(self) -> Iterator[tuple[set[int], list[str]]]:
-        """Gives its `stuck_holds`, and changes nothing until it is left."""
-        with self._lock:
-            yield stuck_holds(self._admission)
-
-    # Going on from another worker
-
-    def drawn(self) -> dict[str, int]:
-        """What it has used, should every call in flight be charged whole."""
-        with self._lock:
-            used = Counter(self._account.spent)
-            for hold in self._admission.holds:
-                if not any(it.spent is self._account.spent for it in hold.request.chain):  # As `after_stop`'s is.
-                    continue
-                if hold.is_pending:
-                    used["model_requests"] -= hold.request.claim.is_model_request
-                else:
-                    used.update(hold.whole_bill().amounts)
-            return dict(+used)
-
-    def carry_over(self, used: Mapping[str, int], seconds: float | None, stop: Stop | None) -> None:
-        """It has `used` this much already, and been open for so many `seconds`. The budgets above have their own."""
-        with self._lock:
-            self._account.carry_over(used, seconds, stop, self.clock())
-
-    def number_holds_after(self, last_id: int) -> None:
-        self._admission.hold_ids = itertools.count(last_id + 1)
-
-    @property
-    def has_own_caps(self) -> bool:
-        return bool(self._account.caps) or self._account.seconds is not None
-
-    @property
-    def has_ended(self) -> bool:
-        return self._account.ended_at is not None
-
-    # Wrapping up
-
-    def set_aside(self, amounts: Mapping[Cap, int], seconds: float) -> None:
-        """Keep part of its own caps from all but `after_stop`."""
-        account = self._account
-        with self._lock:
-            account.set_aside = {cap: amount for cap, amount in amounts.items() if cap in account.caps}
-            account.caps = {cap: limit - account.set_aside.get(cap, 0) for cap, limit in account.caps.items()}
-            if account.seconds is not None:
-                account.seconds_set_aside, account.seconds = seconds, account.seconds - seconds
-
-    @contextmanager
-    def after_stop(self) -> Iterator["Ledger"]:
-        """A second ledger on the totals of this closed one, with its whole caps. This one still admits nothing."""
-        account = self._account
-        with self._lock:
-            account.caps = {cap: limit + account.set_aside.get(cap, 0) for cap, limit in account.caps.items()}
-            seconds = None if account.seconds is None else account.seconds + account.seconds_set_aside
-            reopened = replace(account, seconds=seconds, ended_at=None, stop=None, is_closed=False)
-            reopened.set_aside, reopened.seconds_set_aside, reopened.sharers = {}, 0, 0
-        ledger = Ledger(self._admission, (reopened, *self._chain[1:]))
-        try:
-            yield ledger
-        finally:
-            reopened.ended_at = account.ended_at = self.clock()  # The share of the budgets above was given up before.
-            ledger.close()
-
-    # Keeping pace
-
-    def set_pace(self, pace: Pace) -> None:
-        self._account.pace, self.is_paced = pace, True
-
-    async def keep_pace(self, call: Next, within: Owners) -> None:
-        """Await this before a call is admitted, so that a wait holds nothing and leaves no write in doubt."""
-        for account in self._chain:
-            while account.pace and (go_ahead := account.pace(call, within)):
-                try:
-                    await asyncio.wrap_future(go_ahead)
-                except asyncio.CancelledError:
-                    if account.is_closed or not isinstance(go_ahead, Parking):
-                        raise
-
     # Spending
-
-    def count(self, *caps: Counted) -> None:
-        """Use one of each, or none and raise `BudgetExceeded`."""
-        with self._lock:
-            self.require(*caps)
-            for account in self._chain:
-                for cap in caps:
-                    account.spent[cap] += 1
-
-    def require(self, *caps: Counted) -> None:
-        """Deny now what `count` would deny later, so that nobody waits for nothing."""
-        with self._lock:
-            self.raise_if_stopped()
-            for account in self._chain:
-                for cap in caps:
-                    if cap in account.caps and account.unspent(cap) < 1:
-                        stop = account.trip(cap, 1, self.clock())
-                        self._admission.serve()
-                        raise BudgetExceeded(stop)
-
-    def count_tool_success(self) -> None:
-        with self._lock:
-            for account in self._chain:
-                account.spent["successful_tool_calls"] += 1
 
     async def reserve(
         self, claim: Claim, *, owners: Owners = (), within: Owners = (), is_tentative: bool = False
@@ -186,7 +75,9 @@ class Ledger:
         if self.is_paced:
             await self.keep_pace("hold", within)
         while True:
-            request = self._submitted(claim, owners, within, is_tentative)
+            request = Request(self._chain, claim, owners, within, is_tentative, is_backed=bool(self._backed))
+            with self._lock:
+                self._admission.submit(request)
             try:
                 if request.answered:
                     await asyncio.wrap_future(request.answered)
@@ -203,27 +94,6 @@ class Ledger:
             if referral.is_granted:
                 return request.hold()
 
-    def reserve_in_thread(self, claim: Claim, *, owners: Owners = (), within: Owners = ()) -> Hold:
-        for account in self._chain:
-            while account.pace and (go_ahead := account.pace("hold", within)):
-                go_ahead.result()
-        while True:
-            request = self._submitted(claim, owners, within, is_tentative=False)
-            if request.answered:
-                request.answered.result()
-            if not self._backed:
-                return request.hold()
-            with (referral := Referral(self._admission, request.hold(), self._backed)) as answered:
-                answered.result()
-            if referral.is_granted:
-                return request.hold()
-
-    def _submitted(self, claim: Claim, owners: Owners, within: Owners, is_tentative: bool) -> Request:
-        request = Request(self._chain, claim, owners, within, is_tentative, bool(self._backed))
-        with self._lock:
-            self._admission.submit(request)
-        return request
-
     def settle(self, hold: Hold, bill: Bill) -> bool:
         """False if the hold was settled before, as `close` does to a call that outlives its run."""
         with self._lock:
@@ -236,17 +106,33 @@ class Ledger:
             self._admission.withdraw(hold.request)
             return was_open
 
-    async def pause(self, seconds: float | None) -> None:
-        """Sleep, but no longer than there is something to wake up for."""
-        alarm = new_alarm()
+    def count(self, *caps: Counted) -> None:
+        """Use one of each, or none and raise `BudgetExceeded`."""
         with self._lock:
-            self._admission.sleeping[alarm] = self._chain
-            self._admission.serve()
-        try:
-            await asyncio.wait([asyncio.wrap_future(alarm)], timeout=seconds)
-        finally:
-            with self._lock:
-                del self._admission.sleeping[alarm]
+            if denial := self._admission.denial_of_count(self._chain, caps):
+                self._admission.serve()
+                raise denial
+            for account in self._chain:
+                for cap in caps:
+                    account.spent[cap] += 1
+
+    def require(self, *caps: Counted) -> None:
+        """Deny now what `count` would deny later, so that nobody waits for nothing."""
+        with self._lock:
+            if denial := self._admission.denial_of_count(self._chain, caps):
+                self._admission.serve()
+                raise denial
+
+    def could_count(self, cap: Cap) -> bool:
+        for account in self._chain:  # noqa: SIM110  A generator takes three times as long, at every step.
+            if cap in account.caps and account.unspent(cap) < 1:
+                return False
+        return True
+
+    def count_tool_success(self) -> None:
+        with self._lock:
+            for account in self._chain:
+                account.spent["successful_tool_calls"] += 1
 
     # Stopping
 
@@ -267,13 +153,10 @@ class Ledger:
 
     @property
     def fault(self) -> str | None:
-        return next((account.fault for account in self._chain if account.fault), None)
-
-    def fail(self, fault: str) -> None:
-        """Admit nothing more, since it could not be recorded."""
-        with self._lock:
-            self._account.fault = self._account.fault or fault
-            self._admission.serve()
+        for account in self._chain:
+            if account.fault:
+                return account.fault
+        return None
 
     def raise_if_stopped(self) -> None:
         with self._lock:
@@ -290,16 +173,6 @@ class Ledger:
             self._admission.serve()
         return BudgetExceeded(stop)
 
-    def deny_oversized_request(self, tokens: int, limit: int) -> BudgetExceeded:
-        return self.stop_with(Stop("request_input_tokens", limit, tokens, 0, at=self.clock()))
-
-    def stop_with(self, stop: Stop) -> BudgetExceeded:
-        """Stop on a limit that is kept elsewhere."""
-        with self._lock:
-            stop = self._account.stop = self.stop or stop
-            self._admission.serve()
-        return BudgetExceeded(stop)
-
     def deny_wait(self, seconds: float) -> BudgetExceeded:
         """Stop on the nearest deadline, which a wait of `seconds` would pass."""
         with self._lock:
@@ -313,6 +186,46 @@ class Ledger:
         with self._lock:
             self._account.is_closed = True
             self.deny_wait(0)
+
+    def stop_with(self, stop: Stop) -> BudgetExceeded:
+        """Stop on a limit that is kept elsewhere."""
+        with self._lock:
+            stop = self._account.stop = self.stop or stop
+            self._admission.serve()
+        return BudgetExceeded(stop)
+
+    def fail(self, fault: str) -> None:
+        """Admit nothing more, since it could not be recorded."""
+        with self._lock:
+            self._account.fault = self._account.fault or fault
+            self._admission.serve()
+
+    # Waiting
+
+    async def pause(self, seconds: float | None) -> None:
+        """Sleep, but no longer than there is something to wake up for."""
+        alarm = new_alarm()
+        with self._lock:
+            self._admission.sleeping[alarm] = self._chain
+            self._admission.serve()
+        try:
+            await asyncio.wait([asyncio.wrap_future(alarm)], timeout=seconds)
+        finally:
+            with self._lock:
+                del self._admission.sleeping[alarm]
+
+    def set_pace(self, pace: Pace) -> None:
+        self._account.pace, self.is_paced = pace, True
+
+    async def keep_pace(self, call: Next, within: Owners) -> None:
+        """Await this before a call is admitted, so that a wait holds nothing and leaves no write in doubt."""
+        for account in self._chain:
+            while account.pace and (go_ahead := account.pace(call, within)):
+                try:
+                    await asyncio.wrap_future(go_ahead)
+                except asyncio.CancelledError:
+                    if account.is_closed or not isinstance(go_ahead, Parking):
+                        raise
 
     # Reading
 
@@ -341,7 +254,8 @@ class Ledger:
     def left(self, cap: Cap) -> int | None:
         """What is neither spent nor held; None if there is no such cap."""
         with self._lock:
-            return min((max(it.free(cap), 0) for it in self._chain if cap in it.caps), default=None)
+            free = [it.free(cap) for it in self._chain if cap in it.caps]
+        return max(min(free), 0) if free else None
 
     def could_admit(self, claim: Claim) -> bool:
         """Whether `claim` fits once the calls in flight are out of the way, should they cost nothing."""
@@ -369,7 +283,61 @@ class Ledger:
             left = {cap: max(limit - spent[cap] - held[cap], 0) for cap, limit in self._account.caps.items()}
             return left, held["cost_usd"], spent["cost_usd"]
 
-    def usage(self, *others: "Ledger", only_here: bool = False) -> Usage:
-        """This ledger's totals, added to those of `others`. `only_here` leaves out what was carried over."""
+    def usage(self, *, only_here: bool = False) -> Usage:
+        """`only_here` leaves out what was carried over from other workers."""
         with self._lock:
-            return usage_of([self._account, *(other._account for other in others)], self.clock(), only_here=only_here)
+            return self._account.usage(self.clock(), only_here=only_here)
+
+    # Wrapping up
+
+    def set_aside(self, amounts: Mapping[Cap, int], seconds: float) -> None:
+        """Keep part of its own caps from all but `after_stop`."""
+        with self._lock:
+            self._account.keep_back(amounts, seconds)
+
+    @contextmanager
+    def after_stop(self) -> Iterator["Ledger"]:
+        """A second ledger on the totals of this closed one, with its whole caps. This one still admits nothing."""
+        with self._lock:
+            reopened = self._account.reopened()
+        ledger = Ledger(self._admission, (reopened, *self._chain[1:]), self)
+        try:
+            yield ledger
+        finally:
+            # So that `close` does not give up the share of the budgets above a second time.
+            reopened.ended_at = self._account.ended_at = self.clock()
+            ledger.close()
+
+    # A tenant's quota
+
+    def back_with(self, tenant: Backstop) -> None:
+        """Every hold made here or below is to be granted by `tenant` too."""
+        self._account.tenant, self._backed, self.has_cost_cap = tenant, self._account, True
+
+    @contextmanager
+    def frozen(self) -> Iterator[tuple[set[int], list[str]]]:
+        """Gives its `stuck_holds`, and changes nothing until it is left."""
+        with self._lock:
+            yield stuck_holds(self._admission)
+
+    # Going on from another worker
+
+    def drawn(self) -> dict[str, int]:
+        with self._lock:
+            return self._admission.drawn_on(self._account)
+
+    def carry_over(self, used: Mapping[str, int], seconds: float | None, stop: Stop | None) -> None:
+        """It has `used` this much already, and been open for so many `seconds`. The budgets above have their own."""
+        with self._lock:
+            self._account.carry_over(used, seconds, stop, self.clock())
+
+    def number_holds_after(self, last_id: int) -> None:
+        self._admission.hold_ids = itertools.count(last_id + 1)
+
+    @property
+    def has_own_caps(self) -> bool:
+        return bool(self._account.caps) or self._account.seconds is not None
+
+    @property
+    def has_ended(self) -> bool:
+        return self._account.ended_at is not None

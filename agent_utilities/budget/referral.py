@@ -4,9 +4,11 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from agent_utilities.budget.account import Account
-from agent_utilities.budget.admission import Admission, Hold, NoRoom, new_alarm
+from agent_utilities.budget.admission import Admission
 from agent_utilities.budget.claim import HELD, Claim
+from agent_utilities.budget.hold import Hold, NoRoom
 from agent_utilities.budget.tenant import Answer, Grant
+from agent_utilities.budget.threads import new_alarm
 from agent_utilities.models.errors import BudgetExceeded
 from agent_utilities.models.stop import Stop
 
@@ -62,7 +64,7 @@ class Referral:
         """It waits for the tenant, perhaps for a hold whose own call waits for the room that this has in the run."""
         admission, owners = self._admission, _owners(self._admission)
         holders = (it for it in admission.waiting if not owners.isdisjoint(it.within))
-        is_in_the_way = any(not admission.short_of(it).isdisjoint(self._chain) for it in holders)
+        is_in_the_way = any(not it.short_at().isdisjoint(self._chain) for it in holders)
         return is_in_the_way and owners.isdisjoint(self._hold.request.within)
 
     def _accept(self, grant: Grant) -> None:

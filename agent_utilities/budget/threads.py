@@ -51,3 +51,10 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return asyncio.get_running_loop()
     except RuntimeError:
         return None
+
+
+def new_alarm() -> Future[None]:
+    """A future that any thread can wait for, and that a waiter's cancellation leaves alone."""
+    alarm: Future[None] = Future()
+    alarm.set_running_or_notify_cancel()
+    return alarm

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 import httpx2
 
-from agent_utilities.budget.admission import new_alarm
+from agent_utilities.budget.threads import new_alarm
 from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.doubts import causes, loss_in
 from agent_utilities.gateway.earlier import recalled_for

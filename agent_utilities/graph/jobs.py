@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from pydantic_graph import GraphRunContext
+
 from agent_utilities.budget.deadline import run_to_deadline
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph.definition import Role
@@ -31,13 +33,16 @@ from agent_utilities.models.usage import ExecutionBudget
 logger = logging.getLogger("agent_utilities")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Job:
     id: str
     worker: Role
     context: StepContext[Any]
     finished: Mapping[str, Step] = field(default_factory=dict)
     """The steps behind `context.inputs`."""
+    specialist: str | None = None
+    budget: ExecutionBudget | None = None
+    effect: Effect | None = None
     left_undone: Sequence[Step] = ()
     """For the planner, the steps of its last plan that did not finish."""
     instructions: str | None = None
@@ -46,12 +51,9 @@ class Job:
     """What a model or an agent must give; None for its own type."""
     fault_in: Callable[[Any], str | None] | None = None
     """Why an output will not do. A model is asked again with the reason; a function fails."""
-    budget: ExecutionBudget | None = None
-    specialist: str | None = None
-    effect: Effect | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Start:
     ledger: Ledger
     unit: Unit | None
@@ -68,15 +70,7 @@ class Workers(Protocol):
         """These steps may be done over, but their writes must not be."""
 
 
-class Node(Protocol):
-    """What pydantic-graph gives each step of the loop. mypy cannot read the type parameters of its own class."""
-
-    @property
-    def state(self) -> GraphState: ...
-    @property
-    def deps(self) -> Workers: ...
-    @property
-    def inputs(self) -> Any: ...
+Node = GraphRunContext[GraphState, Workers]
 
 
 def role_job(state: GraphState, role: str, **details: Any) -> Job:
@@ -102,7 +96,7 @@ def start(state: GraphState, job: Job) -> Start | Stop | Failure:
         _end(state, ledger)
         state.emit(Denied(job.id, "step", job.id, cause_of(denial)))
         return denial.stop if isinstance(denial, BudgetExceeded) else Failure(None, denial)
-    state.step_ledgers.setdefault(job.id, []).append(ledger)
+    state.step_ledgers.append((job.id, ledger))
     state.emit(StepStarted(job.id, trail_of(unit), goes_on=goes_on))
     return Start(ledger, unit)
 

@@ -1,42 +1,65 @@
-"""The loop, as a pydantic-graph graph."""
+"""The loop, as a pydantic-graph graph. Each turn gives a setback or None, and all the routing is here."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from pydantic_graph import GraphBuilder
+from pydantic_graph import BaseNode, End, GraphBuilder
 
 from agent_utilities.graph._router_impl import dispatcher_step
-from agent_utilities.graph.jobs import Workers
+from agent_utilities.graph.definition import VERIFIER
+from agent_utilities.graph.jobs import Node, Workers
 from agent_utilities.graph.planning import planner_step
-from agent_utilities.graph.routes import Next
+from agent_utilities.graph.routes import Setback
 from agent_utilities.graph.state import GraphState
 from agent_utilities.graph.synthesis import synthesizer_step
 from agent_utilities.graph.verification import error_recovery_step, verifier_step
 
 
+class Planner(BaseNode[GraphState, Workers, None]):
+    async def run(self, ctx: Node) -> "Dispatcher | Recovery":
+        if setback := await planner_step(ctx):
+            return Recovery(setback)
+        return Dispatcher()
+
+
+class Dispatcher(BaseNode[GraphState, Workers, None]):
+    async def run(self, ctx: Node) -> "Synthesizer | Planner | Recovery":
+        if setback := await dispatcher_step(ctx):
+            return Recovery(setback)
+        return Synthesizer() if ctx.state.plan.final else Planner()
+
+
+class Synthesizer(BaseNode[GraphState, Workers, None]):
+    async def run(self, ctx: Node) -> "Verifier | Recovery | End[None]":
+        if setback := await synthesizer_step(ctx):
+            return Recovery(setback)
+        return Verifier() if VERIFIER in ctx.state.graph.roles else End(None)
+
+
+class Verifier(BaseNode[GraphState, Workers, None]):
+    async def run(self, ctx: Node) -> "Recovery | End[None]":
+        if setback := await verifier_step(ctx):
+            return Recovery(setback)
+        return End(None)
+
+
+@dataclass
+class Recovery(BaseNode[GraphState, Workers, None]):
+    setback: Setback
+
+    async def run(self, ctx: Node) -> Planner | End[None]:
+        replans = error_recovery_step(ctx.state, self.setback)
+        return Planner() if replans else End(None)
+
+
+async def run_loop(state: GraphState, workers: Workers) -> None:
+    await _loop().run(state=state, deps=workers, inputs=Planner())
+
+
 @cache
-def the_loop() -> Any:
-    builder: Any = GraphBuilder(name="agent_utilities", state_type=GraphState, deps_type=Workers, auto_instrument=False)
-    planner, dispatcher, synthesizer, verifier, recovery = (
-        builder.step(step)
-        for step in (planner_step, dispatcher_step, synthesizer_step, verifier_step, error_recovery_step)
-    )
-
-    def on(route: Next) -> Callable[[Next], bool]:
-        return lambda given: given is route
-
-    routes = (
-        builder.decision()
-        .branch(builder.match(Next, matches=on(Next.PLAN)).to(planner))
-        .branch(builder.match(Next, matches=on(Next.DISPATCH)).to(dispatcher))
-        .branch(builder.match(Next, matches=on(Next.SYNTHESIZE)).to(synthesizer))
-        .branch(builder.match(Next, matches=on(Next.VERIFY)).to(verifier))
-        .branch(builder.match(Next, matches=on(Next.END)).to(builder.end_node))
-        .branch(builder.match(object).to(recovery))  # Any `Setback`.
-    )
-    builder.add(
-        builder.edge_from(builder.start_node).to(planner),
-        builder.edge_from(planner, dispatcher, synthesizer, verifier, recovery).to(routes),
-    )
+def _loop() -> Any:
+    builder: Any = GraphBuilder(name="agent_utilities", input_type=Planner, auto_instrument=False)
+    builder.add(builder.edge_from(builder.start_node).to(Planner))
+    builder.add_reachable(Planner)
     return builder.build()

@@ -9,17 +9,17 @@ from agent_utilities.graph import prompts
 from agent_utilities.graph.definition import PLANNER
 from agent_utilities.graph.jobs import Job, Node, perform, role_job
 from agent_utilities.graph.plans import fault_in
-from agent_utilities.graph.routes import Answer, Next, Setback
+from agent_utilities.graph.routes import Answer, Setback
 from agent_utilities.graph.state import GraphState, Resumed
 from agent_utilities.models.events import PlanMade, Replanning
 from agent_utilities.models.plan import Plan, Step
 
 
-async def planner_step(node: Node) -> Next | Setback:
+async def planner_step(node: Node) -> Setback | None:
     state = node.state
     if state.resumed.has_plan:
         state.resumed.has_plan = False
-        return Next.DISPATCH
+        return None
     if isinstance(state.graph.planner, Plan):
         state.plan = state.graph.planner
     else:
@@ -31,7 +31,7 @@ async def planner_step(node: Node) -> Next | Setback:
         state.plan = Plan(steps=ending.value.steps, final=ending.value.final)
         state.failures = {key: failure for key, failure in state.failures.items() if key in state.graph.roles}
     state.emit(PlanMade(state.plan))
-    return Next.DISPATCH
+    return None
 
 
 def _replan(node: Node) -> None:

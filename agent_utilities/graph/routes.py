@@ -1,7 +1,6 @@
-"""What a step of the loop hands on: where to go next, or a setback for `error_recovery_step`."""
+"""How a job ends: with an answer, or with a setback for `error_recovery_step`."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 from pydantic_ai.exceptions import OutputRetriesExceeded, ToolRetriesExceeded
@@ -13,15 +12,7 @@ from agent_utilities.models.text import as_text
 _MOST_ERROR_CHARACTERS = 2_000
 
 
-class Next(Enum):
-    PLAN = auto()
-    DISPATCH = auto()
-    SYNTHESIZE = auto()
-    VERIFY = auto()
-    END = auto()
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Answer:
     value: Any
 

@@ -73,7 +73,7 @@ class GraphState:
     results: dict[str, Any] = field(default_factory=dict)
     failures: dict[str | None, Failure] = field(default_factory=dict)
     """Those of the current plan's steps, optional ones too, and of roles that have not succeeded since."""
-    step_ledgers: dict[str, list[Ledger]] = field(default_factory=dict)
+    step_ledgers: list[tuple[str, Ledger]] = field(default_factory=list)
     """One for each time that a step or a role was started."""
     step_stops: list[Stop] = field(default_factory=list)
     """Specialists' own budgets that tripped."""

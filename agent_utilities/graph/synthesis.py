@@ -3,15 +3,15 @@
 from contextlib import suppress
 
 from agent_utilities.graph import prompts
-from agent_utilities.graph.definition import SYNTHESIZER, VERIFIER
+from agent_utilities.graph.definition import SYNTHESIZER
 from agent_utilities.graph.jobs import Node, perform, role_job
 from agent_utilities.graph.output_type import WrongOutputType
 from agent_utilities.graph.plans import end_steps
-from agent_utilities.graph.routes import Answer, Failure, Next, Setback
+from agent_utilities.graph.routes import Answer, Failure, Setback
 from agent_utilities.graph.state import GraphState
 
 
-async def synthesizer_step(node: Node) -> Next | Setback:
+async def synthesizer_step(node: Node) -> Setback | None:
     state, graph = node.state, node.state.graph
     answer: Answer | Setback
     if SYNTHESIZER not in graph.roles:
@@ -29,7 +29,7 @@ async def synthesizer_step(node: Node) -> Next | Setback:
         state.draft = Answer(graph.output.conform(answer.value))
     except WrongOutputType as error:
         return Failure(None, error)
-    return Next.VERIFY if VERIFIER in graph.roles else Next.END
+    return None
 
 
 def _from_end_steps(state: GraphState) -> Answer | Failure:
@@ -58,6 +58,6 @@ def _sole_result(state: GraphState) -> Answer | None:
 def _finished_ends(state: GraphState) -> list[str]:
     """The plan's end steps. One that was optional and failed gives way to those that only it needed."""
     steps = state.plan.steps
-    while failed := set(end_steps(steps)) - state.results.keys():
+    while failed := set(ends := end_steps(steps)) - state.results.keys():
         steps = [step for step in steps if step.id not in failed]
-    return end_steps(steps or state.finished.values())
+    return ends or end_steps(state.finished.values())

@@ -3,25 +3,25 @@
 from agent_utilities.graph import prompts
 from agent_utilities.graph.definition import PLANNER, VERIFIER
 from agent_utilities.graph.jobs import Node, perform, role_job
-from agent_utilities.graph.routes import Answer, Failure, Next, Objection, Setback
+from agent_utilities.graph.routes import Answer, Failure, Objection, Setback
+from agent_utilities.graph.state import GraphState
 from agent_utilities.models.events import Objected
 from agent_utilities.models.plan import Verdict
 from agent_utilities.models.stop import Stop
 
 
-async def verifier_step(node: Node) -> Next | Setback:
+async def verifier_step(node: Node) -> Setback | None:
     state = node.state
     job = role_job(state, VERIFIER, instructions=prompts.TO_VERIFY, output_type=Verdict, fault_in=_not_a_verdict)
     ending = await perform(node, job)
     if not isinstance(ending, Answer):
         return ending
-    return Next.END if ending.value.ok else Objection(ending.value.feedback)
+    return None if ending.value.ok else Objection(ending.value.feedback)
 
 
-async def error_recovery_step(node: Node) -> Next:
-    """Go back to the planner if another plan could help. A budget stop is always the end."""
-    state = node.state
-    setback: Setback = state.stop or node.inputs
+def error_recovery_step(state: GraphState, setback: Setback) -> bool:
+    """Whether to go back to the planner, since another plan could help. A budget stop is always the end."""
+    setback = state.stop or setback
     if isinstance(setback, Failure):
         state.failures[setback.step_id] = setback
     elif isinstance(setback, Objection):
@@ -33,9 +33,9 @@ async def error_recovery_step(node: Node) -> Next:
     can_replan = has_planner and state.replans < state.graph.max_replans and not state.outside.needs_review()
     if isinstance(setback, Stop) or state.ledger.fault or not can_replan:
         state.ended_by = setback
-        return Next.END
+        return False
     state.replans += 1
-    return Next.PLAN
+    return True
 
 
 def _not_a_verdict(output: object) -> str | None:

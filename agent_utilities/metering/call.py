@@ -6,13 +6,14 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
-from agent_utilities.budget.admission import Hold, NoRoom
 from agent_utilities.budget.claim import Bill
+from agent_utilities.budget.hold import Hold, NoRoom
 from agent_utilities.metering import failures
 from agent_utilities.metering.conversation import Conversation, Tries
 from agent_utilities.metering.quote import Quote
-from agent_utilities.models.errors import ReplyCut
+from agent_utilities.models.errors import BudgetExceeded, ReplyCut
 from agent_utilities.models.events import TextWritten
+from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text
 
 
@@ -48,7 +49,7 @@ class Call:
         self._ledger.raise_if_stopped()
         await quote.ask_counter()
         if limit is not None and quote.input.estimate > limit:
-            raise scope.run.guarded.deny_oversized_request(quote.input.estimate, limit)
+            raise self._too_large(quote.input.estimate, limit)
         return await self._ledger.reserve(quote.claim(cut_at), owners=owners, within=within)
 
     def settings_for(self, hold: Hold) -> ModelSettings:
@@ -68,7 +69,7 @@ class Call:
 
         limit = self._scope.run.guards.per_request_input_tokens_limit
         if limit is not None and bill and bill.input_tokens > limit and not self._quote.read_more_than_once(reply):
-            self._scope.run.guarded.deny_oversized_request(bill.input_tokens, limit)  # The reply is paid for: keep it.
+            self._too_large(bill.input_tokens, limit)  # The reply is paid for: keep it.
         if not is_cut:
             return True
 
@@ -119,6 +120,9 @@ class Call:
             text = "\n\n".join(as_text(it) for it in [text, *(call.args for call in reply.tool_calls)] if it)
         if text:
             self._scope.run.emit(TextWritten(self._scope.step_id, text, complete))
+
+    def _too_large(self, tokens: int, limit: int) -> BudgetExceeded:
+        return self._scope.run.guarded.stop_with(Stop("request_input_tokens", limit, tokens, 0, self._ledger.clock()))
 
     def _cut_by_model(self, tokens: int) -> ReplyCut:
         return ReplyCut(

@@ -54,7 +54,7 @@ async def waited_to_retry(error: BaseException, failures: int, ledger: Ledger) -
     delay = _retry_delay(error, failures)
     if delay is None or not ledger.has_time_for(delay):
         return False
-    if ledger.left("model_requests") != 0:  # Otherwise the denial may as well come now.
+    if ledger.could_count("model_requests"):  # Otherwise the denial may as well come now.
         await ledger.pause(delay)
     return True
 

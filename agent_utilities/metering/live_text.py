@@ -2,7 +2,7 @@
 
 from pydantic_ai.messages import ModelMessage, ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
 
-from agent_utilities.budget.admission import Hold
+from agent_utilities.budget.hold import Hold
 from agent_utilities.metering.scope import Scope
 from agent_utilities.models.events import TextStreamed, TextWithdrawn
 

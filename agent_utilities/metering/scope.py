@@ -12,8 +12,8 @@ import httpx2
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.usage import UsageLimits
 
-from agent_utilities.budget.admission import Hold
 from agent_utilities.budget.claim import Bill
+from agent_utilities.budget.hold import Hold
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.money import to_usd
 from agent_utilities.budget.prices import Tariff
@@ -28,6 +28,8 @@ from agent_utilities.store.record import RunRecord
 
 TextWanted = Literal["live", "live where that is known to cost nothing"] | None
 """How the reader of a run's events wants its models' text."""
+
+_UNTRACED = nullcontext()
 
 
 class RepeatDetector(Protocol):
@@ -82,7 +84,7 @@ class Run:
     """By step, the holds of the replies whose text its reader has been shown."""
 
     def in_step(self, step_id: str) -> AbstractContextManager[object]:
-        return self.tracing.in_step(step_id) if self.tracing else nullcontext()
+        return self.tracing.in_step(step_id) if self.tracing else _UNTRACED
 
 
 @dataclass(slots=True)
@@ -120,21 +122,20 @@ class Scope:
         here = current_scope.get()
         within = self.within if here is None or here is self else (*self.within, *here.within)
         raise_if_cut_off(within)
-        try:
-            return (*within, asyncio.current_task())
-        except RuntimeError:  # A thread has no task.
-            return within
+        return (*within, asyncio.current_task())
 
     async def announce(self, hold: Hold, on: str, block: str | None = None) -> None:
         """Put a hold on record before its call leaves. If that fails, the hold is released."""
-        with self._announcing(hold, on, block):
+        worst, channel = hold.whole_bill(), _channel_of(hold)
+        tokens, cost = (worst.input_tokens, worst.output_tokens), to_usd(worst.cost)
+        self.run.emit(Held(self.step_id, hold.id, channel, on, *tokens, cost, block))
+        try:
             if self.run.record:
                 await self.run.record.before_acting(self.ledger)
-
-    def announce_in_thread(self, hold: Hold, on: str, block: str | None) -> None:
-        with self._announcing(hold, on, block):
-            if self.run.record:
-                self.run.record.before_acting_in_thread(self.ledger)
+        except BaseException as error:
+            if self.ledger.release(hold):
+                self._report(hold, Bill(), on, error)
+            raise
 
     def settle(self, hold: Hold, bill: Bill, *, on: str, failure: BaseException | None = None) -> None:
         if self.ledger.settle(hold, bill):
@@ -142,18 +143,6 @@ class Scope:
 
     def report_denial(self, channel: Metered, on: str, error: BaseException) -> None:
         self.caller().report_denial(error, channel, on)
-
-    @contextmanager
-    def _announcing(self, hold: Hold, on: str, block: str | None) -> Iterator[None]:
-        worst, channel = hold.whole_bill(), _channel_of(hold)
-        tokens, cost = (worst.input_tokens, worst.output_tokens), to_usd(worst.cost)
-        self.run.emit(Held(self.step_id, hold.id, channel, on, *tokens, cost, block))
-        try:
-            yield
-        except BaseException as error:
-            if self.ledger.release(hold):
-                self._report(hold, Bill(), on, error)
-            raise
 
     def _report(self, hold: Hold, bill: Bill, on: str, failure: BaseException | None) -> None:
         cost, estimated, overage = (to_usd(it) for it in (bill.cost, bill.estimated_cost, bill.overage))

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from pydantic_ai import ModelRetry, NativeOutput, RunContext
@@ -36,6 +37,7 @@ class ScopedWorkers:
     is_direct: bool
     """The run is one bare agent or function, not a graph."""
     direct_messages: list[ModelMessage] | None = None
+    _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     _steps: dict[str, Action] = field(default_factory=dict)
 
     def note_replanned(self, step_ids: Collection[str]) -> None:
@@ -48,50 +50,52 @@ class ScopedWorkers:
         await self.of_run.ledger.keep_pace("step", self.within)
 
     async def run(self, job: Job, start: Start) -> Any:
-        shown = self.of_run.replies.get(job.id)
-        while shown:  # It is being done over.
-            self.of_run.emit(TextWithdrawn(job.id, shown.pop()))
-        with self.of_run.in_step(job.id):
-            return await self._run(job, start)
+        run, ledger, unit, writes = self.of_run, start.ledger, start.unit, self.of_run.session.writes
+        while shown := run.replies.get(job.id):  # It is being done over.
+            run.emit(TextWithdrawn(job.id, shown.pop()))
+        action = self._steps[job.id] = self._action_of(job, unit)
+        scope = Scope(run, job.id, ledger, unit, (*self.within, action), asyncio.current_task(self._loop))
+        current_scope.set(scope)  # Each job has a task of its own, so this needs no undoing.
+        with run.in_step(job.id):
+            if run.record and unit:
+                run.record.recall.enter(unit)
+                await run.record.before_acting(ledger)
+            try:
+                if job.effect == "write":
+                    return await writes.declare(self._caller(scope), action, partial(self._work, job, scope))
+                if writes.bars_anything:
+                    await writes.check(self._caller(scope), action)
+                return await self._work(job, scope)
+            except BaseException:
+                action.has_failed = True
+                raise
 
-    async def _run(self, job: Job, start: Start) -> Any:
-        run, context, ledger, unit = self.of_run, job.context, start.ledger, start.unit
-        graph = (run.root_id, self.unit.id) if self.unit else run.id  # The former outlasts a resume.
-        identities = [("step", graph, job.specialist or job.id, context.task, list(context.inputs.values()))]
-        action = self._steps[job.id] = Action(
+    def _caller(self, scope: Scope) -> Caller:
+        return replace(scope.caller(), within=self.within)
+
+    def _action_of(self, job: Job, unit: Unit | None) -> Action:
+        graph = (self.of_run.root_id, self.unit.id) if self.unit else self.of_run.id  # The former outlasts a resume.
+        step = ("step", graph, job.specialist or job.id, job.context.task, list(job.context.inputs.values()))
+        return Action(
             f"The step {job.id!r}",
-            lambda: [*identities, *([unit.id] if unit else [])],
-            context.task,
+            lambda: [step, unit.id] if unit else [step],
+            job.context.task,
             source=job.worker,
             effect=job.effect,
             kind="agent" if isinstance(job.worker, AbstractAgent) else "function",
         )
-        scope = Scope(run, job.id, ledger, unit, (*self.within, action), asyncio.current_task())
-        current_scope.set(scope)  # Each job has a task of its own, so this needs no undoing.
-        writes, caller = run.session.writes, Caller(run.session, job.id, ledger, self.within, unit)
-        if run.record and unit:
-            run.record.recall.enter(unit)
-            await run.record.before_acting(ledger)
-        try:
-            if job.effect == "write":
-                return await writes.declare(caller, action, lambda: self._work(job, scope))
-            await writes.check(caller, action)
-            return await self._work(job, scope)
-        except BaseException:
-            action.has_failed = True
-            raise
 
     async def _work(self, job: Job, scope: Scope) -> Any:
         worker = job.worker.agent if isinstance(job.worker, ModelRole) else job.worker
         if isinstance(worker, AbstractAgent):
-            scope.payloads = Payloads(self.of_run.guards.max_payload_bytes)
-            return await self._run_agent(worker, job, scope.payloads)
+            return await self._run_agent(worker, job, scope)
         result = await call(worker, job.context)
         if job.fault_in and (fault := job.fault_in(result)):
             raise ValueError(fault)
         return result
 
-    async def _run_agent(self, agent: AbstractAgent[Any, Any], job: Job, payloads: Payloads) -> Any:
+    async def _run_agent(self, agent: AbstractAgent[Any, Any], job: Job, scope: Scope) -> Any:
+        payloads = scope.payloads = Payloads(self.of_run.guards.max_payload_bytes)
         history = job.context.message_history
         capabilities: list[AbstractCapability[Any]] = [_OutputCheck(job.fault_in)] if job.fault_in else []
         if history:  # With a history, pydantic-ai takes the system prompt from it, and it may be another agent's.

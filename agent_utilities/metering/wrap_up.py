@@ -71,7 +71,7 @@ class WrapUp:
             caps: dict[str, Any] = dict.fromkeys(ExecutionBudget.model_fields)
             one_request = ExecutionBudget(**caps | {"max_model_requests": self._slice.requests, "max_tool_calls": 0})
             ledger = whole.child(one_request, WRAP_UP)
-            state.step_ledgers[WRAP_UP] = [ledger]
+            state.step_ledgers.append((WRAP_UP, ledger))
             state.emit(StepStarted(WRAP_UP, [WRAP_UP], is_wrap_up=True))
             ending = await run_to_deadline(self._ask(ledger, prompt_of(sections, prompt_bytes), answer_tokens), ledger)
             if isinstance(ending, Answer):

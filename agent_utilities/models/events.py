@@ -10,7 +10,6 @@ from agent_utilities.models.plan import Plan
 from agent_utilities.models.result import Outcome, ToolStatus
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.units import Trail
-from agent_utilities.models.usage import ExecutionBudget
 
 # Prompts, arguments and results are left out of `repr`, so that events are safe to log.
 # The journal stores events by their fields' names, so a new field needs a default and a renamed one a migration.
@@ -20,7 +19,7 @@ Metered = Literal["step", "model", "spend", "write", "approval"]
 
 @dataclass(slots=True)
 class RunStarted:
-    budget: ExecutionBudget
+    pass
 
 
 @dataclass(slots=True)

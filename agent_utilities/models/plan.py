@@ -50,7 +50,7 @@ class Verdict(Documented):
     """What must change, if the answer is not ok."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class StepContext(Generic[DepsT]):
     """What a function in any role is given."""
 

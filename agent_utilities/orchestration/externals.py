@@ -29,9 +29,7 @@ class Externals:
         self._ended: dict[int, events.ExternalCallEnded] = {}
         self._matters: dict[tuple[str, ...], _Matter] = {}
 
-    def read(self, event: events.Event) -> None:
-        if not isinstance(event, events.ExternalEvent):
-            return
+    def read(self, event: events.ExternalEvent) -> None:
         match event:
             case events.ExternalCallStarted():
                 self._started[event.seq] = event

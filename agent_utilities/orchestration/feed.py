@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from agent_utilities import events as public
-from agent_utilities.budget.account import Next
-from agent_utilities.budget.admission import new_alarm
 from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.pace import Next
+from agent_utilities.budget.threads import new_alarm
 from agent_utilities.gateway.actions import Action
 from agent_utilities.models import events
 from agent_utilities.models.plan import Plan

@@ -9,8 +9,8 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
-from agent_utilities.budget.account import Next, Parking
 from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.pace import Next, Parking
 from agent_utilities.gateway.actions import Action, Priced
 from agent_utilities.metering.scope import current_scope
 from agent_utilities.models import events

@@ -42,12 +42,14 @@ class Recorder:
         self._unread: list[events.Event] = []
 
     def read(self, event: events.Event) -> None:
-        self.externals.read(event)  # At once, since the graph asks what needs review.
+        if isinstance(event, events.ExternalEvent):
+            self.externals.read(event)  # At once, since the graph asks what needs review.
+            return
         self._unread.append(event)
         if len(self._unread) >= _BATCH or isinstance(event, events.RunFinished):
             self.catch_up()
 
-    def read_stored(self, stored: Iterable[events.Event], matters: Iterable[events.Event]) -> None:
+    def read_stored(self, stored: Iterable[events.Event], matters: Iterable[events.ExternalEvent]) -> None:
         """A journal's events, and its writes, approvals and jobs as they stand after all of them."""
         last_seen = 0.0
         for event in stored:
@@ -62,7 +64,7 @@ class Recorder:
         for matter in matters:
             self.externals.read(matter)
 
-    def carry_over(self, stored: Iterable[events.Event], matters: Iterable[events.Event]) -> None:
+    def carry_over(self, stored: Iterable[events.Event], matters: Iterable[events.ExternalEvent]) -> None:
         """From earlier runs: their unfinished work and what they left open, but not their calls."""
         for event in stored:
             self._record(event)

@@ -115,16 +115,16 @@ def order_after(
     order = Order.checked(
         graph,
         first.prompt.restored(classes_of_prompts()),
-        budget,
-        LoopGuards(**last.guards) if guards is None else guards,
-        deps,
-        load_messages(chat, classes_of_prompts()) if message_history is None else message_history,
-        {**last.prices, **checked_prices(prices)},
-        gateway,
-        address,
-        audit,
-        run_id,
-        row.tenant or tenant,
+        budget=budget,
+        guards=LoopGuards(**last.guards) if guards is None else guards,
+        deps=deps,
+        message_history=load_messages(chat, classes_of_prompts()) if message_history is None else message_history,
+        prices={**last.prices, **checked_prices(prices)},
+        gateway=gateway,
+        store=address,
+        audit=audit,
+        run_id=run_id,
+        tenant=row.tenant or tenant,
     )
     return replace(order, history=history, has_new_history=message_history is not None)
 

@@ -9,8 +9,8 @@ from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from agent_utilities.budget.admission import Hold
 from agent_utilities.budget.claim import Bill, Claim
+from agent_utilities.budget.hold import Hold
 from agent_utilities.budget.money import to_picos, to_usd
 from agent_utilities.budget.threads import running_loop
 from agent_utilities.gateway import approvals
@@ -45,10 +45,7 @@ class Spend(Priced):
         return self._scope.run.session.awaitable_or_result(self._enlarge(to_usd(_picos("max_usd", max_usd))))
 
     async def __aenter__(self) -> Self:
-        if self.max_usd is None:
-            await self._hold_all_that_is_left()
-        else:
-            await self._hold(to_picos(self.max_usd))
+        await self._open()
         return self._enter()
 
     async def __aexit__(self, *_: object) -> None:
@@ -59,14 +56,7 @@ class Spend(Priced):
     def __enter__(self) -> Self:
         if running_loop():
             raise RuntimeError("In async code use `async with run.spend(...)`: waiting here would block the run.")
-        if self.max_usd is None:
-            self._scope.run.session.wait_for(self._hold_all_that_is_left())
-        else:
-            claim, within = _claim(to_picos(self.max_usd)), self._scope.waiting_here()
-            with self._reporting_denial():
-                hold = self._ledger.reserve_in_thread(claim, owners=(self,), within=within)
-            self._scope.announce_in_thread(hold, self.name, self.id)
-            self._holds.append(hold)
+        self._scope.run.session.wait_for(self._open())
         return self._enter()
 
     def __exit__(self, *_: object) -> None:
@@ -74,6 +64,9 @@ class Spend(Priced):
         if self._holds:
             held = self._not_yet_charged(self._held())
             self._book(Bill(cost=held, estimated_cost=held, is_reported=False))
+
+    async def _open(self) -> None:
+        await (self._hold_all_that_is_left() if self.max_usd is None else self._hold(to_picos(self.max_usd)))
 
     def _enter(self) -> Self:
         self._outer = current_scope.get()

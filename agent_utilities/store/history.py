@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
-from agent_utilities.budget.money import to_picos, to_usd
+from agent_utilities.budget.account import usage_of
+from agent_utilities.budget.money import to_picos
 from agent_utilities.models import events
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import Event, Held, TakenOver
@@ -71,10 +72,7 @@ class StoredRun:
                 used[hold.step_id].update(reserved_cost_usd=cost)
             else:
                 used[hold.step_id].update(_tokens_of(hold), cost_usd=cost, estimated_cost_usd=cost)
-        return {
-            step_id: Usage.model_validate({name: to_usd(n) if name.endswith("_usd") else n for name, n in it.items()})
-            for step_id, it in used.items()
-        }
+        return {step_id: usage_of(amounts) for step_id, amounts in used.items()}
 
     def timed_usage_by_step(self) -> dict[str, Usage]:
         """With each step's time on the workers so far."""

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from agent_utilities.budget.admission import new_alarm
+from agent_utilities.budget.threads import new_alarm
 from agent_utilities.store.address import Address
 from agent_utilities.store.journal import Entry
 from agent_utilities.store.runs import LEASE_SECONDS, Batch, NewRun, Takeover

@@ -139,14 +139,11 @@ class RunRecord:
         """Wait until all so far is committed, under a lease that still holds. Or raise `StoreFailed`."""
         while True:
             await self.committed()
-            if self._may_act(ledger):
-                return
-
-    def before_acting_in_thread(self, ledger: Ledger) -> None:
-        while True:
-            self._outbox.commit((committed := threading.Event()).set)
-            committed.wait()
-            if self._may_act(ledger):
+            if self._outbox.fault:
+                raise StoreFailed(self._outbox.fault)
+            if ledger.is_closed:  # Its deadline passed during the wait.
+                ledger.raise_if_stopped()
+            if self._outbox.holds_lease:  # A process that was paused since its commit has to ask again.
                 return
 
     async def committed(self) -> None:
@@ -180,14 +177,6 @@ class RunRecord:
         with anyio.CancelScope(shield=True):
             await _is_done_within(self._outbox.close(None), _WAIT_AFTER_TROUBLE_SECONDS)
             await self._heads.finish(_WAIT_AFTER_TROUBLE_SECONDS)
-
-    def _may_act(self, ledger: Ledger) -> bool:
-        """A process that was paused since its commit has to ask the store again."""
-        if self._outbox.fault:
-            raise StoreFailed(self._outbox.fault)
-        if ledger.is_closed:  # Its deadline passed during the wait, and a thread cannot be cancelled.
-            ledger.raise_if_stopped()
-        return self._outbox.holds_lease
 
     def _patience(self, most: float | None, least: float = _WAIT_PAST_DEADLINE_SECONDS) -> float | None:
         limits = [it for it in (self._ledger.seconds_left, most) if it is not None]

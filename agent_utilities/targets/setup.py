@@ -10,8 +10,7 @@ from agent_utilities.models.plan import DepsT
 from agent_utilities.models.result import OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.arguments import Order, as_graph, checked_prices, require
-from agent_utilities.orchestration.engine import Execution, Runnable, open_ledger
-from agent_utilities.orchestration.host import Host
+from agent_utilities.orchestration.engine import Runnable, open_ledger, prepare
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.store.address import Address
 from agent_utilities.store.definition import Audit
@@ -46,7 +45,13 @@ class Setup(Generic[DepsT, OutputT]):
 async def check(setup: Setup[Any, Any], store: Address) -> None:
     """Fail now on what would fail every run: a missing key, an unpriced model, a store that will not do."""
     order = Order.checked(
-        setup.graph, "", setup.budget, setup.guards, setup.deps, None, setup.prices, setup.gateway, None, None, None
+        setup.graph,
+        "",
+        budget=setup.budget,
+        guards=setup.guards,
+        deps=setup.deps,
+        prices=setup.prices,
+        gateway=setup.gateway,
     )
-    await Execution(order, open_ledger(setup.budget or ExecutionBudget()), None, Host()).prepare()
+    await prepare(order, open_ledger(setup.budget or ExecutionBudget()), None)
     await call(prepare_store, store)
