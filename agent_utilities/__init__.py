@@ -35,7 +35,7 @@ _HOMES = {
     "orchestration.streaming": ["RunStream", "stream_graph", "stream_resume"],
     "orchestration.sync": ["load_quota_sync", "load_run_sync", "resume_graph_sync", "run_graph_sync", "set_quota_sync"],
     "orchestration.toolset": ["gateway_tools"],
-    "store.definition": ["Audit"],
+    "store.audit.definition": ["Audit"],
     "targets.loading": ["load_setup"],
     "targets.setup": ["Setup"],
 }
@@ -82,7 +82,7 @@ if TYPE_CHECKING:
         set_quota_sync as set_quota_sync,
     )
     from agent_utilities.orchestration.toolset import gateway_tools as gateway_tools
-    from agent_utilities.store.definition import Audit as Audit
+    from agent_utilities.store.audit.definition import Audit as Audit
     from agent_utilities.targets.loading import load_setup as load_setup
     from agent_utilities.targets.setup import Setup as Setup
 else:

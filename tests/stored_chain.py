@@ -29,7 +29,7 @@ from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.orchestration.handover import Handover
 from agent_utilities.orchestration.submitting import submit
 from agent_utilities.orchestration.taking_up import take_up
-from agent_utilities.store.schema import MIGRATIONS
+from agent_utilities.store.sql.schema import MIGRATIONS
 from tests.helpers import PRICES, Scripted, chain, command, plan, searcher, soon, step, turns
 from tests.kills import processes
 from tests.site import API, Page, Remote

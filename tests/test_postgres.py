@@ -154,7 +154,7 @@ def test_the_printed_commands_have_no_password(store, postgres):
 
 
 async def test_without_its_extra(monkeypatch):
-    monkeypatch.delitem(sys.modules, "agent_utilities.store.postgres", raising=False)
+    monkeypatch.delitem(sys.modules, "agent_utilities.store.sql.postgres", raising=False)
     monkeypatch.setitem(sys.modules, "psycopg", None)
     with pytest.raises(ConfigurationError, match=r"pip install '\.\[postgres\]'"):
         await run_graph(done, "go", store=f"postgresql://127.0.0.1:{free_port()}/runs")

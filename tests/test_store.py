@@ -24,9 +24,10 @@ from agent_utilities import (
     run_graph,
     run_graph_sync,
 )
-from agent_utilities.store.address import address_of
-from agent_utilities.store.database import DatabaseError
-from agent_utilities.store.schema import MIGRATIONS, open_store
+from agent_utilities.store.sql.address import address_of
+from agent_utilities.store.sql.database import DatabaseError
+from agent_utilities.store.sql.opening import open_store
+from agent_utilities.store.sql.schema import MIGRATIONS
 from tests.databases import allow_writes, connect, in_sqlite, lock, refuse_writes, remove, sql
 from tests.helpers import (
     PRICES,

@@ -9,8 +9,9 @@ import pytest
 import temporalio.client
 
 from agent_utilities import ExecutionBudget, load_quota, load_run, resume_graph
-from agent_utilities.store.address import address_of
-from agent_utilities.store.schema import MIGRATIONS, open_store
+from agent_utilities.store.sql.address import address_of
+from agent_utilities.store.sql.opening import open_store
+from agent_utilities.store.sql.schema import MIGRATIONS
 from tests.databases import is_postgres, sql
 from tests.fleet import Fleet
 from tests.helpers import command, dimension, output

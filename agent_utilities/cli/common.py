@@ -15,9 +15,9 @@ import typer
 
 from agent_utilities.models.errors import ConfigurationError, UnknownPrice, UnknownRun
 from agent_utilities.models.printing import one_line, valid_unicode
-from agent_utilities.store.address import Address, address_of
-from agent_utilities.store.database import Access, Database
-from agent_utilities.store.schema import as_callers_mistake, open_store
+from agent_utilities.store.sql.address import Address, address_of
+from agent_utilities.store.sql.database import Access, Database
+from agent_utilities.store.sql.opening import as_callers_mistake, open_store
 
 if TYPE_CHECKING:
     from agent_utilities.store.history import History

@@ -15,8 +15,8 @@ from agent_utilities.models.quota import Quota
 from agent_utilities.models.stop import field_of, show
 from agent_utilities.orchestration.loading import stored_result
 from agent_utilities.report.stats import Stats
-from agent_utilities.store import runs
 from agent_utilities.store.history import History
+from agent_utilities.store.sql import runs
 
 _OBJECTIVE_CHARACTERS = 40
 

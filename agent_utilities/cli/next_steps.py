@@ -16,7 +16,7 @@ from agent_utilities.cli.summary import plain
 from agent_utilities.models.result import GraphResult, stop_of
 from agent_utilities.models.stop import field_of, show
 from agent_utilities.models.text import as_text
-from agent_utilities.store.address import Address, PostgresUrl
+from agent_utilities.store.sql.address import Address, PostgresUrl
 from agent_utilities.targets.setup import Setup
 
 _CHOICES = {"approval": "approve or refuse", "ambiguous_write": "happened, resend or skip"}

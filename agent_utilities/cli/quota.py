@@ -24,8 +24,8 @@ def set_quota(
     from agent_utilities.cli import listings
     from agent_utilities.cli.caps import naming_flags
     from agent_utilities.models.quota import QuotaTerms, checked_tenant
-    from agent_utilities.store import quotas
-    from agent_utilities.store.schema import in_transaction
+    from agent_utilities.store.sql.opening import in_transaction
+    from agent_utilities.store.tenants import quotas
 
     tokens = None if (max_total_tokens or "none").strip().lower() in ("none", "null") else max_total_tokens
     given = {"max_cost_usd": max_cost_usd.strip(), "max_total_tokens": tokens, "per": per}
@@ -46,8 +46,8 @@ def show(
     """Show quotas, with what is spent and held in the current window."""
     from agent_utilities.cli import listings
     from agent_utilities.models.quota import checked_tenant
-    from agent_utilities.store import quotas
-    from agent_utilities.store.schema import in_transaction
+    from agent_utilities.store.sql.opening import in_transaction
+    from agent_utilities.store.tenants import quotas
 
     with misuse():
         try:

@@ -12,7 +12,8 @@ from typing import Any, NoReturn, cast
 import typer
 from rich.console import Console
 
-from agent_utilities.cli import exporting
+from agent_utilities.cli import otel
+from agent_utilities.cli.approving import Person
 from agent_utilities.cli.caps import Flags
 from agent_utilities.cli.common import (
     EXIT_CODES,
@@ -26,7 +27,6 @@ from agent_utilities.cli.common import (
 from agent_utilities.cli.live import LiveView
 from agent_utilities.cli.next_steps import print_ending
 from agent_utilities.cli.origin import Origin, again, first_time
-from agent_utilities.cli.prompt import Person
 from agent_utilities.models.decoding import decoded
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import one_line, valid_unicode, without_controls
@@ -39,7 +39,7 @@ from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.resume import resume_graph
 from agent_utilities.orchestration.streaming import RunStream
 from agent_utilities.orchestration.sync import run_blocking
-from agent_utilities.store.address import Address
+from agent_utilities.store.sql.address import Address
 from agent_utilities.targets.setup import Setup
 
 _Start = Callable[[], Awaitable[GraphResult[Any]]]
@@ -105,7 +105,7 @@ class _Command:
     console: Console = field(default_factory=lambda: Console(file=sys.stderr, highlight=False))
 
     def perform(self, start: _Start) -> NoReturn:
-        with exporting.telemetry():
+        with otel.telemetry():
             with only_to_standard_error():
                 result = run_blocking(_watch(start, as_graph(self.setup.graph, "").name, self.origin, self.console))
             if result is None:

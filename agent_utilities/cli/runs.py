@@ -18,7 +18,7 @@ def list_runs(
 ) -> None:
     """List runs, the newest first."""
     from agent_utilities.cli import listings
-    from agent_utilities.store import runs
+    from agent_utilities.store.sql import runs
 
     with opened(store) as database:
         rows = runs.latest(database, limit + 1)
@@ -58,7 +58,7 @@ def delete_run(
     chain: Annotated[bool, typer.Option("--chain", help="With the runs that it resumes and that resume it.")] = False,
 ) -> None:
     """Delete a run's journal and audit log for good."""
-    from agent_utilities.store import runs
+    from agent_utilities.store.sql import runs
 
     with opened(store, "write") as database:
         for deleted in runs.delete(database, run_id, with_its_chain=chain):

@@ -11,7 +11,7 @@ from types import FrameType
 
 import uvicorn
 
-from agent_utilities.cli import exporting
+from agent_utilities.cli import otel
 from agent_utilities.cli.caps import Flags
 from agent_utilities.cli.common import store_address, tune_for_many_runs
 from agent_utilities.cli.origin import first_time
@@ -20,9 +20,9 @@ from agent_utilities.orchestration.sync import run_blocking
 from agent_utilities.service.access import Access, is_loopback
 from agent_utilities.service.app import Service
 from agent_utilities.service.capacity import Capacity
-from agent_utilities.store import quotas
-from agent_utilities.store.address import Address
-from agent_utilities.store.schema import in_transaction
+from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.opening import in_transaction
+from agent_utilities.store.tenants import quotas
 from agent_utilities.targets.setup import check
 
 _SECONDS_TO_FINISH = 5
@@ -59,7 +59,7 @@ def serve(
         await check(setup, path)
         _warn_of_missing_quotas(access.named_tenants, path)
         tune_for_many_runs()
-        with _listening(*address) as listener, exporting.telemetry():
+        with _listening(*address) as listener, otel.telemetry():
             host = f"[{address[0]}]" if ":" in address[0] else address[0]
             print(f"Serving {target} at http://{host}:{listener.getsockname()[1]}. Runs go to {path}.", file=sys.stderr)
             await _Server(config, capacity).serve([listener])

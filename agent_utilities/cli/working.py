@@ -10,7 +10,7 @@ from typing import Any
 from temporalio.runtime import Runtime, TelemetryConfig
 
 from agent_utilities.budget.threads import call
-from agent_utilities.cli import exporting
+from agent_utilities.cli import otel
 from agent_utilities.cli.common import (
     FAILED,
     cancel_on,
@@ -26,8 +26,8 @@ from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
 from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.sync import run_blocking
-from agent_utilities.store.address import Address
 from agent_utilities.store.history import load_row
+from agent_utilities.store.sql.address import Address
 from agent_utilities.temporal import Client, run_worker
 from agent_utilities.temporal.connection import connected
 
@@ -53,7 +53,7 @@ def work(target: str, temporal: str, store: str | None, queue: str | None, max_r
                 on_ready=on_ready,
             )
 
-    with exporting.telemetry(), only_to_standard_error():  # Temporal logs to standard output.
+    with otel.telemetry(), only_to_standard_error():  # Temporal logs to standard output.
         run_blocking(until_told_to_stop())
 
 

@@ -43,7 +43,7 @@ class Action:
     lookup: Callable[[str], Any] | None = None
     is_idempotent: bool = False
     """Making it twice doubles nothing."""
-    is_meant: bool = False
+    is_approved: bool = False
     """A person approved this very call."""
 
     kind: Literal["call", "function", "agent"] = "call"
@@ -63,7 +63,7 @@ class Action:
     cancelled_wait: BaseException | None = None
     last_write_was_accepted: bool = True
     is_counted: bool = False
-    has_spare_count: bool = False
+    has_prepaid_effect: bool = False
     """It was counted as a side effect, which also covers the first write inside it."""
     known_errors: tuple[BaseException, ...] = ()
     """Raised inside it by the gateway, which knows that they changed nothing."""
@@ -80,7 +80,7 @@ class Action:
         return self.approvals_awaited > 0 or self.cancelled_wait in translations(error)
 
 
-class Priced:
+class SpendBlock:
     """A `spend` block, as the gateway needs it."""
 
     max_usd: Decimal | None
@@ -115,7 +115,7 @@ class Caller:
 
     @property
     def max_usd(self) -> Decimal | None:
-        return next((it.max_usd for it in reversed(self.within) if isinstance(it, Priced)), None)
+        return next((it.max_usd for it in reversed(self.within) if isinstance(it, SpendBlock)), None)
 
     @property
     def part_of(self) -> list[str]:
@@ -123,8 +123,8 @@ class Caller:
         return [action.write_id for action in self.actions if action.write_id]
 
     @property
-    def blocks(self) -> list[Priced]:
-        return [it for it in self.within if isinstance(it, Priced)]
+    def blocks(self) -> list[SpendBlock]:
+        return [it for it in self.within if isinstance(it, SpendBlock)]
 
     def inside(self, action: Action) -> "Caller":
         return Caller(self.session, self.step_id, self.ledger, (*self.within, action), self.unit, self.handling)

@@ -53,7 +53,7 @@ class Call(ABC, Generic[T]):
         self.seq: int | None = None
         """That of the attempt in flight, or the last."""
         self.deadline: float | None = None
-        self.has_left = False
+        self.may_have_arrived = False
         """Whether the other side may have received the attempt."""
         self._is_out_of_time = False
         self._is_recorded = False
@@ -166,7 +166,7 @@ class Call(ABC, Generic[T]):
         else:
             ledger.count("external_attempts")
         self._start(repeats, is_admitted=True)
-        self.has_left = False
+        self.may_have_arrived = False
         timer = asyncio.timeout_at(self.deadline)
         try:
             async with timer:
@@ -175,7 +175,7 @@ class Call(ABC, Generic[T]):
                 reply = await self.exchange()
         except BaseException as raised:
             error = self.failed(raised, has_expired=timer.expired())
-            if write and self.has_left:
+            if write and self.may_have_arrived:
                 write.doubt = lost(error, earlier=write.doubt)
             if isinstance(error, BudgetExceeded | StoreFailed) or not isinstance(error, Exception):
                 raise error from None

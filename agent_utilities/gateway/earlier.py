@@ -19,10 +19,10 @@ from agent_utilities.gateway.lookups import look_up
 from agent_utilities.gateway.write import Write
 from agent_utilities.models.errors import GatewayError, UnsettledWrite
 from agent_utilities.models.events import WriteChanged
-from agent_utilities.store.objects import Misfit
-from agent_utilities.store.recall import Recall
-from agent_utilities.store.values import NotKept, Stored
-from agent_utilities.store.writes import EarlierWrite
+from agent_utilities.store.encoding.objects import Misfit
+from agent_utilities.store.encoding.values import NotKept, Stored
+from agent_utilities.store.resuming.recall import Recall
+from agent_utilities.store.resuming.writes import EarlierWrite
 
 # Writes that are made side by side can come back in another order, so one that is not known waits for the others.
 _PATIENCE_SECONDS = 2
@@ -93,7 +93,7 @@ class _Meeting:
         if earlier.is_settled:
             return self._is_still_to_answer(earlier) or (earlier.blocked_others and theirs.trail[:1] == ours.trail[:1])
         is_the_same_call = self._action.effect == "write" and ours.trail == theirs.trail
-        is_an_accident = not self._action.is_meant and recall.may_repeat(earlier, ours.trail)
+        is_an_accident = not self._action.is_approved and recall.may_repeat(earlier, ours.trail)
         return (
             not self._write.is_in_a_read
             and earlier.event.operation == self._write.operation

@@ -107,13 +107,13 @@ class HttpCall(Call[Answer]):
 
     async def exchange(self) -> Reply[Answer]:
         outgoing = self._outgoing()
-        self.has_left = True
+        self.may_have_arrived = True
         try:
             response = await self.session.transport.handle_async_request(outgoing)
         except _NEVER_LEFT:
-            self.has_left = False
+            self.may_have_arrived = False
             raise
-        self.has_left, status = True, response.status_code
+        self.may_have_arrived, status = True, response.status_code
         try:
             answer = await read_answer(self, response, self._limit, is_streamed=self._is_streamed)
         except BaseException:
@@ -126,7 +126,7 @@ class HttpCall(Call[Answer]):
         return isinstance(error, httpx2.TransportError) and not isinstance(error, httpx2.LocalProtocolError)
 
     def timeout_error(self) -> Exception:
-        kind = httpx2.ReadTimeout if self.has_left else httpx2.ConnectTimeout
+        kind = httpx2.ReadTimeout if self.may_have_arrived else httpx2.ConnectTimeout
         return kind(f"No whole answer came within {self.timeout:g} seconds.")
 
     def replayed(self, answer: Answer) -> Answer:
@@ -183,7 +183,7 @@ class HttpCall(Call[Answer]):
     async def _follow(self, event: str, info: object) -> None:
         """A write that is cut off while it connects has not left."""
         if event.endswith(("connect_tcp.started", "send_request_headers.started")):
-            self.has_left = not event.startswith("connection.")
+            self.may_have_arrived = not event.startswith("connection.")
 
 
 def _first_set(own: int | None, default: int | None) -> int | None:

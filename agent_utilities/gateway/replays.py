@@ -52,7 +52,7 @@ class Replays:
 
 
 def _is_repeated_by_accident(earlier: Write, write: Write) -> bool:
-    if write.action.is_meant or write.is_in_a_read:
+    if write.action.is_approved or write.is_in_a_read:
         return False
     is_in_the_same_step = earlier.enclosing[:1] == write.enclosing[:1]
     if not is_in_the_same_step and not any(action.is_done_over for action in earlier.actions):

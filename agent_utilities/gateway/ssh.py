@@ -81,7 +81,7 @@ class SshCall(Call[SshResult]):
             raise ConnectionResetError(error.reason) from error
         except asyncssh.Error as error:
             if isinstance(error, asyncssh.ChannelOpenError) and error.code != asyncssh.OPEN_CONNECT_FAILED:
-                self.has_left = False  # The server turned it down.
+                self.may_have_arrived = False  # The server turned it down.
             raise GatewayError(f"SSH to {self.target} failed: {error.reason}.") from error
         return Reply(result, result.exit_status, is_accepted=result.exit_status == 0)
 
@@ -110,7 +110,7 @@ class SshCall(Call[SshResult]):
         )
 
     async def _execute(self, connection: Any) -> SshResult:
-        self.has_left = True
+        self.may_have_arrived = True
         process = await connection.create_process(shlex.join(self._command), encoding=None)
         process.stdin.write_eof()
         stdout, stderr = await asyncio.gather(self._read(process.stdout), self._read(process.stderr))

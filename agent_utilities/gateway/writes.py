@@ -30,7 +30,7 @@ from agent_utilities.models.errors import (
 from agent_utilities.models.events import SideEffectCounted
 from agent_utilities.models.stop import Counted
 from agent_utilities.models.text import as_text
-from agent_utilities.store.recall import Recall
+from agent_utilities.store.resuming.recall import Recall
 
 T = TypeVar("T")
 
@@ -137,7 +137,7 @@ class Writes:
             except Exception as error:
                 caller.report_denial(error, "write", action.operation or "")
                 raise
-            action.has_spare_count = True
+            action.has_prepaid_effect = True
             if caller.session.record:
                 await caller.session.record.before_acting(caller.ledger)
             try:
@@ -160,7 +160,7 @@ class Writes:
             is_free = payer or write.action.is_counted
             write.caller.ledger.count(*caps, *(() if is_free else ("side_effects",)))
             if payer:
-                payer.has_spare_count = False
+                payer.has_prepaid_effect = False
         if not is_free and write.caller.session.record:
             write.caller.session.emit(SideEffectCounted(write.caller.step_id))
         if write.status is None:
@@ -273,4 +273,4 @@ def numbers_after(ids: Iterable[str]) -> "itertools.count[int]":
 
 
 def _payer_among(enclosing: list[Action]) -> Action | None:
-    return next((action for action in reversed(enclosing) if action.has_spare_count), None)
+    return next((action for action in reversed(enclosing) if action.has_prepaid_effect), None)

@@ -10,7 +10,7 @@ from agent_utilities.metering.turns import Turns
 from agent_utilities.models.events import ToolChanged
 from agent_utilities.models.text import digest
 from agent_utilities.models.units import Unit
-from agent_utilities.store.messages import dump_result, load_result
+from agent_utilities.store.encoding.messages import dump_result, load_result
 
 
 class ToolJournal:

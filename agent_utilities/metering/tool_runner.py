@@ -21,7 +21,7 @@ from agent_utilities.models.external import Effect
 from agent_utilities.models.result import ToolStatus
 from agent_utilities.models.text import as_json, digest
 from agent_utilities.models.units import Unit
-from agent_utilities.store.traits import traits_of
+from agent_utilities.store.encoding.identity import traits_of
 
 _Tool = Callable[[], Awaitable[Any]]
 
@@ -228,7 +228,7 @@ class ToolRunner:
             particulars=lambda: (description, digest(traits_of(deps, run.deps) if run.record else deps)),
             places=lambda: [("tool", name)],
             stand_in=lambda given, note: note if given is None else given,
-            is_meant=ctx.tool_call_approved,
+            is_approved=ctx.tool_call_approved,
             effect=effect,
             is_a_tool=True,
             is_counted=attempt.was_deferred,

@@ -13,10 +13,10 @@ from agent_utilities.metering.scope import Scope
 from agent_utilities.models.events import Replied, ReplyRejected
 from agent_utilities.models.text import as_text
 from agent_utilities.models.units import Unit
-from agent_utilities.store.classes import classes_named_by
-from agent_utilities.store.messages import dump_messages, load_messages
-from agent_utilities.store.traits import traits_of
-from agent_utilities.store.values import Classes
+from agent_utilities.store.encoding.classes import classes_named_by
+from agent_utilities.store.encoding.identity import traits_of
+from agent_utilities.store.encoding.messages import dump_messages, load_messages
+from agent_utilities.store.encoding.values import Classes
 
 
 class Turns:

@@ -107,6 +107,10 @@ class Held:
     block: str | None
     """The id of its `spend` block."""
 
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
 
 @dataclass(slots=True)
 class Spent:
@@ -123,6 +127,10 @@ class Spent:
     is_reported: bool
     failure: str = ""
     """The class of the error that ended the call."""
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
 
 
 @dataclass(slots=True)

@@ -16,9 +16,9 @@ from agent_utilities.models.quota import checked_tenant
 from agent_utilities.models.text import FILES, as_text
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.store.address import Address, Location, address_of
-from agent_utilities.store.definition import Audit
+from agent_utilities.store.audit.definition import Audit
 from agent_utilities.store.history import History, StoredRun
+from agent_utilities.store.sql.address import Address, Location, address_of
 
 Query = str | Sequence[UserContent]
 

@@ -30,8 +30,8 @@ from agent_utilities.orchestration.host import host_of_next_run, take_host
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.outcome import outcome_of, result_of, setback_of
 from agent_utilities.orchestration.wiring import DEFAULT_BUDGET, Parts
-from agent_utilities.store.address import Location
-from agent_utilities.store.definition import Audit
+from agent_utilities.store.audit.definition import Audit
+from agent_utilities.store.sql.address import Location
 
 logger = logging.getLogger("agent_utilities")
 

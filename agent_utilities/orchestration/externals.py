@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from agent_utilities.models import events
+from agent_utilities.models.denials import MOST_UNSENT
 from agent_utilities.models.external import ExternalCall
 from agent_utilities.models.handoff import Completed, Pending
 from agent_utilities.models.text import as_json, as_text, for_a_person
 from agent_utilities.orchestration.masking import Masker
-from agent_utilities.store.denials import MOST_UNSENT
 
 _Matter = events.WriteChanged | events.ApprovalChanged | events.JobChanged
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.pace import Next, Parking
-from agent_utilities.gateway.actions import Action, Priced
+from agent_utilities.gateway.actions import Action, SpendBlock
 from agent_utilities.metering.scope import current_scope
 from agent_utilities.models import events
 from agent_utilities.models.units import Trail, trail_of
@@ -91,7 +91,7 @@ class Handover:
 
     def _may_park(self, within: tuple[object, ...], trail: Trail) -> bool:
         actions = [it for it in within if isinstance(it, Action)]
-        if any(it.write_id for it in actions) or any(isinstance(it, Priced) for it in within):
+        if any(it.write_id for it in actions) or any(isinstance(it, SpendBlock) for it in within):
             return False  # That would leave the write in doubt, or the block charged whole.
         if not self._parks_code:
             return all(it.kind == "agent" for it in actions)

@@ -13,11 +13,11 @@ from agent_utilities.orchestration.arguments import Order
 from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.recorder import Recorder
 from agent_utilities.orchestration.restoring import restore, restore_stints, workers_of
-from agent_utilities.store.definition import Audit
+from agent_utilities.store.audit.definition import Audit
+from agent_utilities.store.encoding.identity import traits_of, traits_of_worker
+from agent_utilities.store.encoding.messages import dump_messages
 from agent_utilities.store.journal import Opening
-from agent_utilities.store.messages import dump_messages
 from agent_utilities.store.record import RunRecord
-from agent_utilities.store.traits import traits_of, traits_of_worker
 
 
 def record_of(

@@ -9,10 +9,10 @@ from agent_utilities.models.usage import ExecutionBudget, Usage
 from agent_utilities.orchestration.arguments import checked_run_id
 from agent_utilities.orchestration.handoff import handoff_of
 from agent_utilities.orchestration.recorder import Recorder
-from agent_utilities.store.address import Location, address_of
 from agent_utilities.store.history import History, load_history
-from agent_utilities.store.progress import Progress
-from agent_utilities.store.runs import Row
+from agent_utilities.store.resuming.progress import Progress
+from agent_utilities.store.sql.address import Location, address_of
+from agent_utilities.store.sql.runs import Row
 
 
 async def load_run(run_id: str, *, store: Location) -> GraphResult[Any]:
@@ -37,7 +37,7 @@ def stored_result(history: History, ending: tuple[Outcome, str] | None = None) -
 
 
 def _how_it_stands(row: Row) -> tuple[Outcome, str]:
-    if row.is_alive or row.is_queued:
+    if not row.is_over:
         return "running", "It is still running." if row.is_alive else "It is waiting for a worker."
     if row.queue:
         return "error", f"It was resumed, as {row.resumed_as!r}, while it was waiting for a worker."

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from agent_utilities import events as public
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.models import events
+from agent_utilities.models.denials import Denials
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.text import as_json, as_text
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.masking import Masker
 from agent_utilities.orchestration.recorder import preview_of
-from agent_utilities.store.denials import Denials
 
 
 class Narrator:
@@ -33,7 +33,7 @@ class Narrator:
 
     def read(self, event: events.Event) -> None:
         seq = next(self._tool_numbers) if isinstance(event, events.ToolCallStarted) else 0
-        if not self._denials.admit(event):
+        if not self._denials.should_record(event):
             return
         match event:
             case events.RunStarted():
@@ -144,6 +144,6 @@ def _amounts_of(event: events.Held | events.Spent) -> dict[str, Any]:
         "step_id": event.step_id,
         "hold": event.hold_id,
         "name": as_text(event.on),
-        "tokens": event.input_tokens + event.output_tokens,
+        "tokens": event.tokens,
         "cost_usd": event.cost_usd,
     }

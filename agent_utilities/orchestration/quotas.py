@@ -4,9 +4,9 @@ from decimal import Decimal
 
 from agent_utilities.budget.threads import call
 from agent_utilities.models.quota import Per, Quota, QuotaTerms, checked_tenant
-from agent_utilities.store import quotas
-from agent_utilities.store.address import Location, address_of
-from agent_utilities.store.schema import in_transaction
+from agent_utilities.store.sql.address import Location, address_of
+from agent_utilities.store.sql.opening import in_transaction
+from agent_utilities.store.tenants import quotas
 from agent_utilities.store.writer import wait_for_endings
 
 

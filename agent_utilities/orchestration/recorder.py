@@ -12,7 +12,7 @@ from agent_utilities.models.result import ToolCall, ToolResult, ToolStatus, Unfi
 from agent_utilities.models.text import as_json, as_text
 from agent_utilities.orchestration.externals import Externals
 from agent_utilities.orchestration.masking import Masker
-from agent_utilities.store.values import Stored
+from agent_utilities.store.encoding.values import Stored
 
 _BATCH = 64
 _PREVIEW_CHARACTERS = 200

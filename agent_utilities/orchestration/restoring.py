@@ -12,11 +12,11 @@ from agent_utilities.graph.routes import Answer, FailedBefore, Failure, Objectio
 from agent_utilities.graph.state import GraphState, Resumed
 from agent_utilities.models.errors import ConfigurationError, Stalled
 from agent_utilities.models.plan import Plan, Step
-from agent_utilities.store.classes import classes_named_by, declared_output
-from agent_utilities.store.objects import Misfit, fits
-from agent_utilities.store.progress import Progress
-from agent_utilities.store.stints import Stints
-from agent_utilities.store.values import Classes, NotKept
+from agent_utilities.store.encoding.classes import classes_named_by, declared_output
+from agent_utilities.store.encoding.objects import Misfit, fits
+from agent_utilities.store.encoding.values import Classes, NotKept
+from agent_utilities.store.resuming.progress import Progress
+from agent_utilities.store.resuming.stints import Stints
 
 Workers = Mapping[str, list[str]]
 

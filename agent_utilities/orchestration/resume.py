@@ -20,13 +20,13 @@ from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.arguments import Order, checked_prices, checked_run_id, require
 from agent_utilities.orchestration.engine import Runnable, execute, open_ledger
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.store import runs
-from agent_utilities.store.address import Address, Location, address_of
-from agent_utilities.store.classes import classes_of_prompts
-from agent_utilities.store.definition import Audit
+from agent_utilities.store.audit.definition import Audit
+from agent_utilities.store.encoding.classes import classes_of_prompts
+from agent_utilities.store.encoding.messages import load_messages
 from agent_utilities.store.history import History, load_history, load_row
-from agent_utilities.store.messages import load_messages
-from agent_utilities.store.recall import Recall
+from agent_utilities.store.resuming.recall import Recall
+from agent_utilities.store.sql import runs
+from agent_utilities.store.sql.address import Address, Location, address_of
 
 _WATCH_SECONDS = 0.1
 

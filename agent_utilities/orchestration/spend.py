@@ -14,7 +14,7 @@ from agent_utilities.budget.hold import Hold
 from agent_utilities.budget.money import to_picos, to_usd
 from agent_utilities.budget.threads import running_loop
 from agent_utilities.gateway import approvals
-from agent_utilities.gateway.actions import Priced
+from agent_utilities.gateway.actions import SpendBlock
 from agent_utilities.metering.scope import Scope, current_scope
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.stop import show
@@ -23,7 +23,7 @@ from agent_utilities.models.usage import Usd
 _USD = TypeAdapter[Decimal](Usd)
 
 
-class Spend(Priced):
+class Spend(SpendBlock):
     """`async with` it, or `with` it in a sync tool or step. Leaving it unsettled charges the whole hold."""
 
     def __init__(self, scope: Scope, name: str, max_usd: Decimal | float | None) -> None:

@@ -16,13 +16,14 @@ from agent_utilities.orchestration.host import host_of_next_run
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.masking import Masker
 from agent_utilities.orchestration.resume import Decisions, decided, required_budget, resumable
-from agent_utilities.store import quotas, runs
-from agent_utilities.store.address import Address
+from agent_utilities.store.encoding.messages import dump_messages
 from agent_utilities.store.journal import Item, Opening, entry_of
-from agent_utilities.store.messages import dump_messages
 from agent_utilities.store.record import objective_of
-from agent_utilities.store.runs import NewRun, Row
-from agent_utilities.store.schema import in_transaction
+from agent_utilities.store.sql import runs
+from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.opening import in_transaction
+from agent_utilities.store.sql.runs import NewRun, Row
+from agent_utilities.store.tenants import quotas
 
 
 async def submit(

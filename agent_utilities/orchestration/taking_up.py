@@ -21,13 +21,13 @@ from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.masking import Masker
 from agent_utilities.orchestration.outcome import CANCELLED
 from agent_utilities.orchestration.resume import order_after
-from agent_utilities.store import runs
-from agent_utilities.store.address import Address
-from agent_utilities.store.definition import Audit
+from agent_utilities.store.audit.definition import Audit
 from agent_utilities.store.history import History, load_history, load_row
 from agent_utilities.store.record import RunRecord
-from agent_utilities.store.runs import Row, Ticket
-from agent_utilities.store.schema import in_transaction
+from agent_utilities.store.sql import runs
+from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.opening import in_transaction
+from agent_utilities.store.sql.runs import Row, Ticket
 
 MOST_DEATHS = 5
 

@@ -20,14 +20,14 @@ from pydantic_ai.capabilities import AbstractCapability, Instrumentation
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.models import events
+from agent_utilities.models.denials import Denials
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import CAPS
 from agent_utilities.models.usage import ExecutionBudget, limit_of, use_of
 from agent_utilities.orchestration import metrics
 from agent_utilities.orchestration.arguments import Order
 from agent_utilities.orchestration.masking import Masker
-from agent_utilities.store.audit import fit_to_show
-from agent_utilities.store.denials import Denials
+from agent_utilities.store.audit.auditor import fit_to_show
 
 _CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
@@ -77,7 +77,7 @@ class Telemetry:
         """The work of a nested run reaches the run above too, and is told there."""
 
         def read(event: events.Event) -> None:
-            if not (self._is_nested and isinstance(event, events.WorkEvent)) and self._denials.admit(event):
+            if not (self._is_nested and isinstance(event, events.WorkEvent)) and self._denials.should_record(event):
                 self._trace(event)
 
         counters = [] if self._is_nested else [metrics.denial_counter(self._order.graph.name)]
@@ -109,7 +109,7 @@ class Telemetry:
             case events.StepFailed(step_id, cause):
                 self._end(("step", step_id), {}, cause)
             case events.Held(step_id, hold_id, channel):
-                held = _ours(held_tokens=event.input_tokens + event.output_tokens, held_cost_usd=event.cost_usd)
+                held = _ours(held_tokens=event.tokens, held_cost_usd=event.cost_usd)
                 name = f"attempt {event.on}" if channel == "model" else f"spend {self._name(event.on)}"
                 self._start(("hold", hold_id), name, step_id, held)
             case events.Spent(_, hold_id):

@@ -57,7 +57,7 @@ def _series(run: StoredRun) -> tuple[dict[Cap, Points], dict[Cap, Points]]:
         for cap in spent.keys() & change.keys():
             spent[cap].append((now, _in_units(cap, totals[cap])))
         if isinstance(event, events.Held):
-            tokens = event.input_tokens + event.output_tokens
+            tokens = event.tokens
             holds[event.hold_id] = {"cost_usd": to_picos(event.cost_usd), "total_tokens": tokens}
         elif isinstance(event, events.Spent):
             holds.pop(event.hold_id, None)

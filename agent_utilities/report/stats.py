@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from agent_utilities.models.stop import CAPS, Amount, Cap
 from agent_utilities.models.usage import Usage, use_of
-from agent_utilities.store import runs
-from agent_utilities.store.database import Database
+from agent_utilities.store.sql import runs
+from agent_utilities.store.sql.database import Database
 
 
 @dataclass(frozen=True)

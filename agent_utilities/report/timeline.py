@@ -133,5 +133,5 @@ class Timeline:
 
 
 def _amounts(event: events.Held | events.Spent) -> str:
-    tokens = event.input_tokens + event.output_tokens
+    tokens = event.tokens
     return show("cost_usd", event.cost_usd) + (f", {tokens:,} tokens" if tokens else "")

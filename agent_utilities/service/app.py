@@ -21,8 +21,8 @@ from agent_utilities.service.access import Access, Tenants
 from agent_utilities.service.bodies import Body, Invocation, Resumption
 from agent_utilities.service.capacity import Capacity
 from agent_utilities.service.exchange import Exchange, Terms, as_response, store_is_down
-from agent_utilities.store.address import Address, Location, address_of
 from agent_utilities.store.history import History, load_history, load_row
+from agent_utilities.store.sql.address import Address, Location, address_of
 from agent_utilities.targets.loading import as_setup
 from agent_utilities.targets.setup import Setup
 

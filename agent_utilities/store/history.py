@@ -11,13 +11,13 @@ from agent_utilities.models import events
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import Event, Held, TakenOver
 from agent_utilities.models.usage import Usage
-from agent_utilities.store import runs
-from agent_utilities.store.address import Address
-from agent_utilities.store.chain import hash_in
-from agent_utilities.store.database import Access, Database, DatabaseError
+from agent_utilities.store.audit.chain import hash_in
 from agent_utilities.store.journal import Closing, Opening, item_of
-from agent_utilities.store.recall import Recall
-from agent_utilities.store.schema import as_callers_mistake, in_transaction, open_store
+from agent_utilities.store.resuming.recall import Recall
+from agent_utilities.store.sql import runs
+from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.database import Access, Database, DatabaseError
+from agent_utilities.store.sql.opening import as_callers_mistake, in_transaction, open_store
 from agent_utilities.store.writer import wait_for_endings
 
 
@@ -171,5 +171,5 @@ def use_in(event: events.Event) -> dict[str, int]:
 
 
 def _tokens_of(event: events.Held | events.Spent) -> dict[str, int]:
-    total = event.input_tokens + event.output_tokens
+    total = event.tokens
     return {"input_tokens": event.input_tokens, "output_tokens": event.output_tokens, "total_tokens": total}

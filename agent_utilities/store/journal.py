@@ -12,7 +12,7 @@ from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import QuotaWindow, Stop
 from agent_utilities.models.text import as_json, for_a_person
 from agent_utilities.models.usage import ExecutionBudget, Price
-from agent_utilities.store.values import Classes, Stored, decode, encode
+from agent_utilities.store.encoding.values import Classes, Stored, decode, encode
 
 _PREVIEW_CHARACTERS = 400
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from agent_utilities.budget.threads import new_alarm
-from agent_utilities.store.address import Address
 from agent_utilities.store.journal import Entry
-from agent_utilities.store.runs import LEASE_SECONDS, Batch, NewRun, Takeover
-from agent_utilities.store.tab import Tab
+from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.runs import LEASE_SECONDS, Batch, NewRun, Takeover
+from agent_utilities.store.tenants.tab import Tab
 
 Waiter = Callable[[], object]
 

@@ -15,26 +15,26 @@ import anyio
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.models import events
+from agent_utilities.models.denials import Denials
 from agent_utilities.models.errors import StoreFailed, StoreUnreachable
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text, digest
 from agent_utilities.models.units import Unit
-from agent_utilities.store.address import Address
-from agent_utilities.store.audit import Auditor, of_open_hold, of_run, usd
-from agent_utilities.store.chain import Record
-from agent_utilities.store.definition import HeadHook
-from agent_utilities.store.denials import Denials
-from agent_utilities.store.heads import Heads
+from agent_utilities.store.audit.auditor import Auditor, of_open_hold, of_run, usd
+from agent_utilities.store.audit.chain import Record
+from agent_utilities.store.audit.definition import HeadHook
+from agent_utilities.store.audit.heads import Heads
+from agent_utilities.store.audit.log import AuditLog
 from agent_utilities.store.history import History, StoredRun
 from agent_utilities.store.journal import Closing, Item, Opening, entry_of
-from agent_utilities.store.log import AuditLog
 from agent_utilities.store.outbox import Outbox
-from agent_utilities.store.recall import Recall
-from agent_utilities.store.runs import NewRun, Takeover
-from agent_utilities.store.stints import Stints
-from agent_utilities.store.tab import Tab
+from agent_utilities.store.resuming.recall import Recall
+from agent_utilities.store.resuming.stints import Stints
+from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.runs import NewRun, Takeover
+from agent_utilities.store.tenants.tab import Tab
 from agent_utilities.store.writer import open_outbox
 
 _OBJECTIVE_CHARACTERS = 200
@@ -116,7 +116,7 @@ class RunRecord:
             raise
 
     def read(self, event: events.Event) -> None:
-        if not self._denials.admit(event):
+        if not self._denials.should_record(event):
             return
         self._tally()
         if not isinstance(event, events.RunFinished):

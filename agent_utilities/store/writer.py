@@ -14,12 +14,13 @@ from contextlib import suppress
 from typing import TypeVar
 
 from agent_utilities.budget.tenant import Answer
-from agent_utilities.store import quotas, runs
-from agent_utilities.store.address import Address
-from agent_utilities.store.database import Busy, Database, Missing, Unreachable
 from agent_utilities.store.outbox import Outbox, Waiter, lock
-from agent_utilities.store.runs import RENEWAL_SECONDS, Batch, NewRun, Takeover
-from agent_utilities.store.schema import as_callers_mistake, open_store
+from agent_utilities.store.sql import runs
+from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.database import Busy, Database, Missing, Unreachable
+from agent_utilities.store.sql.opening import as_callers_mistake, open_store
+from agent_utilities.store.sql.runs import RENEWAL_SECONDS, Batch, NewRun, Takeover
+from agent_utilities.store.tenants import quotas
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.arguments import Order, as_graph, checked_prices, require
 from agent_utilities.orchestration.engine import Runnable, open_ledger, prepare
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.store.address import Address
-from agent_utilities.store.definition import Audit
-from agent_utilities.store.schema import prepare_store
+from agent_utilities.store.audit.definition import Audit
+from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.opening import prepare_store
 
 
 @dataclass(frozen=True)

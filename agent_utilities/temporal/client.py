@@ -23,10 +23,10 @@ from agent_utilities.orchestration.loading import load_run
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.resume import Decisions
 from agent_utilities.orchestration.taking_up import end
-from agent_utilities.store.address import Location, address_of
 from agent_utilities.store.history import load_opening
-from agent_utilities.store.runs import Row
-from agent_utilities.store.schema import prepare_store
+from agent_utilities.store.sql.address import Location, address_of
+from agent_utilities.store.sql.opening import prepare_store
+from agent_utilities.store.sql.runs import Row
 from agent_utilities.temporal.connection import Temporal, connected, gist_of, task_queue_of
 from agent_utilities.temporal.workflow import RunWorkflow
 
@@ -95,7 +95,7 @@ class Client:
         looks = 0
         while True:
             run, seconds_left = await self._look(run_id)
-            if not (run.is_alive or run.is_queued):
+            if run.is_over:
                 return await load_run(run.id, store=self._address)
             if seconds_left is not None and seconds_left <= 0 and run.is_queued:
                 await self._end(run, "budget_exceeded", f"No worker had it. Is one running on the queue {run.queue!r}?")
@@ -114,7 +114,7 @@ class Client:
     async def cancel(self, run_id: str) -> GraphResult[Any]:
         """Stop the run, and give its result with the work that was finished. One that has ended stays as it is."""
         run, _ = await self._look(run_id)
-        if run.is_alive or run.is_queued:
+        if not run.is_over:
             try:
                 await self._handle(run).cancel(rpc_timeout=_CALL_TIMEOUT)
             except (RPCError, RuntimeError) as error:
@@ -165,7 +165,7 @@ class Client:
         if (now := (await self._look(run.id))[0]).is_queued:
             with suppress(RPCError):
                 await self._start(run)
-        if now.is_queued or now.is_alive:
+        if not now.is_over:
             await asyncio.sleep(_RETRY_SECONDS)
         return None
 

@@ -19,10 +19,10 @@ from agent_utilities.orchestration.arguments import as_graph
 from agent_utilities.orchestration.engine import Runnable
 from agent_utilities.orchestration.handover import Handover
 from agent_utilities.orchestration.taking_up import SECONDS_TO_EVICT, end, take_up
-from agent_utilities.store.address import Address, Location, address_of
-from agent_utilities.store.database import DatabaseError
 from agent_utilities.store.history import load_row
-from agent_utilities.store.runs import Row, Ticket
+from agent_utilities.store.sql.address import Address, Location, address_of
+from agent_utilities.store.sql.database import DatabaseError
+from agent_utilities.store.sql.runs import Row, Ticket
 from agent_utilities.targets.loading import as_setup
 from agent_utilities.targets.setup import Setup, check
 from agent_utilities.temporal.connection import Temporal, connected, gist_of, task_queue_of
@@ -144,7 +144,7 @@ class _Activities:
             raise ApplicationError(type(error).__name__, category=_BENIGN) from None
         finally:
             beating.cancel()
-        if row.ticket == ticket and (row.is_alive or row.is_queued):
+        if row.ticket == ticket and not row.is_over:
             soon = timedelta(seconds=0.1) if self.is_stopping.is_set() else None
             raise ApplicationError("Handed over.", category=_BENIGN, next_retry_delay=soon)
 

@@ -10,7 +10,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, RetryState
 
-from agent_utilities.store.runs import Ticket
+from agent_utilities.store.sql.runs import Ticket
 
 WORK, CALL_OFF = "agent-utilities-work", "agent-utilities-call-off"
 

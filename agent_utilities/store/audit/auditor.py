@@ -12,7 +12,7 @@ from typing import Any
 
 from agent_utilities.models import events
 from agent_utilities.models.text import as_text, digest
-from agent_utilities.store.chain import Record
+from agent_utilities.store.audit.chain import Record
 
 _NAME = re.compile(r"[\w.:/-][\w.:/ -]{0,63}")
 _DESTINATIONS = {"model": "model_provider", "spend": "paid_service", "approval": "person", "write": "outside"}
@@ -41,13 +41,13 @@ class Auditor:
             case events.Held():
                 held = {
                     "reserved_usd": usd(event.cost_usd),
-                    "reserved_tokens": event.input_tokens + event.output_tokens,
+                    "reserved_tokens": event.tokens,
                 }
                 return self._admit(("hold", event.hold_id), event, event.channel, event.hold_id, event.on, **held)
             case events.Spent():
                 outcome = "failed" if event.failure else "ok" if event.is_reported else "unreported"
                 settled = {"settled_usd": usd(event.cost_usd), "estimated_usd": usd(event.estimated_cost_usd)}
-                tokens = event.input_tokens + event.output_tokens
+                tokens = event.tokens
                 return self._end(
                     ("hold", event.hold_id), outcome, reason=event.failure, settled_tokens=tokens, **settled
                 )

@@ -11,7 +11,7 @@ HeadHook = Callable[[str, int, str], object]
 
 
 def _checked_key(pem: str) -> str:
-    from agent_utilities.store import sealing  # Slow to import.
+    from agent_utilities.store.audit import sealing  # Slow to import.
 
     sealing.public_key(pem)
     return pem

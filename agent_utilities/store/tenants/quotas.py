@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from agent_utilities.budget.tenant import Answer
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.quota import Quota, QuotaTerms
-from agent_utilities.store.database import Database, DatabaseError, marks
-from agent_utilities.store.holds import Dealings, HoldRow, Holds
-from agent_utilities.store.tally import Tally
+from agent_utilities.store.sql.database import Database, DatabaseError, marks
+from agent_utilities.store.tenants.holds import Dealings, HoldRow, Holds
+from agent_utilities.store.tenants.tally import Tally
 
 _HOLDS_WITH_LEASES = """
     SELECT run.lease_until, hold.* FROM holds hold

@@ -9,9 +9,9 @@ class Denials:
     def __init__(self) -> None:
         self.left_out = 0
         self._count = 0
-        self._begun: set[tuple[str, int]] = set()
+        self._left_out_calls: set[tuple[str, int]] = set()
 
-    def admit(self, event: events.Event) -> bool:
+    def should_record(self, event: events.Event) -> bool:
         """Count the event, and say whether it is to be recorded."""
         match event:
             case events.Denied():
@@ -32,10 +32,10 @@ class Denials:
             return True
         self.left_out += 1
         if call:
-            self._begun.add(call)
+            self._left_out_calls.add(call)
         return False
 
     def _ends_one_on_record(self, call: tuple[str, int]) -> bool:
-        was_left_out = call in self._begun
-        self._begun.discard(call)
+        was_left_out = call in self._left_out_calls
+        self._left_out_calls.discard(call)
         return not was_left_out

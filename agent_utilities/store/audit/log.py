@@ -8,9 +8,9 @@ from typing import Any
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.money import to_usd
-from agent_utilities.store import chain
-from agent_utilities.store.audit import usd
-from agent_utilities.store.chain import Record
+from agent_utilities.store.audit import chain
+from agent_utilities.store.audit.auditor import usd
+from agent_utilities.store.audit.chain import Record
 
 
 class AuditLog:
@@ -51,7 +51,7 @@ class AuditLog:
 
 
 def _sealer(pem: str) -> Callable[[Record, Record], str]:
-    from agent_utilities.store import sealing  # Slow to import.
+    from agent_utilities.store.audit import sealing  # Slow to import.
 
     key = sealing.public_key(pem)
     return lambda contents, envelope: sealing.seal(contents, envelope, key)

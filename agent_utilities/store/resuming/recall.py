@@ -6,11 +6,11 @@ from decimal import Decimal
 
 from agent_utilities.models import events
 from agent_utilities.models.units import Trail, Unit
-from agent_utilities.store.approvals import EarlierApprovals
-from agent_utilities.store.classes import classes_named_by
-from agent_utilities.store.progress import Progress
-from agent_utilities.store.values import Classes
-from agent_utilities.store.writes import EarlierWrite, EarlierWrites
+from agent_utilities.store.encoding.classes import classes_named_by
+from agent_utilities.store.encoding.values import Classes
+from agent_utilities.store.resuming.approvals import EarlierApprovals
+from agent_utilities.store.resuming.progress import Progress
+from agent_utilities.store.resuming.writes import EarlierWrite, EarlierWrites
 
 Matter = events.WriteChanged | events.ApprovalChanged | events.JobChanged
 

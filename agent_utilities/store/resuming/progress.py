@@ -7,7 +7,7 @@ from agent_utilities.graph.definition import PLANNER
 from agent_utilities.models import events
 from agent_utilities.models.plan import Plan, Step
 from agent_utilities.models.units import Trail
-from agent_utilities.store.values import Stored
+from agent_utilities.store.encoding.values import Stored
 
 
 @dataclass(frozen=True)

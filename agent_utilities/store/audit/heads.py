@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.budget.threads import call
-from agent_utilities.store.chain import hash_in
-from agent_utilities.store.definition import HeadHook
+from agent_utilities.store.audit.chain import hash_in
+from agent_utilities.store.audit.definition import HeadHook
 
 logger = logging.getLogger("agent_utilities")
 

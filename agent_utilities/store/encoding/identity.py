@@ -11,8 +11,8 @@ from typing import Any
 from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.models.text import as_text, digest
-from agent_utilities.store.forms import FORMS
-from agent_utilities.store.objects import is_restorable
+from agent_utilities.store.encoding.forms import FORMS
+from agent_utilities.store.encoding.objects import is_restorable
 
 _MOST_VALUES = 50_000
 _SCALARS = (str, int, float, type(None))

@@ -7,8 +7,8 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.money import to_picos
 from agent_utilities.graph.definition import WRAP_UP
 from agent_utilities.models import events
+from agent_utilities.store.encoding.values import Stored
 from agent_utilities.store.history import StoredRun
-from agent_utilities.store.values import Stored
 
 
 class Stints:

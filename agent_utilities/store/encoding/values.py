@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from agent_utilities.models.text import as_json
-from agent_utilities.store.forms import FORMS, FORMS_BY_TAG
-from agent_utilities.store.objects import Misfit, as_shown, is_restorable, parts_of, rebuilt
+from agent_utilities.store.encoding.forms import FORMS, FORMS_BY_TAG
+from agent_utilities.store.encoding.objects import Misfit, as_shown, is_restorable, parts_of, rebuilt
 
 _LARGEST_PLAIN_INT = 2**63
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from agent_utilities.budget.claim import HELD, Bill, Claim, Held
 from agent_utilities.budget.tenant import Answer, Ask, Grant, Room
-from agent_utilities.store.tally import Tally
+from agent_utilities.store.tenants.tally import Tally
 
 # After an outage every lease has lapsed, and whoever is back first must not take the others for dead.
 _SECONDS_TO_COME_BACK = 3

@@ -1,12 +1,8 @@
 """The store's tables, and the steps that bring an older store up to them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from agent_utilities.models.errors import ConfigurationError, NoStore, StoreUnreachable
-from agent_utilities.store.address import Address, PostgresUrl
-from agent_utilities.store.database import Access, Database, DatabaseError, Missing, Unreachable
-from agent_utilities.store.sqlite import Sqlite
+from agent_utilities.store.sql.database import Database, DatabaseError
 
 Migration = Sequence[str]
 
@@ -61,62 +57,7 @@ MIGRATIONS: Sequence[Migration] = [
 ]
 
 
-def open_store(address: Address, access: Access, migrations: Sequence[Migration] = MIGRATIONS) -> Database:
-    """In the newest format, unless it is only to be read. One that is refused is left as it was."""
-    database = _postgres(address) if isinstance(address, PostgresUrl) else Sqlite(address, access)
-    try:
-        with database.transaction(writes=False):
-            version = _format_of(database, len(migrations))
-        if version == 0 and access != "create":
-            raise Missing("it is empty")
-        if access != "read":
-            database.prepare_to_write()
-            if version < len(migrations):
-                _migrate(database, migrations)
-    except BaseException:
-        database.close()
-        raise
-    return database
-
-
-@contextmanager
-def as_callers_mistake(address: Address) -> Iterator[None]:
-    """Before a run starts, a store that will not do is for the caller to mend."""
-    try:
-        yield
-    except DatabaseError as error:
-        kind = {Missing: NoStore, Unreachable: StoreUnreachable}.get(type(error), ConfigurationError)
-        raise kind(f"The store {str(address)!r} cannot be used: {error}.") from error
-
-
-@contextmanager
-def in_transaction(address: Address, access: Access) -> Iterator[Database]:
-    """It waits on the store, so use it in a thread."""
-    with (
-        as_callers_mistake(address),
-        open_store(address, access) as database,
-        database.transaction(writes=access != "read"),
-    ):
-        yield database
-
-
-def prepare_store(address: Address) -> None:
-    """Make it, or fail now on what would fail every run."""
-    with as_callers_mistake(address):
-        open_store(address, "create").close()
-
-
-def _postgres(url: PostgresUrl) -> Database:
-    try:
-        from agent_utilities.store.postgres import Postgres
-    except ImportError as error:
-        raise ConfigurationError(
-            "A PostgreSQL store needs the postgres extra. From a checkout: pip install '.[postgres]'"
-        ) from error
-    return Postgres(url)
-
-
-def _format_of(database: Database, newest: int) -> int:
+def format_of(database: Database, newest: int) -> int:
     tables = database.tables()
     if not tables:
         return 0
@@ -131,10 +72,10 @@ def _format_of(database: Database, newest: int) -> int:
     return version
 
 
-def _migrate(database: Database, migrations: Sequence[Migration]) -> None:
+def migrate(database: Database, migrations: Sequence[Migration]) -> None:
     with database.transaction():  # All or nothing. Another process may have got there first.
         database.prepare_to_migrate()
-        for migration in migrations[_format_of(database, len(migrations)) :]:
+        for migration in migrations[format_of(database, len(migrations)) :]:
             for statement in migration:
                 database.change(statement)
         database.change("UPDATE agent_utilities_format SET version = ?", len(migrations))

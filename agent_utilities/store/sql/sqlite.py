@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from agent_utilities.store.database import BUSY_SECONDS, Access, Busy, Database, DatabaseError, Missing, marks
+from agent_utilities.store.sql.database import BUSY_SECONDS, Access, Busy, Database, DatabaseError, Missing, marks
 
 _PRIVATE = 0o600
 _LOG_PAGES = 100  # A short log is soon written over, which syncs faster than one that grows.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from agent_utilities.budget.claim import Bill, Claim
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.tenant import Answer, Ask, OnAnswer
-from agent_utilities.store.holds import Dealings
+from agent_utilities.store.tenants.holds import Dealings
 
 
 class Tab:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from agent_utilities.models.errors import AlreadyResumed, ConfigurationError, RunConflict, UnknownRun
-from agent_utilities.store.database import Database, marks
 from agent_utilities.store.journal import Entry
+from agent_utilities.store.sql.database import Database, marks
 
 LEASE_SECONDS = 6
 RENEWAL_SECONDS = 1
@@ -49,6 +49,10 @@ class Row:
     def is_queued(self) -> bool:
         """For its first worker, or for the next."""
         return self.queue is not None and not (self.outcome or self.resumed_as or self.is_alive)
+
+    @property
+    def is_over(self) -> bool:
+        return not (self.is_alive or self.is_queued)
 
     @property
     def ticket(self) -> Ticket:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from agent_utilities.models import events
-from agent_utilities.store.values import Stored, encode
+from agent_utilities.store.encoding.values import Stored, encode
 
 Standing = Literal["done", "in_doubt", "happened", "skipped", "to_resend", "failed"]
 

@@ -17,8 +17,8 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
-from agent_utilities.store.address import PostgresUrl, bad_url
-from agent_utilities.store.database import BUSY_SECONDS, Busy, Database, DatabaseError, Unreachable, marks
+from agent_utilities.store.sql.address import PostgresUrl, bad_url
+from agent_utilities.store.sql.database import BUSY_SECONDS, Busy, Database, DatabaseError, Unreachable, marks
 
 SCHEMA = "agent_utilities"
 

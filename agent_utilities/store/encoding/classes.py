@@ -19,8 +19,8 @@ from agent_utilities.models.external import SshResult
 from agent_utilities.models.plan import Plan, Verdict
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import FILES
-from agent_utilities.store.objects import hints_of, is_restorable
-from agent_utilities.store.values import Classes
+from agent_utilities.store.encoding.objects import hints_of, is_restorable
+from agent_utilities.store.encoding.values import Classes
 
 _ALWAYS = (*FILES, TextContent, CachePoint, ToolReturn, Plan, Verdict, SshResult, GraphResult)
 

@@ -16,8 +16,8 @@ from pydantic_ai.messages import (
 )
 
 from agent_utilities.models.text import as_json, holds_iterator, without_files
-from agent_utilities.store.objects import Misfit
-from agent_utilities.store.values import Classes, NotKept, decode, encode
+from agent_utilities.store.encoding.objects import Misfit
+from agent_utilities.store.encoding.values import Classes, NotKept, decode, encode
 
 
 def dump_messages(messages: Sequence[ModelMessage]) -> list[Any]:

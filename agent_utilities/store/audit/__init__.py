@@ -1,0 +1,1 @@
+"""The audit log: its records, their hash chain and their sealing."""

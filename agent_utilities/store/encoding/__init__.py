@@ -1,0 +1,1 @@
+"""Users' values and messages as JSON, and back."""

@@ -1,0 +1,1 @@
+"""What a run that goes on knows of the work before it."""

@@ -1,0 +1,1 @@
+"""Tenants' quotas, as rows that many processes share."""
