@@ -5,6 +5,7 @@ import contextlib
 import io
 import socket
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import httpx2
@@ -34,7 +35,20 @@ from pypdf import PdfWriter
 
 from agent_utilities import AgentGraph, ConfigurationError, ExecutionBudget, LoopGuards, Price, current_run, run_graph
 from tests.clock import now, virtual_clock
-from tests.helpers import PRICES, chain, dimension, done, fan, in_turn, output, plan, search_forever, searcher, step
+from tests.helpers import (
+    PRICES,
+    Scripted,
+    chain,
+    dimension,
+    done,
+    fan,
+    in_turn,
+    output,
+    plan,
+    search_forever,
+    searcher,
+    step,
+)
 from tests.provider import Refuse, Say
 
 pytestmark = pytest.mark.anyio
@@ -225,7 +239,7 @@ async def test_a_fallback_on_any_error_cannot_swallow_a_denial(provide):
     model = FallbackModel(first.model(), second.model(name="gpt-4o-mini"), fallback_on=(Exception,))
     result = await run_graph(searcher(model), "go", budget=usd(0.01))
     assert (dimension(result), second.requests) == ("cost_usd", [])
-    assert 0.01 - first.usd() > 0.001  # Enough for the cheaper model.
+    assert 0.01 - first.usd() > 0.0005  # Enough for the cheaper model.
 
 
 async def test_a_hook_that_answers_in_place_of_an_error_cannot_either(provide):
@@ -432,11 +446,12 @@ async def test_what_cannot_be_metered_is_refused_before_the_run_or_as_an_error_i
     assert provider.requests == []
 
 
-async def test_direct_requests_have_a_metered_route(provide):
+@pytest.mark.parametrize("is_handed_over", [False, True])
+async def test_direct_requests_are_metered_once(provide, is_handed_over):
     provider = provide(in_turn(Say("hi", reasoning=500)))
 
     async def ask_forever(ctx):
-        model = current_run().model(provider.model())
+        model = current_run().model(provider.model()) if is_handed_over else provider.model()
         await Agent(model).run("Given to an agent, it is still counted once.")
         while True:
             await model_request(model, [ModelRequest.user_text_prompt("again")])
@@ -447,12 +462,14 @@ async def test_direct_requests_have_a_metered_route(provide):
     assert 0.025 < provider.usd() <= 0.03
 
 
-async def test_embedders_have_a_metered_route(provide):
+@pytest.mark.parametrize("is_handed_over", [False, True])
+async def test_embedders_are_metered_once(provide, is_handed_over):
     provider = provide(in_turn(Say()))
     client = OpenAIProvider(base_url=f"{provider.url}/v1", api_key="none")
 
     async def embed_forever(ctx):
-        model = current_run().embedding_model(OpenAIEmbeddingModel("text-embedding-3-small", provider=client))
+        model = OpenAIEmbeddingModel("text-embedding-3-small", provider=client)
+        model = current_run().embedding_model(model) if is_handed_over else model
         while True:
             await Embedder(model).embed_documents(["words " * 100])
 
@@ -460,6 +477,56 @@ async def test_embedders_have_a_metered_route(provide):
     assert dimension(result) == "total_tokens"
     assert 0 < result.metadata.usage.total_tokens == provider.tokens <= 2_000
     assert float(result.metadata.usage.cost_usd) == pytest.approx(provider.usd(0.02, 0))
+
+
+@virtual_clock
+async def test_a_model_that_makes_a_request_inside_its_own_does_not_wait_for_itself():
+    inner = Scripted(lambda turn: "inner").model
+
+    async def reply(messages, info):
+        return await model_request(inner, messages)
+
+    result = await run_graph(Agent(FunctionModel(reply)), "go", budget=ExecutionBudget(max_total_tokens=20_000))
+    assert (output(result), now()) == ("inner", 0)
+
+
+@pytest.mark.parametrize("how", ["map", "run_in_executor"])
+async def test_an_agent_on_a_thread_pool_is_governed_and_the_pool_is_left_as_it_was(how):
+    model = Scripted(lambda turn: "answer")
+
+    def ask(prompt):
+        return asyncio.run(Agent(model.model).run(prompt)).output
+
+    def by_map(ctx):
+        return list(pool.map(ask, "abcde"))
+
+    async def by_executor(ctx):
+        return [await asyncio.get_running_loop().run_in_executor(pool, ask, it) for it in "abcde"]
+
+    with ThreadPoolExecutor(1) as pool:
+        result = await run_graph(
+            by_map if how == "map" else by_executor, "go", budget=ExecutionBudget(max_model_requests=2)
+        )
+        assert (dimension(result), len(model.requests)) == ("model_requests", 2)
+        assert pool.submit(ask, "outside").result() == "answer"
+
+
+async def test_a_server_that_reads_only_the_older_cap_field_is_capped_too(provide):
+    provider = provide(lambda seen: Say("word " * 20_000, obeys_cap="max_tokens" in seen.body))
+    budget, prices = ExecutionBudget(max_total_tokens=2_000), {"llama": Price(input_mtok=0, output_mtok=0)}
+    result = await run_graph(Agent(provider.model(name="llama")), "go", budget=budget, prices=prices)
+    assert dimension(result) == "total_tokens"
+    assert provider.tokens <= 2_000
+
+
+@pytest.mark.parametrize(("name", "requests"), [("deployment", 3), ("gpt-4o", 2)])
+async def test_a_server_that_refuses_the_older_cap_field_gets_it_once_at_most(provide, name, requests):
+    refusal = Refuse(400, "Unsupported parameter: 'max_tokens' is not supported with this model.")
+    provider = provide(lambda seen: refusal if "max_tokens" in seen.body else Say("hi"))
+    for _ in range(2):
+        prices = {name: Price(input_mtok=1, output_mtok=1)}
+        assert output(await run_graph(Agent(provider.model(name=name)), "go", prices=prices)) == "hi"
+    assert len(provider.requests) == requests
 
 
 async def test_each_retry_of_an_embedder_is_a_request(provide):

@@ -15,7 +15,7 @@ BY_NAME = {it.name: it for it in SCENARIOS if it.dimension != "duration"}
 # To save time, replies come sooner, and each runaway loop has just one of its sizes.
 CHANGES = {
     "parallel": {"reply_seconds": 0.05},
-    "small_cents": {"result_sizes": (120,), "floor": 0.88},  # Its worst size misses 0.90, as the report says.
+    "small_cents": {"result_sizes": (120,)},
     "small_dollars": {"result_sizes": (200,)},
     "small_tokens": {"result_sizes": (200,)},
 }

@@ -4,13 +4,14 @@ import dataclasses
 import itertools
 import json
 import logging
+import threading
 
 import pytest
 from pydantic import BaseModel, field_validator
 from pydantic_ai import Agent
 
 from agent_utilities import AgentGraph, ExecutionBudget, GraphResult, RunFailed, run_graph
-from tests.helpers import PRICES, Scripted, broken, calls_then_answers, chain, done, fan, plan, searcher, step
+from tests.helpers import PRICES, Scripted, broken, calls_then_answers, chain, done, fan, output, plan, searcher, step
 
 pytestmark = pytest.mark.anyio
 
@@ -144,3 +145,41 @@ async def test_an_iterator_inside_a_result_is_never_used_up():
     assert json.loads(result.model_dump_json())["results"]["output"]["name"] == "kept"
     assert "kept" in result.new_messages()[1].text
     assert list(result.results.output.rows) == [1, 2]
+
+
+async def test_a_step_that_changes_its_inputs_changes_no_kept_result():
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Rows:
+        numbers: list
+
+    class Page(BaseModel):
+        rows: Rows
+
+    lock = threading.Lock()
+
+    async def load(ctx):
+        found = {"page": Page(rows=Rows([1, 2, 3])), "pair": ([4], lock)}
+        return found | {"again": found}
+
+    async def drain(ctx):
+        found = ctx.inputs["load"]
+        assert found["pair"][1] is lock
+        assert found["again"]["page"] is found["page"]
+        return sum(it.pop() for it in (found["page"].rows.numbers, found["pair"][0]))
+
+    steps = step("load", "load"), step("a", "drain", "load"), step("b", "drain", "load")
+    result = await run_graph(AgentGraph({"load": load, "drain": drain}, plan(*steps)), "go")
+    kept = result.results.partial_results["load"]
+    assert (output(result), kept["page"].rows.numbers, kept["pair"][0]) == ({"a": 7, "b": 7}, [1, 2, 3], [4])
+
+
+async def test_secrets_are_masked_in_the_log_and_its_tracebacks(caplog):
+    secret = "hunter22hunter22"
+
+    async def fetch(ctx):
+        raise RuntimeError(f"GET https://example.test/?api_key={secret} failed")
+
+    await run_graph(fetch, "go")
+    assert "Traceback" in caplog.text
+    assert "RuntimeError: GET https://example.test/?api_key=*** failed" in caplog.text.splitlines()
+    assert secret not in caplog.text

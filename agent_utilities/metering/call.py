@@ -1,5 +1,6 @@
 """One model request, over all its attempts: reserve, settle, and decide whether to send again."""
 
+import asyncio
 from dataclasses import replace
 
 from pydantic_ai.messages import ModelResponse
@@ -22,6 +23,7 @@ class Call:
         self.tries = tries or Tries()
         self._model, self._conversation, self._quote = model, conversation, quote
         self._scope = conversation.scope
+        self._sent_both_fields = False
         self._ledger = conversation.scope.ledger
 
     async def reserve(self, *, is_stream: bool = False) -> Hold:
@@ -38,7 +40,9 @@ class Call:
         if cut_at is not None and quote.output_ceiling <= cut_at:
             raise self._cut_by_model(cut_at)
         within = scope.waiting_here()
-        owners = tuple(filter(None, (self._conversation.owner, scope.task))) if is_stream else ()
+        # A model of the user's own can make a request inside this one, and a stream's reader anything at all.
+        readers = (self._conversation.owner, scope.task) if is_stream else ()
+        owners = tuple(filter(None, (asyncio.current_task(), *readers)))
         limit = scope.run.guards.per_request_input_tokens_limit
         if not scope.run.guards.count_tokens_before_request and (limit is None or quote.input.bound <= limit):
             try:
@@ -53,7 +57,8 @@ class Call:
         return await self._ledger.reserve(quote.claim(cut_at), owners=owners, within=within)
 
     def settings_for(self, hold: Hold) -> ModelSettings:
-        return self._quote.options.to_send(hold.output_cap)
+        self._sent_both_fields = self._quote.partner.needs_both_cap_fields
+        return self._quote.options.to_send(hold.output_cap, in_both_fields=self._sent_both_fields)
 
     def accepts(self, hold: Hold, reply: ModelResponse) -> bool:
         """Settle a reply. False if our cap cut it and it is to be asked for again, with more room."""
@@ -104,6 +109,10 @@ class Call:
             if lower.tokens < quote.options.least_output:
                 return False
             quote.partner.lower_output_limit(lower)
+            return True
+
+        if self._sent_both_fields and failures.names_the_older_cap_field(error):
+            quote.partner.drop_the_older_cap_field()
             return True
 
         earlier = self.tries.failures

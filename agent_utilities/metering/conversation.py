@@ -1,5 +1,6 @@
 """What metering remembers between the requests of one agent run."""
 
+import re
 from dataclasses import dataclass, field
 
 from pydantic_ai.models import Model
@@ -16,8 +17,11 @@ _ASSUMED_CONTEXT_WINDOW = 128_000
 _MOST_USUAL_OUTPUT = 32_768
 _MOST_OUTPUT = 128_000
 
-# Output limits that providers have stated, kept so that only a process's first request meets the rejection.
+_OPENAIS_OWN = re.compile(r"(ft:|openai/)?(gpt-(?!oss)|chatgpt-|o\d)")
+
+# What providers have said of the output cap, kept so that only a process's first request meets the rejection.
 _stated_output_limits: dict[tuple[str, str | None], int] = {}
+_take_one_cap_field: set[tuple[str, str | None]] = set()
 
 
 @dataclass(slots=True)
@@ -74,8 +78,20 @@ class Partner:
         self.output_limit = min((limit for limit in limits if isinstance(limit, int)), default=None)
         """The largest cap that the model takes, if that is known."""
         self.cut_stream: Tries | None = None
+        self.needs_both_cap_fields = key not in _take_one_cap_field and _is_only_compatible_with_openai(model)
+        """Many such servers read `max_tokens`, and ignore the `max_completion_tokens` that pydantic-ai sends."""
+
+    def drop_the_older_cap_field(self) -> None:
+        self.needs_both_cap_fields = False
+        _take_one_cap_field.add(self._key)
 
     def lower_output_limit(self, cap: LowerCap) -> None:
         self.output_limit = cap.tokens
         if cap.is_models_limit:
             _stated_output_limits[self._key] = cap.tokens
+
+
+def _is_only_compatible_with_openai(model: Model) -> bool:
+    is_chat = model.system == "openai" and any(it.__name__ == "OpenAIChatModel" for it in type(model).__mro__)
+    sends_the_newer_field = is_chat and model.profile.get("openai_chat_supports_max_completion_tokens", True)
+    return bool(sends_the_newer_field) and not _OPENAIS_OWN.match(model.model_name)

@@ -1,5 +1,6 @@
 """The metered route for embedding models."""
 
+import asyncio
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -47,7 +48,7 @@ class MeteredEmbeddingModel(WrapperEmbeddingModel):
         rates = tariff.dearest(tokens, terms)
         claim = Claim(tokens, tokens * rates.input_token + rates.request, is_model_request=True)
         try:
-            hold = await scope.ledger.reserve(claim, within=scope.waiting_here())
+            hold = await scope.ledger.reserve(claim, owners=(asyncio.current_task(),), within=scope.waiting_here())
         except Exception as error:
             scope.report_denial("model", self.model_name, error)
             raise

@@ -96,3 +96,7 @@ def lower_cap(error: BaseException, cap: int) -> LowerCap | None:
     if cap in numbers or (names_field and re.search(r"too (large|high|big)|exceed", text)):
         return LowerCap(cap // 2, is_models_limit=False)
     return None
+
+
+def names_the_older_cap_field(error: BaseException) -> bool:
+    return isinstance(error, ModelHTTPError) and error.status_code in (400, 422) and "max_tokens" in str(error.body)

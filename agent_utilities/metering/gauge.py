@@ -38,6 +38,7 @@ class Gauge:
         self._model_name = model_name
         self._context_window = context_window
         self.replies: Replies = {}
+        self.longest_reply: int | None = None
         self._sent = Contents()
         self._sent_tokens = 0
         self._reply = Contents()
@@ -52,6 +53,7 @@ class Gauge:
     def learn(self, sent: Contents, input_tokens: int, reply: ModelResponse) -> None:
         self._sent, self._sent_tokens = sent, input_tokens
         self._reply, self._reply_tokens = Contents(), reply.usage.output_tokens
+        self.longest_reply = max(self.longest_reply or 0, self._reply_tokens)
         self._reply.add_messages([reply])
         self.replies[id(reply.parts)] = reply.parts, self._reply
         self._known_density = None

@@ -95,12 +95,13 @@ class Options:
                 f"extra_body sends requests for {name!r} to another model, at another price. Name that model instead."
             )
 
-    def to_send(self, output_cap: int | None) -> ModelSettings:
+    def to_send(self, output_cap: int | None, *, in_both_fields: bool = False) -> ModelSettings:
         changes: dict[str, Any] = {"max_retries": 0}
         if output_cap is not None:
             changes["max_tokens"] = output_cap
-            if overridden := {field: output_cap for field in _OUTPUT_CAP_FIELDS if field in self.body}:
-                changes["extra_body"] = {**self.body, **overridden}
+            fields = [it for it in _OUTPUT_CAP_FIELDS if it in self.body] + ["max_tokens"] * in_both_fields
+            if fields:
+                changes["extra_body"] = {**self.body, **dict.fromkeys(fields, output_cap)}
         for name in self._model.unsupported_settings:
             changes.pop(name, None)
         return cast(ModelSettings, {**self._given, **changes})

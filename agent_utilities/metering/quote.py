@@ -16,6 +16,7 @@ from agent_utilities.metering.native_tools import NativeTools
 from agent_utilities.metering.options import Options
 from agent_utilities.models.text import byte_length
 
+_LEAST_AFTER_SHORT_REPLIES = 64
 _REREADING = (NativeToolCallPart, CompactionPart)
 _NOTE_ON_FILES = "Most of that is the worst case of attached files or stored input, which could not be counted first."
 
@@ -66,6 +67,8 @@ class Quote:
         least = options.least_output
         # A large thinking budget must leave room for the answer too.
         most = options.users_output_cap or (max(usual, least + USEFUL_OUTPUT) if least > usual // 2 else usual)
+        if (longest := self._gauge.longest_reply) is not None and not options.thinking_budget:
+            least = min(least, max(2 * longest, _LEAST_AFTER_SHORT_REPLIES))  # Or a small cap would go partly unused.
         if cut_at is not None:
             least, most = cut_at + 1, ceiling
         elif not self.obeys_cap:

@@ -1,4 +1,4 @@
-"""The one patch that this package makes: a wrapper on `Agent.iter`.
+"""The wrapper on `Agent.iter`, through which every agent in a run is governed.
 
 pydantic-ai does not pass capabilities on to an agent that is run inside a tool, so a delegate would spend unseen.
 Every way of running an agent goes through `Agent.iter`. Inside a run, the wrapper adds a `Governor`; outside one,
@@ -19,6 +19,7 @@ from pydantic_ai import Agent, UserError
 from pydantic_ai.capabilities import AbstractCapability
 
 from agent_utilities.graph.state import Payloads
+from agent_utilities.metering import bypasses
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.governor import Governor, JournallingGovernor
 from agent_utilities.metering.scope import Scope, current_scope
@@ -51,6 +52,7 @@ async def install() -> None:
             return
         if not _has_seams():
             raise _seam_is_gone()
+        bypasses.close()
         Agent.iter = _wrap(Agent.iter)  # type: ignore[method-assign]
     token = _is_probing.set(True)
     try:

@@ -15,6 +15,7 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from agent_utilities.budget.threads import call
 from agent_utilities.budget.tokens import BYTES_PER_TOKEN
 from agent_utilities.gateway.actions import Action, Caller
+from agent_utilities.graph.copies import copy_of
 from agent_utilities.graph.definition import PLANNER, VERIFIER, ModelRole
 from agent_utilities.graph.jobs import Job, Start
 from agent_utilities.graph.prompts import brief
@@ -89,7 +90,10 @@ class ScopedWorkers:
         worker = job.worker.agent if isinstance(job.worker, ModelRole) else job.worker
         if isinstance(worker, AbstractAgent):
             return await self._run_agent(worker, job, scope)
-        result = await call(worker, job.context)
+        context = job.context
+        if context.inputs or context.output is not None:
+            context.inputs, context.output = copy_of((context.inputs, context.output))
+        result = await call(worker, context)
         if job.fault_in and (fault := job.fault_in(result)):
             raise ValueError(fault)
         return result

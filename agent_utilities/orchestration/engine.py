@@ -1,7 +1,6 @@
 """`run_graph`: wires a run, keeps its deadline, and surfaces the outcome."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias, cast
@@ -27,14 +26,12 @@ from agent_utilities.models.result import GraphResult, OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.arguments import Order, Query
 from agent_utilities.orchestration.host import host_of_next_run, take_host
+from agent_utilities.orchestration.logs import logger
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.outcome import outcome_of, result_of, setback_of
 from agent_utilities.orchestration.wiring import DEFAULT_BUDGET, Parts
 from agent_utilities.store.audit.definition import Audit
 from agent_utilities.store.sql.address import Location
-
-logger = logging.getLogger("agent_utilities")
-
 
 Runnable: TypeAlias = (
     AgentGraph[DepsT, OutputT]

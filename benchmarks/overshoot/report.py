@@ -1,4 +1,3 @@
-# ruff: noqa: E501
 """The measurements as Markdown."""
 
 import math
