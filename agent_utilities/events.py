@@ -1,7 +1,7 @@
 """What `stream_graph` yields. Each event has a `type` of its own, and always dumps to JSON."""
 
 from decimal import Decimal
-from typing import Any, Generic, Literal, Self
+from typing import Any, Generic, Literal
 
 from pydantic import ConfigDict
 from typing_extensions import TypeAliasType
@@ -12,6 +12,27 @@ from agent_utilities.models.external import Channel, Effect, ExternalStatus
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.result import GraphResult, OutputT, ToolStatus, Value
 from agent_utilities.models.usage import ExecutionBudget, Usage
+
+__all__ = [
+    "ApprovalChanged",
+    "Denied",
+    "DraftRejected",
+    "Event",
+    "ExternalCallEnded",
+    "ExternalCallStarted",
+    "Held",
+    "PlanMade",
+    "RunFinished",
+    "RunStarted",
+    "Spent",
+    "StepFailed",
+    "StepFinished",
+    "StepStarted",
+    "TextDelta",
+    "TextDiscarded",
+    "ToolCallEnded",
+    "ToolCallStarted",
+]
 
 
 class _Event(Documented):
@@ -186,10 +207,6 @@ class RunFinished(_Event, Generic[OutputT]):
 
     type: Literal["run_finished"] = "run_finished"
     result: GraphResult[OutputT]
-
-    @classmethod
-    def of(cls, result: GraphResult[OutputT]) -> Self:
-        return cls.model_construct(seconds=result.metadata.usage.duration_seconds, result=result)
 
 
 Event = TypeAliasType(

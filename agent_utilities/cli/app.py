@@ -109,7 +109,7 @@ def resume(
     detach: Detach = False,
     caps: Flags,
 ) -> None:
-    """Go on with a stored run, as a new run. It gets the same caps afresh, but for those given here."""
+    """Go on with a stored run, as a new run. It gets the same caps afresh, except those given here."""
     with misuse():
         from agent_utilities.cli import running
 

@@ -1,7 +1,6 @@
 """Asks for approvals at the terminal."""
 
 import asyncio
-import json
 import os
 import sys
 from concurrent.futures import Future
@@ -18,6 +17,7 @@ from agent_utilities.models.external import ApprovalRequest
 from agent_utilities.models.printing import escaped
 from agent_utilities.models.stop import show
 from agent_utilities.models.text import as_json
+from agent_utilities.report.text import readable
 
 _ANSWERS = {"y": True, "yes": True, "n": False, "no": False, "l": None, "later": None}
 
@@ -69,7 +69,7 @@ def _panel(request: ApprovalRequest) -> Panel:
         "Target": request.target,
         "Step": request.requester.step_id,
         "Costs up to": None if request.cost is None else show("cost_usd", request.cost),
-        "Details": details if isinstance(details, str | None) else json.dumps(details, indent=2, ensure_ascii=False),
+        "Details": None if details is None else readable(details),
     }
     table = Table.grid(Column(style="dim", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for name, fact in facts.items():

@@ -1,11 +1,9 @@
 """What the commands share. `--help` imports this, so whatever imports pydantic-ai is imported where it is used."""
 
-import gc
 import os
-import signal
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -81,21 +79,6 @@ def _check_otel_variables() -> None:
             raise ConfigurationError(f"The OTEL_* variables are refused: {error}") from None
 
 
-@contextmanager
-def only_to_standard_error() -> Iterator[None]:
-    """What a user's code or its subprocesses print is not the answer."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)
-
-
 def store_address(store: str | None) -> Address:
     import platformdirs
 
@@ -125,20 +108,3 @@ def history_of(run_id: str, store: str | None) -> "History":
 def require_extra(extra: str, *modules: str) -> None:
     if not all(map(find_spec, modules)):
         fail(f"That needs the {extra} extra. From a checkout: pip install '.[{extra}]'", MISUSE)
-
-
-def cancel_on(*names: str) -> None:
-    """Cancel the current task on these signals, as asyncio does on Ctrl-C."""
-    import asyncio
-
-    task = asyncio.current_task()
-    assert task is not None
-    with suppress(NotImplementedError, RuntimeError):  # On Windows, or outside the main thread.
-        for number in (getattr(signal, name) for name in names):
-            if signal.getsignal(number) is signal.SIG_DFL:  # Under nohup, it is to be ignored.
-                task.get_loop().add_signal_handler(number, task.cancel)
-
-
-def tune_for_many_runs() -> None:
-    gc.freeze()  # Each full collection would go through all that was imported, and hold every deadline up.
-    sys.setswitchinterval(0.0005)  # The store's thread needs the interpreter back from a busy loop after every row.

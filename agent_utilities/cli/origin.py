@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from agent_utilities.cli.caps import Flags, with_caps
-from agent_utilities.cli.common import only_to_standard_error
+from agent_utilities.cli.process import only_to_standard_error
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.store.journal import Opening
@@ -20,17 +20,19 @@ def loaded(target: str, *, needs_models: bool = True) -> Target:
         return load_target(target, needs_models=needs_models)
 
 
-def first_time(target: str, flags: Flags, *, needs_models: bool = True) -> tuple[Setup[Any, Any], Origin]:
+def for_new_run(target: str, flags: Flags, *, needs_models: bool = True) -> tuple[Setup[Any, Any], Origin]:
     found = loaded(target, needs_models=needs_models)
     origin = {"target": target, "folder": os.getcwd(), "flags": dict(flags), "variables": sorted(found.variables)}
     return with_caps(found.setup, flags), origin
 
 
-def again(before: Opening, target: str | None, flags: Flags, *, needs_models: bool) -> tuple[Setup[Any, Any], Origin]:
+def for_resume(
+    before: Opening, target: str | None, flags: Flags, *, needs_models: bool
+) -> tuple[Setup[Any, Any], Origin]:
     if before.origin is None:
         if target is None:
             raise ConfigurationError("No command started that run, so name its graph with --target.")
-        setup, origin = first_time(
+        setup, origin = for_new_run(
             target, {**before.budget.model_dump(mode="json"), **flags}, needs_models=needs_models
         )
         guards = setup.guards.model_dump(exclude_unset=True) if setup.guards else {}
@@ -47,4 +49,6 @@ def again(before: Opening, target: str | None, flags: Flags, *, needs_models: bo
             raise ConfigurationError(
                 f"{folder}, where that run began, is gone. Name its graph with --target."
             ) from None
-    return first_time(target or before.origin["target"], {**before.origin["flags"], **flags}, needs_models=needs_models)
+    return for_new_run(
+        target or before.origin["target"], {**before.origin["flags"], **flags}, needs_models=needs_models
+    )

@@ -15,18 +15,11 @@ from rich.console import Console
 from agent_utilities.cli import otel
 from agent_utilities.cli.approving import Person
 from agent_utilities.cli.caps import Flags
-from agent_utilities.cli.common import (
-    EXIT_CODES,
-    FAILED,
-    cancel_on,
-    history_of,
-    only_to_standard_error,
-    print_lines,
-    store_address,
-)
+from agent_utilities.cli.common import EXIT_CODES, FAILED, print_lines, store_address, stored_runs
 from agent_utilities.cli.live import LiveView
 from agent_utilities.cli.next_steps import print_ending
-from agent_utilities.cli.origin import Origin, again, first_time
+from agent_utilities.cli.origin import Origin, for_new_run, for_resume
+from agent_utilities.cli.process import cancel_on, only_to_standard_error
 from agent_utilities.models.decoding import decoded
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import one_line, valid_unicode, without_controls
@@ -39,6 +32,8 @@ from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.resume import resume_graph
 from agent_utilities.orchestration.streaming import RunStream
 from agent_utilities.orchestration.sync import run_blocking
+from agent_utilities.report.text import readable
+from agent_utilities.store.history import load_opening
 from agent_utilities.store.sql.address import Address
 from agent_utilities.targets.setup import Setup
 
@@ -65,7 +60,7 @@ def run(
     *,
     as_json: bool,
 ) -> NoReturn:
-    text, (setup, origin) = _query_of(query), first_time(target, flags, needs_models=not workers)
+    text, (setup, origin) = _query_of(query), for_new_run(target, flags, needs_models=not workers)
     address, given = store_address(store), cast(dict[str, Any], {"run_id": run_id, "tenant": tenant})
     command = _Command(setup, origin, address, address if store else None, as_json)
     if workers:
@@ -86,8 +81,8 @@ def resume(
     *,
     as_json: bool,
 ) -> NoReturn:
-    address, before = store_address(store), history_of(run_id, store).last.opening
-    setup, origin = again(before, target, flags, needs_models=not workers)
+    _, before = load_opening(address := stored_runs(store), run_id)
+    setup, origin = for_resume(before, target, flags, needs_models=not workers)
     given: dict[str, Any] = {"decisions": _decisions_of(decisions), "reason": reason, "new_run_id": new_run_id}
     command = _Command(setup, origin, address, address if store else None, as_json)
     if workers:
@@ -128,8 +123,7 @@ class _Command:
             if self.wants_json:
                 print_lines([json.dumps(result.model_dump(mode="json"))])
             elif (output := result.results.output) is not None:
-                data = as_json(output)
-                print_lines([without_controls(data if isinstance(data, str) else _indented(data))])
+                print_lines([without_controls(readable(as_json(output)))])
         finally:
             print_ending(self.console, result, self.setup, self.named_store, *via)
         raise typer.Exit(EXIT_CODES.get(result.metadata.outcome, FAILED))
@@ -170,7 +164,3 @@ def _decisions_of(given: Sequence[str]) -> dict[str, str]:
         if decisions.setdefault(id, decision) != decision:
             raise ConfigurationError(f"--decide has two decisions on {id!r}.")
     return decisions
-
-
-def _indented(data: Any) -> str:
-    return json.dumps(data, indent=2, ensure_ascii=False)

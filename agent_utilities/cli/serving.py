@@ -13,8 +13,9 @@ import uvicorn
 
 from agent_utilities.cli import otel
 from agent_utilities.cli.caps import Flags
-from agent_utilities.cli.common import store_address, tune_for_many_runs
-from agent_utilities.cli.origin import first_time
+from agent_utilities.cli.common import store_address
+from agent_utilities.cli.origin import for_new_run
+from agent_utilities.cli.process import tune_for_many_runs
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.orchestration.sync import run_blocking
 from agent_utilities.service.access import Access, is_loopback
@@ -43,7 +44,7 @@ def serve(
             f"On {address[0]!r}, anyone who can reach the port could spend your money. Set AGENT_UTILITIES_TOKEN, or "
             "give --behind-auth if something in front authenticates."
         )
-    (setup, origin), path = first_time(target, flags), store_address(store)
+    (setup, origin), path = for_new_run(target, flags), store_address(store)
     service = Service(setup, path, origin, is_shared=store is None)
     app = service.app(access, capacity, max_body_bytes)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")

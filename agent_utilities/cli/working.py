@@ -11,16 +11,9 @@ from temporalio.runtime import Runtime, TelemetryConfig
 
 from agent_utilities.budget.threads import call
 from agent_utilities.cli import otel
-from agent_utilities.cli.common import (
-    FAILED,
-    cancel_on,
-    fail,
-    only_to_standard_error,
-    store_address,
-    stored_runs,
-    tune_for_many_runs,
-)
+from agent_utilities.cli.common import FAILED, fail, store_address, stored_runs
 from agent_utilities.cli.origin import Origin, loaded
+from agent_utilities.cli.process import cancel_on, only_to_standard_error, tune_for_many_runs
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult

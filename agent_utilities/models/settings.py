@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
@@ -23,6 +23,20 @@ NUMBER = BeforeValidator(_not_a_bool)
 Count = Annotated[int, Field(ge=0), NUMBER]
 Seconds = Annotated[float, Field(ge=0), NUMBER]
 Timeout = Annotated[Seconds, Field(gt=0)]
+
+
+def reason_of(error: ErrorDetails) -> str:
+    """pydantic's message, as the end of a sentence of ours."""
+    if error["type"] in ("decimal_parsing", "decimal_type"):
+        return "it should be a number, such as 0.50"
+    reason = error["msg"].removeprefix("Value error, ").removesuffix(".").partition(", unable to")[0]
+    return reason.replace("Input should", "it should")
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to add to a message, or nothing if no known name is close."""
+    close = difflib.get_close_matches(name[:100], known, n=1)
+    return f" Did you mean {close[0]}?" if close else ""
 
 
 class Settings(Documented):
@@ -52,14 +66,14 @@ class Settings(Documented):
 
     @classmethod
     def _explain(cls, problem: ErrorDetails) -> str:
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should").removesuffix(".")
+        reason = reason_of(problem)
         if not problem["loc"]:
             return f"{reason}."
         name, *inner = problem["loc"]
         name = str(name)
         if problem["type"] == "extra_forbidden":
-            known = difflib.get_close_matches(name[:100], cls.model_fields, n=1) or cls.model_fields
-            return f"there is no field {name}. Did you mean {' or '.join(known)}?"
+            hint = did_you_mean(name, cls.model_fields) or f" Did you mean {' or '.join(cls.model_fields)}?"
+            return f"there is no field {name}.{hint}"
         if problem["type"] == "missing":
             return f"{name} is required."
         place = name + "".join(f"[{key!r}]" for key in inner)

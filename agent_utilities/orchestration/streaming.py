@@ -74,7 +74,7 @@ class RunStream(Generic[OutputT]):
             raise
         self._is_over = True
         if result := self.result if task.cancelled() else task.result():
-            return RunFinished.of(result)
+            return last_event_of(result)
         raise StopAsyncIteration  # It was cancelled before it began.
 
     def _begin(self) -> tuple[asyncio.Task[GraphResult[OutputT]], Feed]:
@@ -86,6 +86,10 @@ class RunStream(Generic[OutputT]):
         weakref.finalize(self, _cancel_soon, task)
         self._running = task, feed
         return self._running
+
+
+def last_event_of(result: GraphResult[OutputT]) -> RunFinished[OutputT]:
+    return RunFinished.model_construct(seconds=result.metadata.usage.duration_seconds, result=result)
 
 
 def _cancel(task: asyncio.Task[Any]) -> None:

@@ -1,6 +1,5 @@
 """Fills in the page. The template escapes everything, and the page's policy allows no script and no request."""
 
-import json
 import math
 import shlex
 from datetime import UTC, datetime
@@ -16,6 +15,7 @@ from agent_utilities.orchestration.loading import stored_result
 from agent_utilities.orchestration.masking import Masker
 from agent_utilities.report import plan
 from agent_utilities.report.charts import charts_of
+from agent_utilities.report.text import readable
 from agent_utilities.report.timeline import Timeline
 from agent_utilities.store.history import History
 
@@ -30,8 +30,7 @@ def page_of(history: History) -> str:
     suggested = result.handoff.suggested_budget if result.handoff else run.opening.budget
 
     def shown(value: Any) -> str:
-        data = masker.data(as_json(value))
-        text = data if isinstance(data, str) else json.dumps(data, indent=2, ensure_ascii=False)
+        text = readable(masker.data(as_json(value)))
         return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]} ... ({len(text):,} in all)"
 
     environment = jinja2.Environment(

@@ -20,7 +20,7 @@ from agent_utilities.orchestration.resume import resume_graph
 from agent_utilities.service.access import Access, Tenants
 from agent_utilities.service.bodies import Body, Invocation, Resumption
 from agent_utilities.service.capacity import Capacity
-from agent_utilities.service.exchange import Exchange, Terms, as_response, store_is_down
+from agent_utilities.service.exchange import Exchange, ServerSettings, as_response, store_is_down
 from agent_utilities.store.history import History, load_history, load_row
 from agent_utilities.store.sql.address import Address, Location, address_of
 from agent_utilities.targets.loading import as_setup
@@ -42,7 +42,7 @@ def create_app(
     """Serve a graph. The budget of its `Setup` or graph file is the most that a request can have.
 
     Without a `token` it answers only callers on this machine, unless `behind_auth` says that something in front
-    authenticates them. Web pages are refused, but for those of `allowed_origins`.
+    authenticates them. Web pages are refused, except those of `allowed_origins`.
 
     `tenants` takes the place of `token`. It maps each tenant to its tokens, or is a function from a token to its tenant
     or None. A caller's runs draw on that tenant's quota, and no other caller can see them.
@@ -69,7 +69,7 @@ class Service:
     def app(self, access: Access, capacity: Capacity, max_body_bytes: int) -> FastAPI:
         if access.tenants and self._store is None:
             raise ConfigurationError("Quotas are kept in the store, so tenants= needs store= too.")
-        terms = Terms(self._setup.budget or ExecutionBudget(), capacity, max_body_bytes, self._origin)
+        settings = ServerSettings(self._setup.budget or ExecutionBudget(), capacity, max_body_bytes, self._origin)
         app = FastAPI(
             title="agent-utilities",
             version=version("agent-utilities"),
@@ -90,7 +90,7 @@ class Service:
         async def invoke(request: Request) -> Response:
             """Run the graph. Every outcome is a 200."""
             return Exchange(
-                request, terms, Invocation, partial(self._run, request.state.tenant), status_of_a_mistake=500
+                request, settings, Invocation, partial(self._run, request.state.tenant), status_of_a_mistake=500
             )
 
         @guarded.get("/runs/{run_id}", response_model=GraphResult)
@@ -102,7 +102,7 @@ class Service:
         async def resume(run_id: str, request: Request) -> Response:
             """Go on with a stored run, as a new run."""
             start = partial(self._resume, request.state.tenant, run_id)
-            return Exchange(request, terms, Resumption, start, status_of_a_mistake=422)
+            return Exchange(request, settings, Resumption, start, status_of_a_mistake=422)
 
         app.include_router(guarded)
         return app

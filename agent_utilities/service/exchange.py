@@ -20,7 +20,7 @@ from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_json
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.host import Host
-from agent_utilities.orchestration.streaming import RunStream
+from agent_utilities.orchestration.streaming import RunStream, last_event_of
 from agent_utilities.service import bodies
 from agent_utilities.service.bodies import BodyT
 from agent_utilities.service.capacity import Capacity, going_down
@@ -41,7 +41,7 @@ _EVENT_HEADERS = [
 
 
 @dataclass(frozen=True)
-class Terms:
+class ServerSettings:
     """What holds for every run of one server."""
 
     budget: ExecutionBudget
@@ -56,14 +56,14 @@ class Exchange(Response, Generic[BodyT]):
     def __init__(
         self,
         request: Request,
-        terms: Terms,
+        settings: ServerSettings,
         model: type[BodyT],
         start: Callable[[BodyT, ExecutionBudget], Awaitable[GraphResult[Any]]],
         *,
         status_of_a_mistake: int,
     ) -> None:
         super().__init__()
-        self._request, self._terms, self._model, self._start = request, terms, model, start
+        self._request, self._settings, self._model, self._start = request, settings, model, start
         self._status_of_a_mistake, self._arrived_at = status_of_a_mistake, asyncio.get_running_loop().time()
         self._result: GraphResult[Any] | None = None
         self._unsent = bytearray()
@@ -71,14 +71,14 @@ class Exchange(Response, Generic[BodyT]):
         self._is_streaming = self._has_stalled = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        bodies.check_headers(self._request, self._terms.max_body_bytes)
-        with (capacity := self._terms.capacity).place():
-            reading = bodies.read(self._request, self._model, self._terms.max_body_bytes)
+        bodies.check_headers(self._request, self._settings.max_body_bytes)
+        with (capacity := self._settings.capacity).place():
+            reading = bodies.read(self._request, self._model, self._settings.max_body_bytes)
             if body := await _unless(reading, capacity.closing.wait()):
                 await _unless(self._run(body, send), capacity.closing.wait(), _until_hung_up(receive))
             if self._result is None:  # If the caller has gone, only middleware sees this.
                 raise going_down() if capacity.closing.is_set() else HTTPException(499, "The caller hung up.")
-            text = _frame(RunFinished.of(self._result)) if self._is_streaming else _json_of(self._result)
+            text = _frame(last_event_of(self._result)) if self._is_streaming else _json_of(self._result)
             if not self._is_streaming:
                 headers = [*_JSON_HEADERS, (b"content-length", b"%d" % len(text))]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -87,15 +87,17 @@ class Exchange(Response, Generic[BodyT]):
             await self.background()
 
     async def _run(self, body: BodyT, send: Send) -> None:
-        budget = bodies.lowered(self._terms.budget, body.budget)
-        origin = self._terms.origin and self._terms.origin | {"flags": as_json(budget.model_dump(exclude_unset=True))}
+        budget = bodies.lowered(self._settings.budget, body.budget)
+        origin = self._settings.origin and self._settings.origin | {
+            "flags": as_json(budget.model_dump(exclude_unset=True))
+        }
         host = Host(since=self._arrived_at, origin=origin, on_result=(self._keep,))
         start, seconds = partial(self._start, body, budget), budget.max_duration_seconds
         accepts_events = re.search(
             r"text/event-stream(?! *; *q=0(\.0*)? *(,|$))", self._request.headers.get("accept", "")
         )
         try:
-            async with self._terms.capacity.turn(None if seconds is None else self._arrived_at + seconds):
+            async with self._settings.capacity.turn(None if seconds is None else self._arrived_at + seconds):
                 if accepts_events if body.stream is None else body.stream:
                     await self._send_events(RunStream(start, replace(host, text="live")), send)
                 else:

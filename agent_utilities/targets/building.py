@@ -16,9 +16,9 @@ from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.plan import Plan, Step
 from agent_utilities.orchestration.toolset import gateway_tools
 from agent_utilities.targets import specs
-from agent_utilities.targets.document import Document, Place
+from agent_utilities.targets.document import Document
 from agent_utilities.targets.imports import imported
-from agent_utilities.targets.problems import problems_in
+from agent_utilities.targets.problems import Place, problems_in
 from agent_utilities.targets.setup import Setup
 
 

@@ -4,7 +4,6 @@ import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from agent_utilities.models.decoding import decoded
 from agent_utilities.models.errors import ConfigurationError
-
-Place = Sequence[str | int]
+from agent_utilities.targets.problems import Place
 
 _MOST_BYTES = 1_000_000
 _MOST_VALUES = 100_000  # Aliases of aliases can make a small file endless.

@@ -1,6 +1,5 @@
 """Finds a Python object by `module:name` or `file.py:name`."""
 
-import difflib
 import hashlib
 import importlib
 import importlib.util
@@ -11,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.settings import did_you_mean
 
 
 def imported(reference: str, folder: Path) -> Any:
@@ -21,8 +21,7 @@ def imported(reference: str, folder: Path) -> Any:
     found: Any = _module(source, folder)
     for part in name.split("."):
         if not hasattr(found, part):
-            close = difflib.get_close_matches(part, dir(found), n=1)
-            raise ConfigurationError(f"{source} has no {name}." + (f" Did you mean {close[0]}?" if close else ""))
+            raise ConfigurationError(f"{source} has no {name}.{did_you_mean(part, dir(found))}")
         found = getattr(found, part)
     return found
 

@@ -1,6 +1,5 @@
 """Turns pydantic's errors on a graph file or a request into a place and a plain sentence each."""
 
-import difflib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
@@ -9,7 +8,7 @@ from pydantic_core import ErrorDetails
 from typing_extensions import is_typeddict
 
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.settings import MOST_PROBLEMS
+from agent_utilities.models.settings import MOST_PROBLEMS, did_you_mean, reason_of
 
 Place = tuple[str | int, ...]
 
@@ -19,9 +18,8 @@ _MOST_KEYS_LISTED = 20
 
 class UnknownKey(ValueError):
     def __init__(self, key: str, known: Collection[str]) -> None:
-        close = difflib.get_close_matches(key[:_MOST_CHARACTERS].lower(), known, n=1)
         listed = f" The keys are {', '.join(sorted(known))}." if 0 < len(known) <= _MOST_KEYS_LISTED else ""
-        super().__init__("there is no such key here." + (f" Did you mean {close[0]}?" if close else listed))
+        super().__init__(f"there is no such key here.{did_you_mean(key.lower(), known) or listed}")
         self.key = key
 
 
@@ -85,13 +83,11 @@ def _keys_at(kind: Any, place: Place) -> set[str]:
 
 
 def _reason(error: ErrorDetails, *, shows_input: bool) -> str:
-    reason = error["msg"].removeprefix("Value error, ").removesuffix(".").partition(", unable to")[0]
+    reason = reason_of(error)
     if error["type"] in ("model_type", "dict_type", "model_attributes_type"):
         reason = "it should be keys and values"
     elif error["type"] in ("list_type", "tuple_type"):
         reason = "it should be a list"
-    elif error["type"] in ("decimal_parsing", "decimal_type"):
-        reason = "it should be a number, such as 0.50"
     given = error["input"]
     shown = f", not {given!r:.{_MOST_CHARACTERS}}" if shows_input and not isinstance(given, dict | list) else ""
-    return f"{reason.replace('Input should', 'it should')}{shown}."
+    return f"{reason}{shown}."

@@ -129,11 +129,12 @@ class Client:
     async def _queue(self, run: Row) -> str:
         try:
             await self._start(run)
-        except BaseException as error:
-            if await submitting.withdraw(self._address, run) or not isinstance(error, RPCError):
-                if isinstance(error, RPCError):
-                    raise ConfigurationError(f"Temporal did not take the run: {gist_of(error)}") from error
-                raise
+        except RPCError as error:
+            if await submitting.withdraw(self._address, run):  # Otherwise only the answer was lost: a worker has it.
+                raise ConfigurationError(f"Temporal did not take the run: {gist_of(error)}") from error
+        except BaseException:
+            await submitting.withdraw(self._address, run)
+            raise
         return run.id
 
     async def _start(self, run: Row) -> None:
