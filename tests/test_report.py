@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import os
 import re
+import shlex
 import shutil
+from html import unescape
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -11,6 +14,7 @@ import pytest
 from pydantic_ai import Agent
 
 from agent_utilities import AgentGraph, ExecutionBudget, current_run, run_graph, run_graph_sync
+from tests.databases import in_sqlite
 from tests.helpers import PRICES, Chain, Scripted, chain, command, done, plan, searcher, step, turns
 from tests.stored_chain import STORES
 
@@ -112,9 +116,23 @@ def test_a_report_is_written_to_a_file_and_never_over_the_store(write, store):
     run_graph_sync(done, "go", store=store, run_id="../r")
     assert command("report", "../r", "--store", store).stdout == "run-___r.html\n"
     assert Path("run-___r.html").read_text(encoding="utf-8").strip().startswith("<!doctype html>")
+    Path("old.html").touch()
+    Path("old.html").chmod(0o644)
+    assert command("report", "../r", "--store", store, "-o", "old.html").exit_code == 0
+    assert os.name != "posix" or {Path(it).stat().st_mode & 0o777 for it in ("run-___r.html", "old.html")} == {0o600}
     for output in (store, "absent/r.html"):
         assert command("report", "../r", "--store", store, "-o", output).exit_code == 2
     assert command("report", "absent", "--store", store).exit_code == 2
+
+
+@in_sqlite
+def test_the_command_in_a_report_resumes_the_run(write, store):
+    write("chat.py", "from pydantic_ai import Agent\nagent = Agent('test')")
+    flags = "--per-request-input-tokens-limit", "100", "--run-id=-r", "--store", store
+    assert command("run", "chat:agent", "word " * 2_000, *flags).exit_code == 3
+    page = command("report", "--store", store, "-o", "-", "--", "-r").stdout
+    [offered] = re.findall(r"<code>agent-utilities (.*)</code>", page)
+    assert command(*shlex.split(unescape(offered))).exit_code == 0
 
 
 def stats(*words):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -261,7 +262,12 @@ class TestAHandover:
             ).values()
         ) == {2}
         assert heads[-1][2] == metadata.audit_head
-        assert "Taken over 2 time(s)" in command("report", id, "-o", "-", "--store", fleet.store).stdout
+        page = command("report", id, "-o", "-", "--store", fleet.store).stdout
+        assert "Taken over 2 time(s)" in page
+        bars = re.findall(r'left:([\d.]+)%;width:([\d.]+)%"\s+title="search: (?:interrupted|failed)', page)
+        starts, ends = [float(left) for left, _ in bars], [float(left) + float(width) for left, width in bars]
+        assert len(bars) == 3
+        assert all(end <= start + 0.02 for end, start in zip(ends, starts[1:], strict=False))  # They are rounded.
 
     @pytest.mark.parametrize("owner", ["specialist", "nested run"])
     async def test_keeps_the_budgets_inside_the_run_too(self, fleet, owner):

@@ -4,7 +4,6 @@ import io
 import json
 import logging
 import os
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,7 +19,6 @@ from agent_utilities.cli.common import (
     RunId,
     Store,
     fail,
-    history_of,
     misuse,
     print_lines,
     require_extra,
@@ -166,21 +164,9 @@ def report(
     store: Store = None,
 ) -> None:
     """Write one HTML page on a stored run: its plan, its timeline and where the money went."""
-    from agent_utilities.report.page import page_of
+    from agent_utilities.cli import reporting
 
-    page = page_of(history_of(run_id, store)).encode()
-    if output == "-":
-        sys.stdout.buffer.write(page)
-        return
-    path = Path(output or f"run-{re.sub(r'[^A-Za-z0-9_-]', '_', run_id[:100])}.html").expanduser()
-    if os.path.isfile(path) and path.suffix.lower() not in (".html", ".htm"):
-        fail(f"{path} is there already, and is no HTML file. Give another --output.", MISUSE)
-    try:
-        path.touch(0o600)  # It has the run's prompts and results, as the store has.
-        path.write_bytes(page)
-    except OSError as error:
-        fail(f"{path} could not be written: {error.strerror}.", MISUSE)
-    print_lines([str(path)])
+    reporting.report(run_id, output, store)
 
 
 @app.command()

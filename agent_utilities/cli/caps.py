@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.targets.flags import INPUT_LIMIT, flag_of
 
 if TYPE_CHECKING:
     from agent_utilities.targets.setup import Setup
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 Flags = Mapping[str, Any]
 """By field name, only those that were given. None lifts a cap."""
 
-INPUT_LIMIT = "per_request_input_tokens_limit"
 _FLAGS = {
     "max_cost_usd": ("USD", "Money, for models and spend blocks."),
     "max_total_tokens": ("N", "Tokens, in and out."),
@@ -28,10 +28,6 @@ _FLAGS = {
     "max_side_effects": ("N", "Attempts to change something outside."),
     INPUT_LIMIT: ("N", "Input tokens of any one request."),
 }
-
-
-def flag_of(field: str) -> str:
-    return f"--{field.replace('_', '-')}"
 
 
 def with_cap_flags(command: Callable[..., None]) -> Callable[..., None]:

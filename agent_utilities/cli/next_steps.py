@@ -4,27 +4,27 @@ import os
 import shlex
 import shutil
 import sys
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-from agent_utilities.cli.caps import INPUT_LIMIT, flag_of
 from agent_utilities.cli.summary import plain
-from agent_utilities.models.result import GraphResult, stop_of
+from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import field_of, show
 from agent_utilities.models.text import as_text
-from agent_utilities.store.sql.address import Address, PostgresUrl
-from agent_utilities.targets.setup import Setup
+from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.report.commands import command_for, resume_command
+from agent_utilities.store.sql.address import Address
+from agent_utilities.targets.flags import INPUT_LIMIT, flag_of
 
 _CHOICES = {"approval": "approve or refuse", "ambiguous_write": "happened, resend or skip"}
 _DETAIL_CHARACTERS = 500
 
 
 def print_ending(
-    console: Console, result: GraphResult[Any], setup: Setup[Any, Any], store: Address | None, *via: str
+    console: Console, result: GraphResult[Any], budget: ExecutionBudget, store: Address | None, *via: str
 ) -> None:
     """`via` are the flags that sent the run to a worker."""
     metadata, handoff = result.metadata, result.handoff
@@ -32,10 +32,8 @@ def print_ending(
     def say(*parts: Text | str | tuple[str, str]) -> None:
         console.print(Text.assemble(*parts), soft_wrap=True)  # Unwrapped, so that a command can be copied.
 
-    def command(name: str, *flags: str) -> Text:
-        id, options = metadata.run_id, [*flags, *_naming(store)]
-        words = [*options, "--", id] if id.startswith("-") else [id, *options]
-        return plain(shlex.join([*_program(), name, *words]), "bold")
+    def command(words: list[str]) -> Text:
+        return plain(shlex.join([*_program(), *words]), "bold")
 
     cost = show("cost_usd", metadata.usage.cost_usd)
     if estimated := metadata.usage.estimated_cost_usd:
@@ -51,31 +49,14 @@ def print_ending(
         for it in (it for it in handoff.pending if it.kind in _CHOICES):
             details = "" if it.details is None else f" It holds: {as_text(it.details)[:_DETAIL_CHARACTERS]}"
             say(plain(f"Decide on {it.id}: {_CHOICES[it.kind]}.{details}"))
-        decisions = [
-            word for it in handoff.pending if it.kind in _CHOICES for word in ("--decide", f"{it.id}=DECISION")
-        ]
-        say(("Resume: ", "dim"), command("resume", *_more_room(result, setup), *decisions, *via))
-    say(("Report: ", "dim"), command("report"))
-
-
-def _naming(store: Address | None) -> list[str]:
-    """A URL is printed without its password, which the variable still has."""
-    is_in_the_variable = isinstance(store, PostgresUrl) and store.whole == os.environ.get("AGENT_UTILITIES_STORE")
-    return ["--store", str(store)] if store and not is_in_the_variable else []
+        say(("Resume: ", "dim"), command(resume_command(result, budget, store, *via)))
+    say(("Report: ", "dim"), command(command_for("report", metadata.run_id, store)))
 
 
 def _in_the_commands_words(result: GraphResult[Any]) -> str:
     field = field_of(result.metadata.budget_dimension or "duration")
     error = (result.error or "").replace(f"{field} in the ExecutionBudget", flag_of(field))
     return error.replace(f"{INPUT_LIMIT} in LoopGuards", flag_of(INPUT_LIMIT))
-
-
-def _more_room(result: GraphResult[Any], setup: Setup[Any, Any]) -> list[str]:
-    assert result.handoff is not None
-    raised = {name: cap for name, cap in result.handoff.suggested_budget if cap != getattr(setup.budget, name)}
-    if (stop := stop_of(result)) and stop.dimension == "request_input_tokens":
-        raised[INPUT_LIMIT] = 2 * int(stop.used)
-    return [word for name, cap in raised.items() for word in (flag_of(name), f"{Decimal(str(cap)).normalize():f}")]
 
 
 def _program() -> list[str]:

@@ -125,7 +125,7 @@ class _Command:
             elif (output := result.results.output) is not None:
                 print_lines([without_controls(readable(as_json(output)))])
         finally:
-            print_ending(self.console, result, self.setup, self.named_store, *via)
+            print_ending(self.console, result, self.setup.budget or ExecutionBudget(), self.named_store, *via)
         raise typer.Exit(EXIT_CODES.get(result.metadata.outcome, FAILED))
 
 

@@ -15,19 +15,21 @@ from agent_utilities.orchestration.loading import stored_result
 from agent_utilities.orchestration.masking import Masker
 from agent_utilities.report import plan
 from agent_utilities.report.charts import charts_of
+from agent_utilities.report.commands import raised_limits, resume_command
 from agent_utilities.report.text import readable
 from agent_utilities.report.timeline import Timeline
 from agent_utilities.store.history import History
+from agent_utilities.store.sql.address import Address
 
 _MOST_CHARACTERS = 20_000
 _MOST_CALLS_LISTED = 2_000
 
 
-def page_of(history: History) -> str:
+def page_of(history: History, store: Address | None) -> str:
+    """`store` is for the command that it offers, and None for the commands' own."""
     run, result, masker = history.last, stored_result(history), Masker()
     timeline = Timeline(run, masker)
-
-    suggested = result.handoff.suggested_budget if result.handoff else run.opening.budget
+    budget, can_resume = run.opening.budget, result.handoff and run.opening.origin and not run.row.resumed_as
 
     def shown(value: Any) -> str:
         text = readable(masker.data(as_json(value)))
@@ -40,14 +42,13 @@ def page_of(history: History) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        shown=shown, quoted=shlex.quote, at=lambda seconds: f"{100 * seconds / timeline.seconds:.2f}"
-    )
+    environment.filters.update(shown=shown, at=lambda seconds: f"{100 * seconds / timeline.seconds:.2f}")
     page = environment.get_template("page.html").render(
         run=run,
         chain=history.chain,
         result=result,
-        raised=[(name, cap) for name, cap in suggested if cap != getattr(run.opening.budget, name)],
+        raised=raised_limits(result, budget),
+        resume_command=shlex.join(resume_command(result, budget, store)) if can_resume else None,
         started=datetime.fromtimestamp(run.row.started_at, UTC),
         timeline=timeline,
         ticks=_ticks(timeline.seconds),

@@ -125,6 +125,10 @@ class Timeline:
                 denial = begin(("denial", None), event.channel, event.on)
                 end(("denial", None), "denied", event.cause)
                 return denial
+            case events.TakenOver():
+                # An approval stays pending, and the next worker begins by charging each open hold.
+                for key in [key for key in self._open if key[0] not in ("approval", "hold")]:
+                    end(key, "interrupted")
         return None
 
     def _text(self, value: object) -> str:
