@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -61,6 +62,14 @@ class Gate:
             self.cancelled.set()
             raise
         return "through"
+
+
+async def mail(ctx):
+    await current_run().approve("Mail it")
+    return "sent"
+
+
+MAILING = chain(mail=mail)
 
 
 def events_in(text):
@@ -271,10 +280,6 @@ async def test_a_caller_that_hangs_up_stops_its_run_and_can_resume_it(host, stor
 
 
 async def test_stored_runs_are_resumed_once_with_decisions_and_within_the_caps(host, store):
-    async def mail(ctx):
-        await current_run().approve("Mail it")
-        return "sent"
-
     client = await host(Setup(mail, budget=ExecutionBudget(max_cost_usd=1)), store=store)
 
     async def status(path, **body):
@@ -294,6 +299,44 @@ async def test_stored_runs_are_resumed_once_with_decisions_and_within_the_caps(h
     )
     assert events_in(resumed.text)[-1]["result"]["results"]["output"] == "sent"
     assert await status("/runs/r/resume", budget={}) == 409
+
+
+@in_sqlite
+async def test_a_caller_cannot_get_at_a_tools_whole_result_by_stopping_the_run(host, store):
+    def connect(api_key: str) -> str:
+        return f"postgresql://app:hunter22@db/shop took {api_key}"
+
+    agent = Agent(turns([("connect", {"api_key": "swordfish"})]).model, tools=[connect])
+    client, body = await host(Setup(agent, prices=PRICES), store=store), GO | {"budget": {"max_model_requests": 1}}
+    for answer in (
+        await client.post("/invocations", json=body | {"run_id": "r"}),
+        await client.post("/invocations", json=body | {"stream": True}),
+        await client.get("/runs/r"),
+    ):
+        assert [it in answer.text for it in ("app:***@db", "hunter22", "swordfish")] == [True, False, False]
+    resumed = (await client.post("/runs/r/resume", json={"budget": {}})).json()
+    assert (resumed["metadata"]["outcome"], resumed["metadata"]["usage"]["tool_calls"]) == ("ok", 0)
+
+
+@in_sqlite
+async def test_a_server_has_only_its_own_graphs_runs_of_a_shared_store(host, store, write):
+    text = "specialists: {a: {function: 'tests.helpers:done'}}\nplanner: {steps: [{id: a, specialist: a, task: go}]}\n"
+    for folder in ("billing", "support"):
+        Path(folder).mkdir()
+        write(f"{folder}/agent.yaml", text)
+        write(f"{folder}/named.yaml", f"{text}name: shop")
+    for id, (own, same, other) in enumerate(
+        [
+            ("billing/agent.yaml", "./billing/agent.yaml", "support/agent.yaml"),
+            ("billing/named.yaml", "support/named.yaml", "billing/agent.yaml"),
+            (chain(a=done), chain(a=done, added=done), chain(b=done)),
+            (done, done, buy),
+        ]
+    ):
+        own, same, other = [await host(it, store=store) for it in (own, same, other)]
+        await own.post("/invocations", json=GO | {"run_id": str(id), "budget": {"max_node_transitions": 0}})
+        assert [(await it.get(f"/runs/{id}")).status_code for it in (own, same, other)] == [200, 200, 404]
+        assert (await other.post(f"/runs/{id}/resume", json={"budget": {}})).status_code == 404
 
 
 async def test_runs_side_by_side_each_keep_to_their_own_caps(host, store):
@@ -410,6 +453,38 @@ class TestTenants:
         ]
         assert [it.status_code for it in answers] == [200, 500, 401]
         assert "'initech' has no quota" in answers[1].text
+
+    @in_sqlite
+    async def test_a_registry_that_is_empty_lets_nobody_in(self, host, store):
+        class Registry(dict):
+            __call__ = dict.get
+
+        assert (
+            await (await host(buy, store=store, tenants=Registry())).post("/invocations", json=GO)
+        ).status_code == 401
+        with pytest.raises(ConfigurationError, match="needs store="):
+            create_app(buy, tenants=Registry())
+
+    @in_sqlite
+    async def test_one_decides_on_its_own_run_only_if_the_server_says_so(self, host, store):
+        await set_quota("acme", max_cost_usd=1, per="day", store=store)
+        options = {"store": store, "tenants": TENANTS}
+        strict, trusting = await host(MAILING, **options), await host(MAILING, **options, tenants_decide=True)
+
+        async def decide(client, id, decision):
+            body = {"budget": {}, "decisions": {"approval-1": decision}}
+            return await client.post(f"/runs/{id}/resume", json=body, headers=ACME)
+
+        for id in "abc":
+            await strict.post("/invocations", json=GO | {"run_id": id}, headers=ACME)
+        for decision in ("approve", "resend", "skip", "happened", ["happened", {"paid": True}]):
+            assert (await decide(strict, "a", decision)).status_code == 403
+        assert (await decide(strict, "a", "refuse")).json()["metadata"]["outcome"] == "error"
+        assert (await decide(trusting, "b", "approve")).json()["results"]["output"] == "sent"
+
+        flags = "--target", f"{__name__}:MAILING", "--decide", "approval-1=approve", "--run-id", "acme:d"
+        await asyncio.to_thread(command, "resume", "acme:c", "--store", store, *flags)
+        assert (await strict.get("/runs/d", headers=ACME)).json()["results"]["output"] == "sent"
 
     @pytest.mark.parametrize(
         ("options", "message"),

@@ -652,11 +652,33 @@ class TestMistakes:
             (fleet.client.result("other"), "has no run"),
             (fleet.client.resume("local", budget=None), "needs budget="),
             (Client.connect(f"127.0.0.1:{free_port()}", store=fleet.store), "reached at .{17}: Connection refused.$"),
-            (run_worker(Agent(), temporal=fleet.address, store=fleet.store), "must either be set"),
+            (fleet.client.resume("local", budget=ExecutionBudget()), "never on a queue"),
+            (run_worker(Agent(name="a"), temporal=fleet.address, store=fleet.store), "must either be set"),
+            (run_worker(chain(a=done), temporal=fleet.address, store=fleet.store), "Name the graph"),
+            (run_worker(lambda ctx: 1, temporal=fleet.address, store=fleet.store), "Name the graph"),
         ):
             with pytest.raises(ConfigurationError, match=message):
                 await call
         assert sql(fleet.store, "SELECT id FROM runs") == [("local",)]
+
+    async def test_no_command_sends_a_run_to_a_queue_that_another_folders_graph_can_have(self, fleet, write):
+        text = (
+            "specialists: {a: {function: 'tests.helpers:done'}}\nplanner: {steps: [{id: a, specialist: a, task: go}]}\n"
+        )
+        write("graph.yaml", text)
+        write("agent.yaml", text)
+        write("named.yaml", f"{text}name: {fleet.queue}")
+        write("main.py", "from tests.helpers import *\ngraph, agent = chain(a=done), Agent('test')")
+        await run_graph(done, "go", store=fleet.store, run_id="local")
+
+        async def submit(*words):
+            return await asyncio.to_thread(command, *words, "--detach", *fleet.flags)
+
+        for target in ("graph.yaml", "agent.yaml", "main.py:graph", "main.py:agent", "main.py:done"):
+            for words in (("run", target, "go"), ("resume", "local", "--target", target)):
+                assert "has no name of its own" in (await submit(*words)).stderr
+        assert (await submit("run", "named.yaml", "go")).exit_code == 0
+        assert sql(fleet.store, "SELECT queue FROM runs WHERE id <> 'local'") == [(fleet.queue,)]
 
     async def test_a_run_that_temporal_does_not_take_leaves_nothing(self, fleet):
         elsewhere = await temporalio.client.Client.connect(fleet.address, namespace="nowhere")

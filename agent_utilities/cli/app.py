@@ -200,6 +200,9 @@ def serve(
             help="A caller with this token is that tenant. Prefer the variable, with spaces or commas between them.",
         ),
     ] = None,
+    tenants_decide: Annotated[
+        bool, typer.Option("--tenants-decide", help="Tenants decide on their own runs' approvals and ambiguous writes.")
+    ] = False,
     behind_auth: Annotated[bool, typer.Option("--behind-auth", help="Something in front authenticates.")] = False,
     allow_origin: Annotated[
         list[str] | None, typer.Option(metavar="ORIGIN", help="A web origin whose requests are not refused.")
@@ -217,7 +220,9 @@ def serve(
         from agent_utilities.service.access import Access
         from agent_utilities.service.capacity import Capacity
 
-        access = Access(token, serving.tenants_of(tenant_token), behind_auth, allow_origin or ())
+        access = Access(
+            token, serving.tenants_of(tenant_token), behind_auth, allow_origin or (), tenants_decide=tenants_decide
+        )
         capacity = Capacity(max_runs, max_queued)
         serving.serve(target, caps, store, (host, port), access, capacity, max_body_bytes)
 

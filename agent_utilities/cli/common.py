@@ -37,7 +37,9 @@ Store = Annotated[
 TEMPORAL = typer.Option(
     "--temporal", metavar="ADDRESS", help="Temporal's, as in 127.0.0.1:7233, to work through.", show_default=False
 )
-Queue = Annotated[str | None, typer.Option(metavar="NAME", help="The workers' queue. By default, the graph's name.")]
+Queue = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The workers' queue. By default, the name given to the graph.")
+]
 RunId = Annotated[str, typer.Argument(metavar="RUN_ID", callback=valid_unicode, show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

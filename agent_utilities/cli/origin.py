@@ -1,18 +1,14 @@
-"""What a command stores with a run, so that `resume` can load the same thing again."""
+"""Loads a command's target with its caps: as it was given, or from the origin of the run to resume."""
 
 import os
 from dataclasses import replace
-from typing import Any
 
 from agent_utilities.cli.caps import Flags, with_caps
 from agent_utilities.cli.process import only_to_standard_error
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.store.journal import Opening
-from agent_utilities.targets.loading import Target, load_target
-from agent_utilities.targets.setup import Setup
-
-Origin = dict[str, Any]
+from agent_utilities.targets.loading import Origin, Target, load_target
 
 
 def loaded(target: str, *, needs_models: bool = True) -> Target:
@@ -20,23 +16,22 @@ def loaded(target: str, *, needs_models: bool = True) -> Target:
         return load_target(target, needs_models=needs_models)
 
 
-def for_new_run(target: str, flags: Flags, *, needs_models: bool = True) -> tuple[Setup[Any, Any], Origin]:
+def for_new_run(target: str, flags: Flags, *, needs_models: bool = True) -> tuple[Target, Origin]:
     found = loaded(target, needs_models=needs_models)
-    origin = {"target": target, "folder": os.getcwd(), "flags": dict(flags), "variables": sorted(found.variables)}
-    return with_caps(found.setup, flags), origin
+    origin = found.origin(flags)
+    assert origin is not None
+    return replace(found, setup=with_caps(found.setup, flags)), origin
 
 
-def for_resume(
-    before: Opening, target: str | None, flags: Flags, *, needs_models: bool
-) -> tuple[Setup[Any, Any], Origin]:
+def for_resume(before: Opening, target: str | None, flags: Flags, *, needs_models: bool) -> tuple[Target, Origin]:
     if before.origin is None:
         if target is None:
             raise ConfigurationError("No command started that run, so name its graph with --target.")
-        setup, origin = for_new_run(
+        found, origin = for_new_run(
             target, {**before.budget.model_dump(mode="json"), **flags}, needs_models=needs_models
         )
-        guards = setup.guards.model_dump(exclude_unset=True) if setup.guards else {}
-        return replace(setup, guards=LoopGuards(**before.guards | guards)), origin
+        guards = found.setup.guards.model_dump(exclude_unset=True) if found.setup.guards else {}
+        return replace(found, setup=replace(found.setup, guards=LoopGuards(**before.guards | guards))), origin
     if unset := [name for name in before.origin["variables"] if name not in os.environ]:
         raise ConfigurationError(
             f"That run had {', '.join(unset)} set in its environment. Set it again, or set it to nothing "

@@ -18,7 +18,7 @@ from agent_utilities.cli.caps import Flags
 from agent_utilities.cli.common import EXIT_CODES, FAILED, print_lines, store_address, stored_runs
 from agent_utilities.cli.live import LiveView
 from agent_utilities.cli.next_steps import print_ending
-from agent_utilities.cli.origin import Origin, for_new_run, for_resume
+from agent_utilities.cli.origin import for_new_run, for_resume
 from agent_utilities.cli.process import cancel_on, only_to_standard_error
 from agent_utilities.models.decoding import decoded
 from agent_utilities.models.errors import ConfigurationError
@@ -35,6 +35,7 @@ from agent_utilities.orchestration.sync import run_blocking
 from agent_utilities.report.text import readable
 from agent_utilities.store.history import load_opening
 from agent_utilities.store.sql.address import Address
+from agent_utilities.targets.loading import Origin, Target
 from agent_utilities.targets.setup import Setup
 
 _Start = Callable[[], Awaitable[GraphResult[Any]]]
@@ -60,11 +61,12 @@ def run(
     *,
     as_json: bool,
 ) -> NoReturn:
-    text, (setup, origin) = _query_of(query), for_new_run(target, flags, needs_models=not workers)
+    text, (found, origin) = _query_of(query), for_new_run(target, flags, needs_models=not workers)
     address, given = store_address(store), cast(dict[str, Any], {"run_id": run_id, "tenant": tenant})
+    setup = found.setup
     command = _Command(setup, origin, address, address if store else None, as_json)
     if workers:
-        queue = workers.queue or as_graph(setup.graph, "").name
+        queue = workers.queue or _queue_of(found)
         command.submit(lambda client: client.submit(queue, text, **given, **_limits_of(setup)), workers)
     command.perform(partial(run_graph, setup.graph, text, store=address, **given, **setup.options))
 
@@ -81,12 +83,14 @@ def resume(
     *,
     as_json: bool,
 ) -> NoReturn:
-    _, before = load_opening(address := stored_runs(store), run_id)
-    setup, origin = for_resume(before, target, flags, needs_models=not workers)
+    row, before = load_opening(address := stored_runs(store), run_id)
+    found, origin = for_resume(before, target, flags, needs_models=not workers)
     given: dict[str, Any] = {"decisions": _decisions_of(decisions), "reason": reason, "new_run_id": new_run_id}
+    setup = found.setup
     command = _Command(setup, origin, address, address if store else None, as_json)
     if workers:
-        command.submit(lambda client: client.resume(run_id, queue=workers.queue, **given, **_limits_of(setup)), workers)
+        queue = workers.queue or row.queue or _queue_of(found)
+        command.submit(lambda client: client.resume(run_id, queue=queue, **given, **_limits_of(setup)), workers)
     command.perform(partial(resume_graph, setup.graph, run_id, store=address, **given, **setup.options))
 
 
@@ -127,6 +131,15 @@ class _Command:
         finally:
             print_ending(self.console, result, self.setup.budget or ExecutionBudget(), self.named_store, *via)
         raise typer.Exit(EXIT_CODES.get(result.metadata.outcome, FAILED))
+
+
+def _queue_of(target: Target) -> str:
+    if not target.has_own_name:
+        raise ConfigurationError(
+            f"{target.reference} has no name of its own, so a worker of another graph could take the run. Give it one "
+            "(name: in a graph file, name= in Python), or give --queue to this command and to its workers."
+        )
+    return target.name
 
 
 def _limits_of(setup: Setup[Any, Any]) -> dict[str, Any]:

@@ -39,13 +39,13 @@ def serve(
     capacity: Capacity,
     max_body_bytes: int,
 ) -> None:
-    if not (is_loopback(address[0]) or access.token or access.tenants or access.behind_auth):
+    if not (is_loopback(address[0]) or access.token or access.tenants is not None or access.behind_auth):
         raise ConfigurationError(
             f"On {address[0]!r}, anyone who can reach the port could spend your money. Set AGENT_UTILITIES_TOKEN, or "
             "give --behind-auth if something in front authenticates."
         )
-    (setup, origin), path = for_new_run(target, flags), store_address(store)
-    service = Service(setup, path, origin, is_shared=store is None)
+    (found, origin), path = for_new_run(target, flags), store_address(store)
+    service = Service(found, path, origin)
     app = service.app(access, capacity, max_body_bytes)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     config = uvicorn.Config(
@@ -57,7 +57,7 @@ def serve(
     )
 
     async def check_and_serve() -> None:
-        await check(setup, path)
+        await check(found.setup, path)
         _warn_of_missing_quotas(access.named_tenants, path)
         tune_for_many_runs()
         with _listening(*address) as listener, otel.telemetry():

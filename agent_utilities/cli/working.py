@@ -12,7 +12,7 @@ from temporalio.runtime import Runtime, TelemetryConfig
 from agent_utilities.budget.threads import call
 from agent_utilities.cli import otel
 from agent_utilities.cli.common import FAILED, fail, store_address, stored_runs
-from agent_utilities.cli.origin import Origin, loaded
+from agent_utilities.cli.origin import loaded
 from agent_utilities.cli.process import cancel_on, only_to_standard_error, tune_for_many_runs
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import one_line
@@ -21,6 +21,7 @@ from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.sync import run_blocking
 from agent_utilities.store.history import load_row
 from agent_utilities.store.sql.address import Address
+from agent_utilities.targets.loading import Origin
 from agent_utilities.temporal import Client, run_worker
 from agent_utilities.temporal.connection import connected
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pydantic_ai.messages import ModelMessage
 
 from agent_utilities.budget.threads import call
+from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.quota import checked_tenant
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
@@ -59,8 +60,10 @@ async def submit_resume(
     require("reason", reason, str)
     history = await resumable(address, checked_run_id(run_id), open_ledger(required_budget(budget)))
     last, old = history.last.opening, history.last.row
+    if not (queue := queue or old.queue):  # The stored name of its graph can be another graph's too.
+        raise ConfigurationError(f"Run {run_id!r} was never on a queue, so name its workers' with queue=.")
     opening = _asking_for(replace(last, prompt=None, history=None, reason=reason), budget, guards)
-    new = _new_run(new_run_id, opening, old, old.tenant, queue or old.queue or last.name)
+    new = _new_run(new_run_id, opening, old, old.tenant, queue)
     row: Row = await call(_enter, address, new, [opening, *decided(history, decisions)])
     return row
 

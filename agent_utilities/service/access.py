@@ -20,7 +20,13 @@ _SHORTEST_TENANT_TOKEN = 16
 
 class Access:
     def __init__(
-        self, token: str | None, tenants: Tenants | None, behind_auth: bool, allowed_origins: Collection[str]
+        self,
+        token: str | None,
+        tenants: Tenants | None,
+        behind_auth: bool,
+        allowed_origins: Collection[str],
+        *,
+        tenants_decide: bool,
     ) -> None:
         if token is not None and not re.fullmatch(r"[!-~]+", token):
             raise ConfigurationError("The token must be ASCII text with no spaces, and not empty.")
@@ -32,6 +38,7 @@ class Access:
             raise ConfigurationError("List allowed origins as a browser sends them, as in https://app.example.com.")
         self.token, self.behind_auth, self.allowed_origins = token, behind_auth, allowed_origins
         self.tenants = tenants if tenants is None or callable(tenants) else _by_token(tenants)
+        self._tenants_decide = tenants_decide
         self.named_tenants = list(tenants) if isinstance(tenants, Mapping) else []
 
     async def check(self, request: Request) -> None:
@@ -39,7 +46,7 @@ class Access:
         self._refuse_web_pages(request)
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         given, request.state.tenant = given.strip() if scheme.lower() == "bearer" else "", None
-        if self.tenants:
+        if self.tenants is not None:
             if not given or (tenant := await call(self.tenants, given)) is None:
                 raise _unknown_caller("your tenant's")
             request.state.tenant = checked_tenant(tenant)
@@ -48,6 +55,15 @@ class Access:
                 raise _unknown_caller("the server's")
         elif not self.behind_auth and not _is_local(request):
             raise HTTPException(403, "This server has no token, so it answers only on localhost or 127.0.0.1.")
+
+    def check_decisions(self, decisions: Mapping[str, object]) -> None:
+        """An approval guards against what a tenant asks for, and its word on a write would be taken for the truth."""
+        if self.tenants is not None and not self._tenants_decide and any(it != "refuse" for it in decisions.values()):
+            raise HTTPException(
+                403,
+                "A tenant can only refuse an approval. Any other decision is the operator's, unless the server is "
+                "started with --tenants-decide or tenants_decide=True.",
+            )
 
     def _refuse_web_pages(self, request: Request) -> None:
         """A browser names the page's origin on every POST, and sends a proxy's cookies with it."""

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -15,15 +16,15 @@ from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.engine import Runnable, run_graph
-from agent_utilities.orchestration.loading import stored_result
+from agent_utilities.orchestration.loading import load_run
 from agent_utilities.orchestration.resume import resume_graph
 from agent_utilities.service.access import Access, Tenants
 from agent_utilities.service.bodies import Body, Invocation, Resumption
 from agent_utilities.service.capacity import Capacity
 from agent_utilities.service.exchange import Exchange, ServerSettings, as_response, store_is_down
-from agent_utilities.store.history import History, load_history, load_row
+from agent_utilities.service.ownership import is_served
 from agent_utilities.store.sql.address import Address, Location, address_of
-from agent_utilities.targets.loading import as_setup
+from agent_utilities.targets.loading import Origin, Target, as_target
 from agent_utilities.targets.setup import Setup
 
 
@@ -33,6 +34,7 @@ def create_app(
     store: Location | None = None,
     token: str | None = None,
     tenants: Tenants | None = None,
+    tenants_decide: bool = False,
     behind_auth: bool = False,
     allowed_origins: Collection[str] = (),
     max_runs: int = 256,
@@ -45,29 +47,23 @@ def create_app(
     authenticates them. Web pages are refused, except those of `allowed_origins`.
 
     `tenants` takes the place of `token`. It maps each tenant to its tokens, or is a function from a token to its tenant
-    or None. A caller's runs draw on that tenant's quota, and no other caller can see them.
+    or None. A caller's runs draw on that tenant's quota, and no other caller can see them. A tenant can approve
+    its own run's actions, or settle its ambiguous writes, only with `tenants_decide`.
     """
-    service = Service(as_setup(target), None if store is None else address_of(store))
-    access = Access(token, tenants, behind_auth, allowed_origins)
+    found = as_target(target)
+    service = Service(found, None if store is None else address_of(store), found.origin({}))
+    access = Access(token, tenants, behind_auth, allowed_origins, tenants_decide=tenants_decide)
     return service.app(access, Capacity(max_runs, max_queued), max_body_bytes)
 
 
 class Service:
-    def __init__(
-        self,
-        setup: Setup[Any, Any],
-        store: Address | None,
-        origin: dict[str, Any] | None = None,
-        *,
-        is_shared: bool = False,
-    ) -> None:
-        """A store that `is_shared` has other targets' runs too, which are none of this server's callers' business."""
-        if setup.audit and store is None:
+    def __init__(self, target: Target, store: Address | None, origin: Origin | None) -> None:
+        if target.setup.audit and store is None:
             raise ConfigurationError("The audit log is kept in the store, so audit= needs store= too.")
-        self._setup, self._store, self._origin, self._is_shared = setup, store, origin, is_shared
+        self._target, self._setup, self._store, self._origin = target, target.setup, store, origin
 
     def app(self, access: Access, capacity: Capacity, max_body_bytes: int) -> FastAPI:
-        if access.tenants and self._store is None:
+        if access.tenants is not None and self._store is None:
             raise ConfigurationError("Quotas are kept in the store, so tenants= needs store= too.")
         settings = ServerSettings(self._setup.budget or ExecutionBudget(), capacity, max_body_bytes, self._origin)
         app = FastAPI(
@@ -96,12 +92,12 @@ class Service:
         @guarded.get("/runs/{run_id}", response_model=GraphResult)
         async def read(run_id: str, request: Request) -> Response:
             """A stored run's result, or how far it has come."""
-            return as_response(await call(stored_result, await self._history(request.state.tenant, run_id)))
+            return as_response(await self._read(request.state.tenant, run_id))
 
         @guarded.post("/runs/{run_id}/resume", response_model=GraphResult, openapi_extra=_takes(Resumption))
         async def resume(run_id: str, request: Request) -> Response:
             """Go on with a stored run, as a new run."""
-            start = partial(self._resume, request.state.tenant, run_id)
+            start = partial(self._resume, access, request.state.tenant, run_id)
             return Exchange(request, settings, Resumption, start, status_of_a_mistake=422)
 
         app.include_router(guarded)
@@ -112,34 +108,35 @@ class Service:
         return await run_graph(self._setup.graph, as_text(body.prompt), store=self._store, tenant=tenant, **options)
 
     async def _resume(
-        self, tenant: str | None, run_id: str, body: Resumption, budget: ExecutionBudget
+        self, access: Access, tenant: str | None, run_id: str, body: Resumption, budget: ExecutionBudget
     ) -> GraphResult[Any]:
-        run_id = (await self._history(tenant, run_id)).last.row.id
-        assert self._store is not None
+        store, run_id = await self._find(tenant, run_id)
+        access.check_decisions(body.decisions)
         options: dict[str, Any] = self._setup.options | {
             "budget": budget,
             "new_run_id": _own_id(tenant, body.run_id),
             "reason": body.reason,
         }
-        return await resume_graph(self._setup.graph, run_id, store=self._store, decisions=body.decisions, **options)
+        return await resume_graph(self._setup.graph, run_id, store=store, decisions=body.decisions, **options)
 
-    async def _history(self, tenant: str | None, run_id: str) -> History:
-        """Another tenant's run gets the same answer as one that is not there."""
+    async def _read(self, tenant: str | None, run_id: str) -> GraphResult[Any]:
+        try:
+            store, stored_id = await self._find(tenant, run_id)
+            return await load_run(stored_id, store=store)
+        except UnknownRun:  # It was deleted just now.
+            raise _no_such_run(run_id) from None
+        except StoreUnreachable as error:
+            raise store_is_down(error) from None
+
+    async def _find(self, tenant: str | None, run_id: str) -> tuple[Address, str]:
+        """Its store and its id there. Another tenant's or graph's run is answered as one that is not there."""
         if self._store is None:
             raise HTTPException(404, "This server keeps no runs, since it has no store.")
         for id in dict.fromkeys(map(as_text, (_own_id(tenant, run_id), run_id))):
-            try:
-                if (await call(load_row, self._store, id)).tenant != tenant:
-                    continue
-                history: History = await call(load_history, self._store, id, "read")
-            except (UnknownRun, NoStore):
-                continue
-            except StoreUnreachable as error:
-                raise store_is_down(error) from None
-            is_ours = not self._is_shared or _target_of(history.last.opening.origin) == _target_of(self._origin)
-            if is_ours and history.last.row.tenant == tenant:
-                return history
-        raise HTTPException(404, f"There is no run {run_id!r:.200}.")
+            with suppress(UnknownRun, NoStore):
+                if await call(is_served, self._store, id, tenant, self._target, self._origin):
+                    return self._store, id
+        raise _no_such_run(run_id)
 
 
 def _own_id(tenant: str | None, run_id: str | None) -> str | None:
@@ -147,8 +144,8 @@ def _own_id(tenant: str | None, run_id: str | None) -> str | None:
     return f"{tenant}:{run_id.removeprefix(f'{tenant}:')}" if tenant and run_id else run_id
 
 
-def _target_of(origin: dict[str, Any] | None) -> object:
-    return origin and (origin["folder"], origin["target"])
+def _no_such_run(run_id: str) -> HTTPException:
+    return HTTPException(404, f"There is no run {run_id!r:.200}.")
 
 
 def _takes(model: type[Body]) -> dict[str, Any]:

@@ -16,10 +16,11 @@ from starlette.types import Receive, Scope, Send
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.events import Event, RunFinished
 from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable
-from agent_utilities.models.result import GraphResult
+from agent_utilities.models.result import GraphResult, Unfinished
 from agent_utilities.models.text import as_json
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.host import Host
+from agent_utilities.orchestration.masking import Masker
 from agent_utilities.orchestration.streaming import RunStream, last_event_of
 from agent_utilities.service import bodies
 from agent_utilities.service.bodies import BodyT
@@ -78,7 +79,8 @@ class Exchange(Response, Generic[BodyT]):
                 await _unless(self._run(body, send), capacity.closing.wait(), _until_hung_up(receive))
             if self._result is None:  # If the caller has gone, only middleware sees this.
                 raise going_down() if capacity.closing.is_set() else HTTPException(499, "The caller hung up.")
-            text = _frame(last_event_of(self._result)) if self._is_streaming else _json_of(self._result)
+            result = _for_callers(self._result)
+            text = _frame(last_event_of(result)) if self._is_streaming else _json_of(result)
             if not self._is_streaming:
                 headers = [*_JSON_HEADERS, (b"content-length", b"%d" % len(text))]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -144,7 +146,9 @@ class Exchange(Response, Generic[BodyT]):
 
 
 def as_response(result: GraphResult[Any]) -> Response:
-    return Response(_json_of(result), media_type="application/json", headers={"Cache-Control": "no-store"})
+    return Response(
+        _json_of(_for_callers(result)), media_type="application/json", headers={"Cache-Control": "no-store"}
+    )
 
 
 def store_is_down(error: StoreUnreachable) -> HTTPException:
@@ -161,6 +165,16 @@ async def _unless(work: Coroutine[Any, Any, T], *ends: Coroutine[Any, Any, Any])
     finally:
         await cancel_and_wait([it for it in tasks if not it.done()])
     return None if task.cancelled() else task.result()
+
+
+def _for_callers(result: GraphResult[Any]) -> GraphResult[Any]:
+    """Without what a stopped step's tools and nested runs gave it, which a caller could get at by lowering a cap.
+
+    To mask these would miss the secrets that only the run's own masker had learnt.
+    """
+    masker = Masker()
+    unfinished = {id: Unfinished(text=masker.text(it.text)) for id, it in result.results.unfinished.items()}
+    return result.model_copy(update={"results": result.results.model_copy(update={"unfinished": unfinished})})
 
 
 def _frame(event: Event[Any]) -> str:

@@ -1,7 +1,7 @@
 """`load_setup`: from a TARGET to a `Setup`."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,16 @@ from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.orchestration.arguments import as_graph
 from agent_utilities.orchestration.engine import Runnable
 from agent_utilities.targets.imports import imported
 from agent_utilities.targets.setup import Setup
+
+Origin = dict[str, Any]
+"""Is stored with a run, so that `resume` can load the same thing again."""
+
+NO_NAMES = (AgentGraph.name, "<lambda>")
+"""Any number of graphs go by these."""
 
 
 def load_setup(target: str | os.PathLike[str]) -> Setup[Any, Any]:
@@ -23,17 +30,32 @@ def load_setup(target: str | os.PathLike[str]) -> Setup[Any, Any]:
     return load_target(os.fspath(target)).setup
 
 
-def as_setup(target: Setup[Any, Any] | Runnable[Any, Any] | str | os.PathLike[str]) -> Setup[Any, Any]:
-    if isinstance(target, str | os.PathLike):
-        return load_setup(target)
-    return target if isinstance(target, Setup) else Setup(target)
-
-
 @dataclass(frozen=True)
 class Target:
     setup: Setup[Any, Any]
+    has_own_name: bool
+    """Its author named the graph. A name taken from a file or a function can be another folder's too."""
+    reference: str | None = None
+    """None if it was given as an object."""
     variables: Collection[str] = ()
     """Those without which its graph file would quietly read otherwise."""
+
+    @property
+    def name(self) -> str:
+        return as_graph(self.setup.graph, "").name
+
+    def origin(self, flags: Mapping[str, Any]) -> Origin | None:
+        if self.reference is None:
+            return None
+        variables = sorted(self.variables)
+        return {"target": self.reference, "folder": os.getcwd(), "flags": dict(flags), "variables": variables}
+
+
+def as_target(given: Setup[Any, Any] | Runnable[Any, Any] | str | os.PathLike[str]) -> Target:
+    if isinstance(given, str | os.PathLike):
+        return load_target(os.fspath(given))
+    setup = given if isinstance(given, Setup) else Setup(given)
+    return Target(setup, _own_name(setup) is not None)
 
 
 def load_target(target: str, *, needs_models: bool = True) -> Target:
@@ -42,7 +64,8 @@ def load_target(target: str, *, needs_models: bool = True) -> Target:
         from agent_utilities.targets.document import Document
 
         document = Document(path := Path(target).expanduser(), target)
-        return Target(setup_of(document, path, needs_models=needs_models), document.overridden)
+        setup = setup_of(document, path, needs_models=needs_models)
+        return Target(setup, bool(document.data.get("name") and _own_name(setup)), target, document.overridden)
     if ":" not in target:
         raise ConfigurationError(
             f"{target!r} is no target. Give a graph file that ends in .yaml, .yml or .json, or name a Python object, "
@@ -56,7 +79,14 @@ def load_target(target: str, *, needs_models: bool = True) -> Target:
             f"{target} cannot be run: its type is {type(found).__name__}. Name an AgentGraph, a Setup, an Agent, or a "
             "function of one StepContext."
         ) from None
-    return Target(_named(setup, Path(target).name.replace(".py:", ":")))
+    name = Path(target).name.replace(".py:", ":")
+    has_own_name = _own_name(setup) not in (None, name)  # An agent that was loaded before has `name` already.
+    return Target(_named(setup, name), has_own_name, target)
+
+
+def _own_name(setup: Setup[Any, Any]) -> str | None:
+    name = setup.graph.name if isinstance(setup.graph, AgentGraph | AbstractAgent) else None
+    return None if name in NO_NAMES else name
 
 
 def _named(setup: Setup[Any, Any], name: str) -> Setup[Any, Any]:

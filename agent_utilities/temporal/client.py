@@ -82,7 +82,10 @@ class Client:
         queue: str | None = None,
         new_run_id: str | None = None,
     ) -> str:
-        """Queue a new run that goes on from `run_id`, as `resume_graph` would, and give its id."""
+        """Queue a new run that goes on from `run_id`, as `resume_graph` would, and give its id.
+
+        `queue` is that run's own by default, and must be given if it was never on one.
+        """
         if queue is not None:
             task_queue_of(queue)
         run = await submitting.submit_resume(

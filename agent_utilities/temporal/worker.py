@@ -23,7 +23,7 @@ from agent_utilities.store.history import load_row
 from agent_utilities.store.sql.address import Address, Location, address_of
 from agent_utilities.store.sql.database import DatabaseError
 from agent_utilities.store.sql.runs import Row, Ticket
-from agent_utilities.targets.loading import as_setup
+from agent_utilities.targets.loading import NO_NAMES, as_target
 from agent_utilities.targets.setup import Setup, check
 from agent_utilities.temporal.connection import Temporal, connected, gist_of, task_queue_of
 from agent_utilities.temporal.workflow import CALL_OFF, HEARTBEAT_SECONDS, WORK, RunWorkflow
@@ -48,10 +48,10 @@ async def run_worker(
 
     It then takes no more, and hands its runs over within `grace_seconds`. `on_ready` is given the queue's name.
     """
-    setup, address = as_setup(target), address_of(store)
+    setup, address = as_target(target).setup, address_of(store)
     if not (isinstance(max_runs, int) and max_runs >= 1 and 0 <= grace_seconds <= 86_400):
         raise ConfigurationError("max_runs must be at least 1, and grace_seconds from 0 to 86,400.")
-    task_queue = task_queue_of(queue := as_graph(setup.graph, "").name if queue is None else queue)
+    task_queue = task_queue_of(queue := _default_queue(setup) if queue is None else queue)
     await check(setup, address)
     client, activities = await connected(temporal), _Activities(setup, address, grace_seconds)
     # Two, since a cancellation reaches a run through its workflow, and must while this hands its runs over.
@@ -79,7 +79,7 @@ async def run_worker(
     try:
         while not (all(worker.is_running for worker in workers) or any(task.done() for task in tasks)):
             await asyncio.wait(tasks, timeout=0.01)
-        if on_ready and not any(task.done() for task in tasks):
+        if on_ready is not None and not any(task.done() for task in tasks):
             on_ready(queue)
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -87,6 +87,15 @@ async def run_worker(
         await to_its_end(_shut_down(workers, tasks))
     for error in filter(None, [task.exception() for task in tasks]):
         raise ConfigurationError(f"Temporal refused this worker: {gist_of(error)}") from error
+
+
+def _default_queue(setup: Setup[Any, Any]) -> str:
+    if (name := as_graph(setup.graph, "").name) in NO_NAMES:
+        raise ConfigurationError(
+            f"Any graph without a name is called {name!r}, so this worker could take another's runs. Name the graph "
+            "(name: in a graph file, name= in Python), or the queue (--queue, or queue= in Python)."
+        )
+    return name
 
 
 async def _shut_down(workers: Sequence[Worker], tasks: Sequence[asyncio.Task[None]]) -> None:
