@@ -1,0 +1,111 @@
+"""Ways to break the engine on purpose. The simulation has to notice each, by the check that is named with it."""
+
+from dataclasses import dataclass
+from unittest import mock
+
+from agent_utilities.budget.account import Account
+from agent_utilities.budget.admission import Admission
+from agent_utilities.budget.claim import Bill
+from agent_utilities.budget.hold import Hold
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.gateway.replays import Replays
+from agent_utilities.gateway.writes import Writes
+from agent_utilities.graph import _router_impl
+from tests.simulation.trial import play
+
+BREAKS = {}
+
+
+@dataclass
+class Break:
+    check: str
+    seed: int
+    patch: object
+
+    def is_noticed(self, seed, store):
+        with self.patch:
+            return self.check in dict(play(seed, store).violations)
+
+
+def breaking(owner, name, *, check, seed):
+    """The function stands in for `owner.name`, and gets the original first. Its docstring is its title.
+
+    The tests start looking at `seed`, to save time.
+    """
+
+    def register(broken):
+        original = getattr(owner, name)
+        patch = mock.patch.object(owner, name, lambda *args, **kwargs: broken(original, *args, **kwargs))
+        BREAKS[broken.__doc__] = Break(check, seed, patch)
+
+    return register
+
+
+@breaking(Account, "free", check="cap", seed=9)
+def _(original, account, cap):
+    """What other calls hold counts as free"""
+    return account.unspent(cap)
+
+
+@breaking(Account, "unspent", check="cap", seed=1)
+def _(original, account, cap):
+    """Each cap allows one more"""
+    return original(account, cap) + 1
+
+
+@breaking(Hold, "whole_bill", check="cap", seed=5)
+def _(original, hold):
+    """A call whose usage is unknown is free"""
+    return Bill(is_reported=False)
+
+
+@breaking(Ledger, "child", check="cap", seed=0)
+def _(original, ledger, budget=None, step_id=None):
+    """A delegate draws on no budget"""
+    child = original(ledger, budget, step_id)
+    child._chain = child._chain if step_id else child._chain[:1]
+    return child
+
+
+@breaking(Admission, "settle", check="hold", seed=0)
+def _(original, admission, hold, bill):
+    """The hold of a request that failed is never settled"""
+    return original(admission, hold, bill) if bill.cost else False
+
+
+@breaking(Account, "trip", check="stop", seed=14)
+def _(original, account, cap, *args, **kwargs):
+    """A denial is forgotten"""
+    stop = original(account, cap, *args, **kwargs)
+    account.stop = stop if cap == "duration" else None
+    return stop
+
+
+@breaking(Admission, "_break_deadlock", check="deadlock", seed=70)
+def _(original, admission, blocked_holders):
+    """A request inside a `spend` block waits for that block"""
+    return False
+
+
+@breaking(Admission, "_denial", check="needless", seed=32)
+def _(original, admission, request):
+    """A call is denied where it should wait"""
+    return original(admission, request) or (request.short_at() and admission._lack_of_room(request, Account.free))
+
+
+@breaking(_router_impl, "finish", check="result", seed=14)
+async def _(original, node, job, started):
+    """An answer that comes after a stop is dropped"""
+    ending = await original(node, job, started)
+    return node.state.ledger.stop or ending
+
+
+@breaking(Replays, "take", check="write", seed=24)
+def _(original, replays, write):
+    """A step that is planned again sends its writes again"""
+
+
+@breaking(Writes, "check", check="write", seed=30)
+async def _(original, writes, caller, action):
+    """An ambiguous write is forgotten"""
+    writes._ambiguous.clear()
