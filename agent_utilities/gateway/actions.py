@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal
 
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.gateway.doubts import translations
+from agent_utilities.gateway.doubts import with_originals
 from agent_utilities.models.errors import BudgetExceeded, StoreFailed, cause_of
 from agent_utilities.models.events import Denied, Metered
 from agent_utilities.models.external import Effect
@@ -77,7 +77,7 @@ class Action:
 
     def was_only_waiting(self, error: BaseException) -> bool:
         """For a person, when `error` cut it off. Then nothing of it is in doubt."""
-        return self.approvals_awaited > 0 or self.cancelled_wait in translations(error)
+        return self.approvals_awaited > 0 or self.cancelled_wait in with_originals(error)
 
 
 class SpendBlock:

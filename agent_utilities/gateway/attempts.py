@@ -17,6 +17,9 @@ from agent_utilities.models.external import Channel, Effect, ExternalStatus, Rea
 
 T = TypeVar("T")
 
+# Each keeps its frames alive, and a loop can swallow any number of them.
+_MOST_KNOWN_ERRORS = 9
+
 
 @dataclass(slots=True)
 class Operation:
@@ -61,7 +64,7 @@ class Call(ABC, Generic[T]):
     @abstractmethod
     def action(self) -> Action: ...
 
-    async def aim(self, attempts: int) -> None:
+    async def prepare_attempt(self, attempts: int) -> None:
         """The last check before an attempt is counted."""
 
     @abstractmethod
@@ -98,7 +101,7 @@ class Call(ABC, Generic[T]):
         """Record a denial, unless `error` is how an attempt ended."""
         self.caller.report_denial(error)
         for action in self.caller.actions:
-            action.known_errors = (*action.known_errors[-8:], error)
+            action.known_errors = (*action.known_errors, error)[-_MOST_KNOWN_ERRORS:]
         if not self._is_recorded:
             self._start()
             self.end("denied", reason=str(error), cause=cause_of(error))
@@ -159,7 +162,7 @@ class Call(ABC, Generic[T]):
     async def _attempt(self, attempts: int, repeats: Repeat | None) -> Reply[T] | Exception:
         ledger, write = self.caller.ledger, self.write
         self._set_deadline()
-        await self.aim(attempts)
+        await self.prepare_attempt(attempts)
         self.caller.raise_if_over()
         if write:
             self.session.writes.admit(write, "external_attempts")

@@ -35,7 +35,7 @@ def loss_in(error: BaseException, known: tuple[BaseException, ...] = ()) -> Loss
     if isinstance(error, asyncio.CancelledError):
         return "was cut off"
     found = list(causes(error, implicit=True))
-    failures = [translations(it) for it in found]
+    failures = [with_originals(it) for it in found]
     harmless = {id(it) for failure in failures if _is_harmless(failure, known) for it in failure}
     suspects = [it for it in found if id(it) not in harmless]
     if any(_status_of(it) in NO_ANSWER_STATUSES for it in suspects):
@@ -44,8 +44,8 @@ def loss_in(error: BaseException, known: tuple[BaseException, ...] = ()) -> Loss
     return "timed out" if _TIMED_OUT.search(names) else "lost its connection" if _DROPPED.search(names) else None
 
 
-def translations(error: BaseException | None) -> list[BaseException]:
-    """One failure is often several exceptions, each raised in place of the last."""
+def with_originals(error: BaseException | None) -> list[BaseException]:
+    """`error` and those that it was raised in place of: one failure is often several exceptions."""
     chain: list[BaseException] = []
     while error is not None and error not in chain:
         chain.append(error)

@@ -9,7 +9,7 @@ Work that starts again is expected to come to its old writes. Until it has, a wr
     to be resent          is sent                         is sent
     failed                is sent                         is unrelated
 
-Other work meets an old write only by making an equal one, as a new plan or a model's next try does by accident.
+Other work reaches an old write only by making an equal one, as a new plan or a model's next try does by accident.
 """
 
 from dataclasses import dataclass, replace
@@ -46,7 +46,7 @@ async def recalled_for(write: Write) -> Recalled | None:
     if not (record and unit and record.recall.writes):
         return None
     recall = record.recall
-    if recalled := await _Meeting(write, recall).outcome():
+    if recalled := await _JournalCheck(write, recall).outcome():
         return recalled
     for approval in recall.approvals.values():  # If another write comes in its place, an old yes does not cover it.
         covered, ask_again = recall.writes.get(approval.covered or ""), approval.ask_again
@@ -56,8 +56,8 @@ async def recalled_for(write: Write) -> Recalled | None:
     return None
 
 
-class _Meeting:
-    """One write of this run, held against the journal."""
+class _JournalCheck:
+    """Compares one write of this run with those in the journal."""
 
     def __init__(self, write: Write, recall: Recall) -> None:
         self._write, self._action, self._recall = write, write.action, recall
@@ -70,10 +70,10 @@ class _Meeting:
         while True:
             known = [it for it in self._recall.writes.values() if not it.is_superseded]
             if equal := list(filter(self._is_equal_to, known)):
-                return await self._meet_equal(min(equal, key=lambda it: it.may_be_sent))
+                return await self._resolve_equal(min(equal, key=lambda it: it.may_be_sent))
             alike = list(filter(self._is_like, known))
             if all(it.may_be_sent for it in alike) or waited >= _PATIENCE_SECONDS:
-                return await self._meet_alike(alike) if alike else None
+                return await self._resolve_alike(alike) if alike else None
             waited, count = (waited if len(alike) == count else 0) + _GLANCE_SECONDS, len(alike)
             await self._write.caller.ledger.pause(_GLANCE_SECONDS)
             self._write.caller.raise_if_over()
@@ -107,7 +107,7 @@ class _Meeting:
             return False
         if self._recall.came_after(earlier, ours.trail):
             return False
-        if earlier.event.instead_of and self._recall.writes[earlier.event.instead_of[0]].is_met:
+        if earlier.event.instead_of and self._recall.writes[earlier.event.instead_of[0]].is_reached:
             return False  # What it might have repeated has turned up as it was, so writes here do not change.
         is_open = earlier.standing == "in_doubt" or (earlier.is_settled and self._is_still_to_answer(earlier))
         if is_open and self._is_made_by_the_same_call(earlier):
@@ -116,7 +116,7 @@ class _Meeting:
 
     def _is_still_to_answer(self, settled: EarlierWrite) -> bool:
         here, recall = self._traits.trail, self._recall
-        is_unused = not (settled.is_met or settled.was_replayed) and settled.traits.trail[:1] == here[:1]
+        is_unused = not (settled.is_reached or settled.was_replayed) and settled.traits.trail[:1] == here[:1]
         return is_unused or recall.expects(settled, here) or recall.may_repeat(settled, here)
 
     def _is_made_by_the_same_call(self, earlier: EarlierWrite) -> bool:
@@ -127,9 +127,9 @@ class _Meeting:
         writes = self._recall.writes.values()
         return [it for it in writes if it.standing == "in_doubt" and earlier.event.id in it.traits.part_of]
 
-    # Meeting them
+    # Acting on a match
 
-    async def _meet_equal(self, earlier: EarlierWrite) -> Recalled | None:
+    async def _resolve_equal(self, earlier: EarlierWrite) -> Recalled | None:
         if earlier.standing == "in_doubt":
             return await self._settle(earlier)
         if earlier.may_be_sent:
@@ -147,7 +147,7 @@ class _Meeting:
                 raise self._hold_back([earlier], why, supersedes=[earlier])
         return self._replay(earlier)
 
-    async def _meet_alike(self, alike: list[EarlierWrite]) -> Recalled | None:
+    async def _resolve_alike(self, alike: list[EarlierWrite]) -> Recalled | None:
         first = alike[0]
         if first.standing == "in_doubt":
             return await self._settle(first)
@@ -166,7 +166,7 @@ class _Meeting:
     async def _settle(self, earlier: EarlierWrite) -> Recalled | None:
         """Only a lookup can, now that no decision has."""
         write, event = self._write, earlier.event
-        earlier.is_met = True
+        earlier.is_reached = True
         owner = next((it for it in reversed(write.actions) if it.lookup), None)
         finding = await look_up(owner) if owner and event.operation and write.operation == event.operation else None
         if finding and owner and owner.operation and finding.took_effect:
@@ -184,7 +184,7 @@ class _Meeting:
 
     def _send_in_place_of(self, earlier: EarlierWrite) -> Recalled | None:
         """What had cleaned up after it may be needed again too."""
-        earlier.is_met, self._write.supersedes = True, [earlier.event.id, *earlier.undone_by]
+        earlier.is_reached, self._write.supersedes = True, [earlier.event.id, *earlier.undone_by]
         for id in earlier.undone_by:
             self._recall.writes[id].is_superseded = True
         return None
@@ -202,7 +202,7 @@ class _Meeting:
         wholes = {it.event.id for it in writes if it.event.operation == operation} if operation else set()
         parts = [it for it in writes if not wholes.isdisjoint([it.event.id, *it.traits.part_of])] if wholes else []
         for write in dict.fromkeys([*parts, earlier]):
-            write.is_met = True
+            write.is_reached = True
             self._mark_paid(write)
         self._write.report_replay(earlier.event.id)
         self._write.id = earlier.event.id

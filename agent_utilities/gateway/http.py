@@ -91,7 +91,7 @@ class HttpCall(Call[Answer]):
             is_idempotent=self.method in ("PUT", "DELETE"),
         )
 
-    async def aim(self, attempts: int) -> None:
+    async def prepare_attempt(self, attempts: int) -> None:
         place = self._place
         if self._is_open_web:
             self.caller.raise_if_over()

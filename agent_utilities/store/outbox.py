@@ -20,7 +20,7 @@ lock = threading.Lock()
 
 
 class Writer(Protocol):
-    def call(self, outbox: "Outbox", *, is_urgent: bool) -> None: ...
+    def wake(self, outbox: "Outbox", *, is_urgent: bool) -> None: ...
 
 
 @dataclass(eq=False)
@@ -62,20 +62,20 @@ class Outbox:
             self.journal += journal
             self.audit += audit
             if self.writer and not self.fault:
-                self.writer.call(self, is_urgent=False)
+                self.writer.wake(self, is_urgent=False)
 
-    def call(self, is_urgent: bool) -> None:
-        """Its tab has something."""
+    def wake_writer(self, is_urgent: bool) -> None:
+        """For what its tab has."""
         with lock:
             if self.writer and not self.fault:
-                self.writer.call(self, is_urgent=is_urgent)
+                self.writer.wake(self, is_urgent=is_urgent)
 
     def commit(self, waiter: Waiter) -> None:
         """Call `waiter` once all that was put is committed, or there is a `fault`."""
         with lock:
             if self.writer and not self.fault:
                 self.waiters.append(waiter)
-                self.writer.call(self, is_urgent=True)
+                self.writer.wake(self, is_urgent=True)
                 return
         waiter()
 
@@ -87,7 +87,7 @@ class Outbox:
         with lock:
             self.is_closing, self.ending = True, ending
             if self.writer:
-                self.writer.call(self, is_urgent=True)
+                self.writer.wake(self, is_urgent=True)
         return self.closed
 
     def batch(self) -> Batch:

@@ -82,7 +82,7 @@ class RunRecord:
             start = NewRun(run_id, holder, objective_of(opening.query, mask), resumes, tenant)
         self._outbox = outbox = Outbox(address, run_id, holder, start, ledger.fail, self._heads.move)
         if tenant is not None:
-            outbox.tab = Tab(tenant, run_id, holder, ledger, outbox.call)
+            outbox.tab = Tab(tenant, run_id, holder, ledger, outbox.wake_writer)
             ledger.back_with(outbox.tab)
 
     @property

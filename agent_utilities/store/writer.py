@@ -39,7 +39,7 @@ def open_outbox(outbox: Outbox) -> Future[None]:
         key = (os.getpid(), outbox.address)  # A forked child has none of its parent's threads.
         writer = outbox.writer = _writers[key] = _writers.get(key) or _Writer(key)
         writer.outboxes.add(outbox)
-        writer.call(outbox, is_urgent=True)
+        writer.wake(outbox, is_urgent=True)
     return outbox.opened
 
 
@@ -48,7 +48,7 @@ class _Writer:
         self.outboxes: set[Outbox] = set()
         self._key = key
         self._due: dict[Outbox, None] = {}
-        self._wake = threading.Condition(lock)
+        self._alarm = threading.Condition(lock)
         self._is_urgent = self._is_asleep = False
         self._renew_at = time.monotonic() + RENEWAL_SECONDS
         self._queued: set[Outbox] = set()
@@ -60,12 +60,12 @@ class _Writer:
         """Those whose last commit may have been made, though it failed."""
         threading.Thread(target=self._work, name="agent-utilities-store", daemon=True).start()
 
-    def call(self, outbox: Outbox, *, is_urgent: bool) -> None:
+    def wake(self, outbox: Outbox, *, is_urgent: bool) -> None:
         if outbox in self.outboxes:
             self._due[outbox] = None
             self._is_urgent |= is_urgent
             if is_urgent or self._is_asleep:
-                self._wake.notify()
+                self._alarm.notify()
 
     def _work(self) -> None:
         while due := self._wait_for_work():
@@ -82,7 +82,7 @@ class _Writer:
             if not self.outboxes:
                 del _writers[self._key]
             elif not self._is_urgent:
-                self._wake.wait(_LINGER_SECONDS)
+                self._alarm.wait(_LINGER_SECONDS)
             while self.outboxes:
                 now = time.monotonic()
                 if now >= self._renew_at:
@@ -94,7 +94,7 @@ class _Writer:
                 if self._due:
                     break
                 self._is_asleep = True
-                self._wake.wait((min(self._renew_at, self._ask_at) if self._queued else self._renew_at) - now)
+                self._alarm.wait((min(self._renew_at, self._ask_at) if self._queued else self._renew_at) - now)
             due, self._due, self._is_urgent, self._is_asleep = list(self._due), {}, False, False
         return due
 
@@ -134,13 +134,13 @@ class _Writer:
         with lock:
             waiters = [list(it.waiters) for it in outboxes]
         batches = [it.batch() for it in outboxes]
-        dealings = {it: dealt for it in outboxes if it.tab and (dealt := it.tab.dealings())}
+        outstanding = {it: sent for it in outboxes if it.tab and (sent := it.tab.outstanding())}
 
         def commit(database: Database) -> tuple[set[str], dict[str, Answer]]:
             may_repeat = not self._in_doubt.isdisjoint(outboxes)
             holders = runs.append(database, batches, may_repeat=may_repeat)
-            ours = [it for it in dealings.values() if it.holder in holders]
-            return holders, quotas.deal(database, ours, may_repeat=may_repeat) if ours else {}
+            ours = [it for it in outstanding.values() if it.holder in holders]
+            return holders, quotas.settle_and_reserve(database, ours, may_repeat=may_repeat) if ours else {}
 
         try:
             (holders, answers), began_at = self._transact(outboxes, commit)
@@ -156,8 +156,8 @@ class _Writer:
             if outbox.holder not in holders:
                 self._failed(outbox, batch, "The run's lease lapsed, and it has been resumed elsewhere or deleted.")
                 continue
-            if outbox.tab and outbox in dealings:
-                outbox.tab.hear(dealings[outbox], answers)
+            if outbox.tab and outbox in outstanding:
+                outbox.tab.deliver(outstanding[outbox], answers)
                 if outbox.tab.is_waiting:
                     self._ask_again(outbox, time.time() - began_at)
             self._committed(outbox, batch, began_at, waiting)

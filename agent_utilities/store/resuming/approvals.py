@@ -17,7 +17,7 @@ class EarlierApproval:
     is_used_up: bool = False
     agent: str | None = None
     """If its turn was taken back, the agent whose new turns can come to it."""
-    is_met: bool = False
+    is_reached: bool = False
     ask_again: Callable[[], Awaitable[object]] | None = None
     """Set once this run has taken the old yes, on trust that `covered` is what follows."""
 
@@ -63,7 +63,7 @@ class EarlierApprovals(dict[str, EarlierApproval]):
         """What became of this question, the next time that it was asked at this point."""
         for approval in self._at(trail):
             if approval.event.question == question and not (only_unused and approval.was_granted):
-                approval.is_met = True
+                approval.is_reached = True
                 return approval
         return None
 
@@ -74,4 +74,4 @@ class EarlierApprovals(dict[str, EarlierApproval]):
 
     def _at(self, trail: Trail) -> list[EarlierApproval]:
         here = (it for it in self.values() if it.event.trail == trail or it.agent in trail)
-        return [it for it in here if not it.is_met and not it.is_used_up]
+        return [it for it in here if not it.is_reached and not it.is_used_up]

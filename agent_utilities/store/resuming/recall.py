@@ -65,7 +65,7 @@ class Recall:
     def expects(self, write: EarlierWrite, here: Trail) -> bool:
         """Whether the work going on `here` is the work that made `write`, started again, and has yet to come to it."""
         trail, owner = write.traits.trail, None
-        if write.is_met or not self._done_over.isdisjoint(trail):
+        if write.is_reached or not self._done_over.isdisjoint(trail):
             return False
         for unit in trail:
             if unit not in self._entered:
@@ -80,8 +80,8 @@ class Recall:
     def may_repeat(self, write: EarlierWrite, here: Trail) -> bool:
         """Whether other work `here` could make `write` again by accident: as a new plan, or a model's next try."""
         trail = write.traits.trail
-        if write.is_met or not self._done_over.isdisjoint(trail):
-            return not write.is_met
+        if write.is_reached or not self._done_over.isdisjoint(trail):
+            return not write.is_reached
         tools = (self.tools[unit] for unit in trail if unit in self.tools)
         return trail[:1] == here[:1] and any(it.status != "returned" for it in tools)
 

@@ -32,7 +32,7 @@ class EarlierWrite:
     was_replayed: bool = False
     """In an earlier run."""
     blocked_others: bool = False
-    is_met: bool = False
+    is_reached: bool = False
     """This run has come to it."""
 
     @property

@@ -72,13 +72,13 @@ class Database(ABC):
     def change(self, sql: str, *values: object) -> int:
         """Inside a transaction. Gives the number of rows."""
 
-    def later(self, sql: str, *values: object) -> None:
+    def queue_change(self, sql: str, *values: object) -> None:
         """A change whose count nobody waits for, so that it can travel with the next statement."""
         self.change(sql, *values)
 
     @abstractmethod
     def insert(self, table: str, rows: Sequence[Sequence[object]], on_conflict: str = "") -> None:
-        """Inside a transaction. Like `later`, it may fail only with the next statement."""
+        """Inside a transaction. Like `queue_change`, it may fail only with the next statement."""
 
 
 def marks(values: Sized) -> str:

@@ -145,13 +145,13 @@ class Postgres(Database):
     def change(self, sql: str, *values: object) -> int:
         return self._execute(sql, values).rowcount
 
-    def later(self, sql: str, *values: object) -> None:
+    def queue_change(self, sql: str, *values: object) -> None:
         self._unsent.append((sql, values))
 
     def insert(self, table: str, rows: Sequence[Sequence[object]], on_conflict: str = "") -> None:
         if rows:
             places = ", ".join([marks(rows[0])] * len(rows))
-            self.later(f"INSERT INTO {table} VALUES {places} {on_conflict}", *(it for row in rows for it in row))
+            self.queue_change(f"INSERT INTO {table} VALUES {places} {on_conflict}", *(it for row in rows for it in row))
 
     def _begin(self, begin: str) -> None:
         statements = f"{begin}; {_SETTINGS}; SELECT date_part('epoch', clock_timestamp())"

@@ -149,14 +149,16 @@ def append(database: Database, batches: Sequence[Batch], *, may_repeat: bool = F
     for batch in batches if may_repeat else ():
         for table, numbered in (("journal", batch.journal), ("audit", batch.audit)):
             if numbered:
-                database.later(f"DELETE FROM {table} WHERE run_id = ? AND seq >= ?", batch.run_id, numbered[0][0])
+                database.queue_change(
+                    f"DELETE FROM {table} WHERE run_id = ? AND seq >= ?", batch.run_id, numbered[0][0]
+                )
     database.insert("journal", [(it.run_id, seq, *entry) for it in batches for seq, entry in it.journal])
     database.insert("audit", [(it.run_id, *line) for it in batches for line in it.audit])
     for batch in batches:
         if batch.ending:
-            database.later("UPDATE runs SET outcome = ?, cost_usd = ? WHERE id = ?", *batch.ending, batch.run_id)
+            database.queue_change("UPDATE runs SET outcome = ?, cost_usd = ? WHERE id = ?", *batch.ending, batch.run_id)
         elif batch.is_last:
-            database.later("UPDATE runs SET lease_until = ? WHERE id = ?", database.now() - 1, batch.run_id)
+            database.queue_change("UPDATE runs SET lease_until = ? WHERE id = ?", database.now() - 1, batch.run_id)
     return set(holders)
 
 

@@ -7,15 +7,15 @@ from typing import Any, Self
 
 from agent_utilities.budget.claim import HELD, Bill, Claim, Held
 from agent_utilities.budget.tenant import Answer, Ask, Grant, Room
-from agent_utilities.store.tenants.tally import Tally
+from agent_utilities.store.tenants.totals import TenantTotals
 
 # After an outage every lease has lapsed, and whoever is back first must not take the others for dead.
 _SECONDS_TO_COME_BACK = 3
 
 
 @dataclass(frozen=True)
-class Dealings:
-    """What one run has for its tenant."""
+class AsksAndBills:
+    """The reservations that one run wants of its tenant's quota, and those that it is done with."""
 
     tenant: str
     run_id: str
@@ -62,19 +62,19 @@ class HoldRow:
 class Holds:
     """Each method can be repeated to no effect, as it is after a commit whose answer was lost."""
 
-    def __init__(self, tally: Tally, rows: Sequence[HoldRow], now: float) -> None:
-        self.tally, self.rows, self._now = tally, {row.id: row for row in rows}, now
+    def __init__(self, totals: TenantTotals, rows: Sequence[HoldRow], now: float) -> None:
+        self.totals, self.rows, self._now = totals, {row.id: row for row in rows}, now
 
     def settle(self, id: str, bill: Bill) -> None:
         row = self.rows.pop(id, None)
         if row is None or row.ask:
             return
         if row.charged_at is None:
-            self.tally.hold(row.amounts, -1)
+            self.totals.hold(row.amounts, -1)
         else:
-            self.tally.charge(row.amounts, row.amounts["cost_usd"], as_of=row.charged_at, times=-1)
+            self.totals.charge(row.amounts, row.amounts["cost_usd"], as_of=row.charged_at, times=-1)
         amounts: Room = {"cost_usd": bill.cost, "total_tokens": bill.tokens}
-        self.tally.charge(amounts, bill.estimated_cost, as_of=row.charged_at)
+        self.totals.charge(amounts, bill.estimated_cost, as_of=row.charged_at)
 
     def charge_the_dead(self, leases: Mapping[str, float | None], *, at_once: bool = False) -> None:
         """Unknown is not free. `leases` are by holder, with None for one that has lost its run."""
@@ -89,32 +89,32 @@ class Holds:
                 if self._now < row.missed_at + _SECONDS_TO_COME_BACK:
                     continue
             if row.is_open:
-                self.tally.hold(row.amounts, -1)
-                self.tally.charge(row.amounts, row.amounts["cost_usd"], as_of=lease or row.since)
+                self.totals.hold(row.amounts, -1)
+                self.totals.charge(row.amounts, row.amounts["cost_usd"], as_of=lease or row.since)
                 self.rows[id] = replace(row, charged_at=lease or row.since)
             if lease is None or row.ask:
                 del self.rows[id]
 
-    def serve(self, dealings: Sequence[Dealings]) -> Iterator[tuple[str, Answer]]:
+    def serve(self, outstanding: Sequence[AsksAndBills]) -> Iterator[tuple[str, Answer]]:
         """Queue the asks, and answer those of them that can be."""
         ours = set()
-        for it in dealings:
+        for it in outstanding:
             for ask in it.asks:
                 row = self.rows.get(ask.id) or HoldRow(ask.id, it.tenant, it.run_id, it.holder, self._now, ask)
                 if row.ask:
                     self.rows[ask.id] = row if row.ask == ask else replace(row, ask=ask)
                     ours.add(ask.id)
                 else:
-                    yield ask.id, self.tally.standing().grant_of(ask.claim, row.output)
+                    yield ask.id, self.totals.standing().grant_of(ask.claim, row.output)
 
         queue = [row.ask for row in sorted(self.rows.values(), key=lambda row: row.since) if row.ask]
         open_ids = [id for id, row in self.rows.items() if row.is_open]
-        for ask, answer in self.tally.standing().answers(queue, open_ids):
+        for ask, answer in self.totals.standing().answers(queue, open_ids):
             if ask.id in ours:
                 row = self.rows.pop(ask.id)
                 if isinstance(answer, Grant):
                     amounts = {cap: ask.claim.amount(cap, answer.output) for cap in HELD}
                     self.rows[ask.id] = replace(row, since=self._now, ask=None, output=answer.output, amounts=amounts)
-                    self.tally.hold(amounts)
+                    self.totals.hold(amounts)
                 yield ask.id, answer
-        self.tally.has_queue = any(row.ask for row in self.rows.values())
+        self.totals.has_queue = any(row.ask for row in self.rows.values())

@@ -7,8 +7,8 @@ from agent_utilities.budget.tenant import Answer
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.quota import Quota, QuotaTerms
 from agent_utilities.store.sql.database import Database, DatabaseError, marks
-from agent_utilities.store.tenants.holds import Dealings, HoldRow, Holds
-from agent_utilities.store.tenants.tally import Tally
+from agent_utilities.store.tenants.holds import AsksAndBills, HoldRow, Holds
+from agent_utilities.store.tenants.totals import TenantTotals
 
 _HOLDS_WITH_LEASES = """
     SELECT run.lease_until, hold.* FROM holds hold
@@ -19,7 +19,7 @@ _HOLDS_WITH_LEASES = """
 
 def set_terms(database: Database, tenant: str, terms: QuotaTerms) -> Quota:
     """Inside a transaction. What the tenant has used stays used."""
-    new = Tally(tenant, terms).moved_on_to(database.now())
+    new = TenantTotals(tenant, terms).moved_on_to(database.now())
     database.insert("quotas", [new.row], "ON CONFLICT (tenant) DO UPDATE SET terms = excluded.terms")
     return read(database, tenant)[0]
 
@@ -30,12 +30,12 @@ def read(database: Database, tenant: str | None = None) -> list[Quota]:
     rows = database.rows(f"SELECT * FROM quotas {where}", *values) if "quotas" in database.tables() else []
     if tenant is not None and not rows:
         raise no_quota(tenant)
-    tallies = [Tally.of(row, database.now()) for row in rows]
-    for tally in tallies:
-        if any(tally.held.values()):
-            holds, leases = _all_holds(database, tally)
+    tenants_totals = [TenantTotals.of(row, database.now()) for row in rows]
+    for totals in tenants_totals:
+        if any(totals.held.values()):
+            holds, leases = _all_holds(database, totals)
             holds.charge_the_dead(leases, at_once=True)
-    return [tally.as_quota() for tally in tallies]
+    return [totals.as_quota() for totals in tenants_totals]
 
 
 def require(database: Database, tenant: str | None) -> None:
@@ -49,13 +49,15 @@ def no_quota(tenant: str) -> ConfigurationError:
     )
 
 
-def deal(database: Database, dealings: Sequence[Dealings], *, may_repeat: bool) -> dict[str, Answer]:
+def settle_and_reserve(
+    database: Database, outstanding: Sequence[AsksAndBills], *, may_repeat: bool
+) -> dict[str, Answer]:
     """Settle the bills, and answer the asks that need not wait. It takes locks, so do it last in a transaction."""
     by_tenant = defaultdict(list)
-    for it in dealings:
+    for it in outstanding:
         by_tenant[it.tenant].append(it)
-    tallies = _locked(database, by_tenant)
-    ids = [id for it in dealings for id in (*it.bills, *(ask.id for ask in it.asks if may_repeat))]
+    tenants_totals = _locked(database, by_tenant)
+    ids = [id for it in outstanding for id in (*it.bills, *(ask.id for ask in it.asks if may_repeat))]
     named = defaultdict(list)
     for columns in database.rows(f"SELECT * FROM holds WHERE id IN {marks(ids)}", *ids) if ids else ():
         named[columns[1]].append(HoldRow.of(*columns))
@@ -63,12 +65,12 @@ def deal(database: Database, dealings: Sequence[Dealings], *, may_repeat: bool) 
     answers: dict[str, Answer] = {}
     before: dict[str, HoldRow] = {}
     after: dict[str, HoldRow] = {}
-    for tally in tallies:
-        own = by_tenant[tally.tenant]
+    for totals in tenants_totals:
+        own = by_tenant[totals.tenant]
         # With room for all, the other runs' holds make no difference, and are not read.
-        is_tight = tally.has_queue or not tally.standing().has_room_for_all([ask for it in own for ask in it.asks])
+        is_tight = totals.has_queue or not totals.standing().has_room_for_all([ask for it in own for ask in it.asks])
         holds, leases = (
-            _all_holds(database, tally) if is_tight else (Holds(tally, named[tally.tenant], database.now()), {})
+            _all_holds(database, totals) if is_tight else (Holds(totals, named[totals.tenant], database.now()), {})
         )
         before |= holds.rows
         for it in own:
@@ -80,22 +82,24 @@ def deal(database: Database, dealings: Sequence[Dealings], *, may_repeat: bool) 
         after |= holds.rows
 
     if stale := [id for id, row in before.items() if after.get(id) is not row]:
-        database.later(f"DELETE FROM holds WHERE id IN {marks(stale)}", *stale)
+        database.queue_change(f"DELETE FROM holds WHERE id IN {marks(stale)}", *stale)
     database.insert("holds", [row.columns for id, row in after.items() if before.get(id) is not row])
-    database.insert("quotas", [it.row for it in tallies], "ON CONFLICT (tenant) DO UPDATE SET tally = excluded.tally")
+    database.insert(
+        "quotas", [it.row for it in tenants_totals], "ON CONFLICT (tenant) DO UPDATE SET tally = excluded.tally"
+    )
     return answers
 
 
-def _locked(database: Database, tenants: Collection[str]) -> list[Tally]:
+def _locked(database: Database, tenants: Collection[str]) -> list[TenantTotals]:
     # In order, so that two transactions cannot each wait for the other.
     sql = f"SELECT * FROM quotas WHERE tenant IN {marks(tenants)} ORDER BY tenant{database.for_update}"
     rows = database.rows(sql, *tenants)
     if len(rows) < len(tenants):
         raise DatabaseError("the tenant's quota is gone")
-    return [Tally.of(row, database.now()) for row in rows]
+    return [TenantTotals.of(row, database.now()) for row in rows]
 
 
-def _all_holds(database: Database, tally: Tally) -> tuple[Holds, dict[str, float | None]]:
+def _all_holds(database: Database, totals: TenantTotals) -> tuple[Holds, dict[str, float | None]]:
     """With their holders' leases."""
-    found = [(lease, HoldRow.of(*columns)) for lease, *columns in database.rows(_HOLDS_WITH_LEASES, tally.tenant)]
-    return Holds(tally, [row for _, row in found], database.now()), {row.holder: lease for lease, row in found}
+    found = [(lease, HoldRow.of(*columns)) for lease, *columns in database.rows(_HOLDS_WITH_LEASES, totals.tenant)]
+    return Holds(totals, [row for _, row in found], database.now()), {row.holder: lease for lease, row in found}

@@ -12,7 +12,7 @@ from agent_utilities.models.stop import QuotaWindow
 
 
 @dataclass
-class Tally:
+class TenantTotals:
     tenant: str
     terms: QuotaTerms
     began: dict[Per, float] = field(default_factory=dict)
@@ -24,8 +24,8 @@ class Tally:
 
     @classmethod
     def of(cls, row: tuple[str, str, str], now: float) -> Self:
-        tenant, terms, tally = row
-        return cls(tenant, QuotaTerms(**json.loads(terms)), **json.loads(tally)).moved_on_to(now)
+        tenant, terms, totals = row
+        return cls(tenant, QuotaTerms(**json.loads(terms)), **json.loads(totals)).moved_on_to(now)
 
     @property
     def row(self) -> tuple[str, str, str]:
