@@ -8,7 +8,8 @@ from typing import Any, cast
 import httpx2
 
 from agent_utilities.gateway import bodies
-from agent_utilities.gateway.attempts import Call, lost
+from agent_utilities.gateway.attempts import Call
+from agent_utilities.gateway.doubts import doubt_after_attempt
 from agent_utilities.models.text import as_json
 
 _KEPT_EXTENSIONS = ("http_version", "reason_phrase")
@@ -91,7 +92,7 @@ class Download(httpx2.AsyncByteStream, httpx2.SyncByteStream):
         except BaseException as raised:
             error = call.failed(raised, has_expired=isinstance(raised, TimeoutError))
             if call.write:
-                call.session.writes.lose(call.write, lost(error))
+                call.session.writes.lose(call.write, doubt_after_attempt(error))
                 if isinstance(error, Exception):
                     raise call.write.ambiguity() from error
             raise error from None

@@ -8,10 +8,10 @@ from typing import ClassVar, Generic, TypeVar
 
 from agent_utilities.gateway import approvals
 from agent_utilities.gateway.actions import Action, Caller
-from agent_utilities.gateway.doubts import causes, loss_in
+from agent_utilities.gateway.doubts import Doubt, causes, describe, doubt_after_attempt, is_timeout
 from agent_utilities.gateway.retries import NO_ANSWER_STATUSES, Retry
-from agent_utilities.gateway.write import Doubt, Write
-from agent_utilities.models.errors import BudgetExceeded, GatewayError, StoreFailed, cause_of
+from agent_utilities.gateway.write import Write
+from agent_utilities.models.errors import BudgetExceeded, StoreFailed, cause_of
 from agent_utilities.models.events import ExternalCallEnded, ExternalCallStarted
 from agent_utilities.models.external import Channel, Effect, ExternalStatus, Reach, Repeat
 
@@ -124,7 +124,7 @@ class Call(ABC, Generic[T]):
             self.end("timeout", reason=str(error), cause=cause_of(error))
         else:
             self.end(
-                "timeout" if "Timeout" in type(error).__name__ else "error",
+                "timeout" if is_timeout(error) else "error",
                 reason=describe(error),
                 cause=cause_of(error),
             )
@@ -179,7 +179,7 @@ class Call(ABC, Generic[T]):
         except BaseException as raised:
             error = self.failed(raised, has_expired=timer.expired())
             if write and self.may_have_arrived:
-                write.doubt = lost(error, earlier=write.doubt)
+                write.doubt = doubt_after_attempt(error, earlier=write.doubt)
             if isinstance(error, BudgetExceeded | StoreFailed) or not isinstance(error, Exception):
                 raise error from None
             return error
@@ -242,14 +242,3 @@ class Call(ABC, Generic[T]):
 
     def _now(self) -> float:
         return self.caller.ledger.clock()
-
-
-def lost(error: BaseException, earlier: Doubt | None = None) -> Doubt:
-    """Only a connection that the other side dropped suggests that it has stopped working on the write."""
-    may_be_running = loss_in(error) != "lost its connection" or bool(earlier and earlier.may_be_running)
-    return Doubt(f"its answer was lost ({describe(error)})", may_be_running, not isinstance(error, Exception))
-
-
-def describe(error: BaseException) -> str:
-    text = str(error) if isinstance(error, GatewayError) else f"{type(error).__name__}: {error}"
-    return text.removesuffix(": ").removesuffix(".")

@@ -3,10 +3,14 @@
 import asyncio
 import re
 from collections.abc import Iterator
-from typing import Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 from agent_utilities.gateway.retries import NO_ANSWER_STATUSES
-from agent_utilities.models.errors import GatewayError
+from agent_utilities.models.errors import AmbiguousWrite, AwaitsApproval, GatewayError, LeftPending
+
+if TYPE_CHECKING:
+    from agent_utilities.gateway.actions import Action, Caller
 
 # By name, since each library has its own: requests.ReadTimeout, smtplib.SMTPServerDisconnected, mcp's and so on.
 _TIMED_OUT = re.compile(r"Timeout|TimedOut|DeadlineExceeded")
@@ -16,6 +20,47 @@ _DROPPED = re.compile(
 _NEVER_SENT = re.compile(r"Connect(Timeout|Error)|PoolTimeout|ConnectionRefused")
 
 Loss = Literal["was cut off", "timed out", "lost its connection"]
+
+
+@dataclass(frozen=True, slots=True)
+class Doubt:
+    reason: str
+    may_be_running: bool
+    """The other side may still be at it, so finding no trace of it proves nothing."""
+    was_cut_off: bool = False
+
+
+def doubt_after_attempt(error: BaseException, earlier: Doubt | None = None) -> Doubt:
+    """Only a connection that the other side dropped suggests that it has stopped working on the write."""
+    may_be_running = _loss_in(error) != "lost its connection" or bool(earlier and earlier.may_be_running)
+    return Doubt(f"its answer was lost ({describe(error)})", may_be_running, not isinstance(error, Exception))
+
+
+def doubt_after_declared(caller: "Caller", action: "Action", error: BaseException, inside: list[Doubt]) -> Doubt | None:
+    """Of a declared write that raised. `inside` are the doubts about the writes that it made."""
+    # Waiting for a person changes nothing, and a write inside says more exactly what is in doubt.
+    is_explained = action.was_only_waiting(error) or any(doubt.was_cut_off for doubt in inside)
+    if not is_explained and (loss := _loss_in(error, action.known_errors)):
+        return Doubt(f"it {loss}", loss != "lost its connection", loss == "was cut off")
+    if caller.unit is None or action.kind == "agent":
+        return None
+    # A resumed run would start it from the top. That is safe for a call whose writing the journal has followed.
+    if action.kind == "call" and action.writes_through_gateway:
+        return None
+    pending = next((it for it in causes(error) if isinstance(it, LeftPending | AmbiguousWrite)), None)
+    if (isinstance(pending, AwaitsApproval) or action.was_only_waiting(error)) and not action.approvals_granted:
+        return None
+    was_stopped = pending or caller.ledger.stop or caller.ledger.fault or not isinstance(error, Exception)
+    return Doubt("it was stopped midway", may_be_running=False) if was_stopped else None
+
+
+def describe(error: BaseException) -> str:
+    text = str(error) if isinstance(error, GatewayError) else f"{type(error).__name__}: {error}"
+    return text.removesuffix(": ").removesuffix(".")
+
+
+def is_timeout(error: BaseException) -> bool:
+    return bool(_TIMED_OUT.search(_names(error)))
 
 
 def causes(error: BaseException, *, implicit: bool = False) -> Iterator[BaseException]:
@@ -30,7 +75,7 @@ def causes(error: BaseException, *, implicit: bool = False) -> Iterator[BaseExce
             queue += [it for it in (cause.__cause__, cause.__context__ if implicit else None) if it is not None]
 
 
-def loss_in(error: BaseException, known: tuple[BaseException, ...] = ()) -> Loss | None:
+def _loss_in(error: BaseException, known: tuple[BaseException, ...] = ()) -> Loss | None:
     """How an answer was lost, in any of the failures behind `error`. `known` ones are accounted for."""
     if isinstance(error, asyncio.CancelledError):
         return "was cut off"
@@ -38,10 +83,9 @@ def loss_in(error: BaseException, known: tuple[BaseException, ...] = ()) -> Loss
     failures = [with_originals(it) for it in found]
     harmless = {id(it) for failure in failures if _is_harmless(failure, known) for it in failure}
     suspects = [it for it in found if id(it) not in harmless]
-    if any(_status_of(it) in NO_ANSWER_STATUSES for it in suspects):
+    if any(is_timeout(it) or _status_of(it) in NO_ANSWER_STATUSES for it in suspects):
         return "timed out"
-    names = " ".join(map(_names, suspects))
-    return "timed out" if _TIMED_OUT.search(names) else "lost its connection" if _DROPPED.search(names) else None
+    return "lost its connection" if any(_DROPPED.search(_names(it)) for it in suspects) else None
 
 
 def with_originals(error: BaseException | None) -> list[BaseException]:

@@ -10,7 +10,8 @@ from agent_utilities.gateway import bodies
 from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.addresses import public_addresses
 from agent_utilities.gateway.answers import Answer, read_answer
-from agent_utilities.gateway.attempts import Call, Operation, Reply, describe
+from agent_utilities.gateway.attempts import Call, Operation, Reply
+from agent_utilities.gateway.doubts import describe
 from agent_utilities.gateway.retries import retry_after
 from agent_utilities.gateway.scopes import READ_METHODS, checked_headers, checked_method, closest
 from agent_utilities.gateway.urls import Place, label_of

@@ -5,20 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from agent_utilities.gateway.actions import Action, Caller
+from agent_utilities.gateway.doubts import Doubt
 from agent_utilities.models.errors import AmbiguousWrite
 from agent_utilities.models.events import WriteChanged, WriteReplayed, WriteTraits
 from agent_utilities.models.text import digest
 from agent_utilities.models.units import trail_of
 
 Status = Literal["started", "done", "failed", "ambiguous"]
-
-
-@dataclass(frozen=True, slots=True)
-class Doubt:
-    reason: str
-    may_be_running: bool
-    """The other side may still be at it, so finding no trace of it proves nothing."""
-    was_cut_off: bool = False
 
 
 @dataclass(eq=False)

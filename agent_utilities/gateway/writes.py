@@ -15,18 +15,12 @@ import httpx2
 
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.gateway.actions import Action, Caller
-from agent_utilities.gateway.doubts import causes, loss_in
+from agent_utilities.gateway.doubts import Doubt, doubt_after_declared
 from agent_utilities.gateway.earlier import recalled_for
 from agent_utilities.gateway.lookups import look_up
 from agent_utilities.gateway.replays import Replays
-from agent_utilities.gateway.write import Doubt, Status, Write
-from agent_utilities.models.errors import (
-    AmbiguousWrite,
-    ApprovalRefused,
-    AwaitsApproval,
-    GatewayError,
-    LeftPending,
-)
+from agent_utilities.gateway.write import Status, Write
+from agent_utilities.models.errors import ApprovalRefused, AwaitsApproval, GatewayError
 from agent_utilities.models.events import SideEffectCounted
 from agent_utilities.models.stop import Counted
 from agent_utilities.models.text import as_text
@@ -143,7 +137,7 @@ class Writes:
             try:
                 answer = await work()
             except BaseException as error:
-                write.doubt = self._doubt_after(write, error)
+                write.doubt = doubt_after_declared(caller, action, error, self._doubts_inside(action))
                 raise
             if action.operation:  # It is made only once, so a refusal must not pass for its result.
                 is_refusal = isinstance(answer, httpx2.Response) and answer.is_error
@@ -221,28 +215,8 @@ class Writes:
     def _in_doubt_for(self, action: Action) -> list[Write]:
         return [write for write in self._ambiguous if any(it.keys & action.keys for it in write.actions)]
 
-    def _doubt_after(self, write: Write, error: BaseException) -> Doubt | None:
-        """Of a declared write that raised."""
-        action = write.action
-        if not self._was_cut_off_in_known_work(action, error) and (loss := loss_in(error, action.known_errors)):
-            return Doubt(f"it {loss}", loss != "lost its connection", loss == "was cut off")
-        if write.caller.unit is None or action.kind == "agent":
-            return None
-        # A resumed run would start it from the top. That is safe for a call whose writing the journal has followed.
-        if action.kind == "call" and action.writes_through_gateway:
-            return None
-        pending = next((it for it in causes(error) if isinstance(it, LeftPending | AmbiguousWrite)), None)
-        if (isinstance(pending, AwaitsApproval) or action.was_only_waiting(error)) and not action.approvals_granted:
-            return None
-        was_stopped = (
-            pending or write.caller.ledger.stop or write.caller.ledger.fault or not isinstance(error, Exception)
-        )
-        return Doubt("it was stopped midway", may_be_running=False) if was_stopped else None
-
-    def _was_cut_off_in_known_work(self, action: Action, error: BaseException) -> bool:
-        """While it waited for a person, or in a write that says more exactly what is in doubt."""
-        inside = (write.doubt for write in self._ambiguous if action in write.enclosing)
-        return action.was_only_waiting(error) or any(doubt and doubt.was_cut_off for doubt in inside)
+    def _doubts_inside(self, action: Action) -> list[Doubt]:
+        return [write.doubt for write in self._ambiguous if write.doubt and action in write.enclosing]
 
     async def _settle(self, write: Write, caller: Caller) -> None:
         owner = next((action for action in reversed(write.actions) if action.lookup), None)

@@ -2,7 +2,7 @@
 
 from agent_utilities.models import events
 
-MOST_UNSENT = 1_000
+_MOST_UNSENT = 1_000
 
 
 class Denials:
@@ -28,7 +28,7 @@ class Denials:
 
     def _has_room(self, call: tuple[str, int] | None) -> bool:
         self._count += 1
-        if self._count <= MOST_UNSENT:
+        if self._count <= _MOST_UNSENT:
             return True
         self.left_out += 1
         if call:

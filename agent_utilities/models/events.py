@@ -1,7 +1,7 @@
 """The typed events of a run. Whatever reports on a run reads these, in order, and nothing else."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -369,6 +369,12 @@ class JobChanged:
     trail: Trail
     part_of: list[str]
 
+    def after(self, earlier: object) -> "JobChanged":
+        """A job keeps its last state until a check gives another."""
+        if self.last_state is None and isinstance(earlier, JobChanged):
+            return replace(self, last_state=earlier.last_state)
+        return self
+
 
 @dataclass(slots=True)
 class Decided:
@@ -411,7 +417,9 @@ class RunFinished:
 
 
 GraphEvent = PlanMade | Replanning | Objected | StepStarted | StepFinished | RoleFinished | StepFailed
-ExternalEvent = ExternalCallStarted | ExternalCallEnded | WriteChanged | ApprovalChanged | JobChanged
+Matter = WriteChanged | ApprovalChanged | JobChanged
+"""Says how something stands that a run can leave pending."""
+ExternalEvent = ExternalCallStarted | ExternalCallEnded | Matter
 WorkEvent = (
     Held
     | Spent
@@ -432,3 +440,15 @@ WorkEvent = (
 )
 Event = RunStarted | Decided | GraphEvent | Nested | WorkEvent | Tallied | HandedOver | TakenOver | RunFinished
 Emit = Callable[[Event], None]
+
+
+def followed_by(event: Event) -> Trail:
+    """The units whose work the journal can follow, as `event` shows: they ran a step or an agent, wrote, or polled."""
+    match event:
+        case Nested():
+            return followed_by(event.event)
+        case StepStarted() | Replied() | JobChanged():
+            return event.trail
+        case WriteChanged() if event.traits:
+            return event.traits.trail
+    return []

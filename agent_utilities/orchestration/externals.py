@@ -1,15 +1,11 @@
 """Reads a run's events into its record of external calls, and of what they left open."""
 
-from dataclasses import replace
-
 from agent_utilities.models import events
-from agent_utilities.models.denials import MOST_UNSENT
+from agent_utilities.models.denials import Denials
 from agent_utilities.models.external import ExternalCall
 from agent_utilities.models.handoff import Completed, Pending
 from agent_utilities.models.text import as_json, as_text, for_a_person
 from agent_utilities.orchestration.masking import Masker
-
-_Matter = events.WriteChanged | events.ApprovalChanged | events.JobChanged
 
 # A write that has started and not ended when its step is over is ambiguous, though nobody is left to say so.
 _NEEDING_REVIEW = ("started", "ambiguous", "asked", "awaiting_callback")
@@ -24,26 +20,21 @@ _JOB_SUMMARIES = {
 class Externals:
     def __init__(self, masker: Masker) -> None:
         self._masker = masker
-        self._unsent = 0
+        self._denials = Denials()
         self._started: dict[int, events.ExternalCallStarted] = {}
         self._ended: dict[int, events.ExternalCallEnded] = {}
-        self._matters: dict[tuple[str, ...], _Matter] = {}
+        self._matters: dict[tuple[str, ...], events.Matter] = {}
 
     def read(self, event: events.ExternalEvent) -> None:
+        if not self._denials.should_record(event):
+            return
         match event:
             case events.ExternalCallStarted():
                 self._started[event.seq] = event
             case events.ExternalCallEnded():
                 self._ended[event.seq] = event
-                if event.status in ("denied", "replayed"):
-                    self._unsent += 1
-                    if self._unsent > MOST_UNSENT:
-                        del self._started[event.seq], self._ended[event.seq]
             case events.JobChanged():
-                earlier = self._matters.get((event.id, event.url))
-                if event.last_state is None and isinstance(earlier, events.JobChanged):
-                    event = replace(event, last_state=earlier.last_state)
-                self._matters[event.id, event.url] = event
+                self._matters[event.id, event.url] = event.after(self._matters.get((event.id, event.url)))
             case _:
                 self._matters[event.id,] = event
 
@@ -96,7 +87,7 @@ class Externals:
         entries = [self._pending(it) for it in self._all() if it.status in (*_NEEDING_REVIEW, "running", "cancelled")]
         return sorted(entries, key=lambda it: it.kind)
 
-    def _pending(self, matter: _Matter) -> Pending:
+    def _pending(self, matter: events.Matter) -> Pending:
         id, step_id = matter.id, matter.step_id
         if isinstance(matter, events.JobChanged):
             return Pending(
@@ -117,7 +108,7 @@ class Externals:
             kind="ambiguous_write", id=id, step_id=step_id, summary=summary, details=details, operation=matter.operation
         )
 
-    def _all(self) -> list[_Matter]:
+    def _all(self) -> list[events.Matter]:
         return list(self._matters.values())  # A copy, since a thread can still be adding to it.
 
     def _text(self, text: str) -> str:

@@ -45,6 +45,7 @@ class Handover:
 
         def read(event: events.Event) -> None:
             with self._lock:
+                self._followed.update(events.followed_by(event))
                 self._follow(event)
             # Code that catches the handover's cancellation and returns has not finished.
             if not ((self._is_spoilt or (self._is_leaving and ledger.is_closed)) and _finishes_work(event)):
@@ -104,7 +105,6 @@ class Handover:
                 self._follow(event.event, event.graph)
             case events.StepStarted():
                 self._steps[graph, event.step_id] = event.trail[-1]
-                self._followed.update(event.trail)
             case events.StepFinished() | events.RoleFinished() | events.StepFailed():
                 self._is_spoilt |= self._steps.pop((graph, event.step_id), None) in self._parked
             case events.ToolChanged(status="began", bars=[]):
@@ -112,11 +112,8 @@ class Handover:
             case events.ToolChanged():
                 self._tools.discard(event.trail[-1])
                 self._is_spoilt |= event.trail[-1] in self._parked
-            case events.Replied() | events.JobChanged():
-                self._followed.update(event.trail)
             case events.WriteChanged(status="started"):
                 self._in_flight.add(("write", event.id))
-                self._followed.update(event.traits.trail if event.traits else ())
             case events.WriteChanged():
                 self._in_flight.discard(("write", event.id))
             case events.Held():

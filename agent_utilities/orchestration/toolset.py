@@ -9,7 +9,7 @@ from pydantic_ai import RunContext, Tool, ToolDefinition, ToolFailed
 from pydantic_ai.toolsets import FunctionToolset
 
 from agent_utilities.gateway.actions import Action
-from agent_utilities.gateway.attempts import describe
+from agent_utilities.gateway.doubts import describe
 from agent_utilities.gateway.polls import PollLimits
 from agent_utilities.gateway.urls import Place
 from agent_utilities.models.errors import AmbiguousWrite

@@ -1,12 +1,9 @@
 """Loads a stored run, with all the runs that it goes on from."""
 
-from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
-from agent_utilities.budget.account import usage_of
-from agent_utilities.budget.money import to_picos
 from agent_utilities.models import events
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import Event, Held, TakenOver
@@ -18,6 +15,7 @@ from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.database import Access, Database, DatabaseError
 from agent_utilities.store.sql.opening import as_callers_mistake, in_transaction, open_store
+from agent_utilities.store.usage import open_holds_in, seconds_by_step_in, usage_by_step_in, use_in as use_in
 from agent_utilities.store.writer import wait_for_endings
 
 
@@ -48,8 +46,7 @@ class StoredRun:
 
     @property
     def open_holds(self) -> list[Held]:
-        settled = {event.hold_id for event in self.events if isinstance(event, events.Spent)}
-        return [event for event in self.events if isinstance(event, events.Held) and event.hold_id not in settled]
+        return open_holds_in(self.events)
 
     @cached_property
     def usage(self) -> Usage:
@@ -61,34 +58,11 @@ class StoredRun:
 
     @cached_property
     def usage_by_step(self) -> dict[str, Usage]:
-        """By its events. Unknown is not free: if its process died, each open hold is charged whole."""
-        used: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for event in self.events:
-            if amounts := use_in(event):
-                used[getattr(event, "step_id", "")].update(amounts)
-        for hold in self.open_holds:
-            cost = to_picos(hold.cost_usd)
-            if self.row.is_alive:
-                used[hold.step_id].update(reserved_cost_usd=cost)
-            else:
-                used[hold.step_id].update(_tokens_of(hold), cost_usd=cost, estimated_cost_usd=cost)
-        return {step_id: usage_of(amounts) for step_id, amounts in used.items()}
+        return usage_by_step_in(self.events, is_alive=self.row.is_alive)
 
     def timed_usage_by_step(self) -> dict[str, Usage]:
         """With each step's time on the workers so far."""
-        seconds: defaultdict[str, float] = defaultdict(float)
-        running: set[str] = set()
-        last = 0.0
-        for time, event in zip(self.times, self.events, strict=True):
-            if isinstance(event, events.TakenOver):
-                running.clear()
-            for id in running:
-                seconds[id] += (time or last) - last
-            last = time or last
-            if isinstance(event, events.StepStarted):
-                running.add(event.step_id)
-            elif isinstance(event, events.StepFinished | events.RoleFinished | events.StepFailed):
-                running.discard(event.step_id)
+        seconds = seconds_by_step_in(zip(self.times, self.events, strict=True))
         return {id: it + Usage(duration_seconds=seconds[id]) for id, it in self.usage_by_step.items()}
 
 
@@ -146,30 +120,3 @@ def _load(database: Database, row: runs.Row) -> StoredRun:
     last = runs.audit(database, row.id, only_last=True)
     times = [seconds for _, seconds in timed[1 : len(items) + 1]]
     return StoredRun(row, opening, items, times, closing, last[0] if last else None)
-
-
-def use_in(event: events.Event) -> dict[str, int]:
-    match event:
-        case events.Nested():
-            return use_in(event.event)
-        case events.StepStarted(is_wrap_up=False, goes_on=False):
-            return {"node_transitions": 1}
-        case events.Held(channel="model"):
-            return {"model_requests": 1}
-        case events.Spent():
-            money = ("cost_usd", "estimated_cost_usd", "overage_cost_usd")
-            return _tokens_of(event) | {name: to_picos(getattr(event, name)) for name in money}
-        case events.ToolCallStarted(is_admitted=True):
-            return {"tool_calls": 1}
-        case events.ToolCallEnded(status="ok"):
-            return {"successful_tool_calls": 1}
-        case events.ExternalCallStarted(is_admitted=True):
-            return {"external_attempts": 1}
-        case events.SideEffectCounted():
-            return {"side_effects": 1}
-    return {}
-
-
-def _tokens_of(event: events.Held | events.Spent) -> dict[str, int]:
-    total = event.tokens
-    return {"input_tokens": event.input_tokens, "output_tokens": event.output_tokens, "total_tokens": total}

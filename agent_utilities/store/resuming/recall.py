@@ -12,8 +12,6 @@ from agent_utilities.store.resuming.approvals import EarlierApprovals
 from agent_utilities.store.resuming.progress import Progress
 from agent_utilities.store.resuming.writes import EarlierWrite, EarlierWrites
 
-Matter = events.WriteChanged | events.ApprovalChanged | events.JobChanged
-
 
 class Recall:
     def __init__(self) -> None:
@@ -30,7 +28,7 @@ class Recall:
         self._entered: set[str] = set()
         self._done_over: set[str] = set()
         self._followed: set[str] = set()
-        """Units whose work the journal can follow: they wrote through the gateway, polled, or ran an agent."""
+        """Units whose work the journal can follow."""
         self._held_up: list[events.HeldUp | events.JobChanged] = []
         self._taken_back: dict[str, list[events.ToolChanged]] = {}
         """By agent, the calls that had returned in turns that it has to make anew."""
@@ -85,7 +83,7 @@ class Recall:
         tools = (self.tools[unit] for unit in trail if unit in self.tools)
         return trail[:1] == here[:1] and any(it.status != "returned" for it in tools)
 
-    def matters(self) -> list[Matter]:
+    def matters(self) -> list[events.Matter]:
         """Each write, approval and job as it stands."""
         writes = (it.event for it in self.writes.values() if it.standing == "in_doubt" or not it.event.instead_of)
         return [*writes, *(it.event for it in self.approvals.values()), *self.jobs.values()]
@@ -103,13 +101,13 @@ class Recall:
     # Reading
 
     def read(self, event: events.Event) -> None:
+        self._followed.update(events.followed_by(event))
         match event:
             case events.Nested():
                 self._read_graph(event.graph, event.event)
             case _ if isinstance(event, events.GraphEvent):
                 self._read_graph("", event)
             case events.Replied():
-                self._followed.update(event.trail)
                 self._keep_turns(event.trail[-2], event.turn, event)
             case events.ReplyRejected() if not any(event.trail[-1] in tool.trail for tool in self.tools.values()):
                 self._keep_turns(event.trail[-2], len(self.turns[event.trail[-2]]) - 1)
@@ -123,7 +121,6 @@ class Recall:
             case events.WriteChanged():
                 self.writes.read(event)
                 if event.traits:
-                    self._followed.update(event.traits.trail)
                     self.approvals.note_write(event.id, event.traits)
             case events.WriteReplayed() if write := self.writes.get(event.id):
                 write.traits = replace(write.traits, trail=event.trail, blocks=[*write.traits.blocks, *event.blocks])
@@ -156,17 +153,11 @@ class Recall:
         change = self.graphs.setdefault(graph, Progress()).read(event)
         self._finished.update(change.finished)
         self._done_over.update(change.given_up)
-        if isinstance(event, events.StepStarted):
-            self._followed.update(event.trail)
 
     def _read_job(self, event: events.JobChanged) -> None:
-        self._followed.update(event.trail)
         if event.status == "awaiting_callback":
             self._held_up.append(event)
-        earlier = self.jobs.get((event.id, event.url))
-        if earlier and event.last_state is None:
-            event = replace(event, last_state=earlier.last_state)
-        self.jobs[event.id, event.url] = event
+        self.jobs[event.id, event.url] = event.after(self.jobs.get((event.id, event.url)))
 
     def _keep_turns(self, agent: str, count: int, *then: events.Replied) -> None:
         turns = self.turns.setdefault(agent, [])
