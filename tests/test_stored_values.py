@@ -27,9 +27,11 @@ from pydantic import (
 )
 from pydantic_ai import Agent, BinaryContent, ToolReturn
 
-from agent_utilities import ConfigurationError, ExecutionBudget, load_run, resume_graph_sync, run_graph_sync
-from tests.databases import sql
-from tests.helpers import Chain, Scripted, chain, output, turns
+from agent_utilities import ConfigurationError, ExecutionBudget, load_run, resume_graph_sync, run_graph, run_graph_sync
+from agent_utilities.store.history import load_opening
+from agent_utilities.store.sql.address import address_of
+from tests.databases import in_sqlite, sql
+from tests.helpers import Chain, Scripted, chain, command, output, turns
 
 pytestmark = pytest.mark.anyio
 
@@ -217,3 +219,22 @@ async def test_a_class_that_the_journal_names_is_not_imported(store):
         await runs.resume()
     assert "tabnanny" not in sys.modules
     assert (await load_run(first.metadata.run_id, store=store)).results.partial_results["first"]["cents"] == 100
+
+
+@in_sqlite
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE journal SET data = '{' WHERE kind = 'opening'",
+        "DELETE FROM journal WHERE kind = 'opening'",
+        "DELETE FROM journal",
+    ],
+)
+async def test_every_reader_names_a_damaged_journal(store, damage):
+    await run_graph(lambda ctx: 1, "go", store=store, run_id="one")
+    sql(store, damage)
+    for words in (["show", "one"], ["stats"]):
+        ended = command("runs", *words, "--store", store)
+        assert (ended.exit_code, "the journal of run 'one' is damaged" in ended.stderr) == (2, True)
+    with pytest.raises(ConfigurationError, match="the journal of run 'one' is damaged"):
+        load_opening(address_of(store), "one")  # A client of the workers reads it so.

@@ -1,12 +1,12 @@
 """How much of each cap stored runs used, and how often each stopped one."""
 
-import json
 import math
 from collections import Counter
 from dataclasses import dataclass
 
 from agent_utilities.models.stop import CAPS, Amount, Cap
 from agent_utilities.models.usage import Usage, use_of
+from agent_utilities.store.history import summary_of
 from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.database import Database
 
@@ -34,13 +34,12 @@ def stats_of(database: Database, graph: str | None, limit: int) -> Stats:
     """Of the newest runs that ended by themselves."""
     graphs, outcomes, stops, usages = Counter[str](), Counter[str](), Counter[str](), list[Usage]()
     for run_id in runs.ended(database):
-        opening, closing = map(json.loads, runs.ends_of_journal(database, run_id))
-        if graph in (None, name := opening.get("name", "graph")):
-            metadata = closing["result"]["metadata"]
-            graphs[name] += 1
-            outcomes[metadata["outcome"]] += 1
-            stops.update(filter(None, [metadata["budget_dimension"]]))
-            usages.append(Usage.model_validate(metadata["usage"]))
+        run = summary_of(database, run_id)
+        if graph in (None, run.graph):
+            graphs[run.graph] += 1
+            outcomes[run.outcome] += 1
+            stops.update(filter(None, [run.budget_dimension]))
+            usages.append(run.usage)
             if len(usages) == limit:
                 break
     use = {cap: _spread(sorted(use_of(it, cap) for it in usages)) for cap in CAPS if usages}

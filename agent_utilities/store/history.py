@@ -1,15 +1,17 @@
 """Loads a stored run, with all the runs that it goes on from."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, TypeVar
 
 from agent_utilities.models import events
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import Event, Held, TakenOver
 from agent_utilities.models.usage import Usage
 from agent_utilities.store.audit.chain import hash_in
-from agent_utilities.store.journal import Closing, Opening, item_of
+from agent_utilities.store.journal import Closing, Entry, Opening, item_of
 from agent_utilities.store.resuming.recall import Recall
 from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address
@@ -17,6 +19,8 @@ from agent_utilities.store.sql.database import Access, Database, DatabaseError
 from agent_utilities.store.sql.opening import as_callers_mistake, in_transaction, open_store
 from agent_utilities.store.usage import open_holds_in, seconds_by_step_in, usage_by_step_in, use_in as use_in
 from agent_utilities.store.writer import wait_for_endings
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -66,6 +70,14 @@ class StoredRun:
         return {id: it + Usage(duration_seconds=seconds[id]) for id, it in self.usage_by_step.items()}
 
 
+@dataclass(frozen=True)
+class Summary:
+    graph: str
+    outcome: str
+    budget_dimension: str | None
+    usage: Usage
+
+
 class History:
     def __init__(self, chain: list[StoredRun]) -> None:
         self.chain = chain
@@ -89,13 +101,13 @@ class History:
 def load_history(address: Address, run_id: str, access: Access) -> History:
     """It reads the disk, so call it in a thread."""
     wait_for_endings(address)
-    with as_callers_mistake(address), open_store(address, access) as database, database.transaction(writes=False):
-        try:
-            return History([_load(database, row) for row in runs.leading_to(database, run_id)])
-        except (ValueError, TypeError, LookupError, AssertionError, AttributeError) as error:
-            if isinstance(error, ConfigurationError):
-                raise
-            raise DatabaseError(f"the journal of run {run_id!r} is damaged") from error
+    with (
+        as_callers_mistake(address),
+        open_store(address, access) as database,
+        database.transaction(writes=False),
+        _reading_journal_of(run_id),
+    ):
+        return History([_load(database, row) for row in runs.leading_to(database, run_id)])
 
 
 def load_row(address: Address, run_id: str) -> runs.Row:
@@ -106,9 +118,34 @@ def load_row(address: Address, run_id: str) -> runs.Row:
 
 def load_opening(address: Address, run_id: str) -> tuple[runs.Row, Opening]:
     wait_for_endings(address)
-    with in_transaction(address, "read") as database:
-        row, [first] = runs.row(database, run_id), runs.journal(database, run_id, only_first=True)
-    return row, cast(Opening, item_of(first)[0])
+    with in_transaction(address, "read") as database, _reading_journal_of(run_id):
+        return runs.row(database, run_id), _item_in(runs.first_entry(database, run_id), Opening)
+
+
+def summary_of(database: Database, run_id: str) -> Summary:
+    """Of a run that has ended. It reads only the two ends of the journal."""
+    with _reading_journal_of(run_id):
+        opening = _item_in(runs.first_entry(database, run_id), Opening)
+        metadata = _item_in(runs.last_entry(database, run_id), Closing).result["metadata"]
+        usage = Usage.model_validate(metadata["usage"])
+        return Summary(opening.name, metadata["outcome"], metadata["budget_dimension"], usage)
+
+
+@contextmanager
+def _reading_journal_of(run_id: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AssertionError, AttributeError) as error:
+        if isinstance(error, ConfigurationError):
+            raise
+        raise DatabaseError(f"the journal of run {run_id!r} is damaged") from error
+
+
+def _item_in(entry: Entry, kind: type[T]) -> T:
+    item, _ = item_of(entry)
+    if not isinstance(item, kind):
+        raise ValueError(f"It has no {kind.__name__}.")
+    return item
 
 
 def _load(database: Database, row: runs.Row) -> StoredRun:

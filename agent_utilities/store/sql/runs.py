@@ -10,6 +10,7 @@ from agent_utilities.store.sql.database import Database, marks
 LEASE_SECONDS = 6
 RENEWAL_SECONDS = 1
 
+_ENTRIES = "SELECT kind, data FROM journal WHERE run_id = ? ORDER BY seq"
 _ROWS = "SELECT next.id, run.* FROM runs run LEFT JOIN runs next ON next.resumed_from = run.id"
 
 
@@ -215,21 +216,22 @@ def ended(database: Database) -> list[str]:
     return [it for (it,) in database.rows(sql)]
 
 
-def ends_of_journal(database: Database, run_id: str) -> list[str]:
-    """The data of its first entry and its last."""
-    sql = "SELECT data FROM journal WHERE run_id = ? ORDER BY seq {} LIMIT 1"
-    return [it for order in ("ASC", "DESC") for (it,) in database.rows(sql.format(order), run_id)]
-
-
 def leading_to(database: Database, run_id: str) -> list[Row]:
     """The run, after all that it goes on from."""
     chain = _chain(database, row(database, run_id).root_id)
     return chain[: [it.id for it in chain].index(run_id) + 1]
 
 
-def journal(database: Database, run_id: str, *, only_first: bool = False) -> list[Entry]:
-    sql = f"SELECT kind, data FROM journal WHERE run_id = ? ORDER BY seq {'LIMIT 1' if only_first else ''}"
-    return [Entry(*it) for it in database.rows(sql, run_id)]
+def journal(database: Database, run_id: str) -> list[Entry]:
+    return [Entry(*it) for it in database.rows(_ENTRIES, run_id)]
+
+
+def first_entry(database: Database, run_id: str) -> Entry:
+    return Entry(*database.rows(f"{_ENTRIES} LIMIT 1", run_id)[0])
+
+
+def last_entry(database: Database, run_id: str) -> Entry:
+    return Entry(*database.rows(f"{_ENTRIES} DESC LIMIT 1", run_id)[0])
 
 
 def audit(database: Database, run_id: str, *, only_last: bool = False) -> list[str]:
