@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 from contextlib import nullcontext, suppress
+from dataclasses import make_dataclass
 from decimal import Decimal
 
 import httpx2
@@ -755,3 +756,22 @@ class TestAnApproval:
         assert pending(await runs.run()) == ["approval"]
         runs.options["gateway"] = Gateway(approver=lambda request: not asked.append(request.id))
         assert ((await runs.resume()).metadata.outcome, asked) == ("ok", ["approval-1"])
+
+
+async def test_senders_from_one_factory_each_get_their_own_class_back(store):
+    def sender(kind):
+        async def send():
+            return kind(1)
+
+        return send
+
+    kinds = [make_dataclass(name, ["id"]) for name in ("Invoice", "Receipt")]
+
+    async def bill(ctx):
+        made = [await current_run().write(kind.__name__, sender(kind)) for kind in kinds]
+        await post("last")
+        return made
+
+    runs = Chain(bill, store, gateway=numbered().gateway())
+    assert dimension(await runs.run(max_side_effects=2)) == "side_effects"
+    assert output(await runs.resume(max_side_effects=1)) == [kind(1) for kind in kinds]

@@ -5,7 +5,7 @@ import inspect
 import typing
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -35,6 +35,20 @@ def classes_named_by(*sources: object) -> Classes:
             seen[id(source)] = source
             queue += _named_by(source)
     return Classes(it for it in seen.values() if _is_a_class(it) and is_restorable(it))
+
+
+class ClassesOnDemand(Classes):
+    """Finding them takes milliseconds, and most values have no class to look up."""
+
+    def __init__(self, sources: tuple[object, ...]) -> None:
+        self._sources = sources
+
+    @cached_property
+    def _found(self) -> Classes:
+        return classes_named_by(*self._sources)
+
+    def find(self, name: str, module: str) -> type:
+        return self._found.find(name, module)
 
 
 @cache

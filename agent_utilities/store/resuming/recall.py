@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from agent_utilities.models import events
 from agent_utilities.models.units import Trail, Unit
-from agent_utilities.store.encoding.classes import classes_named_by
+from agent_utilities.store.encoding.classes import ClassesOnDemand
 from agent_utilities.store.encoding.values import Classes
 from agent_utilities.store.resuming.approvals import EarlierApprovals
 from agent_utilities.store.resuming.progress import Progress
@@ -93,10 +93,10 @@ class Recall:
         return [key for tool in self.tools.values() for key in tool.bars]
 
     def classes_of(self, *sources: object) -> Classes:
-        key = tuple(getattr(source, "__code__", None) or id(source) for source in sources)
-        if key not in self._classes:
-            self._classes[key] = classes_named_by(*sources)
-        return self._classes[key]
+        """What a function names depends on its closure as it is now, so only what classes name is remembered."""
+        classes = ClassesOnDemand(sources)
+        is_fixed = all(source is None or isinstance(source, type) for source in sources)
+        return self._classes.setdefault(sources, classes) if is_fixed else classes
 
     # Reading
 
