@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from pydantic_ai import Agent, ModelRetry, Tool
 
-from agent_utilities import AgentGraph, GatewayError, Verdict, current_run, gateway_tools, run_graph
+from agent_utilities import AgentGraph, ExecutionBudget, GatewayError, Verdict, current_run, gateway_tools, run_graph
 from tests.clock import virtual_clock
 from tests.helpers import attempts, in_a_step, output, plan, statuses, step, turns
 from tests.site import API, Page, Remote, redirect
@@ -238,3 +238,19 @@ async def test_the_model_is_told_of_a_replay_and_can_mean_the_write_again(is_app
     result = await run_graph(graph, "go", gateway=Remote().gateway(approver=yes))
     assert (statuses(result), len(made)) == (ended, ended.count("ok"))
     assert ("was not done again" in models[1].shown(1)) != is_approved
+
+
+async def test_a_repeat_is_found_among_many_writes():
+    remote, tries = Remote(), []
+
+    async def worker(ctx):
+        tries.append(ctx)
+        for n in range(140):
+            await current_run().http.post(API, json=n)
+        if len(tries) < 3:
+            raise RuntimeError("no such table")
+
+    graph, _ = trying_again({"worker": worker}, "worker")
+    budget = ExecutionBudget(max_side_effects=140, max_external_attempts=140)
+    result = await run_graph(graph, "go", gateway=remote.gateway(), budget=budget)
+    assert (output(result), attempts(result)) == (None, [200] * 140 + ["replayed"] * 280)

@@ -68,10 +68,9 @@ class _JournalCheck:
         """None if the write is to be sent."""
         waited, count = 0.0, 0
         while True:
-            known = [it for it in self._recall.writes.values() if not it.is_superseded]
-            if equal := list(filter(self._is_equal_to, known)):
+            if equal := self._equal_writes():
                 return await self._resolve_equal(min(equal, key=lambda it: it.may_be_sent))
-            alike = list(filter(self._is_like, known))
+            alike = self._alike_writes()
             if all(it.may_be_sent for it in alike) or waited >= _PATIENCE_SECONDS:
                 return await self._resolve_alike(alike) if alike else None
             waited, count = (waited if len(alike) == count else 0) + _GLANCE_SECONDS, len(alike)
@@ -79,6 +78,15 @@ class _JournalCheck:
             self._write.caller.raise_if_over()
 
     # Telling writes apart
+
+    def _equal_writes(self) -> list[EarlierWrite]:
+        writes, operation = self._recall.writes, self._action.operation
+        found = writes.having("key", self._keys) + writes.having("operation", [] if operation is None else [operation])
+        return [it for it in writes.in_order(found) if not it.is_superseded and self._is_equal_to(it)]
+
+    def _alike_writes(self) -> list[EarlierWrite]:
+        found = self._recall.writes.having("place", self._traits.places)
+        return [it for it in found if not it.is_superseded and self._is_like(it)]
 
     def _is_equal_to(self, earlier: EarlierWrite) -> bool:
         ours, theirs, recall = self._traits, earlier.traits, self._recall
@@ -102,8 +110,9 @@ class _JournalCheck:
         )
 
     def _is_like(self, earlier: EarlierWrite) -> bool:
-        ours, theirs = self._traits, earlier.traits
-        if earlier.is_under_review or earlier.standing == "failed" or set(ours.places).isdisjoint(theirs.places):
+        """Of one that has a place in common with it."""
+        ours = self._traits
+        if earlier.is_under_review or earlier.standing == "failed":
             return False
         if self._recall.came_after(earlier, ours.trail):
             return False
@@ -124,8 +133,7 @@ class _JournalCheck:
         return not set(self._traits.outer_keys).isdisjoint(earlier.traits.outer_keys)
 
     def _in_doubt_inside(self, earlier: EarlierWrite) -> list[EarlierWrite]:
-        writes = self._recall.writes.values()
-        return [it for it in writes if it.standing == "in_doubt" and earlier.event.id in it.traits.part_of]
+        return [it for it in self._recall.writes.having("part_of", [earlier.event.id]) if it.standing == "in_doubt"]
 
     # Acting on a match
 
@@ -198,10 +206,9 @@ class _JournalCheck:
         if not self._recall.expects(earlier, self._traits.trail):
             for outer in self._write.actions:
                 outer.replayed += (self._action.summary,)
-        operation, writes = self._action.operation, self._recall.writes.values()
-        wholes = {it.event.id for it in writes if it.event.operation == operation} if operation else set()
-        parts = [it for it in writes if not wholes.isdisjoint([it.event.id, *it.traits.part_of])] if wholes else []
-        for write in dict.fromkeys([*parts, earlier]):
+        operation, writes = self._action.operation, self._recall.writes
+        wholes = writes.having("operation", [operation] if operation else [])
+        for write in {earlier, *wholes, *writes.having("part_of", (it.event.id for it in wholes))}:
             write.is_reached = True
             self._mark_paid(write)
         self._write.report_replay(earlier.event.id)

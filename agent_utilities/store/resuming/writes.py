@@ -1,5 +1,7 @@
 """The writes of a chain's earlier runs, and how each stands."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -7,6 +9,7 @@ from agent_utilities.models import events
 from agent_utilities.store.encoding.values import Stored, encode
 
 Standing = Literal["done", "in_doubt", "happened", "skipped", "to_resend", "failed"]
+_Index = Literal["key", "place", "operation", "part_of"]
 
 _OF_STATUS: dict[str, Standing] = {"started": "in_doubt", "ambiguous": "in_doubt", "done": "done", "failed": "failed"}
 _OF_DECISION: dict[str, Standing] = {"happened": "happened", "skip": "skipped", "resend": "to_resend"}
@@ -47,11 +50,27 @@ class EarlierWrite:
 class EarlierWrites(dict[str, EarlierWrite]):
     """By id, in the order in which they were made."""
 
+    def __init__(self) -> None:
+        self._positions: dict[str, int] = {}
+        self._ids: defaultdict[tuple[_Index, str], set[str]] = defaultdict(set)
+
+    def having(self, index: _Index, values: Iterable[str]) -> list[EarlierWrite]:
+        """Those that have any of these keys, places and so on, in order."""
+        ids = {id for value in values for id in self._ids.get((index, value), ())}
+        return self.in_order(self[id] for id in ids)
+
+    def in_order(self, writes: Iterable[EarlierWrite]) -> list[EarlierWrite]:
+        return sorted(set(writes), key=lambda it: self._positions[it.event.id])
+
     def read(self, event: events.WriteChanged) -> None:
         if event.traits:
             self._add(event, event.traits)
         if (write := self.get(event.id)) is None:  # It was made by a run above, which has no store.
             return
+        if write.event.operation is not None:  # A lookup can give it another.
+            self._ids["operation", write.event.operation].discard(event.id)
+        if event.operation is not None:
+            self._ids["operation", event.operation].add(event.id)
         write.event = replace(event, details=write.event.details, instead_of=write.event.instead_of)
         write.standing = "happened" if event.is_looked_up else _OF_STATUS[event.status]
         if event.is_looked_up:
@@ -75,7 +94,7 @@ class EarlierWrites(dict[str, EarlierWrite]):
     def reopen(self, ids: list[str]) -> None:
         """These declared writes returned with part of their work undone, so their answers do not stand."""
         for write in (self[id] for id in ids if id in self and self[id].standing == "done"):
-            kind, has_parts = write.traits.kind, any(write.event.id in it.traits.part_of for it in self.values())
+            kind, has_parts = write.traits.kind, bool(self.having("part_of", [write.event.id]))
             can_go_on = kind == "agent" or (kind == "call" and has_parts)
             self.read(replace(write.event, status="failed" if can_go_on else "ambiguous", traits=None))
             write.answer = None
@@ -91,6 +110,10 @@ class EarlierWrites(dict[str, EarlierWrite]):
 
     def _add(self, event: events.WriteChanged, traits: events.WriteTraits) -> None:
         write = self[event.id] = EarlierWrite(event, traits)
+        self._positions.setdefault(event.id, len(self._positions))
+        self._index(event.id, "key", traits.keys)
+        self._index(event.id, "place", traits.places)
+        self._index(event.id, "part_of", traits.part_of)
         for id in traits.supersedes:
             self[id].is_superseded = True
         for id in event.instead_of:
@@ -100,6 +123,10 @@ class EarlierWrites(dict[str, EarlierWrite]):
             write.answer, write.stand_in = first.answer, first.stand_in
             write.undone_by = first.undone_by
             write.traits = replace(traits, blocks=[*first.traits.blocks, *traits.blocks])
+
+    def _index(self, id: str, index: _Index, values: list[str]) -> None:
+        for value in values:
+            self._ids[index, value].add(id)
 
     def _note_undoing(self, cleaning: EarlierWrite) -> None:
         here = cleaning.traits.site, cleaning.traits.trail
