@@ -1,8 +1,12 @@
 """A write is never doubled."""
 
 import asyncio
+import gc
+import hashlib
+import json
 import smtplib
 import threading
+import tracemalloc
 import uuid
 from contextlib import suppress
 
@@ -16,6 +20,7 @@ from agent_utilities import (
     AmbiguousWrite,
     ConfigurationError,
     ExecutionBudget,
+    Gateway,
     GatewayError,
     LoopGuards,
     Specialist,
@@ -24,6 +29,7 @@ from agent_utilities import (
     gateway_tools,
     run_graph,
 )
+from agent_utilities.gateway import bodies
 from tests.clock import virtual_clock
 from tests.helpers import attempts, dimension, done, in_a_step, output, pending, plan, statuses, step, turns
 from tests.site import API, DROP, HANG, Page, Remote
@@ -449,3 +455,60 @@ class TestOnTheVirtualClock:
             await run_graph(Agent("test", tools=[Tool(mail, metadata={"effect": "wirte"})]), "go")
         with pytest.raises(ConfigurationError, match="effect"):
             Specialist(done, effect="wirte")
+
+
+class TestALargeBody:
+    ROWS = tuple({"id": n, "share": n / 2, "name": "é", "tags": [None, True, {}]} for n in range(2_000))
+
+    async def test_is_read_once_off_the_event_loop_for_the_fingerprint_that_journals_have(self, tmp_path, monkeypatch):
+        fingerprint, made = bodies.fingerprint, []
+
+        def watched(*args):
+            made.append((threading.current_thread() is threading.main_thread(), fingerprint(*args)))
+            return made[-1][1]
+
+        async def upload(ctx):
+            await current_run().http.post(API, json=self.ROWS, headers={"idempotency-key": "one"})
+
+        monkeypatch.setattr(bodies, "fingerprint", watched)
+        output(await run_graph(upload, "go", gateway=Remote().gateway(), store=tmp_path / "runs.db"))
+        tidy = json.dumps(self.ROWS, sort_keys=True).replace(".0,", ",")
+        assert made == [(False, hashlib.sha256(tidy.encode()).hexdigest())]
+
+    async def test_that_is_ambiguous_is_barred_in_any_layout_and_shown(self):
+        async def upload(run):
+            for indent in (None, 1):
+                with pytest.raises(AmbiguousWrite) as raised:
+                    await run.http.post(API, content=json.dumps(self.ROWS, indent=indent))
+            return raised.value.id
+
+        result = await in_a_step(upload, (remote := Remote(DROP)).gateway())
+        [write] = result.handoff.pending
+        assert (len(remote.hits), write.id, write.details[:9]) == (1, result.results.draft, '[{"id": 0')
+
+    async def test_is_let_go_once_it_is_accepted(self):
+        async def upload(run):
+            tracemalloc.start()
+            try:
+                for n in range(5):
+                    await run.http.post(API, content=b"x" * 1_000_000 + b"%d" % n)
+                gc.collect()
+                return tracemalloc.get_traced_memory()[0]
+            finally:
+                tracemalloc.stop()
+
+        gateway = Gateway(write=[API], transport=httpx2.MockTransport(lambda request: httpx2.Response(200)))
+        assert output(await in_a_step(upload, gateway)) < 2_000_000
+
+    async def test_is_still_shown_if_its_streamed_answer_breaks_off(self):
+        async def broken():
+            yield b"half"
+            raise httpx2.ReadError("dropped")
+
+        async def upload(run):
+            async with run.http.stream("POST", API, json=self.ROWS) as response:
+                await response.aread()
+
+        transport = httpx2.MockTransport(lambda request: httpx2.Response(200, content=broken()))
+        result = await in_a_step(upload, Gateway(write=[API], transport=transport))
+        assert (pending(result), result.handoff.pending[0].details[:8]) == (["ambiguous_write"], '[{"id":0')

@@ -92,7 +92,7 @@ class Download(httpx2.AsyncByteStream, httpx2.SyncByteStream):
         except BaseException as raised:
             error = call.failed(raised, has_expired=isinstance(raised, TimeoutError))
             if call.write:
-                call.session.writes.lose(call.write, doubt_after_attempt(error))
+                call.session.writes.lose(call.write, doubt_after_attempt(error), call.action().details)
                 if isinstance(error, Exception):
                     raise call.write.ambiguity() from error
             raise error from None

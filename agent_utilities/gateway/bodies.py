@@ -1,6 +1,7 @@
 """Bodies on their way through the gateway: bounded, told apart, and scrubbed."""
 
 import hashlib
+import io
 import json
 import re
 from collections.abc import AsyncGenerator, Callable
@@ -12,6 +13,9 @@ import httpx2
 
 from agent_utilities.gateway.credentials import Scrubber
 from agent_utilities.models.errors import GatewayError, ScopeDenied
+
+LARGE_BYTES = 64_000
+"""The fingerprint of a body up to this size takes a few milliseconds at most."""
 
 
 class Bounded:
@@ -58,8 +62,23 @@ def fingerprint(body: bytes, content_type: str) -> str:
         body = repr(sorted(parse_qsl(body.decode("latin-1"), True, encoding="latin-1"), key=lambda it: it[0])).encode()
     else:
         with suppress(ValueError, RecursionError):
-            body = json.dumps(json.loads(body, parse_float=_number), sort_keys=True).encode()
+            body = _tidy_json_in_steps(body) if len(body) > LARGE_BYTES else _tidy_json(body)
     return hashlib.sha256(body).hexdigest()
+
+
+def _tidy_json(body: bytes) -> bytes:
+    return json.dumps(json.loads(body, parse_float=_number), sort_keys=True).encode()
+
+
+def _tidy_json_in_steps(body: bytes) -> bytes:
+    """The same as `_tidy_json`, for a thread. That one runs in C, and keeps the interpreter's lock from end to end.
+
+    Here the hooks and `iterencode` are Python code, in which the event loop can take its turn.
+    """
+    value = json.loads(body, parse_float=_number, parse_int=lambda text: int(text), object_hook=lambda it: it)
+    text = io.StringIO()
+    text.writelines(json.JSONEncoder(sort_keys=True).iterencode(value))
+    return text.getvalue().encode()
 
 
 def _number(text: str) -> float:

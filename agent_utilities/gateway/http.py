@@ -1,7 +1,6 @@
 """One HTTP request through the gateway. Each redirect hop is a request of its own."""
 
 import asyncio
-import re
 from typing import Any
 
 import httpx2
@@ -12,6 +11,7 @@ from agent_utilities.gateway.addresses import public_addresses
 from agent_utilities.gateway.answers import Answer, read_answer
 from agent_utilities.gateway.attempts import Call, Operation, Reply
 from agent_utilities.gateway.doubts import describe
+from agent_utilities.gateway.request_identity import RequestIdentity
 from agent_utilities.gateway.retries import retry_after
 from agent_utilities.gateway.scopes import READ_METHODS, checked_headers, checked_method, closest
 from agent_utilities.gateway.urls import Place, label_of
@@ -20,9 +20,6 @@ from agent_utilities.models.external import Effect
 
 _NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _MOST_NAMED_SCOPES = 10
-# Headers that differ between two tries at one request.
-_VOLATILE = re.compile(rb"^(cookie|content-(type|length)|baggage)$|date$|trace|request-id|retry-count|timeout")
-_DATE_OR_ID = re.compile(rb"\d|^[\w-]{20,}$")
 
 
 class HttpCall(Call[Answer]):
@@ -74,19 +71,22 @@ class HttpCall(Call[Answer]):
         if phases.get("read") is not None:
             self.timeout = max(seconds for seconds in phases.values() if seconds is not None)
         self._phases = {phase: seconds for phase, seconds in phases.items() if seconds != self.timeout}
+        self._identity = RequestIdentity(self.method, self._place, self._named, body)
         if self.effect == "write":
+            await self._identity.digest_if_large()
             self.is_idempotent = bool(self._named.get(b"idempotency-key", b"").strip())
             self.retry = gateway.idempotent_retry if self.is_idempotent else gateway.write_retry
         return await self.make()
 
     def action(self) -> Action:
+        identity = self._identity
         return Action(
             f"{self.method} {self.target}",
-            self._identities,
+            identity.identities,
             self._body or None,
-            particulars=self._particulars,
+            particulars=identity.particulars,
             site=self._place.host,
-            places=self._places,
+            places=identity.places,
             source=Answer,
             stand_in=Answer.standing_in,
             is_idempotent=self.method in ("PUT", "DELETE"),
@@ -104,7 +104,7 @@ class HttpCall(Call[Answer]):
                 self._address = error
         if self.effect == "write" and self.is_idempotent:
             key = (place.host, place.port, self._named[b"idempotency-key"].strip())
-            self.session.writes.claim_idempotency_key(key, self._fingerprint())
+            self.session.writes.claim_idempotency_key(key, self._identity.fingerprint)
 
     async def exchange(self) -> Reply[Answer]:
         outgoing = self._outgoing()
@@ -134,25 +134,6 @@ class HttpCall(Call[Answer]):
         if not isinstance(answer.body, bytes):
             raise GatewayError(f"{self.method} {self.target} was accepted before, in a call that then failed.")
         return answer
-
-    def _identities(self) -> list[Any]:
-        place = self._place
-        path, query = [it for it in place.segments if it], sorted(place.url.params.multi_items(), key=lambda it: it[0])
-        return [("http", self.method, place.scheme, place.host, place.port, path, query, self._fingerprint())]
-
-    def _particulars(self) -> object:
-        return sorted(header for header in self._named.items() if not _VOLATILE.search(header[0]))
-
-    def _places(self) -> list[Any]:
-        place = self._place
-        path = [b"" if _DATE_OR_ID.search(it) else it for it in place.segments if it]
-        places: list[Any] = [(place.host, place.port, path)]
-        if self.method == "PUT" or self._body:  # The last segment can be a made-up name of any form.
-            places.append((place.host, place.port, path[:-1], self.method == "PUT" or self._fingerprint()))
-        return places
-
-    def _fingerprint(self) -> str:
-        return bodies.fingerprint(self._body, self._named.get(b"content-type", b"").decode("latin-1"))
 
     def _outgoing(self) -> httpx2.Request:
         """A copy, so that nothing the caller can reach ever has a credential."""

@@ -51,7 +51,9 @@ class Write:
     def report(self, status: Status, by: Caller | None = None, **more: Any) -> None:
         is_new = self.status is None
         self.status, action, session = status, self.action, (by or self.caller).session
-        event = WriteChanged(self.caller.step_id, self.id, status, self.operation, action.summary, action.details)
+        # A run keeps each write's last event, and only one that may need a person has a use for the body.
+        details = action.details if is_new or status == "ambiguous" else None
+        event = WriteChanged(self.caller.step_id, self.id, status, self.operation, action.summary, details)
         if session.record:
             event.traits = self.traits() if is_new else None
             event.answer = self.answer if status == "done" else None

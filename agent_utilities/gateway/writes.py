@@ -167,9 +167,9 @@ class Writes:
     def require_room(self, caller: Caller, *caps: Counted) -> None:
         caller.ledger.require(*caps, *(() if _payer_among(caller.actions) else ("side_effects",)))
 
-    def lose(self, write: Write, doubt: Doubt) -> None:
+    def lose(self, write: Write, doubt: Doubt, details: Any) -> None:
         """The answer broke off after the write had ended."""
-        write.doubt = doubt
+        write.doubt, write.action.details = doubt, details
         write.report("ambiguous")
         with self._lock:
             self._ambiguous.append(write)
@@ -199,6 +199,7 @@ class Writes:
             write.report(status)
             for action in write.enclosing:
                 action.last_write_was_accepted = status == "done"
+        write.action.details = None  # The action is kept for the rest of the run, and a body can be large.
         with self._lock:
             self._in_flight.remove(write)
             if write.status == "ambiguous":
