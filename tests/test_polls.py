@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 
 import httpx2
 import pytest
@@ -103,6 +104,23 @@ class TestOnTheVirtualClock:
         remote, started = Remote(Page(404), RUNNING, DONE), now()
         result = await in_a_step(polling(interval=7), remote.gateway())
         assert (output(result).json(), [at - started for at in remote.times]) == (DONE.body, pytest.approx([0, 7, 14]))
+
+    @pytest.mark.parametrize("by_a_model", [False, True])
+    async def test_by_default_it_backs_off_so_that_its_checks_span_most_of_the_deadline(self, by_a_model):
+        remote = Remote(RUNNING)
+        if by_a_model:
+            model = turns(("http_poll", {"url": API, "job_id": "ea91", "field": "state", "ends_with": ["done"]}))
+            result = await run_graph(Agent(model.model, toolsets=[gateway_tools()]), "go", gateway=remote.gateway())
+        else:
+            result = await in_a_step(polling(), remote.gateway())
+        waits = [round(later - earlier, 1) for earlier, later in pairwise(remote.times)]
+        assert (dimension(result), len(waits), waits[:3], waits[-1]) == ("polls", 29, [2, 2.3, 2.6], 30)
+        assert sum(waits) == pytest.approx(475, abs=1)
+
+    @pytest.mark.parametrize(("options", "caps"), [({"timeout": 100}, {}), ({}, {"max_duration_seconds": 100})])
+    async def test_backing_off_does_not_give_up_before_a_deadline(self, options, caps):
+        remote, started = Remote(lambda hit: DONE if hit.at - started > 97 else RUNNING), now()
+        assert output(await in_a_step(polling(**options), remote.gateway(), **caps)).json() == DONE.body
 
     @pytest.mark.parametrize(
         ("page", "estimate", "times"),

@@ -28,9 +28,13 @@ Estimate = float | datetime | Callable[[httpx2.Response], float | datetime | Non
 
 _KEPT_STATE_BYTES = 2_000
 
+# With no interval given. The default 30 checks then span 475 s of the default deadline's 600.
+_FIRST_INTERVAL_SECONDS, _LONGEST_INTERVAL_SECONDS, _GROWTH = 2, 30, 1.15
+_GROWING_CHECKS = 20
+
 
 class PollLimits(Settings):
-    interval: Seconds
+    interval: Seconds | None
     max_checks: Annotated[int, Field(ge=1), NUMBER]
     timeout: Timeout | None
 
@@ -105,8 +109,16 @@ class Poll:
             if is_done:
                 return response
             expected = _seconds_until(estimate(response)) if callable(estimate) else 0
-            wait = max(limits.interval, retry_after(response.headers) or 0, expected)
+            wait = max(self._interval(limits, deadline), retry_after(response.headers) or 0, expected)
         return None
+
+    def _interval(self, limits: PollLimits, deadline: float | None) -> float:
+        if limits.interval is not None:
+            return limits.interval
+        grown = _FIRST_INTERVAL_SECONDS * _GROWTH ** min(self._checks - 1, _GROWING_CHECKS)
+        # Backing off must not be what makes the next check miss a deadline.
+        halves = [(it - self._ledger.clock()) / 2 for it in (deadline, self._ledger.deadline) if it is not None]
+        return max(min(grown, _LONGEST_INTERVAL_SECONDS, *halves), _FIRST_INTERVAL_SECONDS)
 
     async def _check(self, until: Until) -> tuple[httpx2.Response, bool]:
         response = await self._client.get(self._url, headers=self._headers, extensions={OPERATION: self._operation})

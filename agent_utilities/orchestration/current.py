@@ -103,7 +103,7 @@ class CurrentRun:
         *,
         operation: str,
         until: Until,
-        interval: float = 2,
+        interval: float | None = None,
         max_checks: int = 30,
         timeout: float | None = None,
         estimate: Estimate | None = None,
@@ -113,6 +113,7 @@ class CurrentRun:
     ) -> Awaitable[httpx2.Response]:
         """GET `url` until `until(response)`, for the job whose id is `operation`.
 
+        With no `interval`, the wait between checks grows from 2 to 30 seconds.
         When the checks or `timeout` run out, `cancel` is called, if given, and the run stops with `polls`.
         A job that `calls_back` is checked once, and left pending if it is not done.
         """

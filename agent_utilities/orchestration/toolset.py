@@ -22,7 +22,7 @@ _FAILURES = (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError)
 
 
 def gateway_tools(
-    *, headers: Mapping[str, str] | None = None, poll_interval: float = 2, max_checks: int = 30
+    *, headers: Mapping[str, str] | None = None, poll_interval: float | None = None, max_checks: int = 30
 ) -> FunctionToolset[Any]:
     """`http_fetch`, `http_request` and `http_poll`. Each is offered only if the run's gateway has a scope for it.
 
