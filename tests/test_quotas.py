@@ -392,6 +392,35 @@ class TestAcrossProcesses:
         assert (use(), sql(store, "SELECT count(*) FROM holds")) == ((0.61, 0.5, 0), [(1,)])
 
 
+class TestChangingOne:
+    async def test_keeps_each_term_that_is_left_out(self, store):
+        async def terms(**given):
+            quota = await set_quota("acme", store=store, **given)
+            return quota.max_cost_usd, quota.max_total_tokens, quota.per
+
+        assert await terms(max_cost_usd=50, max_total_tokens=1_000, per="month") == (50, 1_000, "month")
+        assert await terms(max_cost_usd=60, per="month") == (60, 1_000, "month")
+        assert await terms(max_cost_usd=70) == (70, 1_000, "month")
+        assert await terms(per="day") == (70, 1_000, "day")
+        assert await terms(max_total_tokens=None) == (70, None, "day")
+        with pytest.raises(ConfigurationError, match="max_cost_usd=None is refused"):
+            await terms(max_cost_usd=None)
+        with pytest.raises(ConfigurationError, match=r"'globex' has no quota yet\. Give its per too"):
+            await set_quota("globex", max_cost_usd=1, store=store)
+
+    @in_sqlite
+    def test_by_the_command(self, store):
+        def terms(flags):
+            [shown] = json.loads(command("quota", "set", "acme", *flags.split(), "--json", "--store", store).stdout)
+            return float(shown["max_cost_usd"]), shown["max_total_tokens"], shown["per"]
+
+        first = command("quota", "set", "acme", "--max-total-tokens", "5", "--store", store)
+        assert (first.exit_code, "max_cost_usd and per" in first.stderr, store.exists()) == (2, True, False)
+        assert terms("--max-cost-usd 50 --max-total-tokens 1000 --per month") == (50, 1_000, "month")
+        assert terms("--max-cost-usd 60") == (60, 1_000, "month")
+        assert terms("--max-total-tokens none") == (60, None, "month")
+
+
 class TestMistakes:
     @pytest.mark.parametrize("has_others", [False, True])
     async def test_a_tenant_with_no_quota(self, store, has_others):

@@ -14,26 +14,26 @@ app = typer.Typer(no_args_is_help=True, help="Set and show what a tenant's runs 
 def set_quota(
     tenant: Annotated[str, typer.Argument(metavar="TENANT", show_default=False)],
     *,
-    max_cost_usd: Annotated[str, typer.Option(metavar="USD", help="Money, for models and spend blocks.")],
-    max_total_tokens: Annotated[str | None, typer.Option(metavar="N", help="By default there is no limit.")] = None,
-    per: Annotated[Literal["day", "month", "total"], typer.Option(help="Days and months are in UTC.")],
+    max_cost_usd: Annotated[str | None, typer.Option(metavar="USD", help="Money, for models and spend blocks.")] = None,
+    max_total_tokens: Annotated[str | None, typer.Option(metavar="N", help="Tokens; none for no limit.")] = None,
+    per: Annotated[Literal["day", "month", "total"] | None, typer.Option(help="Days and months are in UTC.")] = None,
     store: Store = None,
     as_json: AsJson = False,
 ) -> None:
-    """Set a tenant's quota, in place of its last. What it has used stays used."""
+    """Set a tenant's quota. Its first needs --max-cost-usd and --per; after that, what is left out stays as it is."""
     from agent_utilities.cli import listings
     from agent_utilities.cli.caps import naming_flags
-    from agent_utilities.models.quota import QuotaTerms, checked_tenant
-    from agent_utilities.store.sql.opening import in_transaction
+    from agent_utilities.models.quota import checked_tenant, checked_terms
     from agent_utilities.store.tenants import quotas
 
-    tokens = None if (max_total_tokens or "none").strip().lower() in ("none", "null") else max_total_tokens
-    given = {"max_cost_usd": max_cost_usd.strip(), "max_total_tokens": tokens, "per": per}
+    flags = {"max_cost_usd": max_cost_usd, "max_total_tokens": max_total_tokens, "per": per}
+    given: dict[str, str | None] = {name: text.strip() for name, text in flags.items() if text is not None}
+    if (given.get("max_total_tokens") or "").lower() in ("none", "null"):
+        given["max_total_tokens"] = None
     with misuse():
         with naming_flags(given):
-            tenant, terms = checked_tenant(tenant), QuotaTerms(**given)
-        with in_transaction(store_address(store), "create") as database:
-            quota = quotas.set_terms(database, tenant, terms)
+            tenant, terms = checked_tenant(tenant), checked_terms(given)
+        quota = quotas.set_terms(store_address(store), tenant, terms)
     listings.print_quotas([quota], as_json=as_json)
 
 

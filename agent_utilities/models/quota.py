@@ -1,6 +1,7 @@
 """What all of a tenant's runs may use together, and what they have."""
 
 import re
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING, Literal
@@ -25,6 +26,12 @@ class QuotaTerms(Settings):
         def __init__(self, *, max_cost_usd: object, max_total_tokens: object, per: object) -> None: ...
 
 
+def checked_terms(given: Mapping[str, object]) -> dict[str, object]:
+    """Some of a quota's terms. Call it before the store is opened for the rest."""
+    whole = QuotaTerms(**{"max_cost_usd": 0, "max_total_tokens": None, "per": "total", **given})
+    return {name: getattr(whole, name) for name in given}
+
+
 class Quota(Documented):
     """A tenant's limits, and its use in the current window."""
 
@@ -41,6 +48,7 @@ class Quota(Documented):
     """Held right now for calls in flight; not part of `cost_usd`."""
     total_tokens: int
     reserved_tokens: int
+    """Held right now for calls in flight; not part of `total_tokens`."""
     resets_at: datetime | None
     """In UTC. None for a total."""
 

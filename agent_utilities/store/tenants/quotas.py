@@ -1,12 +1,14 @@
 """The SQL of quotas. A tenant's row in `quotas` is the lock on all that is the tenant's."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from agent_utilities.budget.tenant import Answer
-from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.errors import ConfigurationError, NoStore
 from agent_utilities.models.quota import Quota, QuotaTerms
+from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.database import Database, DatabaseError, marks
+from agent_utilities.store.sql.opening import in_transaction
 from agent_utilities.store.tenants.holds import AsksAndBills, HoldRow, Holds
 from agent_utilities.store.tenants.totals import TenantTotals
 
@@ -17,11 +19,25 @@ _HOLDS_WITH_LEASES = """
 """
 
 
-def set_terms(database: Database, tenant: str, terms: QuotaTerms) -> Quota:
-    """Inside a transaction. What the tenant has used stays used."""
-    new = TenantTotals(tenant, terms).moved_on_to(database.now())
-    database.insert("quotas", [new.row], "ON CONFLICT (tenant) DO UPDATE SET terms = excluded.terms")
-    return read(database, tenant)[0]
+def set_terms(address: Address, tenant: str, given: Mapping[str, object]) -> Quota:
+    """Terms that are not `given` stay as they are, and so does what the tenant has used. It waits on the store."""
+    missing = [name for name, field in QuotaTerms.model_fields.items() if field.is_required() and name not in given]
+    too_few = ConfigurationError(f"The tenant {tenant!r} has no quota yet. Give its {' and '.join(missing)} too.")
+    try:
+        with in_transaction(address, "write" if missing else "create") as database:
+            if not missing:
+                new = TenantTotals(tenant, QuotaTerms(**given)).moved_on_to(database.now())
+                database.insert("quotas", [new.row], "ON CONFLICT (tenant) DO NOTHING")
+            rows = database.rows(f"SELECT * FROM quotas WHERE tenant = ?{database.for_update}", tenant)
+            if not rows:
+                raise too_few
+            terms = TenantTotals.of(rows[0], database.now()).terms.model_copy(update=given)
+            database.change("UPDATE quotas SET terms = ? WHERE tenant = ?", terms.model_dump_json(), tenant)
+            return read(database, tenant)[0]
+    except NoStore:
+        if missing:
+            raise too_few from None
+        raise
 
 
 def read(database: Database, tenant: str | None = None) -> list[Quota]:
