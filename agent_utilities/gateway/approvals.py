@@ -91,7 +91,7 @@ async def ask(
 async def _wait_for_decision(request: ApprovalRequest, caller: Caller) -> bool:
     session, approver = caller.session, caller.session.approver
     with _waiting(caller.actions):
-        decision = await session.run(_decision(approver, request, caller)) if approver else None
+        decision = None if approver is None else await session.run(_decision(approver, request, caller))
     caller.raise_if_over()
     if decision is None:
         record = session.record

@@ -175,7 +175,7 @@ class _JournalCheck:
         """Only a lookup can, now that no decision has."""
         write, event = self._write, earlier.event
         earlier.is_reached = True
-        owner = next((it for it in reversed(write.actions) if it.lookup), None)
+        owner = next((it for it in reversed(write.actions) if it.lookup is not None), None)
         finding = await look_up(owner) if owner and event.operation and write.operation == event.operation else None
         if finding and owner and owner.operation and finding.took_effect:
             self._report(earlier, status="done", operation=owner.operation, answer=finding.value, is_looked_up=True)

@@ -85,7 +85,7 @@ class Poll:
             fault = f"would not be done within its timeout of {show('duration', limits.timeout or 0)}. Raise timeout"
         else:
             fault = f"was not done after {self._checks} checks. Raise max_checks or interval"
-        if cancel:
+        if cancel is not None:
             await self._cancel(cancel)  # Before the stop, after which nothing is admitted.
         note = f"the job {self._operation!r} {fault} for its poll."
         stop = Stop("polls", limits.max_checks, self._checks, 0, at=self._ledger.clock(), note=note)

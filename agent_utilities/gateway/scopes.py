@@ -64,7 +64,7 @@ def closest(scopes: Iterable[UrlScope], method: str, place: Place) -> UrlScope |
 
 
 def checked_headers(headers: httpx2.Headers, place: Place) -> list[tuple[bytes, bytes]]:
-    """Those to send, but for the body's length. Raises `ValueError` for one that would be more than a header."""
+    """Those to send, except the body's length. Raises `ValueError` for one that would be more than a header."""
     kept = []
     for name, value in headers.raw:
         key = _checked_name(name)

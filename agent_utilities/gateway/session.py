@@ -43,7 +43,7 @@ class Session:
         self.gateway: Gateway = gateway or (parent.gateway if parent else _NOTHING_IN_SCOPE)
         self.person: Approver | None = person or (parent.person if parent else None)
         """Whoever is at the terminal."""
-        self.approver = self.gateway.approver or self.person
+        self.approver = self.person if self.gateway.approver is None else self.gateway.approver
         self.run_id, self.ledger, self.emit, self.record = run_id, ledger, emit, record
         # Shared with the runs above, so that nesting is no way round an ambiguous write.
         self.writes: Writes = parent.writes if parent else Writes(record.recall if record else None)
@@ -72,7 +72,7 @@ class Session:
 
     @property
     def transport(self) -> httpx2.AsyncBaseTransport:
-        if self.gateway.transport:
+        if self.gateway.transport is not None:
             return self.gateway.transport
         self._pool = self._pool or Connections()
         return self._pool

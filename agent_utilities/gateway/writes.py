@@ -220,7 +220,7 @@ class Writes:
         return [write.doubt for write in self._ambiguous if write.doubt and action in write.enclosing]
 
     async def _settle(self, write: Write, caller: Caller) -> None:
-        owner = next((action for action in reversed(write.actions) if action.lookup), None)
+        owner = next((action for action in reversed(write.actions) if action.lookup is not None), None)
         finding = await look_up(owner) if owner else None
         if not (owner and owner.operation and finding and write.doubt) or write.status != "ambiguous":
             return

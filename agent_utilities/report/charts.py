@@ -8,7 +8,8 @@ from agent_utilities.models import events
 from agent_utilities.models.stop import CAPS, Amount, Cap
 from agent_utilities.models.usage import limit_of, use_of
 from agent_utilities.report.timeline import timed
-from agent_utilities.store.history import StoredRun, use_in
+from agent_utilities.store.history import StoredRun
+from agent_utilities.store.usage import use_in
 
 Points = list[tuple[float, float]]
 

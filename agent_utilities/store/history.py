@@ -17,7 +17,7 @@ from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.database import Access, Database, DatabaseError
 from agent_utilities.store.sql.opening import as_callers_mistake, in_transaction, open_store
-from agent_utilities.store.usage import open_holds_in, seconds_by_step_in, usage_by_step_in, use_in as use_in
+from agent_utilities.store.usage import open_holds_in, seconds_by_step_in, usage_by_step_in
 from agent_utilities.store.writer import wait_for_endings
 
 T = TypeVar("T")

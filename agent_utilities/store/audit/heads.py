@@ -31,12 +31,12 @@ class Heads:
     def move(self, seq: int, line: str) -> None:
         """From the writer's thread."""
         self._latest = seq, line
-        if self._hook:
+        if self._hook is not None:
             with suppress(RuntimeError):  # The run's loop has closed.
                 self._loop.call_soon_threadsafe(self._start, context=self._context)
 
     async def finish(self, seconds: float) -> None:
-        if self._hook:
+        if self._hook is not None:
             self._start()
         if self._shipping and not (await asyncio.wait([self._shipping], timeout=seconds))[0]:
             logger.warning("on_head did not return in time, so run %s may not have shipped its head", self._run_id)
@@ -47,7 +47,7 @@ class Heads:
             self._shipping = self._loop.create_task(self._ship(), context=self._context.copy())
 
     async def _ship(self) -> None:
-        while self._hook and self._latest and self._latest != self._shipped:
+        while self._hook is not None and self._latest and self._latest != self._shipped:
             seq, line = self._shipped = self._latest
             try:
                 await call(self._hook, self._run_id, seq, hash_in(line))

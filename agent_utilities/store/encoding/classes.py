@@ -3,11 +3,11 @@
 import dataclasses
 import inspect
 import typing
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel, RootModel
 from pydantic_ai import NativeOutput, PromptedOutput, TextOutput, ToolOutput, ToolReturn
@@ -90,10 +90,16 @@ def _named_by_class(kind: type) -> Iterator[object]:
         yield from (field.annotation for field in kind.model_fields.values())
         is_open_ended = kind in (BaseModel, RootModel) or not kind.model_fields
     else:
-        yield from hints_of(kind).values() if is_restorable(kind) or issubclass(kind, dict) else ()
+        yield from _field_types_of(cast(Hashable, kind)) if is_restorable(kind) or issubclass(kind, dict) else ()
         is_open_ended = not dataclasses.is_dataclass(kind)
     if not is_open_ended:
         yield from type.__subclasses__(kind)
+
+
+@lru_cache(maxsize=1_024)
+def _field_types_of(kind: Hashable) -> tuple[object, ...]:
+    """Resolving those of pydantic-ai's classes would block the event loop for 50 ms at every resume."""
+    return tuple(hints_of(kind).values())
 
 
 def _named_by_function(function: Any) -> Iterator[object]:

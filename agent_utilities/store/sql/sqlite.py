@@ -16,7 +16,7 @@ _LOG_PAGES = 100  # A short log is soon written over, which syncs faster than on
 
 
 class Sqlite(Database):
-    """Opening it changes nothing, but for making a file that is not there."""
+    """Opening it changes nothing, except that it makes a file that is not there."""
 
     def __init__(self, path: Path, access: Access) -> None:
         self.name = str(path)
