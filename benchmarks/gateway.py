@@ -1,22 +1,16 @@
 """What a request through the gateway costs, against a bare httpx2 one. Prints reports/gateway.md."""
 
 import asyncio
-import gc
 import json
 import multiprocessing
-import os
-import platform
 import re
 import socket
-import statistics
-import time
-from collections.abc import Awaitable, Callable
-from importlib.metadata import version
 from typing import Any
 
 import httpx2
 
 from agent_utilities import Credential, ExecutionBudget, Gateway, StepContext, current_run, run_graph
+from benchmarks.measuring import Work, compare, machine
 
 REQUESTS = 100
 ROUNDS = 101
@@ -24,8 +18,6 @@ BUDGET = ExecutionBudget(max_external_attempts=REQUESTS, max_side_effects=REQUES
 AUTHORIZATION = {"Authorization": "Bearer 0123456789abcdef"}
 BODY = json.dumps([{"id": n, "state": "running"} for n in range(32)]).encode()
 SSL = httpx2.create_ssl_context()  # The gateway makes its own only once too.
-
-Work = Callable[[], Awaitable[None]]
 
 
 def serve(listener: socket.socket) -> None:
@@ -79,19 +71,10 @@ def pair(
     return governed, bare
 
 
-async def seconds(work: Work) -> float:
-    gc.collect()
-    started = time.perf_counter()
-    await work()
-    return time.perf_counter() - started
-
-
 async def row(title: str, work: Work, baseline: Work) -> str:
-    await work(), await baseline()  # Warm up.
-    pairs = [(await seconds(work), await seconds(baseline)) for _ in range(ROUNDS)]
-    low, ratio, high = statistics.quantiles([ours / theirs for ours, theirs in pairs], n=4)
-    ours, theirs = (statistics.median(side) / REQUESTS * 1e6 for side in zip(*pairs, strict=True))
-    return f"| {title} | {ours:,.0f} µs | {theirs:,.0f} µs | **{ratio:.2f}** | {low:.2f} to {high:.2f} |"
+    it = await compare(work, baseline, rounds=ROUNDS)
+    ours, theirs = it.ours / REQUESTS * 1e6, it.theirs / REQUESTS * 1e6
+    return f"| {title} | {ours:,.0f} µs | {theirs:,.0f} µs | **{it.ratio:.2f}** | {it.middle_half} |"
 
 
 async def report(url: str) -> None:
@@ -116,7 +99,7 @@ step hands each request to the run's event loop, where it can be timed and cance
 ## Method
 
 ```sh
-python benchmarks/gateway.py > reports/gateway.md
+python -m benchmarks.gateway > reports/gateway.md
 ```
 
 Each side sends {REQUESTS} requests in a row over one connection, to a minimal server in another process on loopback,
@@ -126,8 +109,7 @@ and Ratio is the median over the pairs. A real network would add the same wait t
 The gateway's side is a whole `run_graph`, with a credential to add and to scrub, and the record of calls. Both sides
 have their default timeouts.
 
-Measured on {os.cpu_count()} cores ({platform.machine()}, {platform.system()}), Python {platform.python_version()}, \
-httpx2 {version("httpx2")}.""")
+Measured on {machine("httpx2")}.""")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Plays 20,000 seeds of the simulation, and then breaks the engine on purpose. Prints reports/simulation.md."""
 
-import os
 import sys
 import tempfile
 from collections import Counter
@@ -51,7 +50,6 @@ def times_noticed(title: str) -> int:
 
 
 def main() -> None:
-    os.environ.update(PYDANTIC_AI_NO_BANNER="1", PYDANTIC_AI_NO_VERSION_CHECK="1")
     with ProcessPoolExecutor() as pool:
         batches = list(pool.map(play_batch, range(0, SEEDS, AT_A_TIME)))
         noticed = dict(zip(BREAKS, pool.map(times_noticed, BREAKS), strict=True))

@@ -6,9 +6,6 @@ import sys
 from functools import partial
 from typing import Any
 
-# Before the imports, which may read them. floe-guard and genai-prices go online only when called to.
-os.environ.update(LANGSMITH_TRACING_V2="false", PYDANTIC_AI_NO_BANNER="1", PYDANTIC_AI_NO_VERSION_CHECK="1")
-
 from benchmarks.overshoot import ours, with_floe_guard, with_langgraph, with_pydantic_ai
 from benchmarks.overshoot.report import Cell, Row, report
 from benchmarks.overshoot.scenarios import SCENARIOS, Scenario

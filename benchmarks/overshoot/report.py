@@ -1,13 +1,11 @@
 """The measurements as Markdown."""
 
 import math
-import os
-import platform
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib.metadata import version
 
+from benchmarks.measuring import machine
 from benchmarks.overshoot.scenarios import ESSAY, FLOOR, GRACE_SECONDS, SIZED, Scenario
 from benchmarks.overshoot.trial import (
     BACKSTOP,
@@ -24,7 +22,7 @@ _DASH = "\N{EN DASH}"
 _PACKAGES = ("pydantic-ai-slim", "genai-prices", "langgraph", "langchain", "langchain-openai", "floe-guard", "openai")
 _WHY_SHORT = """\
 A request is sent only if there is room for the worst case of its input and for [the least output cap](../docs/spending.md#the-worst-case-of-output),
-however short the replies have been. What is left unused is less than that one hold. It is a large share of a small cap, and grows with the conversation."""
+even after short replies. What is left unused is less than that one hold. It is a large share of a small cap, and grows with the conversation."""
 
 
 @dataclass
@@ -216,4 +214,4 @@ pydantic-ai's check before a request covers the input alone, so even when sized 
 
 Tracing, version checks, hosted features and price updates are off. By an audit hook on its sockets, the process contacted {", ".join(sorted(hosts))} and nothing else.
 
-Measured on {os.cpu_count()} cores ({platform.machine()}, {platform.system()}), Python {platform.python_version()}, {", ".join(f"{name} {version(name)}" for name in _PACKAGES)}."""
+Measured on {machine(*_PACKAGES)}."""
