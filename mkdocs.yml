@@ -32,7 +32,7 @@ plugins:
             show_if_no_docstring: true
             filters:  # Members that only the engine uses.
               - "!^_"
-              - "!^(model_config|secret_fields|validation|of|of_one|team|roles|wrapper_up|reserved_ids|caps|describe)$"
+              - "!^(model_config|secret_fields|validation|of_one|team|roles|wrapper_up|reserved_ids|caps|describe)$"
               - "!^(prefix|has_method|scrubber|credentials_in_order|secrets|added_to|over|delay_after)$"
               - "!^(usage_limits|repeat_detector|address|host_keys|client_keys|family_of|needs_approval)$"
 markdown_extensions:

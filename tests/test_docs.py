@@ -64,6 +64,11 @@ def test_every_public_name_can_be_imported_and_is_in_the_reference():
     assert all(getattr(agent_utilities, name) for name in agent_utilities.__all__)
 
 
+def test_every_public_name_is_taught_outside_the_reference():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md") if page.stem not in ("api", "internals"))
+    assert [name for name in agent_utilities.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+
+
 def test_the_readmes_example_prints_an_answer(provide_as_openai, capsys):
     lookup = Say(calls=[("monthly_price", {"plan": "team"})])
     provide_as_openai(in_turn(say_json(plan(step("a", "pricing"))), lookup, Say("Team.")))

@@ -15,12 +15,21 @@ from agent_utilities.metering.direct import metered_directly
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
 from agent_utilities.metering.scope import Scope, current_scope
 
+# The last that `pydantic_ai.direct` and `Embedder` do with a model before they use it.
+_SEAMS = (
+    (instrumented, "instrument_model", metered_directly),
+    (embeddings, "instrument_embedding_model", MeteredEmbeddingModel),
+)
+
+
+def can_be_closed() -> bool:
+    return all(hasattr(module, name) for module, name, _ in _SEAMS)
+
 
 @functools.cache
 def close() -> None:
-    # These two are the last that `pydantic_ai.direct` and `Embedder` do with a model before they use it.
-    _meter_before(instrumented, "instrument_model", metered_directly)
-    _meter_before(embeddings, "instrument_embedding_model", MeteredEmbeddingModel)
+    for module, name, meter in _SEAMS:
+        _meter_before(module, name, meter)
     _carry_the_scope_into_pools()
 
 

@@ -50,7 +50,7 @@ async def install() -> None:
     with _lock:
         if _checked == (Agent.run, getattr(Agent, "iter", None)):
             return
-        if not _has_seams():
+        if not (_has_seams() and bypasses.can_be_closed()):
             raise _seam_is_gone()
         bypasses.close()
         Agent.iter = _wrap(Agent.iter)  # type: ignore[method-assign]
