@@ -22,6 +22,7 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import BatchModelRequests, Hooks, ModelFallback, NativeCompaction, NativeTool
 from pydantic_ai.direct import model_request, model_request_stream
+from pydantic_ai.embeddings import TestEmbeddingModel, WrapperEmbeddingModel
 from pydantic_ai.embeddings.openai import OpenAIEmbeddingModel
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ModelResponse, TextPart
@@ -33,7 +34,16 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from pypdf import PdfWriter
 
-from agent_utilities import AgentGraph, ConfigurationError, ExecutionBudget, LoopGuards, Price, current_run, run_graph
+from agent_utilities import (
+    AgentGraph,
+    ConfigurationError,
+    ExecutionBudget,
+    LoopGuards,
+    Price,
+    current_run,
+    run_graph,
+    stream_graph,
+)
 from tests.clock import now, virtual_clock
 from tests.helpers import (
     PRICES,
@@ -509,6 +519,66 @@ async def test_an_agent_on_a_thread_pool_is_governed_and_the_pool_is_left_as_it_
         )
         assert (dimension(result), len(model.requests)) == ("model_requests", 2)
         assert pool.submit(ask, "outside").result() == "answer"
+
+
+@pytest.mark.parametrize(("cap", "ending"), [(10, "ok"), (1, "budget_exceeded")])
+async def test_a_step_that_blocks_the_loop_on_a_pool_cannot_hang_its_run(cap, ending):
+    run_is_over = asyncio.Event()
+
+    async def hold(ctx):
+        async with current_run().spend("build", max_usd=1):
+            await run_is_over.wait()
+
+    def buy():
+        with current_run().spend("stamp", max_usd=1):
+            pass
+
+    async def block(ctx):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(buy).result()
+        run_is_over.set()
+
+    graph = AgentGraph({"hold": hold, "block": block}, plan(step("a", "hold"), step("b", "block")))
+    budget = ExecutionBudget(max_cost_usd=cap, max_duration_seconds=60 if ending == "ok" else 0.2)
+    assert (await run_graph(graph, "go", budget=budget)).metadata.outcome == ending
+
+
+async def test_a_direct_reply_is_shown_to_nobody(provide):
+    provider = provide(in_turn(Say("private")))
+
+    async def moderate(ctx):
+        await model_request(provider.model(), [ModelRequest.user_text_prompt("Is this fine?")])
+        raise RuntimeError("rejected")
+
+    async with stream_graph(moderate, "go") as stream:
+        events = [event async for event in stream]
+    assert events[-1].result.metadata.usage.model_requests == 1
+    assert not any("private" in event.model_dump_json() for event in events)
+
+
+async def test_an_embedder_keeps_what_it_loads_and_is_counted_once_through_a_wrapper():
+    class Lazy(TestEmbeddingModel):
+        calls = 0
+
+        async def embed(self, *args, **kwargs):
+            self.calls += 1
+            return await super().embed(*args, **kwargs)
+
+    async def embed(ctx):
+        await Embedder(model).embed_query("words")
+        await Embedder(WrapperEmbeddingModel(current_run().embedding_model(model))).embed_query("words")
+
+    model = Lazy()
+    assert ((await run_graph(embed, "go")).metadata.usage.model_requests, model.calls) == (2, 2)
+
+
+async def test_an_error_that_only_mentions_the_older_cap_field_does_not_turn_it_off(provide):
+    provider = provide(lambda seen: Refuse(400, "No room for max_tokens.") if "long" in seen.text else Say("hi"))
+    for query in ("long", "short"):
+        await run_graph(
+            Agent(provider.model(name="llama")), query, prices={"llama": Price(input_mtok=0, output_mtok=0)}
+        )
+    assert "max_tokens" in provider.requests[-1].body
 
 
 async def test_a_server_that_reads_only_the_older_cap_field_is_capped_too(provide):

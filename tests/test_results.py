@@ -173,6 +173,27 @@ async def test_a_step_that_changes_its_inputs_changes_no_kept_result():
     assert (output(result), kept["page"].rows.numbers, kept["pair"][0]) == ({"a": 7, "b": 7}, [1, 2, 3], [4])
 
 
+async def test_handles_and_the_items_of_a_large_result_are_handed_on_as_they_are():
+    @dataclasses.dataclass(eq=False)
+    class Node:
+        name: str
+
+    @dataclasses.dataclass
+    class Problem(Exception):
+        code: int
+
+    node, problem, rows = Node("a"), Problem(code=3), [{"n": n} for n in range(6_000)]
+
+    async def load(ctx):
+        return {"nodes": [node], "scores": {node: 1}, "problem": problem, "rows": rows}
+
+    async def use(ctx):
+        given = ctx.inputs["load"]
+        return given["scores"][given["nodes"][0]], given["problem"] is problem, given["rows"].pop() is rows[-1]
+
+    assert (output(await run_graph(chain(load=load, use=use), "go")), len(rows)) == ((1, True, True), 6_000)
+
+
 async def test_secrets_are_masked_in_the_log_and_its_tracebacks(caplog):
     secret = "hunter22hunter22"
 

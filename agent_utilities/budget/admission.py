@@ -76,7 +76,10 @@ class Admission:
             if account.fault:
                 return StoreFailed(account.fault)
             if account.is_closed:
-                return RuntimeError("The run that this call belongs to has ended. Await it before its step returns.")
+                return RuntimeError(
+                    "The run that this call belongs to has ended. Await it before its step returns. Start a task that "
+                    "serves many runs with create_task(..., context=contextvars.Context())."
+                )
         return None
 
     def stop_of(self, chain: Chain) -> Stop | None:
@@ -171,9 +174,8 @@ class Admission:
         """What it has used, should every call in flight be charged whole."""
         used = Counter(account.spent)
         for hold in self.holds:
-            if not any(
-                it.spent is account.spent for it in hold.request.chain
-            ):  # A wrap-up's account shares the totals.
+            # By the totals, which a wrap-up's account shares.
+            if not any(it.spent is account.spent for it in hold.request.chain):
                 continue
             if hold.is_pending:
                 used["model_requests"] -= hold.request.claim.is_model_request

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 
 from agent_utilities.budget.account import Account
@@ -19,6 +20,7 @@ from agent_utilities.models.stop import Cap, Counted, Stop
 from agent_utilities.models.usage import ExecutionBudget, Usage
 
 Owners = tuple[object, ...]
+LATE_SECONDS = 0.05
 
 
 class Ledger:
@@ -80,7 +82,7 @@ class Ledger:
                 self._admission.submit(request)
             try:
                 if request.answered:
-                    await asyncio.wrap_future(request.answered)
+                    await self._wait_for(request.answered)
                 elif isinstance(request.answer, Exception):
                     await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
             except asyncio.CancelledError:
@@ -222,10 +224,22 @@ class Ledger:
         for account in self._chain:
             while account.pace and (go_ahead := account.pace(call, within)):
                 try:
-                    await asyncio.wrap_future(go_ahead)
+                    if not await self._wait_for(go_ahead):
+                        return
                 except asyncio.CancelledError:
                     if account.is_closed or not isinstance(go_ahead, Parking):
                         raise
+
+    async def _wait_for(self, future: Future[None]) -> bool:
+        """False past the deadline. The run's loop would see to that, but it may be waiting for this thread."""
+        left = self.seconds_left
+        try:
+            async with asyncio.timeout(None if left is None else left + LATE_SECONDS):
+                await asyncio.wrap_future(future)
+        except TimeoutError:
+            self.deny_wait(0)
+            return False
+        return True
 
     # Reading
 

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
@@ -44,6 +44,19 @@ async def call(function: Callable[..., Any], *args: Any) -> Any:
         return await function(*args)
     result = await asyncio.wrap_future(THREADS.submit(function, *args))
     return await result if inspect.isawaitable(result) else result
+
+
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Like `asyncio.run`, but it does not wait for what outlived a deadline."""
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    runner.get_loop().set_default_executor(DaemonThreads())
+    try:
+        return runner.run(work)
+    finally:
+        if asyncio.all_tasks(runner.get_loop()):
+            threading.Thread(target=runner.close, daemon=True).start()
+        else:
+            runner.close()
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, cast
 import typer
 from rich.console import Console
 
+from agent_utilities.budget.threads import run_blocking
 from agent_utilities.cli import otel
 from agent_utilities.cli.approving import Person
 from agent_utilities.cli.caps import Flags
@@ -31,7 +32,6 @@ from agent_utilities.orchestration.engine import run_graph
 from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.resume import resume_graph
 from agent_utilities.orchestration.streaming import RunStream
-from agent_utilities.orchestration.sync import run_blocking
 from agent_utilities.report.text import readable
 from agent_utilities.store.history import load_opening
 from agent_utilities.store.sql.address import Address

@@ -11,13 +11,13 @@ from types import FrameType
 
 import uvicorn
 
+from agent_utilities.budget.threads import run_blocking
 from agent_utilities.cli import otel
 from agent_utilities.cli.caps import Flags
 from agent_utilities.cli.common import store_address
 from agent_utilities.cli.origin import for_new_run
 from agent_utilities.cli.process import tune_for_many_runs
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.orchestration.sync import run_blocking
 from agent_utilities.service.access import Access, is_loopback
 from agent_utilities.service.app import Service
 from agent_utilities.service.capacity import Capacity

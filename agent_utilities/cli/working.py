@@ -9,7 +9,7 @@ from typing import Any
 
 from temporalio.runtime import Runtime, TelemetryConfig
 
-from agent_utilities.budget.threads import call
+from agent_utilities.budget.threads import call, run_blocking
 from agent_utilities.cli import otel
 from agent_utilities.cli.common import FAILED, fail, store_address, stored_runs
 from agent_utilities.cli.origin import loaded
@@ -18,7 +18,6 @@ from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
 from agent_utilities.orchestration.host import Host
-from agent_utilities.orchestration.sync import run_blocking
 from agent_utilities.store.history import load_row
 from agent_utilities.store.sql.address import Address
 from agent_utilities.targets.loading import Origin

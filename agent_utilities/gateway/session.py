@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 import anyio
 import httpx2
 
-from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.ledger import LATE_SECONDS, Ledger
 from agent_utilities.budget.threads import running_loop
 from agent_utilities.gateway.connections import Connections
 from agent_utilities.gateway.definition import Approver, Gateway
@@ -88,10 +88,15 @@ class Session:
         if running_loop() is self._loop:
             work.close()
             raise RuntimeError("This would block the run's event loop. In async code, await current_run().http.")
+        guest, left = self._submit(work), self.ledger.seconds_left
         try:
-            return self._submit(work).result()
+            guest.exception(None if left is None else left + LATE_SECONDS)
+        except TimeoutError:  # The loop is blocked, perhaps on this very thread.
+            guest.cancel()
+            raise self.ledger.deny_wait(0) from None
         except concurrent.futures.CancelledError:
             raise self._closed() from None
+        return guest.result()
 
     def awaitable_or_result(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """In a thread, where an approval that is never awaited would let the action go ahead, do it now."""

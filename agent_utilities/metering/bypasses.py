@@ -9,37 +9,56 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pydantic_ai import embeddings
-from pydantic_ai.models import instrumented
+from pydantic_ai.embeddings import EmbeddingModel, WrapperEmbeddingModel
+from pydantic_ai.models import Model, instrumented
+from pydantic_ai.models.wrapper import WrapperModel
 
-from agent_utilities.metering.direct import metered_directly
+from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
+from agent_utilities.metering.model import MeteredModel, meter
 from agent_utilities.metering.scope import Scope, current_scope
+
+
+def _metered_model(model: Model, scope: Scope) -> Model:
+    return model if _has_inside(model, MeteredModel) else meter(model, Conversation(scope, is_private=True))
+
+
+def _metered_embedder(model: EmbeddingModel, scope: Scope) -> EmbeddingModel:
+    is_local = model.system == "sentence-transformers"
+    return model if is_local or _has_inside(model, MeteredEmbeddingModel) else MeteredEmbeddingModel(model, scope)
+
+
+def _has_inside(model: object, kind: type) -> bool:
+    while not isinstance(model, kind) and isinstance(model, WrapperModel | WrapperEmbeddingModel):
+        model = model.wrapped
+    return isinstance(model, kind)
+
 
 # The last that `pydantic_ai.direct` and `Embedder` do with a model before they use it.
 _SEAMS = (
-    (instrumented, "instrument_model", metered_directly),
-    (embeddings, "instrument_embedding_model", MeteredEmbeddingModel),
+    (instrumented, "instrument_model", _metered_model),
+    (embeddings, "instrument_embedding_model", _metered_embedder),
 )
 
 
-def can_be_closed() -> bool:
+def has_seams() -> bool:
     return all(hasattr(module, name) for module, name, _ in _SEAMS)
 
 
 @functools.cache
-def close() -> None:
-    for module, name, meter in _SEAMS:
-        _meter_before(module, name, meter)
+def install() -> None:
+    for module, name, metered in _SEAMS:
+        _meter_before(module, name, metered)
     _carry_the_scope_into_pools()
 
 
-def _meter_before(module: object, name: str, meter: Callable[[Any, Scope], Any]) -> None:
+def _meter_before(module: object, name: str, metered: Callable[[Any, Scope], Any]) -> None:
     original = getattr(module, name)
 
     @functools.wraps(original)
     def metering(model: Any, instrument: Any) -> Any:
         scope = current_scope.get()
-        return original(meter(model, scope) if scope else model, instrument)
+        return original(metered(model, scope) if scope else model, instrument)
 
     setattr(module, name, metering)
 

@@ -23,7 +23,7 @@ class Call:
         self.tries = tries or Tries()
         self._model, self._conversation, self._quote = model, conversation, quote
         self._scope = conversation.scope
-        self._sent_both_fields = False
+        self._sends_both_fields = quote.partner.needs_both_cap_fields
         self._ledger = conversation.scope.ledger
 
     async def reserve(self, *, is_stream: bool = False) -> Hold:
@@ -57,11 +57,12 @@ class Call:
         return await self._ledger.reserve(quote.claim(cut_at), owners=owners, within=within)
 
     def settings_for(self, hold: Hold) -> ModelSettings:
-        self._sent_both_fields = self._quote.partner.needs_both_cap_fields
-        return self._quote.options.to_send(hold.output_cap, in_both_fields=self._sent_both_fields)
+        return self._quote.options.to_send(hold.output_cap, in_both_fields=self._sends_both_fields)
 
     def accepts(self, hold: Hold, reply: ModelResponse) -> bool:
         """Settle a reply. False if our cap cut it and it is to be asked for again, with more room."""
+        if self._quote.partner.needs_both_cap_fields and not self._sends_both_fields:
+            self._quote.partner.note_that_it_takes_one_cap_field()  # Only now, since the error may have been another.
         bill = None
         try:
             bill = self._quote.bill(reply)
@@ -111,8 +112,8 @@ class Call:
             quote.partner.lower_output_limit(lower)
             return True
 
-        if self._sent_both_fields and failures.names_the_older_cap_field(error):
-            quote.partner.drop_the_older_cap_field()
+        if self._sends_both_fields and failures.names_the_older_cap_field(error):
+            self._sends_both_fields = False
             return True
 
         earlier = self.tries.failures
@@ -127,7 +128,7 @@ class Call:
         text = reply.text
         if not complete:
             text = "\n\n".join(as_text(it) for it in [text, *(call.args for call in reply.tool_calls)] if it)
-        if text:
+        if text and not self._conversation.is_private:
             self._scope.run.emit(TextWritten(self._scope.step_id, text, complete))
 
     def _too_large(self, tokens: int, limit: int) -> BudgetExceeded:

@@ -38,6 +38,8 @@ class Conversation:
     scope: Scope
     owner: object = None
     """Marks this agent run, for code that runs inside its stream. None for direct requests."""
+    is_private: bool = False
+    """Its replies are neither streamed to the run's reader nor kept as unfinished text."""
     gauge: Gauge = field(default_factory=lambda: Gauge("", _ASSUMED_CONTEXT_WINDOW))
     """That of the model last used."""
     earlier: Measure | None = None
@@ -48,7 +50,8 @@ class Conversation:
     _partners: dict[tuple[str, str | None], "Partner"] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.text = LiveText(self.scope, is_an_agents=self.owner is not None) if self.scope.run.text else None
+        is_shown = self.scope.run.text and not self.is_private
+        self.text = LiveText(self.scope, is_an_agents=self.owner is not None) if is_shown else None
 
     def partner(self, model: Model) -> "Partner":
         key = (model.model_id, model.base_url)
@@ -81,7 +84,7 @@ class Partner:
         self.needs_both_cap_fields = key not in _take_one_cap_field and _is_only_compatible_with_openai(model)
         """Many such servers read `max_tokens`, and ignore the `max_completion_tokens` that pydantic-ai sends."""
 
-    def drop_the_older_cap_field(self) -> None:
+    def note_that_it_takes_one_cap_field(self) -> None:
         self.needs_both_cap_fields = False
         _take_one_cap_field.add(self._key)
 

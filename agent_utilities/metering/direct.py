@@ -1,4 +1,4 @@
-"""Meters and journals the requests that are made without an agent."""
+"""Journals the replies to requests that are made without an agent."""
 
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
@@ -10,20 +10,8 @@ from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestPar
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from agent_utilities.metering.conversation import Conversation
-from agent_utilities.metering.model import meter
 from agent_utilities.metering.scope import Scope
 from agent_utilities.metering.turns import Turns
-
-
-def metered_directly(model: Model, scope: Scope) -> Model:
-    metered = meter(unjournalled(model), Conversation(scope))
-    return JournalledModel(metered, scope) if scope.unit else metered
-
-
-def unjournalled(model: Model) -> Model:
-    """For `current_run().model` in the hands of something that journals its replies itself."""
-    return model.wrapped if isinstance(model, JournalledModel) else model
 
 
 class JournalledModel(WrapperModel):

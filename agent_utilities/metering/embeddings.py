@@ -72,6 +72,9 @@ def _without_sdk_retries(holder: Any) -> Any:
         return holder.with_options(max_retries=0)
     if not isinstance(holder, EmbeddingModel | Provider):
         return holder
+    changes = {name: new for name, old in vars(holder).items() if (new := _without_sdk_retries(old)) is not old}
+    if not changes:  # A copy would lose what the model loads on first use.
+        return holder
     changed = copy.copy(holder)
-    vars(changed).update({name: _without_sdk_retries(value) for name, value in vars(holder).items()})
+    vars(changed).update(changes)
     return changed

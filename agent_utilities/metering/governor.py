@@ -24,7 +24,6 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.conversation import Conversation
-from agent_utilities.metering.direct import unjournalled
 from agent_utilities.metering.fitting import Fitter
 from agent_utilities.metering.model import meter
 from agent_utilities.metering.paging import WithPaging, offer_if_needed
@@ -81,7 +80,7 @@ class Governor(AbstractCapability[Any]):
         if warning and isinstance(last := messages[-1], ModelRequest):
             messages = [*messages[:-1], replace(last, parts=[*last.parts, UserPromptPart(warning)])]
         if self._metered is None or self._metered[0] is not request.model:
-            self._metered = request.model, meter(unjournalled(request.model), self._conversation)
+            self._metered = request.model, meter(request.model, self._conversation)
         parameters = offer_if_needed(request.model_request_parameters, request.model, self._payloads)
         request.model, request.messages, request.model_request_parameters = self._metered[1], messages, parameters
         return request

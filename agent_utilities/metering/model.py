@@ -16,6 +16,7 @@ from pydantic_ai.settings import ModelSettings
 from agent_utilities.metering import streamability
 from agent_utilities.metering.call import Call
 from agent_utilities.metering.conversation import Conversation, Partner, Tries
+from agent_utilities.metering.direct import JournalledModel
 from agent_utilities.metering.google import without_continuations
 from agent_utilities.metering.leaves import map_leaves
 from agent_utilities.metering.live_text import LiveText
@@ -30,7 +31,8 @@ def meter(model: Model, conversation: Conversation) -> Model:
         sender = leaf.wrapped if isinstance(leaf, MeteredModel) else without_continuations(leaf)
         return MeteredModel(sender, conversation)
 
-    return map_leaves(model, wrap, leaf_type=MeteredModel)
+    # An agent that is given `current_run().model` journals its replies itself.
+    return map_leaves(model.wrapped if isinstance(model, JournalledModel) else model, wrap, leaf_type=MeteredModel)
 
 
 class MeteredModel(WrapperModel):
@@ -62,8 +64,7 @@ class MeteredModel(WrapperModel):
     ) -> ModelResponse:
         asked = request_context
         # A conversation of its own: what a compaction reports says nothing of the next request's size.
-        aside = Conversation(self._conversation.scope, self._conversation.owner)
-        aside.text = None
+        aside = Conversation(self._conversation.scope, self._conversation.owner, is_private=True)
         quote = Quote(
             self.wrapped,
             aside,

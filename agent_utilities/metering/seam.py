@@ -50,9 +50,9 @@ async def install() -> None:
     with _lock:
         if _checked == (Agent.run, getattr(Agent, "iter", None)):
             return
-        if not (_has_seams() and bypasses.can_be_closed()):
+        if not (_has_seams() and bypasses.has_seams()):
             raise _seam_is_gone()
-        bypasses.close()
+        bypasses.install()
         Agent.iter = _wrap(Agent.iter)  # type: ignore[method-assign]
     token = _is_probing.set(True)
     try:

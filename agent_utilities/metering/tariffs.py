@@ -27,6 +27,6 @@ def _find(model: Model | EmbeddingModel, run: Run) -> Tariff | None:
     name = model.model_name
     if price := run.prices.get(f"{model.system}:{name}") or run.prices.get(name):
         return FlatTariff(price)
-    if is_test_model(model) or isinstance(model, TestEmbeddingModel) or model.system == "sentence-transformers":
+    if is_test_model(model) or isinstance(model, TestEmbeddingModel):
         return FREE
     return ListedTariff.find(name, model.system, model.base_url)

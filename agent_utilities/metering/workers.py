@@ -92,7 +92,8 @@ class ScopedWorkers:
             return await self._run_agent(worker, job, scope)
         context = job.context
         if context.inputs or context.output is not None:
-            context.inputs, context.output = copy_of((context.inputs, context.output))
+            context.inputs = {id: copy_of(result) for id, result in context.inputs.items()}
+            context.output = copy_of(context.output)
         result = await call(worker, context)
         if job.fault_in and (fault := job.fault_in(result)):
             raise ValueError(fault)

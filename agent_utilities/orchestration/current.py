@@ -14,8 +14,10 @@ from agent_utilities.gateway import approvals, clients
 from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.polls import Estimate, Poll, PollLimits, Until
 from agent_utilities.gateway.ssh import SshCall, SshLimits
-from agent_utilities.metering.direct import metered_directly
+from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.direct import JournalledModel
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
+from agent_utilities.metering.model import meter
 from agent_utilities.metering.scope import Scope, current_scope
 from agent_utilities.models.errors import ConfigurationError, GatewayError
 from agent_utilities.models.external import SshResult
@@ -77,8 +79,9 @@ class CurrentRun:
         return Spend(self._scope, name, max_usd)
 
     def model(self, model: Model | str) -> Model:
-        """`model`, metered, for calling its own `request` or for a thread of your own."""
-        return metered_directly(infer_model(model), self._scope)
+        """`model`, metered, for requests without an `Agent` whose replies are to be streamed, kept and journalled."""
+        metered = meter(infer_model(model), Conversation(self._scope))
+        return JournalledModel(metered, self._scope) if self._scope.unit else metered
 
     def embedding_model(self, model: EmbeddingModel | str) -> EmbeddingModel:
         """`model`, metered, for calling its own `embed` or for a thread of your own."""

@@ -3,13 +3,15 @@
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from agent_utilities.gateway.definition import Approver
 from agent_utilities.metering.scope import TextWanted
 from agent_utilities.models.result import GraphResult
-from agent_utilities.orchestration.feed import Feed
 from agent_utilities.orchestration.handover import Handover
+
+if TYPE_CHECKING:  # Only a stream needs the public events, which are slow to import.
+    from agent_utilities.orchestration.feed import Feed
 
 T = TypeVar("T")
 
@@ -23,7 +25,7 @@ class Host:
     origin: dict[str, Any] | None = None
     """Is stored with the run."""
     text: TextWanted = None
-    feed: Feed | None = None
+    feed: "Feed | None" = None
     handover: Handover | None = None
     on_result: tuple[Callable[[GraphResult[Any]], object], ...] = ()
     """Each gets the result of a cancelled run too."""

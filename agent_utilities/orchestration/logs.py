@@ -18,4 +18,4 @@ def _mask(record: logging.LogRecord) -> bool:
 
 
 logger = logging.getLogger("agent_utilities")
-logger.addFilter(_mask)
+logger.addFilter(_mask)  # For every module's records, since the engine imports this before any run.

@@ -1,12 +1,10 @@
 """`run_graph` and its kin, for code that has no event loop."""
 
-import asyncio
 import inspect
-import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
-from agent_utilities.budget.threads import DaemonThreads, running_loop
+from agent_utilities.budget.threads import run_blocking, running_loop
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.orchestration.engine import run_graph
 from agent_utilities.orchestration.loading import load_run
@@ -15,19 +13,6 @@ from agent_utilities.orchestration.resume import resume_graph
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def run_blocking(work: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, but it does not wait for what outlived a deadline."""
-    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-    runner.get_loop().set_default_executor(DaemonThreads())
-    try:
-        return runner.run(work)
-    finally:
-        if asyncio.all_tasks(runner.get_loop()):
-            threading.Thread(target=runner.close, daemon=True).start()
-        else:
-            runner.close()
 
 
 def _blocking(run: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:

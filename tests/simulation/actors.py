@@ -153,8 +153,9 @@ class Cast:
 
     async def _act(self, action, place):
         match action:
-            case script.Direct(ask, prompt_bytes):
+            case script.Direct(ask, prompt_bytes, is_journalled):
                 model = Provider(self.world, [(ask, [])], lambda: place)
+                model = current_run().model(model) if is_journalled else model
                 await _or_failed(model_request(model, [ModelRequest.user_text_prompt(ask.id.ljust(prompt_bytes))]))
             case script.Request(insists=True):
                 try:

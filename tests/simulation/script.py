@@ -26,6 +26,7 @@ class Ask:
 class Direct:
     ask: Ask
     prompt_bytes: int
+    is_journalled: bool
 
 
 @dataclass
@@ -138,7 +139,7 @@ class Writer:
     def _action(self, depth):
         pick, inner = self.random, depth + 1
         simple = {
-            lambda: Direct(self._ask(), pick.choice([20, 400, 4_000])): 6,
+            lambda: Direct(self._ask(), pick.choice([20, 400, 4_000]), pick.random() < 0.5): 6,
             lambda: self._request("read"): 2,
             lambda: self._request("write"): 3,
             lambda: self._request("keyed write"): 1,
@@ -163,7 +164,9 @@ class Writer:
 
     def _spend(self, depth, *, around_a_request=False):
         most = self.random.choice([1_000, 10_000, 40_000, 40_000])
-        inside = [Direct(self._ask(), 20)] if around_a_request else self._work(depth) * (self.random.random() < 0.7)
+        inside = (
+            [Direct(self._ask(), 20, True)] if around_a_request else self._work(depth) * (self.random.random() < 0.7)
+        )
         return Spend(self._id("spend"), most, self.random.randint(most // 2, most), inside)
 
     def _agent(self, depth):
