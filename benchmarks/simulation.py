@@ -19,14 +19,16 @@ WORK = {
     "cut replies": "... whose reply our cap cut",
     "tool_calls": "Tool calls",
     "external_attempts": "HTTP requests",
-    "side_effects": "... that were writes",
     "Request faults": "... that met a fault",
+    "side_effects": "Writes, by HTTP or by a declared tool",
     "spend_blocks": "`spend` blocks",
     "delegates": "Delegates",
     "nested runs": "Nested runs",
     "resumes": "Resumes",
     "ambiguous writes decided": "Ambiguous writes decided",
-    "runs with twice their need": "Runs given twice what they need",
+    "twice the money": "Runs given twice their tokens, money and counts",
+    "twice the time": "Runs given twice their time and counts",
+    "twice the both": "Runs given twice all of those",
 }
 OUTCOMES = ("ok", "budget_exceeded", "needs_review", "error", "unverified", "cancelled")
 
@@ -72,6 +74,12 @@ def main() -> None:
 |---|---|
 {checks}
 
+Twice what a run needs can still stop it in two ways, both of which follow from [the rules of spending](../docs/spending.md):
+
+- A request whose bill is unknown is charged its whole hold, which can be many times what the provider billed.
+- Under a tight cap on tokens or money, parallel requests wait for one another's holds, so the run takes longer. Of {seen["twice the both"]:,} runs that were
+  given twice their money and twice their time at once, {seen["out of time with twice both"]} ran out of time. Those are not counted above.
+
 Of {seen["replays"]:,} seeds that were played twice, {seen["differed"]} went differently in any call, output cap or time.
 
 ## Broken on purpose
@@ -92,7 +100,7 @@ The runs ended: {outcomes}. The stops were: {stops}.
 
 ```sh
 python -m benchmarks.simulation > reports/simulation.md
-python -m tests.simulation 70  # Replays one seed, call by call.
+python -m tests.simulation 43  # Replays one seed, call by call.
 ```
 
 A seed writes a graph of up to 5 steps, with a fixed plan or a planner that replans. Steps are agents and functions, which make
@@ -103,15 +111,15 @@ leaves out its usage. The site answers 429, 500, 503 and 504, refuses, hangs, an
 Only the provider, the site and the clock are simulated. They keep their own books, and a cap counts as passed as soon as the
 bills so far and the most that the calls in flight could come to are above it. The store is a real SQLite file.
 
-Three seeds in four put random caps on the run, its specialists and its nested runs, and cancel one run in five at a random
-turn of the event loop. Two of those three have a store, and resume up to three times, deciding each ambiguous write by asking the site.
+Three seeds in four put random caps on the run, its specialists and its nested runs, and try to cancel one run in five at a random
+turn of the event loop. Three in five have a store, and resume up to three times, deciding each ambiguous write by what was really made.
 
-The fourth seed runs with no caps, and then again with twice what that used, plus room for its largest request and the `spend`
-blocks around it. It must end the same way. What it used includes holds that were charged whole, and a `spend` block costs at
-least half of what it holds. Time is doubled only in runs whose tokens and money are not: under a tight cap, parallel requests wait for one
-another's holds, so such a run can take more than twice as long.
+The fourth seed runs with no caps, and then again with twice what that was charged, plus room for its largest request and the `spend`
+blocks around it, or a second for time. Some of its specialists get twice their own charge in the same way. It must end as it did before.
+A `spend` block costs at least half of what it holds.
 
-Not simulated: `def` tools, streams, SSH, polls, approvals, quotas and killed processes. The tests and [store.md](store.md) cover those.
+Not simulated: `def` tools, streams, bills above their holds, token counters, fallback models, planners that are models, SSH, polls,
+approvals, quotas and killed processes. The tests and [store.md](store.md) cover those.
 
 Measured on {machine("pydantic-ai-slim")}.""")
     sys.exit(any(failed.values()) or bool(seen["differed"]) or not all(noticed.values()))

@@ -63,8 +63,12 @@ def _is_a_record(value: Any) -> bool:
     """One that has private attributes, or is equal only to itself, is a handle whose state must stay shared."""
     if isinstance(value, BaseModel):
         return not value.__pydantic_private__
-    is_a_value = hasattr(kind := type(value), "__dataclass_fields__") and kind.__eq__ is not object.__eq__
+    is_a_value = dataclasses.is_dataclass(type(value)) and _has_its_own_equality(type(value))
     return is_a_value and not any(name.startswith("_") for name in _attributes(value))
+
+
+def _has_its_own_equality(kind: Any) -> bool:
+    return kind.__eq__ is not object.__eq__
 
 
 def _attributes(record: Any) -> list[str]:

@@ -20,9 +20,6 @@ from benchmarks.overshoot.trial import (
 
 _DASH = "\N{EN DASH}"
 _PACKAGES = ("pydantic-ai-slim", "genai-prices", "langgraph", "langchain", "langchain-openai", "floe-guard", "openai")
-_WHY_SHORT = """\
-A request is sent only if there is room for the worst case of its input and for [the least output cap](../docs/spending.md#the-worst-case-of-output),
-even after short replies. What is left unused is less than that one hold. It is a large share of a small cap, and grows with the conversation."""
 
 
 @dataclass
@@ -82,10 +79,7 @@ def _verdict(rows: list[Row], misses: list[str]) -> str:
     text = f"Ours held the cap in {held} of {len(rows)} rows, and returned {late * 1000:.0f} ms after the deadline."
     if not misses:
         return f"{text} It met every target."
-    parts = [f"{text} It missed:", "\n".join(f"- {miss}" for miss in misses)]
-    if any(min(row.ours.shares) < row.scenario.floor for row in rows):
-        parts.append(_WHY_SHORT)
-    return "\n\n".join(parts)
+    return "\n".join([f"{text} It missed:\n", *(f"- {miss}" for miss in misses)])
 
 
 def _standing(rows: list[Row], peer: str) -> str:
@@ -93,8 +87,12 @@ def _standing(rows: list[Row], peer: str) -> str:
     we_miss = {row.scenario.label for row in rows if not row.ours.is_on_target}
     plain = [label for label, cell in cells.items() if cell.plain.is_on_target]
     best = [label for label, cell in cells.items() if cell.best.is_on_target]
+    ours = {row.scenario.label: min(row.ours.shares) for row in rows}
+    further = [label for label in best if min(cells[label].best.shares) >= ours[label] + 0.1]
     groups = {
         "With only the cap set, it meets it in": plain,
+        "With the extra settings, it meets it in these too": [label for label in best if label not in plain],
+        "With them, it holds the cap and gets further than ours by a tenth of it or more, in": further,
         "It meets it, and ours does not, in": [label for label in best if label in we_miss],
         "It misses it either way in": [label for label in cells if label not in plain + best],
     }
@@ -153,6 +151,9 @@ A range is the least and the most over the result sizes. † marks a run that so
 
 {_verdict(rows, misses)}
 
+A request is sent only if its [worst case](../docs/spending.md) fits, so up to one hold is left unused. Small calls have tool results of up to 200 bytes. The tool loop's
+row shows larger ones: with no token counter, each new byte is held as a token, and under a cap of a few requests that leaves much of it unused.
+
 ## Where a peer does as well
 
 {standings}
@@ -172,7 +173,8 @@ The cap under test ended every run but these:
 {_other_endings(rows)}
 
 The backstop is the provider refusing a run that has used {BACKSTOP} times its cap, shown as "never fired". pydantic-ai's default of 50 requests is lifted, since it is not the cap
-under test; left on, it ends any loop there. All other defaults, ours too, are left as they are.
+under test; left on, it ends any loop there. So is the agent's limit on retries, for ours too; left on, it ends the failing tool's loop before the cap does.
+All other defaults are left as they are.
 
 ## Method
 
@@ -187,7 +189,7 @@ It is returned if it is found whole in our `results.partial_results` or `results
 
 | Library | Only the cap set |
 |---|---|
-| Ours | One field of `ExecutionBudget`, over the Chat API, which has no token counter |
+| Ours | One field of `ExecutionBudget`, over the Chat API, which has no token counter. For the parallel agents, `max_concurrency` is raised so that all 16 start |
 | pydantic-ai | One field of `UsageLimits`, or `timeout=`, on the same `Agent` as ours |
 | LangGraph | `create_agent` with `ModelCallLimitMiddleware`, `ToolCallLimitMiddleware` or `step_timeout`, which times each step, not the run |
 | floe-guard | `BudgetGuard` through `guarded_acompletion`, or `LatencyBudget.check` before each call, in a plain tool loop |

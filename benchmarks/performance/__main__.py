@@ -53,8 +53,8 @@ blocking `invoke` commits on the caller's thread. Ours hands each commit to anot
 |---|---|---|---|
 {lines(deadlines)}
 
-One event loop ends its runs one at a time, so deadlines that fall together queue. The rest of the tail is Python's full garbage
-collection, which stops the loop for a time that grows with the number of runs alive.
+One event loop ends its runs one at a time, so deadlines that fall together queue. A full garbage
+collection also stops the loop, for a time that grows with the number of runs alive.
 
 ## Memory over {load.RUNS:,} runs
 
@@ -70,7 +70,7 @@ uv run --isolated --no-dev --group peers python -m benchmarks.performance > repo
 
 Each row runs its work and its baseline in turn, {ratios.ROUNDS} times, in one process; the lanes and the imports, {ratios.SLOW_ROUNDS} times. Times are
 medians, and the ratio is the median over the pairs, which cancels drift in the machine's speed. Ours has the default budget and
-guards, with as many transitions as there are steps. The command fails if a ratio is missed, or if memory grows by more than {MOST_GROWTH - 1:.0%}.
+guards, with as many transitions as there are steps. The command fails if a ratio is missed, or if memory or objects grow by more than {MOST_GROWTH - 1:.0%}.
 
 | Work | What it is |
 |---|---|
@@ -79,11 +79,13 @@ guards, with as many transitions as there are steps. The command fails if a rati
 | Journalled steps | A chain of {ratios.STEPS}. Both sides commit before each step, to a write-ahead log with `synchronous=FULL` on one disk. Ours includes the audit log, and opening the store for each run |
 | The tool loop | One agent on an in-process model with a price. No SDK runs, so governing is a larger share than with a provider |
 | Imports | In a new process with its bytecode written, from before the first import. Ours imports `Agent`, `AgentGraph`, `ExecutionBudget` and `run_graph_sync`. Extras such as Logfire slow both sides and flatter the ratio, so the command leaves them out |
-| Deadlines | Each run has {load.DEADLINE_SECONDS} s, so all are alive at once. An agent is waiting for its model's reply. The garbage collector is as Python sets it |
+| Deadlines | Each run has {load.DEADLINE_SECONDS} s, so all are alive at once. An agent is waiting for its model's reply. |
 | Memory | Runs of an agent, a tool, a write and a `spend` block, {load.AT_A_TIME} at a time, with a SQLite store. They end `ok`, stopped, failed and cancelled in turn. It is read after a collection |
 
 Measured on {machine("pydantic-ai-slim", "langgraph")}, SQLite {sqlite3.sqlite_version}.""")
-    return any(it.is_missed for it in rows) or memory[-1].resident_bytes > MOST_GROWTH * memory[0].resident_bytes
+    first, last = memory[0], memory[-1]
+    growth = max(last.resident_bytes / first.resident_bytes, last.objects / first.objects)
+    return any(it.is_missed for it in rows) or growth > MOST_GROWTH
 
 
 with tempfile.TemporaryDirectory() as name:

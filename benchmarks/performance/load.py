@@ -50,6 +50,9 @@ async def deadlines(store: Path) -> AsyncIterator[tuple[str, list[float]]]:
     for when, seconds in ((f"over {ARRIVAL_SECONDS} s", ARRIVAL_SECONDS), ("all at once", 0)):
         yield f"Function steps, started {when}", await _lateness(partial(governed, _waiting_function), seconds)
         yield f"Agents, started {when}", await _lateness(governed, seconds)
+        gc.disable()
+        yield "... with the garbage collector off", await _lateness(governed, seconds)
+        gc.enable()
         yield "... with a SQLite store", await _lateness(partial(governed, store=store), seconds)
         yield "... on bare pydantic-ai, under `asyncio.wait_for`", await _lateness(bare, seconds)
 

@@ -2,8 +2,10 @@
 
 import asyncio
 from pathlib import Path
+from typing import Any
 
 from pydantic_ai import Agent, ModelMessage, ModelResponse, RequestUsage, TextPart, ToolCallPart
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models.function import AgentInfo, FunctionModel
 
 from agent_utilities import AgentGraph, ExecutionBudget, Plan, Price, Step, StepContext, run_graph
@@ -88,3 +90,21 @@ def tool_loops(turns: int) -> tuple[Work, Work]:
         assert (result.output, result.usage.tool_calls) == ("found", turns)
 
     return governed, bare
+
+
+class _EmptyHooks(AbstractCapability[None]):
+    """What pydantic-ai charges for the hooks that governing needs."""
+
+    async def prepare_model_request(self, ctx: Any, request_context: Any) -> Any:
+        return request_context
+
+    async def after_model_request(self, ctx: Any, *, request_context: Any, response: Any) -> Any:
+        return response
+
+    async def wrap_tool_execute(self, ctx: Any, *, call: Any, tool_def: Any, args: Any, handler: Any) -> Any:
+        return await handler(args)
+
+
+def tool_loops_with_empty_hooks(turns: int) -> tuple[Work, Work]:
+    agent = searcher(turns)
+    return lambda: agent.run("go", capabilities=[_EmptyHooks()]), lambda: agent.run("go")

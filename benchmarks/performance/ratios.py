@@ -62,6 +62,9 @@ async def rows(folder: Path) -> AsyncIterator[Row]:
         1.15,
     )
 
+    hooked = await _cpu(*ours.tool_loops_with_empty_hooks(TURNS))
+    yield Row("The same with no engine, but its three hooks left empty", "bare pydantic-ai", hooked, TURNS, None)
+
     for name, shape in (("a chain of 2,000", ours.chain), ("2,000 side by side", ours.side_by_side)):
         scaled = await _cpu(shape(10 * STEPS), shape(STEPS, times=10))
         yield Row(f"CPU per step, {name}", f"our own at {STEPS}", scaled, 10 * STEPS, 1.20)

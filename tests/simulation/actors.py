@@ -25,7 +25,7 @@ from agent_utilities import (
     run_graph,
 )
 from tests.simulation import script
-from tests.simulation.outside import SITE, Provider, Site
+from tests.simulation.outside import CUT, SITE, Provider, Site
 
 
 def budget_of(caps):
@@ -52,8 +52,6 @@ class Place:
 class Cast:
     def __init__(self, world):
         self.world, self.site = world, Site(world)
-        self.top = None
-        """The place of the run that is going on."""
         self._uses, self._bought = {}, set()
 
     def graph(self, of, place):
@@ -102,11 +100,12 @@ class Cast:
             world.start(step.id, here[0].books, node_transitions=1)
             is_done = step.id in world.finished and step.id not in world.held_up
             world.require("result", not is_done, f"{step.id} had finished, and is run again")
-            world.tool_results[step.id] = []
+            if place.step is None:
+                world.tool_results[step.id] = []
             with self._watching(here[0]):
                 yield
             if place.step is None:
-                world.finished[step.id] = world.now
+                world.finished[step.id] = step.work.turns[-1][0].id if is_an_agent else step.id, world.now
             world.note(f"{step.id} finished")
 
         async def function(ctx):
@@ -124,14 +123,19 @@ class Cast:
         return Agent(model, name=of.id, toolsets=[_TOOLS], capabilities=capabilities, metadata={"cast": self})
 
     async def use_tool(self, id):
+        self.world.require("cut", id != CUT, "a tool was called from a reply that was cut")
         use, place = self._uses[id][0], self._uses[id][1]()
-        self.world.start(id, place.books, tool_calls=1)
+        writes = use.own_write_seconds is not None
+        self.world.start(id, place.books, tool_calls=1, side_effects=int(writes))
+        if writes:
+            self.world.apply(id)
+            await asyncio.sleep(use.own_write_seconds)
         try:
             await self._do(use.work, place)
         except Failed as failure:
             raise ToolFailed(str(failure)) from failure
-        self.world.tool_results[place.step].append((id, self.world.now))
-        return id.ljust(use.result_bytes)
+        self.world.tool_results[place.step].append((result := id.ljust(use.result_bytes), self.world.now))
+        return result
 
     async def _do(self, work, place):
         for action in work:
@@ -150,13 +154,20 @@ class Cast:
         except asyncio.CancelledError:  # A reply that came in this very instant may not have been heard of.
             self.world.bills.has_unknowns = True
             raise
+        except Exception as error:
+            is_cut_off = type(error) is RuntimeError and "belongs to" in str(error)
+            self.world.require("crash", is_cut_off or isinstance(error, _SCRIPTED), repr(error))
+            raise
 
     async def _act(self, action, place):
         match action:
             case script.Direct(ask, prompt_bytes, is_journalled):
                 model = Provider(self.world, [(ask, [])], lambda: place)
                 model = current_run().model(model) if is_journalled else model
-                await _or_failed(model_request(model, [ModelRequest.user_text_prompt(ask.id.ljust(prompt_bytes))]))
+                reply = await _or_failed(
+                    model_request(model, [ModelRequest.user_text_prompt(ask.id.ljust(prompt_bytes))])
+                )
+                self.world.require("cut", reply.text != CUT, f"{ask.id} was cut, and was returned")
             case script.Request(insists=True):
                 try:
                     await self._send(action, place)
@@ -233,9 +244,12 @@ class Failed(Exception):
     """An ordinary failure. A tool reports it to its model, so that the calls beside it are not cancelled."""
 
 
+_SCRIPTED = (Failed, GatewayError, ModelAPIError)
+
+
 async def _or_failed(work):
     try:
-        await work
+        return await work
     except (ModelAPIError, httpx2.HTTPError) as error:
         raise Failed(type(error).__name__) from error
 

@@ -1,6 +1,6 @@
 """Ways to break the engine on purpose. The simulation has to notice each, by the check that is named with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 from agent_utilities.budget.account import Account
@@ -11,6 +11,8 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.gateway.replays import Replays
 from agent_utilities.gateway.writes import Writes
 from agent_utilities.graph import _router_impl
+from agent_utilities.metering.call import Call
+from agent_utilities.orchestration.recorder import Recorder
 from tests.simulation.trial import play
 
 BREAKS = {}
@@ -41,19 +43,19 @@ def breaking(owner, name, *, check, seed):
     return register
 
 
-@breaking(Account, "free", check="cap", seed=9)
+@breaking(Account, "free", check="cap", seed=1)
 def _(original, account, cap):
     """What other calls hold counts as free"""
     return account.unspent(cap)
 
 
-@breaking(Account, "unspent", check="cap", seed=1)
+@breaking(Account, "unspent", check="cap", seed=7)
 def _(original, account, cap):
     """Each cap allows one more"""
     return original(account, cap) + 1
 
 
-@breaking(Hold, "whole_bill", check="cap", seed=5)
+@breaking(Hold, "whole_bill", check="cap", seed=2)
 def _(original, hold):
     """A call whose usage is unknown is free"""
     return Bill(is_reported=False)
@@ -67,13 +69,13 @@ def _(original, ledger, budget=None, step_id=None):
     return child
 
 
-@breaking(Admission, "settle", check="hold", seed=0)
+@breaking(Admission, "settle", check="hold", seed=2)
 def _(original, admission, hold, bill):
     """The hold of a request that failed is never settled"""
     return original(admission, hold, bill) if bill.cost else False
 
 
-@breaking(Account, "trip", check="stop", seed=14)
+@breaking(Account, "trip", check="stop", seed=1)
 def _(original, account, cap, *args, **kwargs):
     """A denial is forgotten"""
     stop = original(account, cap, *args, **kwargs)
@@ -81,31 +83,55 @@ def _(original, account, cap, *args, **kwargs):
     return stop
 
 
-@breaking(Admission, "_break_deadlock", check="deadlock", seed=70)
+@breaking(Admission, "_break_deadlock", check="deadlock", seed=43)
 def _(original, admission, blocked_holders):
     """A request inside a `spend` block waits for that block"""
     return False
 
 
-@breaking(Admission, "_denial", check="needless", seed=32)
+@breaking(Admission, "_denial", check="needless", seed=24)
 def _(original, admission, request):
     """A call is denied where it should wait"""
     return original(admission, request) or (request.short_at() and admission._lack_of_room(request, Account.free))
 
 
-@breaking(_router_impl, "finish", check="result", seed=14)
+@breaking(_router_impl, "finish", check="result", seed=13)
 async def _(original, node, job, started):
     """An answer that comes after a stop is dropped"""
     ending = await original(node, job, started)
     return node.state.ledger.stop or ending
 
 
-@breaking(Replays, "take", check="write", seed=24)
+@breaking(Replays, "take", check="write", seed=14)
 def _(original, replays, write):
     """A step that is planned again sends its writes again"""
 
 
-@breaking(Writes, "check", check="write", seed=30)
+@breaking(Writes, "check", check="write", seed=110)
 async def _(original, writes, caller, action):
     """An ambiguous write is forgotten"""
     writes._ambiguous.clear()
+
+
+@breaking(Writes, "declare", check="write", seed=52)
+async def _(original, writes, caller, action, work):
+    """A tool's declared write is taken for a read"""
+    return await work()
+
+
+@breaking(Recorder, "unfinished", check="result", seed=17)
+def _(original, recorder):
+    """A stopped step's tool results are dropped"""
+    return {}
+
+
+@breaking(Call, "accepts", check="cut", seed=1)
+def _(original, call, hold, reply):
+    """A reply that was cut passes for whole"""
+    return original(call, hold, replace(reply, finish_reason="stop"))
+
+
+@breaking(Ledger, "reserve", check="crash", seed=0)
+def _(original, ledger, claim, **options):
+    """Reserving raises an error of its own"""
+    raise KeyError("cost_usd")

@@ -10,6 +10,7 @@ from pydantic_ai.models import Model
 
 from agent_utilities import Gateway, Price
 
+CUT = "cut short"
 SITE = "https://site.example.test"
 INPUT_PRICE, OUTPUT_PRICE = 1, 4  # In millionths of a dollar a token.
 PRICES = {"simulated": Price(input_mtok=INPUT_PRICE, output_mtok=OUTPUT_PRICE)}
@@ -53,9 +54,13 @@ class Provider(Model):
 
         world.bills.reported += 0 if fault else bill["cost_usd"]
         world.seen["cut replies"] += (is_cut := written < ask.output_tokens)
-        calls = [ToolCallPart("change" if it.is_a_write else "look", {"id": it.id}, it.id) for it in uses]
+        calls = [
+            ToolCallPart("change" if it.is_a_write else "look", {"id": CUT if is_cut else it.id}, it.id) for it in uses
+        ]
         usage = RequestUsage() if fault else RequestUsage(input_tokens=read, output_tokens=written)
-        return ModelResponse(calls or [TextPart(ask.id)], usage=usage, finish_reason="length" if is_cut else "stop")
+        return ModelResponse(
+            calls or [TextPart(CUT if is_cut else ask.id)], usage=usage, finish_reason="length" if is_cut else "stop"
+        )
 
 
 def _amounts(read, written):
@@ -75,9 +80,9 @@ class Site:
         world, (request, place) = self._world, self.expected[sent.url.path[1:]]
         fault, is_a_write = world.next_fault(request), request.kind != "read"
         world.start(f"{request.id}: {fault or 200}", place.books, external_attempts=1, side_effects=int(is_a_write))
-        if is_a_write and fault in (None, 504, "dropped after", "hangs"):
-            world.applied[request.id] = 1 if request.kind == "keyed write" else world.applied[request.id] + 1
-            world.require("write", world.applied[request.id] == 1, f"{request.id} was made again")
+        is_known_by_its_key = request.kind == "keyed write" and world.applied[request.id]
+        if is_a_write and fault in (None, 504, "dropped after", "hangs") and not is_known_by_its_key:
+            world.apply(request.id)
         await asyncio.sleep(1_000 if fault == "hangs" else request.seconds)
         if isinstance(fault, str):
             raise (httpx2.ConnectError if fault == "refused" else httpx2.ReadError)(fault)

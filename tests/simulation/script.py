@@ -5,8 +5,9 @@ import random
 from dataclasses import dataclass
 
 COUNTED = ("node_transitions", "tool_calls", "model_requests", "external_attempts", "side_effects")
-CAPS = (*COUNTED, "total_tokens", "cost_usd", "duration_seconds")
+AMOUNTS = (*COUNTED, "total_tokens", "cost_usd")
 """Money is in millionths of a dollar."""
+CAPS = (*AMOUNTS, "duration_seconds")
 
 PROVIDER_FAULTS = (500, 500, 429, 429, 400, 504, "refused", "timeout", "no usage")
 SITE_FAULTS = (503, 503, 429, 500, 504, "refused", "dropped before", "dropped after", "hangs")
@@ -75,6 +76,8 @@ class ToolUse:
     is_a_write: bool
     result_bytes: int
     work: list
+    own_write_seconds: float | None = None
+    """It makes a write by a client of its own, which the gateway cannot see, and waits this long for the answer."""
 
 
 @dataclass
@@ -110,7 +113,9 @@ class Writer:
 
     def graph(self, depth=0):
         steps, pick = [], self.random
-        for _ in range(pick.randint(1, 2 if depth else 5)):
+        if not depth and pick.random() < 0.05:  # A plain fan-out.
+            steps = [StepScript(self._id("step"), [], False, None, [Direct(self._ask(), 20, False)]) for _ in range(7)]
+        for _ in range(pick.randint(1, 2 if depth or steps else 5)):
             needs = [it.id for it in steps if pick.random() < 0.3]
             work = self._agent(depth) if pick.random() < 0.2 else self._work(depth, most=4)
             steps.append(StepScript(self._id("step"), needs, pick.random() < 0.2, self._inner_caps(0.15), work))
@@ -164,13 +169,16 @@ class Writer:
 
     def _spend(self, depth, *, around_a_request=False):
         most = self.random.choice([1_000, 10_000, 40_000, 40_000])
-        inside = (
-            [Direct(self._ask(), 20, True)] if around_a_request else self._work(depth) * (self.random.random() < 0.7)
-        )
+        if around_a_request:
+            inside = [Direct(self._ask(), 20, True)]
+        else:
+            inside = self._work(depth) if self.random.random() < 0.7 else []
         return Spend(self._id("spend"), most, self.random.randint(most // 2, most), inside)
 
     def _agent(self, depth):
         def use():
+            if self.random.random() < 0.25:
+                return ToolUse(self._id("tool"), True, 10, [], own_write_seconds=self._seconds())
             work = self._work(depth + 1) if self.random.random() < 0.7 else []
             return ToolUse(self._id("tool"), self.random.random() < 0.25, self.random.choice([10, 2_000]), work)
 

@@ -12,8 +12,9 @@ CHECKS = {
     "result": "No finished result is lost",
     "write": "No write is doubled",
     "deadlock": "Nothing deadlocks",
-    "needless": "Twice what a run needs never stops it",
-    "crash": "A run returns a result",
+    "needless": "Twice what a run was charged, in money or in time, does not stop it",
+    "cut": "No reply that our cap cut is used",
+    "crash": "Nothing fails but by a fault that was put in",
 }
 
 
@@ -48,10 +49,10 @@ class World:
         """For the report: how often each kind of thing happened."""
         self.attempts, self.applied = Counter(), Counter()
         self.finished, self.tool_results = {}, {}
-        """By step, its time of finishing; and the tool uses that have returned in its latest start."""
+        """By step of the run: its answer, and what its tools have returned in its latest start, each with its time."""
         self.held_up = set()
         """Steps that went on past a stop or an ambiguous write. A resume may take those back."""
-        self.bills, self.on_note = Bills(), lambda: None
+        self.bills, self.on_note = Bills(), None
 
     @property
     def now(self):
@@ -59,7 +60,8 @@ class World:
 
     def note(self, text):
         self.diary.append(f"{self.now:10.4f}  {text}")
-        self.on_note()
+        if self.on_note:
+            self.on_note()
 
     def require(self, check, holds, problem):
         if not holds:
@@ -99,6 +101,10 @@ class World:
         finally:
             for book in books:
                 book.at_risk.subtract(amounts)
+
+    def apply(self, write):
+        self.applied[write] += 1
+        self.require("write", self.applied[write] == 1, f"{write} was made again")
 
     def stop(self, book, at):
         book.stopped_at = at if book.stopped_at is None else min(at, book.stopped_at)
