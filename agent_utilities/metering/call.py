@@ -10,7 +10,8 @@ from pydantic_ai.settings import ModelSettings
 from agent_utilities.budget.claim import Bill
 from agent_utilities.budget.hold import Hold, NoRoom
 from agent_utilities.metering import failures
-from agent_utilities.metering.conversation import Conversation, Tries
+from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.partner import Tries
 from agent_utilities.metering.quote import Quote
 from agent_utilities.models.errors import BudgetExceeded, ReplyCut
 from agent_utilities.models.events import TextWritten

@@ -15,11 +15,12 @@ from pydantic_ai.settings import ModelSettings
 
 from agent_utilities.metering import streamability
 from agent_utilities.metering.call import Call
-from agent_utilities.metering.conversation import Conversation, Partner, Tries
+from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.direct import JournalledModel
 from agent_utilities.metering.google import without_continuations
 from agent_utilities.metering.leaves import map_leaves
 from agent_utilities.metering.live_text import LiveText
+from agent_utilities.metering.partner import Partner, Tries
 from agent_utilities.metering.quote import Quote
 from agent_utilities.metering.refusals import refuse_batches
 

@@ -9,11 +9,12 @@ from agent_utilities.budget.claim import USEFUL_OUTPUT, Bill, Claim
 from agent_utilities.budget.money import to_usd
 from agent_utilities.budget.prices import Rates
 from agent_utilities.metering.contents import contents_of
-from agent_utilities.metering.conversation import Conversation, Partner
+from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.gauge import InputSize
 from agent_utilities.metering.leaves import is_test_model
 from agent_utilities.metering.native_tools import NativeTools
 from agent_utilities.metering.options import Options
+from agent_utilities.metering.partner import Partner
 from agent_utilities.models.text import byte_length
 
 _LEAST_AFTER_SHORT_REPLIES = 64
