@@ -60,6 +60,7 @@ from tests.helpers import (
     step,
 )
 from tests.provider import Refuse, Say
+from tests.site import API, Remote
 
 pytestmark = pytest.mark.anyio
 
@@ -543,6 +544,33 @@ async def test_a_step_that_blocks_the_loop_on_a_pool_cannot_hang_its_run(cap, en
     assert (await run_graph(graph, "go", budget=budget)).metadata.outcome == ending
 
 
+async def test_a_pool_that_blocks_the_loop_does_not_wait_for_the_streams_reader():
+    def buy(_):
+        with current_run().spend("stamp", max_usd=0.01):
+            pass
+
+    async def block(ctx):
+        with ThreadPoolExecutor(2) as pool:
+            return len(list(pool.map(buy, range(40))))
+
+    async with stream_graph(block, "go", budget=ExecutionBudget(max_duration_seconds=10)) as stream:
+        events = [event async for event in stream]
+    assert output(events[-1].result) == 40
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_request_from_a_pool_that_blocks_the_loop_ends_at_the_deadline(is_async):
+    async def fetch():
+        await current_run().http.get(API)
+
+    async def block(ctx):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(lambda: asyncio.run(fetch()) if is_async else current_run().http.get(API)).result()
+
+    result = await run_graph(block, "go", gateway=Remote().gateway(), budget=ExecutionBudget(max_duration_seconds=0.1))
+    assert dimension(result) == "duration"
+
+
 async def test_a_direct_reply_is_shown_to_nobody(provide):
     provider = provide(in_turn(Say("private")))
 
@@ -572,8 +600,16 @@ async def test_an_embedder_keeps_what_it_loads_and_is_counted_once_through_a_wra
     assert ((await run_graph(embed, "go")).metadata.usage.model_requests, model.calls) == (2, 2)
 
 
-async def test_an_error_that_only_mentions_the_older_cap_field_does_not_turn_it_off(provide):
-    provider = provide(lambda seen: Refuse(400, "No room for max_tokens.") if "long" in seen.text else Say("hi"))
+@pytest.mark.parametrize(
+    ("message", "is_about_the_field"),
+    [("The range of max_tokens is [1, 9]", True), ("max_tokens: unknown model", False)],
+)
+async def test_another_error_that_names_the_older_cap_field_does_not_turn_it_off(provide, message, is_about_the_field):
+    def script(seen):
+        is_refused = "long" in seen.text and ("max_tokens" in seen.body or not is_about_the_field)
+        return Refuse(400, message) if is_refused else Say("hi")
+
+    provider = provide(script)
     for query in ("long", "short"):
         await run_graph(
             Agent(provider.model(name="llama")), query, prices={"llama": Price(input_mtok=0, output_mtok=0)}

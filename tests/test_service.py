@@ -339,6 +339,13 @@ async def test_a_server_has_only_its_own_graphs_runs_of_a_shared_store(host, sto
         assert (await other.post(f"/runs/{id}/resume", json={"budget": {}})).status_code == 404
 
 
+async def test_a_graph_file_that_gains_a_name_keeps_its_runs(host, write):
+    text = "specialists: {a: {function: 'tests.helpers:done'}}\nplanner: {steps: [{id: a, specialist: a, task: go}]}\n"
+    await (await host(write("graph.yaml", text), store="runs.db")).post("/invocations", json=GO | {"run_id": "old"})
+    named = [await host(write(path, f"{text}name: shop"), store="runs.db") for path in ("graph.yaml", "b/graph.yaml")]
+    assert [(await it.get("/runs/old")).status_code for it in named] == [200, 404]
+
+
 async def test_runs_side_by_side_each_keep_to_their_own_caps(host, store):
     model = Scripted(lambda turn: [("search", {"page": turn})], seconds=0.01)
     client = await host(Setup(searcher(model.model), prices=PRICES), store=store)

@@ -20,7 +20,7 @@ from agent_utilities.models.stop import Cap, Counted, Stop
 from agent_utilities.models.usage import ExecutionBudget, Usage
 
 Owners = tuple[object, ...]
-LATE_SECONDS = 0.05
+_LATE_SECONDS = 0.05
 
 
 class Ledger:
@@ -231,10 +231,9 @@ class Ledger:
                         raise
 
     async def _wait_for(self, future: Future[None]) -> bool:
-        """False past the deadline. The run's loop would see to that, but it may be waiting for this thread."""
-        left = self.seconds_left
+        """False past the deadline."""
         try:
-            async with asyncio.timeout(None if left is None else left + LATE_SECONDS):
+            async with asyncio.timeout(self.seconds_to_wait):
                 await asyncio.wrap_future(future)
         except TimeoutError:
             self.deny_wait(0)
@@ -251,6 +250,12 @@ class Ledger:
     def seconds_left(self) -> float | None:
         deadline = self.deadline
         return None if deadline is None else max(deadline - self.clock(), 0)
+
+    @property
+    def seconds_to_wait(self) -> float | None:
+        """The run's loop ends every wait at the deadline, unless it is itself waiting for the caller's thread."""
+        left = self.seconds_left
+        return None if left is None else left + _LATE_SECONDS
 
     @property
     def seconds_allowed(self) -> float | None:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import functools
 import inspect
+import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,6 +59,18 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
             threading.Thread(target=runner.close, daemon=True).start()
         else:
             runner.close()
+
+
+def run_on_a_spare_loop(work: Coroutine[Any, Any, T]) -> T:
+    """From a thread, for work that never blocks. One loop serves all, since each takes three file descriptors."""
+    return asyncio.run_coroutine_threadsafe(work, _spare_loop(os.getpid())).result()
+
+
+@functools.cache
+def _spare_loop(process: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="agent-utilities-spare-loop", daemon=True).start()
+    return loop
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

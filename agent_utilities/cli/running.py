@@ -136,8 +136,9 @@ class _Command:
 def _queue_of(target: Target) -> str:
     if not target.has_own_name:
         raise ConfigurationError(
-            f"{target.reference} has no name of its own, so a worker of another graph could take the run. Give it one "
-            "(name: in a graph file, name= in Python), or give --queue to this command and to its workers."
+            f"{target.reference} has no name of its own, so a worker of another graph could take the run. Give "
+            "--queue to this command and to its workers, or name the graph (name: in its file, name= on an AgentGraph "
+            "or an Agent)."
         )
     return target.name
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 import anyio
 import httpx2
 
-from agent_utilities.budget.ledger import LATE_SECONDS, Ledger
+from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import running_loop
 from agent_utilities.gateway.connections import Connections
 from agent_utilities.gateway.definition import Approver, Gateway
@@ -81,17 +81,24 @@ class Session:
         """From any event loop."""
         if running_loop() is self._loop:
             return await work
-        return await asyncio.wrap_future(self._submit(work))
+        timer = asyncio.timeout(self.ledger.seconds_to_wait)
+        try:
+            async with timer:
+                return await asyncio.wrap_future(self._submit(work))
+        except TimeoutError:
+            if timer.expired():
+                raise self.ledger.deny_wait(0) from None
+            raise
 
     def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         """From a thread."""
         if running_loop() is self._loop:
             work.close()
             raise RuntimeError("This would block the run's event loop. In async code, await current_run().http.")
-        guest, left = self._submit(work), self.ledger.seconds_left
+        guest = self._submit(work)
         try:
-            guest.exception(None if left is None else left + LATE_SECONDS)
-        except TimeoutError:  # The loop is blocked, perhaps on this very thread.
+            guest.exception(self.ledger.seconds_to_wait)
+        except TimeoutError:
             guest.cancel()
             raise self.ledger.deny_wait(0) from None
         except concurrent.futures.CancelledError:

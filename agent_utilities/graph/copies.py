@@ -61,6 +61,8 @@ class _Copier:
 
 def _is_a_record(value: Any) -> bool:
     """One that has private attributes, or is equal only to itself, is a handle whose state must stay shared."""
+    if hasattr(type(value), "__del__"):  # The copy's end would be the original's too.
+        return False
     if isinstance(value, BaseModel):
         return not value.__pydantic_private__
     is_a_value = dataclasses.is_dataclass(type(value)) and _has_its_own_equality(type(value))

@@ -6,6 +6,7 @@ Like the wrapper on `Agent.iter`, each of these hands a call on untouched outsid
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 from pydantic_ai import embeddings
@@ -13,6 +14,7 @@ from pydantic_ai.embeddings import EmbeddingModel, WrapperEmbeddingModel
 from pydantic_ai.models import Model, instrumented
 from pydantic_ai.models.wrapper import WrapperModel
 
+from agent_utilities.budget.pace import ON_A_POOL
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
 from agent_utilities.metering.model import MeteredModel, meter
@@ -78,7 +80,7 @@ def _carry_the_scope_into_pools() -> None:
 
 
 def _call_in(scope: Scope, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    token = current_scope.set(scope)
+    token = current_scope.set(replace(scope, within=(*scope.within, ON_A_POOL)))
     try:
         return function(*args, **kwargs)
     finally:

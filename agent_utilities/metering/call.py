@@ -113,7 +113,7 @@ class Call:
             quote.partner.lower_output_limit(lower)
             return True
 
-        if self._sends_both_fields and failures.names_the_older_cap_field(error):
+        if self._sends_both_fields and failures.rejects_the_older_cap_field(error):
             self._sends_both_fields = False
             return True
 

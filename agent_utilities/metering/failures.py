@@ -27,6 +27,9 @@ _NUMBER = re.compile(r"(?<![\w.-])(\d+)(?![\w-]|\.\d)( \(exclusive\))?")
 _CAP_FIELD = re.compile(r"max_?(completion_?|output_?|new_?)?tokens", re.IGNORECASE)
 _DEPENDS_ON_INPUT = re.compile(r"context (length|limit|size)|max_model_len|inputs?\W+tokens|prompt", re.IGNORECASE)
 _OVER_RATE_LIMIT = re.compile(r"too large.{0,200}Limit (\d{1,9}), Requested (\d{1,9})")
+_UNKNOWN_FIELD = re.compile(
+    r"unsupported.param|not (supported|permitted|allowed)|unknown|unrecognized|same time|both|instead", re.IGNORECASE
+)
 _LEAST_MODEL_LIMIT = 1_024
 
 
@@ -98,5 +101,8 @@ def lower_cap(error: BaseException, cap: int) -> LowerCap | None:
     return None
 
 
-def names_the_older_cap_field(error: BaseException) -> bool:
-    return isinstance(error, ModelHTTPError) and error.status_code in (400, 422) and "max_tokens" in str(error.body)
+def rejects_the_older_cap_field(error: BaseException) -> bool:
+    """The field itself, and not its value."""
+    is_a_rejection = isinstance(error, ModelHTTPError) and error.status_code in (400, 422)
+    text = str(getattr(error, "body", ""))
+    return is_a_rejection and "max_tokens" in text and bool(_UNKNOWN_FIELD.search(text))

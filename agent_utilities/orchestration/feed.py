@@ -10,7 +10,7 @@ from typing import Any
 
 from agent_utilities import events as public
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.budget.pace import Next
+from agent_utilities.budget.pace import ON_A_POOL, Next
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.gateway.actions import Action
 from agent_utilities.models import events
@@ -82,6 +82,8 @@ class Feed:
                     self._loop.call_soon_threadsafe(self._has_news.set)
 
     def _pace(self, call: Next, within: tuple[object, ...]) -> Future[None] | None:
+        if ON_A_POOL in within:  # The reader may be unable to read until it returns.
+            return None
         is_midway = any(isinstance(it, Action) and (it.is_a_tool or it.write_id) for it in within)
         with self._lock:
             if self._has_ended or len(self._unread) < (_MOST_UNREAD_MIDWAY if is_midway else _MOST_UNREAD):

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from agent_utilities.budget.claim import Bill, Claim
 from agent_utilities.budget.hold import Hold
 from agent_utilities.budget.money import to_picos, to_usd
-from agent_utilities.budget.threads import run_blocking, running_loop
+from agent_utilities.budget.threads import run_on_a_spare_loop, running_loop
 from agent_utilities.gateway import approvals
 from agent_utilities.gateway.actions import SpendBlock
 from agent_utilities.metering.scope import Scope, current_scope
@@ -59,7 +59,7 @@ class Spend(SpendBlock):
         if self.max_usd is None:  # Its approver belongs on the run's loop.
             self._scope.run.session.wait_for(self._open())
         else:  # Not on the run's loop, which may be waiting for this thread.
-            run_blocking(self._open())
+            run_on_a_spare_loop(self._open())
         return self._enter()
 
     def __exit__(self, *_: object) -> None:

@@ -6,7 +6,7 @@ from agent_utilities.orchestration.arguments import as_graph
 from agent_utilities.store.history import load_opening
 from agent_utilities.store.journal import Opening
 from agent_utilities.store.sql.address import Address
-from agent_utilities.targets.loading import Origin, Target
+from agent_utilities.targets.loading import NO_NAMES, Origin, Target
 
 
 def is_served(store: Address, run_id: str, tenant: str | None, target: Target, origin: Origin | None) -> bool:
@@ -21,13 +21,13 @@ def is_served(store: Address, run_id: str, tenant: str | None, target: Target, o
 
 
 def _is_of(run: Opening, target: Target, origin: Origin | None) -> bool:
+    is_same_path = _path_of(run.origin) == _path_of(origin) if run.origin and origin else None
     if run.name != target.name:
-        return False
-    if target.has_own_name:  # From any folder, so that replicas and later releases serve the same runs.
+        if not (run.name in NO_NAMES and is_same_path):  # Its file may have been given a name since.
+            return False
+    elif target.has_own_name:  # From any folder, so that replicas and later releases serve the same runs.
         return True
-    if run.origin and origin and _path_of(run.origin) != _path_of(origin):
-        return False
-    return run.workers.keys() <= as_graph(target.setup.graph, "").team.keys()
+    return is_same_path is not False and run.workers.keys() <= as_graph(target.setup.graph, "").team.keys()
 
 
 def _path_of(origin: Origin) -> str:
