@@ -78,7 +78,7 @@ Twice what a run needs can still stop it in two ways, both of which follow from 
 
 - A request whose bill is unknown is charged its whole hold, which can be many times what the provider billed.
 - Under a tight cap on tokens or money, parallel requests wait for one another's holds, so the run takes longer. Of {seen["twice the both"]:,} runs that were
-  given twice their money and twice their time at once, {seen["out of time with twice both"]} ran out of time. Those are not counted above.
+  given twice their money and twice their time at once, {seen["out of time with twice both"]} ran out of time, which is not counted above. A wide fan-out of short requests under a cap of a few cents can.
 
 Of {seen["replays"]:,} seeds that were played twice, {seen["differed"]} went differently in any call, output cap or time.
 
@@ -116,6 +116,7 @@ turn of the event loop. Three in five have a store, and resume up to three times
 
 The fourth seed runs with no caps, and then again with twice what that was charged, plus room for its largest request and the `spend`
 blocks around it, or a second for time. Some of its specialists get twice their own charge in the same way. It must end as it did before.
+{seen["first runs cut short"]} did not and are not counted, since their first run was cut short by [a refused repeat of a write](../docs/writes.md#after-a-failure), which depends on the order of writes.
 A `spend` block costs at least half of what it holds.
 
 Not simulated: `def` tools, streams, bills above their holds, token counters, fallback models, planners that are models, SSH, polls,

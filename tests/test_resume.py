@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from typing import Annotated
@@ -16,6 +17,7 @@ from pydantic_ai.direct import model_request, model_request_stream
 from agent_utilities import (
     AgentGraph,
     AlreadyResumed,
+    BudgetExceeded,
     ConfigurationError,
     ExecutionBudget,
     Gateway,
@@ -34,6 +36,7 @@ from tests.helpers import (
     PRICES,
     Chain,
     Scripted,
+    calls_then_answers,
     chain,
     dimension,
     done,
@@ -567,3 +570,18 @@ class TestInsideAnAgent:
         runs = Chain(Agent(model.model, tools=[Tool(look, defer_loading=True)]), store)
         assert statuses(await runs.run(max_tool_calls=1)) == ["ok", "denied"]
         assert (statuses(await runs.resume()), ran) == (["ok"], {1: 1})
+
+
+async def test_a_step_that_is_taken_back_and_stopped_again_keeps_its_tool_results(store):
+    async def inner(ctx):
+        await searcher(calls_then_answers(("search", {"page": 1})).model).run("go")
+        with suppress(BudgetExceeded):
+            async with current_run().spend("build", max_usd=5):
+                return "built"
+        return "without the build"
+
+    runs = Chain(inner, store)
+    assert (await runs.run(max_cost_usd=1)).results.partial_results == {"main": "without the build"}
+    result = await runs.resume(max_node_transitions=0)
+    for it in (result, await load_run(result.metadata.run_id, store=store)):
+        assert [call.result for call in it.results.unfinished["main"].tool_results] == ["1 a page"]

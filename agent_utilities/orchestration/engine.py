@@ -129,7 +129,7 @@ async def _work(parts: Parts) -> None:
     if parts.wrap_up and state.stop and not state.wrapped_up:
         with events.lock:  # A thread that was left behind can still emit.
             recorder.catch_up()
-            unfinished = recorder.unfinished()
+            unfinished = recorder.unfinished(state.results)
         await parts.wrap_up.write(unfinished, recorder.externals.pending())
 
 

@@ -32,7 +32,7 @@ def stored_result(history: History, ending: tuple[Outcome, str] | None = None) -
     results = {it.step_id: it.result for it in history.events if isinstance(it, StepFinished)}
     result: GraphResult[Any] = GraphResult.model_validate(run.closing.result)
     result.results.partial_results = {id: results[id].plain() for id in run.closing.finished}
-    result.results.unfinished = recorder.unfinished()
+    result.results.unfinished = recorder.unfinished(result.results.partial_results)
     return result
 
 
@@ -66,7 +66,7 @@ def _from_the_journal(history: History, recorder: Recorder, outcome: Outcome, en
         ),
         results=Results(
             partial_results={id: stored.plain() for id, stored in progress.results.items()},
-            unfinished=recorder.unfinished(),
+            unfinished=recorder.unfinished(progress.results),
         ),
         tool_calls=recorder.tool_calls("interrupted", last_seen),
         external_calls=recorder.externals.calls(last_seen, is_out_of_time=False),

@@ -72,7 +72,7 @@ def result_of(parts: Parts, *, was_cancelled: bool) -> GraphResult:
             output=answer if has_output else wrap_up,
             draft=None if has_output else answer,
             partial_results=state.results,
-            unfinished=recorder.unfinished(),
+            unfinished=recorder.unfinished(state.results),
         ),
         tool_calls=recorder.tool_calls("timeout" if is_out_of_time else "interrupted", now),
         external_calls=externals.calls(now, is_out_of_time=is_out_of_time),

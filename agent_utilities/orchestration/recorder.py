@@ -3,7 +3,7 @@
 Events are read in small batches: that is several times cheaper than one by one, and leaves little for the deadline.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -81,7 +81,7 @@ class Recorder:
         match event:
             case events.StepStarted():
                 self._work.setdefault(event.step_id, _Work())
-            case events.StepFinished() | events.RoleFinished():
+            case events.RoleFinished():
                 self._work.pop(event.step_id, None)
             case events.ToolCallStarted():
                 self._start_call(event)
@@ -96,8 +96,11 @@ class Recorder:
 
     def catch_up(self) -> None:
         batch, self._unread = self._unread, []
-        for unread in batch:
-            self._record(unread)
+        for event in batch:
+            if isinstance(event, events.StepFinished):  # A stored step's work is kept, since a resume may take it back.
+                self._work.pop(event.step_id, None)
+            else:
+                self._record(event)
 
     def tool_calls(self, status_if_running: ToolStatus, now: float) -> list[ToolCall]:
         for running in self._running.values():
@@ -105,7 +108,7 @@ class Recorder:
             running.call.duration_seconds = now - running.started_at
         return self._calls
 
-    def unfinished(self) -> dict[str, Unfinished]:
+    def unfinished(self, finished: Container[str]) -> dict[str, Unfinished]:
         return {
             step_id: Unfinished(
                 text=_joined(work.texts),
@@ -116,6 +119,7 @@ class Recorder:
                 partial_results=work.nested_results,
             )
             for step_id, work in self._work.items()
+            if step_id not in finished
         }
 
     def _start_call(self, event: events.ToolCallStarted) -> None:

@@ -120,7 +120,7 @@ async def _(original, writes, caller, action, work):
 
 
 @breaking(Recorder, "unfinished", check="result", seed=17)
-def _(original, recorder):
+def _(original, recorder, finished):
     """A stopped step's tool results are dropped"""
     return {}
 

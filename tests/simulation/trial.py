@@ -76,6 +76,9 @@ async def _with_twice_the_charge(script, world, writer, store):
         world.seen["out of time with twice both"] += 1  # Its requests waited for one another's holds.
         return
     is_the_same = (first.metadata.outcome, first.results.output) == (second.metadata.outcome, second.results.output)
+    if not is_the_same and uncapped.seen["refused repeats"]:  # That depends on the order of writes.
+        world.seen["first runs cut short"] += 1
+        return
     world.require("needless", is_the_same, f"with no caps it ended {first.metadata.outcome}, and now: {second.error}")
 
 
