@@ -34,6 +34,8 @@ from tests.helpers import PRICES, Scripted, chain, command, plan, searcher, soon
 from tests.kills import processes
 from tests.site import API, Page, Remote
 
+# The stores up to format 3 tell writes apart by these too, and were made with this httpx2.
+AS_THEN = {"user-agent": "python-httpx2/2.18.4", "accept-encoding": "gzip, deflate"}
 STORES = Path(__file__).parent / "stores"
 
 
@@ -72,11 +74,11 @@ class Shop:
     async def order(self, ctx):
         run = current_run()
         stock = await run_graph(chain(count=lambda ctx: self.ran.append("count") or (3, b"\xff")), "Count the stock.")
-        await run.http.post(f"{API}/orders", json="order")
+        await run.http.post(f"{API}/orders", json="order", headers=AS_THEN)
         await run.poll(f"{API}/orders/1", operation="order-1", until=lambda response: True)
         await run.approve("Pay for the order")
         async with run.spend("payment", max_usd=5) as hold:
-            await run.http.post(f"{API}/payments", json="pay")
+            await run.http.post(f"{API}/payments", json="pay", headers=AS_THEN)
             hold.settle(ctx.inputs["quote"].usd)
         return ctx.inputs["quote"], ctx.inputs["research"], stock.results.output, ctx.attachments[0].data
 

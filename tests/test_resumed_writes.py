@@ -775,3 +775,15 @@ async def test_senders_from_one_factory_each_get_their_own_class_back(store):
     runs = Chain(bill, store, gateway=numbered().gateway())
     assert dimension(await runs.run(max_side_effects=2)) == "side_effects"
     assert output(await runs.resume(max_side_effects=1)) == [kind(1) for kind in kinds]
+
+
+async def test_an_upgrade_of_the_http_client_does_not_make_a_write_another(store):
+    remote, versions = Remote(), iter(["sdk/1.0", "sdk/1.1"])
+
+    async def order(ctx):
+        await current_run().http.post(f"{API}/orders", json="ink", headers={"User-Agent": next(versions)})
+        return (await current_run().http.get(f"{API}/orders")).text
+
+    runs = Chain(order, store, gateway=remote.gateway())
+    await runs.run(max_external_attempts=1)
+    assert (output(await runs.resume()), remote.seen) == ("ok", ["POST /orders", "GET /orders"])

@@ -613,6 +613,7 @@ class TestCommands:
             f"graph = replace(chain(a=done, b=done), name={fleet.queue!r})",
         )
         fleet.add_worker("jobs.py:graph", queue=None)
+        await asyncio.sleep(0)  # It loads the file now, and not while the command's thread does.
         stopped = await self.command(
             fleet, "run", "jobs.py:graph", "go", "--max-node-transitions", "1", "--run-id", "one"
         )

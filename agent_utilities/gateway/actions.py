@@ -29,6 +29,8 @@ class Action:
     """For a person who has to settle it. Bytes are a request's body."""
     particulars: Callable[[], object] = tuple
     """What can still tell two such actions apart, if less surely: headers, or whose tool it is."""
+    older_particulars: Callable[[], object] | None = None
+    """As journals up to 0.5.0 have them, if that differs."""
     site: str | None = None
     """The host that it changes, if that is known."""
     places: Callable[[], Iterable[Any]] = tuple

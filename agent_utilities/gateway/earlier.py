@@ -19,6 +19,7 @@ from agent_utilities.gateway.lookups import look_up
 from agent_utilities.gateway.write import Write
 from agent_utilities.models.errors import GatewayError, UnsettledWrite
 from agent_utilities.models.events import WriteChanged
+from agent_utilities.models.text import digest
 from agent_utilities.store.encoding.objects import Misfit
 from agent_utilities.store.encoding.values import NotKept, Stored
 from agent_utilities.store.resuming.recall import Recall
@@ -105,9 +106,13 @@ class _JournalCheck:
         return (
             not self._write.is_in_a_read
             and earlier.event.operation == self._write.operation
-            and (is_the_same_call or ours.particulars == theirs.particulars)
+            and (is_the_same_call or self._has_the_particulars(theirs.particulars))
             and (recall.expects(earlier, ours.trail) or is_an_accident)
         )
+
+    def _has_the_particulars(self, stored: str) -> bool:
+        older = self._action.older_particulars
+        return stored == self._traits.particulars or (older is not None and stored == digest(older()))
 
     def _is_like(self, earlier: EarlierWrite) -> bool:
         """Of one that has a place in common with it."""

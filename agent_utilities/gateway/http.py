@@ -85,6 +85,7 @@ class HttpCall(Call[Answer]):
             identity.identities,
             self._body or None,
             particulars=identity.particulars,
+            older_particulars=identity.particulars_with_client,
             site=self._place.host,
             places=identity.places,
             source=Answer,

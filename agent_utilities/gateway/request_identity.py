@@ -10,6 +10,8 @@ from agent_utilities.gateway.urls import Place
 
 # Headers that differ between two tries at one request.
 _VOLATILE = re.compile(rb"^(cookie|content-(type|length)|baggage)$|date$|trace|request-id|retry-count|timeout")
+# And those that an upgrade of a library changes, between a run and its resume.
+_OF_THE_CLIENT = (b"user-agent", b"accept-encoding")
 _DATE_OR_ID = re.compile(rb"\d|^[\w-]{20,}$")
 
 
@@ -35,6 +37,9 @@ class RequestIdentity:
         return [("http", self._method, place.scheme, place.host, place.port, path, query, self.fingerprint)]
 
     def particulars(self) -> object:
+        return [header for header in self.particulars_with_client() if header[0] not in _OF_THE_CLIENT]
+
+    def particulars_with_client(self) -> list[tuple[bytes, bytes]]:
         return sorted(header for header in self._headers.items() if not _VOLATILE.search(header[0]))
 
     def places(self) -> list[Any]:
