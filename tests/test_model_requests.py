@@ -571,6 +571,23 @@ async def test_a_request_from_a_pool_that_blocks_the_loop_ends_at_the_deadline(i
     assert dimension(result) == "duration"
 
 
+async def test_a_direct_request_is_metered_beside_a_model_that_already_is():
+    class Router(WrapperModel):
+        async def request(self, *args):
+            return await self.other.request(*args)
+
+    other = Scripted(lambda turn: "answer")
+
+    async def ask(ctx):
+        router = Router(current_run().model(Scripted(lambda turn: "unused").model))
+        router.other = other.model
+        for _ in range(5):
+            await model_request(router, [ModelRequest.user_text_prompt("again")])
+
+    result = await run_graph(ask, "go", budget=ExecutionBudget(max_model_requests=2))
+    assert (dimension(result), len(other.requests)) == ("model_requests", 2)
+
+
 async def test_a_direct_reply_is_shown_to_nobody(provide):
     provider = provide(in_turn(Say("private")))
 

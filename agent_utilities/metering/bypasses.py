@@ -12,28 +12,32 @@ from typing import Any
 from pydantic_ai import embeddings
 from pydantic_ai.embeddings import EmbeddingModel, WrapperEmbeddingModel
 from pydantic_ai.models import Model, instrumented
-from pydantic_ai.models.wrapper import WrapperModel
 
 from agent_utilities.budget.pace import ON_A_POOL
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
+from agent_utilities.metering.leaves import map_leaves
 from agent_utilities.metering.model import MeteredModel, meter
 from agent_utilities.metering.scope import Scope, current_scope
 
 
 def _metered_model(model: Model, scope: Scope) -> Model:
-    return model if _has_inside(model, MeteredModel) else meter(model, Conversation(scope, is_private=True))
+    """What came from `current_run().model` is left as it is."""
+    conversation = Conversation(scope, is_private=True)
+
+    def metered(leaf: Model) -> Model:
+        return leaf if isinstance(leaf, MeteredModel) else meter(leaf, conversation)
+
+    return map_leaves(model, metered, leaf_type=MeteredModel)
 
 
 def _metered_embedder(model: EmbeddingModel, scope: Scope) -> EmbeddingModel:
-    is_local = model.system == "sentence-transformers"
-    return model if is_local or _has_inside(model, MeteredEmbeddingModel) else MeteredEmbeddingModel(model, scope)
-
-
-def _has_inside(model: object, kind: type) -> bool:
-    while not isinstance(model, kind) and isinstance(model, WrapperModel | WrapperEmbeddingModel):
-        model = model.wrapped
-    return isinstance(model, kind)
+    inner = model
+    while isinstance(inner, WrapperEmbeddingModel):
+        if isinstance(inner, MeteredEmbeddingModel):
+            return model
+        inner = inner.wrapped
+    return model if model.system == "sentence-transformers" else MeteredEmbeddingModel(model, scope)
 
 
 # The last that `pydantic_ai.direct` and `Embedder` do with a model before they use it.
