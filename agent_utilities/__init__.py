@@ -14,6 +14,7 @@ _HOMES = {
     "models.errors": [
         "AlreadyResumed",
         "AmbiguousWrite",
+        "NotWritten",
         "ApprovalRefused",
         "BudgetExceeded",
         "ConfigurationError",
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
         BudgetExceeded as BudgetExceeded,
         ConfigurationError as ConfigurationError,
         GatewayError as GatewayError,
+        NotWritten as NotWritten,
         ScopeDenied as ScopeDenied,
     )
     from agent_utilities.models.external import ApprovalRequest as ApprovalRequest

@@ -19,10 +19,11 @@ from tests.stored_chain import STORES, Quote, Shop, searching
 
 pytestmark = pytest.mark.anyio
 
+RELEASED = 1, 2, 3
 ORDERED = Quote(usd="4.50", until=date(2027, 1, 31)), "answer", (3, b"\xff"), b"\x89PNG"
 
 
-@pytest.fixture(params=range(1, len(MIGRATIONS) + 1))
+@pytest.fixture(params=RELEASED)
 def folder(request, tmp_path):
     return shutil.copytree(STORES / f"format-{request.param}", tmp_path / "copy")
 
@@ -73,7 +74,7 @@ async def test_a_half_done_agent_goes_on(stored):
     assert "page 1" in shop.model.shown()
 
 
-@pytest.mark.parametrize("folder", range(3, len(MIGRATIONS) + 1), indirect=True)
+@pytest.mark.parametrize("folder", RELEASED[2:], indirect=True)
 async def test_its_quota_stands_and_its_queued_runs_go_on_in_a_temporal_that_never_had_them(stored, temporal):
     fleet, (model, setup) = (
         Fleet(temporal, stored, await temporalio.client.Client.connect(temporal.address)),

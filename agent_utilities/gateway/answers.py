@@ -9,11 +9,20 @@ import httpx2
 
 from agent_utilities.gateway import bodies
 from agent_utilities.gateway.attempts import Call
-from agent_utilities.gateway.doubts import doubt_after_attempt
 from agent_utilities.models.text import as_json
+from agent_utilities.store.encoding.classes import restored
+from agent_utilities.writes import outcomes
 
 _KEPT_EXTENSIONS = ("http_version", "reason_phrase")
 _DECODED = httpx2.Client(transport=httpx2.BaseTransport()).headers["accept-encoding"].encode().split(b", ")
+
+
+class _NotFollowed(httpx2.Response):
+    """A 301 to a write. Following it would make a GET of the write, whose 200 would pass for the write's."""
+
+    @property
+    def has_redirect_location(self) -> bool:
+        return False
 
 
 @dataclass(slots=True)
@@ -23,9 +32,18 @@ class Answer:
     extensions: dict[str, Any]
     body: "bytes | Download"
 
-    def response(self) -> httpx2.Response:
+    def response(self, *, to_a_write: bool) -> httpx2.Response:
         stream = httpx2.ByteStream(self.body) if isinstance(self.body, bytes) else self.body
-        return httpx2.Response(self.status, headers=self.headers, stream=stream, extensions=self.extensions)
+        kind = _NotFollowed if to_a_write and self.status == 301 else httpx2.Response
+        return kind(self.status, headers=self.headers, stream=stream, extensions=self.extensions)
+
+    @classmethod
+    def restored(cls, kept: Any) -> Any:
+        """Make the kept answer of a write, or what a person gave for it, ready for use."""
+        answer = restored(kept, cls)
+        if isinstance(answer, cls) and not isinstance(answer.body, bytes):
+            raise ValueError("it was streamed")
+        return answer
 
     @classmethod
     def standing_in(cls, given: Any, note: str) -> "Answer":
@@ -92,9 +110,10 @@ class Download(httpx2.AsyncByteStream, httpx2.SyncByteStream):
         except BaseException as raised:
             error = call.failed(raised, has_expired=isinstance(raised, TimeoutError))
             if call.write:
-                call.session.writes.lose(call.write, doubt_after_attempt(error), call.action().details)
+                call.write.outcome = outcomes.of_error(error)
+                ambiguity = call.report_doubt()
                 if isinstance(error, Exception):
-                    raise call.write.ambiguity() from error
+                    raise ambiguity from error
             raise error from None
 
     async def _close(self) -> None:

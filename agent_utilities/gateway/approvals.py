@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.budget.threads import call
-from agent_utilities.gateway.actions import Action, Caller
+from agent_utilities.gateway.caller import Caller
 from agent_utilities.gateway.definition import Approver
 from agent_utilities.models.errors import ApprovalRefused, AwaitsApproval
 from agent_utilities.models.events import ApprovalChanged
@@ -19,6 +19,7 @@ from agent_utilities.models.external import ApprovalRequest, Requester
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.text import digest, for_a_person
 from agent_utilities.models.units import trail_of
+from agent_utilities.writes.tries import Try
 
 logger = logging.getLogger("agent_utilities")
 
@@ -81,16 +82,15 @@ async def ask(
     report("approved" if decision else "refused")
     if not decision:
         raise ApprovalRefused(f"The approver refused this: {summary}. Do not try it in another form.")
-    for action in caller.actions:
-        action.approvals_granted += 1
-    if record:
-        await record.before_acting(caller.ledger)
+    for work in caller.tries:
+        work.approvals_granted += 1
+    await caller.before_acting()
     return id
 
 
 async def _wait_for_decision(request: ApprovalRequest, caller: Caller) -> bool:
     session, approver = caller.session, caller.session.approver
-    with _waiting(caller.actions):
+    with _waiting(caller.tries):
         decision = None if approver is None else await session.run(_decision(approver, request, caller))
     caller.raise_if_over()
     if decision is None:
@@ -104,18 +104,18 @@ async def _wait_for_decision(request: ApprovalRequest, caller: Caller) -> bool:
 
 
 @contextmanager
-def _waiting(actions: list[Action]) -> Iterator[None]:
-    for action in actions:
-        action.approvals_awaited += 1
+def _waiting(tries: list[Try]) -> Iterator[None]:
+    for work in tries:
+        work.approvals_awaited += 1
     try:
         yield
     except asyncio.CancelledError as cancellation:
-        for action in actions:
-            action.cancelled_wait = cancellation
+        for work in tries:
+            work.cancelled_wait = cancellation
         raise
     finally:
-        for action in actions:
-            action.approvals_awaited -= 1
+        for work in tries:
+            work.approvals_awaited -= 1
 
 
 async def _decision(approver: Approver, request: ApprovalRequest, caller: Caller) -> bool | None:

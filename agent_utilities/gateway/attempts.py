@@ -4,21 +4,21 @@ import asyncio
 import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
+
+import httpx2
 
 from agent_utilities.gateway import approvals
-from agent_utilities.gateway.actions import Action, Caller
-from agent_utilities.gateway.doubts import Doubt, causes, describe, doubt_after_attempt, is_timeout
-from agent_utilities.gateway.retries import NO_ANSWER_STATUSES, Retry
-from agent_utilities.gateway.write import Write
-from agent_utilities.models.errors import BudgetExceeded, StoreFailed, cause_of
+from agent_utilities.gateway.caller import Caller, note_in_flight
+from agent_utilities.gateway.retries import Retry
+from agent_utilities.models.errors import BudgetExceeded, StoreFailed, cause_of, causes, describe
 from agent_utilities.models.events import ExternalCallEnded, ExternalCallStarted
 from agent_utilities.models.external import Channel, Effect, ExternalStatus, Reach, Repeat
+from agent_utilities.writes import outcomes
+from agent_utilities.writes.outcomes import Doubt, Outcome
+from agent_utilities.writes.outgoing import Outgoing
 
 T = TypeVar("T")
-
-# Each keeps its frames alive, and a loop can swallow any number of them.
-_MOST_KNOWN_ERRORS = 9
 
 
 @dataclass(slots=True)
@@ -26,13 +26,16 @@ class Operation:
     """What a call's retries and redirect hops share."""
 
     id: str | None = None
+    write: Outgoing | None = None
+    """Its last hop that was a write."""
 
 
 @dataclass(slots=True)
 class Reply(Generic[T]):
     value: T
     code: int
-    is_accepted: bool
+    outcome: Outcome
+    """What it means for a write."""
     http_status: int | None = None
     retry_after: float | None = None
 
@@ -52,7 +55,7 @@ class Call(ABC, Generic[T]):
         self.approval: tuple[str, str] | None = None
         """The summary and the target to ask a person about."""
 
-        self.write: Write | None = None
+        self.write: Outgoing | None = None
         self.seq: int | None = None
         """That of the attempt in flight, or the last."""
         self.deadline: float | None = None
@@ -62,7 +65,12 @@ class Call(ABC, Generic[T]):
         self._is_recorded = False
 
     @abstractmethod
-    def action(self) -> Action: ...
+    def details(self) -> Any:
+        """Give the body or the command, for a person to see."""
+
+    @abstractmethod
+    def outgoing(self) -> Outgoing:
+        """Describe it to the write log."""
 
     async def prepare_attempt(self, attempts: int) -> None:
         """The last check before an attempt is counted."""
@@ -76,20 +84,18 @@ class Call(ABC, Generic[T]):
     @abstractmethod
     def timeout_error(self) -> Exception: ...
 
-    def replayed(self, answer: T) -> T:
-        return answer
-
     async def make(self) -> T:
         if self.caller.ledger.is_paced:
             await self.caller.ledger.keep_pace("call", self.caller.within)
         try:
-            if self.effect == "write":
-                for action in self.caller.actions:
-                    action.writes_through_gateway = True
             self.caller.raise_if_over()
             if self.effect == "read":
-                return await self._attempts(None)
-            answer = await self.session.writes.perform(self.caller, self.action(), self._attempts, self._replay)
+                return await self._attempts()
+            write = self.write = self.operation.write = self.outgoing()
+            answer = await self.session.writes.perform(self.caller, write, self._attempts)
+            if write.was_replayed:
+                self._start()
+                self.end("replayed")
             if self.session.record:
                 await self.session.record.committed()
             return answer
@@ -100,8 +106,8 @@ class Call(ABC, Generic[T]):
     async def refuse(self, error: Exception) -> None:
         """Record a denial, unless `error` is how an attempt ended."""
         self.caller.report_denial(error)
-        for action in self.caller.actions:
-            action.known_errors = (*action.known_errors, error)[-_MOST_KNOWN_ERRORS:]
+        for work in self.caller.tries if self.effect == "write" and not self.write else ():
+            work.last_write_was_refused = True
         if not self._is_recorded:
             self._start()
             self.end("denied", reason=str(error), cause=cause_of(error))
@@ -110,6 +116,13 @@ class Call(ABC, Generic[T]):
     def end(self, status: ExternalStatus, code: int | None = None, reason: str = "", cause: str = "") -> None:
         assert self.seq is not None
         self.session.emit(ExternalCallEnded(self.caller.step_id, self.seq, status, code, reason, self._now(), cause))
+
+    def report_doubt(self) -> Exception:
+        """Record that the write is ambiguous, and give the error to raise for it."""
+        assert self.write is not None
+        writes = self.session.writes
+        writes.report(self.caller, self.write)
+        return writes.doubts.error_for(writes.log.writes[self.write.id])
 
     def failed(self, error: BaseException, *, has_expired: bool) -> BaseException:
         """Record how the attempt in flight broke off. Gives the error to raise for it."""
@@ -124,18 +137,26 @@ class Call(ABC, Generic[T]):
             self.end("timeout", reason=str(error), cause=cause_of(error))
         else:
             self.end(
-                "timeout" if is_timeout(error) else "error",
+                "timeout" if isinstance(error, TimeoutError | httpx2.TimeoutException) else "error",
                 reason=describe(error),
                 cause=cause_of(error),
             )
         return error
 
-    async def _attempts(self, write: Write | None) -> T:
-        self.write = write
+    async def _attempts(self) -> T:
+        note_in_flight(self.caller.within, self)
+        try:
+            return await self._until_answered()
+        finally:
+            note_in_flight(self.caller.within, self, has_ended=True)
+
+    async def _until_answered(self) -> T:
+        write = self.write
         if self.approval:
             self._require_room()
-            details = self.action().details
-            approval = await approvals.ask(self.caller, *self.approval, cost=self.caller.max_usd, details=details)
+            approval = await approvals.ask(
+                self.caller, *self.approval, cost=self.caller.max_usd, details=self.details()
+            )
             if write:
                 write.approval = approval
         repeats: Repeat | None = None
@@ -145,18 +166,15 @@ class Call(ABC, Generic[T]):
             if delay is None:
                 break
             cause = f"HTTP {outcome.code}" if isinstance(outcome, Reply) else describe(outcome)
-            is_ambiguous = bool(write and write.doubt)
-            repeats = Repeat(seq=self.seq or 0, cause=cause, is_ambiguous=is_ambiguous, delay_seconds=delay)
+            repeats = Repeat(seq=self.seq or 0, cause=cause, is_ambiguous=self._is_in_doubt(), delay_seconds=delay)
             self._is_recorded = False
             self._require_room()
             await self.caller.ledger.pause(delay)
 
-        if write and write.doubt:
-            raise write.ambiguity() from (None if isinstance(outcome, Reply) else outcome)
+        if self._is_in_doubt():
+            raise self.report_doubt() from (None if isinstance(outcome, Reply) else outcome)
         if not isinstance(outcome, Reply):
             raise outcome
-        if write:
-            write.was_accepted = outcome.is_accepted
         return outcome.value
 
     async def _attempt(self, attempts: int, repeats: Repeat | None) -> Reply[T] | Exception:
@@ -165,7 +183,7 @@ class Call(ABC, Generic[T]):
         await self.prepare_attempt(attempts)
         self.caller.raise_if_over()
         if write:
-            self.session.writes.admit(write, "external_attempts")
+            self.session.writes.admit(self.caller, write, "external_attempts")
         else:
             ledger.count("external_attempts")
         self._start(repeats, is_admitted=True)
@@ -173,21 +191,18 @@ class Call(ABC, Generic[T]):
         timer = asyncio.timeout_at(self.deadline)
         try:
             async with timer:
-                if self.session.record:
-                    await self.session.record.before_acting(ledger)
+                await self.caller.before_acting()
                 reply = await self.exchange()
         except BaseException as raised:
             error = self.failed(raised, has_expired=timer.expired())
             if write and self.may_have_arrived:
-                write.doubt = doubt_after_attempt(error, earlier=write.doubt)
+                write.outcome = outcomes.after(write.outcome, outcomes.of_error(error))
             if isinstance(error, BudgetExceeded | StoreFailed) or not isinstance(error, Exception):
                 raise error from None
             return error
         self.end("answered", reply.code)
-        if write and reply.http_status in NO_ANSWER_STATUSES:
-            write.doubt = Doubt(f"a proxy answered {reply.code} in the server's place", may_be_running=True)
-        elif write and reply.is_accepted:  # Being turned away says nothing of an earlier attempt.
-            write.doubt = None
+        if write:
+            write.outcome = outcomes.after(write.outcome, reply.outcome)
         return reply
 
     def _delay_after(self, outcome: Reply[T] | Exception, attempts: int) -> float | None:
@@ -198,17 +213,14 @@ class Call(ABC, Generic[T]):
             is_worth_it = self.is_transient(outcome)
         if not is_worth_it or attempts >= self.retry.attempts:
             return None
-        if self.write and self.write.doubt and not self.is_idempotent:
+        if self._is_in_doubt() and not self.is_idempotent:
             return None
         asked = outcome.retry_after if isinstance(outcome, Reply) else None
         delay = self.retry.delay_after(attempts) if asked is None else asked
         return delay if self.caller.ledger.has_time_for(delay) else None
 
-    def _replay(self, answer: T) -> T:
-        answer = self.replayed(answer)
-        self._start()
-        self.end("replayed")
-        return answer
+    def _is_in_doubt(self) -> bool:
+        return bool(self.write and isinstance(self.write.outcome, Doubt))
 
     def _require_room(self) -> None:
         if self.write:

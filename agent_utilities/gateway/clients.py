@@ -8,8 +8,8 @@ from typing import Any, Self, cast
 
 import httpx2
 
-from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.attempts import Operation
+from agent_utilities.gateway.caller import Caller
 from agent_utilities.gateway.http import HttpCall
 from agent_utilities.gateway.session import Session
 from agent_utilities.models.errors import GatewayError
@@ -40,7 +40,7 @@ class _Transport(httpx2.AsyncBaseTransport, httpx2.BaseTransport):
         except GatewayError as denial:
             await call.refuse(denial)
             raise
-        return (await call.session.run(call.send(upload.whole()))).response()
+        return (await call.session.run(call.send(upload.whole()))).response(to_a_write=call.effect == "write")
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         call = _call_for(request)
@@ -51,7 +51,7 @@ class _Transport(httpx2.AsyncBaseTransport, httpx2.BaseTransport):
         except GatewayError as denial:
             call.session.wait_for(call.refuse(denial))
             raise
-        return call.session.wait_for(call.send(upload.whole())).response()
+        return call.session.wait_for(call.send(upload.whole())).response(to_a_write=call.effect == "write")
 
 
 class AsyncClient(httpx2.AsyncClient):
@@ -103,16 +103,15 @@ def _options(session: Session) -> dict[str, Any]:
 
 @contextmanager
 def _sending(caller: Caller, request: httpx2.Request, is_streamed: bool) -> Iterator[None]:
-    hops = Action("The request")  # If a later hop fails, the caller never gets the answer to a write before it.
     operation = Operation(request.extensions.get(OPERATION))
-    token = _now_sending.set(_Sending(caller.inside(hops), operation, is_streamed))
+    token = _now_sending.set(_Sending(caller, operation, is_streamed))
     try:
         yield
     except BaseException as error:
-        hops.has_failed = True
-        if isinstance(error, Exception) and (accepted := caller.session.writes.accepted_inside(hops)):
-            note = f"That came after a redirect: {accepted[0].action.summary} was accepted, and must not be repeated."
+        if (write := operation.write) and write.outcome == "done":  # A later hop failed.
+            caller.session.writes.expect_again(caller, write.id)
             if isinstance(error, GatewayError | httpx2.HTTPError):
+                note = f"That came after a redirect: {write.summary} was accepted, and must not be repeated."
                 error.args = (f"{error} {note}",)
         raise
     finally:

@@ -10,10 +10,11 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Instanc
 
 from agent_utilities.gateway.addresses import Resolver, system_resolver
 from agent_utilities.gateway.credentials import Credential, Scrubber
-from agent_utilities.gateway.retries import IDEMPOTENT_RETRY, NO_ANSWER_STATUSES, READ_RETRY, WRITE_RETRY, Retry
-from agent_utilities.gateway.scopes import READ_METHODS, UrlScope, checked_prefix
+from agent_utilities.gateway.retries import IDEMPOTENT_RETRY, READ_RETRY, WRITE_RETRY, Retry
+from agent_utilities.gateway.scopes import READ_METHODS, UrlScope, checked_prefix, closest
 from agent_utilities.gateway.ssh_scopes import SshScope
-from agent_utilities.models.external import ApprovalRequest
+from agent_utilities.gateway.urls import Place
+from agent_utilities.models.external import ApprovalRequest, Effect
 from agent_utilities.models.settings import Count, Settings, Timeout
 
 Approver = Callable[[ApprovalRequest], Awaitable[bool | None] | bool | None]
@@ -24,8 +25,8 @@ def _as_scope(given: Any) -> Any:
 
 
 def _only_reads(scope: UrlScope) -> UrlScope:
-    if not set(scope.methods or ()) <= set(READ_METHODS):
-        raise ValueError("methods other than GET, HEAD and OPTIONS belong in write")
+    if not set(scope.methods or ()) <= {*READ_METHODS, "POST"}:
+        raise ValueError("methods other than GET, HEAD, OPTIONS and a POST that only asks belong in write")
     return scope
 
 
@@ -37,7 +38,7 @@ def _only_writes(scope: UrlScope) -> UrlScope:
 
 def _never_doubling(given: Retry) -> Retry:
     retry = given.over(WRITE_RETRY)
-    if not set(retry.statuses).isdisjoint(NO_ANSWER_STATUSES):
+    if not set(retry.statuses).isdisjoint((502, 504, 524)):
         raise ValueError("after 502, 504 or 524 a write may have happened, so statuses cannot have those")
     return retry
 
@@ -57,7 +58,7 @@ class Gateway(Settings):
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     read: tuple[Annotated[_Scope, AfterValidator(_only_reads)], ...] = ()
-    """Prefixes for GET, HEAD and OPTIONS."""
+    """Prefixes for GET, HEAD and OPTIONS. A `UrlScope` that names POST makes those POSTs reads."""
     write: tuple[Annotated[_Scope, AfterValidator(_only_writes)], ...] = ()
     """Prefixes for the other methods."""
     approve: tuple[_Scope, ...] = ()
@@ -116,6 +117,15 @@ class Gateway(Settings):
             if not any(mark.prefix.overlaps(it.prefix) for it in allowed) or not named.issuperset(mark.methods or ()):
                 raise ValueError(f"approve[{index}] is refused: {mark} marks nothing that read or write allows")
         return self
+
+    def effect_of(self, method: str, place: Place) -> Effect:
+        """Say whether a request only asks. A POST does if a read scope names it, and no write scope is as narrow."""
+        if method in READ_METHODS:
+            return "read"
+        if not (asking := closest((it for it in self.read if it.methods), method, place)):
+            return "write"
+        writing = (it for it in self.write if it.prefix.may_cover(place) and it.has_method(method))
+        return "write" if any(it.prefix.precision >= asking.prefix.precision for it in writing) else "read"
 
     @cached_property
     def credentials_in_order(self) -> list[Credential]:

@@ -1,22 +1,25 @@
 """One HTTP request through the gateway. Each redirect hop is a request of its own."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 import httpx2
 
+from agent_utilities.budget.threads import call
 from agent_utilities.gateway import bodies
-from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.addresses import public_addresses
 from agent_utilities.gateway.answers import Answer, read_answer
 from agent_utilities.gateway.attempts import Call, Operation, Reply
-from agent_utilities.gateway.doubts import describe
-from agent_utilities.gateway.request_identity import RequestIdentity
+from agent_utilities.gateway.caller import Caller
 from agent_utilities.gateway.retries import retry_after
 from agent_utilities.gateway.scopes import READ_METHODS, checked_headers, checked_method, closest
 from agent_utilities.gateway.urls import Place, label_of
-from agent_utilities.models.errors import GatewayError, ScopeDenied
+from agent_utilities.models.errors import GatewayError, ScopeDenied, describe
 from agent_utilities.models.external import Effect
+from agent_utilities.writes import outcomes
+from agent_utilities.writes.identity import request_key
+from agent_utilities.writes.outgoing import Outgoing
 
 _NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _MOST_NAMED_SCOPES = 10
@@ -45,7 +48,9 @@ class HttpCall(Call[Answer]):
             self.target = label_of(request.url)
             raise ScopeDenied(f"{self.method} {self.target} was not sent: {error}.") from None
 
-        allowed = gateway.read if self.effect == "read" else gateway.write
+        self.effect = gateway.effect_of(self.method, place)
+        self.is_idempotent = self.effect == "read"
+        allowed = gateway.read if self.is_idempotent else gateway.write
         if scope := closest(allowed, self.method, place):
             if any(it.prefix.may_cover(place) and it.has_method(self.method) for it in gateway.approve):
                 self.approval = f"{self.method} {self.target}", str(place.url)
@@ -71,26 +76,26 @@ class HttpCall(Call[Answer]):
         if phases.get("read") is not None:
             self.timeout = max(seconds for seconds in phases.values() if seconds is not None)
         self._phases = {phase: seconds for phase, seconds in phases.items() if seconds != self.timeout}
-        self._identity = RequestIdentity(self.method, self._place, self._named, body)
         if self.effect == "write":
-            await self._identity.digest_if_large()
+            fingerprint = partial(bodies.fingerprint, body, self._named.get(b"content-type", b"").decode("latin-1"))
+            # A large one would hold up the event loop and the deadline.
+            self._fingerprint = await call(fingerprint) if len(body) > bodies.LARGE_BYTES else fingerprint()
             self.is_idempotent = bool(self._named.get(b"idempotency-key", b"").strip())
             self.retry = gateway.idempotent_retry if self.is_idempotent else gateway.write_retry
         return await self.make()
 
-    def action(self) -> Action:
-        identity = self._identity
-        return Action(
-            f"{self.method} {self.target}",
-            identity.identities,
-            self._body or None,
-            particulars=identity.particulars,
-            older_particulars=identity.particulars_with_client,
-            site=self._place.host,
-            places=identity.places,
-            source=Answer,
-            stand_in=Answer.standing_in,
-            is_idempotent=self.method in ("PUT", "DELETE"),
+    def details(self) -> bytes | None:
+        return self._body or None
+
+    def outgoing(self) -> Outgoing:
+        place, record, first_hop = self._place, self.session.record, self.operation.write
+        path, query = [it for it in place.segments if it], sorted(place.url.params.multi_items(), key=lambda it: it[0])
+        target = ("http", self.method, place.scheme, place.host, place.port, path, query, self._fingerprint)
+        key = first_hop.key if first_hop else request_key(target, self._named)  # A 307 moves the same write on.
+        if record:
+            record.recall.old_writes.give_key(target, self._named, key)
+        return Outgoing(
+            "http", key, f"{self.method} {self.target}", self.details(), Answer.restored, Answer.standing_in
         )
 
     async def prepare_attempt(self, attempts: int) -> None:
@@ -105,13 +110,16 @@ class HttpCall(Call[Answer]):
                 self._address = error
         if self.effect == "write" and self.is_idempotent:
             key = (place.host, place.port, self._named[b"idempotency-key"].strip())
-            self.session.writes.claim_idempotency_key(key, self._identity.fingerprint)
+            if self.session.idempotency_keys.setdefault(key, self._fingerprint) != self._fingerprint:
+                raise GatewayError(
+                    "This Idempotency-Key was sent before with another body. A new write takes a new key."
+                )
 
     async def exchange(self) -> Reply[Answer]:
-        outgoing = self._outgoing()
+        request = self._with_credentials()
         self.may_have_arrived = True
         try:
-            response = await self.session.transport.handle_async_request(outgoing)
+            response = await self.session.transport.handle_async_request(request)
         except _NEVER_LEFT:
             self.may_have_arrived = False
             raise
@@ -121,8 +129,8 @@ class HttpCall(Call[Answer]):
         except BaseException:
             await response.aclose()
             raise
-        is_accepted = status < 400 and status not in (307, 308)
-        return Reply(answer, status, is_accepted, status, retry_after(response.headers) if status >= 400 else None)
+        outcome = outcomes.of_status(status, response.headers)
+        return Reply(answer, status, outcome, status, retry_after(response.headers) if status >= 400 else None)
 
     def is_transient(self, error: Exception) -> bool:
         return isinstance(error, httpx2.TransportError) and not isinstance(error, httpx2.LocalProtocolError)
@@ -131,18 +139,13 @@ class HttpCall(Call[Answer]):
         kind = httpx2.ReadTimeout if self.may_have_arrived else httpx2.ConnectTimeout
         return kind(f"No whole answer came within {self.timeout:g} seconds.")
 
-    def replayed(self, answer: Answer) -> Answer:
-        if not isinstance(answer.body, bytes):
-            raise GatewayError(f"{self.method} {self.target} was accepted before, in a call that then failed.")
-        return answer
-
-    def _outgoing(self) -> httpx2.Request:
+    def _with_credentials(self) -> httpx2.Request:
         """A copy, so that nothing the caller can reach ever has a credential."""
         place, body = self._place, self._body
         url, headers = place.url, self._headers
         extensions: dict[str, Any] = {"timeout": self._phases}
         added: dict[bytes, bytes] = {}
-        if body or self.effect == "write":
+        if body or self.method not in READ_METHODS:
             added[b"content-length"] = b"%d" % len(body)
         if self.effect == "write":
             extensions["trace"] = self._follow

@@ -11,7 +11,7 @@ import httpx2
 from pydantic import Field
 
 from agent_utilities.budget.threads import call
-from agent_utilities.gateway.actions import Caller
+from agent_utilities.gateway.caller import Caller
 from agent_utilities.gateway.clients import OPERATION
 from agent_utilities.gateway.retries import retry_after
 from agent_utilities.models.errors import BudgetExceeded, ConfigurationError, LeftPending

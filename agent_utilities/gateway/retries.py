@@ -13,9 +13,6 @@ from pydantic import AfterValidator, Field
 
 from agent_utilities.models.settings import NUMBER, Seconds, Settings
 
-NO_ANSWER_STATUSES = (502, 504, 524)
-"""A proxy gave up. The server behind it may not have."""
-
 
 class Retry(Settings):
     """The retries of one class of call. In a `Gateway`, a field that is not set keeps that class's default."""

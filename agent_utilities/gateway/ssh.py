@@ -5,14 +5,17 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.gateway.attempts import Call, Operation, Reply
 from agent_utilities.gateway.bodies import Bounded, answer_too_large
+from agent_utilities.gateway.caller import Caller
 from agent_utilities.gateway.ssh_scopes import Destination
 from agent_utilities.models.errors import ConfigurationError, GatewayError, ScopeDenied
 from agent_utilities.models.external import SshResult
 from agent_utilities.models.settings import Settings, Timeout
 from agent_utilities.models.text import as_text
+from agent_utilities.store.encoding.classes import restored
+from agent_utilities.writes.identity import command_key
+from agent_utilities.writes.outgoing import Outgoing
 
 
 class SshLimits(Settings):
@@ -54,17 +57,12 @@ class SshCall(Call[SshResult]):
         if scope.needs_approval(self._command):
             self.approval = f"`{self.method}` on {self.target}", f"{self.target}: {shlex.join(self._command)}"
 
-    def action(self) -> Action:
-        identity = ["ssh", self.target, self._command]
-        return Action(
-            f"`{shlex.join(self._command)[:200]}` on {self.target}",
-            lambda: [identity],
-            list(self._command),
-            site=self._scope.address.host,
-            places=lambda: [(self.target, self.method)],
-            source=SshResult,
-            stand_in=_standing_in,
-        )
+    def details(self) -> list[str]:
+        return list(self._command)
+
+    def outgoing(self) -> Outgoing:
+        summary = f"`{shlex.join(self._command)[:200]}` on {self.target}"
+        return Outgoing("ssh", command_key(self.target, self._command), summary, self.details(), restored, _standing_in)
 
     async def exchange(self) -> Reply[SshResult]:
         import asyncssh
@@ -83,7 +81,7 @@ class SshCall(Call[SshResult]):
             if isinstance(error, asyncssh.ChannelOpenError) and error.code != asyncssh.OPEN_CONNECT_FAILED:
                 self.may_have_arrived = False  # The server turned it down.
             raise GatewayError(f"SSH to {self.target} failed: {error.reason}.") from error
-        return Reply(result, result.exit_status, is_accepted=result.exit_status == 0)
+        return Reply(result, result.exit_status, "done")  # It ran, whatever it exited with.
 
     def is_transient(self, error: Exception) -> bool:
         return isinstance(error, OSError)

@@ -78,7 +78,16 @@ def _job_for(step: Step, state: GraphState) -> Job:
         attachments=request.attachments,
         message_history=request.message_history,
     )
-    return Job(step.id, specialist.worker, context, state.finished, step.specialist, specialist.caps, specialist.effect)
+    return Job(
+        step.id,
+        specialist.worker,
+        context,
+        state.finished,
+        step.specialist,
+        specialist.caps,
+        specialist.effect,
+        state.plan.steps,
+    )
 
 
 class _Schedule:

@@ -43,6 +43,8 @@ class Job:
     specialist: str | None = None
     budget: ExecutionBudget | None = None
     effect: Effect | None = None
+    plan: Sequence[Step] = ()
+    """For a step, all the steps of its plan."""
     left_undone: Sequence[Step] = ()
     """For the planner, the steps of its last plan that did not finish."""
     instructions: str | None = None

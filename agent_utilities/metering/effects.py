@@ -1,14 +1,16 @@
 """What a tool says of its effect, and what its failure says of what it did."""
 
 import asyncio
+import sys
 from typing import Any
 
-from pydantic_ai import ModelRetry, Tool, ToolDefinition
+from pydantic_ai import ModelRetry, Tool, ToolDefinition, ToolFailed
+from pydantic_ai.exceptions import ToolFailedError, ToolRetriesExceeded, ToolRetryError
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
-from agent_utilities.gateway.doubts import causes
-from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.errors import ConfigurationError, causes
 from agent_utilities.models.external import Effect
+from agent_utilities.writes import outcomes
 
 
 def effect_of(tool: ToolDefinition | Tool[Any]) -> Effect | None:
@@ -24,7 +26,8 @@ def effect_of(tool: ToolDefinition | Tool[Any]) -> Effect | None:
         return None
     if hints.read_only:
         return "read"
-    return "write" if hints.read_only is False or hints.destructive else None
+    # MCP's defaults have a tool write. pydantic-ai's own hints say nothing unless they are set.
+    return "write" if _is_from_mcp(tool) or hints.read_only is False or hints.destructive else None
 
 
 def check_effects(toolset: AbstractToolset[Any]) -> None:
@@ -33,17 +36,42 @@ def check_effects(toolset: AbstractToolset[Any]) -> None:
             effect_of(tool)
 
 
+def as_raised(error: BaseException) -> BaseException:
+    """Give a tool's own `ModelRetry` or `ToolFailed` in place of what pydantic-ai raises from it."""
+    is_a_report = isinstance(error, ToolRetryError | ToolFailedError | ToolRetriesExceeded)
+    return (is_a_report and error.__cause__) or error
+
+
+def says_not_written(tool: ToolDefinition, error: BaseException, handled_outside: BaseException | None) -> bool:
+    """Whether a declared tool's failure says that nothing took effect, as an MCP server's own tool error does."""
+    raised = as_raised(error)
+    if _is_from_mcp(tool) and "fastmcp" in sys.modules:
+        from fastmcp.exceptions import ToolError
+
+        if isinstance(raised.__cause__ or raised, ToolError | ToolFailed):
+            return True
+    return outcomes.says_not_written(raised, handled_outside)
+
+
 def timed_out(error: BaseException) -> bool:
     """By the tool's own `timeout=`, which pydantic-ai reports as a retry, or by an MCP client's."""
     if isinstance(error, ModelRetry) and isinstance(error.__context__, TimeoutError):
         return True
-    return _from_mcp(error, "RequestTimeoutError")
+    return _is_mcp_error(error, "RequestTimeoutError")
 
 
 def was_cut_off(error: BaseException) -> bool:
-    return isinstance(error, asyncio.CancelledError) or timed_out(error) or _from_mcp(error, "ConnectionClosedError")
+    return (
+        isinstance(error, asyncio.CancelledError) or timed_out(error) or _is_mcp_error(error, "ConnectionClosedError")
+    )
 
 
-def _from_mcp(error: BaseException, name: str) -> bool:
-    # By name, since mcp is slow to import.
-    return any(type(it).__name__ == name and type(it).__module__.startswith("mcp.") for it in causes(error))
+def _is_from_mcp(tool: ToolDefinition | Tool[Any]) -> bool:
+    """`MCPToolset` keeps the server's annotations in the metadata."""
+    return bool(tool.metadata and "annotations" in tool.metadata)
+
+
+def _is_mcp_error(error: BaseException, name: str) -> bool:
+    # mcp is slow to import, and has raised nothing if nobody has imported it.
+    kind = getattr(sys.modules.get("mcp.shared.exceptions"), name, ())
+    return any(isinstance(it, kind) for it in causes(error))

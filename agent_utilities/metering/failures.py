@@ -18,7 +18,7 @@ from pydantic_ai.exceptions import (
 )
 
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.gateway.doubts import causes
+from agent_utilities.models.errors import causes
 
 MOST_RETRIES = 2
 _FIRST_DELAY_SECONDS = 0.5

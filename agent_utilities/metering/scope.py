@@ -17,7 +17,7 @@ from agent_utilities.budget.hold import Hold
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.money import to_usd
 from agent_utilities.budget.prices import Tariff
-from agent_utilities.gateway.actions import Action, Caller, raise_if_cut_off
+from agent_utilities.gateway.caller import Caller, note_in_flight, raise_if_cut_off
 from agent_utilities.gateway.session import Session
 from agent_utilities.graph.state import Payloads
 from agent_utilities.models.errors import cause_of
@@ -25,6 +25,7 @@ from agent_utilities.models.events import Emit, Held, Metered, Spent
 from agent_utilities.models.units import Unit
 from agent_utilities.models.usage import Price
 from agent_utilities.store.record import RunRecord
+from agent_utilities.writes.tries import Try
 
 TextWanted = Literal["live", "live where that is known to cost nothing"] | None
 """How the reader of a run's events wants its models' text."""
@@ -94,7 +95,7 @@ class Scope:
     ledger: Ledger
     unit: Unit | None
     within: tuple[object, ...] = ()
-    """The `spend` blocks, agent runs and actions that this code is inside, and so holds up."""
+    """The `spend` blocks, agent runs and tries that this code is inside, and so holds up."""
     task: object = None
     """That of the step or the tool. It may be the one that reads a stream which runs in another."""
     payloads: Payloads | None = None
@@ -106,14 +107,11 @@ class Scope:
         return Caller(self.run.session, self.step_id, self.ledger, self.within, self.unit)
 
     @contextmanager
-    def inside(self, action: Action) -> Iterator[None]:
+    def inside(self, work: Try) -> Iterator[None]:
         outer = current_scope.get()
-        current_scope.set(replace(self, within=(*self.within, action)))
+        current_scope.set(replace(self, within=(*self.within, work)))
         try:
             yield
-        except BaseException:
-            action.has_failed = True
-            raise
         finally:
             current_scope.set(outer)
 
@@ -128,6 +126,8 @@ class Scope:
         """Put a hold on record before its call leaves. If that fails, the hold is released."""
         worst, channel = hold.whole_bill(), _channel_of(hold)
         tokens, cost = (worst.input_tokens, worst.output_tokens), to_usd(worst.cost)
+        if channel == "model":
+            note_in_flight(self.within, hold)
         self.run.emit(Held(self.step_id, hold.id, channel, on, *tokens, cost, block))
         try:
             if self.run.record:
@@ -147,6 +147,7 @@ class Scope:
     def _report(self, hold: Hold, bill: Bill, on: str, failure: BaseException | None) -> None:
         cost, estimated, overage = (to_usd(it) for it in (bill.cost, bill.estimated_cost, bill.overage))
         tokens, cause = (bill.input_tokens, bill.output_tokens), cause_of(failure) if failure else ""
+        note_in_flight(self.within, hold, has_ended=True)
         self.run.emit(Spent(self.step_id, hold.id, on, *tokens, cost, estimated, overage, bill.is_reported, cause))
 
 

@@ -8,9 +8,9 @@ from pydantic_ai.messages import ToolCallPart
 from agent_utilities.metering.scope import Scope
 from agent_utilities.metering.turns import Turns
 from agent_utilities.models.events import ToolChanged
-from agent_utilities.models.text import digest
 from agent_utilities.models.units import Unit
 from agent_utilities.store.encoding.messages import dump_result, load_result
+from agent_utilities.writes.identity import tool_key
 
 
 class ToolJournal:
@@ -34,10 +34,8 @@ class ToolJournal:
         twin = self.recall.take_twin(_digest(call), unit.trail)
         return [load_result(twin.answer, self._turns.classes)] if twin else []
 
-    def enter(self, call: ToolCallPart) -> Unit:
-        unit = self._turns.unit_of(call)
-        self.recall.enter(unit)
-        return unit
+    def unit_of(self, call: ToolCallPart) -> Unit:
+        return self._turns.unit_of(call)
 
     async def begin(self, call: ToolCallPart) -> None:
         self._report(call, "began")
@@ -71,4 +69,4 @@ class ToolJournal:
 
 
 def _digest(call: ToolCallPart) -> str:
-    return digest([call.tool_name, call.args_as_dict()])
+    return tool_key(call.tool_name, call.args_as_dict())

@@ -1,33 +1,42 @@
 """Runs a tool call under its timeout, its declared effect and its approval."""
 
 import asyncio
+import secrets
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolDefinition, ToolDenied, ToolFailed
-from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetriesExceeded, ToolRetryError
+from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart, ToolReturn
 
 from agent_utilities.gateway import approvals
-from agent_utilities.gateway.actions import Action, Caller
-from agent_utilities.gateway.doubts import causes
-from agent_utilities.metering.effects import effect_of, timed_out, was_cut_off
+from agent_utilities.gateway.caller import Caller
+from agent_utilities.metering import effects
 from agent_utilities.metering.scope import Scope, current_scope
 from agent_utilities.metering.tool_journal import ToolJournal
 from agent_utilities.metering.tools import Attempt, ToolAttempts
-from agent_utilities.models.errors import AmbiguousWrite, BudgetExceeded, GatewayError, LeftPending, StoreFailed
+from agent_utilities.models.bars import BARRED
+from agent_utilities.models.errors import (
+    AmbiguousWrite,
+    BudgetExceeded,
+    GatewayError,
+    LeftPending,
+    StoreFailed,
+    causes,
+    was_held_up,
+)
 from agent_utilities.models.external import Effect
 from agent_utilities.models.result import ToolStatus
 from agent_utilities.models.text import as_json, digest
 from agent_utilities.models.units import Unit
+from agent_utilities.store.encoding.classes import restored
 from agent_utilities.store.encoding.identity import traits_of
+from agent_utilities.writes.identity import tool_key
+from agent_utilities.writes.outgoing import Outgoing
+from agent_utilities.writes.tries import Try
 
 _Tool = Callable[[], Awaitable[Any]]
-
-# What pydantic-ai raises from a tool's `ModelRetry` or `ToolFailed`.
-_REPORTS = (ToolRetryError, ToolFailedError, ToolRetriesExceeded)
-_HOLD_UPS = (BudgetExceeded, LeftPending, AmbiguousWrite, StoreFailed)
 
 
 class ToolRunner:
@@ -36,6 +45,8 @@ class ToolRunner:
         """Why the agent cannot go on past this turn."""
         self._scope, self._attempts, self._journal = scope, attempts, journal
         self._replayed: tuple[str, ...] = ()
+        self._id = secrets.token_hex(8)
+        """Stands in for the id of the agent's unit where there is no store."""
 
     async def run(
         self, ctx: RunContext[Any], call: ToolCallPart, definition: ToolDefinition, args: dict[str, Any], tool: _Tool
@@ -44,8 +55,8 @@ class ToolRunner:
         journal = self._journal
         if journal and journal.is_finished(call):
             return journal.answer_of(call)
-        attempt, scope, unit = self._attempts.attempt_for(call), self._scope, journal.enter(call) if journal else None
-        ledger, writes, seconds = scope.ledger, scope.run.session.writes, scope.run.guards.tool_timeout_seconds
+        attempt, scope, unit = self._attempts.attempt_for(call), self._scope, journal.unit_of(call) if journal else None
+        ledger, bars, seconds = scope.ledger, scope.run.session.bars, scope.run.guards.tool_timeout_seconds
         attempt.reached = "execution"
         if attempt.status == "denied":
             if scope.run.tracing:
@@ -54,22 +65,20 @@ class ToolRunner:
         await ledger.keep_pace("tool", scope.within)
         if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
             ledger.raise_if_stopped()
-        action = self._action_of(ctx, attempt, args, effect_of(definition), definition.description)
-        if journal and unit and action.effect is None and journal.recall.was_cut_off_unseen(unit):
-            writes.bar_cut_off(action)
-            journal.barred(call, sorted(action.keys))
+        caller = self._caller(ctx, attempt, unit, effects.effect_of(definition))
+        work = caller.tries[-1]
+        if journal and unit and work.effect is None and journal.recall.was_cut_off_unseen(unit):
+            bars.add(_spellings(attempt, args))
+            journal.barred(call, _spellings(attempt, args))
         timer = asyncio.timeout(seconds) if seconds else None  # The deadline needs none: it cancels the whole step.
         try:
-            if journal and unit and action.effect is None and (twin := journal.twin_of(call, unit)):
-                [result], action.replayed = twin, (action.summary,)
-            elif action.effect == "write":
-                result = await writes.declare(
-                    self._caller(unit), action, lambda: self._execute(attempt, action, unit, timer, tool)
-                )
+            if journal and unit and work.effect is None and (twin := journal.twin_of(call, unit)):
+                [result], work.replayed = twin, (work.summary,)
             else:
-                if writes.bars_anything:
-                    await writes.check(self._caller(unit), action)
-                result = await self._execute(attempt, action, unit, timer, tool)
+                await self._check(caller, attempt, args)
+                result = await self._do(
+                    caller, attempt, definition, partial(self._execute, caller, attempt, timer, tool)
+                )
         except (ApprovalRequired, CallDeferred):
             attempt.started_at, attempt.was_deferred = None, True  # It may yet run, as this same attempt.
             if journal:
@@ -82,15 +91,16 @@ class ToolRunner:
             raise
         except BaseException as error:
             has_expired = bool(timer and timer.expired() and isinstance(error, TimeoutError))
-            for_the_model = await self._failed(attempt, action, unit, error, has_expired=has_expired)
+            for_the_model = await self._failed(attempt, caller, args, error, has_expired=has_expired)
             if journal:
-                self._journal_failure(journal, attempt, action, error, for_the_model)
+                self._journal_failure(journal, attempt, args, error, for_the_model)
             if for_the_model:
                 raise ToolFailed(for_the_model) from error
             if isinstance(error, SystemExit):  # In a task, it would take the event loop down.
                 raise RuntimeError(f"Tool {call.tool_name!r} called sys.exit({error.code!r}).") from error
             raise
-        self._replayed += action.replayed
+        self._replayed += work.replayed
+        bars.lift(scope.step_id)
         status: ToolStatus = "replayed" if attempt.started_at is None else "ok"
         self._attempts.end(attempt, status, result.return_value if isinstance(result, ToolReturn) else result)
         if journal:
@@ -114,13 +124,13 @@ class ToolRunner:
         journal = self._journal
         if journal and journal.is_finished(call):
             return True  # It is answered from the journal, and does not run.
-        attempt, caller = self._attempts.attempt_for(call), self._caller(journal.enter(call) if journal else None)
+        attempt = self._attempts.attempt_for(call)
         if attempt.status is None:
             tools = ctx.tool_manager.tools if ctx.tool_manager else None
-            effect = effect_of(tools[call.tool_name].tool_def) if tools and call.tool_name in tools else None
-            action = self._action_of(ctx, attempt, attempt.args if args is None else args, effect)
+            effect = effects.effect_of(tools[call.tool_name].tool_def) if tools and call.tool_name in tools else None
+            caller = self._caller(ctx, attempt, journal.unit_of(call) if journal else None, effect)
             try:
-                await caller.session.writes.check(caller, action)
+                await self._check(caller, attempt, attempt.args if args is None else args)
                 if effect == "write" and not attempt.was_deferred:
                     caller.session.writes.require_room(caller)
                 summary = f"Call the tool {call.tool_name!r}"
@@ -131,37 +141,55 @@ class ToolRunner:
                 self._attempts.end(attempt, "denied", str(denial), denial)
         return ToolDenied(attempt.text)
 
-    async def _execute(
-        self, attempt: Attempt, action: Action, unit: Unit | None, timer: asyncio.Timeout | None, tool: _Tool
-    ) -> Any:
+    async def _check(self, caller: Caller, attempt: Attempt, args: Any) -> None:
+        """Raise if the call was cut off just before, or if a write of its tool has become ambiguous in this run."""
+        bars, doubts = caller.session.bars, caller.session.writes.doubts
+        if bars and bars.stop(_spellings(attempt, args), caller.step_id):
+            raise GatewayError(BARRED)
+        # A doubt from an earlier run stops only the writes, since the tool has to run to give its lookup.
+        if any(it.id in doubts.reasons for it in doubts.stopping(caller)):
+            await doubts.settle(caller)
+            doubts.raise_if_stopped(caller)
+
+    async def _do(self, caller: Caller, attempt: Attempt, definition: ToolDefinition, execute: _Tool) -> Any:
+        """Make the call as work of the write log's."""
+        writes, work = caller.session.writes, caller.tries[-1]
+        if stored := writes.stored_result(caller, writes.begin(caller)):
+            return _for_a_model(stored[0])
+        if work.effect != "write":
+            return await writes.attempt(caller, execute())
+        key = tool_key(work.name, attempt.args)
+        outgoing = Outgoing(
+            "tool", key, work.summary, attempt.args, _for_a_model, _stand_in, is_counted=attempt.was_deferred
+        )
+        says_not_written = partial(effects.says_not_written, definition)
+        return await writes.attempt(caller, writes.declare(caller, outgoing, work, execute, says_not_written))
+
+    async def _execute(self, caller: Caller, attempt: Attempt, timer: asyncio.Timeout | None, tool: _Tool) -> Any:
         outer, scope = current_scope.get(), self._scope
         if self._journal:
             await self._journal.begin(attempt.call)
         attempt.started_at = scope.ledger.clock()
-        within = (*(outer or scope).within, action)
-        current_scope.set(Scope(scope.run, scope.step_id, scope.ledger, unit, within, asyncio.current_task()))
+        current_scope.set(Scope(scope.run, scope.step_id, scope.ledger, caller.unit, caller.within, caller.task))
         try:
             if timer is None:
                 return await tool()
             async with timer:
                 return await tool()
-        except BaseException:
-            action.has_failed = True  # Its thread, if it has one, may still be going.
-            raise
         finally:
             current_scope.set(outer)
 
     async def _failed(
-        self, attempt: Attempt, action: Action, unit: Unit | None, error: BaseException, *, has_expired: bool
+        self, attempt: Attempt, caller: Caller, args: Any, error: BaseException, *, has_expired: bool
     ) -> str | None:
         """Record a failure. Gives what to tell the model, or None if the error is to go its own way."""
-        scope, writes = self._scope, self._scope.run.session.writes
+        scope, work, bars = self._scope, caller.tries[-1], caller.session.bars
         if attempt.started_at is None:
             self._attempts.end(attempt, "denied" if isinstance(error, Exception) else "interrupted", str(error), error)
             self.left_pending = error if isinstance(error, LeftPending) else self.left_pending
             return attempt.text if isinstance(error, Exception) else None
 
-        cause = error.__cause__ if isinstance(error, _REPORTS) and error.__cause__ else error
+        cause = effects.as_raised(error)
         is_reported = isinstance(cause, ModelRetry | ToolFailed)
         # An SDK wraps what its client raises.
         ours = next((it for it in causes(cause) if isinstance(it, GatewayError | LeftPending)), None)
@@ -171,37 +199,67 @@ class ToolRunner:
         else:
             shown = cause if is_reported else ours or cause
             status, text = self._status_of(shown), f"{type(shown).__name__}: {shown}".removesuffix(": ")
-        if action.effect is None and (has_expired or was_cut_off(cause)) and not action.was_only_waiting(error):
-            writes.bar_cut_off(action)
+        if work.effect is None and (has_expired or effects.was_cut_off(cause)) and not work.was_only_waiting(error):
+            bars.add(_spellings(attempt, args))
             attempt.is_barred = True
+        else:
+            bars.lift(scope.step_id)
         self._attempts.end(attempt, status, text, ours or cause)
 
         if not isinstance(error, Exception):
             return None
         if isinstance(ours, LeftPending):
             self.left_pending = ours
-        elif not isinstance(ours, AmbiguousWrite) and (fate := await writes.explain(self._caller(unit), action)):
+        elif not isinstance(ours, AmbiguousWrite) and (fate := await caller.session.writes.doubts.explain(caller)):
             return f"{text}\n{fate}"
         is_ours = isinstance(ours, LeftPending) or (ours and not is_reported)
         return text if has_expired or is_ours or scope.ledger.stop or scope.ledger.fault else None
 
     def _journal_failure(
-        self, journal: ToolJournal, attempt: Attempt, action: Action, error: BaseException, for_the_model: str | None
+        self, journal: ToolJournal, attempt: Attempt, args: Any, error: BaseException, for_the_model: str | None
     ) -> None:
         """A failure that is the call's own answer is kept like one. After any other, the call is made again."""
         if attempt.started_at is None or not isinstance(error, Exception):
             return
-        was_held_up = any(isinstance(it, _HOLD_UPS) for it in causes(error, implicit=True))
         is_told = for_the_model or isinstance(error, ToolRetryError | ToolFailedError)
-        if is_told and not was_held_up and (attempt.is_barred or not self._scope.ledger.stop):
+        if is_told and not was_held_up(error) and (attempt.is_barred or not self._scope.ledger.stop):
             journal.failed(
-                attempt.call, for_the_model or attempt.text, sorted(action.keys) if attempt.is_barred else []
+                attempt.call, for_the_model or attempt.text, _spellings(attempt, args) if attempt.is_barred else []
             )
         elif not attempt.is_barred:
             journal.gave_way(attempt.call)
 
-    def _caller(self, unit: Unit | None) -> Caller:
-        return replace(self._scope.caller(), within=(current_scope.get() or self._scope).within, unit=unit)
+    def _caller(self, ctx: RunContext[Any], attempt: Attempt, unit: Unit | None, effect: Effect | None) -> Caller:
+        """Give the caller that is inside a new try at this call."""
+        scope, name = self._scope, attempt.call.tool_name
+        caller = Caller(scope.run.session, scope.step_id, scope.ledger, (current_scope.get() or scope).within, unit)
+        trail, step = caller.trail, caller.step
+        agent, turn = trail[-3:-1] if len(trail) > 2 else (self._id, f"{self._id}/{self._attempts.turn_number}")
+
+        def labels_of(call: Attempt) -> list[str]:
+            key = tool_key(name, call.args)
+            if not (step and step.kind == "agent" and step is caller.tries[-2]):  # A delegate's is for its own prompt.
+                key = digest([key, ctx.prompt, traits_of(ctx.deps, scope.run.deps) or agent])
+            return [key, agent, ""]
+
+        work = Try(
+            "tool",
+            unit.id if unit else f"call-{attempt.id}",
+            name,
+            f"The tool {name!r}",
+            scope.step_id,
+            scope.run.emit,
+            step=step,
+            trail=trail,
+            parent=agent,
+            turn=turn,
+            labels=lambda: labels_of(attempt),
+            beside=lambda: map(labels_of, self._attempts.unfinished(name)),
+            effect=effect,
+            task=caller.task,
+        )
+        caller.within += (work,)
+        return caller
 
     def _status_of(self, error: BaseException) -> ToolStatus:
         if isinstance(error, asyncio.CancelledError):
@@ -209,27 +267,21 @@ class ToolRunner:
             return "timeout" if stop and self._scope.ledger.seconds_left == 0 else "interrupted"
         if isinstance(error, BudgetExceeded | LeftPending | StoreFailed):
             return "interrupted"
-        return "timeout" if timed_out(error) else "error"
+        return "timeout" if effects.timed_out(error) else "error"
 
-    def _action_of(
-        self,
-        ctx: RunContext[Any],
-        attempt: Attempt,
-        valid_args: Any,
-        effect: Effect | None,
-        description: str | None = None,
-    ) -> Action:
-        name, deps, run = attempt.call.tool_name, ctx.deps, self._scope.run
-        return Action(
-            f"The tool {name!r}",
-            # Validated arguments are the same however a model spells them, but the tool can change them.
-            identities=lambda: [("tool", name, attempt.args), ("tool", name, valid_args)],
-            details=attempt.args,
-            particulars=lambda: (description, digest(traits_of(deps, run.deps) if run.record else deps)),
-            places=lambda: [("tool", name)],
-            stand_in=lambda given, note: note if given is None else given,
-            is_approved=ctx.tool_call_approved,
-            effect=effect,
-            is_a_tool=True,
-            is_counted=attempt.was_deferred,
-        )
+
+def _spellings(attempt: Attempt, validated: Any) -> list[str]:
+    """Key a call twice. Validated arguments are the same however they are spelt, but the tool can change them."""
+    return [digest(("tool", attempt.call.tool_name, it)) for it in (attempt.args, validated)]
+
+
+def _for_a_model(kept: Any) -> Any:
+    """Restore a tool's result, or else give its JSON, which is all that a model reads."""
+    try:
+        return restored(kept)
+    except ValueError:
+        return kept.plain()
+
+
+def _stand_in(given: Any, note: str) -> Any:
+    return note if given is None else given

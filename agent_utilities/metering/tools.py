@@ -30,7 +30,7 @@ class Attempt:
     was_deferred: bool = False
     reached: Literal["nothing", "validation", "execution"] = "nothing"
     is_barred: bool = False
-    """It was cut off, and is not to be made again."""
+    """It was cut off, and is not to be made again at once."""
 
 
 class ToolAttempts:
@@ -47,10 +47,12 @@ class ToolAttempts:
         self._expected: list[ToolCallPart] = []
         self._offered: Sequence[ToolDefinition] = ()
         self._has_output = False
+        self.turn_number = 0
         self._turn: list[Attempt] = []
         self._failure: BaseException | None = None
 
     def expect(self, reply: ModelResponse, parameters: ModelRequestParameters) -> None:
+        self.turn_number += 1
         outputs = {tool.name for tool in parameters.output_tools}
         calls, self._offered = reply.tool_calls, parameters.function_tools
         self._expected = [call for call in calls if call.tool_name not in outputs]
@@ -64,6 +66,10 @@ class ToolAttempts:
         self._conversation.raise_if_stream_was_cut()
         self._admit_expected()
         return self._find(call.tool_call_id) or self._admit(call)
+
+    def unfinished(self, tool_name: str) -> list[Attempt]:
+        """List this turn's calls of a tool that have not ended."""
+        return [it for it in self._turn if it.call.tool_name == tool_name and it.status is None]
 
     def end(self, attempt: Attempt, status: ToolStatus, result: Any, error: BaseException | None = None) -> None:
         if attempt.status is not None:

@@ -62,8 +62,7 @@ class Turns:
             replace(it, run_id=now) if it.run_id in ours else it for it in load_messages(stored, self.classes)
         ]
         self._count, self._turn, self.measure = len(turns), Unit(turns[-1].trail), turns[-1].measure
-        recall.enter(self._agent)
-        recall.enter(self._turn)
+        self._scope.run.session.writes.resume_inside(self._scope.caller(), self._agent.id)
         return list(self._journalled)
 
     async def keep(

@@ -1,8 +1,9 @@
 """Runs the agent or the function behind a job, inside the run's scope."""
 
 import asyncio
+import itertools
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,8 @@ from pydantic_ai.models import Model, ModelRequestParameters
 
 from agent_utilities.budget.threads import call
 from agent_utilities.budget.tokens import BYTES_PER_TOKEN
-from agent_utilities.gateway.actions import Action, Caller
 from agent_utilities.graph.copies import copy_of
-from agent_utilities.graph.definition import PLANNER, VERIFIER, ModelRole
+from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, ModelRole
 from agent_utilities.graph.jobs import Job, Start
 from agent_utilities.graph.prompts import brief
 from agent_utilities.graph.state import Payloads
@@ -25,8 +25,13 @@ from agent_utilities.metering.leaves import has_native_output
 from agent_utilities.metering.scope import Run, Scope, current_scope
 from agent_utilities.models.events import TextWithdrawn
 from agent_utilities.models.plan import Plan
-from agent_utilities.models.text import byte_length
-from agent_utilities.models.units import Unit
+from agent_utilities.models.text import byte_length, digest
+from agent_utilities.models.units import Unit, trail_of
+from agent_utilities.store.encoding.classes import restored
+from agent_utilities.store.encoding.identity import traits_of
+from agent_utilities.writes.identity import step_key
+from agent_utilities.writes.outgoing import Outgoing
+from agent_utilities.writes.tries import Try
 
 
 @dataclass
@@ -39,13 +44,22 @@ class ScopedWorkers:
     """The run is one bare agent or function, not a graph."""
     direct_messages: list[ModelMessage] | None = None
     _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    _steps: dict[str, Action] = field(default_factory=dict)
+    _work_ids: dict[str, str] = field(default_factory=dict)
+    """By step, that of its latest start."""
+    _labels: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    _starts: "itertools.count[int]" = field(default_factory=itertools.count)
+
+    @property
+    def _graph_id(self) -> str:
+        """With a store, it outlasts a resume."""
+        return (self.unit.id or self.of_run.root_id) if self.unit else self.of_run.id
 
     def note_replanned(self, step_ids: Collection[str]) -> None:
-        for step_id in self._steps.keys() & step_ids:
-            self._steps[step_id].is_done_over = True
-        if self.of_run.record and self.unit:
-            self.of_run.record.recall.do_over(self.unit.id, step_ids)
+        run = self.of_run
+        progress = run.record.recall.graphs.get(self.unit.id) if run.record and self.unit else None
+        for step_id in step_ids:
+            if id := self._work_ids.get(step_id) or (progress and progress.units.get(step_id)):
+                run.session.writes.give_up(id, step_id, run.emit)
 
     async def keep_pace(self) -> None:
         await self.of_run.ledger.keep_pace("step", self.within)
@@ -54,36 +68,50 @@ class ScopedWorkers:
         run, ledger, unit, writes = self.of_run, start.ledger, start.unit, self.of_run.session.writes
         while shown := run.replies.get(job.id):  # It is being done over.
             run.emit(TextWithdrawn(job.id, shown.pop()))
-        action = self._steps[job.id] = self._action_of(job, unit)
-        scope = Scope(run, job.id, ledger, unit, (*self.within, action), asyncio.current_task(self._loop))
+        scope = Scope(run, job.id, ledger, unit, self.within, asyncio.current_task(self._loop))
+        caller = scope.caller()
+        work = self._try_at(job, scope, caller.step)
+        scope.within = caller.within = (*self.within, work)
         current_scope.set(scope)  # Each job has a task of its own, so this needs no undoing.
         with run.in_step(job.id):
-            if run.record and unit:
-                run.record.recall.enter(unit)
-                await run.record.before_acting(ledger)
-            try:
-                if job.effect == "write":
-                    return await writes.declare(self._caller(scope), action, partial(self._work, job, scope))
-                if writes.bars_anything:
-                    await writes.check(self._caller(scope), action)
-                return await self._work(job, scope)
-            except BaseException:
-                action.has_failed = True
-                raise
+            await caller.before_acting()
+            writes.begin(caller)
+            if job.effect != "write":
+                return await writes.attempt(caller, self._work(job, scope))
+            key, task = step_key(work.name, job.context.task), job.context.task
+            outgoing = Outgoing(work.kind, key, work.summary, task, lambda kept: restored(kept, job.worker))
+            return await writes.attempt(caller, writes.declare(caller, outgoing, work, partial(self._work, job, scope)))
 
-    def _caller(self, scope: Scope) -> Caller:
-        return replace(scope.caller(), within=self.within)
+    def _try_at(self, job: Job, scope: Scope, outer: Try | None) -> Try:
+        graph, name, task = self._graph_id, job.specialist or job.id, job.context.task
+        if job.id == SYNTHESIZER and not job.specialist:  # Each draft is the last one done over.
+            id = f"{graph}/{SYNTHESIZER}"
+        else:
+            id = scope.unit.id if scope.unit else f"{graph}/{next(self._starts)}"
+        self._work_ids[job.id] = id
 
-    def _action_of(self, job: Job, unit: Unit | None) -> Action:
-        graph = (self.of_run.root_id, self.unit.id) if self.unit else self.of_run.id  # The former outlasts a resume.
-        step = ("step", graph, job.specialist or job.id, job.context.task, list(job.context.inputs.values()))
-        return Action(
+        def labels_of(step_id: str, task: str) -> list[str]:
+            if (step_id, task) not in self._labels:
+                deps = traits_of(job.context.deps, self.of_run.deps) or graph
+                self._labels[step_id, task] = [digest([self.query, deps, step_id, task]), digest([graph, task]), graph]
+            return self._labels[step_id, task]
+
+        return Try(
+            "agent" if isinstance(job.worker, AbstractAgent | ModelRole) else "function",
+            id,
+            name,
             f"The step {job.id!r}",
-            lambda: [step, unit.id] if unit else [step],
-            job.context.task,
-            source=job.worker,
+            job.id,
+            self.of_run.emit,
+            step=outer,
+            trail=trail_of(scope.unit),
+            parent=graph,
+            labels=lambda: labels_of(job.id, task),
+            beside=lambda: [
+                labels_of(it.id, it.task) for it in job.plan if it.specialist == name and it.id not in job.finished
+            ],
             effect=job.effect,
-            kind="agent" if isinstance(job.worker, AbstractAgent) else "function",
+            task=scope.task,
         )
 
     async def _work(self, job: Job, scope: Scope) -> Any:

@@ -1,5 +1,6 @@
 """The exceptions that users meet."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from agent_utilities.models.stop import Stop, is_dimension
@@ -75,6 +76,10 @@ class ApprovalRefused(GatewayError):
     """The approver said no."""
 
 
+class NotWritten(GatewayError):
+    """Raise it in a declared write or in the sender of a `write`, to say that nothing took effect."""
+
+
 class AmbiguousWrite(GatewayError):
     """A write may or may not have taken effect. It is not sent again until a lookup or a person settles that."""
 
@@ -93,13 +98,36 @@ class AwaitsApproval(LeftPending):
 
 
 class UnsettledWrite(AmbiguousWrite, LeftPending):
-    """A resumed run met a write that a person has yet to settle. An agent stops there rather than work round it."""
+    """A write waits for a person's decision. An agent stops there rather than work round it."""
 
 
 def cause_of(error: BaseException | Stop) -> str:
     """In a word that holds nothing of the call's contents."""
     stop = error.stop if isinstance(error, BudgetExceeded) else error
     return stop.dimension if isinstance(stop, Stop) else type(error).__name__
+
+
+def describe(error: BaseException) -> str:
+    text = str(error) if isinstance(error, GatewayError) else f"{type(error).__name__}: {error}"
+    return text.removesuffix(": ").removesuffix(".")
+
+
+def causes(error: BaseException, *, implicit: bool = False) -> Iterator[BaseException]:
+    """Yield `error` and all that led to it. `implicit` adds what was being handled when each was raised."""
+    seen, queue = set(), [error]
+    while queue:
+        cause = queue.pop(0)
+        if id(cause) not in seen:
+            seen.add(id(cause))
+            yield cause
+            queue += cause.exceptions if isinstance(cause, BaseExceptionGroup) else ()
+            queue += [it for it in (cause.__cause__, cause.__context__ if implicit else None) if it is not None]
+
+
+def was_held_up(error: BaseException) -> bool:
+    """Whether a cap, the store or something that is pending is behind `error`."""
+    hold_ups = (BudgetExceeded, LeftPending, AmbiguousWrite, StoreFailed)
+    return any(isinstance(it, hold_ups) for it in causes(error, implicit=True))
 
 
 def is_a_hold_up(cause: str) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Literal
 
-from agent_utilities.models.external import Channel, Decision, Effect, ExternalStatus, Reach, Repeat
+from agent_utilities.models.external import Channel, Decision, EarlierWrite, Effect, ExternalStatus, Reach, Repeat
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.result import Outcome, ToolStatus
 from agent_utilities.models.stop import Stop
@@ -15,6 +15,11 @@ from agent_utilities.models.units import Trail
 # The journal stores events by their fields' names, so a new field needs a default and a renamed one a migration.
 
 Metered = Literal["step", "model", "spend", "write", "approval"]
+WorkKind = Literal["function", "agent", "tool", "named"]
+"""A function's step, an agent's step, a tool call, or the sender of a named write."""
+WriteKind = Literal[WorkKind, "http", "ssh"]
+WriteStatus = Literal["started", "done", "failed", "declined", "ambiguous", "suspect"]
+"""An approver said no to one that is declined. One that is suspect is done, and work failed after its stored answer."""
 
 
 @dataclass(slots=True)
@@ -145,7 +150,7 @@ class Denied:
 
 @dataclass(slots=True)
 class HeldUp:
-    """With a store: a stop reached this unit, so it has not finished even if it returns."""
+    """With a store: a stop or a doubt reached this unit, so it has not finished even if it returns."""
 
     step_id: str
     trail: Trail
@@ -280,68 +285,114 @@ class SideEffectCounted:
 
 
 @dataclass(slots=True)
-class WriteTraits:
-    """What a resumed run knows a write again by."""
+class WorkBegan:
+    """A piece of work goes on record, ahead of its first write or its first `once`."""
 
+    step_id: str
+    id: str
+    kind: WorkKind
+    name: str = field(repr=False)
+    step: str
+    """The id of the work of the step around it, or "" if there is none."""
     trail: Trail
-    keys: list[str]
-    """An equal write shares one."""
-    outer_keys: list[str]
-    """Those of the innermost tool call around it, and of the operations in that."""
-    particulars: str
-    places: list[str]
-    """A write that differs only in a body, a date or an id shares one."""
-    site: str | None
-    is_operation: bool
-    kind: Literal["call", "function", "agent"]
-    """The last two are steps that are declared writes."""
-    is_idempotent: bool
-    is_cleaning_up: bool
+    """With the id of the graph's or the agent's run that started it at the end."""
+    turn: str
+    labels: list[str]
+
+
+@dataclass(slots=True)
+class WorkReturned:
+    """A tool call that is on record gave its result."""
+
+    step_id: str
+    id: str
+    result: Any = field(repr=False)
+
+
+@dataclass(slots=True)
+class WorkGivenUp:
+    """It failed or was rejected, and other work may take its place."""
+
+    step_id: str
+    id: str
+
+
+@dataclass(slots=True)
+class WorkReplaced:
+    """Its writes and its values now belong to the work that took its place."""
+
+    step_id: str
+    id: str
+    by: str
+
+
+@dataclass(slots=True)
+class ValueKept:
+    """`once` computed a value."""
+
+    step_id: str
+    work: str
+    name: str = field(repr=False)
+    value: Any = field(repr=False)
+
+
+@dataclass(slots=True)
+class Intent:
+    """What a write is, and where it is made."""
+
+    key: str
+    """Equal writes share it."""
+    kind: WriteKind
+    trail: Trail
+    within: list[str]
+    """The ids of the work around it, outermost first."""
     part_of: list[str]
-    """The ids of the declared writes around it."""
-    approval: str | None
-    """The id of the approval that it used up."""
+    """The ids of the declared and named writes around it."""
     blocks: list[list[str]]
     """The name and the id of each `spend` block around it."""
-    supersedes: list[str]
-    """The ids of the earlier writes whose place it takes."""
+    approval: str | None
+    """The id of the approval that it used up."""
+    seconds: float
+    """How long its step had been running."""
+    is_retraced: bool
+    """False in a tool or a step that is declared a read."""
 
 
 @dataclass(slots=True)
 class WriteChanged:
     step_id: str
     id: str
-    status: Literal["started", "done", "failed", "ambiguous"]
+    status: WriteStatus
     operation: str | None
+    """Its name, or that of the named write that it is part of."""
     summary: str = field(repr=False)
     details: Any = field(repr=False)
-    traits: WriteTraits | None = field(default=None, repr=False)
-    """With a store, on its first event."""
+    intent: Intent | None = field(default=None, repr=False)
+    """On its first event."""
     answer: Any = field(default=None, repr=False)
-    """With a store, once it is done."""
-    is_looked_up: bool = False
-    """`answer` is what a lookup found for `operation`."""
+    """Once it is done."""
     may_be_running: bool = True
-    instead_of: list[str] = field(default_factory=list)
-    """For one that was held back, the earlier writes that it may be a repeat of. `summary` then says why."""
+    note: str = field(default="", repr=False)
+    """For the person who has to decide on it."""
+    earlier: list[EarlierWrite] = field(default_factory=list, repr=False)
+    """For one that was held back, the writes that it was held against."""
+
+    def for_a_person(self) -> str:
+        """Say why it is pending."""
+        if self.status == "suspect":
+            return f"{self.summary} was answered from the record, and its work then failed. {self.note}"
+        if self.earlier:
+            return f"{self.summary} was held back: {self.note}"
+        return f"{self.summary} may or may not have taken effect. {self.note}".rstrip()
 
 
 @dataclass(slots=True)
 class WriteReplayed:
-    """Its answer was given to a repeat of it."""
+    """Its answer was given to a repeat of it, whose intent this is."""
 
     step_id: str
     id: str
-    trail: Trail
-    blocks: list[list[str]]
-
-
-@dataclass(slots=True)
-class WriteBlockedAnother:
-    """Since it is ambiguous, a model was kept from sending something else to the same path."""
-
-    step_id: str
-    id: str
+    intent: Intent | None = field(default=None, repr=False)
 
 
 @dataclass(slots=True)
@@ -359,7 +410,7 @@ class ApprovalChanged:
 
 @dataclass(slots=True)
 class JobChanged:
-    """A remote job is being polled."""
+    """A remote job is being polled. It is still running if nobody has seen it end."""
 
     step_id: str
     id: str
@@ -369,11 +420,16 @@ class JobChanged:
     trail: Trail
     part_of: list[str]
 
-    def after(self, earlier: object) -> "JobChanged":
-        """A job keeps its last state until a check gives another."""
-        if self.last_state is None and isinstance(earlier, JobChanged):
-            return replace(self, last_state=earlier.last_state)
-        return self
+    def update(self, jobs: "dict[tuple[str, str], JobChanged]") -> None:
+        """Enter it in `jobs`, by id and URL. A job keeps its last state until a check gives another."""
+        earlier = jobs.get((self.id, self.url))
+        jobs[self.id, self.url] = (
+            replace(self, last_state=earlier.last_state) if earlier and self.last_state is None else self
+        )
+        if self.status == "done":  # The same job may have been looked for at a URL that never answered.
+            for key, job in list(jobs.items()):
+                if (job.id, job.step_id, job.status, job.last_state) == (self.id, self.step_id, "running", None):
+                    del jobs[key]
 
 
 @dataclass(slots=True)
@@ -383,6 +439,23 @@ class Decided:
     id: str
     decision: Decision
     answer: Any = field(default=None, repr=False)
+
+
+@dataclass(slots=True)
+class Reopened:
+    """A resumed run starts finished work again, to check on a job that it had stopped polling."""
+
+    trail: Trail
+    part_of: list[str]
+
+
+@dataclass(slots=True)
+class Bound:
+    """With a store: digests of the values that a nested run's functions are bound to, less any that it has changed."""
+
+    step_id: str
+    graph: str
+    values: dict[str, str | None] = field(repr=False)
 
 
 @dataclass(slots=True)
@@ -419,13 +492,15 @@ class RunFinished:
 GraphEvent = PlanMade | Replanning | Objected | StepStarted | StepFinished | RoleFinished | StepFailed
 Matter = WriteChanged | ApprovalChanged | JobChanged
 """Says how something stands that a run can leave pending."""
+WriteEvent = WorkBegan | WorkReturned | WorkGivenUp | WorkReplaced | ValueKept | WriteChanged | WriteReplayed
+"""What the write log is made of."""
 ExternalEvent = ExternalCallStarted | ExternalCallEnded | Matter
 WorkEvent = (
     Held
     | Spent
     | Denied
     | HeldUp
-    | WriteBlockedAnother
+    | Bound
     | TextWritten
     | TextStreamed
     | TextWithdrawn
@@ -435,10 +510,12 @@ WorkEvent = (
     | ToolCallEnded
     | ToolChanged
     | SideEffectCounted
-    | WriteReplayed
+    | WriteEvent
     | ExternalEvent
 )
-Event = RunStarted | Decided | GraphEvent | Nested | WorkEvent | Tallied | HandedOver | TakenOver | RunFinished
+Event = (
+    RunStarted | Decided | Reopened | GraphEvent | Nested | WorkEvent | Tallied | HandedOver | TakenOver | RunFinished
+)
 Emit = Callable[[Event], None]
 
 
@@ -449,6 +526,6 @@ def followed_by(event: Event) -> Trail:
             return followed_by(event.event)
         case StepStarted() | Replied() | JobChanged():
             return event.trail
-        case WriteChanged() if event.traits:
-            return event.traits.trail
+        case WriteChanged() if event.intent:
+            return event.intent.trail
     return []

@@ -52,6 +52,18 @@ class ExternalCall(Documented):
 
 
 @dataclass(frozen=True)
+class EarlierWrite:
+    """A done write that a review shows beside the one that was held back."""
+
+    id: str
+    summary: str
+    details: Any
+    """Its body, command or arguments. None for a body of over 2,000 bytes."""
+    was_answered: bool
+    """The work made it again, and was given the stored answer."""
+
+
+@dataclass(frozen=True)
 class Requester:
     run_id: str
     step_id: str

@@ -2,9 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from agent_utilities.models.documented import Documented
+from agent_utilities.models.external import EarlierWrite
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.stop import show
 from agent_utilities.models.text import as_text
@@ -33,6 +34,8 @@ class Pending(_Entry):
     """The body, the command or the arguments, with secrets masked. For a job, its URL."""
     last_state: Any = None
     """What a job's last check answered."""
+    earlier: list[EarlierWrite] = Field(default_factory=list)
+    """For a write that was held back, the done writes of its work that it was held against."""
 
     def __str__(self) -> str:
         state = "" if self.last_state is None else f" Last state: {_short(as_text(self.last_state))}"

@@ -10,7 +10,7 @@ from pydantic_ai.messages import CachePoint, ModelMessage, ModelRequest, ModelRe
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.events import Decided
+from agent_utilities.models.events import Decided, Reopened
 from agent_utilities.models.plan import StepContext
 from agent_utilities.models.quota import checked_tenant
 from agent_utilities.models.text import FILES, as_text
@@ -43,7 +43,7 @@ class Order:
 
     history: History | None = None
     """The runs that it goes on from, and last of all itself, if it was submitted."""
-    decisions: Sequence[Decided] = ()
+    decisions: Sequence[Decided | Reopened] = ()
     reason: str | None = None
     has_new_history: bool = False
     was_submitted: bool = False

@@ -1,6 +1,5 @@
 """What a tool or a step can ask of the run that it is in."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, TypeVar, cast
@@ -9,9 +8,9 @@ import httpx2
 from pydantic_ai.embeddings import EmbeddingModel
 from pydantic_ai.models import Model, infer_model
 
-from agent_utilities.budget.threads import call, running_loop
+from agent_utilities.budget.threads import running_loop
 from agent_utilities.gateway import approvals, clients
-from agent_utilities.gateway.actions import Action, Caller
+from agent_utilities.gateway.caller import Caller
 from agent_utilities.gateway.polls import Estimate, Poll, PollLimits, Until
 from agent_utilities.gateway.ssh import SshCall, SshLimits
 from agent_utilities.metering.conversation import Conversation
@@ -19,10 +18,11 @@ from agent_utilities.metering.direct import JournalledModel
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
 from agent_utilities.metering.model import meter
 from agent_utilities.metering.scope import Scope, current_scope
-from agent_utilities.models.errors import ConfigurationError, GatewayError
+from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.external import SshResult
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Usage
+from agent_utilities.orchestration import naming
 from agent_utilities.orchestration.spend import Spend
 
 T = TypeVar("T")
@@ -130,22 +130,20 @@ class CurrentRun:
     def write(
         self, operation: str, send: Callable[[], Awaitable[T] | T], *, lookup: Callable[[str], Any] | None = None
     ) -> Awaitable[T]:
-        """Call `send` as one write, which is made once under the id `operation`.
+        """Call `send` as one write, which happens once under the name `operation` in a whole chain of runs.
 
-        If its answer is lost, `lookup(operation)` settles it: None means that it did not take effect, and anything
-        else is returned in place of the answer.
+        If it is left in doubt, `lookup(operation)` settles it, by returning its answer, or None for "not found".
         """
         _require_callable(send=send, **({"lookup": lookup} if lookup else {}))
-        name = as_text(str(operation))
-        action = Action(
-            f"The operation {name!r}",
-            lambda: [("operation", name)],
-            operation=name,
-            lookup=lookup,
-            places=lambda: ["operation"],
-            source=send,
-        )
-        return self._session.awaitable_or_result(self._write(action, send))
+        return self._session.awaitable_or_result(naming.write(self._here(), as_text(str(operation)), send, lookup))
+
+    def once(self, name: str, compute: Callable[[], Awaitable[T] | T]) -> Awaitable[T]:
+        """Give `compute()`, which is called once for this step or tool call, and kept when that is done over.
+
+        Use it for what goes into a write and would otherwise change: an id, a time, a list to go through.
+        """
+        _require_callable(compute=compute)
+        return self._session.awaitable_or_result(naming.once(self._here(), as_text(str(name)), compute))
 
     def ssh(self, destination: str, command: Sequence[str], *, timeout: float | None = None) -> Awaitable[SshResult]:
         """Run one command. Each of its words reaches the program as it is."""
@@ -155,7 +153,7 @@ class CurrentRun:
     def approve(self, summary: str, *, target: str = "", details: Any = None) -> Awaitable[None]:
         """Go on only if a person says yes. Put what a model wrote in `details`, not in `summary`."""
         caller = self._caller()
-        target = target or next((it.summary for it in reversed(caller.actions)), caller.step_id)
+        target = target or next((it.summary for it in reversed(caller.tries)), caller.step_id)
 
         async def ask() -> None:
             await approvals.ask(
@@ -172,28 +170,6 @@ class CurrentRun:
 
     def _caller(self) -> Caller:
         return self._here().caller()
-
-    async def _write(self, action: Action, send: Callable[[], Any]) -> Any:
-        scope, writes = self._here(), self._session.writes
-
-        async def work() -> Any:
-            with scope.inside(action):
-                return await call(send)
-
-        await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
-        try:
-            answer = await writes.declare(scope.caller(), action, work)
-        except Exception as error:
-            fate = await writes.explain(scope.caller(), action) if action.has_failed else None
-            if isinstance(fate or error, GatewayError) and action.operation in writes.results:
-                return writes.results[action.operation]
-            if fate:
-                raise fate from error
-            raise
-        await writes.explain(scope.caller(), action)  # `send` may have caught an `AmbiguousWrite`.
-        if scope.run.record:
-            await scope.run.record.committed()
-        return answer
 
 
 def _require_callable(**arguments: object) -> None:

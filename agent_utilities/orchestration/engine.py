@@ -24,6 +24,7 @@ from agent_utilities.models.events import RunFinished, RunStarted
 from agent_utilities.models.plan import DepsT, StepContext
 from agent_utilities.models.result import GraphResult, OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
+from agent_utilities.orchestration import keeping
 from agent_utilities.orchestration.arguments import Order, Query
 from agent_utilities.orchestration.host import host_of_next_run, take_host
 from agent_utilities.orchestration.logs import logger
@@ -148,6 +149,8 @@ async def _conclude(parts: Parts, *, was_cancelled: bool) -> GraphResult[Any]:
     await run.session.close()
     if parts.parent and state.stop:  # A nested run returns on a stop, and its caller may take that for a result.
         parts.parent.caller().report_denial(BudgetExceeded(state.stop))
+    if parts.parent and state.unit:
+        keeping.note_bound(parts.order, parts.parent, state.unit)
     if run.record and state.unit:
         run.record.close_tally(state.unit)
     run.emit(RunFinished(outcome_of(setback_of(state), externals, was_cancelled), state.stop))

@@ -1,8 +1,10 @@
 """Reads a run's events into its record of external calls, and of what they left open."""
 
+from typing import Any
+
 from agent_utilities.models import events
 from agent_utilities.models.denials import Denials
-from agent_utilities.models.external import ExternalCall
+from agent_utilities.models.external import EarlierWrite, ExternalCall
 from agent_utilities.models.handoff import Completed, Pending
 from agent_utilities.models.text import as_json, as_text, for_a_person
 from agent_utilities.orchestration.masking import Masker
@@ -23,7 +25,8 @@ class Externals:
         self._denials = Denials()
         self._started: dict[int, events.ExternalCallStarted] = {}
         self._ended: dict[int, events.ExternalCallEnded] = {}
-        self._matters: dict[tuple[str, ...], events.Matter] = {}
+        self._matters: dict[str, events.WriteChanged | events.ApprovalChanged] = {}
+        self._jobs: dict[tuple[str, str], events.JobChanged] = {}
 
     def read(self, event: events.ExternalEvent) -> None:
         if not self._denials.should_record(event):
@@ -34,9 +37,9 @@ class Externals:
             case events.ExternalCallEnded():
                 self._ended[event.seq] = event
             case events.JobChanged():
-                self._matters[event.id, event.url] = event.after(self._matters.get((event.id, event.url)))
+                event.update(self._jobs)
             case _:
-                self._matters[event.id,] = event
+                self._matters[event.id] = event
 
     def cut_off(self, now: float) -> None:
         for seq in self._started.keys() - self._ended.keys():
@@ -46,9 +49,14 @@ class Externals:
         """In a step that has ended, or in the whole run once all have."""
         return any(it.status in _NEEDING_REVIEW and step_id in (None, it.step_id) for it in self._all())
 
+    def is_unsettled(self, *, would_be_ok: bool) -> bool:
+        """Whether a run that has ended needs a person. Until then, more work could have settled some of this."""
+        last_chance = ("suspect", "running") if would_be_ok else ("suspect",)
+        return any(it.status in (*_NEEDING_REVIEW, *last_chance) for it in self._all())
+
     def writes_of(self, step_id: str) -> list[str]:
         writes = (it for it in self._all() if isinstance(it, events.WriteChanged))
-        return [self._text(it.summary) for it in writes if it.status == "done" and it.step_id == step_id]
+        return [self._text(it.summary) for it in writes if it.status in ("done", "suspect") and it.step_id == step_id]
 
     def calls(self, now: float, *, is_out_of_time: bool) -> list[ExternalCall]:
         cut_off = events.ExternalCallEnded("", 0, "timeout" if is_out_of_time else "interrupted", None, "", now)
@@ -84,7 +92,11 @@ class Externals:
 
     def pending(self) -> list[Pending]:
         """Ambiguous writes first."""
-        entries = [self._pending(it) for it in self._all() if it.status in (*_NEEDING_REVIEW, "running", "cancelled")]
+        entries = [
+            self._pending(it)
+            for it in self._all()
+            if it.status in (*_NEEDING_REVIEW, "suspect", "running", "cancelled")
+        ]
         return sorted(entries, key=lambda it: it.kind)
 
     def _pending(self, matter: events.Matter) -> Pending:
@@ -99,17 +111,28 @@ class Externals:
                 details=self._text(matter.url),
                 last_state=self._masker.data(as_json(matter.last_state)),
             )
-        details, what = self._masker.data(as_json(for_a_person(matter.details))), self._text(matter.summary)
+        details = self._details(matter.details)
         if isinstance(matter, events.ApprovalChanged):
-            summary = f"Awaiting approval: {what.removesuffix('.')}."
+            summary = f"Awaiting approval: {self._text(matter.summary).removesuffix('.')}."
             return Pending(kind="approval", id=id, step_id=step_id, summary=summary, details=details)
-        summary = f"{what}." if matter.instead_of else f"{what} may or may not have taken effect."
         return Pending(
-            kind="ambiguous_write", id=id, step_id=step_id, summary=summary, details=details, operation=matter.operation
+            kind="ambiguous_write",
+            id=id,
+            step_id=step_id,
+            summary=self._text(matter.for_a_person()),
+            details=details,
+            operation=matter.operation,
+            earlier=[
+                EarlierWrite(it.id, self._text(it.summary), self._details(it.details), it.was_answered)
+                for it in matter.earlier
+            ],
         )
 
+    def _details(self, details: Any) -> Any:
+        return self._masker.data(as_json(for_a_person(details)))
+
     def _all(self) -> list[events.Matter]:
-        return list(self._matters.values())  # A copy, since a thread can still be adding to it.
+        return [*self._matters.values(), *self._jobs.values()]  # A copy, since a thread can still be adding to it.
 
     def _text(self, text: str) -> str:
         return self._masker.text(as_text(text))

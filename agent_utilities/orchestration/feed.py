@@ -12,12 +12,12 @@ from agent_utilities import events as public
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.pace import ON_A_POOL, Next
 from agent_utilities.budget.threads import new_alarm
-from agent_utilities.gateway.actions import Action
 from agent_utilities.models import events
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.masking import Masker
 from agent_utilities.orchestration.narrator import Narrator
+from agent_utilities.writes.tries import Try
 
 _MOST_UNREAD = 16
 # To wait inside a tool or a declared write could run out its time, and leave in doubt what it had done.
@@ -84,7 +84,7 @@ class Feed:
     def _pace(self, call: Next, within: tuple[object, ...]) -> Future[None] | None:
         if ON_A_POOL in within:  # The reader may be unable to read until it returns.
             return None
-        is_midway = any(isinstance(it, Action) and (it.is_a_tool or it.write_id) for it in within)
+        is_midway = any(isinstance(it, Try) and (it.kind == "tool" or it.write_id) for it in within)
         with self._lock:
             if self._has_ended or len(self._unread) < (_MOST_UNREAD_MIDWAY if is_midway else _MOST_UNREAD):
                 return None

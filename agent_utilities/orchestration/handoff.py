@@ -61,9 +61,6 @@ def _safe(pending: list[Pending], stored_as: str | None, *, has_results: bool) -
 
 
 def _unsafe(pending: list[Pending], completed: list[Completed], result: GraphResult[Any]) -> list[str]:
-    errors = dict.fromkeys(
-        f"{it.method} {it.target}" for it in result.external_calls if it.effect == "write" and it.code == 500
-    )
     cut_off = dict.fromkeys(it.tool_name for it in result.tool_calls if it.status in ("timeout", "interrupted"))
     was_cut_off = result.metadata.budget_dimension == "duration" or result.metadata.outcome == "cancelled"
     cut_steps = result.results.unfinished if was_cut_off else {}
@@ -71,7 +68,6 @@ def _unsafe(pending: list[Pending], completed: list[Completed], result: GraphRes
         "Sending {} again before it is settled.": _ids(pending, "ambiguous_write"),
         "Submitting the job {} again.": _ids(pending, "job"),
         "Running it all again, which would repeat {}.": _ids(completed, "write"),
-        "Assuming that a server's error undid its write: {}.": ", ".join(errors),
         "Repeating a call that did not finish, unless you know what it had done: {}.": ", ".join(cut_off),
         "Assuming that a step which was cut off did nothing, or that none of its code would run again: {}.": ", ".join(
             cut_steps

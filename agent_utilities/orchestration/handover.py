@@ -11,10 +11,11 @@ from typing import Any
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.pace import Next, Parking
-from agent_utilities.gateway.actions import Action, SpendBlock
+from agent_utilities.gateway.caller import SpendBlock
 from agent_utilities.metering.scope import current_scope
 from agent_utilities.models import events
 from agent_utilities.models.units import Trail, trail_of
+from agent_utilities.writes.tries import Try
 
 _LOOK_SECONDS = 0.02
 
@@ -91,12 +92,12 @@ class Handover:
         return self._never
 
     def _may_park(self, within: tuple[object, ...], trail: Trail) -> bool:
-        actions = [it for it in within if isinstance(it, Action)]
-        if any(it.write_id for it in actions) or any(isinstance(it, SpendBlock) for it in within):
+        tries = [it for it in within if isinstance(it, Try)]
+        if any(it.write_id for it in tries) or any(isinstance(it, SpendBlock) for it in within):
             return False  # That would leave the write in doubt, or the block charged whole.
         if not self._parks_code:
-            return all(it.kind == "agent" for it in actions)
-        only_read = all(it.effect == "read" for it in actions if it.is_a_tool)
+            return all(it.kind == "agent" for it in tries)
+        only_read = all(it.effect == "read" for it in tries if it.kind == "tool")
         return only_read or self._followed >= self._tools.intersection(trail)
 
     def _follow(self, event: events.Event, graph: str = "") -> None:
@@ -128,6 +129,10 @@ class Handover:
 
 def _finishes_work(event: events.Event) -> bool:
     match event:
-        case events.ToolChanged(status="returned" | "failed") | events.WriteChanged(status="done"):
+        case (
+            events.ToolChanged(status="returned" | "failed")
+            | events.WriteChanged(status="done")
+            | events.WorkReturned()
+        ):
             return True
     return isinstance(event, events.GraphEvent | events.Nested)

@@ -4,7 +4,7 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph.state import GraphState
 from agent_utilities.metering.scope import Run, Scope
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.events import PlanMade, TakenOver
+from agent_utilities.models.events import Bound, PlanMade, TakenOver
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.text import as_text
 from agent_utilities.models.units import Unit
@@ -13,8 +13,9 @@ from agent_utilities.orchestration.arguments import Order
 from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.recorder import Recorder
 from agent_utilities.orchestration.restoring import restore, restore_stints, workers_of
+from agent_utilities.store import old_formats
 from agent_utilities.store.audit.definition import Audit
-from agent_utilities.store.encoding.identity import traits_of, traits_of_worker
+from agent_utilities.store.encoding.identity import bound_traits, name_of, traits_of
 from agent_utilities.store.encoding.messages import dump_messages
 from agent_utilities.store.journal import Opening
 from agent_utilities.store.record import RunRecord
@@ -68,17 +69,38 @@ def _opening_of(order: Order, budget: ExecutionBudget, audit: Audit, host: Host)
 
 
 def unit_of(order: Order, parent: Scope | None) -> Unit | None:
-    """A nested run is known again only if it is asked the same of the same graph."""
+    """Give the run its unit. A nested run gets an earlier one's if it is asked the same of the same graph."""
     if order.store:
         return Unit([])
-    if parent is None or parent.unit is None:
+    if parent is None or parent.unit is None or parent.run.record is None:
         return None
-    graph, request = order.graph, order.request
-    names = [traits_of_worker(it.worker) for it in graph.team.values()]
-    deps = traits_of(request.deps, parent.run.deps)
+    graph, request, recall = order.graph, order.request, parent.run.record.recall
+    workers = [it.worker for it in graph.team.values()]
     history = [as_text(getattr(part, "content", "")) for message in request.message_history for part in message.parts]
+    asked = order.prompt, history, traits_of(request.deps, parent.run.deps), workers_of(graph)
     plan = graph.planner if isinstance(graph.planner, Plan) else ""
-    return parent.unit.next_child("graph", order.prompt, history, deps, workers_of(graph), names, plan)
+    if old := old_formats.unit_of_nested_run(parent.unit, asked, workers, plan, recall.graphs):
+        return old
+    unit, bound = parent.unit.next_child("run", *asked, list(map(name_of, workers)), plan), _bound(order, parent)
+    if any(it is None or bound.get(name) != it for name, it in recall.bound.get(unit.id, {}).items()):
+        unit = parent.unit.next_child("run", unit.id, *bound.values())
+    recall.bound.setdefault(unit.id, bound)
+    note_bound(order, parent, unit)
+    return unit
+
+
+def note_bound(order: Order, parent: Scope, unit: Unit) -> None:
+    """Journal what a nested run's functions are bound to. A value that changes while it runs is no input of theirs."""
+    if parent.run.record and (before := parent.run.record.recall.bound.get(unit.id)):
+        now = _bound(order, parent)
+        parent.run.emit(
+            Bound(parent.step_id, unit.id, {name: it for name, it in before.items() if now.get(name) == it})
+        )
+
+
+def _bound(order: Order, parent: Scope) -> dict[str, str | None]:
+    functions = {**order.graph.roles, **{name: it.worker for name, it in order.graph.team.items()}}
+    return bound_traits(functions, parent.run.deps)
 
 
 def take_over(state: GraphState, recorder: Recorder, run: Run, order: Order) -> PlanMade | None:
@@ -86,7 +108,6 @@ def take_over(state: GraphState, recorder: Recorder, run: Run, order: Order) -> 
     if run.record is None or state.unit is None:
         return None
     recall = run.record.recall
-    recall.enter(state.unit)
     if order.history:
         recorder.carry_over([event for run in order.runs_before for event in run.events], recall.matters())
     if order.submitted:

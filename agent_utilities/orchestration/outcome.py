@@ -34,7 +34,7 @@ def outcome_of(setback: Setback | None, externals: Externals, was_cancelled: boo
             return "cancelled"
         case Stop():
             return "budget_exceeded"
-        case _ if externals.needs_review():
+        case _ if externals.is_unsettled(would_be_ok=setback is None):
             return "needs_review"
         case Failure():
             return "stalled" if isinstance(setback.error, Stalled) else "error"
@@ -94,7 +94,7 @@ def _error_of(state: GraphState, setback: Setback | None, outcome: Outcome, exte
         causes += [*state.failures.values(), state.objection]
     if state.ledger.fault:
         causes.append(Failure(None, StoreFailed(state.ledger.fault)))
-    if externals.needs_review():
+    if externals.is_unsettled(would_be_ok=setback is None):
         causes.insert(outcome != "needs_review", f"Needs review: {' '.join(map(str, externals.pending()))}")
     return "\n".join(dict.fromkeys(map(str, filter(None, causes))))
 

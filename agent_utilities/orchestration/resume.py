@@ -12,7 +12,7 @@ from agent_utilities.budget.threads import call
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.metering.scope import current_scope
 from agent_utilities.models.errors import ConfigurationError, RunConflict
-from agent_utilities.models.events import Decided
+from agent_utilities.models.events import Decided, Reopened
 from agent_utilities.models.external import Decision
 from agent_utilities.models.plan import DepsT
 from agent_utilities.models.result import GraphResult, OutputT
@@ -27,6 +27,7 @@ from agent_utilities.store.history import History, load_history, load_row
 from agent_utilities.store.resuming.recall import Recall
 from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address, Location, address_of
+from agent_utilities.writes.decisions import choices as write_choices
 
 _WATCH_SECONDS = 0.1
 
@@ -129,12 +130,15 @@ def order_after(
     return replace(order, history=history, has_new_history=message_history is not None)
 
 
-def decided(history: History, decisions: Decisions | None) -> list[Decided]:
-    """It tells `history` of them too."""
+def decided(history: History, decisions: Decisions | None) -> list[Decided | Reopened]:
+    """Give the events with which the new run begins, and tell `history` of them."""
     require("decisions", decisions, Mapping)
-    events = [_checked(id, it, history.recall, history.last.row.id) for id, it in (decisions or {}).items()]
+    recall, choices = history.recall, _choices(history.recall)
+    given = [_checked(id, it, choices, history.last.row.id) for id, it in (decisions or {}).items()]
+    unwatched = [it for it in recall.unwatched_jobs() if it.id not in (decisions or ())]
+    events: list[Decided | Reopened] = [*given, *(Reopened(it.trail, it.part_of) for it in unwatched)]
     for event in events:
-        history.recall.read(event)
+        recall.read(event)
     return events
 
 
@@ -156,15 +160,22 @@ async def _wait_for_lease(address: Address, run_id: str, ledger: Ledger) -> None
         raise RunConflict(f"Run {run_id!r} was still running, and has only now ended. Load it to see how.")
 
 
-def _checked(id: str, decision: Any, recall: Recall, run_id: str) -> Decided:
-    approvals = {id: ("approve", "refuse") for id, it in recall.approvals.items() if it.event.status == "asked"}
-    writes = {id: ("happened", "resend", "skip") for id, it in recall.writes.items() if it.standing == "in_doubt"}
-    choices = approvals | writes
+def _choices(recall: Recall) -> dict[str, tuple[Decision, ...]]:
+    jobs = [it.id for it in recall.jobs.values() if it.status == "running"]
+    approvals = [id for id, it in recall.approvals.items() if it.event.status == "asked"]
+    return {
+        **dict.fromkeys(jobs, ("skip",)),
+        **dict.fromkeys(approvals, ("approve", "refuse")),
+        **write_choices(recall.writes),
+    }
+
+
+def _checked(id: str, decision: Any, choices: Mapping[str, tuple[Decision, ...]], run_id: str) -> Decided:
     if id not in choices:
         known = f"Those that are: {', '.join(choices)}." if choices else "It has none."
         raise ConfigurationError(f"{id!r} is not a pending approval or ambiguous write of run {run_id!r}. {known}")
-    if id in writes and isinstance(decision, tuple) and len(decision) == 2 and decision[0] == "happened":
+    if "happened" in choices[id] and isinstance(decision, tuple) and len(decision) == 2 and decision[0] == "happened":
         return Decided(id, "happened", decision[1])
     if not isinstance(decision, str) or decision not in choices[id]:
         raise ConfigurationError(f"decisions[{id!r}] must be {' or '.join(map(repr, choices[id]))}, not {decision!r}.")
-    return Decided(id, cast(Decision, decision))
+    return Decided(id, decision)

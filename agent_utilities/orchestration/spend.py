@@ -14,7 +14,7 @@ from agent_utilities.budget.hold import Hold
 from agent_utilities.budget.money import to_picos, to_usd
 from agent_utilities.budget.threads import run_on_a_spare_loop, running_loop
 from agent_utilities.gateway import approvals
-from agent_utilities.gateway.actions import SpendBlock
+from agent_utilities.gateway.caller import SpendBlock
 from agent_utilities.metering.scope import Scope, current_scope
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.stop import show

@@ -8,12 +8,8 @@ import httpx2
 from pydantic_ai import RunContext, Tool, ToolDefinition, ToolFailed
 from pydantic_ai.toolsets import FunctionToolset
 
-from agent_utilities.gateway.actions import Action
-from agent_utilities.gateway.doubts import describe
 from agent_utilities.gateway.polls import PollLimits
-from agent_utilities.gateway.urls import Place
-from agent_utilities.models.errors import AmbiguousWrite
-from agent_utilities.models.events import WriteBlockedAnother
+from agent_utilities.models.errors import describe
 from agent_utilities.models.text import as_text
 from agent_utilities.orchestration.current import current_run, require_scope
 
@@ -54,23 +50,10 @@ def gateway_tools(
             url: The whole URL.
             json: The body.
         """
-        scope = require_scope()
         try:
-            # A model can reword a body, so while a write is ambiguous it may send nothing else to the same path.
-            place = Place.of(httpx2.URL(url))
-            action = Action(f"{method} {place.label}", lambda: [("place", place.host, place.port, place.lenient)])
-        except (ValueError, httpx2.InvalidURL):
-            action = Action(method)  # The request itself says what is wrong.
-        try:
-            await scope.run.session.writes.check(scope.caller(), action)
-        except AmbiguousWrite as blocked:
-            scope.run.emit(WriteBlockedAnother(scope.step_id, blocked.id))
-            raise
-        try:
-            with scope.inside(action):
-                # A redirect is the write's answer. Following it could fail, and make the write look as if it had.
-                client = current_run().http
-                return _shown(await client.request(method, url, json=json, headers=headers, follow_redirects=False))
+            # A redirect is the write's answer. Following it could fail, and make the write look as if it had.
+            client = current_run().http
+            return _shown(await client.request(method, url, json=json, headers=headers, follow_redirects=False))
         except (*_FAILURES, ValueError) as error:
             raise ToolFailed(describe(error)) from error
 
@@ -116,7 +99,8 @@ def gateway_tools(
 
 async def _with_scope(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
     gateway = require_scope().run.session.gateway
-    scopes = gateway.write if tool.name == "http_request" else gateway.read
+    asking = [it for it in gateway.read if it.methods and "POST" in it.methods]
+    scopes = [*gateway.write, *asking] if tool.name == "http_request" else gateway.read
     allowed = [*map(str, scopes), *(f"{scope} (with approval)" for scope in gateway.ask)]
     description = f"{tool.description}\n\nAllowed URL prefixes: {', '.join(allowed)}"
     return replace(tool, description=description) if allowed else None

@@ -38,6 +38,8 @@ class Parts:
             order.graph, order.request, ledger, self.events.emit, self.recorder.externals, self.unit
         )
         self.changed_plan = keeping.take_over(self.state, self.recorder, self.run, order)
+        if parent and self.unit and not self.record:
+            self.run.session.writes.resume_inside(parent.caller(), self.unit.id)
         self.wrap_up: WrapUp | None = None
 
     def _events(self) -> EventStream:

@@ -82,7 +82,7 @@ class History:
     def __init__(self, chain: list[StoredRun]) -> None:
         self.chain = chain
         self.first, self.last = chain[0], chain[-1]
-        self.recall = Recall()
+        self.recall = Recall([event for run in chain for event in run.events], self.first.row.root_id)
         for run in chain:
             for event in run.events:
                 self.recall.read(event)

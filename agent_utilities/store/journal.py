@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 from agent_utilities.models import events
-from agent_utilities.models.external import Repeat
+from agent_utilities.models.external import EarlierWrite, Repeat
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import QuotaWindow, Stop
 from agent_utilities.models.text import as_json, for_a_person
 from agent_utilities.models.usage import ExecutionBudget, Price
+from agent_utilities.store import old_formats
 from agent_utilities.store.encoding.values import Classes, Stored, decode, encode
 
 _PREVIEW_CHARACTERS = 400
@@ -66,7 +67,8 @@ Item = Opening | events.Event | Closing
 # The store's format names entries by these, so that the classes can be renamed.
 _KINDS: dict[type, str] = {
     Opening: "opening",
-    events.Decided: "decided",
+    events.Decided: "decision",
+    events.Reopened: "reopened",
     events.PlanMade: "plan",
     events.Replanning: "replanning",
     events.Objected: "objected",
@@ -79,7 +81,7 @@ _KINDS: dict[type, str] = {
     events.Spent: "spent",
     events.Denied: "denied",
     events.HeldUp: "held_up",
-    events.WriteBlockedAnother: "write_blocked_another",
+    events.Bound: "bound",
     events.TextWritten: "text",
     events.Replied: "replied",
     events.ReplyRejected: "reply_rejected",
@@ -89,8 +91,13 @@ _KINDS: dict[type, str] = {
     events.ExternalCallStarted: "external_call_started",
     events.ExternalCallEnded: "external_call_ended",
     events.SideEffectCounted: "side_effect",
-    events.WriteChanged: "write",
-    events.WriteReplayed: "write_replayed",
+    events.WorkBegan: "work_began",
+    events.WorkReturned: "work_returned",
+    events.WorkGivenUp: "work_given_up",
+    events.WorkReplaced: "work_replaced",
+    events.ValueKept: "value_kept",
+    events.WriteChanged: "write_changed",
+    events.WriteReplayed: "write_answered",
     events.ApprovalChanged: "approval",
     events.JobChanged: "job",
     events.Tallied: "tallied",
@@ -99,7 +106,7 @@ _KINDS: dict[type, str] = {
     Closing: "closing",
 }
 _CLASSES = {kind: of for of, kind in _KINDS.items()}
-_OURS = Classes([Repeat, ExecutionBudget, Price, events.WriteTraits, Stop, QuotaWindow])
+_OURS = Classes([Repeat, ExecutionBudget, Price, events.Intent, EarlierWrite, Stop, QuotaWindow])
 
 # Users' values, which are read back as `Stored`, to be restored once their classes are at hand.
 _TYPED = {
@@ -109,6 +116,8 @@ _TYPED = {
     (events.StepFinished, "result"),
     (events.RoleFinished, "output"),
     (events.WriteChanged, "answer"),
+    (events.WorkReturned, "result"),
+    (events.ValueKept, "value"),
 }
 
 
@@ -171,6 +180,8 @@ def _is_same(data: Any, value: Any) -> bool:
 
 
 def _item(kind: str, fields: dict[str, Any]) -> Any:
+    if kind in old_formats.KINDS:
+        return old_formats.event_of(kind, fields)
     of = _CLASSES[kind]
     if of is events.Nested:
         return of(**fields | {"event": _item(*fields["event"])})

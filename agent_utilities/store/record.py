@@ -89,7 +89,7 @@ class RunRecord:
     def tenant(self) -> str | None:
         return self._outbox.tab.tenant if self._outbox.tab else None
 
-    async def open(self, decisions: Iterable[events.Decided] = ()) -> None:
+    async def open(self, decisions: Iterable[events.Event] = ()) -> None:
         """Begin the run in the store, or take it up. If this raises, nothing of it has started."""
         if self.stints:
             self.stints.carry_over()

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 from unittest import mock
 
+from agent_utilities.gateway.replays import Replays
+from agent_utilities.gateway.writes import Writes
+
 from agent_utilities.budget.account import Account
 from agent_utilities.budget.admission import Admission
 from agent_utilities.budget.claim import Bill
 from agent_utilities.budget.hold import Hold
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.gateway.replays import Replays
-from agent_utilities.gateway.writes import Writes
 from agent_utilities.graph import _router_impl
 from agent_utilities.metering.call import Call
 from agent_utilities.orchestration.recorder import Recorder

@@ -112,8 +112,8 @@ class Auditor:
         more = {"operation": event.id, "digest": _sha256(body) if isinstance(body, bytes) else digest(body)}
         if event.status == "started":
             return self._admit(("write", event.id), event, "write", "", event.operation or "", **more)
-        if event.instead_of:
-            return self._decide(event, "write", "", "", "denied", reason=f"may repeat {event.instead_of[0]}", **more)
+        if event.earlier and event.intent:
+            return self._decide(event, "write", "", "", "denied", reason=f"may repeat {event.earlier[0].id}", **more)
         return self._decide(event, "write", "", "", event.status, operation=event.id, phase="outcome")
 
     def _decide(self, event: Any, channel: str, id: object, name: str, outcome: str, **more: Any) -> Record:

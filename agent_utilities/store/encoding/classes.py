@@ -1,12 +1,10 @@
-"""Finds the classes that a graph's own code names, to restore its values with."""
+"""Finds the classes that a graph's types and annotations name, to restore its values with."""
 
 import dataclasses
 import inspect
 import typing
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
 from functools import cache, cached_property, lru_cache, partial
-from types import CodeType, ModuleType
 from typing import Any, cast
 
 from pydantic import BaseModel, RootModel
@@ -20,7 +18,7 @@ from agent_utilities.models.plan import Plan, Verdict
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import FILES
 from agent_utilities.store.encoding.objects import hints_of, is_restorable
-from agent_utilities.store.encoding.values import Classes
+from agent_utilities.store.encoding.values import Classes, Stored
 
 _ALWAYS = (*FILES, TextContent, CachePoint, ToolReturn, Plan, Verdict, SshResult, GraphResult)
 
@@ -37,7 +35,12 @@ def classes_named_by(*sources: object) -> Classes:
     return Classes(it for it in seen.values() if _is_a_class(it) and is_restorable(it))
 
 
-class ClassesOnDemand(Classes):
+def restored(kept: Any, *sources: object) -> Any:
+    """Give a value of this run as it is, and one from the journal with the classes that `sources` name."""
+    return kept.restored(_OnDemand(sources)) if isinstance(kept, Stored) else kept
+
+
+class _OnDemand(Classes):
     """Finding them takes milliseconds, and most values have no class to look up."""
 
     def __init__(self, sources: tuple[object, ...]) -> None:
@@ -45,10 +48,14 @@ class ClassesOnDemand(Classes):
 
     @cached_property
     def _found(self) -> Classes:
-        return classes_named_by(*self._sources)
+        are_fixed = all(isinstance(it, type) for it in self._sources)
+        return (_classes_named_by_classes if are_fixed else classes_named_by)(*self._sources)
 
     def find(self, name: str, module: str) -> type:
         return self._found.find(name, module)
+
+
+_classes_named_by_classes = lru_cache(maxsize=64)(classes_named_by)
 
 
 @cache
@@ -103,28 +110,10 @@ def _field_types_of(kind: Hashable) -> tuple[object, ...]:
 
 
 def _named_by_function(function: Any) -> Iterator[object]:
-    if not inspect.isfunction(function):
-        return
-    yield hints_of(function).get("return")
-    names = set(_names_in(function.__code__))
-    used = [function.__globals__[name] for name in names & function.__globals__.keys()]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # It has no value yet.
-            used.append(cell.cell_contents)
-    used += [vars(it)[name] for it in used if isinstance(it, ModuleType) for name in names & vars(it).keys()]
-    # Helpers are followed within the function's own package, and not into libraries.
-    package = (function.__module__ or "").partition(".")[0]
-    yield from (it for it in used if not inspect.isfunction(it) or (it.__module__ or "").partition(".")[0] == package)
-    yield from (hints_of(it).get("return") for it in used if inspect.isfunction(it))
-    yield from (type(it) for it in used if is_restorable(type(it)))
-    yield from (it for it in list(function.__globals__.values()) if _is_a_class(it) and is_restorable(it))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+    """Yield its return type, and the classes in its module, which may have another name than it had."""
+    if inspect.isfunction(function):
+        yield hints_of(function).get("return")
+        yield from (it for it in list(function.__globals__.values()) if _is_a_class(it) and is_restorable(it))
 
 
 def _function_of(worker: Any) -> Any:

@@ -1,45 +1,68 @@
-"""Describes users' objects well enough to know them again in another process, where they have other addresses."""
+"""Digests users' objects by value, to know them again in another process. What has no value is never known again."""
 
-import dis
 import inspect
-import sys
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.models.text import as_text, digest
 from agent_utilities.store.encoding.forms import FORMS
-from agent_utilities.store.encoding.objects import is_restorable
 
 _MOST_VALUES = 50_000
-_SCALARS = (str, int, float, type(None))
+_PICKLE_PROTOCOL = 4
 
 
-def traits_of(deps: Any, shared: Any) -> str | None:
-    """None if they are too many to tell. The run's own `shared` deps count as one thing, since tools change them."""
+def traits_of(value: Any, shared: Any) -> str | None:
+    """Digest a value, or give None if it is too large or holds what is no data, such as a lock or a connection.
+
+    The run's own `shared` deps count as one thing, since tools change them.
+    """
     try:
-        return digest(_Describer(shared).describe(deps))
+        return digest(_Describer(shared).describe(value))
     except Exception:
         return None
 
 
-def traits_of_worker(worker: Any) -> Any:
-    """Its name, and the names and ids that it is bound to. Counters and lists that it changes are left out."""
+def name_of(worker: Any) -> str:
+    """Give what a specialist's function or agent is known by. Its code may change."""
     if isinstance(worker, AbstractAgent):
-        return worker.description
-    if isinstance(worker, partial):
-        return traits_of_worker(worker.func), [_labels(it) for it in (*worker.args, *worker.keywords.values())]
-    if not inspect.isfunction(worker):
-        return getattr(worker, "__qualname__", type(worker).__qualname__), _labels(getattr(worker, "__self__", worker))
-    rebound = {it.argval for it in dis.get_instructions(worker) if it.opname == "STORE_DEREF"}
-    bound = [*(worker.__defaults__ or ()), *(worker.__kwdefaults__ or {}).values()]
-    for name, cell in zip(worker.__code__.co_freevars, worker.__closure__ or (), strict=True):
+        return worker.description or ""
+    return (
+        name_of(worker.func)
+        if isinstance(worker, partial)
+        else getattr(worker, "__qualname__", type(worker).__qualname__)
+    )
+
+
+def bound_to(function: Any) -> dict[str, Any]:
+    """Give the values that a callable brings along, by name: its object, its defaults and its closure."""
+    if isinstance(function, partial):
+        return (
+            bound_to(function.func)
+            | dict(zip(map(str, range(len(function.args))), function.args, strict=True))
+            | function.keywords
+        )
+    if not inspect.isfunction(function):
+        return {"self": getattr(function, "__self__", function)}
+    bound = {f"default {index}": it for index, it in enumerate(function.__defaults__ or ())}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It has no value yet.
-            bound += [] if name in rebound else [cell.cell_contents]
-    return worker.__qualname__, [_labels(it) for it in bound]
+            bound[name] = cell.cell_contents
+    return bound | (function.__kwdefaults__ or {})
+
+
+def bound_traits(functions: Mapping[str, Any], shared: Any) -> dict[str, str | None]:
+    """Digest each value that these functions are bound to."""
+    return {
+        f"{owner}.{name}": traits_of(value, shared)
+        for owner, function in functions.items()
+        if callable(function)
+        for name, value in bound_to(function).items()
+    }
 
 
 class _Describer:
@@ -51,7 +74,7 @@ class _Describer:
         kind, self._left = type(value), self._left - 1
         if self._left < 0:
             raise OverflowError
-        if isinstance(value, _SCALARS):
+        if value is None or isinstance(value, str | int | float):
             return value
         if value is self._shared:
             return ["shared"]
@@ -64,39 +87,25 @@ class _Describer:
         if id(value) in self._seen:
             return ["as before", self._seen[id(value)][0]]
         self._seen[id(value)] = len(self._seen), value
-        is_data = isinstance(value, dict | SimpleNamespace) or is_restorable(kind)
-        if (
-            isinstance(value, AbstractAgent)
-            or inspect.isclass(value)
-            or (_is_a_library(kind.__module__) and not is_data)
-        ):
-            return [getattr(value, "__qualname__", kind.__qualname__), _labels(value)]  # A client's state changes.
-        return [kind.__qualname__, {name: self.describe(it) for name, it in _members(value).items()}]
+        name = getattr(value, "__qualname__", kind.__qualname__)
+        if isinstance(value, AbstractAgent) or inspect.isclass(value) or inspect.ismodule(value):  # They are code.
+            return [name, None]
+        return [name, {as_text(key): self.describe(it) for key, it in _members(value).items()}]
 
 
-def _labels(value: Any) -> Any:
-    if isinstance(value, _SCALARS) or (type(value) in FORMS and not isinstance(value, dict) and value.__hash__):
-        return traits_of(value, None)
-    if isinstance(value, AbstractAgent) or inspect.ismodule(value) or inspect.isclass(value):
-        return None
-    members = ((name, it) for name, it in _members(value).items() if isinstance(it, str) or name.lower().endswith("id"))
-    return {name: traits_of(it, None) for name, it in members if isinstance(it, _SCALARS) or type(it) in FORMS}
-
-
-def _members(value: Any) -> dict[str, Any]:
+def _members(value: Any) -> Mapping[Any, Any]:
+    """Give all that makes up an object, as `copy` would take it apart. Raises for one that it cannot."""
     if isinstance(value, dict):
-        return {as_text(key): item for key, item in dict.items(value)}
-    slots = [it for kind in type(value).__mro__ for it, slot in vars(kind).items() if inspect.ismemberdescriptor(slot)]
-    members: dict[str, Any] = {}
-    for name in slots:
-        with suppress(Exception):
-            members |= {} if name.startswith("__") else {name: getattr(value, name)}
-    with suppress(Exception):
-        members |= vars(value)
-    return members
-
-
-@lru_cache(maxsize=1_024)
-def _is_a_library(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module.partition(".")[0] in sys.stdlib_module_names or "-packages" in file
+        return value
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        return bound_to(value)
+    if isinstance(value, BaseModel):
+        return {**vars(value), **(value.model_extra or {}), **(value.__pydantic_private__ or {})}
+    reduced = value.__reduce_ex__(_PICKLE_PROTOCOL)
+    if isinstance(reduced, str):  # It is a global, such as a built-in function.
+        return {"global": reduced}
+    parts: list[Any] = [*reduced, None]
+    _, arguments, state, *contents = parts
+    if arguments == (type(value),) and isinstance(state, dict | None) and not any(contents):
+        return state or {}
+    return {"arguments": arguments, "state": state, "contents": [list(it) for it in contents[:2] if it]}

@@ -17,7 +17,7 @@ from pydantic_ai.messages import (
 
 from agent_utilities.models.text import as_json, holds_iterator, without_files
 from agent_utilities.store.encoding.objects import Misfit
-from agent_utilities.store.encoding.values import Classes, NotKept, decode, encode
+from agent_utilities.store.encoding.values import Classes, NotKept, Stored, encode
 
 
 def dump_messages(messages: Sequence[ModelMessage]) -> list[Any]:
@@ -29,7 +29,7 @@ def load_messages(data: list[Any], classes: Classes) -> list[ModelMessage]:
     for message, stored in zip(messages, data, strict=True):
         for index, name, value in stored.get("typed", ()):
             with suppress(Misfit, NotKept):  # Its JSON will do for a model.
-                setattr(message.parts[index], name, decode(value, classes))
+                setattr(message.parts[index], name, Stored(value).restored(classes))
     return messages
 
 

@@ -43,7 +43,8 @@ def parts_of(value: Any) -> Parts:
         }
     else:
         others = getattr(value, "__dict__", {}).items()
-        more = {"private": {name: it for name, it in others if name not in fields and name != "__orig_class__"}}
+        private = {name: it for name, it in others if name not in fields and name != "__orig_class__"}
+        more = {"private": private | ({"args": value.args} if isinstance(value, BaseException) else {})}
     return {"v": fields, "shape": _shape_of(kind), **{key: it for key, it in more.items() if it}}
 
 
@@ -81,9 +82,12 @@ def rebuilt(kind: Any, parts: Parts) -> Any:
             "__pydantic_extra__": extra if _allows_extra(kind) else None,
             "__pydantic_private__": parts.get("private", {} if kind.__private_attributes__ else None),
         }
-    value = object.__new__(kind)
-    for name, member in state.items():
-        object.__setattr__(value, name, member)
+    try:
+        value = BaseException.__new__(kind) if issubclass(kind, BaseException) else object.__new__(kind)
+        for name, member in state.items():
+            object.__setattr__(value, name, member)
+    except (TypeError, AttributeError) as error:
+        raise Misfit(f"{kind.__name__} cannot be rebuilt from its fields ({error})") from None
     return value
 
 

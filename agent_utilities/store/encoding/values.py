@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from agent_utilities.models.errors import describe
 from agent_utilities.models.text import as_json
 from agent_utilities.store.encoding.forms import FORMS, FORMS_BY_TAG
 from agent_utilities.store.encoding.objects import Misfit, as_shown, is_restorable, parts_of, rebuilt
@@ -32,9 +33,24 @@ class Classes:
         # A script's module is `__main__` in one process and has a name in the next, so the module only breaks ties.
         named = self._named.get(name, [])
         found = next((kind for kind in named if kind.__module__ == module), named[0] if len(named) == 1 else None)
-        if found := found or _loaded(name, module):
+        if found := found or _loaded(name, module) or _only_one_made(name, module):
             return found
-        raise Misfit(f"its class {name} is neither named by the graph nor loaded. Import it before resuming")
+        raise Misfit(
+            f"its class {name} is neither named by the graph nor loaded. Import it, or annotate it as the result"
+        )
+
+
+def _only_one_made(name: str, module: str) -> type | None:
+    """Find a class that a function has made, unless it has made several of that name."""
+    seen: dict[int, type] = {}
+    queue: list[type] = [object]
+    while queue:
+        subclasses: list[type] = type.__subclasses__(queue.pop())
+        fresh = [it for it in subclasses if id(it) not in seen]
+        seen |= {id(it): it for it in fresh}
+        queue += fresh
+    found = [it for it in seen.values() if it.__qualname__ == name and it.__module__ == module and is_restorable(it)]
+    return found[0] if len(found) == 1 else None
 
 
 def _loaded(name: str, module: str) -> type | None:
@@ -52,7 +68,13 @@ class Stored:
     shown: Any = None
 
     def restored(self, classes: Classes) -> Any:
-        return decode(self.data, classes)
+        """Raises `Misfit` or `NotKept`, and nothing else."""
+        try:
+            return decode(self.data, classes)
+        except (Misfit, NotKept):
+            raise
+        except Exception as error:  # A class can run code of its own, as in hashing a member of a set.
+            raise Misfit(f"rebuilding it raised {describe(error)}") from error
 
     @property
     def is_whole(self) -> bool:

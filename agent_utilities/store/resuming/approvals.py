@@ -1,10 +1,11 @@
 """The approvals of a chain's earlier runs, and which of them still hold."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass, replace
 
 from agent_utilities.models import events
 from agent_utilities.models.units import Trail
+from agent_utilities.writes.log import Write
 
 
 @dataclass(eq=False)
@@ -12,8 +13,8 @@ class EarlierApproval:
     event: events.ApprovalChanged
     was_granted: bool = False
     """Its caller has gone on with it. A decision that no run has used yet is not that."""
-    covered: str | None = None
-    """The id of the write that came next."""
+    covered: Write | None = None
+    """The write that came next."""
     is_used_up: bool = False
     agent: str | None = None
     """If its turn was taken back, the agent whose new turns can come to it."""
@@ -31,6 +32,10 @@ class EarlierApprovals(dict[str, EarlierApproval]):
     def __init__(self) -> None:
         self._awaiting_a_write: list[EarlierApproval] = []
 
+    @property
+    def last_number(self) -> int:
+        return max((int(id.rpartition("-")[2]) for id in self), default=0)
+
     def read(self, event: events.ApprovalChanged) -> None:
         approval = self.setdefault(event.id, EarlierApproval(event))
         approval.event, approval.agent = event, None
@@ -43,21 +48,26 @@ class EarlierApprovals(dict[str, EarlierApproval]):
         approval.event = replace(approval.event, status="approved" if event.decision == "approve" else "refused")
         return approval
 
-    def note_write(self, id: str, traits: events.WriteTraits) -> None:
-        if own := self.get(traits.approval or ""):
+    def note_write(self, write: Write) -> None:
+        if own := self.get(write.intent.approval or ""):
             own.is_used_up = True
-        for approval in self.values() if traits.supersedes else ():
-            if approval.covered in traits.supersedes:
-                approval.covered = id
         for approval in self._awaiting_a_write:
-            if approval.is_around(traits.trail):
-                approval.covered = id
+            if approval.is_around(write.intent.trail):
+                approval.covered = write
         self._awaiting_a_write = [it for it in self._awaiting_a_write if it.covered is None]
 
-    def note_resend(self, traits: events.WriteTraits) -> None:
+    def note_resend(self, write: Write) -> None:
         """A person who has a write sent again has approved of it."""
-        if own := self.get(traits.approval or ""):
+        if own := self.get(write.intent.approval or ""):
             own.is_used_up, own.covered = False, None
+
+    async def confirm(self, trail: Trail, reached: Container[str]) -> None:
+        """Ask again for each old yes around `trail` whose write is not among the keys that this run has `reached`."""
+        for approval in self.values():
+            covered, ask_again = approval.covered, approval.ask_again
+            if covered and ask_again and approval.is_around(trail) and covered.intent.key not in reached:
+                await ask_again()
+                approval.ask_again = None
 
     def take(self, question: str, trail: Trail, *, only_unused: bool) -> EarlierApproval | None:
         """What became of this question, the next time that it was asked at this point."""

@@ -54,6 +54,7 @@ MIGRATIONS: Sequence[Migration] = [
         )""",
         "CREATE INDEX holds_by_tenant ON holds (tenant)",
     ],
+    [],  # The journal has the write log's entries.
 ]
 
 

@@ -1,0 +1,63 @@
+"""Applies a person's decisions to the write log."""
+
+from dataclasses import replace
+from typing import Any
+
+from agent_utilities.models.external import Decision
+from agent_utilities.writes.log import Write, WriteLog
+
+
+def choices(log: WriteLog) -> dict[str, tuple[Decision, ...]]:
+    """List what can be decided, by id: each pending write, and the old ones that a review shows."""
+    pending = [it for it in log.writes.values() if it.event.status in ("ambiguous", "suspect")]
+    shown: dict[str, tuple[Decision, ...]] = {old.id: ("resend",) for it in pending for old in it.event.earlier}
+    return shown | dict.fromkeys((it.id for it in pending), ("happened", "resend", "skip"))
+
+
+def decide(log: WriteLog, write: Write, decision: Decision, given: Any) -> bool:
+    """Settle a write. Say whether its work has to go back to it."""
+    was_done = write.state == "done"
+    write.decision, write.given = decision, write.given if given is None else given
+    for work in write.owners:
+        work.decided.append(write)
+    if was_done:
+        log.set_status(write, "done")
+        if decision == "resend":
+            _void(log, write)
+        return decision == "resend" or given is not None
+    log.set_status(write, "done" if decision == "happened" else "failed", "refused" if decision == "resend" else "done")
+    if write.is_review:
+        _decide_review(log, write)
+    return True
+
+
+def _decide_review(log: WriteLog, held: Write) -> None:
+    key = held.intent.key
+    expected = [log.writes[it.id] for it in held.event.earlier if not it.was_answered and it.id in log.writes]
+    is_like_none = not any(it is not held and it.state == "done" and _share_work(it, held) for it in log.having(key))
+    if held.decision == "resend" or not key:  # With no key, the work had ended without them.
+        log.set_status(held, "failed")
+        skipped = [it for it in log.having(key) if it.decision == "skip" and _share_work(it, held)]
+        for old in (*expected, *skipped):
+            old.is_waived = True
+            if old.intent.key == key:
+                _void(log, old)
+    elif held.decision == "happened" and expected:
+        old = expected[0]
+        log.set_status(held, "failed")
+        old.answer = old.answer if old.intent.kind == held.intent.kind else None
+        old.decision, old.given = held.decision, old.given if held.given is None else held.given
+        held.stands_for = old if is_like_none else None
+        log.place(old, replace(old.intent, key=key, kind=held.intent.kind))
+    elif is_like_none:
+        held.stands_for = held
+
+
+def _void(log: WriteLog, write: Write) -> None:
+    for it in (write, *log.parts_of(write.id)):
+        if it.state == "done":
+            it.state = "void"
+
+
+def _share_work(one: Write, other: Write) -> bool:
+    return not set(one.owners).isdisjoint(other.owners)

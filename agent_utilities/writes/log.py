@@ -1,0 +1,229 @@
+"""The state of a chain's writes, read from their events. A live run and a journal feed it alike."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol, TypeVar
+
+from agent_utilities.models import events
+from agent_utilities.models.external import Decision
+from agent_utilities.models.text import for_a_person
+
+State = Literal["started", "done", "refused", "ambiguous", "void"]
+"""A void write was done, and a person has since said that its answer is not to be given again."""
+
+_STATE_OF: dict[events.WriteStatus, State] = {
+    "started": "started",
+    "done": "done",
+    "suspect": "done",
+    "failed": "refused",
+    "declined": "refused",
+    "ambiguous": "ambiguous",
+}
+_KEPT_BODY_BYTES = 2_000
+
+
+@dataclass(eq=False, slots=True)
+class Work:
+    """What all the tries at one step, tool call or named write have left behind."""
+
+    began: events.WorkBegan
+    writes: dict["Write", None] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    """Those of `once`, by name."""
+    decided: list["Write"] = field(default_factory=list)
+    """What a person has decided on since the work last sent anything."""
+    result: tuple[Any] | None = None
+    """What it returned, if it is a tool call."""
+    is_given_up: bool = False
+    """Other work may take its place."""
+    has_replaced: bool = False
+
+    @property
+    def kind(self) -> events.WorkKind:
+        return self.began.kind
+
+    @property
+    def has_written(self) -> bool:
+        return any(it.may_be_done for it in self.writes)
+
+
+@dataclass(eq=False, slots=True)
+class Write:
+    """One write. If it was held back for review, it has not been sent."""
+
+    event: events.WriteChanged
+    """As a handoff is to show it."""
+    intent: events.Intent
+    details: Any
+    """Its body or its arguments, if they are small."""
+    within: list[Work] = field(default_factory=list)
+    """Outermost first."""
+    state: State = "started"
+    answer: tuple[Any] | None = None
+    decision: Decision | None = None
+    given: Any = None
+    """The answer that came with the decision."""
+    is_waived: bool = False
+    """A person has said that its work will not make it again."""
+    stands_for: "Write | None" = None
+    """For one that was held back and decided on: whose answer it gets, even if its content changes again."""
+
+    @property
+    def id(self) -> str:
+        return self.event.id
+
+    @property
+    def may_be_done(self) -> bool:
+        return self.state in ("done", "started")
+
+    @property
+    def is_review(self) -> bool:
+        return bool(self.event.earlier)
+
+    @property
+    def owners(self) -> list[Work]:
+        return owners_among(self.within) if self.intent.is_retraced else []
+
+
+class _OfAKind(Protocol):
+    @property
+    def kind(self) -> events.WorkKind: ...
+
+
+_W = TypeVar("_W", bound=_OfAKind)
+
+
+def owners_among(around: Sequence[_W]) -> list[_W]:
+    """Pick, from the work around a write, all that has to retrace it.
+
+    A named write answers for what is inside it, and an agent leaves that to its tool calls.
+    """
+    start = max((index for index, it in enumerate(around) if it.kind == "named"), default=0)
+    return [it for it in around[start:] if it.kind != "agent" or it is around[-1]]
+
+
+class WriteLog:
+    """Hold `lock` to read it while a run is live."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.writes: dict[str, Write] = {}
+        self.works: dict[str, Work] = {}
+        self.by_step: defaultdict[str, list[Work]] = defaultdict(list)
+        """The tool calls and the nested steps in each step. The run's own steps are at ""."""
+        self.in_doubt: dict[Write, None] = {}
+        self._by_key: defaultdict[str, list[Write]] = defaultdict(list)
+        self._parts: defaultdict[str, dict[Write, None]] = defaultdict(dict)
+
+    def having(self, key: str) -> list[Write]:
+        """List the writes with this key, oldest first."""
+        return self._by_key.get(key, [])
+
+    def parts_of(self, id: str) -> list[Write]:
+        """List the writes that were made inside a declared or a named one."""
+        return list(self._parts.get(id, ()))
+
+    def wholes_of(self, write: Write) -> list[Write]:
+        return [self.writes[id] for id in write.intent.part_of if id in self.writes]
+
+    def new_id(self) -> str:
+        """Give the id for the next write. Record its first event before releasing the lock."""
+        return f"write-{int(next(reversed(self.writes), 'write-0').removeprefix('write-')) + 1}"
+
+    def record(self, event: events.WriteEvent, emit: events.Emit) -> None:
+        with self.lock:
+            self.read(event)
+            emit(event)
+
+    def read(self, event: events.WriteEvent) -> None:
+        # An id can be unknown to the journal of a stored run that was nested in a run with no store.
+        match event:
+            case events.WorkBegan():
+                self.works[event.id] = Work(event)
+                self.by_step[event.step if event.step in self.works else ""].append(self.works[event.id])
+            case events.WorkReturned() if work := self.works.get(event.id):
+                work.result, work.is_given_up = (event.result,), False
+            case events.WorkGivenUp() if work := self.works.get(event.id):
+                work.result, work.is_given_up = None, True
+            case events.WorkReplaced() if event.id in self.works:
+                self._merge(self.works.pop(event.id), self.works[event.by])
+            case events.ValueKept():
+                self.works[event.work].values[event.name] = event.value
+            case events.WriteChanged() if event.intent or event.id in self.writes:
+                self._change(self._add(event, event.intent) if event.intent else self.writes[event.id], event)
+            case events.WriteReplayed() if event.intent and (write := self.writes.get(event.id)):
+                write.is_waived = False
+                blocks = [*write.intent.blocks, *event.intent.blocks]
+                self.place(write, replace(event.intent, blocks=blocks, approval=write.intent.approval))
+
+    def set_status(self, write: Write, status: events.WriteStatus, state: State | None = None) -> None:
+        write.event, write.state = replace(write.event, status=status), state or _STATE_OF[status]
+        if write.state == "ambiguous":
+            self.in_doubt[write] = None
+        else:
+            self.in_doubt.pop(write, None)
+
+    def place(self, write: Write, intent: events.Intent) -> None:
+        """File a write under the key and the work in `intent`, and no longer where it was."""
+        for work in write.owners:
+            work.writes.pop(write, None)
+        if write.intent.key != intent.key:
+            self._by_key[write.intent.key].remove(write)
+            self._by_key[intent.key].append(write)
+        write.intent, write.within = intent, [self.works[id] for id in intent.within if id in self.works]
+        for work in write.owners:
+            work.writes[write] = None
+        for id in intent.part_of:
+            self._parts[id][write] = None
+
+    def give_up(self, turns: set[str]) -> None:
+        """Let other calls take the place of those in these turns, which an agent is to make anew."""
+        for work in self.works.values():
+            work.is_given_up |= not turns.isdisjoint(work.began.trail)
+
+    def reopen(self, trail: Iterable[str], part_of: Iterable[str], *, by_decision: bool) -> None:
+        """Take back the results of work that returned with part of it undone, and of the declared writes around it."""
+        for work in filter(None, map(self.works.get, trail)):
+            work.result = None
+        for write in filter(None, map(self.writes.get, part_of)):
+            if write.state == "done" and not write.decision:
+                kind, write.answer = write.intent.kind, None
+                is_followed = (kind == "named" or (kind == "tool" and by_decision)) and self.parts_of(write.id)
+                self.set_status(write, "failed" if is_followed or kind == "agent" else "ambiguous")
+
+    def end_run(self, *, has_died: bool) -> None:
+        """Make what was left in flight ambiguous, unless the writes inside it say more exactly how it stands."""
+        for write in reversed([it for it in self.writes.values() if it.state == "started"]):
+            kind, parts = write.intent.kind, self.parts_of(write.id) if has_died else []
+            has_doubt_inside = kind != "function" and any(it.state == "ambiguous" for it in parts)
+            self.set_status(write, "failed" if has_doubt_inside or (kind == "named" and parts) else "ambiguous")
+
+    def _add(self, event: events.WriteChanged, intent: events.Intent) -> Write:
+        is_large = isinstance(event.details, bytes | str) and len(event.details) > _KEPT_BODY_BYTES
+        write = self.writes[event.id] = Write(event, intent, None if is_large else for_a_person(event.details))
+        self._by_key[intent.key].append(write)
+        self.place(write, intent)
+        for work in write.owners if event.status == "started" else ():
+            work.decided = []
+        return write
+
+    def _change(self, write: Write, event: events.WriteChanged) -> None:
+        if event.status == "done" and write.state != "done":
+            write.answer = (event.answer,)
+        details = write.event.details if event.details is None else event.details
+        keeps_body = event.status in ("started", "ambiguous")  # Only a person has a use for a large one.
+        write.event = replace(event, details=details if keeps_body else write.details, intent=None, answer=None)
+        self.set_status(write, event.status)
+
+    def _merge(self, old: Work, new: Work) -> None:
+        for write in old.writes:
+            for inner in write.within[write.within.index(old) + 1 :]:
+                inner.is_given_up = True
+        for write in {write: None for work in (old, *self.by_step[old.began.id]) for write in work.writes}:
+            write.within = [new if it is old else it for it in write.within]
+        new.writes, new.values = old.writes | new.writes, old.values | new.values
+        new.decided += old.decided
+        new.has_replaced, old.writes = True, {}
+        self.by_step[new.began.id] += self.by_step.pop(old.began.id)

@@ -1,0 +1,193 @@
+"""Rule 4: work that is done over makes its done writes again, and gets their answers, before it sends anything new."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from agent_utilities.models import events
+from agent_utilities.models.errors import ApprovalRefused
+from agent_utilities.writes import reviews
+from agent_utilities.writes.log import Work, Write, WriteLog, owners_among
+from agent_utilities.writes.outgoing import Caller, Outgoing
+from agent_utilities.writes.tries import Redo, Try, is_required, stands_alone
+
+_LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 2, 30
+
+
+class Retrace:
+    """Holds one write against the earlier writes of the work around it. Use it with the log's lock held."""
+
+    def __init__(self, log: WriteLog, caller: Caller, outgoing: Outgoing) -> None:
+        self._log, self._caller, self._outgoing, self._key = log, caller, outgoing, outgoing.key
+        self._redos = [(it, it.redo) for it in reversed(owners_among(caller.tries)) if it.redo]
+        self._decided = [it for _, redo in self._redos for it in redo.decided]
+        self._equal = log.having(self._key)
+        self._quiet_since, self._last_count = caller.ledger.clock(), 0
+
+    def equal_write(self) -> Write | None:
+        """Find the earlier write that this one repeats. Raises for review if it could be either of two."""
+        for work, _ in self._redos:
+            if equal := [it for it in self._equal if it.state == "done" and _expecting(self._log, work, it)]:
+                if skipped := [it for it in equal if it.is_review and it.decision == "skip" and it in self._decided]:
+                    return skipped[0]
+                if not self._was_reviewed() and (
+                    equal[0].is_waived or has_a_twin(self._log, self._caller.tries, equal[0])
+                ):
+                    expected = [it for it in self._equal if it.state == "done" and self._is_expected(it)]
+                    self._raise_for_review("equal", expected)
+                return equal[0]
+        return None
+
+    def missing(self) -> list[Write]:
+        """List the earlier writes that must come before this new one. Raises for review if it equals one that came."""
+        answered = (it for _, redo in self._redos for it in self._equal if it in redo.answered)
+        if any(it.intent.kind != "named" for it in answered) and not self._was_reviewed():
+            self._raise_for_review("equal", [])
+        if any(it.intent.key == self._key and it.decision == "resend" for it in self._decided):
+            return []
+        owed = {it: None for work, redo in self._redos for it in self._owed(work, redo)}
+        # A declared write that starts again comes before its own parts.
+        owed = {it: None for it in owed if all(whole.intent.key != self._key for whole in self._log.wholes_of(it))}
+        return [*owed, *(it for _, it in self._decided_writes() if it not in owed)]
+
+    def decided_write(self, *, in_any_form: bool) -> Write | None:
+        """Find the write that a person has said this one is, although its content has changed once more."""
+        summary = self._outgoing.summary
+        return next((it for held, it in self._decided_writes() if in_any_form or held.event.summary == summary), None)
+
+    def raise_if_declined(self) -> None:
+        """Repeat an approver's no, so that the work takes the way that it took before."""
+        works = {self._log.works.get(work.id) for work, _ in self._redos}
+        if any(it.event.status == "declined" and not works.isdisjoint(it.owners) for it in self._equal):
+            raise ApprovalRefused(
+                f"The approver refused this: {self._outgoing.summary}. Do not try it in another form."
+            )
+
+    def is_worth_waiting_for(self, missing: list[Write]) -> bool:
+        """Whether code that runs beside this write may yet make the `missing` ones."""
+        ledger, now = self._caller.ledger, self._caller.ledger.clock()
+        if len(missing) != self._last_count or any(redo.calls_in_flight for _, redo in self._redos):
+            self._quiet_since, self._last_count = now, len(missing)
+        waited = now - self._quiet_since
+        # Code in a task of its own has others beside it, which get as long as they took before.
+        is_alone = all(it.task is self._caller.task and not redo.maybe_replaces for it, redo in self._redos)
+        took = 0 if is_alone else max(it.intent.seconds for it in missing)
+        return waited < min(_LEAST_PATIENCE_SECONDS + took, _MOST_PATIENCE_SECONDS) and ledger.has_time_for(waited)
+
+    def hold_back(self, missing: list[Write]) -> Exception:
+        likeliest_first = sorted(missing, key=lambda it: it.event.summary != self._outgoing.summary)
+        return reviews.hold_back(self._log, self._caller, self._outgoing, "another first", likeliest_first)
+
+    def _raise_for_review(self, reason: reviews.Reason, expected: list[Write]) -> None:
+        if in_review := next((it for it in self._equal if it.state == "ambiguous"), None):
+            raise reviews.unsettled(in_review)
+        raise reviews.hold_back(self._log, self._caller, self._outgoing, reason, expected)
+
+    def _was_reviewed(self) -> bool:
+        return any(it.is_review and it.intent.key == self._key and it.decision != "skip" for it in self._decided)
+
+    def _decided_writes(self) -> list[tuple[Write, Write]]:
+        pairs = ((held, held.stands_for) for held in self._decided)
+        return [(held, it) for held, it in pairs if it and it.state == "done" and self._is_expected(it)]
+
+    def _is_expected(self, write: Write) -> bool:
+        return any(_expecting(self._log, work, write) for work, _ in self._redos)
+
+    def _owed(self, work: Try, redo: Redo) -> Iterable[Write]:
+        others = redo.drew_on if redo.drew_on and redo.replaces_one else _maybe_replaced(self._log, work)
+        return _still_owed(self._log, redo, others)
+
+
+def has_a_twin(log: WriteLog, tries: Iterable[Try], write: Write) -> bool:
+    """Whether work that expects `write` asked for an equal one after one was done, whatever became of the second."""
+    for work in filter(None, (_expecting(log, it, write) for it in tries)):
+        equal = (it for it in log.having(write.intent.key) if it in work.writes and it.state != "void")
+        if "done" in [it.state for it in equal if it.state == "done" or not it.is_review][:-1]:
+            return True
+    return False
+
+
+def answer_call(log: WriteLog, caller: Caller) -> list[Write]:
+    """Count the writes of a tool call that had returned as made by the equal call in its place, and list them.
+
+    None are if any is in question. The tool then has to run, and meets the review.
+    """
+    *around, call = caller.tries
+    writes = list(call.redo.expected) if call.redo else []
+    if any(it.state != "done" or it.is_waived or has_a_twin(log, around, it) for it in writes):
+        return []
+    for write in writes:
+        inner = write.within[write.within.index(log.works[call.id]) + 1 :]
+        within = [*(it.id for it in caller.tries), *(it.began.id for it in inner)]
+        note_answered(
+            log, caller, write, replace(write.intent, trail=caller.trail, within=within, blocks=caller.block_ids)
+        )
+    return writes
+
+
+def note_answered(log: WriteLog, caller: Caller, write: Write, intent: events.Intent) -> None:
+    """Record that the work around `caller` has made `write` again, which is now that work's own."""
+    for work in caller.tries:
+        if redo := work.redo:
+            drawn_on = {it for it in redo.maybe_replaces if write in it.writes}
+            if drawn_on or write in redo.expected:
+                redo.drew_on |= drawn_on
+                redo.answered[write] = None
+            redo.expected.pop(write, None)
+            redo.required.pop(write, None)
+    _clear_suspicion(log, caller, write)
+    caller.note_charged(write.intent.blocks)
+    log.record(events.WriteReplayed(caller.step_id, write.id, intent), caller.emit)
+
+
+def leave_to_journal(log: WriteLog, caller: Caller, unit: str) -> None:
+    """Excuse the work around an agent or a nested run that is resumed from retracing what that wrote."""
+    for work in caller.tries:
+        if (redo := work.redo) and (own := log.works.get(work.id)):
+            for write in [it for it in redo.expected if unit in it.intent.trail]:
+                twins = (it for it in log.having(write.intent.key) if it in own.writes and it.state == "done")
+                if all(unit in it.intent.trail for it in twins):  # Or this might be the wrong one of equal runs.
+                    del redo.expected[write]
+                    redo.required.pop(write, None)
+                    redo.answered[write] = None
+                    _clear_suspicion(log, caller, write)
+
+
+def check_ending(log: WriteLog, caller: Caller, work: Try) -> None:
+    """Raise for review if `work` has returned without a write that it had to make again."""
+    if not (redo := work.redo) or work.kind == "agent" or caller.ledger.stop or caller.ledger.fault:
+        return
+    seen = {old.id for held in redo.decided if held.decision == "skip" for old in held.event.earlier}
+    if missing := [it for it in _still_owed(log, redo, redo.drew_on) if it.id not in seen]:
+        if doubt := next((it for it in log.in_doubt if log.works.get(work.id) in it.within), None):
+            raise reviews.unsettled(doubt)
+        raise reviews.hold_back(log, caller, Outgoing(work.kind, "", work.summary), "ended without", missing)
+
+
+def suspect_answers(log: WriteLog, caller: Caller, redo: Redo) -> None:
+    """Leave pending the writes whose stored answers a try had before it failed. Another try may still use them."""
+    for write in redo.answered:
+        if write.event.status == "done" and write.state == "done":
+            event = replace(write.event, step_id=caller.step_id, status="suspect", note=reviews.FAILED_AGAIN)
+            log.record(event, caller.emit)
+
+
+def _maybe_replaced(log: WriteLog, work: Try) -> list[Work]:
+    maybe = work.redo.maybe_replaces if work.redo else []
+    return [it for it in work.replaceable(log) if it in maybe] if maybe else []
+
+
+def _expecting(log: WriteLog, work: Try, write: Write) -> Work | None:
+    """Give the work on whose behalf a try expects `write`: its own, or one that it may be in the place of."""
+    if work.redo and write in work.redo.expected:
+        return log.works[work.id]
+    return next((it for it in _maybe_replaced(log, work) if write in it.writes), None)
+
+
+def _clear_suspicion(log: WriteLog, caller: Caller, write: Write) -> None:
+    if write.event.status == "suspect":
+        log.record(replace(write.event, status="done", note="", details=None), caller.emit)
+
+
+def _still_owed(log: WriteLog, redo: Redo, others: Iterable[Work]) -> list[Write]:
+    theirs = (it for work in others for it in work.writes if is_required(it, None))
+    return [it for it in (*redo.required, *theirs) if stands_alone(it, log)]

@@ -1,0 +1,66 @@
+"""Holds a write back for a person, and words what they are told."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from agent_utilities.models.errors import UnsettledWrite
+from agent_utilities.models.external import EarlierWrite
+from agent_utilities.writes.log import Write, WriteLog
+from agent_utilities.writes.outgoing import Caller, Outgoing
+
+Reason = Literal["another first", "ended without", "equal", "no answer"]
+
+_MOST_NAMED = 5
+_READ_SCOPE = "a read scope for a POST that only asks"
+_REASONS: dict[Reason, str] = {
+    "another first": (
+        "its work is being done over, and has not made {old} again. "
+        '"happened" says that this is the first of those, and "resend" that the work repeats none of them. '
+        f"To avoid this, use `once` for ids and times, `write` for work that skips what is done, or {_READ_SCOPE}."
+    ),
+    "ended without": (
+        "it was done over, and ended without making {old} again. Any decision lets it end so. "
+        f"To avoid this, use `write` for work that skips what is done, or {_READ_SCOPE}."
+    ),
+    "equal": (
+        "its work is being done over and has equal writes, {old}, so it is not known which this is. "
+        '"happened" says that the work makes them all again from the first, and "resend" that it goes on after them. '
+        f"To avoid this, name each with `write`, or use {_READ_SCOPE}."
+    ),
+    "no answer": (
+        "it was done before, as {old}, but its answer cannot be given, since {fault}. "
+        "To avoid this, make it in a `write` whose sender returns plain data."
+    ),
+}
+FAILED_AGAIN = (
+    'If that answer was a failure or is stale, "resend" sends it again. To avoid this, have the sender of a `write` '
+    f"raise NotWritten for such an answer, or use {_READ_SCOPE}."
+)
+AMBIGUOUS = f"To avoid this, give it to `write` with a lookup, or use {_READ_SCOPE}."
+AMBIGUOUS_DECLARED = "To avoid this, give it to `write` with a lookup, or raise NotWritten when nothing took effect."
+
+
+def hold_back(
+    log: WriteLog, caller: Caller, outgoing: Outgoing, reason: Reason, expected: Sequence[Write], fault: object = ""
+) -> UnsettledWrite:
+    """Open a review of `outgoing`, against the old writes that were `expected`. Give the error to raise."""
+    answered = {it: None for work in caller.tries if work.redo for it in work.redo.answered if it not in expected}
+    old = expected or [it for it in answered if it.intent.key == outgoing.key]
+    note = _REASONS[reason].format(old=_listed(old), fault=fault)
+    if answered:
+        note += f' It was answered from the record for {_listed(answered)}; "resend" those too if they do not stand.'
+    earlier = [EarlierWrite(it.id, it.event.summary, it.details, it in answered) for it in (*expected, *answered)]
+    outgoing.id = log.new_id()
+    event = outgoing.changed(caller, "ambiguous", intent=outgoing.intent(caller), note=note, earlier=earlier)
+    log.record(event, caller.emit)
+    return unsettled(log.writes[event.id])
+
+
+def unsettled(write: Write) -> UnsettledWrite:
+    return UnsettledWrite(f"{write.event.for_a_person()} A person has to decide on it ({write.id}).", write.id)
+
+
+def _listed(writes: Iterable[Write]) -> str:
+    named = [f"{it.id} ({it.event.summary})" for it in writes]
+    more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
+    return ", ".join(named[:_MOST_NAMED]) + more

@@ -1,0 +1,377 @@
+"""Makes a run's writes, and runs its work, under the five rules."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import httpx2
+
+from agent_utilities.budget.threads import new_alarm
+from agent_utilities.graph.copies import copy_of
+from agent_utilities.models import events
+from agent_utilities.models.errors import (
+    ApprovalRefused,
+    AwaitsApproval,
+    BudgetExceeded,
+    ConfigurationError,
+    LeftPending,
+    NotWritten,
+    causes,
+    was_held_up,
+)
+from agent_utilities.models.stop import Counted
+from agent_utilities.writes import outcomes, retracing, reviews
+from agent_utilities.writes.doubts import Doubts
+from agent_utilities.writes.log import Work, Write, WriteLog, owners_among
+from agent_utilities.writes.outcomes import Doubt, Outcome
+from agent_utilities.writes.outgoing import Caller, Outgoing
+from agent_utilities.writes.retracing import Retrace
+from agent_utilities.writes.tries import Redo, Try
+
+T = TypeVar("T")
+SaysNotWritten = Callable[[BaseException, BaseException | None], bool]
+
+_GLANCE_SECONDS = 0.05
+_NOT_SENT = {
+    "happened": "This was not sent again: it is confirmed to have taken effect, but its answer was lost.",
+    "skip": "This was not sent: a person decided to go on without it.",
+}
+
+
+class Writer:
+    """Serves a run and the runs nested in it, from any thread."""
+
+    def __init__(self, log: WriteLog) -> None:
+        self.log, self.doubts = log, Doubts(log)
+        self.reached: set[str] = set()
+        """The keys of the writes that this run has come to."""
+        self.senders: dict[str, object] = {}
+        """The code of each named write that this run has made or been answered for."""
+        self._in_flight: dict[str, Future[None]] = {}
+
+    # Work
+
+    def begin(self, caller: Caller) -> Work | None:
+        """Start the caller's innermost try. Give the work that it takes the place of, if any."""
+        *around, work = caller.tries
+        work.began_at = caller.ledger.clock()
+        if work.step:
+            work.step.note_parent(work.parent)
+        if not self.log.works:
+            return None
+        with self.log.lock:
+            replaced = work.begin(self.log)
+            named = [it for it in work.redo.expected if it.intent.kind == "named"] if work.redo else []
+            for redo in (it.redo for it in around if it.redo):
+                for write in named:  # The values that their names may be made of have been found again.
+                    redo.required.pop(write, None)
+            return replaced
+
+    async def attempt(self, caller: Caller, code: Awaitable[T]) -> T:
+        """Run the code of the caller's innermost try, which has begun, and account for how it ends."""
+        work = caller.tries[-1]
+        try:
+            result = await code
+            if work.redo:
+                with self.log.lock:
+                    retracing.check_ending(self.log, caller, work)
+        except BaseException as error:
+            work.has_failed = True
+            with self.log.lock:
+                if work.redo and not _was_stopped(caller, error) and not self.doubts.stopping(caller):
+                    retracing.suspect_answers(self.log, caller, work.redo)
+                if work.kind == "tool":
+                    self.give_up(work.id, caller.step_id, caller.emit)
+            raise
+        if work.kind == "tool" and work.id in self.log.works:
+            self.log.record(events.WorkReturned(caller.step_id, work.id, copy_of(result)), caller.emit)
+        return result
+
+    def stored_result(self, caller: Caller, replaced: Work | None) -> tuple[Any] | None:
+        """Give a tool call that has begun the result of the equal call that it `replaced`, if that wrote."""
+        if not (replaced and replaced.result):
+            return None
+        with self.log.lock:
+            answered = retracing.answer_call(self.log, caller)
+            self.reached.update(it.intent.key for it in answered)
+            if answered:
+                call = caller.tries[-1]
+                call.replayed = (call.summary,)
+                self.log.record(events.WorkReturned(caller.step_id, call.id, replaced.result[0]), caller.emit)
+        return replaced.result if answered else None
+
+    def resume_inside(self, caller: Caller, unit: str) -> None:
+        """Note that an agent or a nested run goes on from the journal, and so will not make its writes again."""
+        if caller.step:
+            caller.step.note_parent(unit)
+        with self.log.lock:
+            retracing.leave_to_journal(self.log, caller, unit)
+
+    def give_up(self, id: str, step_id: str, emit: events.Emit) -> None:
+        """Let other work take the place of the work with this id."""
+        if (work := self.log.works.get(id)) and not work.is_given_up:
+            self.log.record(events.WorkGivenUp(step_id, id), emit)
+
+    async def once(self, caller: Caller, name: str, compute: Callable[[], Awaitable[Any]]) -> Any:
+        """Give the value that the caller's work keeps under `name`, as it is kept."""
+        work = caller.tries[-1]
+        async with self._turn(f"{work.id}/{name}"):
+            with self.log.lock:
+                kept = work.work(self.log)
+            if name not in kept.values:
+                self.log.record(events.ValueKept(caller.step_id, work.id, name, await compute()), caller.emit)
+            return kept.values[name]
+
+    # Writes
+
+    async def perform(self, caller: Caller, outgoing: Outgoing, send: Callable[[], Awaitable[T]]) -> T:
+        """Answer a write from the log, or make it. `send` must `admit` each attempt, and keep the outcome current."""
+        tries = caller.tries
+        is_inside_itself = any(self.log.writes[id].intent.key == outgoing.key for id in caller.part_of)
+        async with self._turn(None if is_inside_itself else outgoing.key):
+            try:
+                with self.log.lock:
+                    for work in tries:
+                        work.work(self.log)
+                self.reached.add(outgoing.key)
+                if earlier := await self._earlier_write(caller, outgoing):
+                    answer: T = self._replay(caller, outgoing, earlier)
+                    return answer
+                await caller.confirm_approvals()
+                return await self._send(caller, outgoing, send)
+            finally:
+                for work in tries:
+                    work.last_write_was_refused = outgoing.outcome == "refused"
+
+    async def declare(
+        self,
+        caller: Caller,
+        outgoing: Outgoing,
+        work: Try,
+        code: Callable[[], Awaitable[T]],
+        says_not_written: SaysNotWritten = outcomes.says_not_written,
+    ) -> T:
+        """Run code that the engine cannot see into as one write: a declared tool or step, or a named write's sender."""
+
+        async def send() -> T:
+            try:
+                self.admit(caller, outgoing)
+            except Exception as error:
+                caller.report_denial(error, "write", outgoing.name or "")
+                raise
+            work.write_id, work.has_prepaid_effect, handled_outside = outgoing.id, True, sys.exception()
+            await caller.before_acting()
+            try:
+                answer = await code()
+            except BaseException as error:
+                is_refusal = says_not_written(error, handled_outside)
+                outgoing.outcome = self._outcome_of_raising(caller, work, error, is_refusal=is_refusal)
+                raise
+            outgoing.outcome = self._outcome_of_sender(work, answer) if work.kind == "named" else "done"
+            return answer
+
+        try:
+            return await self.perform(caller, outgoing, send)
+        finally:
+            work.write_id = None
+
+    async def named(self, caller: Caller, outgoing: Outgoing, work: Try, send: Callable[[], Awaitable[T]]) -> T:
+        """Make a named write, and ask its lookup if that leaves it in doubt."""
+        if any(it.id == work.id for it in caller.tries):
+            raise ConfigurationError(f"The name {work.name!r} is used for a write and for another inside it.")
+        inside, error = caller.inside(work), None
+
+        async def code() -> T:
+            self.begin(inside)
+            return await self.attempt(inside, send())
+
+        try:
+            answer = await self.declare(caller, outgoing, work, code)
+        except Exception as raised:
+            if not (work.has_failed and self._doubts_in(outgoing)):
+                raise
+            error = raised
+        if self._doubts_in(outgoing):
+            await self.doubts.settle(caller, outgoing.key)
+            if (whole := self.log.writes[outgoing.id]).state == "done":
+                answer = self._answer_of(whole, outgoing)
+            elif isinstance(error, BudgetExceeded | LeftPending):
+                raise error
+            elif error and (doubts := self._doubts_in(outgoing)):
+                raise self.doubts.error_for(doubts[0]) from error
+            elif error:
+                raise NotWritten(f"{outgoing.summary} lost its answer, and did not take effect.") from error
+        return answer
+
+    def admit(self, caller: Caller, outgoing: Outgoing, *caps: Counted) -> None:
+        """Count one attempt as a side effect and against `caps`, and record the intent before the first."""
+        with self.log.lock:
+            if not outgoing.id:
+                self.doubts.raise_if_stopped(caller, outgoing.key)
+            payer = _payer_in(caller)
+            is_free = payer or outgoing.is_counted
+            caller.ledger.count(*caps, *(() if is_free else ("side_effects",)))
+            if payer:
+                payer.has_prepaid_effect = False
+            if not is_free and caller.trail:
+                caller.emit(events.SideEffectCounted(caller.step_id))
+            if not outgoing.id:
+                self._add(caller, outgoing, "started")
+
+    def require_room(self, caller: Caller, *caps: Counted) -> None:
+        caller.ledger.require(*caps, *(() if _payer_in(caller) else ("side_effects",)))
+
+    def report(self, caller: Caller, outgoing: Outgoing, answer: Any = None) -> None:
+        """Record the outcome of a write that was admitted."""
+        if isinstance(doubt := outgoing.outcome, Doubt):
+            self.doubts.reasons[outgoing.id] = doubt.reason
+            note = reviews.AMBIGUOUS if outgoing.kind in ("http", "ssh") else reviews.AMBIGUOUS_DECLARED
+            wholes = (it for it in caller.tries if it.write_id not in (None, outgoing.id))
+            if whole := next((it for it in wholes if it.kind in ("tool", "named")), None):
+                note = f"{whole.summary} starts again from the top once this is decided. {note}"
+            event = outgoing.changed(caller, "ambiguous", may_be_running=doubt.may_be_running, note=note)
+        elif outgoing.outcome == "done":
+            kept = answer if outgoing.kind in ("http", "ssh") else copy_of(answer)
+            event = outgoing.changed(caller, "done", answer=kept)
+        else:
+            event = outgoing.changed(caller, "failed")
+        self.log.record(event, caller.emit)
+
+    def expect_again(self, caller: Caller, id: str) -> None:
+        """Answer the next equal write from this done one, whose answer never reached its caller."""
+        for work in caller.tries[-1:]:
+            work.redo = work.redo or Redo()
+            work.redo.expected[self.log.writes[id]] = None
+
+    @asynccontextmanager
+    async def _turn(self, key: str | None) -> AsyncIterator[None]:
+        """Wait for an equal write to end. Two at once would both be sent before either could turn out ambiguous."""
+        if key is None:
+            yield
+            return
+        ended = new_alarm()
+        while (other := self._in_flight.setdefault(key, ended)) is not ended:
+            await asyncio.wrap_future(other)
+        try:
+            yield
+        finally:
+            del self._in_flight[key]
+            ended.set_result(None)
+
+    async def _earlier_write(self, caller: Caller, outgoing: Outgoing) -> Write | None:
+        """Find the write whose answer this one gets. None means that it is new, and may be sent."""
+        key, is_named = outgoing.key, outgoing.kind == "named"
+        is_done_over = any(it.redo for it in caller.tries) and outgoing.intent(caller).is_retraced
+        if not (is_done_over or is_named or self.log.in_doubt):
+            return None
+        retrace = Retrace(self.log, caller, outgoing)
+        await self.doubts.settle(caller, key)
+        while True:
+            with self.log.lock:
+                done = (it for it in reversed(self.log.having(key)) if it.state == "done")
+                if earlier := next(done, None) if is_named else is_done_over and retrace.equal_write():
+                    return earlier
+                self.doubts.raise_if_stopped(caller, key)
+                if not (is_done_over and (missing := retrace.missing())):
+                    return None
+                retrace.raise_if_declined()
+                is_waiting = retrace.is_worth_waiting_for(missing)
+                if earlier := retrace.decided_write(in_any_form=not is_waiting):
+                    return earlier
+                if not is_waiting:
+                    raise retrace.hold_back(missing)
+            await caller.ledger.pause(_GLANCE_SECONDS)
+            caller.raise_if_over()
+
+    def _replay(self, caller: Caller, outgoing: Outgoing, earlier: Write) -> Any:
+        with self.log.lock:
+            try:
+                answer = self._answer_of(earlier, outgoing)
+            except ValueError as fault:
+                self.doubts.raise_if_stopped(caller, outgoing.key)
+                raise reviews.hold_back(self.log, caller, outgoing, "no answer", [earlier], fault) from None
+            intent = outgoing.intent(caller)
+            if intent.within[-1:] != earlier.intent.within[-1:] and outgoing.kind != "named":
+                for work in caller.tries:
+                    work.replayed += (outgoing.summary,)
+            retracing.note_answered(self.log, caller, earlier, intent)
+        outgoing.id, outgoing.was_replayed, outgoing.outcome = earlier.id, True, "done"
+        return answer
+
+    def _answer_of(self, write: Write, outgoing: Outgoing) -> Any:
+        note = _NOT_SENT["skip" if write.decision == "skip" else "happened"]
+        if write.given is not None:
+            return outgoing.stand_in(outgoing.restore(write.given), note)
+        try:
+            return copy_of(outgoing.restore(write.answer[0])) if write.answer else outgoing.stand_in(None, note)
+        except ValueError:
+            if write.decision is None:
+                raise
+            return outgoing.stand_in(None, note)
+
+    async def _send(self, caller: Caller, outgoing: Outgoing, send: Callable[[], Awaitable[T]]) -> T:
+        answer = None
+        try:
+            answer = await send()
+        except BaseException as error:
+            if not outgoing.id:
+                self._note_denial(caller, outgoing, error)
+            raise
+        finally:
+            if outgoing.id and self.log.writes[outgoing.id].state == "started":
+                self.report(caller, outgoing, answer)
+        return answer
+
+    def _note_denial(self, caller: Caller, outgoing: Outgoing, error: BaseException) -> None:
+        """Record a write that was not admitted, where a later try needs to know of it."""
+        with self.log.lock:
+            works = [work.work(self.log) for work in owners_among(caller.tries)]
+            equal = [it for it in self.log.having(outgoing.key) if any(it in work.writes for work in works)]
+            if isinstance(error, ApprovalRefused) and not any(it.event.status == "declined" for it in equal):
+                self._add(caller, outgoing, "declined")
+            elif equal and equal[-1].state == "done":
+                self._add(caller, outgoing, "failed")
+
+    def _add(self, caller: Caller, outgoing: Outgoing, status: events.WriteStatus) -> None:
+        outgoing.id = self.log.new_id()
+        self.log.record(outgoing.changed(caller, status, intent=outgoing.intent(caller)), caller.emit)
+
+    def _doubts_in(self, outgoing: Outgoing) -> list[Write]:
+        if outgoing.was_replayed or not outgoing.id:
+            return []
+        with self.log.lock:
+            whole_and_parts = (self.log.writes[outgoing.id], *self.log.parts_of(outgoing.id))
+            return [it for it in whole_and_parts if it.state == "ambiguous"]
+
+    def _outcome_of_raising(self, caller: Caller, work: Try, error: BaseException, *, is_refusal: bool) -> Outcome:
+        """Judge a declared write or a sender that raised. "refused" lets it start again, and retrace its parts."""
+        parts = [it.state for it in self.log.parts_of(work.write_id or "")]
+        is_about_approval = any(isinstance(it, AwaitsApproval | ApprovalRefused) for it in causes(error))
+        may_start_again = (
+            (is_refusal and "done" not in parts and "started" not in parts)
+            or ((is_about_approval or work.was_only_waiting(error)) and not work.approvals_granted)
+            or (work.kind != "function" and "ambiguous" in parts)  # That one is pending in its place.
+            or (work.kind == "named" and (work.last_write_was_refused or (parts and _was_stopped(caller, error))))
+            or (work.kind == "agent" and isinstance(error, Exception) and _was_stopped(caller, error))
+        )
+        return "refused" if may_start_again else outcomes.of_error(error)
+
+    def _outcome_of_sender(self, work: Try, answer: Any) -> Outcome:
+        """Judge a sender that returned: by its writes through the gateway, or else by the response that it gives."""
+        parts = [it.state for it in self.log.parts_of(work.write_id or "")]
+        if work.last_write_was_refused or "ambiguous" in parts:
+            return "refused"
+        is_own_response = isinstance(answer, httpx2.Response) and not parts
+        return outcomes.of_status(answer.status_code, answer.headers) if is_own_response else "done"
+
+
+def _was_stopped(caller: Caller, error: BaseException) -> bool:
+    """Whether work that raised `error` was stopped from outside, rather than failed."""
+    return not isinstance(error, Exception) or was_held_up(error) or bool(caller.ledger.stop or caller.ledger.fault)
+
+
+def _payer_in(caller: Caller) -> Try | None:
+    return next((it for it in reversed(caller.tries) if it.has_prepaid_effect), None)
