@@ -88,15 +88,15 @@ class Call(ABC, Generic[T]):
         if self.caller.ledger.is_paced:
             await self.caller.ledger.keep_pace("call", self.caller.within)
         try:
-            self.caller.raise_if_over()
             if self.effect == "read":
+                self.caller.raise_if_over()
                 return await self._attempts()
             write = self.write = self.operation.write = self.outgoing()
             answer = await self.session.writes.perform(self.caller, write, self._attempts)
             if write.was_replayed:
                 self._start()
                 self.end("replayed")
-            if self.session.record:
+            if self.session.record and not self.caller.operation:  # A named write is committed whole, as it ends.
                 await self.session.record.committed()
             return answer
         except Exception as error:

@@ -4,7 +4,7 @@ import asyncio
 import sys
 from typing import Any
 
-from pydantic_ai import ModelRetry, Tool, ToolDefinition, ToolFailed
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, Tool, ToolDefinition, ToolFailed
 from pydantic_ai.exceptions import ToolFailedError, ToolRetriesExceeded, ToolRetryError
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
@@ -45,6 +45,8 @@ def as_raised(error: BaseException) -> BaseException:
 def says_not_written(tool: ToolDefinition, error: BaseException, handled_outside: BaseException | None) -> bool:
     """Whether a declared tool's failure says that nothing took effect, as an MCP server's own tool error does."""
     raised = as_raised(error)
+    if isinstance(raised, ApprovalRequired | CallDeferred):
+        return True
     if _is_from_mcp(tool) and "fastmcp" in sys.modules:
         from fastmcp.exceptions import ToolError
 

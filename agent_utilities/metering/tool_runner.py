@@ -199,10 +199,13 @@ class ToolRunner:
         else:
             shown = cause if is_reported else ours or cause
             status, text = self._status_of(shown), f"{type(shown).__name__}: {shown}".removesuffix(": ")
-        if work.effect is None and (has_expired or effects.was_cut_off(cause)) and not work.was_only_waiting(error):
+        # A call that the write log has followed can be done over with its step, as it is in a resume.
+        is_followed = not isinstance(error, Exception) and work.id in caller.session.writes.log.works
+        was_cut_off = (has_expired or effects.was_cut_off(cause)) and not (is_followed or work.was_only_waiting(error))
+        if work.effect is None and was_cut_off:
             bars.add(_spellings(attempt, args))
             attempt.is_barred = True
-        else:
+        elif isinstance(error, Exception):
             bars.lift(scope.step_id)
         self._attempts.end(attempt, status, text, ours or cause)
 

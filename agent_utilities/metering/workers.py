@@ -92,8 +92,8 @@ class ScopedWorkers:
 
         def labels_of(step_id: str, task: str) -> list[str]:
             if (step_id, task) not in self._labels:
-                deps = traits_of(job.context.deps, self.of_run.deps) or graph
-                self._labels[step_id, task] = [digest([self.query, deps, step_id, task]), digest([graph, task]), graph]
+                asked = [self.query, traits_of(job.context.deps, self.of_run.deps) or graph] if outer else graph
+                self._labels[step_id, task] = [digest([asked, step_id, task]), digest([asked, task]), graph]
             return self._labels[step_id, task]
 
         return Try(

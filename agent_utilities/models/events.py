@@ -298,6 +298,8 @@ class WorkBegan:
     """With the id of the graph's or the agent's run that started it at the end."""
     turn: str
     labels: list[str]
+    maybe_replaces: list[str] = field(default_factory=list)
+    """The ids of the work that it may be in the place of, where that is not certain."""
 
 
 @dataclass(slots=True)

@@ -49,10 +49,12 @@ class Externals:
         """In a step that has ended, or in the whole run once all have."""
         return any(it.status in _NEEDING_REVIEW and step_id in (None, it.step_id) for it in self._all())
 
+    def has(self, *statuses: str) -> bool:
+        return any(it.status in statuses for it in self._all())
+
     def is_unsettled(self, *, would_be_ok: bool) -> bool:
-        """Whether a run that has ended needs a person. Until then, more work could have settled some of this."""
-        last_chance = ("suspect", "running") if would_be_ok else ("suspect",)
-        return any(it.status in (*_NEEDING_REVIEW, *last_chance) for it in self._all())
+        """Whether a run that has ended needs a person. No `ok` hides a job, or work that failed on stored answers."""
+        return self.needs_review() or (would_be_ok and self.has("suspect", "running"))
 
     def writes_of(self, step_id: str) -> list[str]:
         writes = (it for it in self._all() if isinstance(it, events.WriteChanged))

@@ -84,14 +84,15 @@ def unit_of(order: Order, parent: Scope | None) -> Unit | None:
     unit, bound = parent.unit.next_child("run", *asked, list(map(name_of, workers)), plan), _bound(order, parent)
     if any(it is None or bound.get(name) != it for name, it in recall.bound.get(unit.id, {}).items()):
         unit = parent.unit.next_child("run", unit.id, *bound.values())
-    recall.bound.setdefault(unit.id, bound)
-    note_bound(order, parent, unit)
+    if bound and unit.id not in recall.bound:
+        recall.bound[unit.id] = bound
+        parent.run.emit(Bound(parent.step_id, unit.id, bound))
     return unit
 
 
 def note_bound(order: Order, parent: Scope, unit: Unit) -> None:
-    """Journal what a nested run's functions are bound to. A value that changes while it runs is no input of theirs."""
-    if parent.run.record and (before := parent.run.record.recall.bound.get(unit.id)):
+    """At a nested run's end, journal which bound values it left unchanged. The others are state, not inputs."""
+    if parent.run.record and (before := parent.run.record.recall.bound.get(unit.id)) and all(before.values()):
         now = _bound(order, parent)
         parent.run.emit(
             Bound(parent.step_id, unit.id, {name: it for name, it in before.items() if now.get(name) == it})

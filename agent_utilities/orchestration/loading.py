@@ -47,7 +47,7 @@ def _how_it_stands(row: Row) -> tuple[Outcome, str]:
 def _from_the_journal(history: History, recorder: Recorder, outcome: Outcome, ending: str) -> GraphResult[Any]:
     run, progress = history.last, history.recall.graphs.get("", Progress())
     finished = {id: progress.started[id] for id in progress.results}
-    if outcome == "error" and recorder.externals.is_unsettled(would_be_ok=False):
+    if outcome == "error" and recorder.externals.needs_review():
         outcome = "needs_review"
     last_seen = next((event.at for event in reversed(run.events) if hasattr(event, "at")), 0)
     result: GraphResult[Any] = GraphResult(

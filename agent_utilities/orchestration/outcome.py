@@ -94,7 +94,7 @@ def _error_of(state: GraphState, setback: Setback | None, outcome: Outcome, exte
         causes += [*state.failures.values(), state.objection]
     if state.ledger.fault:
         causes.append(Failure(None, StoreFailed(state.ledger.fault)))
-    if externals.is_unsettled(would_be_ok=setback is None):
+    if externals.is_unsettled(would_be_ok=setback is None) or externals.has("suspect"):
         causes.insert(outcome != "needs_review", f"Needs review: {' '.join(map(str, externals.pending()))}")
     return "\n".join(dict.fromkeys(map(str, filter(None, causes))))
 

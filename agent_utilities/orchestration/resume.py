@@ -135,6 +135,8 @@ def decided(history: History, decisions: Decisions | None) -> list[Decided | Reo
     require("decisions", decisions, Mapping)
     recall, choices = history.recall, _choices(history.recall)
     given = [_checked(id, it, choices, history.last.row.id) for id, it in (decisions or {}).items()]
+    # A decision on an old write is an exception to that on the review which shows it, so it comes after.
+    given.sort(key=lambda it: it.id in recall.writes.writes and recall.writes.writes[it.id].state == "done")
     unwatched = [it for it in recall.unwatched_jobs() if it.id not in (decisions or ())]
     events: list[Decided | Reopened] = [*given, *(Reopened(it.trail, it.part_of) for it in unwatched)]
     for event in events:

@@ -10,7 +10,9 @@ from agent_utilities.writes.log import Write, WriteLog
 def choices(log: WriteLog) -> dict[str, tuple[Decision, ...]]:
     """List what can be decided, by id: each pending write, and the old ones that a review shows."""
     pending = [it for it in log.writes.values() if it.event.status in ("ambiguous", "suspect")]
-    shown: dict[str, tuple[Decision, ...]] = {old.id: ("resend",) for it in pending for old in it.event.earlier}
+    shown: dict[str, tuple[Decision, ...]] = {
+        old.id: ("happened", "resend") for it in pending for old in it.event.earlier
+    }
     return shown | dict.fromkeys((it.id for it in pending), ("happened", "resend", "skip"))
 
 
@@ -22,12 +24,15 @@ def decide(log: WriteLog, write: Write, decision: Decision, given: Any) -> bool:
         work.decided.append(write)
     if was_done:
         log.set_status(write, "done")
+        write.is_waived = False
         if decision == "resend":
             _void(log, write)
         return decision == "resend" or given is not None
     log.set_status(write, "done" if decision == "happened" else "failed", "refused" if decision == "resend" else "done")
     if write.is_review:
         _decide_review(log, write)
+    elif write.state == "done" and _is_all_of_a_named_write(write):
+        write.stands_for = write
     return True
 
 
@@ -51,6 +56,10 @@ def _decide_review(log: WriteLog, held: Write) -> None:
         log.place(old, replace(old.intent, key=key, kind=held.intent.kind))
     elif is_like_none:
         held.stands_for = held
+
+
+def _is_all_of_a_named_write(write: Write) -> bool:
+    return any(it.kind == "named" and [w for w in it.writes if w.state == "done"] == [write] for it in write.owners)
 
 
 def _void(log: WriteLog, write: Write) -> None:

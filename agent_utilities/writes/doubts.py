@@ -112,7 +112,7 @@ class Doubts:
             if isinstance(verdict, str):
                 report(write, note=_WHAT_TO_RETURN.format(what=verdict))
             elif verdict:
-                for it in (it for it in self._log.parts_of(whole.id) if it.state == "ambiguous"):
+                for it in (it for it in self._log.parts_of(whole.id) if it.event.status in ("ambiguous", "suspect")):
                     report(it, status="done", details=None)
                 report(whole, status="done", details=None, answer=found)
             elif not write.event.may_be_running:

@@ -38,7 +38,6 @@ class Work:
     """What it returned, if it is a tool call."""
     is_given_up: bool = False
     """Other work may take its place."""
-    has_replaced: bool = False
 
     @property
     def kind(self) -> events.WorkKind:
@@ -65,10 +64,11 @@ class Write:
     decision: Decision | None = None
     given: Any = None
     """The answer that came with the decision."""
+    is_looked_up: bool = False
     is_waived: bool = False
     """A person has said that its work will not make it again."""
     stands_for: "Write | None" = None
-    """For one that was held back and decided on: whose answer it gets, even if its content changes again."""
+    """Once it is decided on, the write whose answer it gets even if its content has changed by then."""
 
     @property
     def id(self) -> str:
@@ -188,7 +188,7 @@ class WriteLog:
         for work in filter(None, map(self.works.get, trail)):
             work.result = None
         for write in filter(None, map(self.writes.get, part_of)):
-            if write.state == "done" and not write.decision:
+            if write.state == "done" and not (write.decision or write.is_looked_up):
                 kind, write.answer = write.intent.kind, None
                 is_followed = (kind == "named" or (kind == "tool" and by_decision)) and self.parts_of(write.id)
                 self.set_status(write, "failed" if is_followed or kind == "agent" else "ambiguous")
@@ -211,7 +211,7 @@ class WriteLog:
 
     def _change(self, write: Write, event: events.WriteChanged) -> None:
         if event.status == "done" and write.state != "done":
-            write.answer = (event.answer,)
+            write.answer, write.is_looked_up = (event.answer,), write.state != "started"
         details = write.event.details if event.details is None else event.details
         keeps_body = event.status in ("started", "ambiguous")  # Only a person has a use for a large one.
         write.event = replace(event, details=details if keeps_body else write.details, intent=None, answer=None)
@@ -223,7 +223,8 @@ class WriteLog:
                 inner.is_given_up = True
         for write in {write: None for work in (old, *self.by_step[old.began.id]) for write in work.writes}:
             write.within = [new if it is old else it for it in write.within]
+            write.intent = replace(write.intent, within=[it.began.id for it in write.within])
         new.writes, new.values = old.writes | new.writes, old.values | new.values
         new.decided += old.decided
-        new.has_replaced, old.writes = True, {}
+        old.writes = {}
         self.by_step[new.began.id] += self.by_step.pop(old.began.id)

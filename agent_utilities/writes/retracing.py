@@ -1,6 +1,7 @@
 """Rule 4: work that is done over makes its done writes again, and gets their answers, before it sends anything new."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from agent_utilities.models import events
@@ -49,10 +50,28 @@ class Retrace:
         owed = {it: None for it in owed if all(whole.intent.key != self._key for whole in self._log.wholes_of(it))}
         return [*owed, *(it for _, it in self._decided_writes() if it not in owed)]
 
-    def decided_write(self, *, in_any_form: bool) -> Write | None:
-        """Find the write that a person has said this one is, although its content has changed once more."""
-        summary = self._outgoing.summary
-        return next((it for held, it in self._decided_writes() if in_any_form or held.event.summary == summary), None)
+    def decided_write(self, *, has_waited: bool) -> Write | None:
+        """Find the write that a person has said this one is, although its content has changed once more.
+
+        If its URL was seen to change too, this is taken for it only when no other write has turned up that could be.
+        """
+        is_the_only_one = has_waited and all(len(redo.waiting) == 1 for _, redo in self._redos)
+        for held, write in self._decided_writes():
+            url_changes = all(it.summary != held.event.summary for it in held.event.earlier if not it.was_answered)
+            if held.event.summary == self._outgoing.summary or (url_changes and is_the_only_one):
+                return write
+        return None
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Count this among the writes of its work that have yet to be answered or let go."""
+        for _, redo in self._redos:
+            redo.waiting.add(self)
+        try:
+            yield
+        finally:
+            for _, redo in self._redos:
+                redo.waiting.discard(self)
 
     def raise_if_declined(self) -> None:
         """Repeat an approver's no, so that the work takes the way that it took before."""
@@ -64,14 +83,14 @@ class Retrace:
 
     def is_worth_waiting_for(self, missing: list[Write]) -> bool:
         """Whether code that runs beside this write may yet make the `missing` ones."""
-        ledger, now = self._caller.ledger, self._caller.ledger.clock()
+        now = self._caller.ledger.clock()
         if len(missing) != self._last_count or any(redo.calls_in_flight for _, redo in self._redos):
             self._quiet_since, self._last_count = now, len(missing)
         waited = now - self._quiet_since
         # Code in a task of its own has others beside it, which get as long as they took before.
         is_alone = all(it.task is self._caller.task and not redo.maybe_replaces for it, redo in self._redos)
         took = 0 if is_alone else max(it.intent.seconds for it in missing)
-        return waited < min(_LEAST_PATIENCE_SECONDS + took, _MOST_PATIENCE_SECONDS) and ledger.has_time_for(waited)
+        return waited < min(_LEAST_PATIENCE_SECONDS + took, _MOST_PATIENCE_SECONDS)
 
     def hold_back(self, missing: list[Write]) -> Exception:
         likeliest_first = sorted(missing, key=lambda it: it.event.summary != self._outgoing.summary)

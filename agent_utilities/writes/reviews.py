@@ -15,7 +15,8 @@ _READ_SCOPE = "a read scope for a POST that only asks"
 _REASONS: dict[Reason, str] = {
     "another first": (
         "its work is being done over, and has not made {old} again. "
-        '"happened" says that this is the first of those, and "resend" that the work repeats none of them. '
+        '"happened" says that this is the first of those, and "resend" that the work repeats none of them '
+        'but those that you also mark "happened". '
         f"To avoid this, use `once` for ids and times, `write` for work that skips what is done, or {_READ_SCOPE}."
     ),
     "ended without": (
@@ -23,7 +24,7 @@ _REASONS: dict[Reason, str] = {
         f"To avoid this, use `write` for work that skips what is done, or {_READ_SCOPE}."
     ),
     "equal": (
-        "its work is being done over and has equal writes, {old}, so it is not known which this is. "
+        "its work is being done over, and it is not known whether this repeats the equal {old}. "
         '"happened" says that the work makes them all again from the first, and "resend" that it goes on after them. '
         f"To avoid this, name each with `write`, or use {_READ_SCOPE}."
     ),

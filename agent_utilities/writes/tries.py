@@ -30,6 +30,7 @@ class Redo:
     """The part of that work whose writes it has made."""
     replaces_one: bool = True
     """There is as much new work as old, so a try that has retraced one piece owes nothing to the rest."""
+    waiting: set[object] = field(default_factory=set)
     calls_in_flight: set[object] = field(default_factory=set)
 
 
@@ -87,7 +88,8 @@ class Try:
         if self.id not in log.works:
             step = self.step.work(log).began.id if self.step else ""
             trail, labels = [*self.trail, self.parent], list(self.labels())
-            began = events.WorkBegan(self.step_id, self.id, self.kind, self.name, step, trail, self.turn, labels)
+            maybe = [it.began.id for it in self.redo.maybe_replaces] if self.redo else []
+            began = events.WorkBegan(self.step_id, self.id, self.kind, self.name, step, trail, self.turn, labels, maybe)
             log.record(began, self.emit)
         return log.works[self.id]
 
@@ -98,7 +100,9 @@ class Try:
     def begin(self, log: WriteLog) -> Work | None:
         """Find the writes that it has to retrace. Give the work that it takes the place of, if there is any."""
         own, replaced, maybe, rivals = log.works.get(self.id), None, list[Work](), 0
-        if self.kind != "named" and not (own and own.has_replaced) and (replaceable := self.replaceable(log)):
+        if own:
+            maybe = [log.works[id] for id in own.began.maybe_replaces if id in log.works]
+        elif self.kind != "named" and (replaceable := self.replaceable(log)):
             maybe, rivals, is_certain = self._narrow(replaceable)
             if is_certain:
                 replaced, maybe, own = maybe[0], [], self.work(log)

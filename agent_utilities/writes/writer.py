@@ -136,12 +136,18 @@ class Writer:
                 with self.log.lock:
                     for work in tries:
                         work.work(self.log)
+                if outgoing.kind in ("http", "ssh"):
+                    caller.raise_if_over()
                 self.reached.add(outgoing.key)
                 if earlier := await self._earlier_write(caller, outgoing):
                     answer: T = self._replay(caller, outgoing, earlier)
                     return answer
                 await caller.confirm_approvals()
                 return await self._send(caller, outgoing, send)
+            except BaseException as error:
+                if not outgoing.id:
+                    self._note_denial(caller, outgoing, error)
+                raise
             finally:
                 for work in tries:
                     work.last_write_was_refused = outgoing.outcome == "refused"
@@ -267,24 +273,25 @@ class Writer:
         is_done_over = any(it.redo for it in caller.tries) and outgoing.intent(caller).is_retraced
         if not (is_done_over or is_named or self.log.in_doubt):
             return None
-        retrace = Retrace(self.log, caller, outgoing)
         await self.doubts.settle(caller, key)
-        while True:
-            with self.log.lock:
-                done = (it for it in reversed(self.log.having(key)) if it.state == "done")
-                if earlier := next(done, None) if is_named else is_done_over and retrace.equal_write():
-                    return earlier
-                self.doubts.raise_if_stopped(caller, key)
-                if not (is_done_over and (missing := retrace.missing())):
-                    return None
-                retrace.raise_if_declined()
-                is_waiting = retrace.is_worth_waiting_for(missing)
-                if earlier := retrace.decided_write(in_any_form=not is_waiting):
-                    return earlier
-                if not is_waiting:
-                    raise retrace.hold_back(missing)
-            await caller.ledger.pause(_GLANCE_SECONDS)
-            caller.raise_if_over()
+        retrace = Retrace(self.log, caller, outgoing)
+        with retrace.waiting():
+            while True:
+                with self.log.lock:
+                    done = (it for it in reversed(self.log.having(key)) if it.state == "done")
+                    if earlier := next(done, None) if is_named else is_done_over and retrace.equal_write():
+                        return earlier
+                    self.doubts.raise_if_stopped(caller, key)
+                    if not (is_done_over and (missing := retrace.missing())):
+                        return None
+                    retrace.raise_if_declined()
+                    has_waited = not retrace.is_worth_waiting_for(missing)
+                    if earlier := retrace.decided_write(has_waited=has_waited):
+                        return earlier
+                    if has_waited:
+                        raise retrace.hold_back(missing)
+                await caller.ledger.pause(_GLANCE_SECONDS)
+                caller.raise_if_over()
 
     def _replay(self, caller: Caller, outgoing: Outgoing, earlier: Write) -> Any:
         with self.log.lock:
@@ -316,10 +323,6 @@ class Writer:
         answer = None
         try:
             answer = await send()
-        except BaseException as error:
-            if not outgoing.id:
-                self._note_denial(caller, outgoing, error)
-            raise
         finally:
             if outgoing.id and self.log.writes[outgoing.id].state == "started":
                 self.report(caller, outgoing, answer)
@@ -330,9 +333,10 @@ class Writer:
         with self.log.lock:
             works = [work.work(self.log) for work in owners_among(caller.tries)]
             equal = [it for it in self.log.having(outgoing.key) if any(it in work.writes for work in works)]
+            is_expected = any(it in work.redo.expected for work in caller.tries if work.redo for it in equal)
             if isinstance(error, ApprovalRefused) and not any(it.event.status == "declined" for it in equal):
                 self._add(caller, outgoing, "declined")
-            elif equal and equal[-1].state == "done":
+            elif equal and equal[-1].state == "done" and not is_expected:  # It is the second of two equal writes.
                 self._add(caller, outgoing, "failed")
 
     def _add(self, caller: Caller, outgoing: Outgoing, status: events.WriteStatus) -> None:

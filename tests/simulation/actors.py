@@ -156,7 +156,6 @@ class Cast:
             raise
         except Exception as error:
             is_cut_off = type(error) is RuntimeError and "belongs to" in str(error)
-            self.world.seen["refused repeats"] += "was not sent again" in str(error)
             self.world.require("crash", is_cut_off or isinstance(error, _SCRIPTED), repr(error))
             raise
 

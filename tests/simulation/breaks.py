@@ -3,9 +3,6 @@
 from dataclasses import dataclass, replace
 from unittest import mock
 
-from agent_utilities.gateway.replays import Replays
-from agent_utilities.gateway.writes import Writes
-
 from agent_utilities.budget.account import Account
 from agent_utilities.budget.admission import Admission
 from agent_utilities.budget.claim import Bill
@@ -14,7 +11,6 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph import _router_impl
 from agent_utilities.metering.call import Call
 from agent_utilities.orchestration.recorder import Recorder
-from tests.simulation.trial import play
 
 BREAKS = {}
 
@@ -101,23 +97,6 @@ async def _(original, node, job, started):
     """An answer that comes after a stop is dropped"""
     ending = await original(node, job, started)
     return node.state.ledger.stop or ending
-
-
-@breaking(Replays, "take", check="write", seed=14)
-def _(original, replays, write):
-    """A step that is planned again sends its writes again"""
-
-
-@breaking(Writes, "check", check="write", seed=110)
-async def _(original, writes, caller, action):
-    """An ambiguous write is forgotten"""
-    writes._ambiguous.clear()
-
-
-@breaking(Writes, "declare", check="write", seed=52)
-async def _(original, writes, caller, action, work):
-    """A tool's declared write is taken for a read"""
-    return await work()
 
 
 @breaking(Recorder, "unfinished", check="result", seed=17)

@@ -10,12 +10,19 @@ from tests.simulation.chain import Chain
 from tests.simulation.loop import SimulatedLoop, Stuck
 from tests.simulation.script import COUNTED, Writer
 from tests.simulation.world import World
+from tests.simulation.writing.trial import play_program
 
 _MOST_RUNS = 4
 
 
-def play(seed, store):
-    """Gives the world as the seed left it. One seed in four has room to spare, and the others have not."""
+def play_writing(seed, store):
+    """Play the seed's program that writes. Gives the world as that left it."""
+    world = World(1)
+    return _played(play_program(seed, world, store), seed, world)
+
+
+def play_spending(seed, store):
+    """Play the seed's graph that spends. One seed in four has room to spare, and the others have not."""
     has_room = seed % 4 == 0
     writer = Writer(seed, has_inner_caps=not has_room)
     script, world = writer.graph(), World(writer.random.choice([1, 4]))
@@ -23,10 +30,14 @@ def play(seed, store):
         _with_twice_the_charge if has_room else _under_pressure,
         store if writer.random.random() < 0.6 else None,
     )
+    return _played(trial(script, world, writer, store), seed, world)
+
+
+def _played(trial, seed, world):
     loop = SimulatedLoop()
     with _seeded_jitter(seed), _no_logs():
         try:
-            loop.run_until_complete(trial(script, world, writer, store))
+            loop.run_until_complete(trial)
         except Stuck as stuck:
             world.require("deadlock", False, str(stuck))
         except Exception as error:
@@ -76,9 +87,6 @@ async def _with_twice_the_charge(script, world, writer, store):
         world.seen["out of time with twice both"] += 1  # Its requests waited for one another's holds.
         return
     is_the_same = (first.metadata.outcome, first.results.output) == (second.metadata.outcome, second.results.output)
-    if not is_the_same and uncapped.seen["refused repeats"]:  # That depends on the order of writes.
-        world.seen["first runs cut short"] += 1
-        return
     world.require("needless", is_the_same, f"with no caps it ended {first.metadata.outcome}, and now: {second.error}")
 
 

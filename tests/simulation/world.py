@@ -11,6 +11,8 @@ CHECKS = {
     "stop": "Nothing starts after a stop",
     "result": "No finished result is lost",
     "write": "No write is doubled",
+    "ok": "An `ok` run did exactly what an undisturbed one does",
+    "review": "No needless review of a program that repeats itself, or uses `write` and `once`",
     "deadlock": "Nothing deadlocks",
     "needless": "Twice what a run was charged, in money or in time, does not stop it",
     "cut": "No reply that our cap cut is used",

@@ -17,6 +17,7 @@ from agent_utilities.models.external import SshResult
 from agent_utilities.models.plan import Plan, Verdict
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import FILES
+from agent_utilities.store.encoding.identity import bound_to
 from agent_utilities.store.encoding.objects import hints_of, is_restorable
 from agent_utilities.store.encoding.values import Classes, Stored
 
@@ -110,9 +111,10 @@ def _field_types_of(kind: Hashable) -> tuple[object, ...]:
 
 
 def _named_by_function(function: Any) -> Iterator[object]:
-    """Yield its return type, and the classes in its module, which may have another name than it had."""
+    """Yield its return type, what it is bound to, and the classes in its module, which may have been renamed."""
     if inspect.isfunction(function):
         yield hints_of(function).get("return")
+        yield from bound_to(function).values()
         yield from (it for it in list(function.__globals__.values()) if _is_a_class(it) and is_restorable(it))
 
 

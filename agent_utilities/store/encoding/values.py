@@ -33,24 +33,11 @@ class Classes:
         # A script's module is `__main__` in one process and has a name in the next, so the module only breaks ties.
         named = self._named.get(name, [])
         found = next((kind for kind in named if kind.__module__ == module), named[0] if len(named) == 1 else None)
-        if found := found or _loaded(name, module) or _only_one_made(name, module):
+        if found := found or _loaded(name, module):
             return found
         raise Misfit(
             f"its class {name} is neither named by the graph nor loaded. Import it, or annotate it as the result"
         )
-
-
-def _only_one_made(name: str, module: str) -> type | None:
-    """Find a class that a function has made, unless it has made several of that name."""
-    seen: dict[int, type] = {}
-    queue: list[type] = [object]
-    while queue:
-        subclasses: list[type] = type.__subclasses__(queue.pop())
-        fresh = [it for it in subclasses if id(it) not in seen]
-        seen |= {id(it): it for it in fresh}
-        queue += fresh
-    found = [it for it in seen.values() if it.__qualname__ == name and it.__module__ == module and is_restorable(it)]
-    return found[0] if len(found) == 1 else None
 
 
 def _loaded(name: str, module: str) -> type | None:

@@ -1,0 +1,1 @@
+"""Programs that write, disturbed in every way and judged by their server alone."""
