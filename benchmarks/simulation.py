@@ -9,6 +9,8 @@ from benchmarks.measuring import machine
 from tests.simulation.breaks import BREAKS
 from tests.simulation.trial import play
 from tests.simulation.world import CHECKS
+from tests.simulation.writing.person import HELD_BACK, LOST, NEEDLESS
+from tests.simulation.writing.script import CARELESS, NAMING, REPEATING
 
 SEEDS, AT_A_TIME, SEEDS_FOR_A_BREAK, REPLAY_EVERY = 20_000, 100, 200, 50
 
@@ -51,6 +53,12 @@ def times_noticed(title: str) -> int:
         return sum(BREAKS[title].is_noticed(seed, f"{folder}/runs.db") for seed in range(SEEDS_FOR_A_BREAK))
 
 
+def reviews_of(style: str, seen: Counter) -> str:
+    reviews = [seen[style, about] for about in (LOST, HELD_BACK, NEEDLESS)]
+    counts = " | ".join(f"{it:,}" for it in (seen[style, "programs"], seen[style, "ok"], *reviews))
+    return f"| {style[0].upper()}{style[1:]} | {counts} | **{reviews[-1] / sum(reviews):.1%}** |"
+
+
 def main() -> None:
     with ProcessPoolExecutor() as pool:
         batches = list(pool.map(play_batch, range(0, SEEDS, AT_A_TIME)))
@@ -63,6 +71,7 @@ def main() -> None:
     )
     breaks = "\n".join(f"| {title} | {CHECKS[BREAKS[title].check]} | {times} |" for title, times in noticed.items())
     work = "\n".join(f"| {title} | {seen[name]:,} |" for name, title in WORK.items())
+    reviews = "\n".join(reviews_of(style, seen) for style in (REPEATING, NAMING, CARELESS))
     outcomes = ", ".join(f"{seen[it]:,} `{it}`" for it in OUTCOMES)
     stops = ", ".join(
         f"{n:,} `{it.removeprefix('stopped by ')}`" for it, n in seen.most_common() if it.startswith("stopped by ")
@@ -82,13 +91,25 @@ Twice what a run needs can still stop it in two ways, both of which follow from 
 
 Of {seen["replays"]:,} seeds that were played twice, {seen["differed"]} went differently in any call, output cap or time.
 
+## Needless reviews
+
+| A program that | Programs | Ended `ok` | Reviews of a lost answer | Of a write that could have gone wrong | Needless | Share |
+|---|---|---|---|---|---|---|
+{reviews}
+
+A review is needless if the write was new and only had to be sent. In the first two rows, every review that is not of a lost answer counts
+as needless. The programs that did not end `ok` had no store, or ran out of resumes.
+
+[The one limit](../docs/writes.md#what-cannot-be-seen) cost a write in {seen[CARELESS, "the limit"]} programs that ended `ok`: an unnamed queue of equal rows failed after exactly one row, and the next
+row got that one's answer. That row is excused, and nothing else is.
+
 ## Broken on purpose
 
 | What was broken | The check that has to notice | Seeds in which it did, of {SEEDS_FOR_A_BREAK} |
 |---|---|---|
 {breaks}
 
-## What the seeds did
+## What the graphs that spend did
 
 | | Count |
 |---|---|
@@ -103,7 +124,11 @@ python -m benchmarks.simulation > reports/simulation.md
 python -m tests.simulation 43  # Replays one seed, call by call.
 ```
 
-A seed writes a graph of up to 5 steps, with a fixed plan or a planner that replans. Steps are agents and functions, which make
+A seed makes two programs.
+
+### The graph that spends
+
+It has up to 5 steps, with a fixed plan or a planner that replans. Steps are agents and functions, which make
 model requests, HTTP reads and writes and `spend` blocks, side by side and inside one another. They run delegates and nested
 graphs, fail, send a write again after an error, and swallow denials. The provider answers 400, 429, 500 and 504, refuses, times out and
 leaves out its usage. The site answers 429, 500, 503 and 504, refuses, hangs, and drops the connection before or after it acts.
@@ -116,8 +141,21 @@ turn of the event loop. Three in five have a store, and resume up to three times
 
 The fourth seed runs with no caps, and then again with twice what that was charged, plus room for its largest request and the `spend`
 blocks around it, or a second for time. Some of its specialists get twice their own charge in the same way. It must end as it did before.
-{seen["first runs cut short"]} did not and are not counted, since their first run was cut short by [a refused repeat of a write](../docs/writes.md#after-a-failure), which depends on the order of writes.
 A `spend` block costs at least half of what it holds.
+
+### The program that writes
+
+It has up to 3 steps, with agents, delegates, nested runs and branches side by side. It makes POSTs with fresh values in their bodies,
+headers and paths; drains queues that keep their own place; reserves, pays and rolls back in an `if`, an `except` or a `finally`; and writes
+by a client of its own that raises its own exceptions. Models and planners reword what they try again. The server refuses, answers 200
+with a no, hangs, and drops the connection or answers 500, 504 or 520 before or after it commits. A failed write always fails the code
+around it: a program that goes on past one takes another way when it is done over, and gets a review.
+
+The program runs once undisturbed. It then runs with those faults, failures of its own, caps and cancellations, and in four seeds of five
+has a store and up to nine resumes. Decisions are scripted, and follow from the server's records. After each run the server must have no write
+more often than the undisturbed one has, and after an `ok` it must have exactly the same writes, reservations and payments.
+
+### Limits
 
 Not simulated: `def` tools, streams, bills above their holds, token counters, fallback models, planners that are models, SSH, polls,
 approvals, quotas and killed processes. The tests and [store.md](store.md) cover those.

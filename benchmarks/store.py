@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from pydantic_ai import Agent
@@ -54,15 +55,18 @@ def crashes(folder: Path) -> str:
         trials += kills.trials(batch, range(len(trials), len(trials) + min((missing + 1) // 2, 50)))
     figures = {
         "Kills": sum(it.kills for it in trials),
-        "Chains of runs, all of which ended `ok`": len(trials),
+        "Chains of runs, all of which ended `ok` with each write made exactly once": len(trials),
         "Writes that the server received": sum(it.received.total() for it in trials),
-        "Writes that it received twice": sum(times > 1 for it in trials for times in it.received.values()),
+        "Writes that it received twice": sum((it.received - Counter(kills.WRITES)).total() for it in trials),
+        "Writes that it never received": sum((Counter(kills.WRITES) - it.received).total() for it in trials),
         "Finished steps that ran again": sum(it.finished_steps_run_again for it in trials),
         "Writes left ambiguous that had arrived": sum(arrived for it in trials for arrived in it.ambiguous.values()),
         "Writes left ambiguous that had not": sum(not arrived for it in trials for arrived in it.ambiguous.values()),
         "Runs that left an estimated charge": sum(it.estimated_charges for it in trials),
         "Model requests that were in flight, and were made again": sum(it.replies_asked_again for it in trials),
-        "Tool calls that were cut off before their write, and were barred": sum(len(it.barred_tools) for it in trials),
+        "Tool calls that were cut off before their write, and were barred until the model had made another call": sum(
+            len(it.barred_tools) for it in trials
+        ),
     }
     return "\n".join(f"| {name} | {figure:,} |" for name, figure in figures.items())
 
@@ -97,8 +101,8 @@ python -m benchmarks.store > reports/store.md
 Growth is the file's size, less that of a store with one step. A turn is one reply and one tool result of 230 bytes.
 
 The kills are those of `tests/kills.py`. A run has three lanes of two function steps with two POSTs each, beside an
-agent whose tool makes three more. Its process gets SIGKILL after a seeded delay, and so does the one that resumes it;
-a third finishes it. Ambiguous writes are decided by asking the server. A step counts as finished once the store shows
+agent whose tool makes three more and a step that drains four equal rows by `write`. Each POST has an id from `once`. Its process gets SIGKILL after a seeded delay, and so does the one that resumes it;
+a third finishes it. Ambiguous writes are decided by asking the server, and any other review fails the trial. A step counts as finished once the store shows
 it so, which is checked against its dependants' starts. The delays repeat from run to run, but not what they interrupt.
 
 Measured on {machine()}, SQLite {sqlite3.sqlite_version}.""")

@@ -6,8 +6,10 @@ import multiprocessing
 import random
 import signal
 import time
+import uuid
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pydantic_ai import Agent, ModelResponse, RequestUsage, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
@@ -29,22 +31,35 @@ processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["tests.kills", "tests.conftest", "agent_utilities.temporal"])
 
 BUDGET = ExecutionBudget(max_side_effects=100)
-LANES, TURNS = "abc", 3
+LANES, TURNS, ROWS = "abc", 3, 4
 WRITES = [
     *(f"{lane}{depth}-{n}" for lane in LANES for depth in (1, 2) for n in (1, 2)),
     *map("mail-{}".format, range(TURNS)),
+    *["unit"] * ROWS,
 ]
 
 
 def graph_for(url, diary):
-    """Three lanes of two function steps with two writes each, beside an agent whose tool writes."""
+    """Three lanes of two function steps with two writes each, beside an agent whose tool writes and a queue."""
 
     def note(line):
         with open(diary, "a") as file:
             file.write(f"{line}\n")
 
     async def post(name):
-        return (await current_run().http.post(url, json=name)).json()["got"]
+        nonce = await current_run().once(name, uuid.uuid4)
+        return (await current_run().http.post(url, json=name, headers={"x-nonce": str(nonce)})).json()["got"]
+
+    async def drain(ctx):
+        """Its rows are equal, and it keeps its own place."""
+        note("step queue")
+        while (row := Path(diary).read_text().count("row sent")) < ROWS:
+            await current_run().write(f"row-{row}", lambda: post("unit"))
+            note("row sent")
+        return ["unit"] * ROWS
+
+    async def check() -> None:
+        pass
 
     async def bill(ctx):
         note(f"step {ctx.task}")
@@ -59,21 +74,29 @@ def graph_for(url, diary):
 
     async def reply(messages, info):
         results = [part for message in messages for part in message.parts if part.part_kind == "tool-return"]
-        sent = [part.content for part in results if part.outcome == "success"]
+        sent = [part.content for part in results if part.outcome == "success" and part.tool_name == "mail"]
         note(f"reply {len(results)}")
         await asyncio.sleep(0.02)
-        part = ToolCallPart("mail", {"turn": len(results)}) if len(results) < TURNS else TextPart(json.dumps(sent))
+        part = ToolCallPart("mail", {"turn": len(sent)}) if len(sent) < TURNS else TextPart(json.dumps(sent))
+        if results and "with another call first" in str(results[-1].content):
+            part = ToolCallPart("check", {})
         return ModelResponse([part], usage=RequestUsage(input_tokens=10, output_tokens=10))
 
     async def gather(ctx):
         note("step end")
         return sorted(name for it in ctx.inputs.values() for name in (json.loads(it) if isinstance(it, str) else it))
 
-    steps = [step("mail", "mailer"), step("end", "gather", "mail", *(f"{lane}2" for lane in LANES))]
+    steps = [
+        step("mail", "mailer"),
+        step("queue", "drain"),
+        step("end", "gather", "mail", "queue", *(f"{lane}2" for lane in LANES)),
+    ]
     for lane in LANES:
         steps += step(f"{lane}1", "bill", task=f"{lane}1"), step(f"{lane}2", "bill", f"{lane}1", task=f"{lane}2")
     model = FunctionModel(reply, model_name="scripted", settings={"max_tokens": 300})
-    return AgentGraph({"bill": bill, "mailer": Agent(model, tools=[mail]), "gather": gather}, plan(*steps))
+    return AgentGraph(
+        {"bill": bill, "drain": drain, "mailer": Agent(model, tools=[mail, check]), "gather": gather}, plan(*steps)
+    )
 
 
 def work(url, folder, run_id, resumes, decisions, pipe):
@@ -147,7 +170,7 @@ class Trial:
             self.diary[f"step {id}"] - n for id, n in self._started_when_finished.items()
         )
         assert not self.finished_steps_run_again, f"Seed {self.seed}: a finished step ran again."
-        assert set(self.received.values()) <= {1}, f"Seed {self.seed}: a write was doubled: {self.received}."
+        assert not self.received - Counter(WRITES), f"Seed {self.seed}: a write was doubled: {self.received}."
         if result is None:  # It was killed before the run was in the store, so it must have done nothing.
             assert self.last or not (self.diary or self.received)
             return
@@ -163,9 +186,7 @@ class Trial:
         self.look()
         self.site.close()
         assert self.last.metadata.outcome == "ok", f"Seed {self.seed}: {self.last.error}"
-        # A tool that was killed before it came to its write is not called again, and its model is told so.
-        assert self.last.results.output == sorted(self.received)
-        assert set(WRITES) - set(self.received) <= self.barred_tools
+        assert self.last.results.output == sorted(self.received.elements()) == sorted(WRITES), f"Seed {self.seed}"
         self.replies_asked_again = sum(times - 1 for line, times in self.diary.items() if line.startswith("reply"))
         assert self.replies_asked_again <= self.kills
         total = self.last.metadata.total_usage
@@ -175,9 +196,9 @@ class Trial:
     def _decisions(self):
         """As a person would, by asking the server."""
         pending = self.last.handoff.pending if self.last and self.last.handoff else []
-        decisions = {
-            it.id: ("happened", {"got": it.details}) if self.received[it.details] else "resend" for it in pending
-        }
+        assert all("may or may not" in it.summary for it in pending), f"Seed {self.seed}: a needless review: {pending}."
+        arrived = self.received - Counter(unit=self.diary["row sent"])
+        decisions = {it.id: ("happened", {"got": it.details}) if arrived[it.details] else "resend" for it in pending}
         self.ambiguous |= {id: it != "resend" for id, it in decisions.items()}
         return decisions
 
@@ -198,7 +219,7 @@ def trials(folder, seeds):
     unbroken = Trial(folder / "unbroken", -1)
     seconds = unbroken.run()
     unbroken.site.close()
-    assert unbroken.received == dict.fromkeys(WRITES, 1)
+    assert unbroken.received == Counter(WRITES)
     all_trials = [Trial(folder / str(seed), seed) for seed in seeds]
     for share in (0.9, 0.5):
         for trial in all_trials:

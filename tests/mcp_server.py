@@ -25,10 +25,12 @@ async def hang() -> str:
     return "late"
 
 
-@server.tool(annotations={"readOnlyHint": False})
+@server.tool(annotations={"title": "Charge a card"})
 async def charge(ledger: str, then: str = "return") -> str:
     with open(ledger, "a") as file:
         file.write("charged\n")
+    if then == "refuse":
+        raise ValueError("The card was declined.")
     if then == "crash":
         os._exit(1)
     if then == "hang":

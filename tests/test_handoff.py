@@ -57,7 +57,8 @@ async def test_it_reads_in_a_few_lines_and_hides_nothing_behind_a_stop():
         "Raise max_checks or interval for its poll.",
         "Used: $0.00, 0 tokens, 4 external attempts, 2 side effects, 2 s",
         f"Completed: export, POST {API}/exports",
-        f"Pending: write-2 (step wait): POST {API}/mail may or may not have taken effect.",
+        f"Pending: write-2 (step wait): POST {API}/mail may or may not have taken effect. "
+        "To avoid this, give it to `write` with a lookup, or use a read scope for a POST that only asks.",
         "Pending: ea91 (step wait): The job is not known to have ended. Last state: running  [2J",
         "Safe: Use the finished steps' results. Ask the other side whether write-2 took effect. "
         "Check on the job ea91 by its id. Start a new run for the rest; "

@@ -51,6 +51,15 @@ async def test_a_write_that_it_does_not_answer_is_ambiguous_and_made_once(tmp_pa
     await wait_until_it_exits(tmp_path)
 
 
+@pytest.mark.parametrize("behaviour", ["retry", "failed"])
+async def test_a_write_that_it_answers_with_the_tools_error_may_be_made_again(tmp_path, behaviour):
+    calls = (("charge", {"ledger": str(tmp_path / "charges"), "then": it}) for it in ("refuse", "return"))
+    result = await run_graph(
+        Agent(turns(*calls).model, toolsets=[server(tmp_path, tool_error_behavior=behaviour)]), "go"
+    )
+    assert (result.metadata.outcome, statuses(result), result.metadata.usage.side_effects) == ("ok", ["error", "ok"], 2)
+
+
 async def test_its_start_up_is_inside_the_deadline(tmp_path):
     scripted = Scripted(lambda turn: "answer")
     agent = Agent(scripted.model, toolsets=[server(tmp_path, start_up_seconds=60)])

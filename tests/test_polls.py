@@ -237,7 +237,7 @@ class TestOnTheVirtualClock:
         )
         gateway = Remote(lambda hit: DROP if "down" in hit.path else RUNNING).gateway()
         result = await run_graph(Agent(model.model, toolsets=[gateway_tools()]), "go", gateway=gateway)
-        assert (output(result), statuses(result)) == ("answer", ["error"] * 6)
+        assert (pending(result), statuses(result)) == (["job"], ["error"] * 6)
         assert "no field 'status'" in model.shown()
 
     async def test_the_ready_tools_show_their_scope_and_are_left_out_without_one(self):

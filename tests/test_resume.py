@@ -344,11 +344,13 @@ class TestTheLoop:
     @pytest.mark.parametrize(
         ("deps", "is_reused"),
         [
-            (lambda n: {"log": logging.getLogger("app"), "client": httpx2.Client(), "for": "ann"}, True),
+            (lambda n: {"log": logging.getLogger("app"), "wait": httpx2.Timeout(5), "for": "ann"}, True),
+            (lambda n: httpx2.Timeout(n), False),
+            (lambda n: {"client": httpx2.Client(), "for": "ann"}, False),
             (lambda n: [[[[[[[[{"for": n}]]]]]]]], False),
             (lambda n: [*range(60_000), n], False),
         ],
-        ids=["library objects", "deep", "too large"],
+        ids=["equal library objects", "a library object's number", "no value", "deep", "too large"],
     )
     async def test_a_nested_run_is_known_by_the_data_in_its_deps(self, store, counted, ran, deps, is_reused):
         async def outer(ctx):
@@ -360,6 +362,18 @@ class TestTheLoop:
         await runs.run()
         await runs.resume("approve")
         assert ran["go"] == 2 - is_reused
+
+    @pytest.mark.parametrize("basket", [lambda n: n, lambda n: [n], lambda n: {"cents": n}, httpx2.Timeout])
+    async def test_a_nested_function_is_not_taken_for_one_that_was_bound_to_other_values(self, store, basket):
+        async def outer(ctx):
+            mine = basket(cents.pop(0))
+            total = (await run_graph(lambda ctx: repr(mine), "Total it.")).results.output
+            await current_run().approve("Go on")
+            return total
+
+        cents, runs = [100, 250], Chain(outer, store)
+        await runs.run()
+        assert output(await runs.resume("approve")) == repr(basket(250))
 
     async def test_no_synthesis_or_verdict_outlasts_a_new_result(self, store, counted):
         roles = {"synthesizer": lambda ctx: list(ctx.inputs), "verifier": lambda ctx: Verdict(ok=len(ctx.output) == 1)}
@@ -546,15 +560,16 @@ class TestInsideAnAgent:
         assert statuses(await runs.resume()) == [status, "ok"]
         assert ran == {1: times, 2: 1}
 
-    async def test_a_tool_that_was_cut_off_stays_barred_in_later_runs(self, store, ran):
+    async def test_a_tool_that_was_cut_off_is_barred_until_another_call_has_finished(self, store, ran):
         async def look(page: int) -> None:
             ran[page] += 1
-            await asyncio.sleep(60 if page == 1 else 0)
+            await asyncio.sleep(60 if (page, ran[page]) == (1, 1) else 0)
 
-        runs = Chain(Agent(looks([1], [2], [1]).model, tools=[look]), store)
+        runs = Chain(Agent(looks([1], [1], [2], [1]).model, tools=[look]), store)
         await runs.run(max_duration_seconds=1)
-        await runs.resume(max_model_requests=1)
-        assert (statuses(await runs.resume()), ran) == (["denied"], {1: 1, 2: 1})
+        await runs.resume(max_model_requests=0)
+        assert statuses(await runs.resume(max_model_requests=2)) == ["denied", "denied", "ok"]
+        assert (statuses(await runs.resume()), ran) == (["ok"], {1: 2, 2: 1})
 
     async def test_a_tool_that_timed_out_stays_barred(self, store, ran):
         async def look(page: int) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import json
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import make_dataclass
 from decimal import Decimal
 
@@ -55,14 +55,14 @@ def invoices(*customers):
 class TestAStepThatStartsAgain:
     async def test_gets_the_answers_of_the_writes_that_it_had_made(self, store):
         async def bill(ctx):
-            return [await post(it) for it in "aabc"]
+            return [await post(it) for it in "abcd"]
 
         remote = numbered()
         runs = Chain(bill, store, gateway=remote.gateway())
         assert dimension(await runs.run(max_side_effects=1)) == "side_effects"
         await runs.resume(max_side_effects=2)
         result = await runs.resume(max_side_effects=1)
-        assert (output(result), bodies(remote)) == ([1, 2, 3, 4], list("aabc"))
+        assert (output(result), bodies(remote)) == ([1, 2, 3, 4], list("abcd"))
         assert attempts(result) == ["replayed"] * 3 + [201]
 
     async def test_in_a_thread_too(self, store):
@@ -109,7 +109,7 @@ class TestAStepThatStartsAgain:
         runs = Chain(bill, store, gateway=remote.gateway())
         await runs.run(max_side_effects=1)
         assert pending(await runs.resume()) == ["ambiguous_write"]
-        assert "something else there (write-1)" in runs.last.error
+        assert "has not made write-1" in runs.last.error
         assert (len(remote.hits), [it.id for it in runs.last.handoff.completed]) == (1, ["write-1"])
         assert (output(await runs.resume("happened")), len(remote.hits)) == ((1, 2), 2)
 
@@ -136,7 +136,7 @@ class TestAStepThatStartsAgain:
         runs = Chain(bill, store, gateway=remote.gateway())
         await runs.run(max_side_effects=1)
         await runs.resume()
-        output(await runs.resume(decision))
+        output(await runs.resume({"write-1": "happened", "write-2": decision}))
         assert "".join(bodies(remote)) == sent
 
     @pytest.mark.parametrize("first_page", [Page(201, {}), DROP])
@@ -165,53 +165,74 @@ class TestAStepThatStartsAgain:
         await runs.resume("happened", max_side_effects=0)
         assert (output(await runs.resume()), charges) == ((1, 2), [1])
 
-    def test_is_not_taken_to_be_cleaning_up_because_its_caller_is(self, store):
-        async def save(ctx):
-            await current_run().http.put(API, json="a")
-            await post("b")
+    @pytest.mark.parametrize("cap", [1, 3])
+    @pytest.mark.parametrize(("keeps_its_place", "decision"), [(True, "resend"), (False, "happened")])
+    async def test_with_equal_writes_needs_one_review_and_loses_nothing(self, store, cap, keeps_its_place, decision):
+        async def drain(ctx):
+            for _ in range(5 - keeps_its_place * len(remote.hits)):
+                await post("one unit")
 
         remote = numbered()
-        runs = Chain(save, store, gateway=remote.gateway())
-        try:
-            raise KeyError
-        except KeyError:
-            asyncio.run(runs.run(max_side_effects=1))
-        output(asyncio.run(runs.resume()))
-        assert bodies(remote) == ["a", "b"]
+        runs = Chain(drain, store, gateway=remote.gateway())
+        await runs.run(max_side_effects=cap)
+        assert (pending(await runs.resume()), len(remote.hits)) == (["ambiguous_write"], cap)
+        assert (output(await runs.resume(decision)), len(remote.hits)) == (None, 5)
 
-    @pytest.mark.parametrize(("decision", "sent"), [("happened", "a b undo c"), ("resend", "a b undo a b undo c")])
-    async def test_reviews_each_write_that_it_may_have_undone(self, store, decision, sent):
-        async def book(ctx):
-            await post("a", "/flights"), await post("b", "/hotels")
-            try:
-                raise KeyError
-            except KeyError:
-                await post("undo", "/cancellations")
-            await post("c", "/mail")
+    async def test_ends_without_an_old_write_only_by_decision(self, store):
+        async def bill(ctx):
+            if not remote.hits:
+                await post("a")
+                raise RuntimeError("no such table")
 
         remote = numbered()
-        runs = Chain(book, store, gateway=remote.gateway())
-        await runs.run(max_side_effects=3)
-        await runs.resume()
-        assert pending(await runs.resume(decision)) == ["ambiguous_write"]
-        output(await runs.resume(decision))
-        assert bodies(remote) == sent.split()
-
-    @pytest.mark.parametrize("release", ["DELETE", "POST"])
-    async def test_takes_a_lock_again_by_itself_only_if_releasing_it_doubles_nothing(self, store, release):
-        async def guarded(ctx):
-            await current_run().http.put(f"{API}/lock")
-            try:
-                await current_run().approve("Go on")
-            finally:
-                await current_run().http.request(release, f"{API}/lock")
-
-        remote = numbered()
-        runs = Chain(guarded, store, gateway=remote.gateway())
+        runs = Chain(chain(bill=bill, after=done), store, gateway=remote.gateway())
         await runs.run()
-        await runs.resume("approve")
-        output(await runs.resume("resend") if release == "POST" else runs.last)
-        assert remote.seen == ["PUT /lock", f"{release} /lock"] * 2
+        assert (pending(await runs.resume()), runs.last.results.partial_results) == (["ambiguous_write"], {})
+        assert (output(await runs.resume("skip")), bodies(remote)) == ("done", ["a"])
+
+    @pytest.mark.parametrize("how", ["plain", "named", "nested"])
+    async def test_that_fails_on_a_stored_answer_can_have_the_write_sent_again(self, store, how):
+        async def send(ctx=None):
+            return (await current_run().http.post(f"{API}/chat", json="hi")).json()["ok"]
+
+        async def notify(ctx):
+            await post("bill")
+            if how == "nested":
+                assert (await run_graph(send, "go")).results.output
+            else:
+                assert await (send() if how == "plain" else current_run().write("hi", send))
+
+        remote = Remote(Page(201, {}), Page(body={"ok": False}), Page(body={"ok": True}))
+        runs = Chain(notify, store, gateway=remote.gateway())
+        assert pending(await runs.run(), "error") == []
+        bill, chat = (await runs.resume()).handoff.pending
+        assert (output(await runs.resume({chat.id: "resend"})), bill.details) == (None, "bill")
+        assert bodies(remote) == ["bill", "hi", "hi"]
+
+    async def test_needs_a_decision_for_each_write_that_changes_and_keeps_them_all(self, store):
+        days = itertools.count()
+
+        async def bill(ctx):
+            return [await post([it, next(days)]) for it in "abc"]
+
+        remote = numbered()
+        runs = Chain(bill, store, gateway=remote.gateway())
+        await runs.run(max_side_effects=2)
+        await runs.resume()
+        assert pending(await runs.resume("happened")) == ["ambiguous_write"]
+        assert (output(await runs.resume("happened")), [it[0] for it in bodies(remote)]) == ([1, 2, 3], list("abc"))
+
+    @pytest.mark.parametrize("decision", [None, "skip"])
+    async def test_checks_on_a_job_that_it_had_stopped_polling(self, store, decision):
+        async def export(ctx):
+            job = await post("all", "/jobs")
+            with suppress(httpx2.HTTPError):
+                return (await current_run().poll(f"{API}/jobs/{job}", operation="job-7", until=lambda it: True)).text
+
+        remote = Remote(Page(201, {"id": 7}), Page(403), Page(body=b"done"))
+        runs = Chain(export, store, gateway=remote.gateway())
+        assert pending(await runs.run()) == ["job"]
+        assert (output(await runs.resume(decision)), bodies(remote)) == (None if decision else "done", ["all"])
 
     async def test_goes_on_inside_an_operation_that_caught_a_stop(self, store):
         async def inner():
@@ -248,16 +269,16 @@ class TestAStepThatStartsAgain:
 
     async def test_tries_again_what_had_failed_or_was_refused_without_review(self, store):
         async def bill(ctx):
-            for customer in "abcd":
+            for customer in "abcde":
                 with suppress(httpx2.HTTPStatusError, ApprovalRefused):
                     await post(customer)
 
-        remote = numbered(Page(500))
+        remote = numbered(Page(201, {}), Page(201, {}), Page(429))
         gateway = remote.gateway(approve=[API], approver=lambda request: request.details != "b")
         runs = Chain(bill, store, gateway=gateway)
-        await runs.run(max_side_effects=2)
+        await runs.run(max_side_effects=3)
         output(await runs.resume())
-        assert bodies(remote) == list("acad")
+        assert bodies(remote) == list("acdde")
 
     async def test_does_not_replay_what_it_had_undone(self, store):
         async def bill(ctx):
@@ -272,8 +293,7 @@ class TestAStepThatStartsAgain:
         runs = Chain(bill, store, gateway=remote.gateway())
         await runs.run()
         assert pending(await runs.resume()) == ["ambiguous_write"]
-        assert "may have undone it" in runs.last.error
-        output(await runs.resume("resend"))
+        output(await runs.resume({"write-1": "resend", "write-4": "resend"}))
         assert bodies(remote) == ["order", "payment", "order", "order", "payment"]
 
     async def test_gets_an_operations_result_without_calling_it(self, store):
@@ -424,7 +444,7 @@ class TestAnAmbiguousWrite:
 
     async def test_lets_a_model_send_what_it_had_blocked(self, store):
         remote = numbered(DROP)
-        model = turns(*(("http_request", {"method": "POST", "url": API, "json": it}) for it in "aabc"))
+        model = turns(*(("http_request", {"method": "POST", "url": API, "json": it}) for it in "abc"))
         runs = Chain(Agent(model.model, toolsets=[gateway_tools()]), store, gateway=remote.gateway())
         await runs.run()
         assert (output(await runs.resume("happened")), bodies(remote)) == ("answer", list("abc"))
@@ -440,30 +460,30 @@ class TestAnAmbiguousWrite:
             await runs.resume("approve")
         assert len(remote.hits) == 2
 
-    @pytest.mark.parametrize(("decision", "sent", "ran"), [("resend", "aba", 2), ("happened", "ab", 1)])
-    async def test_that_a_step_finished_without_reopens_it_only_to_be_sent(self, store, decision, sent, ran):
+    @pytest.mark.parametrize(("decision", "sent"), [("resend", "aab"), ("happened", "ab"), ("skip", "ab")])
+    async def test_that_a_step_finished_without_takes_it_back_to_what_it_left_out(self, store, decision, sent):
         started = []
 
         async def bill(ctx):
             started.append(1)
-            with pytest.raises(AmbiguousWrite) if len(started) == 1 else nullcontext():
+            with suppress(AmbiguousWrite):
                 await post("a")
-            await post("b")
+                await post("b")
 
         remote = numbered(DROP)
         runs = Chain(chain(bill=bill, after=done), store, gateway=remote.gateway())
         assert pending(await runs.run()) == ["ambiguous_write"]
         result = await runs.resume(decision)
-        assert (output(result), "".join(bodies(remote)), len(started)) == ("done", sent, ran)
+        assert (output(result), "".join(bodies(remote)), len(started)) == ("done", sent, 2)
         assert "after" not in result.metadata.usage_by_step
 
-    @pytest.mark.parametrize(("decision", "sent", "requests"), [("resend", "abcb", 6), ("happened", "abc", 4)])
-    async def test_that_an_agent_went_on_from_takes_it_back_only_to_be_sent(self, store, decision, sent, requests):
+    @pytest.mark.parametrize(("decision", "sent"), [("resend", "abbc"), ("happened", "abc")])
+    async def test_that_an_agent_went_on_from_takes_it_back(self, store, decision, sent):
         remote, model = numbered(Page(201, {}), DROP), invoices(*"abc")
         runs = Chain(Agent(model.model, tools=[invoice]), store, gateway=remote.gateway())
         assert pending(await runs.run()) == ["ambiguous_write"]
         assert output(await runs.resume(decision)) == "answer"
-        assert ("".join(bodies(remote)), len(model.requests)) == (sent, requests)
+        assert ("".join(bodies(remote)), len(model.requests)) == (sent, 6)
 
     @pytest.mark.parametrize("effect", [None, "write"])
     async def test_takes_an_agent_back_without_repeating_its_later_calls(self, store, effect):
@@ -488,7 +508,7 @@ class TestAnAmbiguousWrite:
         runs = Chain(Agent(invoices("ab", "c").model, tools=[invoice]), store, gateway=remote.gateway())
         await runs.run()
         await runs.resume("resend", max_tool_calls=1 if stops_again else None)
-        assert (output(await runs.resume()), bodies(remote)) == ("answer", list("acab"))
+        assert (output(await runs.resume()), bodies(remote)) == ("answer", list("aabc"))
 
     async def test_takes_back_an_agent_inside_an_operation_that_has_been_replayed(self, store):
         model = invoices("a")
@@ -547,13 +567,15 @@ class TestAnAmbiguousWrite:
         remote = numbered(DROP)
         runs = Chain(Agent(invoices(*"aba").model, tools=[invoice]), store, gateway=remote.gateway())
         await runs.run(max_model_requests=2)
-        assert (pending(await runs.resume()), bodies(remote)) == (["ambiguous_write"], [["a", 0], ["b", 1]])
+        assert (pending(await runs.resume()), bodies(remote)) == (["ambiguous_write"], [["a", 0]])
 
     @pytest.mark.parametrize(("found", "posts"), [(Page(200, {"id": 7}), 1), (Page(404), 2)])
     async def test_is_settled_by_its_lookup_once_that_works(self, store, found, posts):
         async def bill(ctx):
             run = current_run()
-            answer = await run.write("o", lambda: run.http_sync.post(API, json=1), lookup=lambda id: run.http.get(API))
+            answer = await run.write(
+                "o", lambda: run.http_sync.post(API, json=1), lookup=lambda id: run.http.get(f"{API}/{id}")
+            )
             await run.approve("Go on")
             return answer.json()
 
@@ -611,7 +633,7 @@ class TestAnAgentsWrites:
         assert output(runs.last) == "answer"
 
     @pytest.mark.parametrize("through_gateway", [False, True])
-    async def test_by_a_declared_tool_that_a_cap_stopped_go_on_only_if_they_were_seen(self, store, through_gateway):
+    async def test_by_a_declared_tool_that_a_cap_stopped_need_review(self, store, through_gateway):
         sent = []
 
         async def invoice(customer: str) -> None:
@@ -623,7 +645,9 @@ class TestAnAgentsWrites:
         runs = Chain(Agent(invoices("a").model, tools=[tool]), store, gateway=remote.gateway())
         await runs.run(max_cost_usd=0)
         outcome = (await runs.resume()).metadata.outcome
-        assert (outcome, sent + bodies(remote)) == ("ok" if through_gateway else "needs_review", ["a"])
+        assert (outcome, sent + bodies(remote)) == ("needs_review", ["a"])
+        output(await runs.resume("resend" if through_gateway else "happened"))
+        assert sent + bodies(remote) == ["a"]
 
     async def test_by_a_declared_tool_are_known_again_under_new_deps(self, store):
         sent = []
@@ -667,7 +691,9 @@ class TestAnApproval:
         runs = Chain(refund, store, gateway=remote.gateway())
         await runs.run()
         second = await runs.resume("approve")
-        assert ((await runs.resume()).handoff.pending, bodies(remote)) == (second.handoff.pending, ["a"])
+        await runs.resume()
+        third = await runs.resume({"write-2": "resend"})
+        assert (third.handoff.pending, bodies(remote)) == (second.handoff.pending, ["a"])
         output(await runs.resume("approve"))
         assert bodies(remote) == ["a", "b"]
 
@@ -682,9 +708,23 @@ class TestAnApproval:
         await runs.resume("approve", max_side_effects=0)
         assert (pending(await runs.resume()), runs.last.metadata.total_usage.cost_usd) == (["approval"], 3)
 
+    async def test_does_not_cover_the_next_named_write(self, store):
+        async def refund(ctx):
+            for customer in [it for it in "ab" if it not in bodies(remote)]:
+                await current_run().approve("Refund the next customer")
+                await current_run().write(
+                    customer, lambda customer=customer: current_run().http.post(API, json=customer)
+                )
+
+        remote = numbered()
+        runs = Chain(refund, store, gateway=remote.gateway())
+        await runs.run()
+        second = await runs.resume("approve")
+        assert ((await runs.resume()).handoff.pending, bodies(remote)) == (second.handoff.pending, ["a"])
+
     async def test_covers_its_one_call(self, store):
         async def bill(ctx):
-            return [await post("a") for _ in range(2)]
+            return [await post(it) for it in "ab"]
 
         remote = numbered()
         runs = Chain(bill, store, gateway=remote.gateway(approve=[API]))

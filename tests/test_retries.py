@@ -21,9 +21,12 @@ SENDERS = {
 @pytest.mark.parametrize(
     ("page", "reads", "idempotent_writes", "is_ambiguous"),
     [
-        *((Page(status), 3, 2, False) for status in (408, 429, 503)),
+        *((Page(status), 3, 2, True) for status in (408, 503)),
+        (Page(429), 3, 2, False),
+        (Page(503, headers={"retry-after": "1"}), 3, 2, False),
+        (Page(500), 1, 1, True),
         *((Page(status), 3, 1, True) for status in (502, 504)),
-        *((Page(status), 1, 1, False) for status in (200, 400, 404, 409, 500)),
+        *((Page(status), 1, 1, False) for status in (200, 400, 404, 409)),
         (DROP, 3, 2, True),
         (HANG, 3, 2, True),
         (REFUSE, 3, 2, False),

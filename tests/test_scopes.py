@@ -201,7 +201,7 @@ def test_a_name_that_does_not_resolve_is_a_counted_failure_to_connect():
         (lambda: Gateway(read=["https://"]), r"read\[0\].*host"),
         (lambda: Gateway(read=["https://a.test:99999"]), r"read\[0\].*port"),
         (lambda: Gateway(read=["ftp://a.test"]), r"read\[0\].*http://"),
-        (lambda: Gateway(read=[UrlScope(url=API, methods=["POST"])]), r"read\[0\].*belong in write"),
+        (lambda: Gateway(read=[UrlScope(url=API, methods=["PUT"])]), r"read\[0\].*belong in write"),
         (lambda: Gateway(read=[{"url": API, "method": "GET"}]), r"read\[0\].*Did you mean methods"),
         (lambda: Gateway(reads=[API]), "Did you mean read"),
         (lambda: Gateway(timeout_seconds=0), "timeout_seconds=0"),

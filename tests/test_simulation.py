@@ -8,7 +8,7 @@ import pytest
 from tests.simulation.breaks import BREAKS
 from tests.simulation.trial import play
 
-SEEDS, AT_A_TIME = 240, 20
+SEEDS, AT_A_TIME = 160, 20
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, AT_A_TIME))

@@ -14,8 +14,9 @@ from agent_utilities.store.sql.opening import open_store
 from agent_utilities.store.sql.schema import MIGRATIONS
 from tests.databases import is_postgres, sql
 from tests.fleet import Fleet
-from tests.helpers import command, dimension, output
+from tests.helpers import Chain, command, dimension, output
 from tests.stored_chain import STORES, Quote, Shop, searching
+from tests.stored_writes import Programs
 
 pytestmark = pytest.mark.anyio
 
@@ -30,13 +31,17 @@ def folder(request, tmp_path):
 
 @pytest.fixture
 def stored(folder, store):
+    return opened(folder / "runs.db", store)
+
+
+def opened(file, store):
     """The release's own file, or its rows in the tables that it would have made in PostgreSQL."""
     if not is_postgres(store):
-        return folder / "runs.db"
-    [(version,)] = sql(folder / "runs.db", "SELECT version FROM agent_utilities_format")
+        return file
+    [(version,)] = sql(file, "SELECT version FROM agent_utilities_format")
     with open_store(address_of(store), "create", MIGRATIONS[:version]) as database, database.transaction():
         for table in database.tables() - {"agent_utilities_format"}:
-            database.insert(table, sql(folder / "runs.db", f"SELECT * FROM {table}"))
+            database.insert(table, sql(file, f"SELECT * FROM {table}"))
     return store
 
 
@@ -72,6 +77,38 @@ async def test_a_half_done_agent_goes_on(stored):
     await resume_graph(shop.graph, "half-done", store=stored, budget=ExecutionBudget(), **shop.options)
     assert (shop.ran, len(shop.model.requests)) == (["count"], 1)
     assert "page 1" in shop.model.shown()
+
+
+@pytest.mark.parametrize(
+    ("run_id", "decisions", "answer", "sent"),
+    [
+        ("done", [], list("abc"), ["c"]),
+        ("replayed", [], list("abc"), ["c"]),
+        ("ambiguous", [("happened", {"got": "found"})], ["a", "found", "c"], ["c"]),
+        ("ambiguous", [None, "resend"], ["a", "lost", "c"], ["lost", "c"]),
+        ("held-back", ["happened"], ("day 2", "last"), ["last"]),
+        ("held-back", ["resend"], ("day 11", "last"), ["day 11", "last"]),
+        ("named", [], ("a", "found", "last"), ["last"]),
+        ("equal-rows", [None, "happened"], list("aaaa"), ["a", "a"]),
+        ("answered-500", [None, "resend"], ["a", "500"], ["500"]),
+        ("declared", [None, "happened"], None, []),
+        ("replanned", [], "a", []),
+        ("retried-tool", [], "done", []),
+        ("replaced-agent", [], "done", []),
+        ("nested", [], (250, "done"), ["b"]),
+        ("decided", [], ["b"], ["b"]),
+    ],
+)
+async def test_its_writes_are_not_sent_again_and_those_that_it_says_too_little_of_go_to_review(
+    folder, store, run_id, decisions, answer, sent
+):
+    programs, stored = Programs(has_faults=False), opened(folder / "writes.db", store)
+    runs = Chain(programs.all()[run_id][0], stored, gateway=programs.gateway)
+    runs.last = await load_run(run_id, store=stored)
+    for decision in decisions or [None]:
+        assert (runs.last.metadata.outcome != "ok", programs.sent) == (True, [])
+        await runs.resume(decision, max_cost_usd=None)
+    assert (output(runs.last), programs.sent, programs.ran) == (answer, sent, [])
 
 
 @pytest.mark.parametrize("folder", RELEASED[2:], indirect=True)

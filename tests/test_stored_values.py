@@ -80,7 +80,18 @@ class Names(RootModel[list[str]]):
     pass
 
 
+@dataclass
+class Declined(Exception):
+    code: int
+
+
+@dataclass
+class Tags(set):
+    owner: str
+
+
 VALUES = [
+    Declined(402),
     *(None, "é\0\udcff", 10**30, float("inf"), b"\xff", (1, (2,)), {1, 2}, frozenset("a"), range(3), deque([1], 2)),
     *({1: "a", (2, 3): None}, {"$": "bytes", "v": "x"}, OrderedDict(a=1), Counter("aab"), defaultdict(list, a=[1])),
     *(Decimal("1.10"), uuid.UUID(int=7), Path("a/b"), date(2026, 1, 2), time(3, 4), timedelta(1, 2, 3)),
@@ -181,6 +192,11 @@ def giving(kind, value, *, annotated=True):
 async def test_a_class_that_has_changed_is_refused(store, now, difference):
     with pytest.raises(ConfigurationError, match=f"step 'first' cannot be restored, since {difference}"):
         await after_a_resume(giving(create_model("Total", usd=int), {"usd": 1}), store, giving(now, {}))
+
+
+async def test_a_class_that_cannot_be_rebuilt_is_refused_by_name(store):
+    with pytest.raises(ConfigurationError, match="step 'first' cannot be restored, since Tags cannot be rebuilt"):
+        await after_a_resume(lambda ctx: Tags("ann"), store)
 
 
 async def test_a_class_may_gain_a_field_with_a_default(store):

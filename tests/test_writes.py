@@ -1,4 +1,4 @@
-"""A write is never doubled."""
+"""What a write's outcome is, and what doubt about one stops."""
 
 import asyncio
 import gc
@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import httpx2
 import pytest
-from pydantic_ai import Agent, Tool
+from pydantic_ai import Agent, ModelRetry, Tool
 from pydantic_ai.tools import ToolAnnotations
 
 from agent_utilities import (
@@ -21,9 +21,10 @@ from agent_utilities import (
     ConfigurationError,
     ExecutionBudget,
     Gateway,
-    GatewayError,
     LoopGuards,
+    NotWritten,
     Specialist,
+    UrlScope,
     Verdict,
     current_run,
     gateway_tools,
@@ -32,7 +33,7 @@ from agent_utilities import (
 from agent_utilities.gateway import bodies
 from tests.clock import virtual_clock
 from tests.helpers import attempts, dimension, done, in_a_step, output, pending, plan, statuses, step, turns
-from tests.site import API, DROP, HANG, Page, Remote
+from tests.site import API, DROP, HANG, Page, Remote, redirect
 
 pytestmark = pytest.mark.anyio
 
@@ -40,8 +41,13 @@ WRITE = {"effect": "write"}
 ONE_SECOND = LoopGuards(tool_timeout_seconds=1)
 
 
-def answer(status, content=b""):
-    return httpx2.Response(status, content=content, request=httpx2.Request("GET", API))
+def answer(status, content=b"", path=""):
+    return httpx2.Response(status, content=content, request=httpx2.Request("GET", API + path))
+
+
+def caused_by(error, cause):
+    error.__cause__ = cause
+    return error
 
 
 def operation(id, *, finds):
@@ -54,7 +60,7 @@ def operation(id, *, finds):
     return current_run().write(id, send, lookup=lookup)
 
 
-@pytest.mark.parametrize("lost", [DROP, Page(201, missing=5), Page(504)])
+@pytest.mark.parametrize("lost", [DROP, Page(201, missing=5), Page(500), Page(504)])
 async def test_a_post_that_loses_its_answer_is_received_once_however_the_model_insists(serve, lost):
     site = serve(lost, Page(201))
 
@@ -72,17 +78,17 @@ async def test_a_post_that_loses_its_answer_is_received_once_however_the_model_i
         ("post", {"body": '{"to": "other", "usd": 5}'}),
     )
     result = await run_graph(Agent(model.model, tools=[post]), "go", gateway=site.gateway())
-    assert [b"acme" in hit.body for hit in site.hits] == [True, False]
+    assert [b"acme" in hit.body for hit in site.hits] == [True]
     assert (pending(result), result.results.draft, result.metadata.usage.side_effects) == (
         ["ambiguous_write"],
         "answer",
-        2,
+        1,
     )
-    assert model.shown().count("may or may not have taken effect") == 6
+    assert model.shown().count("may or may not have taken effect") == 7
     assert result.handoff.pending[0].details == {"to": "acme", "usd": 5}
 
 
-async def test_the_ready_tool_sends_nothing_more_to_the_path_of_an_ambiguous_write(serve):
+async def test_the_ready_tool_sends_nothing_more_after_an_ambiguous_write(serve):
     site = serve(DROP, Page(201))
 
     def request(path, **body):
@@ -92,7 +98,7 @@ async def test_the_ready_tool_sends_nothing_more_to_the_path_of_an_ambiguous_wri
         [request("/pay", usd=5), request("/pay", usd="5")], request("/Pay/?retry=1", usd=5), request("/notes")
     )
     result = await run_graph(Agent(model.model, toolsets=[gateway_tools()]), "go", gateway=site.gateway())
-    assert (site.seen, pending(result)) == (["POST /pay", "POST /notes"], ["ambiguous_write"])
+    assert (site.seen, pending(result)) == (["POST /pay"], ["ambiguous_write"])
 
 
 async def test_a_streamed_answer_that_breaks_off_is_ambiguous(serve):
@@ -131,16 +137,12 @@ async def test_a_write_that_a_cut_off_thread_finishes_is_not_sent_again(serve):
     site = serve(lambda hit: is_cut_off.wait(10) and Page(201))
 
     def pay(note: str) -> int:
+        if note == "b":
+            is_cut_off.set()
         return current_run().http.post(site.url, json=5).status_code
 
-    async def pay_again() -> int:
-        is_cut_off.set()
-        return (await current_run().http.post(site.url, json=5)).status_code
-
-    model = turns(("pay", {"note": "a"}), ("pay_again", {}))
-    result = await run_graph(
-        Agent(model.model, tools=[Tool(pay, timeout=0.5), pay_again]), "go", gateway=site.gateway()
-    )
+    model = turns(("pay", {"note": "a"}), ("pay", {"note": "b"}))
+    result = await run_graph(Agent(model.model, tools=[Tool(pay, timeout=0.5)]), "go", gateway=site.gateway())
     assert (output(result), statuses(result), attempts(result)) == ("answer", ["timeout", "ok"], [201, "replayed"])
 
 
@@ -268,10 +270,11 @@ class TestOnTheVirtualClock:
     @pytest.mark.parametrize(
         ("declared", "calls", "outcome", "side_effects"),
         [
-            ({"metadata": WRITE}, 2, "needs_review", 2),
-            ({"annotations": ToolAnnotations(read_only=False)}, 2, "needs_review", 2),
-            ({"annotations": ToolAnnotations(destructive=True)}, 2, "needs_review", 2),
+            ({"metadata": WRITE}, 1, "needs_review", 1),
+            ({"annotations": ToolAnnotations(read_only=False)}, 1, "needs_review", 1),
+            ({"annotations": ToolAnnotations(destructive=True)}, 1, "needs_review", 1),
             ({}, 2, "ok", 0),
+            ({"annotations": ToolAnnotations(long_running=True)}, 2, "ok", 0),
             ({"metadata": {"effect": "read"}}, 3, "ok", 0),
             ({"annotations": ToolAnnotations(read_only=True)}, 3, "ok", 0),
         ],
@@ -294,8 +297,8 @@ class TestOnTheVirtualClock:
             outcome,
             side_effects,
         )
-        assert statuses(result) == ["timeout", "ok" if calls == 3 else "denied", "ok"]
-        assert ("have taken effect" in model.shown()) == (calls == 2)
+        assert statuses(result) == ["timeout", "ok" if calls == 3 else "denied", "denied" if calls == 1 else "ok"]
+        assert ("have taken effect" in model.shown()) == (calls < 3)
 
     @pytest.mark.parametrize(
         ("error", "outcome"),
@@ -309,10 +312,11 @@ class TestOnTheVirtualClock:
                     httpx2.HTTPStatusError("", request=None, response=answer(504)),
                 )
             ),
-            *((it, "error") for it in (ValueError(), httpx2.ConnectTimeout(""), ConnectionRefusedError())),
+            *((it, "needs_review") for it in (ValueError(), httpx2.ConnectTimeout(""), ConnectionRefusedError())),
+            (caused_by(ModelRetry("Try again."), OSError("connection closed")), "needs_review"),
         ],
     )
-    async def test_a_declared_write_is_ambiguous_only_if_it_got_no_answer(self, error, outcome):
+    async def test_a_declared_write_that_raises_is_ambiguous_whatever_the_class(self, error, outcome):
         async def mail(ctx=None) -> None:
             raise error
 
@@ -346,26 +350,108 @@ class TestOnTheVirtualClock:
     @pytest.mark.parametrize(
         ("finds", "outcome"),
         [
-            *((it, "ok") for it in (True, {"id": 7}, answer(200, b'{"id": 7}'), answer(204))),
-            *(
-                (it, "error")
-                for it in (None, False, [], (), {}, "", answer(404), answer(200, b"[]"), answer(200, b'{"data": []}'))
-            ),
-            *((it, "needs_review") for it in (0, answer(503))),
+            *((it, "ok") for it in (True, "in_7", {"id": 7}, answer(200, b"{}", "/invoices/a"))),
+            *((it, "error") for it in (None, False, answer(404))),
+            *((it, "needs_review") for it in (0, [], {}, "", answer(503), answer(204, b"", "/a"))),
+            *((answer(200, b'{"orders": []}', it), "needs_review") for it in ("/orders", "/orders?ref=a", "/data")),
         ],
     )
     async def test_what_a_lookup_can_answer(self, finds, outcome):
         result = await in_a_step(lambda run: operation("a", finds=finds), Remote(DROP).gateway())
         assert result.metadata.outcome == outcome
+        assert ("Have it return the write's answer, or None" in str(result.handoff)) == (outcome == "needs_review")
+
+    @pytest.mark.parametrize(("status", "outcome"), [(500, "error"), (502, "needs_review"), (520, "needs_review")])
+    async def test_a_lookups_no_settles_an_error_only_if_the_server_itself_gave_it(self, status, outcome):
+        result = await in_a_step(lambda run: operation("a", finds=None), Remote(Page(status)).gateway())
+        assert result.metadata.outcome == outcome
+
+    @pytest.mark.parametrize(
+        ("page", "sent", "outcome"),
+        [
+            *((Page(status), 1, "ok") for status in (200, 202, 204, 302, 303)),
+            *((Page(status), 2, "ok") for status in (400, 402, 409, 429)),
+            (redirect("/orders/", 301), 2, "ok"),
+            (Page(503, headers={"retry-after": "1"}), 2, "ok"),
+            *((Page(status), 1, "needs_review") for status in (300, 304, 408, 500, 501, 503, 520)),
+        ],
+    )
+    async def test_a_status_says_whether_a_write_is_done_refused_or_ambiguous(self, page, sent, outcome):
+        remote = Remote(page, Page())
+
+        async def work(run):
+            async def send():
+                return await run.http.post(API)
+
+            return [(await run.write("a", send)).status_code for _ in range(2)]
+
+        result = await in_a_step(work, remote.gateway())
+        assert (remote.seen, result.metadata.outcome) == (["POST /"] * sent, outcome)
+
+    @pytest.mark.parametrize("refusal", [NotWritten("The bank is closed."), ModelRetry("The bank is closed.")])
+    @pytest.mark.parametrize(("posts", "ended"), [(False, ["error", "ok"]), (True, ["error", "denied"])])
+    async def test_a_declared_write_can_say_that_nothing_happened_unless_something_did(self, refusal, posts, ended):
+        async def pay(usd: int) -> None:
+            if posts:
+                await current_run().http.post(API)
+            if usd == 1:
+                raise refusal
+
+        model = turns(("pay", {"usd": 1}), ("pay", {"usd": 2}))
+        result = await run_graph(
+            Agent(model.model, tools=[Tool(pay, metadata=WRITE)]), "go", gateway=Remote().gateway()
+        )
+        assert (statuses(result), result.metadata.outcome) == (ended, "needs_review" if posts else "ok")
+        assert "The bank is closed." in model.shown()
+
+    async def test_doubt_stops_its_work_and_no_other(self):
+        async def doubtful(ctx):
+            for path in ("/lost", "/next"):
+                with suppress(AmbiguousWrite):
+                    await current_run().http.post(API + path)
+
+        async def other(ctx):
+            await asyncio.sleep(1)
+            await current_run().http.post(f"{API}/other")
+
+        remote, graph = (
+            Remote(DROP, Page()),
+            AgentGraph({"a": doubtful, "b": other}, plan(step("a", "a"), step("b", "b"))),
+        )
+        assert pending(await run_graph(graph, "go", gateway=remote.gateway())) == ["ambiguous_write"]
+        assert remote.seen == ["POST /lost", "POST /other"]
+
+    async def test_an_undeclared_tool_that_timed_out_runs_again_after_another_call(self):
+        mended = []
+
+        async def run_tests() -> str:
+            await asyncio.sleep(0 if mended else 60)
+            return "passed"
+
+        async def mend() -> None:
+            mended.append(1)
+
+        model = turns(("run_tests", {}), ("run_tests", {}), ("mend", {}), ("run_tests", {}))
+        result = await run_graph(Agent(model.model, tools=[run_tests, mend]), "go", guards=ONE_SECOND)
+        assert statuses(result) == ["timeout", "denied", "ok", "ok"]
+
+    @pytest.mark.parametrize(
+        ("path", "effect", "sent"), [("/api/search", "read", 2), ("/api/orders", "write", 1), ("/other", "write", 1)]
+    )
+    async def test_a_post_that_a_read_scope_names_is_a_read_in_every_way(self, path, effect, sent):
+        remote = Remote(DROP, Page())
+        gateway = remote.gateway(
+            read=[API, UrlScope(url=f"{API}/api", methods=["POST"])], write=[API, f"{API}/api/orders"]
+        )
+        result = await in_a_step(lambda run: run.http.post(API + path, json="query"), gateway)
+        assert ([it.effect for it in result.external_calls], len(remote.hits)) == ([effect] * sent, sent)
+        assert (result.metadata.usage.side_effects, result.metadata.outcome == "ok") == (2 - sent, effect == "read")
 
     async def test_an_operation_is_made_once_and_answers_for_itself_alone(self):
         remote = Remote(DROP, Page(429, b"busy"), Page(body=b"second"))
 
         async def work(run):
-            answers = [await operation(id, finds=f"found {id}") for id in "abbab"]
-            with pytest.raises(GatewayError, match="took effect"):
-                await run.http.post(API)
-            return answers
+            return [await operation(id, finds=f"found {id}") for id in "abbab"]
 
         result = await in_a_step(work, remote.gateway())
         assert (output(result), len(remote.hits)) == (["found a", "busy", "second", "found a", "second"], 3)
@@ -409,12 +495,12 @@ class TestOnTheVirtualClock:
         result = await in_a_step(work, Remote(DROP).gateway())
         assert result.results.draft is True
 
-    async def test_a_read_that_times_out_does_not_make_a_declared_write_ambiguous(self):
+    async def test_a_declared_write_whose_read_fails_is_ambiguous(self):
         async def worker(ctx):
             await current_run().http.get(API)
 
         graph = AgentGraph({"worker": Specialist(worker, effect="write")}, plan(step("a")))
-        assert pending(await run_graph(graph, "go", gateway=Remote(HANG).gateway()), "error") == []
+        assert pending(await run_graph(graph, "go", gateway=Remote(HANG).gateway())) == ["ambiguous_write"]
 
     async def test_a_declared_step_that_is_interrupted_is_ambiguous(self):
         async def worker(ctx):

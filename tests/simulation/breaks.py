@@ -20,13 +20,14 @@ class Break:
     check: str
     seed: int
     patch: object
+    play: object
 
     def is_noticed(self, seed, store):
         with self.patch:
-            return self.check in dict(play(seed, store).violations)
+            return self.check in dict(self.play(seed, store).violations)
 
 
-def breaking(owner, name, *, check, seed):
+def breaking(owner, name, *, check, seed, play=play_spending):
     """The function stands in for `owner.name`, and gets the original first. Its docstring is its title.
 
     The tests start looking at `seed`, to save time.
@@ -35,7 +36,7 @@ def breaking(owner, name, *, check, seed):
     def register(broken):
         original = getattr(owner, name)
         patch = mock.patch.object(owner, name, lambda *args, **kwargs: broken(original, *args, **kwargs))
-        BREAKS[broken.__doc__] = Break(check, seed, patch)
+        BREAKS[broken.__doc__] = Break(check, seed, patch, play)
 
     return register
 
@@ -97,6 +98,54 @@ async def _(original, node, job, started):
     """An answer that comes after a stop is dropped"""
     ending = await original(node, job, started)
     return node.state.ledger.stop or ending
+
+
+@breaking(Try, "replaceable", check="write", seed=0, play=play_writing)
+def _(original, work, log):
+    """A new step or call owes nothing to the one that it replaces"""
+    return []
+
+
+@breaking(Retrace, "missing", check="write", seed=0, play=play_writing)
+def _(original, retrace):
+    """A new write is sent before the old ones are retraced"""
+    return []
+
+
+@breaking(retracing, "has_a_twin", check="ok", seed=0, play=play_writing)
+def _(original, log, tries, write):
+    """Equal writes are answered in order"""
+    return False
+
+
+@breaking(outcomes, "of_status", check="write", seed=0, play=play_writing)
+def _(original, status, headers):
+    """A 5xx is taken for a refusal"""
+    return "refused" if status >= 500 else original(status, headers)
+
+
+@breaking(outcomes, "of_error", check="write", seed=0, play=play_writing)
+def _(original, error):
+    """A driver's exception is taken for a refusal"""
+    return "refused" if type(error).__name__ == "DriverError" else original(error)
+
+
+@breaking(Doubts, "stopping", check="write", seed=0, play=play_writing)
+def _(original, doubts, caller, key=""):
+    """Doubt stops nothing"""
+    return []
+
+
+@breaking(Writer, "once", check="review", seed=0, play=play_writing)
+async def _(original, writer, caller, name, compute):
+    """`once` keeps nothing"""
+    return await compute()
+
+
+@breaking(Retrace, "is_worth_waiting_for", check="review", seed=0, play=play_writing)
+def _(original, retrace, missing):
+    """A new write does not wait for the old ones beside it"""
+    return False
 
 
 @breaking(Recorder, "unfinished", check="result", seed=17)

@@ -15,6 +15,15 @@ from tests.simulation.writing.trial import play_program
 _MOST_RUNS = 4
 
 
+def play(seed, store):
+    """Play both of a seed's programs, and give one world with what happened in the two."""
+    world, second = play_spending(seed, store), play_writing(seed, store)
+    world.diary += second.diary
+    world.violations += second.violations
+    world.seen += second.seen
+    return world
+
+
 def play_writing(seed, store):
     """Play the seed's program that writes. Gives the world as that left it."""
     world = World(1)

@@ -5,7 +5,7 @@ import uuid
 
 from agent_utilities import ExecutionBudget, LoopGuards, load_run, resume_graph, run_graph
 from tests.simulation.writing.actors import Cast
-from tests.simulation.writing.person import NEEDLESS, Person
+from tests.simulation.writing.person import LOST, NEEDLESS, Person
 from tests.simulation.writing.script import CARELESS, Author
 from tests.simulation.writing.server import Server
 
@@ -43,20 +43,19 @@ async def play_program(seed, world, store):
 
         doubled = [what for what in state - expected if not what.endswith(" held")]
         world.require("write", not doubled, f"the server has too much of {doubled}")
+        is_only_listed = outcome == "needs_review" and not any(person.decide(it)[1] for it in last.handoff.pending)
+        world.require("review", program.style == CARELESS or not is_only_listed, f"nothing is in doubt: {last.error}")
         if outcome == "ok":
             dropped = expected - state - cast.lost_within_the_limit
             world.require("ok", not dropped and not state - expected, f"the server has {state}, not {expected}")
             world.seen.update({(program.style, "ok"): 1, (program.style, "the limit"): state != expected})
             break
         for pending in (it for it in last.handoff.pending if it.id not in reviewed):
-            about = person.decide(pending)[1] or (
-                NEEDLESS if "failed" not in last.error and outcome == "needs_review" else None
-            )
-            is_avoidable = program.style != CARELESS and about and "may or may not" not in pending.summary
-            if about:
+            if about := person.decide(pending)[1]:  # Otherwise it is only listed, and a resume needs no decision.
                 reviewed.add(pending.id)
+                is_avoidable = program.style != CARELESS and about != LOST
                 world.seen[program.style, NEEDLESS if is_avoidable else about] += 1
-            world.require("review", not is_avoidable, str(pending))
+                world.require("review", not is_avoidable, str(pending))
     world.seen.update({(program.style, "programs"): 1, (program.style, "runs"): number + 1})
 
 

@@ -1,0 +1,196 @@
+"""`write` and `once`: what has a name keeps its meaning when work is done over."""
+
+import asyncio
+import itertools
+import json
+import threading
+import uuid
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import pytest
+from pydantic_ai import Agent, ModelRetry
+
+from agent_utilities import AgentGraph, ConfigurationError, NotWritten, current_run, run_graph
+from tests.helpers import Chain, chain, fan, in_a_step, output, pending, plan, step, turns
+from tests.site import API, DROP, REFUSE, Page, Remote
+
+pytestmark = pytest.mark.anyio
+
+
+@dataclass
+class Reference:
+    id: uuid.UUID
+    at: datetime
+
+
+def post(body, path="/orders"):
+    return current_run().http.post(API + path, json=body)
+
+
+def bodies(remote):
+    return [json.loads(hit.body) for hit in remote.hits]
+
+
+async def done_over(how, work, remote, store):
+    """Run `work`, have it fail once at its end, and give what its two tries returned."""
+    results = []
+
+    async def step_or_tool(words: str = "") -> None:
+        results.append(await work())
+        if len(results) == 1:
+            raise ModelRetry("The receipt is not ready.")
+
+    async def worker(ctx):
+        await step_or_tool()
+
+    async def nesting(ctx):
+        (await run_graph(worker, "go")).raise_for_outcome()
+
+    def planner(ctx):
+        return plan(step(f"try{len(results)}", task=f"Try {len(results)}."))
+
+    graph = {
+        "resume": worker,
+        "replan": AgentGraph({"worker": worker}, planner),
+        "nested": AgentGraph({"worker": nesting}, planner),
+        "retry": Agent(turns(*(("step_or_tool", {"words": it}) for it in "ab")).model, tools=[step_or_tool]),
+    }[how]
+    runs = Chain(graph, store if how == "resume" else None, gateway=remote.gateway())
+    await runs.run()
+    output(await runs.resume() if how == "resume" else runs.last)
+    return results
+
+
+@pytest.mark.parametrize("how", ["resume", "replan", "nested", "retry"])
+class TestWorkThatIsDoneOver:
+    async def test_has_the_value_that_it_computed_once(self, how, store):
+        async def order():
+            reference = await current_run().once("reference", lambda: Reference(uuid.uuid4(), datetime.now(UTC)))
+            await post(str(reference.id))
+            return reference
+
+        first, second = await done_over(how, order, remote := Remote(), store)
+        assert (second, bodies(remote)) == (first, [str(first.id)])
+
+    async def test_has_the_whole_list_that_it_had_used_up(self, how, store):
+        async def drain():
+            rows = await current_run().once("rows", lambda: list("abc"))
+            while rows:
+                await post(rows.pop(0))
+
+        await done_over(how, drain, remote := Remote(), store)
+        assert bodies(remote) == list("abc")
+
+    async def test_gets_the_answer_of_a_named_write_whose_content_has_changed(self, how, store):
+        async def order():
+            reference = str(uuid.uuid4())
+            answer = await current_run().write("order-7", lambda: post(reference).json())
+            return answer.pop("id")
+
+        assert await done_over(how, order, remote := Remote(Page(201, {"id": 7})), store) == [7, 7]
+        assert len(remote.hits) == 1
+
+
+async def test_a_value_belongs_to_its_own_work_and_is_computed_once_there():
+    numbers = itertools.count()
+
+    async def worker(ctx):
+        return set(await asyncio.gather(*(current_run().once("id", lambda: next(numbers)) for _ in range(3))))
+
+    def in_a_thread(ctx):
+        return {current_run().once("id", lambda: next(numbers)) for _ in range(3)}
+
+    for work, expected in ((worker, [{0}, {1}]), (in_a_thread, [{2}, {3}])):
+        results = (await run_graph(fan(work, 2), "go")).results.partial_results
+        assert sorted(results.values(), key=min) == expected
+
+
+async def test_a_value_that_cannot_be_stored_is_refused_by_name_before_anything_is_sent():
+    async def work(run):
+        await run.once("session", lambda: {"lock": threading.Lock()})
+        await post("a")
+
+    result = await in_a_step(work, (remote := Remote()).gateway())
+    assert (type(result.exception), "once('session')" in result.error, remote.hits) == (ConfigurationError, True, [])
+
+
+class TestOneNameForTwoWrites:
+    async def refused(self, graph):
+        result = await run_graph(graph, "go", gateway=(remote := Remote()).gateway())
+        assert "ConfigurationError: The name 'order-7' is used for" in result.error
+        return bodies(remote)
+
+    async def test_is_refused_in_a_loop(self):
+        def work(ctx):
+            for row in ({"sku": "a"}, {"sku": "b"}):
+                current_run().write("order-7", lambda: post(row))  # noqa: B023
+
+        assert await self.refused(work) == [{"sku": "a"}]
+
+    async def test_is_refused_across_steps(self):
+        def order(ctx):
+            current_run().write("order-7", lambda: post("a", "/orders"))
+
+        def refund(ctx):
+            current_run().write("order-7", lambda: post("a", "/refunds"))
+
+        assert await self.refused(chain(order=order, refund=refund)) == ["a"]
+
+    async def test_is_refused_inside_itself(self):
+        def send():
+            current_run().write("order-7", send)
+
+        assert await self.refused(lambda ctx: send()) == []
+
+    async def test_is_not_what_a_sender_written_twice_is(self):
+        def work(ctx):
+            first = current_run().write("order-7", lambda: post("a").text)
+            return first, current_run().write("order-7", lambda: post("a").text)
+
+        result = await run_graph(work, "go", gateway=(remote := Remote()).gateway())
+        assert (output(result), bodies(remote)) == (("ok", "ok"), ["a"])
+
+    async def test_is_not_what_a_corrected_write_is(self):
+        def work(ctx):
+            return [current_run().write("order-7", lambda usd=usd: post(usd)).status_code for usd in (0, 5)]
+
+        assert output(await run_graph(work, "go", gateway=Remote(Page(422), Page(201)).gateway())) == [422, 201]
+
+
+@pytest.mark.parametrize("first", [Page(429), REFUSE, "a cap"])
+async def test_a_sender_whose_request_was_refused_goes_again_with_no_review(store, first):
+    def work(ctx):
+        return current_run().write("order-7", lambda: post("a").raise_for_status().status_code)
+
+    remote = Remote(*([] if first == "a cap" else [first]), Page(201))
+    runs = Chain(work, store, gateway=remote.gateway())
+    assert (await runs.run(max_external_attempts=0 if first == "a cap" else 1)).handoff.pending == []
+    assert output(await runs.resume()) == 201
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome", "calls"), [(NotWritten("no"), "ok", 2), (OSError("no"), "needs_review", 1)]
+)
+async def test_a_sender_with_its_own_client_goes_again_only_if_it_says_that_nothing_happened(
+    store, error, outcome, calls
+):
+    made = []
+
+    def send():
+        made.append(1)
+        if len(made) == 1:
+            raise error
+
+    runs = Chain(lambda ctx: current_run().write("order-7", send, lookup=lambda name: None), store)
+    await runs.run()
+    assert ((await runs.resume()).metadata.outcome, len(made)) == (outcome, calls)
+
+
+async def test_one_decision_settles_a_named_write_whose_content_changes(store):
+    def work(ctx):
+        return current_run().write("order-7", lambda: post(str(uuid.uuid4())).json())
+
+    runs = Chain(work, store, gateway=(remote := Remote(DROP)).gateway())
+    assert pending(await runs.run()) == ["ambiguous_write"]
+    assert (output(await runs.resume(("happened", {"id": 7}))), len(remote.hits)) == ({"id": 7}, 1)
