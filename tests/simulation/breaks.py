@@ -11,6 +11,12 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph import _router_impl
 from agent_utilities.metering.call import Call
 from agent_utilities.orchestration.recorder import Recorder
+from agent_utilities.writes import outcomes, retracing
+from agent_utilities.writes.doubts import Doubts
+from agent_utilities.writes.retracing import Retrace
+from agent_utilities.writes.tries import Try
+from agent_utilities.writes.writer import Writer
+from tests.simulation.trial import play_spending, play_writing
 
 BREAKS = {}
 
