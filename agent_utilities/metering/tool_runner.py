@@ -255,6 +255,7 @@ class ToolRunner:
             step=step,
             trail=trail,
             parent=agent,
+            above=[it.parent for it in caller.tries if it.kind == "tool"],
             turn=turn,
             labels=lambda: labels_of(attempt),
             beside=lambda: map(labels_of, self._attempts.unfinished(name)),

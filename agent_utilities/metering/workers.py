@@ -93,7 +93,7 @@ class ScopedWorkers:
         def labels_of(step_id: str, task: str) -> list[str]:
             if (step_id, task) not in self._labels:
                 asked = [self.query, traits_of(job.context.deps, self.of_run.deps) or graph] if outer else graph
-                self._labels[step_id, task] = [digest([asked, step_id, task]), digest([asked, task]), graph]
+                self._labels[step_id, task] = [digest([asked, step_id, task]), digest([asked, task]), graph, ""]
             return self._labels[step_id, task]
 
         return Try(

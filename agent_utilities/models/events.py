@@ -528,6 +528,6 @@ def followed_by(event: Event) -> Trail:
             return followed_by(event.event)
         case StepStarted() | Replied() | JobChanged():
             return event.trail
-        case WriteChanged() if event.intent:
+        case WriteChanged() | WriteReplayed() if event.intent:
             return event.intent.trail
     return []

@@ -23,11 +23,14 @@ def decide(log: WriteLog, write: Write, decision: Decision, given: Any) -> bool:
     for work in write.owners:
         work.decided.append(write)
     if was_done:
+        shown = (old for review in log.reviews for old in review.event.earlier)
+        was_used = write.event.status == "suspect" or any(it.id == write.id and it.was_answered for it in shown)
         log.set_status(write, "done")
-        write.is_waived = False
+        for work in log.works.values():
+            work.waived.discard(write)
         if decision == "resend":
             _void(log, write)
-        return decision == "resend" or given is not None
+        return was_used and (decision == "resend" or given is not None)
     log.set_status(write, "done" if decision == "happened" else "failed", "refused" if decision == "resend" else "done")
     if write.is_review:
         _decide_review(log, write)
@@ -43,8 +46,9 @@ def _decide_review(log: WriteLog, held: Write) -> None:
     if held.decision == "resend" or not key:  # With no key, the work had ended without them.
         log.set_status(held, "failed")
         skipped = [it for it in log.having(key) if it.decision == "skip" and _share_work(it, held)]
+        for work in held.owners:
+            work.waived.update(expected)
         for old in (*expected, *skipped):
-            old.is_waived = True
             if old.intent.key == key:
                 _void(log, old)
     elif held.decision == "happened" and expected:

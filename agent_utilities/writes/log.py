@@ -34,10 +34,15 @@ class Work:
     """Those of `once`, by name."""
     decided: list["Write"] = field(default_factory=list)
     """What a person has decided on since the work last sent anything."""
+    waived: set["Write"] = field(default_factory=set)
+    """The earlier writes that a person has said it will not make again."""
+    successors: dict["Work", None] = field(default_factory=dict)
+    """Other work that has made its writes again, and so taken them over."""
     result: tuple[Any] | None = None
     """What it returned, if it is a tool call."""
     is_given_up: bool = False
     """Other work may take its place."""
+    is_replaced: bool = False
 
     @property
     def kind(self) -> events.WorkKind:
@@ -46,6 +51,13 @@ class Work:
     @property
     def has_written(self) -> bool:
         return any(it.may_be_done for it in self.writes)
+
+    def all_successors(self) -> list["Work"]:
+        """List all the work that has gone on from this, however many times removed."""
+        found = [self]
+        for work in found:
+            found += [it for it in work.successors if it not in found]
+        return found[1:]
 
 
 @dataclass(eq=False, slots=True)
@@ -65,8 +77,6 @@ class Write:
     given: Any = None
     """The answer that came with the decision."""
     is_looked_up: bool = False
-    is_waived: bool = False
-    """A person has said that its work will not make it again."""
     stands_for: "Write | None" = None
     """Once it is decided on, the write whose answer it gets even if its content has changed by then."""
 
@@ -114,6 +124,7 @@ class WriteLog:
         self.by_step: defaultdict[str, list[Work]] = defaultdict(list)
         """The tool calls and the nested steps in each step. The run's own steps are at ""."""
         self.in_doubt: dict[Write, None] = {}
+        self.reviews: list[Write] = []
         self._by_key: defaultdict[str, list[Write]] = defaultdict(list)
         self._parts: defaultdict[str, dict[Write, None]] = defaultdict(dict)
 
@@ -148,15 +159,16 @@ class WriteLog:
             case events.WorkGivenUp() if work := self.works.get(event.id):
                 work.result, work.is_given_up = None, True
             case events.WorkReplaced() if event.id in self.works:
-                self._merge(self.works.pop(event.id), self.works[event.by])
+                self._merge(self.works[event.id], self.works[event.by])
             case events.ValueKept():
                 self.works[event.work].values[event.name] = event.value
             case events.WriteChanged() if event.intent or event.id in self.writes:
                 self._change(self._add(event, event.intent) if event.intent else self.writes[event.id], event)
             case events.WriteReplayed() if event.intent and (write := self.writes.get(event.id)):
-                write.is_waived = False
                 blocks = [*write.intent.blocks, *event.intent.blocks]
                 self.place(write, replace(event.intent, blocks=blocks, approval=write.intent.approval))
+                for work in write.owners:
+                    work.waived.discard(write)
 
     def set_status(self, write: Write, status: events.WriteStatus, state: State | None = None) -> None:
         write.event, write.state = replace(write.event, status=status), state or _STATE_OF[status]
@@ -169,6 +181,11 @@ class WriteLog:
         """File a write under the key and the work in `intent`, and no longer where it was."""
         for work in write.owners:
             work.writes.pop(write, None)
+            if work.began.id not in intent.within and intent.kind != "named":
+                alike = (self.works[id] for id in intent.within if id in self.works)
+                work.successors |= {
+                    it: None for it in alike if (it.kind, it.began.name) == (work.kind, work.began.name)
+                }
         if write.intent.key != intent.key:
             self._by_key[write.intent.key].remove(write)
             self._by_key[intent.key].append(write)
@@ -204,6 +221,7 @@ class WriteLog:
         is_large = isinstance(event.details, bytes | str) and len(event.details) > _KEPT_BODY_BYTES
         write = self.writes[event.id] = Write(event, intent, None if is_large else for_a_person(event.details))
         self._by_key[intent.key].append(write)
+        self.reviews += [write] if write.is_review else []
         self.place(write, intent)
         for work in write.owners if event.status == "started" else ():
             work.decided = []
@@ -226,5 +244,7 @@ class WriteLog:
             write.intent = replace(write.intent, within=[it.began.id for it in write.within])
         new.writes, new.values = old.writes | new.writes, old.values | new.values
         new.decided += old.decided
-        old.writes = {}
+        new.waived |= old.waived
+        old.writes, old.decided, old.is_replaced = {}, [], True
+        old.successors[new] = None
         self.by_step[new.began.id] += self.by_step.pop(old.began.id)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from agent_utilities.models import events
 from agent_utilities.models.errors import ApprovalRefused
@@ -31,7 +32,7 @@ class Retrace:
                 if skipped := [it for it in equal if it.is_review and it.decision == "skip" and it in self._decided]:
                     return skipped[0]
                 if not self._was_reviewed() and (
-                    equal[0].is_waived or has_a_twin(self._log, self._caller.tries, equal[0])
+                    self._is_waived(equal[0]) or has_a_twin(self._log, self._caller.tries, equal[0])
                 ):
                     expected = [it for it in self._equal if it.state == "done" and self._is_expected(it)]
                     self._raise_for_review("equal", expected)
@@ -49,6 +50,16 @@ class Retrace:
         # A declared write that starts again comes before its own parts.
         owed = {it: None for it in owed if all(whole.intent.key != self._key for whole in self._log.wholes_of(it))}
         return [*owed, *(it for _, it in self._decided_writes() if it not in owed)]
+
+    def raise_if_it_lacks_values(self) -> None:
+        """Raise for review if this new write may have another id or time in it than the work that it goes on from."""
+        for _, redo in self._redos:
+            others = redo.lacks_values_of & redo.drew_on if redo.drew_on else redo.lacks_values_of
+            written = (it for work in others for it in (*work.writes, *redo.answered))
+            if (
+                old := [it for it in dict.fromkeys(written) if it.state == "done" and it not in redo.waived]
+            ) and not self._decided:
+                self._raise_for_review("other values", [it for it in old if it not in redo.answered])
 
     def decided_write(self, *, has_waited: bool) -> Write | None:
         """Find the write that a person has said this one is, although its content has changed once more.
@@ -101,6 +112,9 @@ class Retrace:
             raise reviews.unsettled(in_review)
         raise reviews.hold_back(self._log, self._caller, self._outgoing, reason, expected)
 
+    def _is_waived(self, write: Write) -> bool:
+        return any(write in redo.waived for _, redo in self._redos)
+
     def _was_reviewed(self) -> bool:
         return any(it.is_review and it.intent.key == self._key and it.decision != "skip" for it in self._decided)
 
@@ -131,23 +145,35 @@ def answer_call(log: WriteLog, caller: Caller) -> list[Write]:
     None are if any is in question. The tool then has to run, and meets the review.
     """
     *around, call = caller.tries
-    writes = list(call.redo.expected) if call.redo else []
-    if any(it.state != "done" or it.is_waived or has_a_twin(log, around, it) for it in writes):
+    if not call.redo:
+        return []
+    writes = list(call.redo.expected)
+    if any(it.state != "done" or it in call.redo.waived or has_a_twin(log, around, it) for it in writes):
         return []
     for write in writes:
-        inner = write.within[write.within.index(log.works[call.id]) + 1 :]
-        within = [*(it.id for it in caller.tries), *(it.began.id for it in inner)]
-        note_answered(
-            log, caller, write, replace(write.intent, trail=caller.trail, within=within, blocks=caller.block_ids)
+        moved = replace(
+            write.intent, trail=caller.trail, within=[it.id for it in caller.tries], blocks=caller.block_ids
         )
+        note_answered(log, caller, write, moved)
     return writes
+
+
+def value_kept_for(log: WriteLog, work: Try, name: str) -> tuple[Any] | None:
+    """Give the `once` value of the work that a try's writes have shown it to be in the place of."""
+    if not (redo := work.redo):
+        return None
+    holders = {it for it in _maybe_replaced(log, work) if name in it.values}
+    if len(known := holders & redo.drew_on) == 1:
+        return (known.pop().values[name],)
+    redo.lacks_values_of |= holders
+    return None
 
 
 def note_answered(log: WriteLog, caller: Caller, write: Write, intent: events.Intent) -> None:
     """Record that the work around `caller` has made `write` again, which is now that work's own."""
     for work in caller.tries:
         if redo := work.redo:
-            drawn_on = {it for it in redo.maybe_replaces if write in it.writes}
+            drawn_on = {it for it in (*redo.maybe_replaces, *redo.successors) if write in it.writes}
             if drawn_on or write in redo.expected:
                 redo.drew_on |= drawn_on
                 redo.answered[write] = None
@@ -180,6 +206,8 @@ def check_ending(log: WriteLog, caller: Caller, work: Try) -> None:
         if doubt := next((it for it in log.in_doubt if log.works.get(work.id) in it.within), None):
             raise reviews.unsettled(doubt)
         raise reviews.hold_back(log, caller, Outgoing(work.kind, "", work.summary), "ended without", missing)
+    for write in redo.expected:
+        _clear_suspicion(log, caller, write)
 
 
 def suspect_answers(log: WriteLog, caller: Caller, redo: Redo) -> None:
@@ -191,8 +219,11 @@ def suspect_answers(log: WriteLog, caller: Caller, redo: Redo) -> None:
 
 
 def _maybe_replaced(log: WriteLog, work: Try) -> list[Work]:
-    maybe = work.redo.maybe_replaces if work.redo else []
-    return [it for it in work.replaceable(log) if it in maybe] if maybe else []
+    """List the other work whose writes a try may be about to make again, less any that has been claimed since."""
+    if not (redo := work.redo):
+        return []
+    unclaimed = set(work.replaceable(log)) if redo.maybe_replaces else ()
+    return [*redo.successors, *(it for it in redo.maybe_replaces if it in unclaimed)]
 
 
 def _expecting(log: WriteLog, work: Try, write: Write) -> Work | None:
@@ -208,5 +239,5 @@ def _clear_suspicion(log: WriteLog, caller: Caller, write: Write) -> None:
 
 
 def _still_owed(log: WriteLog, redo: Redo, others: Iterable[Work]) -> list[Write]:
-    theirs = (it for work in others for it in work.writes if is_required(it, None))
-    return [it for it in (*redo.required, *theirs) if stands_alone(it, log)]
+    theirs = (it for work in others for it in work.writes if is_required(it))
+    return [it for it in (*redo.required, *theirs) if stands_alone(it, log) and it not in redo.waived]

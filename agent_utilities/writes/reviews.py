@@ -8,7 +8,7 @@ from agent_utilities.models.external import EarlierWrite
 from agent_utilities.writes.log import Write, WriteLog
 from agent_utilities.writes.outgoing import Caller, Outgoing
 
-Reason = Literal["another first", "ended without", "equal", "no answer"]
+Reason = Literal["another first", "ended without", "equal", "no answer", "other values"]
 
 _MOST_NAMED = 5
 _READ_SCOPE = "a read scope for a POST that only asks"
@@ -28,6 +28,10 @@ _REASONS: dict[Reason, str] = {
         '"happened" says that the work makes them all again from the first, and "resend" that it goes on after them. '
         f"To avoid this, name each with `write`, or use {_READ_SCOPE}."
     ),
+    "other values": (
+        "its work was reworded and may be in the place of that which made {old}, but has other `once` values. "
+        '"resend" sends it with the new ones. To avoid this, keep the wording of what is tried again.'
+    ),
     "no answer": (
         "it was done before, as {old}, but its answer cannot be given, since {fault}. "
         "To avoid this, make it in a `write` whose sender returns plain data."
@@ -46,7 +50,7 @@ def hold_back(
 ) -> UnsettledWrite:
     """Open a review of `outgoing`, against the old writes that were `expected`. Give the error to raise."""
     answered = {it: None for work in caller.tries if work.redo for it in work.redo.answered if it not in expected}
-    old = expected or [it for it in answered if it.intent.key == outgoing.key]
+    old = expected or [it for it in answered if it.intent.key == outgoing.key] or list(answered)
     note = _REASONS[reason].format(old=_listed(old), fault=fault)
     if answered:
         note += f' It was answered from the record for {_listed(answered)}; "resend" those too if they do not stand.'

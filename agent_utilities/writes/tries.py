@@ -1,6 +1,6 @@
 """One start of a piece of work, and which earlier work it does over."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from agent_utilities.models.units import Trail
 from agent_utilities.writes.log import Work, Write, WriteLog
 
 Labels = Sequence[str]
-"""What the work was asked, said three times: exactly, more loosely, and most loosely."""
+"""What the work was asked, said ever more loosely. The last two leave its wording out, and the last says nothing."""
 
 
 @dataclass(eq=False, slots=True)
@@ -24,12 +24,17 @@ class Redo:
     """Those of them that must come before anything new."""
     answered: dict[Write, None] = field(default_factory=dict)
     decided: list[Write] = field(default_factory=list)
+    waived: set[Write] = field(default_factory=set)
     maybe_replaces: list[Work] = field(default_factory=list)
     """Work that this try may be in the place of, where that is not certain."""
+    successors: list[Work] = field(default_factory=list)
+    """Work that had taken its place, before a resume went back to it."""
     drew_on: set[Work] = field(default_factory=set)
-    """The part of that work whose writes it has made."""
+    """The part of all that work whose writes it has made."""
     replaces_one: bool = True
     """There is as much new work as old, so a try that has retraced one piece owes nothing to the rest."""
+    lacks_values_of: set[Work] = field(default_factory=set)
+    """The part of that work whose `once` values it has had to compute anew."""
     waiting: set[object] = field(default_factory=set)
     calls_in_flight: set[object] = field(default_factory=set)
 
@@ -51,6 +56,8 @@ class Try:
     trail: Trail = field(default_factory=list)
     parent: str = ""
     """The id of the graph's or the agent's run that started it."""
+    above: Container[str] = ()
+    """The ids of the agents' runs that it is a delegate's call for. It is no retry of their calls."""
     turn: str = ""
     """A model makes the calls of one turn before it sees any fail, so none is another's retry."""
     labels: Callable[[], Labels] = tuple
@@ -99,20 +106,24 @@ class Try:
 
     def begin(self, log: WriteLog) -> Work | None:
         """Find the writes that it has to retrace. Give the work that it takes the place of, if there is any."""
-        own, replaced, maybe, rivals = log.works.get(self.id), None, list[Work](), 0
+        own, replaced, rivals = log.works.get(self.id), None, 0
+        maybe, successors = list[Work](), list[Work]()
         if own:
             maybe = [log.works[id] for id in own.began.maybe_replaces if id in log.works]
+            successors = own.all_successors()
         elif self.kind != "named" and (replaceable := self.replaceable(log)):
             maybe, rivals, is_certain = self._narrow(replaceable)
             if is_certain:
                 replaced, maybe, own = maybe[0], [], self.work(log)
                 log.record(events.WorkReplaced(self.step_id, replaced.began.id, self.id), self.emit)
         if own or maybe:
-            self.redo = Redo(maybe_replaces=maybe, replaces_one=len(maybe) <= rivals)
+            self.redo = Redo(maybe_replaces=maybe, successors=successors, replaces_one=0 < len(maybe) <= rivals)
         if own and self.redo:
-            own.is_given_up, self.redo.decided = False, list(own.decided)
+            own.is_given_up = own.is_replaced = False
+            self.redo.decided = list(own.decided)
             self.redo.expected = dict.fromkeys(it for it in own.writes if stands_alone(it, log))
-            self.redo.required = dict.fromkeys(it for it in self.redo.expected if is_required(it, own))
+            self.redo.waived = own.waived
+            self.redo.required = dict.fromkeys(it for it in self.redo.expected if is_required(it))
         return replaced
 
     def replaceable(self, log: WriteLog) -> list[Work]:
@@ -125,7 +136,8 @@ class Try:
             for id in steps or [step.id if step else ""]
             for work in log.by_step.get(id, ())
             if work.is_given_up or (step and current.isdisjoint(work.began.trail))
-            if (work.began.name, work.kind) == (self.name, self.kind) and work.began.id in log.works
+            if (work.began.name, work.kind) == (self.name, self.kind) and not work.is_replaced
+            if work.began.trail[-1] not in self.above
             if work.began.id != self.id and not (self.turn and work.began.turn == self.turn)
         ]
 
@@ -136,13 +148,13 @@ class Try:
         """
         own, new = self.labels(), list(self.beside())
         for level, label in enumerate(own):
-            if level == 2 or (level and self.kind == "tool"):  # Reworded work shows what it is only by its writes.
+            if level == len(own) - 2:  # Reworded work shows what it is only by its writes.
                 old = [it for it in old if it.has_written or it.kind == "agent"]
             if alike := [it for it in old if it.began.labels[level] == label]:
                 rivals = max(sum(labels[level] == label for labels in new), 1)
                 if level == 0 and (returned := [it for it in alike if it.result]):
                     return returned[:1], rivals, True
-                is_doubtful = self.kind == "tool" and (level == 2 or alike[0].result is not None)
+                is_doubtful = level == len(own) - 1 or alike[0].result is not None
                 return alike, rivals, len(alike) == rivals == 1 and not is_doubtful
             paired = {it.began.labels[level] for it in old} & {labels[level] for labels in new}
             old = [it for it in old if it.began.labels[level] not in paired]
@@ -155,10 +167,6 @@ def stands_alone(write: Write, log: WriteLog) -> bool:
     return write.may_be_done and not any(it.state == "done" for it in log.wholes_of(write))
 
 
-def is_required(write: Write, work: Work | None) -> bool:
-    """Whether a try has to make it again. `work` is the work whose `once` values the try is sure to have."""
-    if write.is_waived or write.decision == "skip":
-        return False
-    # A name that was made from such a value could come back as another name.
-    inner = write.within[write.within.index(work) + 1 :] if work else write.owners[-1:]
-    return write.intent.kind != "named" or any(it.values for it in inner)
+def is_required(write: Write) -> bool:
+    """Whether work that is done over has to make it again."""
+    return write.intent.kind != "named" and write.decision != "skip"

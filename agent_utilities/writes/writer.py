@@ -56,19 +56,14 @@ class Writer:
 
     def begin(self, caller: Caller) -> Work | None:
         """Start the caller's innermost try. Give the work that it takes the place of, if any."""
-        *around, work = caller.tries
+        work = caller.tries[-1]
         work.began_at = caller.ledger.clock()
         if work.step:
             work.step.note_parent(work.parent)
         if not self.log.works:
             return None
         with self.log.lock:
-            replaced = work.begin(self.log)
-            named = [it for it in work.redo.expected if it.intent.kind == "named"] if work.redo else []
-            for redo in (it.redo for it in around if it.redo):
-                for write in named:  # The values that their names may be made of have been found again.
-                    redo.required.pop(write, None)
-            return replaced
+            return work.begin(self.log)
 
     async def attempt(self, caller: Caller, code: Awaitable[T]) -> T:
         """Run the code of the caller's innermost try, which has begun, and account for how it ends."""
@@ -121,8 +116,10 @@ class Writer:
         async with self._turn(f"{work.id}/{name}"):
             with self.log.lock:
                 kept = work.work(self.log)
+                found = None if name in kept.values else retracing.value_kept_for(self.log, work, name)
             if name not in kept.values:
-                self.log.record(events.ValueKept(caller.step_id, work.id, name, await compute()), caller.emit)
+                value = found[0] if found else await compute()
+                self.log.record(events.ValueKept(caller.step_id, work.id, name, value), caller.emit)
             return kept.values[name]
 
     # Writes
@@ -283,6 +280,7 @@ class Writer:
                         return earlier
                     self.doubts.raise_if_stopped(caller, key)
                     if not (is_done_over and (missing := retrace.missing())):
+                        retrace.raise_if_it_lacks_values()
                         return None
                     retrace.raise_if_declined()
                     has_waited = not retrace.is_worth_waiting_for(missing)
