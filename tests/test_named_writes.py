@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import pytest
-from pydantic_ai import Agent, ModelRetry
+from pydantic_ai import Agent, ModelRetry, Tool
 
 from agent_utilities import AgentGraph, ConfigurationError, NotWritten, current_run, run_graph
 from tests.helpers import Chain, chain, fan, in_a_step, output, pending, plan, step, turns
@@ -75,10 +75,12 @@ class TestWorkThatIsDoneOver:
 
     async def test_has_the_whole_list_that_it_had_used_up(self, how, store):
         async def drain():
-            rows = await current_run().once("rows", lambda: list("abc"))
+            rows = await current_run().once("rows", lambda: outbox)
             while rows:
                 await post(rows.pop(0))
+                outbox.clear()
 
+        outbox = list("abc")
         await done_over(how, drain, remote := Remote(), store)
         assert bodies(remote) == list("abc")
 
@@ -90,6 +92,39 @@ class TestWorkThatIsDoneOver:
 
         assert await done_over(how, order, remote := Remote(Page(201, {"id": 7})), store) == [7, 7]
         assert len(remote.hits) == 1
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+async def test_a_call_for_another_customer_between_a_failure_and_its_retry_takes_nothing_of_it(store, is_named):
+    async def bill(customer: str) -> None:
+        reference = await current_run().once(f"reference-{customer}", lambda: str(uuid.uuid4()))
+
+        async def send():
+            await post([customer, reference])
+
+        await (current_run().write(reference, send) if is_named else send())
+        if not failed:
+            failed.append(customer)
+            raise ModelRetry("The receipt is not ready.")
+
+    failed, model = [], turns(*(("bill", {"customer": it}) for it in ("ann", "bob", "ann")))
+    runs = Chain(Agent(model.model, tools=[bill]), store, gateway=(remote := Remote()).gateway())
+    await runs.run()
+    output(runs.last if is_named else await runs.resume("resend"))
+    assert [customer for customer, _ in bodies(remote)] == ["ann", "bob"]
+
+
+async def test_a_value_is_not_sent_for_another_customer_than_it_was_computed_for(store):
+    async def bill(customer: str) -> None:
+        reference = await current_run().once("reference", lambda: str(uuid.uuid4()))
+        await current_run().write(customer, lambda: post(reference))
+        if customer == "ann":
+            raise ModelRetry("The receipt is not ready.")
+
+    model = turns(*(("bill", {"customer": it}) for it in ("ann", "bob")))
+    runs = Chain(Agent(model.model, tools=[bill]), store, gateway=(remote := Remote()).gateway())
+    assert pending(await runs.run()) == ["ambiguous_write"]
+    assert (output(await runs.resume("resend")), len(set(bodies(remote)))) == ("answer", 2)
 
 
 async def test_a_value_belongs_to_its_own_work_and_is_computed_once_there():
@@ -115,6 +150,30 @@ async def test_a_value_that_cannot_be_stored_is_refused_by_name_before_anything_
     assert (type(result.exception), "once('session')" in result.error, remote.hits) == (ConfigurationError, True, [])
 
 
+async def test_a_value_that_is_computed_from_itself_is_refused_by_name():
+    result = await in_a_step(lambda run: run.once("id", lambda: run.once("id", uuid.uuid4)))
+    assert "once('id') is called inside its own compute" in result.error
+
+
+async def test_a_thread_that_was_cut_off_makes_no_named_write():
+    paid, has_ended = [], threading.Event()
+
+    def pay() -> None:
+        try:
+            may_go_on.wait(10)
+            current_run().write("pay", lambda: paid.append(1))
+        finally:
+            has_ended.set()
+
+    async def wait() -> None:
+        may_go_on.set()
+        await asyncio.to_thread(has_ended.wait, 10)
+
+    may_go_on = threading.Event()
+    output(await run_graph(Agent(turns(("pay", {}), ("wait", {})).model, tools=[Tool(pay, timeout=0.1), wait]), "go"))
+    assert paid == []
+
+
 class TestOneNameForTwoWrites:
     async def refused(self, graph):
         result = await run_graph(graph, "go", gateway=(remote := Remote()).gateway())
@@ -127,6 +186,18 @@ class TestOneNameForTwoWrites:
                 current_run().write("order-7", lambda: post(row))  # noqa: B023
 
         assert await self.refused(work) == [{"sku": "a"}]
+
+    async def test_is_refused_for_methods_of_two_objects(self):
+        class Customer:
+            def __init__(self, name):
+                self.name = name
+
+            def charge(self):
+                post(self.name)
+
+        assert await self.refused(lambda ctx: [current_run().write("order-7", Customer(it).charge) for it in "ab"]) == [
+            "a"
+        ]
 
     async def test_is_refused_across_steps(self):
         def order(ctx):

@@ -375,6 +375,17 @@ class TestTheLoop:
         await runs.run()
         assert output(await runs.resume("approve")) == repr(basket(250))
 
+    async def test_nor_for_one_that_changed_what_it_was_bound_to(self, store):
+        async def outer(ctx):
+            basket = {"cents": cents.pop(0)}
+            total = (await run_graph(lambda ctx: basket.setdefault("total", basket["cents"]), "Go.")).results.output
+            await current_run().approve("Go on")
+            return total
+
+        cents, runs = [100, 250], Chain(outer, store)
+        await runs.run()
+        assert output(await runs.resume("approve")) == 250
+
     async def test_no_synthesis_or_verdict_outlasts_a_new_result(self, store, counted):
         roles = {"synthesizer": lambda ctx: list(ctx.inputs), "verifier": lambda ctx: Verdict(ok=len(ctx.output) == 1)}
         runs = Chain(AgentGraph({"worker": counted}, plan(step("a")), **roles), store)

@@ -209,6 +209,29 @@ class TestAStepThatStartsAgain:
         assert (output(await runs.resume({chat.id: "resend"})), bill.details) == (None, "bill")
         assert bodies(remote) == ["bill", "hi", "hi"]
 
+    async def test_that_is_rejected_on_a_stored_answer_can_have_the_write_sent_again(self, store):
+        async def notify(ctx):
+            return (await current_run().http.post(API)).json()["ok"]
+
+        def planner(ctx):
+            return plan(step(f"try{len(ctx.inputs)}"))
+
+        remote = Remote(Page(body={"ok": False}), Page(body={"ok": True}))
+        runs = Chain(
+            AgentGraph({"worker": notify}, planner, lambda ctx: Verdict(ok=ctx.output)), store, gateway=remote.gateway()
+        )
+        assert (pending(await runs.run(), "unverified"), len(remote.hits)) == ([], 1)
+        assert (output(await runs.resume({"write-1": "resend"})), len(remote.hits)) == (True, 2)
+
+    async def test_that_fails_on_a_skipped_writes_stand_in_can_have_it_sent_after_all(self, store):
+        async def bill(ctx):
+            return (await current_run().http.post(API)).json()["id"]
+
+        runs = Chain(bill, store, gateway=numbered(DROP).gateway())
+        await runs.run()
+        assert pending(await runs.resume("skip"), "error") == ["ambiguous_write"]
+        assert output(await runs.resume("resend")) == 2
+
     async def test_needs_a_decision_for_each_write_that_changes_and_keeps_them_all(self, store):
         days = itertools.count()
 
@@ -815,6 +838,21 @@ async def test_senders_from_one_factory_each_get_their_own_class_back(store):
     runs = Chain(bill, store, gateway=numbered().gateway())
     assert dimension(await runs.run(max_side_effects=2)) == "side_effects"
     assert output(await runs.resume(max_side_effects=1)) == [kind(1) for kind in kinds]
+
+
+async def test_a_stored_run_that_was_answered_by_an_unstored_one_above_does_not_write_again_when_resumed_alone(store):
+    async def inner(ctx):
+        await post("a")
+        raise RuntimeError("no such table")
+
+    async def outer(ctx):
+        await runs.run()
+        runs.last.raise_for_outcome()
+
+    remote = numbered()
+    runs = Chain(inner, store, gateway=remote.gateway())
+    await run_graph(AgentGraph({"worker": outer}, lambda ctx: plan(step("a")), max_replans=1), "go")
+    assert (pending(await runs.resume()), bodies(remote)) == (["ambiguous_write"], ["a"])
 
 
 async def test_an_upgrade_of_the_http_client_does_not_make_a_write_another(store):

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 
+import httpx2
 import pytest
 from pydantic_ai import Agent, ModelRetry, Tool
 
@@ -297,6 +298,35 @@ async def test_an_agent_that_is_replaced_gets_stored_results_and_is_not_made_to_
     assert ("was not done again" in "".join(map(model.shown, range(len(model.requests))))) == ("replayed" in ended)
 
 
+async def test_a_call_that_goes_back_to_its_first_wording_retraces_what_the_second_wrote():
+    remote = Remote(Page(422), Page())
+
+    async def charge(words: str) -> None:
+        if (await post(5)).is_error or words == "b":
+            raise ModelRetry("It did not work.")
+
+    model = turns(*(("charge", {"words": it}) for it in "aba"))
+    result = await run_graph(Agent(model.model, tools=[charge], retries=3), "go", gateway=remote.gateway())
+    assert (output(result), attempts(result)) == ("answer", [422, 200, "replayed"])
+
+
+async def test_each_request_of_an_auth_flow_is_a_write_of_its_own():
+    class Token(httpx2.Auth):
+        def auth_flow(self, request):
+            yield httpx2.Request("POST", f"{API}/token")
+            if not tries[1:]:
+                raise RuntimeError("The key store is locked.")
+            yield request
+
+    async def worker(ctx):
+        tries.append(1)
+        await current_run().http.post(f"{API}/pay", auth=Token())
+
+    remote, tries = Remote(), []
+    output(await run_graph(trying_again({"worker": worker}, "worker")[0], "go", gateway=remote.gateway()))
+    assert remote.seen == ["POST /token", "POST /pay"]
+
+
 async def test_calls_of_one_turn_are_not_retries_of_each_other():
     remote = Remote()
 
@@ -336,7 +366,7 @@ async def test_work_that_fails_again_on_a_stored_answer_leaves_it_pending_even_i
     agent = Agent(turns(("notify", {}), ("notify", {})).model, tools=[notify], retries=3)
     result = await run_graph(agent, "go", gateway=remote.gateway())
     assert (pending(result), len(remote.hits)) == (["ambiguous_write"], 1)
-    assert "answered from the record, and its work then failed" in result.error
+    assert "has a stored answer, and its work failed after it" in result.error
 
 
 async def test_a_307_moves_one_write_and_is_retraced_as_one():

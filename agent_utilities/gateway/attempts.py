@@ -28,6 +28,8 @@ class Operation:
     id: str | None = None
     write: Outgoing | None = None
     """Its last hop that was a write."""
+    is_moved: bool = False
+    """That was answered 307 or 308, so the next hop is the same write."""
 
 
 @dataclass(slots=True)

@@ -88,10 +88,11 @@ class HttpCall(Call[Answer]):
         return self._body or None
 
     def outgoing(self) -> Outgoing:
-        place, record, first_hop = self._place, self.session.record, self.operation.write
+        place, record = self._place, self.session.record
+        moved, self.operation.is_moved = self.operation.is_moved and self.operation.write, False
         path, query = [it for it in place.segments if it], sorted(place.url.params.multi_items(), key=lambda it: it[0])
         target = ("http", self.method, place.scheme, place.host, place.port, path, query, self._fingerprint)
-        key = first_hop.key if first_hop else request_key(target, self._named)  # A 307 moves the same write on.
+        key = moved.key if moved else request_key(target, self._named)
         if record:
             record.recall.old_writes.give_key(target, self._named, key)
         return Outgoing(
@@ -129,6 +130,7 @@ class HttpCall(Call[Answer]):
         except BaseException:
             await response.aclose()
             raise
+        self.operation.is_moved = self.effect == "write" and status in (307, 308)
         outcome = outcomes.of_status(status, response.headers)
         return Reply(answer, status, outcome, status, retry_after(response.headers) if status >= 400 else None)
 

@@ -21,7 +21,7 @@ from agent_utilities.models.bars import Bars
 from agent_utilities.models.events import Emit
 from agent_utilities.store.record import RunRecord
 from agent_utilities.writes.log import WriteLog
-from agent_utilities.writes.writer import Writer
+from agent_utilities.writes.writer import Writes
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Session:
         self.approver = self.person if self.gateway.approver is None else self.gateway.approver
         self.run_id, self.ledger, self.emit, self.record = run_id, ledger, emit, record
         # Shared with the runs above, so that nesting is no way round an ambiguous write.
-        self.writes: Writer = parent.writes if parent else Writer(record.recall.writes if record else WriteLog())
+        self.writes: Writes = parent.writes if parent else Writes(record.recall.writes if record else WriteLog())
         self.bars: Bars = parent.bars if parent else record.recall.bars if record else Bars()
         self.idempotency_keys: dict[tuple[object, ...], str] = parent.idempotency_keys if parent else {}
         """The fingerprint of the body that each was first sent with."""

@@ -32,6 +32,7 @@ from agent_utilities.models.text import as_json, digest
 from agent_utilities.models.units import Unit
 from agent_utilities.store.encoding.classes import restored
 from agent_utilities.store.encoding.identity import traits_of
+from agent_utilities.writes import declared
 from agent_utilities.writes.identity import tool_key
 from agent_utilities.writes.outgoing import Outgoing
 from agent_utilities.writes.tries import Try
@@ -157,13 +158,13 @@ class ToolRunner:
         if stored := writes.stored_result(caller, writes.begin(caller)):
             return _for_a_model(stored[0])
         if work.effect != "write":
-            return await writes.attempt(caller, execute())
+            return await writes.run(caller, execute())
         key = tool_key(work.name, attempt.args)
         outgoing = Outgoing(
             "tool", key, work.summary, attempt.args, _for_a_model, _stand_in, is_counted=attempt.was_deferred
         )
         says_not_written = partial(effects.says_not_written, definition)
-        return await writes.attempt(caller, writes.declare(caller, outgoing, work, execute, says_not_written))
+        return await writes.run(caller, declared.make(writes, caller, outgoing, work, execute, says_not_written))
 
     async def _execute(self, caller: Caller, attempt: Attempt, timer: asyncio.Timeout | None, tool: _Tool) -> Any:
         outer, scope = current_scope.get(), self._scope

@@ -29,6 +29,7 @@ from agent_utilities.models.text import byte_length, digest
 from agent_utilities.models.units import Unit, trail_of
 from agent_utilities.store.encoding.classes import restored
 from agent_utilities.store.encoding.identity import traits_of
+from agent_utilities.writes import declared
 from agent_utilities.writes.identity import step_key
 from agent_utilities.writes.outgoing import Outgoing
 from agent_utilities.writes.tries import Try
@@ -77,10 +78,12 @@ class ScopedWorkers:
             await caller.before_acting()
             writes.begin(caller)
             if job.effect != "write":
-                return await writes.attempt(caller, self._work(job, scope))
+                return await writes.run(caller, self._work(job, scope))
             key, task = step_key(work.name, job.context.task), job.context.task
             outgoing = Outgoing(work.kind, key, work.summary, task, lambda kept: restored(kept, job.worker))
-            return await writes.attempt(caller, writes.declare(caller, outgoing, work, partial(self._work, job, scope)))
+            return await writes.run(
+                caller, declared.make(writes, caller, outgoing, work, partial(self._work, job, scope))
+            )
 
     def _try_at(self, job: Job, scope: Scope, outer: Try | None) -> Try:
         graph, name, task = self._graph_id, job.specialist or job.id, job.context.task
@@ -93,7 +96,13 @@ class ScopedWorkers:
         def labels_of(step_id: str, task: str) -> list[str]:
             if (step_id, task) not in self._labels:
                 asked = [self.query, traits_of(job.context.deps, self.of_run.deps) or graph] if outer else graph
-                self._labels[step_id, task] = [digest([asked, step_id, task]), digest([asked, task]), graph, ""]
+                self._labels[step_id, task] = [
+                    digest([asked, step_id, task]),
+                    digest([asked, task]),
+                    digest([graph, step_id]),
+                    graph,
+                    "",
+                ]
             return self._labels[step_id, task]
 
         return Try(

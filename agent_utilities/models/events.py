@@ -1,6 +1,6 @@
 """The typed events of a run. Whatever reports on a run reads these, in order, and nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Literal
@@ -382,7 +382,7 @@ class WriteChanged:
     def for_a_person(self) -> str:
         """Say why it is pending."""
         if self.status == "suspect":
-            return f"{self.summary} was answered from the record, and its work then failed. {self.note}"
+            return f"{self.summary} has a stored answer, and its work failed after it. {self.note}"
         if self.earlier:
             return f"{self.summary} was held back: {self.note}"
         return f"{self.summary} may or may not have taken effect. {self.note}".rstrip()
@@ -453,11 +453,21 @@ class Reopened:
 
 @dataclass(slots=True)
 class Bound:
-    """With a store: digests of the values that a nested run's functions are bound to, less any that it has changed."""
+    """With a store: digests of the values that a nested run's functions are bound to."""
 
     step_id: str
     graph: str
     values: dict[str, str | None] = field(repr=False)
+    """As it began, by name. None is for one that cannot be matched."""
+    changed: dict[str, str | None] = field(default_factory=dict, repr=False)
+    """As it ended, those that were different by then."""
+
+    def matches(self, now: Mapping[str, str | None], left: Container[tuple[str, str | None]]) -> bool:
+        """Whether each value is as it was. One that the run changed may also be as a nested run has `left` it."""
+        return all(
+            it is not None and (now.get(name) == it or (name in self.changed and (name, now.get(name)) in left))
+            for name, it in self.values.items()
+        )
 
 
 @dataclass(slots=True)

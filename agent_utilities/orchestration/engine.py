@@ -150,7 +150,7 @@ async def _conclude(parts: Parts, *, was_cancelled: bool) -> GraphResult[Any]:
     if parts.parent and state.stop:  # A nested run returns on a stop, and its caller may take that for a result.
         parts.parent.caller().report_denial(BudgetExceeded(state.stop))
     if parts.parent and state.unit:
-        keeping.note_bound(parts.order, parts.parent, state.unit)
+        keeping.note_changed_values(parts.order, parts.parent, state.unit)
     if run.record and state.unit:
         run.record.close_tally(state.unit)
     run.emit(RunFinished(outcome_of(setback_of(state), externals, was_cancelled), state.stop))

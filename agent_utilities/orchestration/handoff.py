@@ -46,16 +46,25 @@ def handoff_of(
 def _safe(pending: list[Pending], stored_as: str | None, *, has_results: bool) -> list[str]:
     advice = {
         "ambiguous_write": "Ask the other side whether {} took effect.",
+        "held_back": "Find out whether {}, which was not sent, repeats an earlier write.",
         "approval": "Decide on {}, which has not been done.",
         "job": "Check on the job {} by its id.",
     }
+
+    def kind_of(entry: Pending) -> str:
+        return "held_back" if entry.earlier else entry.kind
+
     going_on = "Start a new run for the rest; resuming this one needs a store, and it had none."
     if stored_as is not None:
         wanted = ", a budget and decisions" if any(it.kind != "job" for it in pending) else " and a budget"
         going_on = f"Go on by resume_graph, with the run id {stored_as!r}{wanted}."
     return [
         *(["Use the finished steps' results."] if has_results else []),
-        *(text.format(ids) for kind, text in advice.items() if (ids := _ids(pending, kind))),
+        *(
+            text.format(ids)
+            for kind, text in advice.items()
+            if (ids := ", ".join(it.id for it in pending if kind_of(it) == kind))
+        ),
         going_on,
     ]
 

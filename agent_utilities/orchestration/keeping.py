@@ -1,5 +1,7 @@
 """Ties a run to its store: its record, its place in a parent's, and what it takes over from the runs before."""
 
+from dataclasses import replace
+
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph.state import GraphState
 from agent_utilities.metering.scope import Run, Scope
@@ -82,21 +84,20 @@ def unit_of(order: Order, parent: Scope | None) -> Unit | None:
     if old := old_formats.unit_of_nested_run(parent.unit, asked, workers, plan, recall.graphs):
         return old
     unit, bound = parent.unit.next_child("run", *asked, list(map(name_of, workers)), plan), _bound(order, parent)
-    if any(it is None or bound.get(name) != it for name, it in recall.bound.get(unit.id, {}).items()):
+    if unit.id in recall.bound and not recall.bound[unit.id].matches(bound, recall.left_bound):
         unit = parent.unit.next_child("run", unit.id, *bound.values())
     if bound and unit.id not in recall.bound:
-        recall.bound[unit.id] = bound
-        parent.run.emit(Bound(parent.step_id, unit.id, bound))
+        recall.bound[unit.id] = Bound(parent.step_id, unit.id, bound)
+        parent.run.emit(recall.bound[unit.id])
     return unit
 
 
-def note_bound(order: Order, parent: Scope, unit: Unit) -> None:
-    """At a nested run's end, journal which bound values it left unchanged. The others are state, not inputs."""
-    if parent.run.record and (before := parent.run.record.recall.bound.get(unit.id)) and all(before.values()):
-        now = _bound(order, parent)
-        parent.run.emit(
-            Bound(parent.step_id, unit.id, {name: it for name, it in before.items() if now.get(name) == it})
-        )
+def note_changed_values(order: Order, parent: Scope, unit: Unit) -> None:
+    """At a nested run's end, journal what has become of the values that its functions are bound to."""
+    if parent.run.record and (began := parent.run.record.recall.bound.get(unit.id)) and all(began.values.values()):
+        changed = {name: it for name, it in _bound(order, parent).items() if it != began.values.get(name)}
+        if changed:
+            parent.run.emit(replace(began, step_id=parent.step_id, changed=changed))
 
 
 def _bound(order: Order, parent: Scope) -> dict[str, str | None]:

@@ -4,18 +4,22 @@ import asyncio
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from agent_utilities.budget.threads import call
-from agent_utilities.gateway.caller import Caller
+from agent_utilities.gateway.caller import Caller, raise_if_cut_off
 from agent_utilities.metering.scope import Scope
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.store.encoding.classes import restored
-from agent_utilities.store.encoding.identity import bound_to
+from agent_utilities.store.encoding.identity import bound_to, traits_of
 from agent_utilities.store.encoding.values import Stored, encode
+from agent_utilities.writes import declared
 from agent_utilities.writes.identity import code_of, name_key
 from agent_utilities.writes.outgoing import Outgoing
 from agent_utilities.writes.tries import Try
+
+_computing: ContextVar[tuple[str, ...]] = ContextVar("agent_utilities_once", default=())
 
 
 async def write(scope: Scope, name: str, send: Callable[[], Any], lookup: Callable[[str], Any] | None) -> Any:
@@ -32,7 +36,7 @@ async def write(scope: Scope, name: str, send: Callable[[], Any], lookup: Callab
     with _claiming(caller, name, send):
         if lookup:
             writes.doubts.lookups[name] = lookup
-        answer = await writes.named(caller, outgoing, work, in_its_work)
+        answer = await declared.make_named(writes, caller, outgoing, work, in_its_work)
     if scope.run.record:
         await scope.run.record.committed()
     return answer
@@ -40,15 +44,23 @@ async def write(scope: Scope, name: str, send: Callable[[], Any], lookup: Callab
 
 async def once(scope: Scope, name: str, compute: Callable[[], Any]) -> Any:
     async def computed() -> Any:
-        value = await call(compute)
+        token = _computing.set((*_computing.get(), name))
+        try:
+            value = await call(compute)
+        finally:
+            _computing.reset(token)
+        raise_if_cut_off(scope.within)
         if not Stored(encode(value)).is_whole:
             raise ConfigurationError(
                 f"The value of once({name!r}) cannot be stored: this {type(value).__name__} is not plain data. "
                 "Return an id, a time, a list or a model of those."
             )
-        return value
+        return copy.deepcopy(value)  # It may be the caller's own list.
 
     caller = scope.caller()
+    raise_if_cut_off(scope.within)
+    if name in _computing.get():
+        raise ConfigurationError(f"once({name!r}) is called inside its own compute. Give the two values two names.")
     kept = await scope.run.session.writes.once(caller, name, computed)
     await caller.before_acting()  # The caller's own client may be the next to use it.
     try:
@@ -85,5 +97,5 @@ def _differ(one: Any, other: Any) -> bool:
     """Whether two values are data, and not the same data."""
     if one is other:
         return False
-    first, second = Stored(encode(one)), Stored(encode(other))
-    return first.is_whole and second.is_whole and first != second
+    first, second = traits_of(one, None), traits_of(other, None)
+    return None not in (first, second) and first != second

@@ -16,6 +16,8 @@ from agent_utilities.orchestration.wiring import Parts
 
 CANCELLED = "The run was cancelled by its caller."
 
+_MOST_PENDING_NAMED = 10
+
 
 def setback_of(state: GraphState) -> Setback | None:
     """What kept the run from `ok`. A cap comes before a stall, and a stall before any other failure."""
@@ -95,7 +97,10 @@ def _error_of(state: GraphState, setback: Setback | None, outcome: Outcome, exte
     if state.ledger.fault:
         causes.append(Failure(None, StoreFailed(state.ledger.fault)))
     if externals.is_unsettled(would_be_ok=setback is None) or externals.has("suspect"):
-        causes.insert(outcome != "needs_review", f"Needs review: {' '.join(map(str, externals.pending()))}")
+        pending = externals.pending()
+        more = f" And {len(pending) - _MOST_PENDING_NAMED:,} more." if len(pending) > _MOST_PENDING_NAMED else ""
+        named = " ".join(map(str, pending[:_MOST_PENDING_NAMED]))
+        causes.insert(outcome != "needs_review", f"Needs review: {named}{more}")
     return "\n".join(dict.fromkeys(map(str, filter(None, causes))))
 
 

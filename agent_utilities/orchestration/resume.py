@@ -23,6 +23,7 @@ from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.store.audit.definition import Audit
 from agent_utilities.store.encoding.classes import classes_of_prompts
 from agent_utilities.store.encoding.messages import load_messages
+from agent_utilities.store.encoding.values import Stored, encode
 from agent_utilities.store.history import History, load_history, load_row
 from agent_utilities.store.resuming.recall import Recall
 from agent_utilities.store.sql import runs
@@ -174,9 +175,14 @@ def _choices(recall: Recall) -> dict[str, tuple[Decision, ...]]:
 
 def _checked(id: str, decision: Any, choices: Mapping[str, tuple[Decision, ...]], run_id: str) -> Decided:
     if id not in choices:
-        known = f"Those that are: {', '.join(choices)}." if choices else "It has none."
+        pending = [id for id, it in choices.items() if it != ("happened", "resend")]
+        known = f"Those that are: {', '.join(pending)}." if pending else "It has none."
         raise ConfigurationError(f"{id!r} is not a pending approval or ambiguous write of run {run_id!r}. {known}")
     if "happened" in choices[id] and isinstance(decision, tuple) and len(decision) == 2 and decision[0] == "happened":
+        if not Stored(encode(decision[1])).is_whole:
+            raise ConfigurationError(
+                f"The answer in decisions[{id!r}] cannot be stored. Give plain data or a response."
+            )
         return Decided(id, "happened", decision[1])
     if not isinstance(decision, str) or decision not in choices[id]:
         raise ConfigurationError(f"decisions[{id!r}] must be {' or '.join(map(repr, choices[id]))}, not {decision!r}.")

@@ -141,7 +141,7 @@ class OldWrites:
         name, task = (planned.specialist, planned.task) if planned else (event.step_id, "")
         id = f"{parent}/{SYNTHESIZER}" if name == SYNTHESIZER and not planned else unit
         kind: events.WorkKind = "agent" if Unit(event.trail).next_child("agent").id in self._replied else "function"
-        labels = [unit, digest([parent, task]), parent, ""]
+        labels = [unit, digest([parent, task]), digest([parent, event.step_id]), parent, ""]
         began = events.WorkBegan("", id, kind, name, self._step_around(event.trail), [*event.trail, parent], "", labels)
         self._work[unit], self._units[graph, event.step_id], self._step_keys[unit] = began, id, step_key(name, task)
 

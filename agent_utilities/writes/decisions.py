@@ -8,42 +8,50 @@ from agent_utilities.writes.log import Write, WriteLog
 
 
 def choices(log: WriteLog) -> dict[str, tuple[Decision, ...]]:
-    """List what can be decided, by id: each pending write, and the old ones that a review shows."""
-    pending = [it for it in log.writes.values() if it.event.status in ("ambiguous", "suspect")]
-    shown: dict[str, tuple[Decision, ...]] = {
-        old.id: ("happened", "resend") for it in pending for old in it.event.earlier
+    """List what can be decided, by id: each pending write, and each done one, whose answer may no longer stand."""
+    done: dict[str, tuple[Decision, ...]] = {
+        id: ("happened", "resend") for id, it in log.writes.items() if it.state == "done"
     }
-    return shown | dict.fromkeys((it.id for it in pending), ("happened", "resend", "skip"))
+    pending = (id for id, it in log.writes.items() if it.event.status in ("ambiguous", "suspect"))
+    return done | dict.fromkeys(pending, ("happened", "resend", "skip"))
 
 
 def decide(log: WriteLog, write: Write, decision: Decision, given: Any) -> bool:
     """Settle a write. Say whether its work has to go back to it."""
-    was_done = write.state == "done"
-    write.decision, write.given = decision, write.given if given is None else given
     for work in write.owners:
         work.decided.append(write)
-    if was_done:
-        shown = (old for review in log.reviews for old in review.event.earlier)
-        was_used = write.event.status == "suspect" or any(it.id == write.id and it.was_answered for it in shown)
-        log.set_status(write, "done")
-        for work in log.works.values():
-            work.waived.discard(write)
-        if decision == "resend":
-            _void(log, write)
-        return was_used and (decision == "resend" or given is not None)
-    log.set_status(write, "done" if decision == "happened" else "failed", "refused" if decision == "resend" else "done")
+    write.given = write.given if given is None else given
+    if write.state == "done":
+        return _decide_again(log, write, decision) and (decision == "resend" or given is not None)
+    write.decision = decision
+    log.set_status(write, "done" if decision == "happened" else "failed")
     if write.is_review:
         _decide_review(log, write)
-    elif write.state == "done" and _is_all_of_a_named_write(write):
+    elif decision != "resend" and _is_all_of_a_named_write(write):
         write.stands_for = write
     return True
 
 
+def _decide_again(log: WriteLog, write: Write, decision: Decision) -> bool:
+    """Let a done write's answer stand, or void it. Say whether the work that had that answer is the latest."""
+    is_awaited = write.event.status != "suspect" and write.is_awaited
+    if decision != "skip":
+        write.decision = decision
+    log.set_status(write, "failed" if write.decision == "skip" else "done")
+    for work in log.works.values():
+        work.waived.discard(write)
+    if decision == "resend":
+        _void(log, write)
+    return not is_awaited
+
+
 def _decide_review(log: WriteLog, held: Write) -> None:
+    """Apply the decision on a held-back write to the old writes that its work had yet to make again."""
     key = held.intent.key
     expected = [log.writes[it.id] for it in held.event.earlier if not it.was_answered and it.id in log.writes]
-    is_like_none = not any(it is not held and it.state == "done" and _share_work(it, held) for it in log.having(key))
-    if held.decision == "resend" or not key:  # With no key, the work had ended without them.
+    is_distinct = not any(it is not held and it.state == "done" and _share_work(it, held) for it in log.having(key))
+    if held.decision == "resend" or not key:  # With no key the work had ended without them, and nothing is held.
+        held.decision = "resend"
         log.set_status(held, "failed")
         skipped = [it for it in log.having(key) if it.decision == "skip" and _share_work(it, held)]
         for work in held.owners:
@@ -56,9 +64,9 @@ def _decide_review(log: WriteLog, held: Write) -> None:
         log.set_status(held, "failed")
         old.answer = old.answer if old.intent.kind == held.intent.kind else None
         old.decision, old.given = held.decision, old.given if held.given is None else held.given
-        held.stands_for = old if is_like_none else None
+        held.stands_for = old if is_distinct else None
         log.place(old, replace(old.intent, key=key, kind=held.intent.kind))
-    elif is_like_none:
+    elif is_distinct:
         held.stands_for = held
 
 

@@ -10,7 +10,7 @@ import httpx2
 
 from agent_utilities.budget.threads import call
 from agent_utilities.models import events
-from agent_utilities.models.errors import AmbiguousWrite, BudgetExceeded
+from agent_utilities.models.errors import AmbiguousWrite, BudgetExceeded, describe
 from agent_utilities.models.text import as_text
 from agent_utilities.writes import reviews
 from agent_utilities.writes.log import Write, WriteLog
@@ -94,11 +94,12 @@ class Doubts:
         token = _looking_up.set((*_looking_up.get(), name))
         try:
             found = await call(self.lookups[name], name)
+            verdict = _verdict(found, name)
         except BudgetExceeded:
             return
-        except Exception:
+        except Exception as error:
             logger.warning("The lookup of %r failed, so it stays ambiguous", name, exc_info=True)
-            return
+            verdict = describe(error)
         finally:
             _looking_up.reset(token)
 
@@ -106,7 +107,6 @@ class Doubts:
             self._log.record(replace(it.event, step_id=caller.step_id, **changes), caller.emit)
 
         with self._log.lock:
-            verdict = _verdict(found, name)
             if write.state != "ambiguous":
                 return
             if isinstance(verdict, str):

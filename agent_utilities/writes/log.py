@@ -65,7 +65,7 @@ class Write:
     """One write. If it was held back for review, it has not been sent."""
 
     event: events.WriteChanged
-    """As a handoff is to show it."""
+    """Its latest event, which a handoff shows."""
     intent: events.Intent
     details: Any
     """Its body or its arguments, if they are small."""
@@ -77,6 +77,8 @@ class Write:
     given: Any = None
     """The answer that came with the decision."""
     is_looked_up: bool = False
+    is_awaited: bool = False
+    """A review has shown it as one that its work has yet to make again."""
     stands_for: "Write | None" = None
     """Once it is decided on, the write whose answer it gets even if its content has changed by then."""
 
@@ -115,7 +117,7 @@ def owners_among(around: Sequence[_W]) -> list[_W]:
 
 
 class WriteLog:
-    """Hold `lock` to read it while a run is live."""
+    """The writes of a chain and the work that made them. Hold `lock` to read it while a run is live."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -124,7 +126,7 @@ class WriteLog:
         self.by_step: defaultdict[str, list[Work]] = defaultdict(list)
         """The tool calls and the nested steps in each step. The run's own steps are at ""."""
         self.in_doubt: dict[Write, None] = {}
-        self.reviews: list[Write] = []
+        self._last_number = 0
         self._by_key: defaultdict[str, list[Write]] = defaultdict(list)
         self._parts: defaultdict[str, dict[Write, None]] = defaultdict(dict)
 
@@ -141,7 +143,7 @@ class WriteLog:
 
     def new_id(self) -> str:
         """Give the id for the next write. Record its first event before releasing the lock."""
-        return f"write-{int(next(reversed(self.writes), 'write-0').removeprefix('write-')) + 1}"
+        return f"write-{self._last_number + 1}"
 
     def record(self, event: events.WriteEvent, emit: events.Emit) -> None:
         with self.lock:
@@ -165,13 +167,18 @@ class WriteLog:
             case events.WriteChanged() if event.intent or event.id in self.writes:
                 self._change(self._add(event, event.intent) if event.intent else self.writes[event.id], event)
             case events.WriteReplayed() if event.intent and (write := self.writes.get(event.id)):
+                write.is_awaited = False
                 blocks = [*write.intent.blocks, *event.intent.blocks]
                 self.place(write, replace(event.intent, blocks=blocks, approval=write.intent.approval))
                 for work in write.owners:
                     work.waived.discard(write)
+            case events.WriteReplayed() if event.intent:  # The run above had its answer, and is gone.
+                lost = events.WriteChanged(event.step_id, event.id, "ambiguous", None, "A write of the run above", None)
+                self._change(self._add(lost, event.intent), lost)
 
-    def set_status(self, write: Write, status: events.WriteStatus, state: State | None = None) -> None:
-        write.event, write.state = replace(write.event, status=status), state or _STATE_OF[status]
+    def set_status(self, write: Write, status: events.WriteStatus) -> None:
+        write.event = replace(write.event, status=status)
+        write.state = "done" if write.decision == "skip" else _STATE_OF[status]
         if write.state == "ambiguous":
             self.in_doubt[write] = None
         else:
@@ -220,8 +227,10 @@ class WriteLog:
     def _add(self, event: events.WriteChanged, intent: events.Intent) -> Write:
         is_large = isinstance(event.details, bytes | str) and len(event.details) > _KEPT_BODY_BYTES
         write = self.writes[event.id] = Write(event, intent, None if is_large else for_a_person(event.details))
+        self._last_number = max(self._last_number, int(event.id.removeprefix("write-")))
         self._by_key[intent.key].append(write)
-        self.reviews += [write] if write.is_review else []
+        for old in (it for it in event.earlier if it.id in self.writes):
+            self.writes[old.id].is_awaited = not old.was_answered
         self.place(write, intent)
         for work in write.owners if event.status == "started" else ():
             work.decided = []
@@ -236,6 +245,7 @@ class WriteLog:
         self.set_status(write, event.status)
 
     def _merge(self, old: Work, new: Work) -> None:
+        """Hand all that `old` has to `new`, and give up the work inside it, which is to be done over too."""
         for write in old.writes:
             for inner in write.within[write.within.index(old) + 1 :]:
                 inner.is_given_up = True
@@ -246,5 +256,6 @@ class WriteLog:
         new.decided += old.decided
         new.waived |= old.waived
         old.writes, old.decided, old.is_replaced = {}, [], True
+        new.successors |= old.successors
         old.successors[new] = None
         self.by_step[new.began.id] += self.by_step.pop(old.began.id)

@@ -10,7 +10,7 @@ from agent_utilities.models.errors import ApprovalRefused
 from agent_utilities.writes import reviews
 from agent_utilities.writes.log import Work, Write, WriteLog, owners_among
 from agent_utilities.writes.outgoing import Caller, Outgoing
-from agent_utilities.writes.tries import Redo, Try, is_required, stands_alone
+from agent_utilities.writes.tries import Redo, Try, has_its_own_answer, is_required
 
 _LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 2, 30
 
@@ -51,15 +51,16 @@ class Retrace:
         owed = {it: None for it in owed if all(whole.intent.key != self._key for whole in self._log.wholes_of(it))}
         return [*owed, *(it for _, it in self._decided_writes() if it not in owed)]
 
-    def raise_if_it_lacks_values(self) -> None:
-        """Raise for review if this new write may have another id or time in it than the work that it goes on from."""
+    def raise_if_values_are_in_doubt(self) -> None:
+        """Raise for review if this new write may have another work's `once` values in it, or lack its own work's."""
         for _, redo in self._redos:
-            others = redo.lacks_values_of & redo.drew_on if redo.drew_on else redo.lacks_values_of
-            written = (it for work in others for it in (*work.writes, *redo.answered))
-            if (
-                old := [it for it in dict.fromkeys(written) if it.state == "done" and it not in redo.waived]
-            ) and not self._decided:
-                self._raise_for_review("other values", [it for it in old if it not in redo.answered])
+            lacked = redo.lacks_values_of & redo.drew_on if redo.drew_on else redo.lacks_values_of
+            if (others := lacked | (redo.borrowed_from - redo.drew_on)) and not self._decided:
+                theirs = {it: None for work in others for old in (work, *work.all_successors()) for it in old.writes}
+                if (
+                    expected := [it for it in theirs if it.state == "done" and it not in redo.answered]
+                ) or redo.answered:
+                    self._raise_for_review("other values", expected)
 
     def decided_write(self, *, has_waited: bool) -> Write | None:
         """Find the write that a person has said this one is, although its content has changed once more.
@@ -158,14 +159,15 @@ def answer_call(log: WriteLog, caller: Caller) -> list[Write]:
     return writes
 
 
-def value_kept_for(log: WriteLog, work: Try, name: str) -> tuple[Any] | None:
-    """Give the `once` value of the work that a try's writes have shown it to be in the place of."""
+def borrow_value(log: WriteLog, work: Try, name: str) -> tuple[Any] | None:
+    """Give a reworded try the `once` value of the work that it may be in the place of, if just one has that name."""
     if not (redo := work.redo):
         return None
-    holders = {it for it in _maybe_replaced(log, work) if name in it.values}
-    if len(known := holders & redo.drew_on) == 1:
-        return (known.pop().values[name],)
-    redo.lacks_values_of |= holders
+    holders = [it for it in _maybe_replaced(log, work) if name in it.values and redo.waived.isdisjoint(it.writes)]
+    if len(holders) == 1 and not redo.drew_on:
+        redo.borrowed_from.update(holders)
+        return (holders[0].values[name],)
+    redo.lacks_values_of.update(holders)
     return None
 
 
@@ -175,6 +177,9 @@ def note_answered(log: WriteLog, caller: Caller, write: Write, intent: events.In
         if redo := work.redo:
             drawn_on = {it for it in (*redo.maybe_replaces, *redo.successors) if write in it.writes}
             if drawn_on or write in redo.expected:
+                for old in drawn_on - redo.drew_on:  # It is that work, then.
+                    for name in sorted(old.values.keys() - log.works[work.id].values.keys()):
+                        log.record(events.ValueKept(work.step_id, work.id, name, old.values[name]), work.emit)
                 redo.drew_on |= drawn_on
                 redo.answered[write] = None
             redo.expected.pop(write, None)
@@ -184,7 +189,7 @@ def note_answered(log: WriteLog, caller: Caller, write: Write, intent: events.In
     log.record(events.WriteReplayed(caller.step_id, write.id, intent), caller.emit)
 
 
-def leave_to_journal(log: WriteLog, caller: Caller, unit: str) -> None:
+def excuse_resumed(log: WriteLog, caller: Caller, unit: str) -> None:
     """Excuse the work around an agent or a nested run that is resumed from retracing what that wrote."""
     for work in caller.tries:
         if (redo := work.redo) and (own := log.works.get(work.id)):
@@ -201,8 +206,10 @@ def check_ending(log: WriteLog, caller: Caller, work: Try) -> None:
     """Raise for review if `work` has returned without a write that it had to make again."""
     if not (redo := work.redo) or work.kind == "agent" or caller.ledger.stop or caller.ledger.fault:
         return
+    others = _maybe_replaced(log, work) if redo.is_the_only_heir else redo.drew_on
     seen = {old.id for held in redo.decided if held.decision == "skip" for old in held.event.earlier}
-    if missing := [it for it in _still_owed(log, redo, redo.drew_on) if it.id not in seen]:
+    if missing := [it for it in _still_owed(log, redo, others) if it.id not in seen]:
+        work.put_on_record(log)
         if doubt := next((it for it in log.in_doubt if log.works.get(work.id) in it.within), None):
             raise reviews.unsettled(doubt)
         raise reviews.hold_back(log, caller, Outgoing(work.kind, "", work.summary), "ended without", missing)
@@ -210,10 +217,10 @@ def check_ending(log: WriteLog, caller: Caller, work: Try) -> None:
         _clear_suspicion(log, caller, write)
 
 
-def suspect_answers(log: WriteLog, caller: Caller, redo: Redo) -> None:
-    """Leave pending the writes whose stored answers a try had before it failed. Another try may still use them."""
-    for write in redo.answered:
-        if write.event.status == "done" and write.state == "done":
+def suspect_answers(log: WriteLog, caller: Caller, writes: Iterable[Write]) -> None:
+    """Leave pending the done writes whose answers may be why a try failed. Another try may still use them."""
+    for write in writes:
+        if write.state == "done" and write.event.status != "suspect":
             event = replace(write.event, step_id=caller.step_id, status="suspect", note=reviews.FAILED_AGAIN)
             log.record(event, caller.emit)
 
@@ -235,9 +242,10 @@ def _expecting(log: WriteLog, work: Try, write: Write) -> Work | None:
 
 def _clear_suspicion(log: WriteLog, caller: Caller, write: Write) -> None:
     if write.event.status == "suspect":
-        log.record(replace(write.event, status="done", note="", details=None), caller.emit)
+        status: events.WriteStatus = "failed" if write.decision == "skip" else "done"
+        log.record(replace(write.event, status=status, note="", details=None), caller.emit)
 
 
 def _still_owed(log: WriteLog, redo: Redo, others: Iterable[Work]) -> list[Write]:
     theirs = (it for work in others for it in work.writes if is_required(it))
-    return [it for it in (*redo.required, *theirs) if stands_alone(it, log) and it not in redo.waived]
+    return [it for it in (*redo.required, *theirs) if has_its_own_answer(it, log) and it not in redo.waived]

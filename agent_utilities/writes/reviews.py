@@ -15,8 +15,7 @@ _READ_SCOPE = "a read scope for a POST that only asks"
 _REASONS: dict[Reason, str] = {
     "another first": (
         "its work is being done over, and has not made {old} again. "
-        '"happened" says that this is the first of those, and "resend" that the work repeats none of them '
-        'but those that you also mark "happened". '
+        'If this is that write in another form, decide "happened". If the work will not repeat it, decide "resend". '
         f"To avoid this, use `once` for ids and times, `write` for work that skips what is done, or {_READ_SCOPE}."
     ),
     "ended without": (
@@ -25,12 +24,12 @@ _REASONS: dict[Reason, str] = {
     ),
     "equal": (
         "its work is being done over, and it is not known whether this repeats the equal {old}. "
-        '"happened" says that the work makes them all again from the first, and "resend" that it goes on after them. '
+        'If the work starts again from its first write, decide "happened". If it goes on after those, decide "resend". '
         f"To avoid this, name each with `write`, or use {_READ_SCOPE}."
     ),
     "other values": (
-        "its work was reworded and may be in the place of that which made {old}, but has other `once` values. "
-        '"resend" sends it with the new ones. To avoid this, keep the wording of what is tried again.'
+        "its work was reworded, and it is not known whether the `once` values of the work that made {old} are its own. "
+        '"resend" sends it with values of its own. To avoid this, name each `once` by what the work is about.'
     ),
     "no answer": (
         "it was done before, as {old}, but its answer cannot be given, since {fault}. "
@@ -38,11 +37,12 @@ _REASONS: dict[Reason, str] = {
     ),
 }
 FAILED_AGAIN = (
-    'If that answer was a failure or is stale, "resend" sends it again. To avoid this, have the sender of a `write` '
-    f"raise NotWritten for such an answer, or use {_READ_SCOPE}."
+    'If that answer was a failure or is stale, decide "resend". To avoid this, give each attempt that is answered with '
+    f"a failure a `write` name of its own, or use {_READ_SCOPE}."
 )
 AMBIGUOUS = f"To avoid this, give it to `write` with a lookup, or use {_READ_SCOPE}."
 AMBIGUOUS_DECLARED = "To avoid this, give it to `write` with a lookup, or raise NotWritten when nothing took effect."
+LOOKED_UP = "The lookup of its `write` has not found it, which proves nothing while it may still be under way."
 
 
 def hold_back(
@@ -62,7 +62,8 @@ def hold_back(
 
 
 def unsettled(write: Write) -> UnsettledWrite:
-    return UnsettledWrite(f"{write.event.for_a_person()} A person has to decide on it ({write.id}).", write.id)
+    why = "was held back" if write.is_review else "may or may not have taken effect"
+    return UnsettledWrite(f"{write.event.summary} {why}. A person has to decide on it ({write.id}).", write.id)
 
 
 def _listed(writes: Iterable[Write]) -> str:

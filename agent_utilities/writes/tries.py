@@ -11,7 +11,10 @@ from agent_utilities.models.units import Trail
 from agent_utilities.writes.log import Work, Write, WriteLog
 
 Labels = Sequence[str]
-"""What the work was asked, said ever more loosely. The last two leave its wording out, and the last says nothing."""
+"""What the work was asked, said ever more loosely.
+
+For a step: its id and task, its task, its id, its graph, nothing. For a tool call: its arguments, its agent, nothing.
+"""
 
 
 @dataclass(eq=False, slots=True)
@@ -31,10 +34,14 @@ class Redo:
     """Work that had taken its place, before a resume went back to it."""
     drew_on: set[Work] = field(default_factory=set)
     """The part of all that work whose writes it has made."""
-    replaces_one: bool = True
+    replaces_one: bool = False
     """There is as much new work as old, so a try that has retraced one piece owes nothing to the rest."""
+    is_the_only_heir: bool = False
+    """It is the one step that a plan has put in the place of one step, and so may not end without that one's writes."""
+    borrowed_from: set[Work] = field(default_factory=set)
+    """Work whose `once` values it was given before any write had shown that it is that work."""
     lacks_values_of: set[Work] = field(default_factory=set)
-    """The part of that work whose `once` values it has had to compute anew."""
+    """Work whose `once` values it had to compute anew, since it could have been in the place of another."""
     waiting: set[object] = field(default_factory=set)
     calls_in_flight: set[object] = field(default_factory=set)
 
@@ -76,12 +83,12 @@ class Try:
     """The summaries of what it was answered in the place of other work."""
 
     write_id: str | None = None
-    """If it is itself a write."""
+    """The id of the write that it is, while it runs as a declared or a named one."""
     last_write_was_refused: bool = False
     has_prepaid_effect: bool = False
     """It was counted as a side effect, which also covers the first write inside it."""
     has_failed: bool = False
-    """Or was cut off. It can spend nothing more."""
+    """It raised or was cut off, and a thread that it left behind can spend nothing more."""
     approvals_awaited: int = 0
     approvals_granted: int = 0
     cancelled_wait: BaseException | None = None
@@ -90,10 +97,10 @@ class Try:
         """Whether it was waiting for a person when `error` cut it off."""
         return self.approvals_awaited > 0 or any(it is self.cancelled_wait for it in causes(error, implicit=True))
 
-    def work(self, log: WriteLog) -> Work:
-        """Give its work, which goes on record only now: most work never writes."""
+    def put_on_record(self, log: WriteLog) -> Work:
+        """Record its work if that has not been done, and give it. Most work never writes, and is never recorded."""
         if self.id not in log.works:
-            step = self.step.work(log).began.id if self.step else ""
+            step = self.step.put_on_record(log).began.id if self.step else ""
             trail, labels = [*self.trail, self.parent], list(self.labels())
             maybe = [it.began.id for it in self.redo.maybe_replaces] if self.redo else []
             began = events.WorkBegan(self.step_id, self.id, self.kind, self.name, step, trail, self.turn, labels, maybe)
@@ -105,25 +112,21 @@ class Try:
         self.parents_inside.add(id)
 
     def begin(self, log: WriteLog) -> Work | None:
-        """Find the writes that it has to retrace. Give the work that it takes the place of, if there is any."""
-        own, replaced, rivals = log.works.get(self.id), None, 0
-        maybe, successors = list[Work](), list[Work]()
+        """Find the writes that it has to retrace. Give the work that it is sure to take the place of, if any."""
+        own, replaced = log.works.get(self.id), None
+        self.redo = redo = Redo()
         if own:
-            maybe = [log.works[id] for id in own.began.maybe_replaces if id in log.works]
-            successors = own.all_successors()
-        elif self.kind != "named" and (replaceable := self.replaceable(log)):
-            maybe, rivals, is_certain = self._narrow(replaceable)
-            if is_certain:
-                replaced, maybe, own = maybe[0], [], self.work(log)
-                log.record(events.WorkReplaced(self.step_id, replaced.began.id, self.id), self.emit)
-        if own or maybe:
-            self.redo = Redo(maybe_replaces=maybe, successors=successors, replaces_one=0 < len(maybe) <= rivals)
-        if own and self.redo:
+            redo.maybe_replaces = [log.works[id] for id in own.began.maybe_replaces if id in log.works]
+        elif self.kind != "named" and (replaced := self._pair(self.replaceable(log), redo)):
+            own = self.put_on_record(log)
+            log.record(events.WorkReplaced(self.step_id, replaced.began.id, self.id), self.emit)
+        if own:
             own.is_given_up = own.is_replaced = False
-            self.redo.decided = list(own.decided)
-            self.redo.expected = dict.fromkeys(it for it in own.writes if stands_alone(it, log))
-            self.redo.waived = own.waived
-            self.redo.required = dict.fromkeys(it for it in self.redo.expected if is_required(it))
+            redo.successors = own.all_successors()
+            redo.decided, redo.waived = list(own.decided), own.waived
+            redo.expected = dict.fromkeys(it for it in own.writes if has_its_own_answer(it, log))
+            redo.required = dict.fromkeys(filter(is_required, redo.expected))
+        self.redo = redo if own or redo.maybe_replaces else None
         return replaced
 
     def replaceable(self, log: WriteLog) -> list[Work]:
@@ -141,28 +144,35 @@ class Try:
             if work.began.id != self.id and not (self.turn and work.began.turn == self.turn)
         ]
 
-    def _narrow(self, old: list[Work]) -> tuple[list[Work], int, bool]:
-        """Pair old work with new by the most exact label that they share.
+    def _pair(self, old: list[Work], redo: Redo) -> Work | None:
+        """Pair old work with new by the most exact label that they share, and give the old work if that is certain.
 
-        Gives the old work that may be this try's, how much new work shares it, and whether the pairing is certain.
+        Otherwise `redo` gets the candidates. Reworded work may be about something else, which only its writes can show.
         """
-        own, new = self.labels(), list(self.beside())
-        for level, label in enumerate(own):
-            if level == len(own) - 2:  # Reworded work shows what it is only by its writes.
-                old = [it for it in old if it.has_written or it.kind == "agent"]
+        if not old:
+            return None
+        new, certain = list(self.beside()), None
+        for level, label in enumerate(self.labels()):
+            is_reworded = level >= (1 if self.kind == "tool" else 2)
+            old = [it for it in old if not is_reworded or it.has_written or it.kind == "agent"]
             if alike := [it for it in old if it.began.labels[level] == label]:
                 rivals = max(sum(labels[level] == label for labels in new), 1)
-                if level == 0 and (returned := [it for it in alike if it.result]):
-                    return returned[:1], rivals, True
-                is_doubtful = level == len(own) - 1 or alike[0].result is not None
-                return alike, rivals, len(alike) == rivals == 1 and not is_doubtful
+                returned = [it for it in alike if it.result]
+                if is_reworded or certain or not (returned or len(alike) == rivals == 1):
+                    redo.maybe_replaces, redo.replaces_one = alike, len(alike) <= rivals
+                    is_alone = len(alike) == rivals == 1 and not certain
+                    redo.is_the_only_heir = self.kind == "function" and is_alone and bool(label)
+                    break
+                certain = (returned or alike)[0]
+                if certain.has_written:  # If it has not, a try in other words may have written since.
+                    break
             paired = {it.began.labels[level] for it in old} & {labels[level] for labels in new}
             old = [it for it in old if it.began.labels[level] not in paired]
             new = [labels for labels in new if labels[level] not in paired]
-        return [], 0, False
+        return certain
 
 
-def stands_alone(write: Write, log: WriteLog) -> bool:
+def has_its_own_answer(write: Write, log: WriteLog) -> bool:
     """Whether it has an answer to give, other than as part of a declared write that gives one for all."""
     return write.may_be_done and not any(it.state == "done" for it in log.wholes_of(write))
 

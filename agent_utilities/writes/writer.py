@@ -1,38 +1,28 @@
 """Makes a run's writes, and runs its work, under the five rules."""
 
 import asyncio
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
-
-import httpx2
 
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.graph.copies import copy_of
 from agent_utilities.models import events
 from agent_utilities.models.errors import (
     ApprovalRefused,
-    AwaitsApproval,
-    BudgetExceeded,
-    ConfigurationError,
-    LeftPending,
-    NotWritten,
-    causes,
     was_held_up,
 )
 from agent_utilities.models.stop import Counted
-from agent_utilities.writes import outcomes, retracing, reviews
+from agent_utilities.writes import retracing, reviews
 from agent_utilities.writes.doubts import Doubts
 from agent_utilities.writes.log import Work, Write, WriteLog, owners_among
-from agent_utilities.writes.outcomes import Doubt, Outcome
+from agent_utilities.writes.outcomes import Doubt
 from agent_utilities.writes.outgoing import Caller, Outgoing
 from agent_utilities.writes.retracing import Retrace
 from agent_utilities.writes.tries import Redo, Try
 
 T = TypeVar("T")
-SaysNotWritten = Callable[[BaseException, BaseException | None], bool]
 
 _GLANCE_SECONDS = 0.05
 _NOT_SENT = {
@@ -41,8 +31,8 @@ _NOT_SENT = {
 }
 
 
-class Writer:
-    """Serves a run and the runs nested in it, from any thread."""
+class Writes:
+    """Makes the writes of a run and of the runs nested in it, from any thread."""
 
     def __init__(self, log: WriteLog) -> None:
         self.log, self.doubts = log, Doubts(log)
@@ -65,7 +55,7 @@ class Writer:
         with self.log.lock:
             return work.begin(self.log)
 
-    async def attempt(self, caller: Caller, code: Awaitable[T]) -> T:
+    async def run(self, caller: Caller, code: Awaitable[T]) -> T:
         """Run the code of the caller's innermost try, which has begun, and account for how it ends."""
         work = caller.tries[-1]
         try:
@@ -76,8 +66,8 @@ class Writer:
         except BaseException as error:
             work.has_failed = True
             with self.log.lock:
-                if work.redo and not _was_stopped(caller, error) and not self.doubts.stopping(caller):
-                    retracing.suspect_answers(self.log, caller, work.redo)
+                if work.redo and not was_stopped(caller, error) and not self.doubts.stopping(caller):
+                    retracing.suspect_answers(self.log, caller, work.redo.answered)
                 if work.kind == "tool":
                     self.give_up(work.id, caller.step_id, caller.emit)
             raise
@@ -103,7 +93,7 @@ class Writer:
         if caller.step:
             caller.step.note_parent(unit)
         with self.log.lock:
-            retracing.leave_to_journal(self.log, caller, unit)
+            retracing.excuse_resumed(self.log, caller, unit)
 
     def give_up(self, id: str, step_id: str, emit: events.Emit) -> None:
         """Let other work take the place of the work with this id."""
@@ -115,11 +105,11 @@ class Writer:
         work = caller.tries[-1]
         async with self._turn(f"{work.id}/{name}"):
             with self.log.lock:
-                kept = work.work(self.log)
-                found = None if name in kept.values else retracing.value_kept_for(self.log, work, name)
+                kept = work.put_on_record(self.log)
+                if name not in kept.values and (borrowed := retracing.borrow_value(self.log, work, name)):
+                    return borrowed[0]
             if name not in kept.values:
-                value = found[0] if found else await compute()
-                self.log.record(events.ValueKept(caller.step_id, work.id, name, value), caller.emit)
+                self.log.record(events.ValueKept(caller.step_id, work.id, name, await compute()), caller.emit)
             return kept.values[name]
 
     # Writes
@@ -132,8 +122,8 @@ class Writer:
             try:
                 with self.log.lock:
                     for work in tries:
-                        work.work(self.log)
-                if outgoing.kind in ("http", "ssh"):
+                        work.put_on_record(self.log)
+                if outgoing.kind in ("http", "ssh") or any(it.has_failed for it in tries):
                     caller.raise_if_over()
                 self.reached.add(outgoing.key)
                 if earlier := await self._earlier_write(caller, outgoing):
@@ -148,66 +138,6 @@ class Writer:
             finally:
                 for work in tries:
                     work.last_write_was_refused = outgoing.outcome == "refused"
-
-    async def declare(
-        self,
-        caller: Caller,
-        outgoing: Outgoing,
-        work: Try,
-        code: Callable[[], Awaitable[T]],
-        says_not_written: SaysNotWritten = outcomes.says_not_written,
-    ) -> T:
-        """Run code that the engine cannot see into as one write: a declared tool or step, or a named write's sender."""
-
-        async def send() -> T:
-            try:
-                self.admit(caller, outgoing)
-            except Exception as error:
-                caller.report_denial(error, "write", outgoing.name or "")
-                raise
-            work.write_id, work.has_prepaid_effect, handled_outside = outgoing.id, True, sys.exception()
-            await caller.before_acting()
-            try:
-                answer = await code()
-            except BaseException as error:
-                is_refusal = says_not_written(error, handled_outside)
-                outgoing.outcome = self._outcome_of_raising(caller, work, error, is_refusal=is_refusal)
-                raise
-            outgoing.outcome = self._outcome_of_sender(work, answer) if work.kind == "named" else "done"
-            return answer
-
-        try:
-            return await self.perform(caller, outgoing, send)
-        finally:
-            work.write_id = None
-
-    async def named(self, caller: Caller, outgoing: Outgoing, work: Try, send: Callable[[], Awaitable[T]]) -> T:
-        """Make a named write, and ask its lookup if that leaves it in doubt."""
-        if any(it.id == work.id for it in caller.tries):
-            raise ConfigurationError(f"The name {work.name!r} is used for a write and for another inside it.")
-        inside, error = caller.inside(work), None
-
-        async def code() -> T:
-            self.begin(inside)
-            return await self.attempt(inside, send())
-
-        try:
-            answer = await self.declare(caller, outgoing, work, code)
-        except Exception as raised:
-            if not (work.has_failed and self._doubts_in(outgoing)):
-                raise
-            error = raised
-        if self._doubts_in(outgoing):
-            await self.doubts.settle(caller, outgoing.key)
-            if (whole := self.log.writes[outgoing.id]).state == "done":
-                answer = self._answer_of(whole, outgoing)
-            elif isinstance(error, BudgetExceeded | LeftPending):
-                raise error
-            elif error and (doubts := self._doubts_in(outgoing)):
-                raise self.doubts.error_for(doubts[0]) from error
-            elif error:
-                raise NotWritten(f"{outgoing.summary} lost its answer, and did not take effect.") from error
-        return answer
 
     def admit(self, caller: Caller, outgoing: Outgoing, *caps: Counted) -> None:
         """Count one attempt as a side effect and against `caps`, and record the intent before the first."""
@@ -233,6 +163,8 @@ class Writer:
             self.doubts.reasons[outgoing.id] = doubt.reason
             note = reviews.AMBIGUOUS if outgoing.kind in ("http", "ssh") else reviews.AMBIGUOUS_DECLARED
             wholes = (it for it in caller.tries if it.write_id not in (None, outgoing.id))
+            if (outgoing.name or caller.operation) in self.doubts.lookups:
+                note = reviews.LOOKED_UP
             if whole := next((it for it in wholes if it.kind in ("tool", "named")), None):
                 note = f"{whole.summary} starts again from the top once this is decided. {note}"
             event = outgoing.changed(caller, "ambiguous", may_be_running=doubt.may_be_running, note=note)
@@ -280,7 +212,7 @@ class Writer:
                         return earlier
                     self.doubts.raise_if_stopped(caller, key)
                     if not (is_done_over and (missing := retrace.missing())):
-                        retrace.raise_if_it_lacks_values()
+                        retrace.raise_if_values_are_in_doubt()
                         return None
                     retrace.raise_if_declined()
                     has_waited = not retrace.is_worth_waiting_for(missing)
@@ -294,19 +226,20 @@ class Writer:
     def _replay(self, caller: Caller, outgoing: Outgoing, earlier: Write) -> Any:
         with self.log.lock:
             try:
-                answer = self._answer_of(earlier, outgoing)
+                answer = self.answer_of(earlier, outgoing)
             except ValueError as fault:
                 self.doubts.raise_if_stopped(caller, outgoing.key)
                 raise reviews.hold_back(self.log, caller, outgoing, "no answer", [earlier], fault) from None
             intent = outgoing.intent(caller)
-            if intent.within[-1:] != earlier.intent.within[-1:] and outgoing.kind != "named":
+            if intent.within[-1:] != earlier.intent.within[-1:]:
                 for work in caller.tries:
-                    work.replayed += (outgoing.summary,)
+                    work.replayed += (outgoing.summary + ", which happens only once" * (outgoing.kind == "named"),)
             retracing.note_answered(self.log, caller, earlier, intent)
         outgoing.id, outgoing.was_replayed, outgoing.outcome = earlier.id, True, "done"
         return answer
 
-    def _answer_of(self, write: Write, outgoing: Outgoing) -> Any:
+    def answer_of(self, write: Write, outgoing: Outgoing) -> Any:
+        """Give a done write's answer: the one that a person gave, the one that it got, or else a stand-in."""
         note = _NOT_SENT["skip" if write.decision == "skip" else "happened"]
         if write.given is not None:
             return outgoing.stand_in(outgoing.restore(write.given), note)
@@ -329,7 +262,7 @@ class Writer:
     def _note_denial(self, caller: Caller, outgoing: Outgoing, error: BaseException) -> None:
         """Record a write that was not admitted, where a later try needs to know of it."""
         with self.log.lock:
-            works = [work.work(self.log) for work in owners_among(caller.tries)]
+            works = [work.put_on_record(self.log) for work in owners_among(caller.tries)]
             equal = [it for it in self.log.having(outgoing.key) if any(it in work.writes for work in works)]
             is_expected = any(it in work.redo.expected for work in caller.tries if work.redo for it in equal)
             if isinstance(error, ApprovalRefused) and not any(it.event.status == "declined" for it in equal):
@@ -341,36 +274,8 @@ class Writer:
         outgoing.id = self.log.new_id()
         self.log.record(outgoing.changed(caller, status, intent=outgoing.intent(caller)), caller.emit)
 
-    def _doubts_in(self, outgoing: Outgoing) -> list[Write]:
-        if outgoing.was_replayed or not outgoing.id:
-            return []
-        with self.log.lock:
-            whole_and_parts = (self.log.writes[outgoing.id], *self.log.parts_of(outgoing.id))
-            return [it for it in whole_and_parts if it.state == "ambiguous"]
 
-    def _outcome_of_raising(self, caller: Caller, work: Try, error: BaseException, *, is_refusal: bool) -> Outcome:
-        """Judge a declared write or a sender that raised. "refused" lets it start again, and retrace its parts."""
-        parts = [it.state for it in self.log.parts_of(work.write_id or "")]
-        is_about_approval = any(isinstance(it, AwaitsApproval | ApprovalRefused) for it in causes(error))
-        may_start_again = (
-            (is_refusal and "done" not in parts and "started" not in parts)
-            or ((is_about_approval or work.was_only_waiting(error)) and not work.approvals_granted)
-            or (work.kind != "function" and "ambiguous" in parts)  # That one is pending in its place.
-            or (work.kind == "named" and (work.last_write_was_refused or (parts and _was_stopped(caller, error))))
-            or (work.kind == "agent" and isinstance(error, Exception) and _was_stopped(caller, error))
-        )
-        return "refused" if may_start_again else outcomes.of_error(error)
-
-    def _outcome_of_sender(self, work: Try, answer: Any) -> Outcome:
-        """Judge a sender that returned: by its writes through the gateway, or else by the response that it gives."""
-        parts = [it.state for it in self.log.parts_of(work.write_id or "")]
-        if work.last_write_was_refused or "ambiguous" in parts:
-            return "refused"
-        is_own_response = isinstance(answer, httpx2.Response) and not parts
-        return outcomes.of_status(answer.status_code, answer.headers) if is_own_response else "done"
-
-
-def _was_stopped(caller: Caller, error: BaseException) -> bool:
+def was_stopped(caller: Caller, error: BaseException) -> bool:
     """Whether work that raised `error` was stopped from outside, rather than failed."""
     return not isinstance(error, Exception) or was_held_up(error) or bool(caller.ledger.stop or caller.ledger.fault)
 

@@ -15,7 +15,7 @@ from agent_utilities.writes import outcomes, retracing
 from agent_utilities.writes.doubts import Doubts
 from agent_utilities.writes.retracing import Retrace
 from agent_utilities.writes.tries import Try
-from agent_utilities.writes.writer import Writer
+from agent_utilities.writes.writer import Writes
 from tests.simulation.trial import play_spending, play_writing
 
 BREAKS = {}
@@ -142,7 +142,7 @@ def _(original, doubts, caller, key=""):
     return []
 
 
-@breaking(Writer, "once", check="review", seed=0, play=play_writing)
+@breaking(Writes, "once", check="review", seed=0, play=play_writing)
 async def _(original, writer, caller, name, compute):
     """`once` keeps nothing"""
     return await compute()

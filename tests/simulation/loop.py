@@ -5,6 +5,7 @@ virtual time, and is always heard of at the same point.
 """
 
 import asyncio
+import gc
 import selectors
 import sys
 import threading
@@ -54,7 +55,14 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
 
 def _are_parked(threads):
     """Each waits on a condition that nobody has notified. Only the standard library's frames are read."""
-    frames = sys._current_frames()
+    gc.disable()  # A collection could let a thread leave the frame whose locals are being read, which crashes CPython.
+    try:
+        return _are_all_waiting(threads, sys._current_frames())
+    finally:
+        gc.enable()
+
+
+def _are_all_waiting(threads, frames):
     for thread in threads:
         frame = frames.get(thread.ident)
         if frame is None or frame.f_code is not threading.Condition.wait.__code__:

@@ -20,8 +20,9 @@ class Recall:
         """`stored` are the events that it is about to `read`."""
         self.graphs: dict[str, Progress] = {}
         """By the ids of their units. The run's own is at ""."""
-        self.bound: dict[str, dict[str, str | None]] = {}
-        """By nested run, what its functions must still be bound to."""
+        self.bound: dict[str, events.Bound] = {}
+        self.left_bound: set[tuple[str, str | None]] = set()
+        """By nested run, what its functions were bound to; and all that such runs have changed those values into."""
         self.turns: dict[str, list[events.Replied]] = {}
         self.tools: dict[str, events.ToolChanged] = {}
         self.writes, self.approvals, self.bars = WriteLog(), EarlierApprovals(), Bars()
@@ -78,7 +79,8 @@ class Recall:
             case _ if isinstance(event, events.GraphEvent):
                 self.graphs.setdefault("", Progress()).read(event)
             case events.Bound():
-                self.bound[event.graph] = event.values
+                self.bound[event.graph] = event
+                self.left_bound.update(it for it in event.changed.items() if it[1])
             case events.Replied():
                 self._keep_turns(event.trail[-2], event.turn, event)
             case events.ReplyRejected() if not any(event.trail[-1] in tool.trail for tool in self.tools.values()):
