@@ -127,6 +127,7 @@ class WriteLog:
         """The tool calls and the nested steps in each step. The run's own steps are at ""."""
         self.in_doubt: dict[Write, None] = {}
         self._last_number = 0
+        self._inherited: set[str] = set()
         self._by_key: defaultdict[str, list[Write]] = defaultdict(list)
         self._parts: defaultdict[str, dict[Write, None]] = defaultdict(dict)
 
@@ -164,7 +165,7 @@ class WriteLog:
                 self._merge(self.works[event.id], self.works[event.by])
             case events.ValueKept():
                 self.works[event.work].values[event.name] = event.value
-            case events.WriteChanged() if event.intent or event.id in self.writes:
+            case events.WriteChanged() if event.intent or (event.id in self.writes and event.id not in self._inherited):
                 self._change(self._add(event, event.intent) if event.intent else self.writes[event.id], event)
             case events.WriteReplayed() if event.intent and (write := self.writes.get(event.id)):
                 write.is_awaited = False
@@ -175,6 +176,7 @@ class WriteLog:
             case events.WriteReplayed() if event.intent:  # The run above had its answer, and is gone.
                 lost = events.WriteChanged(event.step_id, event.id, "ambiguous", None, "A write of the run above", None)
                 self._change(self._add(lost, event.intent), lost)
+                self._inherited.add(event.id)
 
     def set_status(self, write: Write, status: events.WriteStatus) -> None:
         write.event = replace(write.event, status=status)
@@ -199,6 +201,8 @@ class WriteLog:
         write.intent, write.within = intent, [self.works[id] for id in intent.within if id in self.works]
         for work in write.owners:
             work.writes[write] = None
+        for work in write.within:
+            work.is_replaced = False  # If it was, a resume has gone back to it.
         for id in intent.part_of:
             self._parts[id][write] = None
 

@@ -29,6 +29,7 @@ class Retrace:
         """Find the earlier write that this one repeats. Raises for review if it could be either of two."""
         for work, _ in self._redos:
             if equal := [it for it in self._equal if it.state == "done" and _expecting(self._log, work, it)]:
+                self._raise_if_in_review()
                 if skipped := [it for it in equal if it.is_review and it.decision == "skip" and it in self._decided]:
                     return skipped[0]
                 if not self._was_reviewed() and (
@@ -65,12 +66,14 @@ class Retrace:
     def decided_write(self, *, has_waited: bool) -> Write | None:
         """Find the write that a person has said this one is, although its content has changed once more.
 
-        If its URL was seen to change too, this is taken for it only when no other write has turned up that could be.
+        If its URL was seen to change too, this is taken for it only at the same point of the work, and if no other turns up.
         """
         is_the_only_one = has_waited and all(len(redo.waiting) == 1 for _, redo in self._redos)
+        answered = {it.id for work in self._caller.tries if work.redo for it in work.redo.answered}
         for held, write in self._decided_writes():
             url_changes = all(it.summary != held.event.summary for it in held.event.earlier if not it.was_answered)
-            if held.event.summary == self._outgoing.summary or (url_changes and is_the_only_one):
+            is_the_point = not held.is_review or answered == {it.id for it in held.event.earlier if it.was_answered}
+            if held.event.summary == self._outgoing.summary or (url_changes and is_the_point and is_the_only_one):
                 return write
         return None
 
@@ -108,9 +111,12 @@ class Retrace:
         likeliest_first = sorted(missing, key=lambda it: it.event.summary != self._outgoing.summary)
         return reviews.hold_back(self._log, self._caller, self._outgoing, "another first", likeliest_first)
 
-    def _raise_for_review(self, reason: reviews.Reason, expected: list[Write]) -> None:
-        if in_review := next((it for it in self._equal if it.state == "ambiguous"), None):
+    def _raise_if_in_review(self) -> None:
+        if in_review := next((it for it in self._equal if it.state == "ambiguous" and it.is_review), None):
             raise reviews.unsettled(in_review)
+
+    def _raise_for_review(self, reason: reviews.Reason, expected: list[Write]) -> None:
+        self._raise_if_in_review()
         raise reviews.hold_back(self._log, self._caller, self._outgoing, reason, expected)
 
     def _is_waived(self, write: Write) -> bool:
@@ -213,7 +219,8 @@ def check_ending(log: WriteLog, caller: Caller, work: Try) -> None:
         if doubt := next((it for it in log.in_doubt if log.works.get(work.id) in it.within), None):
             raise reviews.unsettled(doubt)
         raise reviews.hold_back(log, caller, Outgoing(work.kind, "", work.summary), "ended without", missing)
-    for write in redo.expected:
+    skipped = (it for old in _maybe_replaced(log, work) for it in old.writes if it.intent.kind == "named")
+    for write in (*redo.expected, *skipped):
         _clear_suspicion(log, caller, write)
 
 

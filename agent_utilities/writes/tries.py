@@ -116,7 +116,9 @@ class Try:
         own, replaced = log.works.get(self.id), None
         self.redo = redo = Redo()
         if own:
-            redo.maybe_replaces = [log.works[id] for id in own.began.maybe_replaces if id in log.works]
+            before = (log.works[id] for id in own.began.maybe_replaces if id in log.works)
+            since = {it: None for work in before for it in (work, *work.all_successors())}
+            redo.maybe_replaces = [it for it in since if it is not own]
         elif self.kind != "named" and (replaced := self._pair(self.replaceable(log), redo)):
             own = self.put_on_record(log)
             log.record(events.WorkReplaced(self.step_id, replaced.began.id, self.id), self.emit)
@@ -132,11 +134,11 @@ class Try:
     def replaceable(self, log: WriteLog) -> list[Work]:
         """List the work of its name that was given up, or that an earlier try at its step left behind."""
         step = self.step
-        steps = [step.id, *(it.began.id for it in step.redo.maybe_replaces)] if step and step.redo else []
+        others = [*step.redo.maybe_replaces, *step.redo.successors] if step and step.redo else []
         current = (step and step.parents_inside) or set()
         return [
             work
-            for id in steps or [step.id if step else ""]
+            for id in dict.fromkeys([step.id if step else "", *(it.began.id for it in others)])
             for work in log.by_step.get(id, ())
             if work.is_given_up or (step and current.isdisjoint(work.began.trail))
             if (work.began.name, work.kind) == (self.name, self.kind) and not work.is_replaced
