@@ -50,9 +50,10 @@ def _decide_review(log: WriteLog, held: Write) -> None:
     key = held.intent.key
     expected = [log.writes[it.id] for it in held.event.earlier if not it.was_answered and it.id in log.writes]
     is_distinct = not any(it is not held and it.state == "done" and _share_work(it, held) for it in log.having(key))
-    if held.decision == "resend" or not key:  # With no key the work had ended without them, and nothing is held.
-        held.decision = "resend"
+    if not key:  # Nothing is held: the work had ended without them.
+        held.decision = None
         log.set_status(held, "failed")
+    elif held.decision == "resend":
         skipped = [it for it in log.having(key) if it.decision == "skip" and _share_work(it, held)]
         for work in held.owners:
             work.waived.update(expected)

@@ -66,7 +66,7 @@ class Retrace:
     def decided_write(self, *, has_waited: bool) -> Write | None:
         """Find the write that a person has said this one is, although its content has changed once more.
 
-        If its URL was seen to change too, this is taken for it only at the same point of the work, and if no other turns up.
+        If its URL was seen to change too, this must come at the same point of the work, with no rival.
         """
         is_the_only_one = has_waited and all(len(redo.waiting) == 1 for _, redo in self._redos)
         answered = {it.id for work in self._caller.tries if work.redo for it in work.redo.answered}
@@ -213,7 +213,8 @@ def check_ending(log: WriteLog, caller: Caller, work: Try) -> None:
     if not (redo := work.redo) or work.kind == "agent" or caller.ledger.stop or caller.ledger.fault:
         return
     others = _maybe_replaced(log, work) if redo.is_the_only_heir else redo.drew_on
-    seen = {old.id for held in redo.decided if held.decision == "skip" for old in held.event.earlier}
+    lets_it_end = (it for it in redo.decided if it.decision == "skip" or not it.intent.key)
+    seen = {old.id for held in lets_it_end for old in held.event.earlier}
     if missing := [it for it in _still_owed(log, redo, others) if it.id not in seen]:
         work.put_on_record(log)
         if doubt := next((it for it in log.in_doubt if log.works.get(work.id) in it.within), None):

@@ -119,9 +119,15 @@ class Try:
             before = (log.works[id] for id in own.began.maybe_replaces if id in log.works)
             since = {it: None for work in before for it in (work, *work.all_successors())}
             redo.maybe_replaces = [it for it in since if it is not own]
-        elif self.kind != "named" and (replaced := self._pair(self.replaceable(log), redo)):
-            own = self.put_on_record(log)
-            log.record(events.WorkReplaced(self.step_id, replaced.began.id, self.id), self.emit)
+        elif self.kind != "named" and (old := self.replaceable(log)):
+            replaced = self._pair(old, redo)
+            # What that work had only begun to retrace, this try has to finish.
+            paired = {*redo.maybe_replaces, replaced}
+            if begun := [it for it in old if it not in paired and it.has_written and paired & {*it.all_successors()}]:
+                redo.maybe_replaces, redo.replaces_one = [*redo.maybe_replaces, *begun], False
+            if replaced:
+                own = self.put_on_record(log)
+                log.record(events.WorkReplaced(self.step_id, replaced.began.id, self.id), self.emit)
         if own:
             own.is_given_up = own.is_replaced = False
             redo.successors = own.all_successors()
@@ -151,8 +157,6 @@ class Try:
 
         Otherwise `redo` gets the candidates. Reworded work may be about something else, which only its writes can show.
         """
-        if not old:
-            return None
         new, certain = list(self.beside()), None
         for level, label in enumerate(self.labels()):
             is_reworded = level >= (1 if self.kind == "tool" else 2)

@@ -180,14 +180,15 @@ class Cast:
             if len(ended) > _MOST_TRIES * sum(map(len, of.turns)) + 2:
                 raise Failed(f"{of.id} gave up")
             if "with another call first" in told:
-                return ModelResponse([ToolCallPart("check", {}, f"check/{len(messages)}")])
+                return ModelResponse([ToolCallPart(f"{of.id}_check", {}, f"check/{len(messages)}")])
             wording = await self.fresh() if of.rewords else 0
             calls = [
-                ToolCallPart(it.tool, {"id": it.id, "wording": wording}, f"{it.id}/{len(messages)}") for it in uses
+                ToolCallPart(f"{of.id}_{it.tool}", {"id": it.id, "wording": wording}, f"{it.id}/{len(messages)}")
+                for it in uses
             ]
             return ModelResponse(calls)
 
-        return Agent(FunctionModel(reply), name=of.id, toolsets=[_TOOLS], retries=100)
+        return Agent(FunctionModel(reply), name=of.id, toolsets=[_TOOLS.prefixed(of.id)], retries=100)
 
 
 def _steps(graph, finished, suffix, wording):

@@ -31,6 +31,8 @@ class Person:
             was_sent = self._server.made[what] > (self._rows_sent(what) if is_equal else 0)
             stale |= {it.id: "resend" for it in pending.earlier if it.was_answered and self._what(it) == what}
             return stale | kept | {pending.id: "skip" if was_sent else "resend"}, HELD_BACK if is_equal else NEEDLESS
+        if "equal" in pending.summary and what.startswith("booking") and not any(map(self._is_stale, expected)):
+            return stale | {pending.id: "happened"}, HELD_BACK
         if self._server.made[what]:
             is_the_first = expected and self._what(expected[0]) == what
             return stale | {pending.id: "happened" if is_the_first else "skip"}, HELD_BACK
