@@ -98,7 +98,7 @@ Of {seen["replays"]:,} seeds that were played twice, {seen["differed"]} went dif
 {reviews}
 
 A review is needless if the write was new and only had to be sent. In the first two rows, every review that is not of a lost answer counts
-as needless. The programs that did not end `ok` had no store, or ran out of resumes.
+as needless, but for one kind: reworded work that may have been given another's `once` values, or lack its own. The programs that did not end `ok` had no store, or ran out of resumes.
 
 [The one limit](../docs/writes.md#what-cannot-be-seen) cost a write in {seen[CARELESS, "the limit"]} programs that ended `ok`: an unnamed queue of equal rows failed after exactly one row, and the next
 row got that one's answer. That row is excused, and nothing else is.

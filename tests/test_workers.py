@@ -409,7 +409,9 @@ class TestAHandover:
 
         fleet.add_worker(graph := chain(deploy=Specialist(deploy, effect="write")), grace_seconds=0)
         id = await fleet.submit()
-        await self.hand_over(fleet, lambda: sql(fleet.store, "SELECT 1 FROM journal WHERE kind = 'write'"), graph)
+        await self.hand_over(
+            fleet, lambda: sql(fleet.store, "SELECT 1 FROM journal WHERE kind = 'write_changed'"), graph
+        )
         assert pending(await fleet.result(id)) == ["ambiguous_write"]
 
     async def test_goes_on_polling_the_same_job(self, fleet):

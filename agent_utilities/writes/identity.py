@@ -1,5 +1,6 @@
 """Gives each write a key, which equal writes share."""
 
+import hashlib
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,7 +16,8 @@ _NOT_CONTENT = frozenset((*_CREDENTIALS, *_TRACING, *_ENCODING, b"date", b"user-
 
 def request_key(target: object, headers: Mapping[bytes, bytes]) -> str:
     """Key an HTTP request. `target` has its method, URL and body, and the names of `headers` are in lower case."""
-    return digest([target, sorted(header for header in headers.items() if header[0] not in _NOT_CONTENT)])
+    content = sorted(header for header in headers.items() if header[0] not in _NOT_CONTENT)
+    return hashlib.sha256(ascii((target, content)).encode()).hexdigest()
 
 
 def command_key(destination: str, command: tuple[str, ...]) -> str:

@@ -8,7 +8,6 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from agent_utilities.models import events
 from agent_utilities.models.external import Decision
-from agent_utilities.models.text import for_a_person
 
 State = Literal["started", "done", "refused", "ambiguous", "void"]
 """A void write was done, and a person has since said that its answer is not to be given again."""
@@ -179,7 +178,8 @@ class WriteLog:
                 self._inherited.add(event.id)
 
     def set_status(self, write: Write, status: events.WriteStatus) -> None:
-        write.event = replace(write.event, status=status)
+        if write.event.status != status:
+            write.event = replace(write.event, status=status)
         write.state = "done" if write.decision == "skip" else _STATE_OF[status]
         if write.state == "ambiguous":
             self.in_doubt[write] = None
@@ -233,7 +233,7 @@ class WriteLog:
 
     def _add(self, event: events.WriteChanged, intent: events.Intent) -> Write:
         is_large = isinstance(event.details, bytes | str) and len(event.details) > _KEPT_BODY_BYTES
-        write = self.writes[event.id] = Write(event, intent, None if is_large else for_a_person(event.details))
+        write = self.writes[event.id] = Write(event, intent, None if is_large else event.details)
         self._last_number = max(self._last_number, int(event.id.removeprefix("write-")))
         self._by_key[intent.key].append(write)
         for old in (it for it in event.earlier if it.id in self.writes):
@@ -246,9 +246,10 @@ class WriteLog:
     def _change(self, write: Write, event: events.WriteChanged) -> None:
         if event.status == "done" and write.state != "done":
             write.answer, write.is_looked_up = (event.answer,), write.state != "started"
-        details = write.event.details if event.details is None else event.details
-        keeps_body = event.status in ("started", "ambiguous")  # Only a person has a use for a large one.
-        write.event = replace(event, details=details if keeps_body else write.details, intent=None, answer=None)
+        # Only a person has a use for a large body.
+        earlier = write.event.details if event.status in ("started", "ambiguous") else write.details
+        details = earlier if event.details is None else event.details
+        write.event = replace(event, details=details, intent=None, answer=None)
         self.set_status(write, event.status)
 
     def _merge(self, old: Work, new: Work) -> None:

@@ -32,9 +32,8 @@ class Retrace:
                 self._raise_if_in_review()
                 if skipped := [it for it in equal if it.is_review and it.decision == "skip" and it in self._decided]:
                     return skipped[0]
-                if not self._was_reviewed() and (
-                    self._is_waived(equal[0]) or has_a_twin(self._log, self._caller.tries, equal[0])
-                ):
+                is_unclear = self._is_waived(equal[0]) or has_a_twin(self._log, self._caller.tries, equal[0])
+                if is_unclear and not self._was_reviewed():
                     expected = [it for it in self._equal if it.state == "done" and self._is_expected(it)]
                     self._raise_for_review("equal", expected)
                 return equal[0]
@@ -58,9 +57,8 @@ class Retrace:
             lacked = redo.lacks_values_of & redo.drew_on if redo.drew_on else redo.lacks_values_of
             if (others := lacked | (redo.borrowed_from - redo.drew_on)) and not self._decided:
                 theirs = {it: None for work in others for old in (work, *work.all_successors()) for it in old.writes}
-                if (
-                    expected := [it for it in theirs if it.state == "done" and it not in redo.answered]
-                ) or redo.answered:
+                expected = [it for it in theirs if it.state == "done" and it not in redo.answered]
+                if expected or redo.answered:
                     self._raise_for_review("other values", expected)
 
     def decided_write(self, *, has_waited: bool) -> Write | None:
@@ -216,8 +214,8 @@ def check_ending(log: WriteLog, caller: Caller, work: Try) -> None:
     lets_it_end = (it for it in redo.decided if it.decision == "skip" or not it.intent.key)
     seen = {old.id for held in lets_it_end for old in held.event.earlier}
     if missing := [it for it in _still_owed(log, redo, others) if it.id not in seen]:
-        work.put_on_record(log)
-        if doubt := next((it for it in log.in_doubt if log.works.get(work.id) in it.within), None):
+        own = work.put_on_record(log)
+        if doubt := next((it for it in log.in_doubt if own in it.within), None):
             raise reviews.unsettled(doubt)
         raise reviews.hold_back(log, caller, Outgoing(work.kind, "", work.summary), "ended without", missing)
     skipped = (it for old in _maybe_replaced(log, work) for it in old.writes if it.intent.kind == "named")

@@ -5,6 +5,7 @@ from typing import Literal
 
 from agent_utilities.models.errors import UnsettledWrite
 from agent_utilities.models.external import EarlierWrite
+from agent_utilities.models.text import for_a_person
 from agent_utilities.writes.log import Write, WriteLog
 from agent_utilities.writes.outgoing import Caller, Outgoing
 
@@ -54,7 +55,9 @@ def hold_back(
     note = _REASONS[reason].format(old=_listed(old), fault=fault)
     if answered:
         note += f' It was answered from the record for {_listed(answered)}; "resend" those too if they do not stand.'
-    earlier = [EarlierWrite(it.id, it.event.summary, it.details, it in answered) for it in (*expected, *answered)]
+    earlier = [
+        EarlierWrite(it.id, it.event.summary, for_a_person(it.details), it in answered) for it in (*expected, *answered)
+    ]
     outgoing.id = log.new_id()
     event = outgoing.changed(caller, "ambiguous", intent=outgoing.intent(caller), note=note, earlier=earlier)
     log.record(event, caller.emit)

@@ -28,6 +28,7 @@ class Redo:
     answered: dict[Write, None] = field(default_factory=dict)
     decided: list[Write] = field(default_factory=list)
     waived: set[Write] = field(default_factory=set)
+    """These two are its work's."""
     maybe_replaces: list[Work] = field(default_factory=list)
     """Work that this try may be in the place of, where that is not certain."""
     successors: list[Work] = field(default_factory=list)
@@ -43,6 +44,7 @@ class Redo:
     lacks_values_of: set[Work] = field(default_factory=set)
     """Work whose `once` values it had to compute anew, since it could have been in the place of another."""
     waiting: set[object] = field(default_factory=set)
+    """Its writes that have yet to be answered or let go."""
     calls_in_flight: set[object] = field(default_factory=set)
 
 
