@@ -43,6 +43,8 @@ def play_batch(first: int) -> tuple[Counter[str], list[tuple[str, int]]]:
             world = play(seed, f"{folder}/runs.db")
             seen += world.seen
             failed += [(check, seed) for check in dict(world.violations)]
+            if world.violations:  # The whole report takes most of an hour.
+                print(seed, *world.violations[0], file=sys.stderr)
             if seed % REPLAY_EVERY < 4:  # One of each kind.
                 seen.update(replays=1, differed=play(seed, f"{folder}/runs.db").diary != world.diary)
     return seen, failed

@@ -219,6 +219,24 @@ class TestOnTheVirtualClock:
 
         assert (pending(await in_a_step(outer)), len(remote.hits)) == (["ambiguous_write"], 1)
 
+    async def test_a_nested_run_does_not_replan_around_a_doubt_outside_it(self):
+        plans = []
+
+        async def planner(ctx):
+            plans.append(ctx.feedback)
+            return plan(step("a"))
+
+        async def worker(ctx):
+            await current_run().http.post(f"{API}/next")
+
+        async def outer(run):
+            with suppress(AmbiguousWrite):
+                await run.http.post(API)
+            return (await run_graph(AgentGraph({"worker": worker}, planner), "go")).metadata.outcome
+
+        result = await in_a_step(outer, (remote := Remote(DROP, Page())).gateway())
+        assert (result.results.draft, plans, remote.seen) == ("needs_review", [None], ["POST /"])
+
     async def test_a_write_that_a_step_leaves_in_flight_is_not_hidden(self):
         async def work(run):
             task = asyncio.create_task(run.http.post(API))

@@ -69,6 +69,7 @@ class Doubts:
             if caller.trail and (place := (*caller.trail, *caller.part_of)) not in self._held_up:
                 self._held_up.add(place)
                 caller.emit(events.HeldUp(caller.step_id, caller.trail, caller.part_of, None))
+            self._show_to_nested_run(caller, stopping[0])
             caller.note_charged(stopping[0].intent.blocks)
             raise self.error_for(stopping[0])
 
@@ -81,6 +82,14 @@ class Doubts:
             f"for this work. Do not repeat it in another form; report it as unconfirmed ({write.id}).",
             write.id,
         )
+
+    def _show_to_nested_run(self, caller: Caller, doubt: Write) -> None:
+        """Tell a nested run of a doubt outside it, so that it does not replan around the write that was stopped."""
+        with self._log.lock:
+            step = caller.step
+            if step and step.step and doubt.state == "ambiguous" and (step.parent, doubt.id) not in self._held_up:
+                self._held_up.add((step.parent, doubt.id))
+                caller.emit(doubt.event)
 
     def _named_around(self, write: Write) -> Write | None:
         """Find the innermost named write with a lookup that `write` is, or is part of."""

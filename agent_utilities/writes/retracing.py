@@ -44,7 +44,7 @@ class Retrace:
         answered = (it for _, redo in self._redos for it in self._equal if it in redo.answered)
         if any(it.intent.kind != "named" for it in answered) and not self._was_reviewed():
             self._raise_for_review("equal", [])
-        if any(it.intent.key == self._key and it.decision == "resend" for it in self._decided):
+        if any(it.decision == "resend" and it in self._decided for it in self._equal[-1:]):  # It has not been used.
             return []
         owed = {it: None for work, redo in self._redos for it in self._owed(work, redo)}
         # A declared write that starts again comes before its own parts.

@@ -118,7 +118,7 @@ def _(original, retrace):
     return []
 
 
-@breaking(retracing, "has_a_twin", check="ok", seed=0, play=play_writing)
+@breaking(retracing, "has_a_twin", check="ok", seed=71, play=play_writing)
 def _(original, log, tries, write):
     """Equal writes are answered in order"""
     return False
@@ -130,7 +130,7 @@ def _(original, status, headers):
     return "refused" if status >= 500 else original(status, headers)
 
 
-@breaking(outcomes, "of_error", check="write", seed=0, play=play_writing)
+@breaking(outcomes, "of_error", check="write", seed=17, play=play_writing)
 def _(original, error):
     """A driver's exception is taken for a refusal"""
     return "refused" if type(error).__name__ == "DriverError" else original(error)
@@ -148,7 +148,7 @@ async def _(original, writer, caller, name, compute):
     return await compute()
 
 
-@breaking(Retrace, "is_worth_waiting_for", check="review", seed=0, play=play_writing)
+@breaking(Retrace, "is_worth_waiting_for", check="review", seed=51, play=play_writing)
 def _(original, retrace, missing):
     """A new write does not wait for the old ones beside it"""
     return False
