@@ -92,9 +92,10 @@ async def report(url: str) -> None:
 |---|---|---|---|---|
 {table}
 
-The target is 1.20, and the first two rows are the default client. A POST also pays for its key and its entry in the write log. Its connections use asyncio's streams, which are
+The target is 1.20, and the first two rows are the default client. Its connections use asyncio's streams, which are
 quicker than the anyio ones of httpx2's transport; the third row shows the gateway's cost without that gain. A `def`
 step hands each request to the run's event loop, where it can be timed and cancelled, and pays for the change of thread.
+A POST also pays for its key and its entry in the write log.
 
 ## Method
 
