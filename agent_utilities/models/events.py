@@ -378,6 +378,8 @@ class WriteChanged:
     """For the person who has to decide on it."""
     earlier: list[EarlierWrite] = field(default_factory=list, repr=False)
     """For one that was held back, the writes that it was held against."""
+    is_among_equals: bool = False
+    """It was held back since it could be any of several equal writes."""
 
     def for_a_person(self) -> str:
         """Say why it is pending."""

@@ -121,7 +121,7 @@ class Retrace:
         return any(write in redo.waived for _, redo in self._redos)
 
     def _was_reviewed(self) -> bool:
-        return any(it.is_review and it.intent.key == self._key and it.decision != "skip" for it in self._decided)
+        return any(it.event.is_among_equals and it.decision != "skip" for it in self._equal if it in self._decided)
 
     def _decided_writes(self) -> list[tuple[Write, Write]]:
         pairs = ((held, held.stands_for) for held in self._decided)
@@ -139,9 +139,14 @@ def has_a_twin(log: WriteLog, tries: Iterable[Try], write: Write) -> bool:
     """Whether work that expects `write` asked for an equal one after one was done, whatever became of the second."""
     for work in filter(None, (_expecting(log, it, write) for it in tries)):
         equal = (it for it in log.having(write.intent.key) if it in work.writes and it.state != "void")
-        if "done" in [it.state for it in equal if it.state == "done" or not it.is_review][:-1]:
+        if "done" in [it.state for it in equal if it.state == "done" or _was_a_new_write(it)][:-1]:
             return True
     return False
+
+
+def _was_a_new_write(write: Write) -> bool:
+    """Whether it was a write of its own, rather than one that was held back as a possible repeat."""
+    return not write.is_review or (write.decision == "resend" and not write.event.is_among_equals)
 
 
 def answer_call(log: WriteLog, caller: Caller) -> list[Write]:

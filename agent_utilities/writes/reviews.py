@@ -60,6 +60,7 @@ def hold_back(
     ]
     outgoing.id = log.new_id()
     event = outgoing.changed(caller, "ambiguous", intent=outgoing.intent(caller), note=note, earlier=earlier)
+    event.is_among_equals = reason == "equal"
     log.record(event, caller.emit)
     return unsettled(log.writes[event.id])
 

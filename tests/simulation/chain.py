@@ -43,6 +43,9 @@ class Chain:
         world.seen[f"stopped by {result.metadata.budget_dimension}"] += result.metadata.budget_dimension is not None
         is_cut_off = task.cancelled() or late > -1e-6
         self._check_books(result.metadata.usage, is_cut_off)
+        for it in result.handoff.pending if result.handoff else ():
+            if "ended without" in it.summary:  # It stops for review in place of finishing.
+                world.finished.pop(it.step_id, None)
         self._check_work(result.results, ended_at if is_cut_off else None)
         return result
 
