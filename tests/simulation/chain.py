@@ -44,7 +44,11 @@ class Chain:
         is_cut_off = task.cancelled() or late > -1e-6
         self._check_books(result.metadata.usage, is_cut_off)
         for it in result.handoff.pending if result.handoff else ():
-            if "ended without" in it.summary:  # It stops for review in place of finishing.
+            # A step that is done over, and returns short of its old writes, stops for review in place of finishing.
+            is_done_over = "ended without" in it.summary or (
+                it.step_id in world.held_up and result.metadata.resumed_from
+            )
+            if is_done_over and it.step_id not in result.results.partial_results:
                 world.finished.pop(it.step_id, None)
         self._check_work(result.results, ended_at if is_cut_off else None)
         return result
