@@ -27,6 +27,7 @@ from agent_utilities import (
     ConfigurationError,
     ExecutionBudget,
     Gateway,
+    NotWritten,
     Setup,
     Specialist,
     Verdict,
@@ -312,7 +313,7 @@ class TestAHandover:
 
         async def deploy(ctx):
             deploys.append(1)
-            raise RuntimeError("no such host")
+            raise NotWritten("no such host")
 
         async def stubborn(ctx):
             waits.append(1)
@@ -327,7 +328,7 @@ class TestAHandover:
         await self.hand_over(fleet, lambda: sql(fleet.store, "SELECT 1 FROM journal WHERE kind = 'step_failed'"), graph)
         result = await fleet.result(id)
         assert (deploys, result.results.partial_results) == ([1], {"b": "whole"})
-        assert result.error == "Step 'a' failed: RuntimeError: no such host"
+        assert result.error == "Step 'a' failed: NotWritten: no such host"
 
     @pytest.mark.parametrize("inside", ["a declared write", "a spend block", "a tool that would be barred"])
     async def test_gives_the_whole_grace_to_what_would_be_lost(self, fleet, inside):
