@@ -78,7 +78,7 @@ def main() -> None:
     reviews = "\n".join(reviews_of(style, seen) for style in (REPEATING, NAMING, CARELESS))
     outcomes = ", ".join(f"{seen[it]:,} `{it}`" for it in OUTCOMES)
     stops = ", ".join(
-        f"{n:,} `{it.removeprefix('stopped by ')}`" for it, n in seen.most_common() if it.startswith("stopped by ")
+        f"{n:,} `{it.removeprefix('stopped by ')}`" for it, n in seen.most_common() if str(it).startswith("stopped by ")
     )
     print(f"""\
 # Simulation
