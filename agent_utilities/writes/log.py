@@ -90,6 +90,11 @@ class Write:
         return self.state in ("done", "started")
 
     @property
+    def is_required(self) -> bool:
+        """Whether work that is done over has to make it again."""
+        return self.intent.kind != "named" and self.decision != "skip"
+
+    @property
     def is_review(self) -> bool:
         return bool(self.event.earlier)
 
@@ -140,6 +145,10 @@ class WriteLog:
 
     def wholes_of(self, write: Write) -> list[Write]:
         return [self.writes[id] for id in write.intent.part_of if id in self.writes]
+
+    def has_its_own_answer(self, write: Write) -> bool:
+        """Whether it has an answer to give, other than as part of a declared write that gives one for all."""
+        return write.may_be_done and not any(it.state == "done" for it in self.wholes_of(write))
 
     def new_id(self) -> str:
         """Give the id for the next write. Record its first event before releasing the lock."""

@@ -10,7 +10,8 @@ from agent_utilities.models.errors import ApprovalRefused
 from agent_utilities.writes import reviews
 from agent_utilities.writes.log import Work, Write, WriteLog, owners_among
 from agent_utilities.writes.outgoing import Caller, Outgoing
-from agent_utilities.writes.tries import Redo, Try, has_its_own_answer, is_required
+from agent_utilities.writes.pairing import candidates
+from agent_utilities.writes.tries import Redo, Try
 
 _LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 2, 30
 
@@ -131,7 +132,7 @@ class Retrace:
         return any(_expecting(self._log, work, write) for work, _ in self._redos)
 
     def _owed(self, work: Try, redo: Redo) -> Iterable[Write]:
-        others = redo.drew_on if redo.drew_on and redo.replaces_one else _maybe_replaced(self._log, work)
+        others = redo.drew_on if redo.drew_on and redo.replaces_one else candidates(self._log, work)
         return _still_owed(self._log, redo, others)
 
 
@@ -172,7 +173,7 @@ def borrow_value(log: WriteLog, work: Try, name: str) -> tuple[Any] | None:
     """Give a reworded try the `once` value of the work that it may be in the place of, if just one has that name."""
     if not (redo := work.redo):
         return None
-    holders = [it for it in _maybe_replaced(log, work) if name in it.values and redo.waived.isdisjoint(it.writes)]
+    holders = [it for it in candidates(log, work) if name in it.values and redo.waived.isdisjoint(it.writes)]
     if len(holders) == 1 and not redo.drew_on:
         redo.borrowed_from.update(holders)
         return (holders[0].values[name],)
@@ -215,7 +216,7 @@ def check_ending(log: WriteLog, caller: Caller, work: Try) -> None:
     """Raise for review if `work` has returned without a write that it had to make again."""
     if not (redo := work.redo) or work.kind == "agent" or caller.ledger.stop or caller.ledger.fault:
         return
-    others = _maybe_replaced(log, work) if redo.is_the_only_heir else redo.drew_on
+    others = candidates(log, work) if redo.is_the_only_heir else redo.drew_on
     lets_it_end = (it for it in redo.decided if it.decision == "skip" or not it.intent.key)
     seen = {old.id for held in lets_it_end for old in held.event.earlier}
     if missing := [it for it in _still_owed(log, redo, others) if it.id not in seen]:
@@ -223,7 +224,7 @@ def check_ending(log: WriteLog, caller: Caller, work: Try) -> None:
         if doubt := next((it for it in log.in_doubt if own in it.within), None):
             raise reviews.unsettled(doubt)
         raise reviews.hold_back(log, caller, Outgoing(work.kind, "", work.summary), "ended without", missing)
-    skipped = (it for old in _maybe_replaced(log, work) for it in old.writes if it.intent.kind == "named")
+    skipped = (it for old in candidates(log, work) for it in old.writes if it.intent.kind == "named")
     for write in (*redo.expected, *skipped):
         _clear_suspicion(log, caller, write)
 
@@ -236,19 +237,11 @@ def suspect_answers(log: WriteLog, caller: Caller, writes: Iterable[Write]) -> N
             log.record(event, caller.emit)
 
 
-def _maybe_replaced(log: WriteLog, work: Try) -> list[Work]:
-    """List the other work whose writes a try may be about to make again, less any that has been claimed since."""
-    if not (redo := work.redo):
-        return []
-    unclaimed = set(work.replaceable(log)) if redo.maybe_replaces else ()
-    return [*redo.successors, *(it for it in redo.maybe_replaces if it in unclaimed)]
-
-
 def _expecting(log: WriteLog, work: Try, write: Write) -> Work | None:
     """Give the work on whose behalf a try expects `write`: its own, or one that it may be in the place of."""
     if work.redo and write in work.redo.expected:
         return log.works[work.id]
-    return next((it for it in _maybe_replaced(log, work) if write in it.writes), None)
+    return next((it for it in candidates(log, work) if write in it.writes), None)
 
 
 def _clear_suspicion(log: WriteLog, caller: Caller, write: Write) -> None:
@@ -258,5 +251,5 @@ def _clear_suspicion(log: WriteLog, caller: Caller, write: Write) -> None:
 
 
 def _still_owed(log: WriteLog, redo: Redo, others: Iterable[Work]) -> list[Write]:
-    theirs = (it for work in others for it in work.writes if is_required(it))
-    return [it for it in (*redo.required, *theirs) if has_its_own_answer(it, log) and it not in redo.waived]
+    theirs = (it for work in others for it in work.writes if it.is_required)
+    return [it for it in (*redo.required, *theirs) if log.has_its_own_answer(it) and it not in redo.waived]

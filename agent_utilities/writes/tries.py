@@ -1,4 +1,4 @@
-"""One start of a piece of work, and which earlier work it does over."""
+"""One start of a piece of work, and what it has yet to retrace."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -112,79 +112,3 @@ class Try:
     def note_parent(self, id: str) -> None:
         self.parents_inside = self.parents_inside or set()
         self.parents_inside.add(id)
-
-    def begin(self, log: WriteLog) -> Work | None:
-        """Find the writes that it has to retrace. Give the work that it is sure to take the place of, if any."""
-        own, replaced = log.works.get(self.id), None
-        self.redo = redo = Redo()
-        if own:
-            before = (log.works[id] for id in own.began.maybe_replaces if id in log.works)
-            since = {it: None for work in before for it in (work, *work.all_successors())}
-            redo.maybe_replaces = [it for it in since if it is not own]
-        elif self.kind != "named" and (old := self.replaceable(log)):
-            replaced = self._pair(old, redo)
-            # What that work had only begun to retrace, this try has to finish.
-            paired = {*redo.maybe_replaces, replaced}
-            if begun := [it for it in old if it not in paired and it.has_written and paired & {*it.all_successors()}]:
-                redo.maybe_replaces, redo.replaces_one = [*redo.maybe_replaces, *begun], False
-            if replaced:
-                own = self.put_on_record(log)
-                log.record(events.WorkReplaced(self.step_id, replaced.began.id, self.id), self.emit)
-        if own:
-            own.is_given_up = own.is_replaced = False
-            redo.successors = own.all_successors()
-            redo.decided, redo.waived = list(own.decided), own.waived
-            redo.expected = dict.fromkeys(it for it in own.writes if has_its_own_answer(it, log))
-            redo.required = dict.fromkeys(filter(is_required, redo.expected))
-        self.redo = redo if own or redo.maybe_replaces else None
-        return replaced
-
-    def replaceable(self, log: WriteLog) -> list[Work]:
-        """List the work of its name that was given up, or that an earlier try at its step left behind."""
-        step = self.step
-        others = [*step.redo.maybe_replaces, *step.redo.successors] if step and step.redo else []
-        current = (step and step.parents_inside) or set()
-        return [
-            work
-            for id in dict.fromkeys([step.id if step else "", *(it.began.id for it in others)])
-            for work in log.by_step.get(id, ())
-            if work.is_given_up or (step and current.isdisjoint(work.began.trail))
-            if (work.began.name, work.kind) == (self.name, self.kind) and not work.is_replaced
-            if work.began.trail[-1] not in self.above
-            if work.began.id != self.id and not (self.turn and work.began.turn == self.turn)
-        ]
-
-    def _pair(self, old: list[Work], redo: Redo) -> Work | None:
-        """Pair old work with new by the most exact label that they share, and give the old work if that is certain.
-
-        Otherwise `redo` gets the candidates. Reworded work may be about something else, which only its writes can show.
-        """
-        new, certain = list(self.beside()), None
-        for level, label in enumerate(self.labels()):
-            is_reworded = level >= (1 if self.kind == "tool" else 2)
-            old = [it for it in old if not is_reworded or it.has_written or it.kind == "agent"]
-            if alike := [it for it in old if it.began.labels[level] == label]:
-                rivals = max(sum(labels[level] == label for labels in new), 1)
-                returned = [it for it in alike if it.result]
-                if is_reworded or certain or not (returned or len(alike) == rivals == 1):
-                    redo.maybe_replaces, redo.replaces_one = alike, len(alike) <= rivals
-                    is_alone = len(alike) == rivals == 1 and not certain
-                    redo.is_the_only_heir = self.kind == "function" and is_alone and bool(label)
-                    break
-                certain = (returned or alike)[0]
-                if certain.has_written:  # If it has not, a try in other words may have written since.
-                    break
-            paired = {it.began.labels[level] for it in old} & {labels[level] for labels in new}
-            old = [it for it in old if it.began.labels[level] not in paired]
-            new = [labels for labels in new if labels[level] not in paired]
-        return certain
-
-
-def has_its_own_answer(write: Write, log: WriteLog) -> bool:
-    """Whether it has an answer to give, other than as part of a declared write that gives one for all."""
-    return write.may_be_done and not any(it.state == "done" for it in log.wholes_of(write))
-
-
-def is_required(write: Write) -> bool:
-    """Whether work that is done over has to make it again."""
-    return write.intent.kind != "named" and write.decision != "skip"

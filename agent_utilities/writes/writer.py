@@ -14,7 +14,7 @@ from agent_utilities.models.errors import (
     was_held_up,
 )
 from agent_utilities.models.stop import Counted
-from agent_utilities.writes import retracing, reviews
+from agent_utilities.writes import pairing, retracing, reviews
 from agent_utilities.writes.doubts import Doubts
 from agent_utilities.writes.log import Work, Write, WriteLog, owners_among
 from agent_utilities.writes.outcomes import Doubt
@@ -53,7 +53,7 @@ class Writes:
         if not self.log.works:
             return None
         with self.log.lock:
-            return work.begin(self.log)
+            return pairing.begin(self.log, work)
 
     async def run(self, caller: Caller, code: Awaitable[T]) -> T:
         """Run the code of the caller's innermost try, which has begun, and account for how it ends."""

@@ -11,10 +11,9 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph import _router_impl
 from agent_utilities.metering.call import Call
 from agent_utilities.orchestration.recorder import Recorder
-from agent_utilities.writes import outcomes, retracing
+from agent_utilities.writes import outcomes, pairing, retracing
 from agent_utilities.writes.doubts import Doubts
 from agent_utilities.writes.retracing import Retrace
-from agent_utilities.writes.tries import Try
 from agent_utilities.writes.writer import Writes
 from tests.simulation.trial import play_spending, play_writing
 
@@ -106,8 +105,8 @@ async def _(original, node, job, started):
     return node.state.ledger.stop or ending
 
 
-@breaking(Try, "replaceable", check="write", seed=0, play=play_writing)
-def _(original, work, log):
+@breaking(pairing, "replaceable", check="write", seed=0, play=play_writing)
+def _(original, log, work):
     """A new step or call owes nothing to the one that it replaces"""
     return []
 

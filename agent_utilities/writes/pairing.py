@@ -1,0 +1,122 @@
+"""Finds the earlier work that a try does over.
+
+A resume starts work again under its own id. A new step or tool call has a new id, and is paired with old work of its
+name by what both were asked. Reworded work may be about something else, so it only gets candidates, until its writes
+show which of them it is.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from agent_utilities.models import events
+from agent_utilities.writes.log import Work, WriteLog
+from agent_utilities.writes.tries import Redo, Try
+
+
+def begin(log: WriteLog, work: Try) -> Work | None:
+    """Give a try what it has to retrace. Return the work that it is sure to take the place of, if any."""
+    redo = work.redo = Redo()
+    own, replaced = log.works.get(work.id), None
+    if own:
+        redo.maybe_replaces = _candidates_on_record(log, own)
+    elif work.kind != "named" and (replaced := _pair(work, redo, replaceable(log, work))):
+        own = work.put_on_record(log)
+        log.record(events.WorkReplaced(work.step_id, replaced.began.id, work.id), work.emit)
+    if own:
+        own.is_given_up = own.is_replaced = False
+        redo.successors = own.all_successors()
+        redo.decided, redo.waived = list(own.decided), own.waived
+        redo.expected = dict.fromkeys(filter(log.has_its_own_answer, own.writes))
+        redo.required = {it: None for it in redo.expected if it.is_required}
+    elif not redo.maybe_replaces:
+        work.redo = None
+    return replaced
+
+
+def candidates(log: WriteLog, work: Try) -> list[Work]:
+    """List the other work whose writes a try may be about to make again, less any that has been claimed since."""
+    if not (redo := work.redo):
+        return []
+    unclaimed = set(replaceable(log, work)) if redo.maybe_replaces else ()
+    return [*redo.successors, *(it for it in redo.maybe_replaces if it in unclaimed)]
+
+
+def replaceable(log: WriteLog, work: Try) -> list[Work]:
+    """List the work of a try's name that was given up, or that an earlier try at its step left behind."""
+    step = work.step
+    earlier_steps = [*step.redo.maybe_replaces, *step.redo.successors] if step and step.redo else []
+    current = (step and step.parents_inside) or set()
+    return [
+        old
+        for id in dict.fromkeys([step.id if step else "", *(it.began.id for it in earlier_steps)])
+        for old in log.by_step.get(id, ())
+        if not old.is_replaced and old.began.name == work.name and old.kind == work.kind
+        if old.is_given_up or (step and current.isdisjoint(old.began.trail))
+        if old.began.trail[-1] not in work.above
+        if old.began.id != work.id and not (work.turn and old.began.turn == work.turn)
+    ]
+
+
+def _candidates_on_record(log: WriteLog, own: Work) -> list[Work]:
+    """List the candidates that resumed work had when it first began, and what has gone on from them since."""
+    before = (log.works[id] for id in own.began.maybe_replaces if id in log.works)
+    return list({it: None for old in before for it in (old, *old.all_successors()) if it is not own})
+
+
+@dataclass(slots=True)
+class _Match:
+    """The old work that shares one label with a try."""
+
+    label: str
+    is_reworded: bool
+    old: list[Work]
+    heirs: int
+    """How many pieces of new work have that label, the try among them."""
+
+    @property
+    def is_one_to_one(self) -> bool:
+        return len(self.old) == self.heirs == 1
+
+    def certain(self) -> Work | None:
+        """Give the work that was asked the very same, if it is the only such, or a tool call that returned."""
+        if self.is_reworded:
+            return None
+        return next((it for it in self.old if it.result), self.old[0] if self.is_one_to_one else None)
+
+
+def _pair(work: Try, redo: Redo, old: list[Work]) -> Work | None:
+    """Give the old work that a try is sure to replace, and put any that it may replace in `redo`."""
+    if not old:
+        return None
+    matches = _matches(work, old)
+    match = next(matches, None)
+    if certain := match.certain() if match else None:
+        # If that wrote nothing, a try in other words may have written since.
+        match = None if certain.has_written else next(matches, None)
+    if match:
+        redo.maybe_replaces, redo.replaces_one = match.old, len(match.old) <= match.heirs
+        redo.is_the_only_heir = work.kind == "function" and match.is_one_to_one and bool(match.label) and not certain
+
+    # What the paired work had only begun to retrace, this try has to finish.
+    paired = {*redo.maybe_replaces, certain}
+    begun = [it for it in old if it.successors and it not in paired and paired.intersection(it.all_successors())]
+    if unfinished := [it for it in begun if it.has_written]:
+        redo.maybe_replaces, redo.replaces_one = [*redo.maybe_replaces, *unfinished], False
+    return certain
+
+
+def _matches(work: Try, old: list[Work]) -> Iterator[_Match]:
+    """Match a try with old work by each of its labels in turn, the most exact first.
+
+    Old and new work that share a label are taken to be each other's, and are left out of the looser matches.
+    """
+    new, first_reworded = list(work.beside()), 1 if work.kind == "tool" else 2
+    for level, label in enumerate(work.labels()):
+        if level == first_reworded:
+            old = [it for it in old if it.has_written or it.kind == "agent"]
+        if alike := [it for it in old if it.began.labels[level] == label]:
+            heirs = sum(labels[level] == label for labels in new)
+            yield _Match(label, level >= first_reworded, alike, max(heirs, 1))
+        shared = {it.began.labels[level] for it in old} & {labels[level] for labels in new}
+        old = [it for it in old if it.began.labels[level] not in shared]
+        new = [labels for labels in new if labels[level] not in shared]
