@@ -59,7 +59,9 @@ async def test_it_reads_in_a_few_lines_and_hides_nothing_behind_a_stop():
         f"Completed: export, POST {API}/exports",
         f"Pending: write-2 (step wait): POST {API}/mail may or may not have taken effect. "
         "To avoid this, give it to `write` with a lookup, or use a read scope for a POST that only asks.",
-        "Pending: ea91 (step wait): The job is not known to have ended. Last state: running  [2J",
+        "Pending: ea91 (step wait): The job is not known to have ended. Resume to poll it again, or decide "
+        '"skip" to go on without it. '
+        "Last state: running  [2J",
         "Safe: Use the finished steps' results. Ask the other side whether write-2 took effect. "
         "Check on the job ea91 by its id. Start a new run for the rest; "
         "resuming this one needs a store, and it had none.",

@@ -75,12 +75,14 @@ class TestWorkThatIsDoneOver:
 
     async def test_has_the_whole_list_that_it_had_used_up(self, how, store):
         async def drain():
-            rows = await current_run().once("rows", lambda: outbox)
+            rows = await current_run().once("rows", lambda: Outbox.rows)
             while rows:
                 await post(rows.pop(0))
-                outbox.clear()
+                Outbox.rows.clear()
 
-        outbox = list("abc")
+        class Outbox:
+            rows = list("abc")  # noqa: RUF012
+
         await done_over(how, drain, remote := Remote(), store)
         assert bodies(remote) == list("abc")
 
@@ -125,6 +127,68 @@ async def test_a_value_is_not_sent_for_another_customer_than_it_was_computed_for
     runs = Chain(Agent(model.model, tools=[bill]), store, gateway=(remote := Remote()).gateway())
     assert pending(await runs.run()) == ["ambiguous_write"]
     assert (output(await runs.resume("resend")), len(set(bodies(remote)))) == ("answer", 2)
+
+
+async def ann_then_bob(bill, store):
+    """Ann's call fails after its writes. Gives the chain, stopped at Bob's call, and the server."""
+
+    async def tool(customer: str) -> None:
+        await bill(current_run(), customer)
+        if customer == "ann":
+            raise ModelRetry("The receipt is not ready.")
+
+    remote = Remote(lambda hit: Page(201, {"id": len(remote.hits)}))
+    model = turns(*(("tool", {"customer": it}) for it in ("ann", "bob")))
+    runs = Chain(Agent(model.model, tools=[tool]), store, gateway=remote.gateway())
+    assert pending(await runs.run()) == ["ambiguous_write"]
+    return runs, remote
+
+
+@pytest.mark.parametrize(("decision", "billed"), [("resend", ["ann", "bob"]), ("happened", ["ann"])])
+async def test_a_write_that_is_named_by_another_customers_value_does_not_get_their_answer(store, decision, billed):
+    async def bill(run, customer):
+        reference = await run.once("reference", uuid.uuid4)
+        await run.write(f"charge-{reference}", lambda: post(customer))
+
+    runs, remote = await ann_then_bob(bill, store)
+    assert (output(await runs.resume(decision)), bodies(remote)) == ("answer", billed)
+
+
+async def test_a_value_that_is_computed_from_other_data_is_not_handed_on(store):
+    async def bill(run, customer):
+        for row in await run.once("rows", lambda: [f"{customer}-{n}" for n in (1, 2)]):
+            await run.write(row, lambda row=row: post(row))
+
+    runs, remote = await ann_then_bob(bill, store)
+    assert (output(await runs.resume("resend")), bodies(remote)) == ("answer", ["ann-1", "ann-2", "bob-1", "bob-2"])
+
+
+async def test_nothing_is_sent_with_the_answer_or_the_values_that_another_customer_had(store):
+    async def bill(run, customer):
+        cart = (await post("new", "/carts")).json()["id"]
+        reference = str(await run.once("reference", uuid.uuid4))
+        await run.write(customer, lambda: post([cart, reference]))
+
+    runs, remote = await ann_then_bob(bill, store)
+    [review] = runs.last.handoff.pending
+    output(await runs.resume({review.id: "resend"} | {it.id: "resend" for it in review.earlier if it.was_answered}))
+    _, ann, _, bob = bodies(remote)
+    assert (ann[0], bob[0], ann[1] != bob[1]) == (1, 3, True)
+
+
+async def test_a_reworded_call_is_known_by_a_named_write_that_was_refused():
+    async def bill(note: str) -> None:
+        run = current_run()
+        reference = str(await run.once("reference", uuid.uuid4))
+        for row in outbox[:]:
+            if (await run.write(row, lambda row=row: post([row, reference]))).is_error:
+                raise ModelRetry("Try again.")
+            outbox.remove(row)
+
+    outbox, remote, model = list("ab"), Remote(Page(), Page(429), Page()), turns(*(("bill", {"note": n}) for n in "xy"))
+    output(await run_graph(Agent(model.model, tools=[bill]), "go", gateway=remote.gateway()))
+    rows, references = zip(*bodies(remote), strict=True)
+    assert (rows, len(set(references))) == (tuple("abb"), 1)
 
 
 async def test_a_value_belongs_to_its_own_work_and_is_computed_once_there():
@@ -186,6 +250,44 @@ class TestOneNameForTwoWrites:
                 current_run().write("order-7", lambda: post(row))  # noqa: B023
 
         assert await self.refused(work) == [{"sku": "a"}]
+
+    async def test_is_refused_when_the_data_is_changed_in_place(self):
+        def work(ctx):
+            row = {}
+            for row["sku"] in "ab":
+                current_run().write("order-7", lambda: post(row))
+
+        assert await self.refused(work) == [{"sku": "a"}]
+
+    async def test_is_refused_among_the_steps_of_one_plan(self):
+        async def order(ctx):
+            await current_run().write("order-7", lambda: post(ctx.task))
+
+        graph = AgentGraph({"worker": order}, plan(step("a", task="a"), step("b", "worker", "a", task="b")))
+        assert await self.refused(graph) == ["a"]
+
+    async def test_is_refused_among_the_calls_of_one_turn(self):
+        async def order(sku: str) -> None:
+            await current_run().write("order-7", lambda: post(sku))
+
+        model = turns([("order", {"sku": it}) for it in "ab"])
+        assert await self.refused(Agent(model.model, tools=[Tool(order, sequential=True)])) == ["a"]
+
+    async def test_is_not_what_steps_that_share_a_write_have(self):
+        async def prepare(ctx):
+            await current_run().write("bucket", lambda: post("bucket"))
+
+        output(await run_graph(fan(prepare, 3), "go", gateway=(remote := Remote()).gateway()))
+        assert bodies(remote) == ["bucket"]
+
+    async def test_is_not_what_a_sender_that_keeps_a_log_has(self):
+        def work(ctx):
+            sent = []
+            for _ in range(2):
+                current_run().write("order-7", lambda: sent.append(1))
+            return sent
+
+        assert output(await run_graph(work, "go")) == [1]
 
     async def test_is_refused_for_methods_of_two_objects(self):
         class Customer:

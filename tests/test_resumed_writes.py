@@ -865,3 +865,38 @@ async def test_an_upgrade_of_the_http_client_does_not_make_a_write_another(store
     runs = Chain(order, store, gateway=remote.gateway())
     await runs.run(max_external_attempts=1)
     assert (output(await runs.resume()), remote.seen) == ("ok", ["POST /orders", "GET /orders"])
+
+
+async def test_a_decision_on_equal_writes_covers_none_that_was_made_after_it(store):
+    async def drain(ctx):
+        while outbox:
+            await post("row")
+            outbox.pop()
+
+    async def outer(ctx):
+        (await run_graph(AgentGraph({"worker": drain}, lambda ctx: plan(step("drain"))), "go")).raise_for_outcome()
+
+    outbox, remote = list(range(4)), numbered(Page(201, {}), Page(201, {}), Page(429))
+    runs = Chain(outer, store, gateway=remote.gateway())
+    await runs.run(max_side_effects=1)
+    await runs.resume()
+    assert pending(await runs.resume("resend")) == ["ambiguous_write"]
+    output(await runs.resume("resend"))
+    assert len(remote.hits) == 4 + 1
+
+
+@pytest.mark.parametrize("keeps_the_rest", [True, False])
+async def test_a_batch_that_goes_on_past_declined_cards_comes_to_its_end(store, keeps_the_rest):
+    async def bill(ctx):
+        for customer in "abcdefg":
+            await current_run().http.post(API, json=customer)
+
+    remote = Remote(lambda hit: Page(402 if json.loads(hit.body) in "bd" else 201))
+    runs = Chain(bill, store, gateway=remote.gateway())
+    await runs.run(max_side_effects=6)
+    await runs.resume()
+    for _ in range(3):
+        for review in runs.last.handoff.pending:
+            rest = {it.id: "happened" for it in review.earlier if keeps_the_rest and not it.was_answered}
+            await runs.resume(rest | {review.id: "resend"} if review.details in "bd" else "happened")
+    assert (output(runs.last), [it for it in bodies(remote) if it not in "bd"]) == (None, list("acefg"))

@@ -215,6 +215,36 @@ async def test_a_new_write_waits_for_the_old_ones_beside_it():
     assert sent(remote) == ["quick", "slow", "quick"]
 
 
+async def test_a_timeout_that_comes_while_a_write_waits_for_the_old_ones_does_not_hide_the_review():
+    async def invoice(customer: str) -> None:
+        await post(customer)
+        raise ModelRetry("The printer is out of paper.")
+
+    remote, model = Remote(), turns(*(("invoice", {"customer": it}) for it in "ab"))
+    agent = Agent(model.model, tools=[Tool(invoice, timeout=1)], retries=3)
+    result = await run_graph(agent, "go", gateway=remote.gateway())
+    assert (pending(result), result.handoff.pending[0].details, sent(remote)) == (["ambiguous_write"], "b", ["a"])
+
+
+@pytest.mark.parametrize("work", ["step", "tool", "named"])
+async def test_a_write_that_is_in_flight_when_the_one_beside_it_fails_gets_its_answer(work):
+    remote = Remote(Page(429), Page(201, seconds=5), Page(201))
+
+    async def send(body):
+        (await post(body)).raise_for_status()
+
+    async def both() -> None:
+        await asyncio.gather(send("a"), send("b"))
+
+    async def worker(ctx):
+        await (current_run().write("both", both) if work == "named" else both())
+
+    agent = Agent(turns(("both", {})).model, tools=[both])
+    graph, _ = trying_again({"worker": agent if work == "tool" else worker}, "worker")
+    output(await run_graph(graph, "go", gateway=remote.gateway()))
+    assert sent(remote) == list("aba")
+
+
 @pytest.mark.parametrize("tasks", [("ann", "bob"), ("again", "once more")], ids=["the same", "reworded"])
 async def test_each_new_step_retraces_the_step_that_it_replaces(tasks):
     remote, customers = Remote(), dict(zip(("ann", "bob", *tasks), itertools.cycle(("ann", "bob"))))

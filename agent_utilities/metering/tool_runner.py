@@ -115,7 +115,7 @@ class ToolRunner:
         replayed, self._replayed = self._replayed, ()
         return (
             f"Note: this had been done earlier, so it was not done again and you were given the earlier answer: "
-            f"{'; '.join(replayed)}. If it must be done a second time, make the same call again."
+            f"{'; '.join(replayed)}. Repeat the call only if the task needs it done a second time."
         )
 
     async def decide(

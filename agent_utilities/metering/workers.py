@@ -115,6 +115,7 @@ class ScopedWorkers:
             step=outer,
             trail=trail_of(scope.unit),
             parent=graph,
+            plan=job.plan,
             labels=lambda: labels_of(job.id, task),
             beside=lambda: [
                 labels_of(it.id, it.task) for it in job.plan if it.specialist == name and it.id not in job.finished

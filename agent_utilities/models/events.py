@@ -336,6 +336,12 @@ class ValueKept:
     work: str
     name: str = field(repr=False)
     value: Any = field(repr=False)
+    computed_by: str
+    """The id of the work that did, which `work` may have taken the place of."""
+    inputs: str
+    """A digest of the data that its `compute` closed over."""
+    is_inherited: bool = False
+    """It was handed on to reworded work."""
 
 
 @dataclass(slots=True)

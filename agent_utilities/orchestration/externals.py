@@ -12,7 +12,7 @@ from agent_utilities.orchestration.masking import Masker
 # A write that has started and not ended when its step is over is ambiguous, though nobody is left to say so.
 _NEEDING_REVIEW = ("started", "ambiguous", "asked", "awaiting_callback")
 _JOB_SUMMARIES = {
-    "running": "The job is not known to have ended.",
+    "running": 'The job is not known to have ended. Resume to poll it again, or decide "skip" to go on without it.',
     "awaiting_callback": "The job will call back.",
     "cancelled": "The job was cancelled.",
     "done": "The job is done.",

@@ -54,12 +54,9 @@ def _decide_review(log: WriteLog, held: Write) -> None:
         held.decision = None
         log.set_status(held, "failed")
     elif held.decision == "resend":
-        skipped = [it for it in log.having(key) if it.decision == "skip" and _share_work(it, held)]
-        for work in held.owners:
-            work.waived.update(expected)
-        for old in (*expected, *skipped):
-            if old.intent.key == key:
-                _void(log, old)
+        _let_through(log, held, expected)
+    elif held.decision == "happened" and expected and expected[0].intent.kind == "named":
+        _answer_under_another_name(held, expected[0])
     elif held.decision == "happened" and expected:
         old = expected[0]
         log.set_status(held, "failed")
@@ -67,8 +64,29 @@ def _decide_review(log: WriteLog, held: Write) -> None:
         old.decision, old.given = held.decision, old.given if held.given is None else held.given
         held.stands_for = old if is_distinct else None
         log.place(old, replace(old.intent, key=key, kind=held.intent.kind))
+        for work in held.owners if held.event.is_among_equals else ():  # It does start again from its first write.
+            work.waived.clear()
     elif is_distinct:
         held.stands_for = held
+
+
+def _let_through(log: WriteLog, held: Write, expected: list[Write]) -> None:
+    """Let a held-back write be sent, as a new one of work that will repeat none of the `expected`."""
+    key = held.intent.key
+    skipped = [it for it in log.having(key) if it.decision == "skip" and _share_work(it, held)]
+    for work in held.owners:
+        work.waived.update(expected)
+        work.values = {name: it for name, it in work.values.items() if not (expected and it.is_inherited)}
+    for old in (*expected, *skipped):
+        if old.intent.key == key:
+            _void(log, old)
+
+
+def _answer_under_another_name(held: Write, old: Write) -> None:
+    """Give a held-back write the answer of a named one, which keeps its name, since it happens only once."""
+    held.answer = old.answer if held.intent.kind == "named" else None
+    for work in held.owners:
+        work.waived.add(old)
 
 
 def _is_all_of_a_named_write(write: Write) -> bool:

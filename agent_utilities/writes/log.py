@@ -29,7 +29,7 @@ class Work:
 
     began: events.WorkBegan
     writes: dict["Write", None] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, events.ValueKept] = field(default_factory=dict)
     """Those of `once`, by name."""
     decided: list["Write"] = field(default_factory=list)
     """What a person has decided on since the work last sent anything."""
@@ -97,6 +97,11 @@ class Write:
     @property
     def is_review(self) -> bool:
         return bool(self.event.earlier)
+
+    @property
+    def is_let_through(self) -> bool:
+        """Whether a person has said that this held-back write is new. That holds until its work gets a write done."""
+        return self.is_review and self.decision == "resend" and not self.event.is_among_equals
 
     @property
     def owners(self) -> list[Work]:
@@ -172,7 +177,7 @@ class WriteLog:
             case events.WorkReplaced() if event.id in self.works:
                 self._merge(self.works[event.id], self.works[event.by])
             case events.ValueKept():
-                self.works[event.work].values[event.name] = event.value
+                self.works[event.work].values[event.name] = event
             case events.WriteChanged() if event.intent or (event.id in self.writes and event.id not in self._inherited):
                 self._change(self._add(event, event.intent) if event.intent else self.writes[event.id], event)
             case events.WriteReplayed() if event.intent and (write := self.writes.get(event.id)):
@@ -249,12 +254,14 @@ class WriteLog:
             self.writes[old.id].is_awaited = not old.was_answered
         self.place(write, intent)
         for work in write.owners if event.status == "started" else ():
-            work.decided = []
+            work.decided = [it for it in work.decided if it.is_let_through]
         return write
 
     def _change(self, write: Write, event: events.WriteChanged) -> None:
         if event.status == "done" and write.state != "done":
             write.answer, write.is_looked_up = (event.answer,), write.state != "started"
+            for work in write.owners:
+                work.decided = [it for it in work.decided if not it.is_let_through]
         # Only a person has a use for a large body.
         earlier = write.event.details if event.status in ("started", "ambiguous") else write.details
         details = earlier if event.details is None else event.details

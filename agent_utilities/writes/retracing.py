@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 from agent_utilities.models import events
 from agent_utilities.models.errors import ApprovalRefused
-from agent_utilities.writes import reviews
+from agent_utilities.writes import reviews, values
 from agent_utilities.writes.log import Work, Write, WriteLog, owners_among
 from agent_utilities.writes.outgoing import Caller, Outgoing
 from agent_utilities.writes.pairing import candidates
@@ -25,6 +24,13 @@ class Retrace:
         self._decided = [it for _, redo in self._redos for it in redo.decided]
         self._equal = log.having(self._key)
         self._quiet_since, self._last_count = caller.ledger.clock(), 0
+        self.is_quiet = False
+        """At the last glance, its work had no call in flight."""
+
+    def note_name(self) -> None:
+        """Note the other work that had a write of this one's name, which shows that it was about the same thing."""
+        for _, redo in self._redos:
+            redo.shares_a_name_with.update(work for it in self._equal for work in it.owners)
 
     def equal_write(self) -> Write | None:
         """Find the earlier write that this one repeats. Raises for review if it could be either of two."""
@@ -34,7 +40,7 @@ class Retrace:
                 if skipped := [it for it in equal if it.is_review and it.decision == "skip" and it in self._decided]:
                     return skipped[0]
                 is_unclear = self._is_waived(equal[0]) or has_a_twin(self._log, self._caller.tries, equal[0])
-                if is_unclear and not self._was_reviewed():
+                if is_unclear and not self._was_reviewed(equal[0]):
                     expected = [it for it in self._equal if it.state == "done" and self._is_expected(it)]
                     self._raise_for_review("equal", expected)
                 return equal[0]
@@ -43,24 +49,25 @@ class Retrace:
     def missing(self) -> list[Write]:
         """List the earlier writes that must come before this new one. Raises for review if it equals one that came."""
         answered = (it for _, redo in self._redos for it in self._equal if it in redo.answered)
-        if any(it.intent.kind != "named" for it in answered) and not self._was_reviewed():
+        if any(it.intent.kind != "named" and not self._was_reviewed(it) for it in answered):
             self._raise_for_review("equal", [])
-        if any(it.decision == "resend" and it in self._decided for it in self._equal[-1:]):  # It has not been used.
+        unused = [it for it in self._equal if it.decision or it.state != "refused"][-1:]
+        if any(it.decision == "resend" and it in self._decided for it in unused):
             return []
         owed = {it: None for work, redo in self._redos for it in self._owed(work, redo)}
         # A declared write that starts again comes before its own parts.
         owed = {it: None for it in owed if all(whole.intent.key != self._key for whole in self._log.wholes_of(it))}
         return [*owed, *(it for _, it in self._decided_writes() if it not in owed)]
 
-    def raise_if_values_are_in_doubt(self) -> None:
-        """Raise for review if this new write may have another work's `once` values in it, or lack its own work's."""
+    def raise_if_values_are_lacking(self) -> None:
+        """Raise for review if this new write has values of its own, where it may need those of the work before it."""
         for _, redo in self._redos:
-            lacked = redo.lacks_values_of & redo.drew_on if redo.drew_on else redo.lacks_values_of
-            if (others := lacked | (redo.borrowed_from - redo.drew_on)) and not self._decided:
-                theirs = {it: None for work in others for old in (work, *work.all_successors()) for it in old.writes}
-                expected = [it for it in theirs if it.state == "done" and it not in redo.answered]
-                if expected or redo.answered:
-                    self._raise_for_review("other values", expected)
+            others = [it for it in redo.lacks_values_of if it in redo.drew_on or not redo.drew_on]
+            theirs = {it: None for work in others for old in (work, *work.all_successors()) for it in old.writes}
+            done = (it for it in theirs if it.state == "done" and it not in redo.waived)
+            expected = [it for it in done if it not in redo.answered]
+            if expected or (others and redo.answered and not self._decided):
+                self._raise_for_review("other values", expected)
 
     def decided_write(self, *, has_waited: bool) -> Write | None:
         """Find the write that a person has said this one is, although its content has changed once more.
@@ -98,7 +105,8 @@ class Retrace:
     def is_worth_waiting_for(self, missing: list[Write]) -> bool:
         """Whether code that runs beside this write may yet make the `missing` ones."""
         now = self._caller.ledger.clock()
-        if len(missing) != self._last_count or any(redo.calls_in_flight for _, redo in self._redos):
+        self.is_quiet = not any(redo.calls_in_flight for _, redo in self._redos)
+        if len(missing) != self._last_count or not self.is_quiet:
             self._quiet_since, self._last_count = now, len(missing)
         waited = now - self._quiet_since
         # Code in a task of its own has others beside it, which get as long as they took before.
@@ -121,8 +129,10 @@ class Retrace:
     def _is_waived(self, write: Write) -> bool:
         return any(write in redo.waived for _, redo in self._redos)
 
-    def _was_reviewed(self) -> bool:
-        return any(it.event.is_among_equals and it.decision != "skip" for it in self._equal if it in self._decided)
+    def _was_reviewed(self, equal: Write) -> bool:
+        """Whether a person has said how the work goes on from this equal write. They saw no later one."""
+        held = (it for it in self._equal if it in self._decided and it.event.is_among_equals and it.decision != "skip")
+        return any(old.id == equal.id for it in held for old in it.event.earlier)
 
     def _decided_writes(self) -> list[tuple[Write, Write]]:
         pairs = ((held, held.stands_for) for held in self._decided)
@@ -133,7 +143,11 @@ class Retrace:
 
     def _owed(self, work: Try, redo: Redo) -> Iterable[Write]:
         others = redo.drew_on if redo.drew_on and redo.replaces_one else candidates(self._log, work)
-        return _still_owed(self._log, redo, others)
+        yield from _still_owed(self._log, redo, [*others, *redo.borrowed_from])
+        # It has taken a value or an answer from work that it has yet to show that it is.
+        for old in (it for it in redo.drew_on | redo.borrowed_from if it not in redo.shares_a_name_with):
+            named = (it for it in old.writes if it.intent.kind == "named" and it.state == "done")
+            yield from (it for it in named if it not in redo.waived)
 
 
 def has_a_twin(log: WriteLog, tries: Iterable[Try], write: Write) -> bool:
@@ -169,27 +183,14 @@ def answer_call(log: WriteLog, caller: Caller) -> list[Write]:
     return writes
 
 
-def borrow_value(log: WriteLog, work: Try, name: str) -> tuple[Any] | None:
-    """Give a reworded try the `once` value of the work that it may be in the place of, if just one has that name."""
-    if not (redo := work.redo):
-        return None
-    holders = [it for it in candidates(log, work) if name in it.values and redo.waived.isdisjoint(it.writes)]
-    if len(holders) == 1 and not redo.drew_on:
-        redo.borrowed_from.update(holders)
-        return (holders[0].values[name],)
-    redo.lacks_values_of.update(holders)
-    return None
-
-
 def note_answered(log: WriteLog, caller: Caller, write: Write, intent: events.Intent) -> None:
     """Record that the work around `caller` has made `write` again, which is now that work's own."""
     for work in caller.tries:
         if redo := work.redo:
-            drawn_on = {it for it in (*redo.maybe_replaces, *redo.successors) if write in it.writes}
+            drawn_on = {it: None for it in (*redo.maybe_replaces, *redo.successors) if write in it.writes}
             if drawn_on or write in redo.expected:
-                for old in drawn_on - redo.drew_on:  # It is that work, then.
-                    for name in sorted(old.values.keys() - log.works[work.id].values.keys()):
-                        log.record(events.ValueKept(work.step_id, work.id, name, old.values[name]), work.emit)
+                for old in (it for it in drawn_on if it not in redo.drew_on):
+                    values.inherit(log, work, old)
                 redo.drew_on |= drawn_on
                 redo.answered[write] = None
             redo.expected.pop(write, None)

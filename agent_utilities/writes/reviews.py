@@ -17,6 +17,7 @@ _REASONS: dict[Reason, str] = {
     "another first": (
         "its work is being done over, and has not made {old} again. "
         'If this is that write in another form, decide "happened". If the work will not repeat it, decide "resend". '
+        'If it will, after this one, decide "resend", and "happened" on each old write. '
         f"To avoid this, use `once` for ids and times, `write` for work that skips what is done, or {_READ_SCOPE}."
     ),
     "ended without": (
@@ -29,8 +30,9 @@ _REASONS: dict[Reason, str] = {
         f"To avoid this, name each with `write`, or use {_READ_SCOPE}."
     ),
     "other values": (
-        "its work was reworded, and it is not known whether the `once` values of the work that made {old} are its own. "
-        '"resend" sends it with values of its own. To avoid this, name each `once` by what the work is about.'
+        "its work was reworded, and has other `once` values than the work that made {old}. "
+        'If this is that write in another form, decide "happened". If it is new, decide "resend". '
+        "To avoid this, name each `once` and each `write` by what the work is about."
     ),
     "no answer": (
         "it was done before, as {old}, but its answer cannot be given, since {fault}. "
@@ -41,9 +43,13 @@ FAILED_AGAIN = (
     'If that answer was a failure or is stale, decide "resend". To avoid this, give each attempt that is answered with '
     f"a failure a `write` name of its own, or use {_READ_SCOPE}."
 )
-AMBIGUOUS = f"To avoid this, give it to `write` with a lookup, or use {_READ_SCOPE}."
-AMBIGUOUS_DECLARED = "To avoid this, give it to `write` with a lookup, or raise NotWritten when nothing took effect."
 LOOKED_UP = "The lookup of its `write` has not found it, which proves nothing while it may still be under way."
+
+
+def how_to_avoid_doubt(*, is_named: bool, is_declared: bool) -> str:
+    remedy = "give its `write` a lookup" if is_named else "give it to `write` with a lookup"
+    other = "have your own code raise NotWritten when nothing took effect" if is_declared else f"use {_READ_SCOPE}"
+    return f"To avoid this, {remedy}, or {other}."
 
 
 def hold_back(

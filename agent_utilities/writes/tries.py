@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from agent_utilities.models import events
 from agent_utilities.models.errors import causes
@@ -33,19 +32,25 @@ class Redo:
     """Work that this try may be in the place of, where that is not certain."""
     successors: list[Work] = field(default_factory=list)
     """Work that had taken its place, before a resume went back to it."""
-    drew_on: set[Work] = field(default_factory=set)
+    drew_on: dict[Work, None] = field(default_factory=dict)
     """The part of all that work whose writes it has made."""
+    shares_a_name_with: set[Work] = field(default_factory=set)
+    """The part that had made or attempted one of its named writes."""
     replaces_one: bool = False
     """There is as much new work as old, so a try that has retraced one piece owes nothing to the rest."""
     is_the_only_heir: bool = False
     """It is the one step that a plan has put in the place of one step, and so may not end without that one's writes."""
-    borrowed_from: set[Work] = field(default_factory=set)
+    borrowed_from: dict[Work, None] = field(default_factory=dict)
     """Work whose `once` values it was given before any write had shown that it is that work."""
-    lacks_values_of: set[Work] = field(default_factory=set)
+    lacks_values_of: dict[Work, None] = field(default_factory=dict)
     """Work whose `once` values it had to compute anew, since it could have been in the place of another."""
     waiting: set[object] = field(default_factory=set)
     """Its writes that have yet to be answered or let go."""
     calls_in_flight: set[object] = field(default_factory=set)
+
+    def has_waived(self, work: Work) -> bool:
+        """Whether a person has said that it will make none of the writes of this other work."""
+        return work.has_written and self.waived.issuperset(it for it in work.writes if it.may_be_done)
 
 
 @dataclass(eq=False, slots=True)
@@ -69,6 +74,8 @@ class Try:
     """The ids of the agents' runs that it is a delegate's call for. It is no retry of their calls."""
     turn: str = ""
     """A model makes the calls of one turn before it sees any fail, so none is another's retry."""
+    plan: object = None
+    """The plan that it is a step of."""
     labels: Callable[[], Labels] = tuple
     beside: Callable[[], Iterable[Labels]] = tuple
     """The labels of the unfinished work of its name in the same plan or turn, itself included."""
@@ -79,8 +86,6 @@ class Try:
     redo: Redo | None = None
     parents_inside: set[str] | None = None
     """The agents and the graphs that it has started or resumed. What others left in this step is being done over."""
-    senders: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By name, what the senders of its named writes were bound to."""
     replayed: tuple[str, ...] = ()
     """The summaries of what it was answered in the place of other work."""
 

@@ -14,9 +14,10 @@ from agent_utilities.models.errors import (
     was_held_up,
 )
 from agent_utilities.models.stop import Counted
-from agent_utilities.writes import pairing, retracing, reviews
+from agent_utilities.writes import pairing, retracing, reviews, values
 from agent_utilities.writes.doubts import Doubts
 from agent_utilities.writes.log import Work, Write, WriteLog, owners_among
+from agent_utilities.writes.names import Names
 from agent_utilities.writes.outcomes import Doubt
 from agent_utilities.writes.outgoing import Caller, Outgoing
 from agent_utilities.writes.retracing import Retrace
@@ -25,6 +26,7 @@ from agent_utilities.writes.tries import Redo, Try
 T = TypeVar("T")
 
 _GLANCE_SECONDS = 0.05
+_MOST_SECONDS_TO_END = 30
 _NOT_SENT = {
     "happened": "This was not sent again: it is confirmed to have taken effect, but its answer was lost.",
     "skip": "This was not sent: a person decided to go on without it.",
@@ -35,11 +37,9 @@ class Writes:
     """Makes the writes of a run and of the runs nested in it, from any thread."""
 
     def __init__(self, log: WriteLog) -> None:
-        self.log, self.doubts = log, Doubts(log)
+        self.log, self.doubts, self.names = log, Doubts(log), Names(log)
         self.reached: set[str] = set()
         """The keys of the writes that this run has come to."""
-        self.senders: dict[str, object] = {}
-        """The code of each named write that this run has made or been answered for."""
         self._in_flight: dict[str, Future[None]] = {}
 
     # Work
@@ -60,6 +60,7 @@ class Writes:
         work = caller.tries[-1]
         try:
             result = await code
+            await self._see_out(work)
             if work.redo:
                 with self.log.lock:
                     retracing.check_ending(self.log, caller, work)
@@ -70,6 +71,8 @@ class Writes:
                     retracing.suspect_answers(self.log, caller, work.redo.answered)
                 if work.kind == "tool":
                     self.give_up(work.id, caller.step_id, caller.emit)
+            if not was_stopped(caller, error):
+                await self._see_out(work)
             raise
         if work.kind == "tool" and work.id in self.log.works:
             self.log.record(events.WorkReturned(caller.step_id, work.id, copy_of(result)), caller.emit)
@@ -100,17 +103,31 @@ class Writes:
         if (work := self.log.works.get(id)) and not work.is_given_up:
             self.log.record(events.WorkGivenUp(step_id, id), emit)
 
-    async def once(self, caller: Caller, name: str, compute: Callable[[], Awaitable[Any]]) -> Any:
+    async def once(
+        self, caller: Caller, name: str, compute: Callable[[], Awaitable[Any]], inputs: str, fits: values.Fits
+    ) -> Any:
         """Give the value that the caller's work keeps under `name`, as it is kept."""
         work = caller.tries[-1]
         async with self._turn(f"{work.id}/{name}"):
             with self.log.lock:
-                kept = work.put_on_record(self.log)
-                if name not in kept.values and (borrowed := retracing.borrow_value(self.log, work, name)):
-                    return borrowed[0]
-            if name not in kept.values:
-                self.log.record(events.ValueKept(caller.step_id, work.id, name, await compute()), caller.emit)
-            return kept.values[name]
+                kept = values.find(self.log, work, name, fits)
+            if not kept:
+                kept = events.ValueKept(caller.step_id, work.id, name, await compute(), work.id, inputs)
+                self.log.record(kept, caller.emit)
+            return kept.value
+
+    async def _see_out(self, work: Try) -> None:
+        """Wait for the writes that work has left in flight, as `asyncio.gather` does, or they would end ambiguous."""
+        if work.kind == "tool" or work.id not in self.log.works:  # A tool has its timeout, and its step waits for it.
+            return
+        with self.log.lock:
+            endings = [
+                asyncio.wrap_future(ended)
+                for key, ended in self._in_flight.copy().items()
+                if any(it.state == "started" and work.id in it.intent.within for it in self.log.having(key)[-1:])
+            ]
+        if endings:
+            await asyncio.wait(endings, timeout=_MOST_SECONDS_TO_END)
 
     # Writes
 
@@ -161,9 +178,10 @@ class Writes:
         """Record the outcome of a write that was admitted."""
         if isinstance(doubt := outgoing.outcome, Doubt):
             self.doubts.reasons[outgoing.id] = doubt.reason
-            note = reviews.AMBIGUOUS if outgoing.kind in ("http", "ssh") else reviews.AMBIGUOUS_DECLARED
+            name = outgoing.name or caller.operation
+            note = reviews.how_to_avoid_doubt(is_named=bool(name), is_declared=outgoing.kind not in ("http", "ssh"))
             wholes = (it for it in caller.tries if it.write_id not in (None, outgoing.id))
-            if (outgoing.name or caller.operation) in self.doubts.lookups:
+            if name in self.doubts.lookups:
                 note = reviews.LOOKED_UP
             if whole := next((it for it in wholes if it.kind in ("tool", "named")), None):
                 note = f"{whole.summary} starts again from the top once this is decided. {note}"
@@ -204,6 +222,9 @@ class Writes:
             return None
         await self.doubts.settle(caller, key)
         retrace = Retrace(self.log, caller, outgoing)
+        if is_named:
+            with self.log.lock:
+                retrace.note_name()
         with retrace.waiting():
             while True:
                 with self.log.lock:
@@ -212,7 +233,7 @@ class Writes:
                         return earlier
                     self.doubts.raise_if_stopped(caller, key)
                     if not (is_done_over and (missing := retrace.missing())):
-                        retrace.raise_if_values_are_in_doubt()
+                        retrace.raise_if_values_are_lacking()
                         return None
                     retrace.raise_if_declined()
                     has_waited = not retrace.is_worth_waiting_for(missing)
@@ -220,7 +241,14 @@ class Writes:
                         return earlier
                     if has_waited:
                         raise retrace.hold_back(missing)
-                await caller.ledger.pause(_GLANCE_SECONDS)
+                try:
+                    await caller.ledger.pause(_GLANCE_SECONDS)
+                except asyncio.CancelledError:
+                    # A timeout that only this wait has caused must not pass for the work's own failure.
+                    if retrace.is_quiet and not (caller.ledger.is_closed or caller.ledger.stop):
+                        with self.log.lock:
+                            retrace.hold_back(missing)
+                    raise
                 caller.raise_if_over()
 
     def _replay(self, caller: Caller, outgoing: Outgoing, earlier: Write) -> Any:

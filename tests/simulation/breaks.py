@@ -142,7 +142,7 @@ def _(original, doubts, caller, key=""):
 
 
 @breaking(Writes, "once", check="review", seed=0, play=play_writing)
-async def _(original, writer, caller, name, compute):
+async def _(original, writer, caller, name, compute, *_):
     """`once` keeps nothing"""
     return await compute()
 

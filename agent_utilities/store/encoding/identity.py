@@ -27,6 +27,14 @@ def traits_of(value: Any, shared: Any) -> str | None:
         return None
 
 
+def are_other_data(one: Any, other: Any) -> bool:
+    """Whether two values are data, and not the same data."""
+    if one is other:
+        return False
+    first, second = traits_of(one, None), traits_of(other, None)
+    return None not in (first, second) and first != second
+
+
 def name_of(worker: Any) -> str:
     """Give what a specialist's function or agent is known by. Its code may change."""
     if isinstance(worker, AbstractAgent):

@@ -57,6 +57,9 @@ class Cast:
     async def fresh(self):
         return next(self._fresh)
 
+    async def fresh_id(self):
+        return f"id{await self.fresh()}"
+
     async def do(self, work):
         for action in work:
             match action:
@@ -113,12 +116,12 @@ class Cast:
         return await current_run().write(name, sender, lookup=lookup if has_lookup else None)
 
     async def _post(self, post):
-        value = await (current_run().once(post.id, self.fresh) if post.is_once else self.fresh())
+        value = await (current_run().once(post.id, self.fresh_id) if post.is_once else self.fresh_id())
         request = {
             None: {},
             "body": {"reference": value},
-            "header": {"headers": {"X-Nonce": str(value)}},
-            "path": {"path": f"/{'abcdefg'[value % 7]}{'z' * (value // 7)}"},
+            "header": {"headers": {"X-Nonce": value}},
+            "path": {"path": "/" + value.translate(str.maketrans("0123456789", "abcdefghij"))},
         }[post.fresh] | {"says_no_once": post.says_no_once}
 
         def send():

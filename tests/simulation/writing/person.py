@@ -20,8 +20,6 @@ class Person:
             return ({pending.id: "resend"} if self._is_stale(pending) else {}), None
         stale = {it.id: "resend" for it in pending.earlier if it.was_answered and self._is_stale(it)}
         expected = [it for it in pending.earlier if not it.was_answered]
-        if "`once` values of" in pending.summary:
-            return {pending.id: "resend"}, HELD_BACK
         if "ended without" in pending.summary:
             return stale | {pending.id: "skip"}, HELD_BACK if stale else NEEDLESS
         to_come = (it for it in expected if not (self._is_stale(it) or self._what(it).startswith("queue")))

@@ -53,7 +53,7 @@ async def play_program(seed, world, store):
         for pending in (it for it in last.handoff.pending if it.id not in reviewed):
             if about := person.decide(pending)[1]:  # Otherwise it is only listed, and a resume needs no decision.
                 reviewed.add(pending.id)
-                is_avoidable = program.style != CARELESS and about != LOST and "`once` values of" not in pending.summary
+                is_avoidable = program.style != CARELESS and about != LOST
                 world.seen[program.style, NEEDLESS if is_avoidable else about] += 1
                 world.require("review", not is_avoidable, str(pending))
     world.seen.update({(program.style, "programs"): 1, (program.style, "runs"): number + 1})

@@ -1,0 +1,86 @@
+"""Refuses a name that is used for two different writes. Calling a sender to see what it sends could send it."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.writes.identity import name_key
+from agent_utilities.writes.log import WriteLog
+from agent_utilities.writes.tries import Try
+
+Differ = Callable[[Any, Any], bool]
+
+_MOST_ITEMS = 100
+
+
+@dataclass(slots=True)
+class Use:
+    """One call of `write`."""
+
+    work: Try
+    code: object
+    bound: dict[str, Any]
+    """What its sender closes over, by variable."""
+    contents: dict[str, Any] = field(default_factory=dict)
+    """What each collection among the bound values held, since it can be changed in place."""
+
+
+class Names:
+    """The names of the writes that a run has made or been answered for."""
+
+    def __init__(self, log: WriteLog) -> None:
+        self._log = log
+        self._uses: dict[str, Use] = {}
+
+    @contextmanager
+    def using(self, name: str, use: Use, differ: Differ) -> Iterator[None]:
+        """Take a name for a write, or raise `ConfigurationError` if another write has it."""
+        first = self._uses.setdefault(name, use)
+        if difference := self._difference(first, use, differ):
+            raise ConfigurationError(
+                f"The name {name!r} is used for two different writes, and the second was not sent: {difference}. "
+                "Give each write a name of its own, such as one with its row's id. "
+                "If they are one write, share one sender that closes over only what it sends."
+            )
+        self._uses[name] = use
+        try:
+            yield
+        finally:
+            # Taken afterwards, so that what the sender itself changes makes no difference.
+            use.contents = {variable: _contents(it) for variable, it in use.bound.items()}
+            if first is use and not any(it.may_be_done for it in self._log.having(name_key(name))):
+                self._uses.pop(name, None)  # It can be corrected and sent again.
+
+    def has_one_with(self, text: str) -> bool:
+        """Whether a write of the chain has `text` in its name."""
+        named = (it for it in self._log.writes.values() if it.intent.kind == "named")
+        return any(text in (it.event.operation or "") for it in named)
+
+    def _difference(self, first: Use, second: Use, differ: Differ) -> str | None:
+        if first.code != second.code:
+            return "its sender has other code"
+        if first.work is not second.work and not self._are_siblings(first.work, second.work):
+            return None  # Work that is done over may well have other data, such as a new id.
+        for variable, now in second.bound.items():
+            before = first.bound.get(variable, now)
+            if before is now and first.contents.get(variable):
+                before, now = first.contents[variable], _contents(now)
+            if differ(before, now):
+                return f"its sender has other data in {variable!r}"
+        return None
+
+    def _are_siblings(self, first: Try, second: Try) -> bool:
+        """Whether they are steps of one specialist in one plan, or calls of one tool in one turn."""
+        place = [(it.name, it.parent, it.turn, id(it.plan)) for it in (first, second)]
+        is_given_up = first.kind != "tool" and (work := self._log.works.get(first.id)) and work.is_given_up
+        return first.id != second.id and place[0] == place[1] and not is_given_up
+
+
+def _contents(value: Any) -> list[Any] | None:
+    if not isinstance(value, dict | list | set | deque):
+        return None
+    return [len(value), *islice(value.items() if isinstance(value, dict) else value, _MOST_ITEMS)]
