@@ -570,7 +570,8 @@ class TestAnAmbiguousWrite:
 
         remote, tasks = numbered(HANG), []
         runs = Chain(bill, store, gateway=remote.gateway())
-        output(await runs.resume({it.id: "skip" for it in (await runs.run()).handoff.pending}))
+        first = await runs.run(max_duration_seconds=1)
+        output(await runs.resume({it.id: "skip" for it in first.handoff.pending}))
         tasks[0].cancel()
 
     async def test_halts_a_resumed_agent_until_it_is_settled(self, store):
@@ -895,8 +896,9 @@ async def test_a_batch_that_goes_on_past_declined_cards_comes_to_its_end(store, 
     runs = Chain(bill, store, gateway=remote.gateway())
     await runs.run(max_side_effects=6)
     await runs.resume()
-    for _ in range(3):
-        for review in runs.last.handoff.pending:
-            rest = {it.id: "happened" for it in review.earlier if keeps_the_rest and not it.was_answered}
-            await runs.resume(rest | {review.id: "resend"} if review.details in "bd" else "happened")
+    for held_back in "bd" if keeps_the_rest else "bcde":
+        [review] = runs.last.handoff.pending
+        assert review.details == held_back
+        rest = {it.id: "happened" for it in review.earlier if keeps_the_rest and not it.was_answered}
+        await runs.resume(rest | {review.id: "resend"} if held_back in "bd" else "happened")
     assert (output(runs.last), [it for it in bodies(remote) if it not in "bd"]) == (None, list("acefg"))

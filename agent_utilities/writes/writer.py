@@ -153,7 +153,7 @@ class Writes:
                     self._note_denial(caller, outgoing, error)
                 raise
             finally:
-                for work in tries:
+                for work in (it for it in tries if not it.has_failed):
                     work.last_write_was_refused = outgoing.outcome == "refused"
 
     def admit(self, caller: Caller, outgoing: Outgoing, *caps: Counted) -> None:
