@@ -176,6 +176,22 @@ async def test_nothing_is_sent_with_the_answer_or_the_values_that_another_custom
     assert (ann[0], bob[0], ann[1] != bob[1]) == (1, 3, True)
 
 
+async def test_a_call_that_is_reworded_twice_is_known_by_a_write_that_both_tries_before_it_had():
+    async def bill(note: str) -> None:
+        run = current_run()
+        reference = await run.once("reference", uuid.uuid4)
+        await run.write("order", lambda: post(str(reference)))
+        row = outbox.pop(0)
+        await run.write(row, lambda: post(row))
+        if outbox:
+            raise ModelRetry("There is more.")
+
+    outbox, remote = list("abc"), Remote()
+    agent = Agent(turns(*(("bill", {"note": it}) for it in "123")).model, tools=[bill], retries=3)
+    output(await run_graph(agent, "go", gateway=remote.gateway()))
+    assert bodies(remote)[1:] == list("abc")
+
+
 async def test_a_reworded_call_is_known_by_a_named_write_that_was_refused():
     async def bill(note: str) -> None:
         run = current_run()

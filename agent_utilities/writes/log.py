@@ -70,6 +70,8 @@ class Write:
     """Its body or its arguments, if they are small."""
     within: list[Work] = field(default_factory=list)
     """Outermost first."""
+    former_owners: set[Work] = field(default_factory=set)
+    """The work that had it before other work was answered for it."""
     state: State = "started"
     answer: tuple[Any] | None = None
     decision: Decision | None = None
@@ -202,6 +204,7 @@ class WriteLog:
 
     def place(self, write: Write, intent: events.Intent) -> None:
         """File a write under the key and the work in `intent`, and no longer where it was."""
+        write.former_owners.update(write.owners)
         for work in write.owners:
             work.writes.pop(write, None)
             if work.began.id not in intent.within and intent.kind != "named":

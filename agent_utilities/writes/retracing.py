@@ -30,7 +30,7 @@ class Retrace:
     def note_name(self) -> None:
         """Note the other work that had a write of this one's name, which shows that it was about the same thing."""
         for _, redo in self._redos:
-            redo.shares_a_name_with.update(work for it in self._equal for work in it.owners)
+            redo.shares_a_name_with.update(work for it in self._equal for work in (*it.owners, *it.former_owners))
 
     def equal_write(self) -> Write | None:
         """Find the earlier write that this one repeats. Raises for review if it could be either of two."""
