@@ -176,6 +176,23 @@ async def test_nothing_is_sent_with_the_answer_or_the_values_that_another_custom
     assert (ann[0], bob[0], ann[1] != bob[1]) == (1, 3, True)
 
 
+@pytest.mark.parametrize("is_named", [True, False])
+async def test_of_two_calls_that_were_lent_one_value_only_the_one_that_repeats_the_work_keeps_it(store, is_named):
+    async def bill(customer: str, note: str) -> None:
+        body = [customer, str(await current_run().once("reference", uuid.uuid4))]
+        await (current_run().write(customer, lambda: post(body)) if is_named else post(body))
+        if not note:
+            raise ModelRetry("The receipt is not ready.")
+
+    again = [("bill", {"customer": it, "note": "now"}) for it in ("ann", "bob")]
+    model, remote = turns(("bill", {"customer": "ann", "note": ""}), again), Remote()
+    runs = Chain(Agent(model.model, tools=[bill]), store, gateway=remote.gateway())
+    assert pending(await runs.run()) == ["ambiguous_write"]
+    output(await runs.resume("resend"))
+    customers, references = zip(*bodies(remote), strict=True)
+    assert (customers, len(set(references))) == (("ann", "bob"), 2)
+
+
 async def test_a_call_that_is_reworded_twice_is_known_by_a_write_that_both_tries_before_it_had():
     async def bill(note: str) -> None:
         run = current_run()
@@ -288,6 +305,40 @@ class TestOneNameForTwoWrites:
 
         model = turns([("order", {"sku": it}) for it in "ab"])
         assert await self.refused(Agent(model.model, tools=[Tool(order, sequential=True)])) == ["a"]
+
+    async def test_is_refused_among_the_calls_in_the_steps_of_one_plan(self):
+        async def order() -> None:
+            sku = skus.pop(0)
+            await current_run().write("order-7", lambda: post(sku))
+
+        skus, agent = list("ab"), Agent(turns(("order", {})).model, tools=[order])
+        assert await self.refused(AgentGraph({"worker": agent}, plan(step("a"), step("b", "worker", "a")))) == ["a"]
+
+    async def test_is_refused_if_the_senders_object_also_holds_a_client(self):
+        class Order:
+            def __init__(self, sku):
+                self.sku, self.http = sku, current_run().http
+
+            async def send(self):
+                await self.http.post(API, json=self.sku)
+
+        async def work(ctx):
+            for sku in "ab":
+                await current_run().write("order-7", Order(sku).send)
+
+        assert await self.refused(work) == ["a"]
+
+    async def test_stays_refused_in_a_new_plan_and_in_a_resume(self, store):
+        async def order(ctx):
+            await current_run().write("order-7", lambda: post(ctx.task))
+
+        async def planner(ctx):
+            return plan(*(step(it, task=it) for it in "ab" if it not in ctx.inputs))
+
+        runs = Chain(AgentGraph({"worker": order}, planner), store, gateway=(remote := Remote()).gateway())
+        for result in (await runs.run(), await runs.resume()):
+            assert "'order-7' is used for two different writes" in result.error
+        assert bodies(remote) == ["a"]
 
     async def test_is_not_what_steps_that_share_a_write_have(self):
         async def prepare(ctx):

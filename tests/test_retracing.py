@@ -245,6 +245,22 @@ async def test_a_write_that_is_in_flight_when_the_one_beside_it_fails_gets_its_a
     assert sent(remote) == list("aba")
 
 
+@pytest.mark.parametrize("status", [422, 500])
+@pytest.mark.parametrize("work", ["step", "calls"])
+async def test_a_failure_makes_no_write_beside_it_ambiguous(work, status):
+    remote = Remote(lambda hit: Page(status, seconds=1) if hit.body == b'"b"' else Page(201, seconds=5))
+
+    async def send(body: str) -> None:
+        (await post(body)).raise_for_status()
+
+    async def worker(ctx):
+        await asyncio.gather(*map(send, "abc"))
+
+    agent = Agent(turns([("send", {"body": it}) for it in "abc"]).model, tools=[send])
+    result = await run_graph(worker if work == "step" else agent, "go", gateway=remote.gateway())
+    assert [it.details for it in result.handoff.pending] == ["b"] * (status == 500)
+
+
 @pytest.mark.parametrize("tasks", [("ann", "bob"), ("again", "once more")], ids=["the same", "reworded"])
 async def test_each_new_step_retraces_the_step_that_it_replaces(tasks):
     remote, customers = Remote(), dict(zip(("ann", "bob", *tasks), itertools.cycle(("ann", "bob"))))

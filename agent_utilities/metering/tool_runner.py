@@ -97,6 +97,8 @@ class ToolRunner:
                 self._journal_failure(journal, attempt, args, error, for_the_model)
             if for_the_model:
                 raise ToolFailed(for_the_model) from error
+            if isinstance(error, Exception):
+                await caller.session.writes.see_out_others(caller)
             if isinstance(error, SystemExit):  # In a task, it would take the event loop down.
                 raise RuntimeError(f"Tool {call.tool_name!r} called sys.exit({error.code!r}).") from error
             raise

@@ -345,6 +345,14 @@ class ValueKept:
 
 
 @dataclass(slots=True)
+class NameDisputed:
+    """A write's name was used for another write, which was refused."""
+
+    step_id: str
+    name: str = field(repr=False)
+
+
+@dataclass(slots=True)
 class Intent:
     """What a write is, and where it is made."""
 
@@ -512,7 +520,9 @@ class RunFinished:
 GraphEvent = PlanMade | Replanning | Objected | StepStarted | StepFinished | RoleFinished | StepFailed
 Matter = WriteChanged | ApprovalChanged | JobChanged
 """Says how something stands that a run can leave pending."""
-WriteEvent = WorkBegan | WorkReturned | WorkGivenUp | WorkReplaced | ValueKept | WriteChanged | WriteReplayed
+WriteEvent = (
+    WorkBegan | WorkReturned | WorkGivenUp | WorkReplaced | ValueKept | NameDisputed | WriteChanged | WriteReplayed
+)
 """What the write log is made of."""
 ExternalEvent = ExternalCallStarted | ExternalCallEnded | Matter
 WorkEvent = (

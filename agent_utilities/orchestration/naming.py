@@ -35,7 +35,7 @@ async def write(scope: Scope, name: str, send: Callable[[], Any], lookup: Callab
             return await call(send)
 
     await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
-    with writes.names.using(name, Use(caller.tries[-1], code_of(send), bound_to(send)), are_other_data):
+    with writes.names.using(name, Use(caller.tries, code_of(send), bound_to(send)), are_other_data):
         if lookup:
             writes.doubts.lookups[name] = lookup
         answer = await declared.make_named(writes, caller, outgoing, work, in_its_work)
@@ -54,7 +54,7 @@ async def once(scope: Scope, name: str, compute: Callable[[], Any]) -> Any:
         raise_if_cut_off(scope.within)
         if not Stored(encode(value)).is_whole:
             raise ConfigurationError(
-                f"The value of once({name!r}) cannot be stored: this {type(value).__name__} is not plain data. "
+                f"The value of once({name!r}) cannot be stored: this {type(value).__name__} is not all plain data. "
                 "Return an id, a time, a list or a model of those."
             )
         return copy.deepcopy(value)  # It may be the caller's own list.

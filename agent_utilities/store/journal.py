@@ -96,6 +96,7 @@ _KINDS: dict[type, str] = {
     events.WorkGivenUp: "work_given_up",
     events.WorkReplaced: "work_replaced",
     events.ValueKept: "value_kept",
+    events.NameDisputed: "name_disputed",
     events.WriteChanged: "write_changed",
     events.WriteReplayed: "write_answered",
     events.ApprovalChanged: "approval",

@@ -29,6 +29,8 @@ class Work:
 
     began: events.WorkBegan
     writes: dict["Write", None] = field(default_factory=dict)
+    ever_had: dict["Write", None] = field(default_factory=dict)
+    """Its writes, and those that other work has taken over since."""
     values: dict[str, events.ValueKept] = field(default_factory=dict)
     """Those of `once`, by name."""
     decided: list["Write"] = field(default_factory=list)
@@ -70,8 +72,6 @@ class Write:
     """Its body or its arguments, if they are small."""
     within: list[Work] = field(default_factory=list)
     """Outermost first."""
-    former_owners: set[Work] = field(default_factory=set)
-    """The work that had it before other work was answered for it."""
     state: State = "started"
     answer: tuple[Any] | None = None
     decision: Decision | None = None
@@ -137,6 +137,7 @@ class WriteLog:
         self.by_step: defaultdict[str, list[Work]] = defaultdict(list)
         """The tool calls and the nested steps in each step. The run's own steps are at ""."""
         self.in_doubt: dict[Write, None] = {}
+        self.disputed_names: set[str] = set()
         self._last_number = 0
         self._inherited: set[str] = set()
         self._by_key: defaultdict[str, list[Write]] = defaultdict(list)
@@ -178,6 +179,8 @@ class WriteLog:
                 work.result, work.is_given_up = None, True
             case events.WorkReplaced() if event.id in self.works:
                 self._merge(self.works[event.id], self.works[event.by])
+            case events.NameDisputed():
+                self.disputed_names.add(event.name)
             case events.ValueKept():
                 self.works[event.work].values[event.name] = event
             case events.WriteChanged() if event.intent or (event.id in self.writes and event.id not in self._inherited):
@@ -204,7 +207,6 @@ class WriteLog:
 
     def place(self, write: Write, intent: events.Intent) -> None:
         """File a write under the key and the work in `intent`, and no longer where it was."""
-        write.former_owners.update(write.owners)
         for work in write.owners:
             work.writes.pop(write, None)
             if work.began.id not in intent.within and intent.kind != "named":
@@ -217,7 +219,7 @@ class WriteLog:
             self._by_key[intent.key].append(write)
         write.intent, write.within = intent, [self.works[id] for id in intent.within if id in self.works]
         for work in write.owners:
-            work.writes[write] = None
+            work.writes[write] = work.ever_had[write] = None
         for work in write.within:
             work.is_replaced = False  # If it was, a resume has gone back to it.
         for id in intent.part_of:
@@ -280,6 +282,7 @@ class WriteLog:
             write.within = [new if it is old else it for it in write.within]
             write.intent = replace(write.intent, within=[it.began.id for it in write.within])
         new.writes, new.values = old.writes | new.writes, old.values | new.values
+        new.ever_had |= old.ever_had
         new.decided += old.decided
         new.waived |= old.waived
         old.writes, old.decided, old.is_replaced = {}, [], True

@@ -1,13 +1,14 @@
 """Refuses a name that is used for two different writes. Calling a sender to see what it sends could send it."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.events import NameDisputed
 from agent_utilities.writes.identity import name_key
 from agent_utilities.writes.log import WriteLog
 from agent_utilities.writes.tries import Try
@@ -21,7 +22,8 @@ _MOST_ITEMS = 100
 class Use:
     """One call of `write`."""
 
-    work: Try
+    tries: Sequence[Try]
+    """The work around it, outermost first."""
     code: object
     bound: dict[str, Any]
     """What its sender closes over, by variable."""
@@ -39,13 +41,13 @@ class Names:
     @contextmanager
     def using(self, name: str, use: Use, differ: Differ) -> Iterator[None]:
         """Take a name for a write, or raise `ConfigurationError` if another write has it."""
+        if self._is_disputed(name, use):
+            raise _refusal(name, "it was found to be so in an earlier try")
         first = self._uses.setdefault(name, use)
         if difference := self._difference(first, use, differ):
-            raise ConfigurationError(
-                f"The name {name!r} is used for two different writes, and the second was not sent: {difference}. "
-                "Give each write a name of its own, such as one with its row's id. "
-                "If they are one write, share one sender that closes over only what it sends."
-            )
+            work = use.tries[-1]
+            self._log.record(NameDisputed(work.step_id, name), work.emit)
+            raise _refusal(name, difference)
         self._uses[name] = use
         try:
             yield
@@ -60,10 +62,20 @@ class Names:
         named = (it for it in self._log.writes.values() if it.intent.kind == "named")
         return any(text in (it.event.operation or "") for it in named)
 
+    def _is_disputed(self, name: str, use: Use) -> bool:
+        """Whether the name is known to have two meanings, and this is not the work that made its write."""
+        if name not in self._log.disputed_names:
+            return False
+        with self._log.lock:
+            works = [self._log.works[it.id] for it in use.tries if it.id in self._log.works]
+            done = (it for it in self._log.having(name_key(name)) if it.may_be_done)
+            return any(all(it not in work.ever_had for work in works) for it in done)
+
     def _difference(self, first: Use, second: Use, differ: Differ) -> str | None:
         if first.code != second.code:
             return "its sender has other code"
-        if first.work is not second.work and not self._are_siblings(first.work, second.work):
+        parting = next(((a, b) for a, b in zip(first.tries, second.tries, strict=False) if a is not b), None)
+        if parting and not self._are_siblings(*parting):
             return None  # Work that is done over may well have other data, such as a new id.
         for variable, now in second.bound.items():
             before = first.bound.get(variable, now)
@@ -78,6 +90,14 @@ class Names:
         place = [(it.name, it.parent, it.turn, id(it.plan)) for it in (first, second)]
         is_given_up = first.kind != "tool" and (work := self._log.works.get(first.id)) and work.is_given_up
         return first.id != second.id and place[0] == place[1] and not is_given_up
+
+
+def _refusal(name: str, difference: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"The name {name!r} is used for two different writes, and the second was not sent: {difference}. "
+        "Give each write a name of its own, such as one with its row's id. "
+        "If they are one write, share one sender that closes over only what it sends, and start a new run."
+    )
 
 
 def _contents(value: Any) -> list[Any] | None:

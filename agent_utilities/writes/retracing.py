@@ -30,7 +30,8 @@ class Retrace:
     def note_name(self) -> None:
         """Note the other work that had a write of this one's name, which shows that it was about the same thing."""
         for _, redo in self._redos:
-            redo.shares_a_name_with.update(work for it in self._equal for work in (*it.owners, *it.former_owners))
+            others = (*redo.maybe_replaces, *redo.successors)
+            redo.shares_a_name_with.update(old for old in others if any(it in old.ever_had for it in self._equal))
 
     def equal_write(self) -> Write | None:
         """Find the earlier write that this one repeats. Raises for review if it could be either of two."""
@@ -146,8 +147,8 @@ class Retrace:
         yield from _still_owed(self._log, redo, [*others, *redo.borrowed_from])
         # It has taken a value or an answer from work that it has yet to show that it is.
         for old in (it for it in redo.drew_on | redo.borrowed_from if it not in redo.shares_a_name_with):
-            named = (it for it in old.writes if it.intent.kind == "named" and it.state == "done")
-            yield from (it for it in named if it not in redo.waived)
+            shown_by = (it for it in old.ever_had if it.intent.kind == "named" or old not in redo.drew_on)
+            yield from (it for it in shown_by if it.state == "done" and not (it in redo.waived or it in redo.answered))
 
 
 def has_a_twin(log: WriteLog, tries: Iterable[Try], write: Write) -> bool:

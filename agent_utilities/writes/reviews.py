@@ -32,7 +32,7 @@ _REASONS: dict[Reason, str] = {
     "other values": (
         "its work was reworded, and has other `once` values than the work that made {old}. "
         'If this is that write in another form, decide "happened". If it is new, decide "resend". '
-        "To avoid this, name each `once` and each `write` by what the work is about."
+        "To avoid this, name each `once` and each `write` by what the work is about, and keep `ctx` out of `compute`."
     ),
     "no answer": (
         "it was done before, as {old}, but its answer cannot be given, since {fault}. "

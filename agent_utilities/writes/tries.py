@@ -50,7 +50,8 @@ class Redo:
 
     def has_waived(self, work: Work) -> bool:
         """Whether a person has said that it will make none of the writes of this other work."""
-        return work.has_written and self.waived.issuperset(it for it in work.writes if it.may_be_done)
+        writes = [it for it in work.ever_had if it.may_be_done]
+        return bool(writes) and self.waived.issuperset(writes)
 
 
 @dataclass(eq=False, slots=True)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from agent_utilities.budget.threads import new_alarm
@@ -60,7 +60,8 @@ class Writes:
         work = caller.tries[-1]
         try:
             result = await code
-            await self._see_out(work)
+            if work.kind != "tool":  # A tool has its timeout, and its step waits for what it left.
+                await self._see_out(work)
             if work.redo:
                 with self.log.lock:
                     retracing.check_ending(self.log, caller, work)
@@ -71,7 +72,7 @@ class Writes:
                     retracing.suspect_answers(self.log, caller, work.redo.answered)
                 if work.kind == "tool":
                     self.give_up(work.id, caller.step_id, caller.emit)
-            if not was_stopped(caller, error):
+            if isinstance(error, Exception) and work.kind != "tool":
                 await self._see_out(work)
             raise
         if work.kind == "tool" and work.id in self.log.works:
@@ -116,18 +117,25 @@ class Writes:
                 self.log.record(kept, caller.emit)
             return kept.value
 
-    async def _see_out(self, work: Try) -> None:
-        """Wait for the writes that work has left in flight, as `asyncio.gather` does, or they would end ambiguous."""
-        if work.kind == "tool" or work.id not in self.log.works:  # A tool has its timeout, and its step waits for it.
+    async def see_out_others(self, caller: Caller) -> None:
+        """Wait for the writes of the calls beside one that has failed, since its error may cancel them."""
+        *around, call = caller.tries
+        for work in around[-1:]:
+            await self._see_out(work, lambda it: call.id not in it.intent.within and it.id not in caller.part_of)
+
+    async def _see_out(self, work: Try, matters: Callable[[Write], bool] = lambda _: True) -> None:
+        """Wait for the writes in flight inside `work`, such as `asyncio.gather` leaves, or they would end ambiguous."""
+        if work.id not in self.log.works:
             return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_MOST_SECONDS_TO_END):
+                while endings := [ended for it, ended in self._flying_in(work) if matters(it)]:
+                    await asyncio.wait(map(asyncio.wrap_future, endings))
+
+    def _flying_in(self, work: Try) -> list[tuple[Write, Future[None]]]:
         with self.log.lock:
-            endings = [
-                asyncio.wrap_future(ended)
-                for key, ended in self._in_flight.copy().items()
-                if any(it.state == "started" and work.id in it.intent.within for it in self.log.having(key)[-1:])
-            ]
-        if endings:
-            await asyncio.wait(endings, timeout=_MOST_SECONDS_TO_END)
+            latest = ((it, ended) for key, ended in self._in_flight.copy().items() for it in self.log.having(key)[-1:])
+            return [(it, ended) for it, ended in latest if it.state == "started" and work.id in it.intent.within]
 
     # Writes
 

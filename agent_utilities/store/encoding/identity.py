@@ -28,7 +28,20 @@ def traits_of(value: Any, shared: Any) -> str | None:
 
 
 def are_other_data(one: Any, other: Any) -> bool:
-    """Whether two values are data, and not the same data."""
+    """Whether two values differ in their data: as wholes, or in a member if they also hold such things as a client."""
+    if one is other:
+        return False
+    first, second = _public_members(one), _public_members(other)
+    return _differ(one, other) or any(_differ(first[it], second[it]) for it in first.keys() & second.keys())
+
+
+def _public_members(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    return {name: it for name, it in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+
+
+def _differ(one: Any, other: Any) -> bool:
     if one is other:
         return False
     first, second = traits_of(one, None), traits_of(other, None)
@@ -56,8 +69,11 @@ def bound_to(function: Any) -> dict[str, Any]:
         )
     if not inspect.isfunction(function):
         return {"self": getattr(function, "__self__", function)}
-    bound = {f"default {index}": it for index, it in enumerate(function.__defaults__ or ())}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+    code = function.__code__
+    bound = dict(
+        zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
+    )
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It has no value yet.
             bound[name] = cell.cell_contents
     return bound | (function.__kwdefaults__ or {})
