@@ -39,8 +39,7 @@ class Caller:
 
     @property
     def step(self) -> Try | None:
-        """The innermost step that it is in."""
-        return next((it for it in reversed(self.tries) if it.kind in ("function", "agent")), None)
+        return innermost_step(self.within)
 
     @property
     def trail(self) -> Trail:
@@ -106,6 +105,10 @@ class Caller:
     def raise_if_over(self) -> None:
         self.ledger.raise_if_stopped()
         raise_if_cut_off(self.within)
+
+
+def innermost_step(within: tuple[object, ...]) -> Try | None:
+    return next((it for it in reversed(within) if isinstance(it, Try) and it.kind in ("function", "agent")), None)
 
 
 def note_in_flight(within: tuple[object, ...], call: object, *, has_ended: bool = False) -> None:

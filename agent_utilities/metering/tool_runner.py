@@ -13,6 +13,7 @@ from pydantic_ai.messages import ToolCallPart, ToolReturn
 from agent_utilities.gateway import approvals
 from agent_utilities.gateway.caller import Caller
 from agent_utilities.metering import effects
+from agent_utilities.metering.labels import CallAsked
 from agent_utilities.metering.scope import Scope, current_scope
 from agent_utilities.metering.tool_journal import ToolJournal
 from agent_utilities.metering.tools import Attempt, ToolAttempts
@@ -31,7 +32,6 @@ from agent_utilities.models.result import ToolStatus
 from agent_utilities.models.text import as_json, digest
 from agent_utilities.models.units import Unit
 from agent_utilities.store.encoding.classes import restored
-from agent_utilities.store.encoding.identity import traits_of
 from agent_utilities.writes import declared
 from agent_utilities.writes.identity import tool_key
 from agent_utilities.writes.outgoing import Outgoing
@@ -241,13 +241,7 @@ class ToolRunner:
         caller = Caller(scope.run.session, scope.step_id, scope.ledger, (current_scope.get() or scope).within, unit)
         trail, step = caller.trail, caller.step
         agent, turn = trail[-3:-1] if len(trail) > 2 else (self._id, f"{self._id}/{self._attempts.turn_number}")
-
-        def labels_of(call: Attempt) -> list[str]:
-            key = tool_key(name, call.args)
-            if not (step and step.kind == "agent" and step is caller.tries[-2]):  # A delegate's is for its own prompt.
-                key = digest([key, ctx.prompt, traits_of(ctx.deps, scope.run.deps) or agent])
-            return [key, agent, ""]
-
+        is_a_steps_own = step and step.kind == "agent" and step is caller.tries[-1]
         work = Try(
             "tool",
             unit.id if unit else f"call-{attempt.id}",
@@ -260,8 +254,7 @@ class ToolRunner:
             parent=agent,
             above=[it.parent for it in caller.tries if it.kind == "tool"],
             turn=turn,
-            labels=lambda: labels_of(attempt),
-            beside=lambda: map(labels_of, self._attempts.unfinished(name)),
+            asked=CallAsked(attempt, self._attempts, agent, None if is_a_steps_own else ctx, scope.run.deps),
             effect=effect,
             task=caller.task,
         )

@@ -15,20 +15,21 @@ from pydantic_ai.models import Model, ModelRequestParameters
 
 from agent_utilities.budget.threads import call
 from agent_utilities.budget.tokens import BYTES_PER_TOKEN
+from agent_utilities.gateway.caller import Caller, innermost_step
 from agent_utilities.graph.copies import copy_of
 from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, ModelRole
 from agent_utilities.graph.jobs import Job, Start
 from agent_utilities.graph.prompts import brief
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.contents import contents_of
+from agent_utilities.metering.labels import GraphLabels, StepAsked
 from agent_utilities.metering.leaves import has_native_output
 from agent_utilities.metering.scope import Run, Scope, current_scope
 from agent_utilities.models.events import TextWithdrawn
 from agent_utilities.models.plan import Plan
-from agent_utilities.models.text import byte_length, digest
-from agent_utilities.models.units import Unit, trail_of
+from agent_utilities.models.text import byte_length
+from agent_utilities.models.units import Unit
 from agent_utilities.store.encoding.classes import restored
-from agent_utilities.store.encoding.identity import traits_of
 from agent_utilities.writes import declared
 from agent_utilities.writes.identity import step_key
 from agent_utilities.writes.outgoing import Outgoing
@@ -47,13 +48,13 @@ class ScopedWorkers:
     _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     _work_ids: dict[str, str] = field(default_factory=dict)
     """By step, that of its latest start."""
-    _labels: dict[tuple[str, str], list[str]] = field(default_factory=dict)
     _starts: "itertools.count[int]" = field(default_factory=itertools.count)
+    _graph: GraphLabels = field(init=False)
 
-    @property
-    def _graph_id(self) -> str:
-        """With a store, it outlasts a resume."""
-        return (self.unit.id or self.of_run.root_id) if self.unit else self.of_run.id
+    def __post_init__(self) -> None:
+        run = self.of_run
+        id = (self.unit.id or run.root_id) if self.unit else run.id
+        self._graph = GraphLabels(id, self.query, run.deps, innermost_step(self.within))
 
     def note_replanned(self, step_ids: Collection[str]) -> None:
         run = self.of_run
@@ -69,60 +70,46 @@ class ScopedWorkers:
         run, ledger, unit, writes = self.of_run, start.ledger, start.unit, self.of_run.session.writes
         while shown := run.replies.get(job.id):  # It is being done over.
             run.emit(TextWithdrawn(job.id, shown.pop()))
-        scope = Scope(run, job.id, ledger, unit, self.within, asyncio.current_task(self._loop))
-        caller = scope.caller()
-        work = self._try_at(job, scope, caller.step)
-        scope.within = caller.within = (*self.within, work)
+        task = asyncio.current_task(self._loop)
+        work = self._try_at(job, unit, task)
+        scope = Scope(run, job.id, ledger, unit, (*self.within, work), task)
+        caller = Caller(run.session, job.id, ledger, scope.within, unit, task)
         current_scope.set(scope)  # Each job has a task of its own, so this needs no undoing.
         with run.in_step(job.id):
             await caller.before_acting()
             writes.begin(caller)
-            if job.effect != "write":
-                return await writes.run(caller, self._work(job, scope))
-            key, task = step_key(work.name, job.context.task), job.context.task
-            outgoing = Outgoing(work.kind, key, work.summary, task, lambda kept: restored(kept, job.worker))
-            return await writes.run(
-                caller, declared.make(writes, caller, outgoing, work, partial(self._work, job, scope))
-            )
+            code = self._as_one_write(job, scope, caller) if job.effect == "write" else self._work(job, scope)
+            return await writes.run(caller, code)
 
-    def _try_at(self, job: Job, scope: Scope, outer: Try | None) -> Try:
-        graph, name, task = self._graph_id, job.specialist or job.id, job.context.task
+    def _try_at(self, job: Job, unit: Unit | None, task: object) -> Try:
+        graph = self._graph
         if job.id == SYNTHESIZER and not job.specialist:  # Each draft is the last one done over.
-            id = f"{graph}/{SYNTHESIZER}"
+            id = f"{graph.id}/{SYNTHESIZER}"
         else:
-            id = scope.unit.id if scope.unit else f"{graph}/{next(self._starts)}"
+            id = unit.id if unit else f"{graph.id}/{next(self._starts)}"
         self._work_ids[job.id] = id
-
-        def labels_of(step_id: str, task: str) -> list[str]:
-            if (step_id, task) not in self._labels:
-                asked = [self.query, traits_of(job.context.deps, self.of_run.deps) or graph] if outer else graph
-                self._labels[step_id, task] = [
-                    digest([asked, step_id, task]),
-                    digest([asked, task]),
-                    digest([graph, step_id]),
-                    graph,
-                    "",
-                ]
-            return self._labels[step_id, task]
-
         return Try(
-            "agent" if isinstance(job.worker, AbstractAgent | ModelRole) else "function",
+            "agent" if isinstance(job.worker, (AbstractAgent, ModelRole)) else "function",
             id,
-            name,
+            job.specialist or job.id,
             f"The step {job.id!r}",
             job.id,
             self.of_run.emit,
-            step=outer,
-            trail=trail_of(scope.unit),
-            parent=graph,
+            step=graph.outer,
+            trail=unit.trail if unit else (),
+            parent=graph.id,
             plan=job.plan,
-            labels=lambda: labels_of(job.id, task),
-            beside=lambda: [
-                labels_of(it.id, it.task) for it in job.plan if it.specialist == name and it.id not in job.finished
-            ],
+            asked=StepAsked(graph, job),
             effect=job.effect,
-            task=scope.task,
+            task=task,
         )
+
+    async def _as_one_write(self, job: Job, scope: Scope, caller: Caller) -> Any:
+        work, task = caller.tries[-1], job.context.task
+        outgoing = Outgoing(
+            work.kind, step_key(work.name, task), work.summary, task, lambda kept: restored(kept, job.worker)
+        )
+        return await declared.make(caller.session.writes, caller, outgoing, work, partial(self._work, job, scope))
 
     async def _work(self, job: Job, scope: Scope) -> Any:
         worker = job.worker.agent if isinstance(job.worker, ModelRole) else job.worker

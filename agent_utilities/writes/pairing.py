@@ -110,8 +110,9 @@ def _matches(work: Try, old: list[Work]) -> Iterator[_Match]:
 
     Old and new work that share a label are taken to be each other's, and are left out of the looser matches.
     """
-    new, first_reworded = list(work.beside()), 1 if work.kind == "tool" else 2
-    for level, label in enumerate(work.labels()):
+    assert work.asked, "Only steps and tool calls are paired."
+    new, first_reworded = list(work.asked.beside()), 1 if work.kind == "tool" else 2
+    for level, label in enumerate(work.asked.labels()):
         if level == first_reworded:
             old = [it for it in old if it.has_written or it.kind == "agent"]
         if alike := [it for it in old if it.began.labels[level] == label]:

@@ -1,12 +1,12 @@
 """One start of a piece of work, and what it has yet to retrace."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from agent_utilities.models import events
 from agent_utilities.models.errors import causes
 from agent_utilities.models.external import Effect
-from agent_utilities.models.units import Trail
 from agent_utilities.writes.log import Work, Write, WriteLog
 
 Labels = Sequence[str]
@@ -14,6 +14,15 @@ Labels = Sequence[str]
 
 For a step: its id and task, its task, its id, its graph, nothing. For a tool call: its arguments, its agent, nothing.
 """
+
+
+class Asked(Protocol):
+    """What a step or a tool call was asked. Most work never writes, so its labels are made only on demand."""
+
+    def labels(self) -> Labels: ...
+
+    def beside(self) -> Iterable[Labels]:
+        """Label the unfinished work of its name in the same plan or turn, itself included."""
 
 
 @dataclass(eq=False, slots=True)
@@ -68,7 +77,7 @@ class Try:
     emit: events.Emit
     step: "Try | None" = None
     """The innermost step around it."""
-    trail: Trail = field(default_factory=list)
+    trail: Sequence[str] = ()
     parent: str = ""
     """The id of the graph's or the agent's run that started it."""
     above: Container[str] = ()
@@ -77,9 +86,8 @@ class Try:
     """A model makes the calls of one turn before it sees any fail, so none is another's retry."""
     plan: object = None
     """The plan that it is a step of."""
-    labels: Callable[[], Labels] = tuple
-    beside: Callable[[], Iterable[Labels]] = tuple
-    """The labels of the unfinished work of its name in the same plan or turn, itself included."""
+    asked: Asked | None = None
+    """A named write needs none."""
     effect: Effect | None = None
     task: object = None
 
@@ -109,7 +117,7 @@ class Try:
         """Record its work if that has not been done, and give it. Most work never writes, and is never recorded."""
         if self.id not in log.works:
             step = self.step.put_on_record(log).began.id if self.step else ""
-            trail, labels = [*self.trail, self.parent], list(self.labels())
+            trail, labels = [*self.trail, self.parent], list(self.asked.labels() if self.asked else ())
             maybe = [it.began.id for it in self.redo.maybe_replaces] if self.redo else []
             began = events.WorkBegan(self.step_id, self.id, self.kind, self.name, step, trail, self.turn, labels, maybe)
             log.record(began, self.emit)
