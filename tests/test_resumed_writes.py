@@ -886,6 +886,27 @@ async def test_a_decision_on_equal_writes_covers_none_that_was_made_after_it(sto
     assert len(remote.hits) == 4 + 1
 
 
+async def test_a_resend_does_not_let_a_refused_write_through_again_after_a_rollback(store):
+    async def book(note: str) -> None:
+        http = current_run().http
+        await http.post(API, json="reserve")
+        if (await http.post(API, json="pay")).is_error:
+            await http.post(API, json="release")
+            raise ModelRetry("The card was declined.")
+
+    async def trip(ctx):
+        if not remote.hits:
+            await current_run().http.post(API, json="hello")
+        await Agent(turns(*(("book", {"note": it}) for it in "12")).model, tools=[book]).run(f"At {len(remote.hits)}")
+
+    remote = Remote(lambda hit: Page(402 if hit.body == b'"pay"' else 201))
+    runs = Chain(trip, store, gateway=remote.gateway())
+    await runs.run(max_side_effects=2)
+    await runs.resume()
+    [review] = (await runs.resume("resend")).handoff.pending
+    assert (review.details, bodies(remote)) == ("pay", ["hello", "reserve", "pay", "release"])
+
+
 @pytest.mark.parametrize("keeps_the_rest", [True, False])
 async def test_a_batch_that_goes_on_past_declined_cards_comes_to_its_end(store, keeps_the_rest):
     async def bill(ctx):

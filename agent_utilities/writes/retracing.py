@@ -52,8 +52,7 @@ class Retrace:
         answered = (it for _, redo in self._redos for it in self._equal if it in redo.answered)
         if any(it.intent.kind != "named" and not self._was_reviewed(it) for it in answered):
             self._raise_for_review("equal", [])
-        unused = [it for it in self._equal if it.decision or it.state != "refused"][-1:]
-        if any(it.decision == "resend" and it in self._decided for it in unused):
+        if self._is_resent():
             return []
         owed = {it: None for work, redo in self._redos for it in self._owed(work, redo)}
         # A declared write that starts again comes before its own parts.
@@ -126,6 +125,14 @@ class Retrace:
     def _raise_for_review(self, reason: reviews.Reason, expected: list[Write]) -> None:
         self._raise_if_in_review()
         raise reviews.hold_back(self._log, self._caller, self._outgoing, reason, expected)
+
+    def _is_resent(self) -> bool:
+        """Whether a person has said to send this. If it was refused since, that holds until its work has written."""
+        latest = next((it for it in reversed(self._equal) if it.decision or it.state != "refused"), None)
+        if not (latest and latest.decision == "resend" and latest in self._decided):
+            return False
+        works = filter(None, (self._log.works.get(work.id) for work, _ in self._redos))
+        return latest is self._equal[-1] or any(latest in work.decided for work in works)
 
     def _is_waived(self, write: Write) -> bool:
         return any(write in redo.waived for _, redo in self._redos)
