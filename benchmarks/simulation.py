@@ -7,12 +7,12 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.measuring import machine
 from tests.simulation.breaks import BREAKS
-from tests.simulation.trial import play, play_writing
+from tests.simulation.trial import play
 from tests.simulation.world import CHECKS
 from tests.simulation.writing.person import HELD_BACK, LOST, NEEDLESS
 from tests.simulation.writing.script import CARELESS, NAMING, REPEATING
 
-SEEDS, SEEDS_THAT_SPEND = 20_000, 5_000
+SEEDS = 20_000
 AT_A_TIME, SEEDS_FOR_A_BREAK, REPLAY_EVERY = 25, 80, 500
 
 WORK = {
@@ -41,14 +41,13 @@ def play_batch(first: int) -> tuple[Counter[str], list[tuple[str, int]]]:
     seen, failed = Counter[str](), []
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(first, first + AT_A_TIME):
-            player = play if seed < SEEDS_THAT_SPEND else play_writing
-            world = player(seed, f"{folder}/runs.db")
+            world = play(seed, f"{folder}/runs.db")
             seen += world.seen
             failed += [(check, seed) for check in dict(world.violations)]
-            if world.violations:  # The whole report takes most of an hour.
+            if world.violations:  # The whole report takes an hour.
                 print(seed, *world.violations[0], file=sys.stderr)
             if seed % REPLAY_EVERY < 4:  # One of each kind.
-                seen.update(replays=1, differed=player(seed, f"{folder}/runs.db").diary != world.diary)
+                seen.update(replays=1, differed=play(seed, f"{folder}/runs.db").diary != world.diary)
     return seen, failed
 
 
@@ -87,8 +86,7 @@ def main() -> None:
 |---|---|
 {checks}
 
-Every seed plays a program that writes, and is checked for the lines on writes, `ok`, reviews, deadlocks and faults. The first {SEEDS_THAT_SPEND:,} also play a graph that spends,
-and only those test caps, holds, stops, results and cut replies.
+Every seed plays a graph that spends, and a program that writes.
 
 Twice what a run needs can still stop it in two ways, both of which follow from [the rules of spending](../docs/spending.md):
 
