@@ -247,6 +247,18 @@ class TestOnTheVirtualClock:
         result.results.draft.cancel()
         assert pending(result) == ["ambiguous_write"]
 
+    async def test_a_step_that_has_returned_keeps_its_result_if_the_deadline_finds_its_write_in_flight(self):
+        async def work(ctx):
+            tasks.append(asyncio.create_task(current_run().http.post(API)))
+            await asyncio.sleep(1)
+            return "finished"
+
+        tasks, budget = [], ExecutionBudget(max_duration_seconds=5)
+        result = await run_graph(work, "go", gateway=Remote(HANG).gateway(), budget=budget)
+        await asyncio.gather(*tasks, return_exceptions=True)
+        assert result.results.partial_results == {"main": "finished"}
+        assert pending(result, "budget_exceeded") == ["ambiguous_write"]
+
     async def test_a_cancelled_run_logs_what_it_leaves(self, caplog):
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(in_a_step(lambda run: run.http.post(API), Remote(HANG).gateway()), 1)

@@ -60,8 +60,11 @@ class Writes:
         work = caller.tries[-1]
         try:
             result = await code
-            if work.kind != "tool":  # A tool has its timeout, and its step waits for what it left.
+            if work.kind == "named":
                 await self._see_out(work)
+            elif work.kind != "tool":  # A tool has its timeout, and its step waits for what it left.
+                with suppress(asyncio.CancelledError):  # The step has finished, so a stop must not cost its result.
+                    await self._see_out(work)
             if work.redo:
                 with self.log.lock:
                     retracing.check_ending(self.log, caller, work)
