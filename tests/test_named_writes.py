@@ -5,6 +5,7 @@ import itertools
 import json
 import threading
 import uuid
+from types import SimpleNamespace
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -291,6 +292,31 @@ class TestOneNameForTwoWrites:
                 current_run().write("order-7", lambda: post(row))
 
         assert await self.refused(work) == [{"sku": "a"}]
+
+    async def test_is_refused_when_an_object_is_changed_in_place(self):
+        def work(ctx):
+            row = SimpleNamespace()
+            for row.sku in "ab":
+                current_run().write("order-7", lambda: post(row.sku))
+
+        assert await self.refused(work) == ["a"]
+
+    async def test_is_refused_when_nested_data_is_changed_in_place(self):
+        def work(ctx):
+            order = {"item": {}}
+            for order["item"]["sku"] in "ab":
+                current_run().write("order-7", lambda: post(order))
+
+        assert await self.refused(work) == [{"item": {"sku": "a"}}]
+
+    async def test_is_refused_when_a_large_batch_is_refilled(self):
+        def work(ctx):
+            batch = []
+            for sku in "ab":
+                batch[:] = [[sku] * 20 for _ in range(200)]
+                current_run().write("order-7", lambda: post(batch[0][0]))
+
+        assert await self.refused(work) == ["a"]
 
     async def test_is_refused_among_the_steps_of_one_plan(self):
         async def order(ctx):

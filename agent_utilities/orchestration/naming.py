@@ -13,7 +13,7 @@ from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import ValueKept
 from agent_utilities.models.text import digest
 from agent_utilities.store.encoding.classes import restored
-from agent_utilities.store.encoding.identity import are_other_data, bound_to, bound_traits
+from agent_utilities.store.encoding.identity import are_other_data, bound_to, bound_traits, snapshot_of
 from agent_utilities.store.encoding.values import Stored, encode
 from agent_utilities.writes import declared
 from agent_utilities.writes.identity import code_of, name_key
@@ -35,7 +35,7 @@ async def write(scope: Scope, name: str, send: Callable[[], Any], lookup: Callab
             return await call(send)
 
     await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
-    with writes.names.using(name, Use(caller.tries, code_of(send), bound_to(send)), are_other_data):
+    with writes.names.using(name, Use(caller.tries, code_of(send), bound_to(send)), are_other_data, snapshot_of):
         if lookup:
             writes.doubts.lookups[name] = lookup
         answer = await declared.make_named(writes, caller, outgoing, work, in_its_work)

@@ -1,10 +1,8 @@
 """Refuses a name that is used for two different writes. Calling a sender to see what it sends could send it."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 from agent_utilities.models.errors import ConfigurationError
@@ -14,8 +12,7 @@ from agent_utilities.writes.log import WriteLog
 from agent_utilities.writes.tries import Try
 
 Differ = Callable[[Any, Any], bool]
-
-_MOST_ITEMS = 100
+Snapshot = Callable[[Any], Any]
 
 
 @dataclass(slots=True)
@@ -27,8 +24,8 @@ class Use:
     code: object
     bound: dict[str, Any]
     """What its sender closes over, by variable."""
-    contents: dict[str, Any] = field(default_factory=dict)
-    """What each collection among the bound values held, since it can be changed in place."""
+    snapshots: dict[str, Any] = field(default_factory=dict)
+    """What each bound value held, since it can be changed in place."""
 
 
 class Names:
@@ -39,12 +36,12 @@ class Names:
         self._uses: dict[str, Use] = {}
 
     @contextmanager
-    def using(self, name: str, use: Use, differ: Differ) -> Iterator[None]:
+    def using(self, name: str, use: Use, differ: Differ, snapshot: Snapshot) -> Iterator[None]:
         """Take a name for a write, or raise `ConfigurationError` if another write has it."""
         if self._is_disputed(name, use):
             raise _refusal(name, "it was found to be so in an earlier try")
         first = self._uses.setdefault(name, use)
-        if difference := self._difference(first, use, differ):
+        if difference := self._difference(first, use, differ, snapshot):
             work = use.tries[-1]
             self._log.record(NameDisputed(work.step_id, name), work.emit)
             raise _refusal(name, difference)
@@ -53,7 +50,7 @@ class Names:
             yield
         finally:
             # Taken afterwards, so that what the sender itself changes makes no difference.
-            use.contents = {variable: _contents(it) for variable, it in use.bound.items()}
+            use.snapshots = {variable: snapshot(it) for variable, it in use.bound.items()}
             if first is use and not any(it.may_be_done for it in self._log.having(name_key(name))):
                 self._uses.pop(name, None)  # It can be corrected and sent again.
 
@@ -71,7 +68,7 @@ class Names:
             done = (it for it in self._log.having(name_key(name)) if it.may_be_done)
             return any(all(it not in work.ever_had for work in works) for it in done)
 
-    def _difference(self, first: Use, second: Use, differ: Differ) -> str | None:
+    def _difference(self, first: Use, second: Use, differ: Differ, snapshot: Snapshot) -> str | None:
         if first.code != second.code:
             return "its sender has other code"
         parting = next(((a, b) for a, b in zip(first.tries, second.tries, strict=False) if a is not b), None)
@@ -79,8 +76,8 @@ class Names:
             return None  # Work that is done over may well have other data, such as a new id.
         for variable, now in second.bound.items():
             before = first.bound.get(variable, now)
-            if before is now and first.contents.get(variable):
-                before, now = first.contents[variable], _contents(now)
+            if before is now and first.snapshots.get(variable):
+                before, now = first.snapshots[variable], snapshot(now)
             if differ(before, now):
                 return f"its sender has other data in {variable!r}"
         return None
@@ -98,9 +95,3 @@ def _refusal(name: str, difference: str) -> ConfigurationError:
         "Give each write a name of its own, such as one with its row's id. "
         "If they are one write, share one sender that closes over only what it sends, and start a new run."
     )
-
-
-def _contents(value: Any) -> list[Any] | None:
-    if not isinstance(value, dict | list | set | deque):
-        return None
-    return [len(value), *islice(value.items() if isinstance(value, dict) else value, _MOST_ITEMS)]

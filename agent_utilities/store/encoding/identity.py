@@ -1,9 +1,11 @@
 """Digests users' objects by value, to know them again in another process. What has no value is never known again."""
 
 import inspect
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,18 +15,28 @@ from agent_utilities.models.text import as_text, digest
 from agent_utilities.store.encoding.forms import FORMS
 
 _MOST_VALUES = 50_000
+_SNAPSHOT_ITEMS, _SNAPSHOT_VALUES = 100, 1_000
 _PICKLE_PROTOCOL = 4
 
 
-def traits_of(value: Any, shared: Any) -> str | None:
+def traits_of(value: Any, shared: Any, most_values: int = _MOST_VALUES) -> str | None:
     """Digest a value, or give None if it is too large or holds what is no data, such as a lock or a connection.
 
     The run's own `shared` deps count as one thing, since tools change them.
     """
     try:
-        return digest(_Describer(shared).describe(value))
+        return digest(_Describer(shared, most_values).describe(value))
     except Exception:
         return None
+
+
+def snapshot_of(value: Any) -> str | list[Any] | None:
+    """Capture what a value holds now, cheaply: a small one's digest, or a large collection's length and first items."""
+    if traits := traits_of(value, None, _SNAPSHOT_VALUES):
+        return traits
+    if isinstance(value, dict | list | set | deque):
+        return [len(value), *islice(value.items() if isinstance(value, dict) else value, _SNAPSHOT_ITEMS)]
+    return None
 
 
 def are_other_data(one: Any, other: Any) -> bool:
@@ -90,8 +102,8 @@ def bound_traits(functions: Mapping[str, Any], shared: Any) -> dict[str, str | N
 
 
 class _Describer:
-    def __init__(self, shared: Any) -> None:
-        self._shared, self._left = shared, _MOST_VALUES
+    def __init__(self, shared: Any, most_values: int) -> None:
+        self._shared, self._left = shared, most_values
         self._seen: dict[int, tuple[int, object]] = {}
 
     def describe(self, value: Any) -> Any:
