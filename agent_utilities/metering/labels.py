@@ -35,6 +35,8 @@ class GraphLabels:
 
 @dataclass(slots=True)
 class StepAsked:
+    """Labels one step, and the steps of its specialist beside it."""
+
     graph: GraphLabels
     job: Job
 
@@ -49,6 +51,8 @@ class StepAsked:
 
 @dataclass(slots=True)
 class CallAsked:
+    """Labels one tool call, and the calls of its tool beside it."""
+
     attempt: Attempt
     attempts: ToolAttempts
     agent: str

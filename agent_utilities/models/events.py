@@ -337,7 +337,7 @@ class ValueKept:
     name: str = field(repr=False)
     value: Any = field(repr=False)
     computed_by: str
-    """The id of the work that did, which `work` may have taken the place of."""
+    """The id of the work that computed it, which `work` may have replaced."""
     inputs: str
     """A digest of the data that its `compute` closed over."""
     is_inherited: bool = False

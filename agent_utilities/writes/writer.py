@@ -127,7 +127,7 @@ class Writes:
             await self._see_out(work, lambda it: call.id not in it.intent.within and it.id not in caller.part_of)
 
     async def _see_out(self, work: Try, matters: Callable[[Write], bool] = lambda _: True) -> None:
-        """Wait for the writes in flight inside `work`, such as `asyncio.gather` leaves, or they would end ambiguous."""
+        """Wait for the writes in flight inside `work`, so that they do not end ambiguous."""
         if work.id not in self.log.works:
             return
         with suppress(TimeoutError):
