@@ -5,9 +5,9 @@ import itertools
 import json
 import threading
 import uuid
-from types import SimpleNamespace
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 from pydantic_ai import Agent, ModelRetry, Tool
