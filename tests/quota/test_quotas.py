@@ -458,7 +458,7 @@ class TestMistakes:
 
 
 def test_the_commands_set_show_and_draw_on_a_quota(store, write):
-    write("jobs.py", "from tests.test_quotas import buying\nbuy = buying(0.6, 0.45)")
+    write("jobs.py", "from tests.quota.test_quotas import buying\nbuy = buying(0.6, 0.45)")
     for tenant, flags in (("acme", "--per month --max-total-tokens 9000"), ("globex", "--per total")):
         assert command("quota", "set", tenant, "--max-cost-usd", "1", *flags.split(), "--store", store).exit_code == 0
     runs = [command("run", "jobs.py:buy", "go", "--tenant", "acme", "--store", store) for _ in range(2)]

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.anyio
 
 
 def server(tmp_path, start_up_seconds=0, **options):
-    arguments = [str(Path(__file__).with_name("mcp_server.py")), str(tmp_path / "pid"), str(start_up_seconds)]
+    arguments = [str(Path(__file__).parents[1] / "mcp_server.py"), str(tmp_path / "pid"), str(start_up_seconds)]
     return MCPToolset(StdioTransport(sys.executable, arguments, keep_alive=False, log_file=tmp_path / "log"), **options)
 
 

@@ -229,7 +229,7 @@ async def test_storing_a_result_leaves_it_usable(store):
 async def test_a_class_that_the_journal_names_is_not_imported(store):
     runs = Chain(chain(first=lambda ctx: Line(1), echo=echo), store)
     first = await runs.run(max_node_transitions=1)
-    named = '"class":"Line","module":"tests.test_stored_values"', '"class":"NannyNag","module":"tabnanny"'
+    named = '"class":"Line","module":"tests.store.test_stored_values"', '"class":"NannyNag","module":"tabnanny"'
     sql(store, f"UPDATE journal SET data = replace(data, '{named[0]}', '{named[1]}')")
     with pytest.raises(ConfigurationError, match="NannyNag is neither named by the graph nor loaded"):
         await runs.resume()

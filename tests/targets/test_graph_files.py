@@ -133,7 +133,7 @@ async def test_a_tool_can_be_declared_a_write_that_needs_approval(write, provide
 
 async def test_an_mcp_server_is_started_in_the_files_folder(write, provide_as_openai):
     provide_as_openai(in_turn(Say(calls=[("pages_search", {"page": 7})]), Say("Found.")))
-    server = {"command": sys.executable, "args": [str(Path(__file__).with_name("mcp_server.py")), "pid", 0]}
+    server = {"command": sys.executable, "args": [str(Path(__file__).parents[1] / "mcp_server.py"), "pid", 0]}
     agent = f"model: openai-chat:gpt-4o\nmcp_servers: {{pages: {json.dumps(server)}}}"
     setup = load_setup(write("inner/g.yaml", with_agent(agent)))
     result = await run_graph(setup.graph, "go")
@@ -302,7 +302,7 @@ def editor():
 
 
 def test_the_schema_passes_good_files_and_marks_misspelt_keys(editor):
-    examples = [path.read_text() for path in Path(__file__).parent.parent.glob("examples/**/*.yaml")]
+    examples = [path.read_text() for path in Path(__file__).parents[2].glob("examples/**/*.yaml")]
     for text in [SMALL.replace("id: 1", "id: a"), textwrap.dedent(WHOLE), *examples]:
         editor.validate(YAML(typ="safe").load(text))
     for wrong in ("max_replan:", "max_tool_call:", "descriptio:", "header:", "input_mto:", "max_token:"):
