@@ -5,49 +5,51 @@ from typing import TYPE_CHECKING
 
 # Each name is imported when it is first used, so that the command can answer `--help` without pydantic-ai.
 _HOMES = {
+    "audit.log": ["Audit"],
     "gateway.credentials": ["Credential"],
     "gateway.definition": ["Gateway"],
     "gateway.retries": ["Retry"],
     "gateway.scopes": ["UrlScope"],
     "gateway.ssh_scopes": ["SshScope"],
+    "gateway.tools": ["gateway_tools"],
     "graph.definition": ["AgentGraph", "Specialist", "Worker"],
     "models.errors": [
         "AlreadyResumed",
         "AmbiguousWrite",
-        "NotWritten",
         "ApprovalRefused",
         "BudgetExceeded",
         "ConfigurationError",
         "GatewayError",
+        "NotWritten",
         "ScopeDenied",
     ],
     "models.external": ["ApprovalRequest"],
     "models.handoff": ["Handoff"],
     "models.plan": ["Plan", "Step", "StepContext", "Verdict"],
-    "models.quota": ["Quota"],
     "models.result": ["GraphResult", "RunFailed"],
     "models.usage": ["ExecutionBudget", "Price", "Usage"],
     "orchestration.current": ["current_run"],
     "orchestration.engine": ["run_graph"],
     "orchestration.loading": ["load_run"],
     "orchestration.loop_guards": ["LoopGuards"],
-    "orchestration.quotas": ["load_quota", "set_quota"],
-    "orchestration.resume": ["resume_graph"],
-    "orchestration.streaming": ["RunStream", "stream_graph", "stream_resume"],
-    "orchestration.sync": ["load_quota_sync", "load_run_sync", "resume_graph_sync", "run_graph_sync", "set_quota_sync"],
-    "orchestration.toolset": ["gateway_tools"],
-    "store.audit.definition": ["Audit"],
+    "quota.api": ["load_quota", "set_quota"],
+    "quota.terms": ["Quota"],
+    "resume.api": ["resume_graph"],
+    "streaming.api": ["RunStream", "stream_graph", "stream_resume"],
+    "sync": ["load_quota_sync", "load_run_sync", "resume_graph_sync", "run_graph_sync", "set_quota_sync"],
     "targets.loading": ["load_setup"],
     "targets.setup": ["Setup"],
 }
 
 if TYPE_CHECKING:
     from agent_utilities import events as events
+    from agent_utilities.audit.log import Audit as Audit
     from agent_utilities.gateway.credentials import Credential as Credential
     from agent_utilities.gateway.definition import Gateway as Gateway
     from agent_utilities.gateway.retries import Retry as Retry
     from agent_utilities.gateway.scopes import UrlScope as UrlScope
     from agent_utilities.gateway.ssh_scopes import SshScope as SshScope
+    from agent_utilities.gateway.tools import gateway_tools as gateway_tools
     from agent_utilities.graph.definition import AgentGraph as AgentGraph, Specialist as Specialist, Worker as Worker
     from agent_utilities.models.errors import (
         AlreadyResumed as AlreadyResumed,
@@ -62,29 +64,27 @@ if TYPE_CHECKING:
     from agent_utilities.models.external import ApprovalRequest as ApprovalRequest
     from agent_utilities.models.handoff import Handoff as Handoff
     from agent_utilities.models.plan import Plan as Plan, Step as Step, StepContext as StepContext, Verdict as Verdict
-    from agent_utilities.models.quota import Quota as Quota
     from agent_utilities.models.result import GraphResult as GraphResult, RunFailed as RunFailed
     from agent_utilities.models.usage import ExecutionBudget as ExecutionBudget, Price as Price, Usage as Usage
     from agent_utilities.orchestration.current import current_run as current_run
     from agent_utilities.orchestration.engine import run_graph as run_graph
     from agent_utilities.orchestration.loading import load_run as load_run
     from agent_utilities.orchestration.loop_guards import LoopGuards as LoopGuards
-    from agent_utilities.orchestration.quotas import load_quota as load_quota, set_quota as set_quota
-    from agent_utilities.orchestration.resume import resume_graph as resume_graph
-    from agent_utilities.orchestration.streaming import (
+    from agent_utilities.quota.api import load_quota as load_quota, set_quota as set_quota
+    from agent_utilities.quota.terms import Quota as Quota
+    from agent_utilities.resume.api import resume_graph as resume_graph
+    from agent_utilities.streaming.api import (
         RunStream as RunStream,
         stream_graph as stream_graph,
         stream_resume as stream_resume,
     )
-    from agent_utilities.orchestration.sync import (
+    from agent_utilities.sync import (
         load_quota_sync as load_quota_sync,
         load_run_sync as load_run_sync,
         resume_graph_sync as resume_graph_sync,
         run_graph_sync as run_graph_sync,
         set_quota_sync as set_quota_sync,
     )
-    from agent_utilities.orchestration.toolset import gateway_tools as gateway_tools
-    from agent_utilities.store.audit.definition import Audit as Audit
     from agent_utilities.targets.loading import load_setup as load_setup
     from agent_utilities.targets.setup import Setup as Setup
 else:

@@ -26,10 +26,10 @@ from agent_utilities import (
     set_quota,
 )
 from agent_utilities.budget.deadline import cancel_and_wait
-from agent_utilities.orchestration.handover import Handover
-from agent_utilities.orchestration.submitting import submit
-from agent_utilities.orchestration.taking_up import take_up
 from agent_utilities.store.sql.schema import MIGRATIONS
+from agent_utilities.temporal.drain import Drain
+from agent_utilities.temporal.submitting import submit
+from agent_utilities.temporal.takeover import take_over
 from tests.helpers import PRICES, Scripted, chain, command, plan, searcher, soon, step, turns
 from tests.kills import processes
 from tests.site import API, Page, Remote
@@ -97,12 +97,12 @@ def searching():
 
 async def leave_to_workers(store):
     """One run that no worker has had, and one that was handed over after two requests."""
-    budget, (model, setup), handover = ExecutionBudget(max_duration_seconds=None), searching(), Handover()
+    budget, (model, setup), drain = ExecutionBudget(max_duration_seconds=None), searching(), Drain()
     for id in ("queued", "handed-over"):
         row = await submit(store.resolve(), "stored", "Search.", budget, None, None, id, "acme")
-    work = asyncio.create_task(take_up(setup.graph, store.resolve(), row.ticket, handover, **setup.options))
+    work = asyncio.create_task(take_over(setup.graph, store.resolve(), row.ticket, drain, **setup.options))
     await soon(lambda: len(model.requests) == 2)
-    await handover.come_to_rest(work, 5)
+    await drain.come_to_rest(work, 5)
     await cancel_and_wait([work])
 
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from agent_utilities.budget.claim import HELD, Bill
-from agent_utilities.budget.money import to_picos, to_usd
+from agent_utilities.budget.claim import HELD, Bill, to_picos, to_usd
 from agent_utilities.budget.pace import Pace
-from agent_utilities.budget.tenant import Backstop
+from agent_utilities.budget.tenant import QuotaProtocol
 from agent_utilities.models.stop import Amount, Cap, Stop
 from agent_utilities.models.usage import ExecutionBudget, Usage
 
@@ -31,7 +30,7 @@ class Account:
     fault: str | None = None
     """Why the run's record cannot be written."""
     pace: Pace | None = None
-    tenant: Backstop | None = None
+    tenant: QuotaProtocol | None = None
     carried: Mapping[str, int] | None = None
     seconds_carried: float = 0
     """The part of `spent`, and of its time, that came before this worker."""

@@ -18,9 +18,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from agent_utilities.budget.account import Account
-from agent_utilities.budget.claim import HELD, Bill, Held
-from agent_utilities.budget.hold import Chain, Hold, NoRoom, Request
-from agent_utilities.budget.money import to_usd
+from agent_utilities.budget.claim import HELD, Bill, HeldCap, to_usd
+from agent_utilities.budget.hold import Chain, Hold, HoldRequest, NoRoom
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.models.errors import BudgetExceeded, StoreFailed
 from agent_utilities.models.stop import Cap, Stop, show
@@ -33,13 +32,13 @@ class Admission:
     clock: Callable[[], float]
     lock: threading.RLock = field(default_factory=threading.RLock)
     holds: set[Hold] = field(default_factory=set)
-    waiting: list[Request] = field(default_factory=list)
+    waiting: list[HoldRequest] = field(default_factory=list)
     sleeping: dict[Future[None], Chain] = field(default_factory=dict)
     referred: dict[Future[None], Chain] = field(default_factory=dict)
     """Calls that are admitted, and wait for their tenant. Unlike a sleep, that outlasts a stop."""
     hold_ids: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: HoldRequest) -> None:
         """Deny it, admit it, or have it wait."""
         if denial := self._denial(request):
             request.answer = denial
@@ -50,7 +49,7 @@ class Admission:
             self.waiting.append(request)
         self.serve()
 
-    def _denial(self, request: Request) -> Exception | None:
+    def _denial(self, request: HoldRequest) -> Exception | None:
         counted: tuple[Cap, ...] = ("model_requests",) if request.claim.is_model_request else ()
         if denial := self.denial_of_count(request.chain, counted) or self._after_overage(request):
             return denial
@@ -93,7 +92,7 @@ class Admission:
                 return account.stop
         return None
 
-    def _after_overage(self, request: Request) -> Exception | None:
+    def _after_overage(self, request: HoldRequest) -> Exception | None:
         """A cap can be kept only while `spend` blocks keep to their holds, so none is admitted after one has not."""
         if request.claim.is_spend_block:
             for account in request.chain:
@@ -105,14 +104,14 @@ class Admission:
                     return BudgetExceeded(account.trip("cost_usd", request.claim.fixed_cost, self.clock(), note=note))
         return None
 
-    def _lack_of_room(self, request: Request, room: Callable[[Account, Held], int]) -> Exception:
+    def _lack_of_room(self, request: HoldRequest, room: Callable[[Account, HeldCap], int]) -> Exception:
         return NoRoom() if request.is_tentative else BudgetExceeded(self.deny(request, room))
 
-    def deny(self, request: Request, room: Callable[[Account, Held], int] = Account.unspent) -> Stop:
+    def deny(self, request: HoldRequest, room: Callable[[Account, HeldCap], int] = Account.unspent) -> Stop:
         """Trip the innermost cap that has too little room, so that no more is stopped than must be."""
         claim = request.claim
 
-        def shortage(limit: tuple[Account, Held]) -> int:
+        def shortage(limit: tuple[Account, HeldCap]) -> int:
             output = claim.output_within(limit[1], room(*limit))
             return output if output >= claim.least_output else -1
 
@@ -120,7 +119,7 @@ class Admission:
         held = account.unspent(cap) - room(account, cap)
         return account.trip(cap, claim.amount(cap, claim.least_output), self.clock(), held=held, note=claim.note)
 
-    def _hold(self, request: Request, output: int) -> Hold:
+    def _hold(self, request: HoldRequest, output: int) -> Hold:
         hold = Hold(request, output, {cap: request.claim.amount(cap, output) for cap in HELD}, next(self.hold_ids))
         hold.is_pending = request.is_backed
         self.holds.add(hold)
@@ -148,7 +147,7 @@ class Admission:
         self.serve()
         return True
 
-    def withdraw(self, request: Request) -> None:
+    def withdraw(self, request: HoldRequest) -> None:
         """The caller was cancelled before it sent anything, so it owes nothing."""
         if request.answer is None:
             self.waiting.remove(request)
@@ -158,7 +157,7 @@ class Admission:
             self.settle(request.hold(), Bill())
         self.serve()
 
-    def resize(self, hold: Hold, output_cap: int, amounts: dict[Held, int]) -> None:
+    def resize(self, hold: Hold, output_cap: int, amounts: dict[HeldCap, int]) -> None:
         """To what its tenant granted."""
         for account in hold.request.chain:
             for cap, amount in amounts.items():
@@ -199,7 +198,7 @@ class Admission:
     def _answer_one(self) -> bool:
         owners = {owner for hold in self.holds for owner in hold.request.owners}
         queued_at: set[Account] = set()
-        blocked_holders: dict[Request, set[Account]] = {}
+        blocked_holders: dict[HoldRequest, set[Account]] = {}
         for request in self.waiting:
             if error := self._denial(request):
                 self._answer(request, error)
@@ -215,7 +214,7 @@ class Admission:
                 blocked_holders[request] = short
         return self._break_deadlock(blocked_holders)
 
-    def _break_deadlock(self, blocked_holders: dict[Request, set[Account]]) -> bool:
+    def _break_deadlock(self, blocked_holders: dict[HoldRequest, set[Account]]) -> bool:
         waiting_owners = {owner for request in blocked_holders for owner in request.within}
         stuck = [
             request
@@ -231,7 +230,7 @@ class Admission:
             self._answer(stuck[0], self._lack_of_room(stuck[0], Account.free))
         return bool(stuck)
 
-    def _answer(self, request: Request, answer: Hold | Exception) -> None:
+    def _answer(self, request: HoldRequest, answer: Hold | Exception) -> None:
         self.waiting.remove(request)
         request.answer = answer
         assert request.answered is not None

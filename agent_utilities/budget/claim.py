@@ -1,12 +1,30 @@
-"""What a call asks of the ledger, and what it is charged."""
+"""What a call asks of the ledger, and what it is charged.
+
+Money is added up in whole picodollars, so no rounding and no `decimal` context can change a sum.
+"""
 
 from dataclasses import dataclass
+from decimal import Context, Decimal
 from typing import Literal
 
-Held = Literal["total_tokens", "cost_usd"]
+PICOS_PER_USD = 10**12
+_EXACT = Context(prec=40)
+
+
+def to_picos(usd: Decimal, *, per: int = 1) -> int:
+    """`usd / per`, rounded up."""
+    numerator, denominator = usd.as_integer_ratio()
+    return -(-numerator * PICOS_PER_USD // (denominator * per))
+
+
+def to_usd(picos: int) -> Decimal:
+    return _EXACT.divide(picos, PICOS_PER_USD)
+
+
+HeldCap = Literal["total_tokens", "cost_usd"]
 """The caps whose use is known only afterwards. Tokens are counted whole, and money in picodollars."""
 
-HELD: tuple[Held, ...] = ("total_tokens", "cost_usd")
+HELD: tuple[HeldCap, ...] = ("total_tokens", "cost_usd")
 
 USEFUL_OUTPUT = 4_096
 """An output cap goes below this only when that is all the budget has."""
@@ -34,12 +52,12 @@ class Claim:
     note: str = ""
     """For the message of a denial, if the claim is larger than its caller would think."""
 
-    def amount(self, cap: Held, output: int) -> int:
+    def amount(self, cap: HeldCap, output: int) -> int:
         if cap == "total_tokens":
             return self.input_tokens + (0 if self.is_spend_block else output * self.replies)
         return self.fixed_cost + output * self.replies * self.cost_per_output
 
-    def output_within(self, cap: Held, room: int) -> int:
+    def output_within(self, cap: HeldCap, room: int) -> int:
         """The largest output cap whose worst case fits `room`; negative if even the fixed part does not."""
         if self.amount(cap, self.most_output) <= room:
             return self.most_output

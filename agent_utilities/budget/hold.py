@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from agent_utilities.budget.account import Account
-from agent_utilities.budget.claim import HELD, USEFUL_OUTPUT, Bill, Claim, Held
-from agent_utilities.budget.tenant import Backstop
+from agent_utilities.budget.claim import HELD, USEFUL_OUTPUT, Bill, Claim, HeldCap
+from agent_utilities.budget.tenant import QuotaProtocol
 from agent_utilities.models.stop import Stop
 
 Chain = tuple[Account, ...]
@@ -18,7 +18,7 @@ class NoRoom(Exception):
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class HoldRequest:
     chain: Chain
     claim: Claim
     owners: tuple[object, ...] = ()
@@ -29,7 +29,7 @@ class Request:
     """The caller may be able to make the claim smaller, so a lack of room is `NoRoom` and stops nothing."""
     is_backed: bool = False
     """Its hold is to be granted by a tenant too."""
-    limits: list[tuple[Account, Held]] = field(init=False)
+    limits: list[tuple[Account, HeldCap]] = field(init=False)
     answer: "Hold | Exception | None" = None
     answered: Future[None] | None = None
     """Made only for a request that has to wait."""
@@ -37,7 +37,7 @@ class Request:
     def __post_init__(self) -> None:
         self.limits = [(account, cap) for account in self.chain for cap in HELD if cap in account.caps]
 
-    def output_within(self, room: Callable[[Account, Held], int]) -> int:
+    def output_within(self, room: Callable[[Account, HeldCap], int]) -> int:
         output = self.claim.most_output
         for account, cap in self.limits:
             output = min(output, self.claim.output_within(cap, room(account, cap)))
@@ -64,11 +64,11 @@ class Request:
 
 @dataclass(eq=False, slots=True)
 class Hold:
-    request: Request
+    request: HoldRequest
     output_cap: int
-    amounts: dict[Held, int]
+    amounts: dict[HeldCap, int]
     id: int
-    tenant: Backstop | None = None
+    tenant: QuotaProtocol | None = None
     """Once that has been asked for it too."""
     is_pending: bool = False
     """The tenant has yet to grant it, so its call has not left."""

@@ -8,12 +8,11 @@ from contextlib import contextmanager
 
 from agent_utilities.budget.account import Account
 from agent_utilities.budget.admission import Admission
-from agent_utilities.budget.claim import Bill, Claim
-from agent_utilities.budget.hold import Chain, Hold, Request
-from agent_utilities.budget.money import to_usd
+from agent_utilities.budget.claim import Bill, Claim, to_usd
+from agent_utilities.budget.hold import Chain, Hold, HoldRequest
 from agent_utilities.budget.pace import Next, Pace, Parking
-from agent_utilities.budget.referral import Referral, stuck_holds
-from agent_utilities.budget.tenant import Backstop
+from agent_utilities.budget.referral import QuotaReservation, stuck_holds
+from agent_utilities.budget.tenant import QuotaProtocol
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.models.errors import BudgetExceeded
 from agent_utilities.models.stop import Cap, Counted, Stop
@@ -77,7 +76,7 @@ class Ledger:
         if self.is_paced:
             await self.keep_pace("hold", within)
         while True:
-            request = Request(self._chain, claim, owners, within, is_tentative, is_backed=bool(self._backed))
+            request = HoldRequest(self._chain, claim, owners, within, is_tentative, is_backed=bool(self._backed))
             with self._lock:
                 self._admission.submit(request)
             try:
@@ -91,7 +90,7 @@ class Ledger:
                 raise
             if not self._backed:
                 return request.hold()
-            with (referral := Referral(self._admission, request.hold(), self._backed)) as answered:
+            with (referral := QuotaReservation(self._admission, request.hold(), self._backed)) as answered:
                 await asyncio.wrap_future(answered)
             if referral.is_granted:
                 return request.hold()
@@ -171,7 +170,7 @@ class Ledger:
             if after and after.if_cut and self._backed:
                 stop = self._backed.stop_on(after.if_cut, self.clock())
             else:
-                stop = self._admission.deny(Request(self._chain, claim))
+                stop = self._admission.deny(HoldRequest(self._chain, claim))
             self._admission.serve()
         return BudgetExceeded(stop)
 
@@ -279,7 +278,7 @@ class Ledger:
     def could_admit(self, claim: Claim) -> bool:
         """Whether `claim` fits once the calls in flight are out of the way, should they cost nothing."""
         with self._lock:
-            return Request(self._chain, claim).output_within(Account.unspent) >= claim.least_output
+            return HoldRequest(self._chain, claim).output_within(Account.unspent) >= claim.least_output
 
     def remaining(self) -> ExecutionBudget:
         with self._lock:
@@ -329,7 +328,7 @@ class Ledger:
 
     # A tenant's quota
 
-    def back_with(self, tenant: Backstop) -> None:
+    def back_with(self, tenant: QuotaProtocol) -> None:
         """Every hold made here or below is to be granted by `tenant` too."""
         self._account.tenant, self._backed, self.has_cost_cap = tenant, self._account, True
 

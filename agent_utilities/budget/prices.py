@@ -10,7 +10,7 @@ from genai_prices import Usage, calc_price
 from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
 from pydantic_ai.usage import RequestUsage
 
-from agent_utilities.budget.money import to_picos
+from agent_utilities.budget.claim import to_picos
 from agent_utilities.models.usage import Price
 
 _MILLION = 1_000_000
@@ -18,7 +18,7 @@ _LONGEST_REQUEST = timedelta(minutes=30)  # A list price can change while a requ
 
 
 @dataclass(slots=True)
-class Terms:
+class PriceTerms:
     """What decides which of a model's rates can apply to a request."""
 
     options: Mapping[str, str] = field(default_factory=dict)
@@ -37,9 +37,11 @@ class Rates:
 
 
 class Tariff(Protocol):
-    def dearest(self, input_tokens: int, terms: Terms) -> Rates: ...
+    def dearest(self, input_tokens: int, terms: PriceTerms) -> Rates: ...
 
-    def cost(self, usage: RequestUsage, terms: Terms, served_by: str | None, details: Mapping[str, Any]) -> int: ...
+    def cost(
+        self, usage: RequestUsage, terms: PriceTerms, served_by: str | None, details: Mapping[str, Any]
+    ) -> int: ...
 
 
 class FlatTariff:
@@ -52,10 +54,10 @@ class FlatTariff:
         self._input, self._output = per_token(price.input_mtok), per_token(price.output_mtok)
         self._read, self._write = per_token(price.cache_read_mtok), per_token(price.cache_write_mtok)
 
-    def dearest(self, input_tokens: int, terms: Terms) -> Rates:
+    def dearest(self, input_tokens: int, terms: PriceTerms) -> Rates:
         return Rates(max(self._input, self._read, self._write), self._output)
 
-    def cost(self, usage: RequestUsage, terms: Terms, served_by: str | None, details: Mapping[str, Any]) -> int:
+    def cost(self, usage: RequestUsage, terms: PriceTerms, served_by: str | None, details: Mapping[str, Any]) -> int:
         plain = max(usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens, 0)
         cached = usage.cache_read_tokens * self._read + usage.cache_write_tokens * self._write
         return plain * self._input + cached + usage.output_tokens * self._output
@@ -77,7 +79,7 @@ class ListedTariff:
         model = _look_up(name, provider, url)
         return cls(model, provider, url) if model else None
 
-    def dearest(self, input_tokens: int, terms: Terms) -> Rates:
+    def dearest(self, input_tokens: int, terms: PriceTerms) -> Rates:
         now = datetime.now(UTC)
         found = (
             model.get_prices(when, options)
@@ -106,7 +108,7 @@ class ListedTariff:
             web_search=dearest(["web_searches_kcount"], 1_000) or None,
         )
 
-    def cost(self, usage: RequestUsage, terms: Terms, served_by: str | None, details: Mapping[str, Any]) -> int:
+    def cost(self, usage: RequestUsage, terms: PriceTerms, served_by: str | None, details: Mapping[str, Any]) -> int:
         if served_by and served_by not in self._served_by:
             self._served_by[served_by] = _look_up(served_by, self._provider, self._url) or self._model
         model = self._served_by[served_by or None]
@@ -122,7 +124,7 @@ class ListedTariff:
             rates = self.dearest(usage.input_tokens, terms)
             return usage.input_tokens * rates.input_token + usage.output_tokens * rates.output_token + rates.request
 
-    def _options(self, terms: Terms) -> dict[str, str]:
+    def _options(self, terms: PriceTerms) -> dict[str, str]:
         """The request's options in the price list's words, which has `priority` for Google's `priority_only`."""
         return {
             key: str(value)

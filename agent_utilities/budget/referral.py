@@ -7,19 +7,19 @@ from agent_utilities.budget.account import Account
 from agent_utilities.budget.admission import Admission
 from agent_utilities.budget.claim import HELD, Claim
 from agent_utilities.budget.hold import Hold, NoRoom
-from agent_utilities.budget.tenant import Answer, Grant
+from agent_utilities.budget.tenant import Grant, QuotaAnswer
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.models.errors import BudgetExceeded
 from agent_utilities.models.stop import Stop
 
 
-class Referral:
+class QuotaReservation:
     """Enter it, and wait for the future that it gives. On leaving, the hold is the tenant's too, or is withdrawn."""
 
     def __init__(self, admission: Admission, hold: Hold, backed: Account) -> None:
         self._admission, self._hold, self._backed = admission, hold, backed
         self._chain, self._claim, self._alarm = hold.request.chain, _claim_on_tenant(hold), new_alarm()
-        self._answer: Answer | None = None
+        self._answer: QuotaAnswer | None = None
         self.is_granted = False
         """If it is not, and nothing was raised, it gave way to another call of its run, and has to start again."""
 
@@ -48,7 +48,7 @@ class Referral:
         if refusal and not interruption:
             raise refusal
 
-    def _hear(self, answer: Answer | None) -> None:
+    def _hear(self, answer: QuotaAnswer | None) -> None:
         admission = self._admission
         with admission.lock:
             if not self._alarm.done() and (answer or admission.refusal(self._chain) or self._is_in_a_holders_way()):

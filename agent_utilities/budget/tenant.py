@@ -13,11 +13,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from agent_utilities.budget.claim import USEFUL_OUTPUT, Bill, Claim, Held
-from agent_utilities.budget.money import to_usd
+from agent_utilities.budget.claim import USEFUL_OUTPUT, Bill, Claim, HeldCap, to_usd
 from agent_utilities.models.stop import QuotaWindow, Stop
 
-Room = Mapping[Held, int]
+Room = Mapping[HeldCap, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,12 +36,12 @@ class Grant:
     """If the quota lowered the output cap, the stop for a reply that needs more."""
 
 
-Answer = Grant | Stop
-OnAnswer = Callable[[Answer | None], None]
+QuotaAnswer = Grant | Stop
+OnAnswer = Callable[[QuotaAnswer | None], None]
 """It gets None each time that the call is told to wait."""
 
 
-class Backstop(Protocol):
+class QuotaProtocol(Protocol):
     """A run's tenant, as its ledger needs it. Neither method waits."""
 
     def ask(self, hold_id: int, claim: Claim, on_answer: OnAnswer) -> None: ...
@@ -63,7 +62,7 @@ class Standing:
     spent: Room
     held: Room
     unspent: Room = field(init=False)
-    free: dict[Held, int] = field(init=False)
+    free: dict[HeldCap, int] = field(init=False)
 
     def __post_init__(self) -> None:
         self.unspent = {cap: limit - self.spent[cap] for cap, limit in self.caps.items()}
@@ -74,7 +73,7 @@ class Standing:
             sum(it.claim.amount(cap, it.claim.most_output) for it in asks) <= room for cap, room in self.free.items()
         )
 
-    def answers(self, queue: Sequence[Ask], holds: Collection[str]) -> Iterator[tuple[Ask, Answer]]:
+    def answers(self, queue: Sequence[Ask], holds: Collection[str]) -> Iterator[tuple[Ask, QuotaAnswer]]:
         """For all who can be answered, given the ids of the open `holds`."""
         waiting: list[Ask] = []
         for ask in queue:
@@ -96,7 +95,7 @@ class Standing:
     def grant_of(self, claim: Claim, output: int) -> Grant:
         return Grant(output, self._stop(claim, output + 1, self.unspent) if output < claim.most_output else None)
 
-    def _break_deadlock(self, holders: list[Ask]) -> tuple[Ask, Answer]:
+    def _break_deadlock(self, holders: list[Ask]) -> tuple[Ask, QuotaAnswer]:
         for ask in holders:
             if (output := _output_within(ask.claim, self.free)) >= ask.claim.least_output:
                 return ask, self._grant(ask.claim, output)

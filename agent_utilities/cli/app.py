@@ -25,7 +25,7 @@ from agent_utilities.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from agent_utilities.cli.running import Workers
+    from agent_utilities.cli.running import Submission
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(runs.app, name="runs")
@@ -38,7 +38,7 @@ _EXITS = (
     f"{_CAPS}\n\nExits with 0 if ok, 3 if the budget was exceeded, 4 if it needs review, 2 on misuse and 1 otherwise."
 )
 
-Target = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET_HELP, show_default=False)]
+TargetArgument = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET_HELP, show_default=False)]
 WholeResult = Annotated[bool, typer.Option("--json", help="Print the whole result as JSON, not the answer alone.")]
 NewRunId = Annotated[str | None, typer.Option("--run-id", metavar="ID", help="For the new run. Random by default.")]
 Detach = Annotated[bool, typer.Option("--detach", help="With --temporal, print the run's id and do not wait.")]
@@ -64,7 +64,7 @@ def main(
 @app.command(epilog=_EXITS)
 @with_cap_flags
 def run(
-    target: Target,
+    target: TargetArgument,
     query: Annotated[str, typer.Argument(metavar="QUERY", help="Or - for standard input.", show_default=False)],
     *,
     store: Store = None,
@@ -115,15 +115,15 @@ def resume(
         running.resume(run_id, target, caps, decide or [], reason, store, new_run_id, workers, as_json=as_json)
 
 
-def _workers(temporal: str | None, queue: str | None, detach: bool) -> "Workers | None":
-    from agent_utilities.cli.running import Workers
+def _workers(temporal: str | None, queue: str | None, detach: bool) -> "Submission | None":
+    from agent_utilities.cli.running import Submission
 
     if temporal is None:
         if queue is not None or detach:
             fail("--queue and --detach are for runs on workers, so give --temporal too.", MISUSE)
         return None
     require_extra("temporal", "temporalio")
-    return Workers(temporal, queue, detach)
+    return Submission(temporal, queue, detach)
 
 
 @app.command()
@@ -139,7 +139,7 @@ def cancel(run_id: RunId, *, temporal: Annotated[str, TEMPORAL], store: Store = 
 
 @app.command()
 def worker(
-    target: Target,
+    target: TargetArgument,
     *,
     temporal: Annotated[str, TEMPORAL],
     store: Store = None,
@@ -170,10 +170,10 @@ def report(
 
 
 @app.command()
-def graph(target: Target) -> None:
+def graph(target: TargetArgument) -> None:
     """Check a graph, and print it as a Mermaid flowchart."""
     from agent_utilities.cli.origin import loaded
-    from agent_utilities.orchestration.arguments import as_graph
+    from agent_utilities.orchestration.request import as_graph
     from agent_utilities.targets.mermaid import mermaid
 
     with misuse():
@@ -184,7 +184,7 @@ def graph(target: Target) -> None:
 @app.command(epilog=_CAPS)
 @with_cap_flags
 def serve(
-    target: Target,
+    target: TargetArgument,
     *,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
     host: Annotated[str, typer.Option(help="Any but loopback needs a token, or --behind-auth.")] = "127.0.0.1",

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
+from agent_utilities.audit import chain
 from agent_utilities.cli.common import FAILED, MISUSE, RunId, Store, fail, opened, print_lines
-from agent_utilities.store.audit import chain
 
 app = typer.Typer(no_args_is_help=True, help="Export, verify and read audit logs.")
 
@@ -59,7 +59,7 @@ def read(
     head: Head = None,
 ) -> None:
     """Verify an export, and print its records unsealed as JSON Lines."""
-    from agent_utilities.store.audit import sealing  # Slow to import.
+    from agent_utilities.audit import sealing  # Slow to import.
 
     records = _checked(file, head).records
     if any("sealed" in record for record in records):
@@ -81,7 +81,7 @@ def keygen(
     name: Annotated[Path, typer.Argument(help="The keys go to NAME.key and NAME.pub.")] = Path("audit"),
 ) -> None:
     """Make a key pair for sealing. Give runs the public key, and keep the private one away from them."""
-    from agent_utilities.store.audit import sealing
+    from agent_utilities.audit import sealing
 
     private, public = paths = Path(f"{name}.key"), Path(f"{name}.pub")
     if taken := next(filter(os.path.lexists, paths), None):

@@ -14,7 +14,7 @@ import typer
 from agent_utilities.models.errors import ConfigurationError, UnknownPrice, UnknownRun
 from agent_utilities.models.printing import one_line, valid_unicode
 from agent_utilities.store.sql.address import Address, address_of
-from agent_utilities.store.sql.database import Access, Database
+from agent_utilities.store.sql.database import Database, OpenMode
 from agent_utilities.store.sql.opening import as_callers_mistake, open_store
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def stored_runs(store: str | None) -> Address:
 
 
 @contextmanager
-def opened(store: str | None, access: Access = "read") -> Iterator[Database]:
+def opened(store: str | None, access: OpenMode = "read") -> Iterator[Database]:
     with misuse(), as_callers_mistake(path := stored_runs(store)), open_store(path, access) as database:
         yield database
 

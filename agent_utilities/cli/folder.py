@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic_ai import ToolFailed
 
-from agent_utilities.models.decoding import decoded
+from agent_utilities.models.printing import decoded
 from agent_utilities.models.text import as_text
 
 MOST_FILES = 5_000

@@ -11,9 +11,9 @@ from rich.console import Console
 
 from agent_utilities.cli.summary import plain, print_result
 from agent_utilities.models.printing import one_line
-from agent_utilities.models.quota import Quota
 from agent_utilities.models.stop import field_of, show
 from agent_utilities.orchestration.loading import stored_result
+from agent_utilities.quota.terms import Quota
 from agent_utilities.report.stats import Stats
 from agent_utilities.store.history import History
 from agent_utilities.store.sql import runs
@@ -21,7 +21,7 @@ from agent_utilities.store.sql import runs
 _OBJECTIVE_CHARACTERS = 40
 
 
-def print_runs(rows: Sequence[runs.Row], *, as_json: bool) -> None:
+def print_runs(rows: Sequence[runs.RunRow], *, as_json: bool) -> None:
     if as_json:
         print(json.dumps([_listed(row) for row in rows]))
     else:
@@ -113,7 +113,7 @@ def _print_table(lines: list[list[str]], *, has_figures: bool = False) -> None:
         )
 
 
-def _listed(row: runs.Row) -> dict[str, str | None]:
+def _listed(row: runs.RunRow) -> dict[str, str | None]:
     return {
         "run_id": row.id,
         "started": _started(row).isoformat(timespec="seconds"),
@@ -127,11 +127,11 @@ def _listed(row: runs.Row) -> dict[str, str | None]:
     }
 
 
-def _cells(row: runs.Row) -> list[str]:
+def _cells(row: runs.RunRow) -> list[str]:
     cost = "-" if row.cost_usd is None else show("cost_usd", Decimal(row.cost_usd))
     started, objective = f"{_started(row):%Y-%m-%d %H:%M:%S}", row.objective[:_OBJECTIVE_CHARACTERS]
     return [one_line(it) for it in (row.id, started, row.state, cost, row.resumed_as or "-", objective)]
 
 
-def _started(row: runs.Row) -> datetime:
+def _started(row: runs.RunRow) -> datetime:
     return datetime.fromtimestamp(row.started_at, UTC)

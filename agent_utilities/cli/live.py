@@ -13,13 +13,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from agent_utilities import events
-from agent_utilities.models.errors import is_a_hold_up
+from agent_utilities.models.errors import is_blocking
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.stop import CAPS, LABELS, Amount, Cap, is_dimension, show
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Usage, limit_of, use_of
-from agent_utilities.orchestration.streaming import RunStream
+from agent_utilities.streaming.api import RunStream
 
 _State = Literal["waiting", "running", "finished", "stopped", "failed"]
 
@@ -109,7 +109,7 @@ class LiveView:
                 step.doing = "from the run before" if event.is_carried_over else _gist(event.result)
             case events.StepFailed():
                 step.state, step.ended, step.text = (
-                    "stopped" if is_a_hold_up(event.cause) else "failed",
+                    "stopped" if is_blocking(event.cause) else "failed",
                     event.seconds,
                     "",
                 )
@@ -200,7 +200,7 @@ def _urgency(step: _Step) -> tuple[int, float]:
 
 
 def _in_words(cause: str) -> str:
-    return "waits for a person" if is_a_hold_up(cause) and cause != "cancelled" else cause
+    return "waits for a person" if is_blocking(cause) and cause != "cancelled" else cause
 
 
 def _gist(value: Any) -> str:

@@ -21,20 +21,18 @@ from agent_utilities.cli.live import LiveView
 from agent_utilities.cli.next_steps import print_ending
 from agent_utilities.cli.origin import for_new_run, for_resume
 from agent_utilities.cli.process import cancel_on, only_to_standard_error
-from agent_utilities.models.decoding import decoded
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.printing import one_line, valid_unicode, without_controls
+from agent_utilities.models.printing import decoded, one_line, readable, valid_unicode, without_controls
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_json
 from agent_utilities.models.usage import ExecutionBudget
-from agent_utilities.orchestration.arguments import as_graph
 from agent_utilities.orchestration.engine import run_graph
 from agent_utilities.orchestration.host import Host
-from agent_utilities.orchestration.resume import resume_graph
-from agent_utilities.orchestration.streaming import RunStream
-from agent_utilities.report.text import readable
+from agent_utilities.orchestration.request import as_graph
+from agent_utilities.resume.api import resume_graph
 from agent_utilities.store.history import load_opening
 from agent_utilities.store.sql.address import Address
+from agent_utilities.streaming.api import RunStream
 from agent_utilities.targets.loading import Origin, Target
 from agent_utilities.targets.setup import Setup
 
@@ -42,7 +40,7 @@ _Start = Callable[[], Awaitable[GraphResult[Any]]]
 
 
 @dataclass(frozen=True)
-class Workers:
+class Submission:
     """Where a run is to go, if not in this process."""
 
     temporal: str
@@ -57,7 +55,7 @@ def run(
     store: str | None,
     run_id: str | None,
     tenant: str | None,
-    workers: Workers | None,
+    workers: Submission | None,
     *,
     as_json: bool,
 ) -> NoReturn:
@@ -79,7 +77,7 @@ def resume(
     reason: str | None,
     store: str | None,
     new_run_id: str | None,
-    workers: Workers | None,
+    workers: Submission | None,
     *,
     as_json: bool,
 ) -> NoReturn:
@@ -112,7 +110,7 @@ class _Command:
                 raise typer.Exit(FAILED)
             self._end_with(result)
 
-    def submit(self, submit: Callable[[Any], Awaitable[str]], workers: Workers) -> NoReturn:
+    def submit(self, submit: Callable[[Any], Awaitable[str]], workers: Submission) -> NoReturn:
         from agent_utilities.cli.working import submitted
 
         waits = not workers.is_detached

@@ -18,12 +18,12 @@ from agent_utilities.cli.common import store_address
 from agent_utilities.cli.origin import for_new_run
 from agent_utilities.cli.process import tune_for_many_runs
 from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.quota import sql as quotas
 from agent_utilities.service.access import Access, is_loopback
 from agent_utilities.service.app import Service
 from agent_utilities.service.capacity import Capacity
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.opening import in_transaction
-from agent_utilities.store.tenants import quotas
 from agent_utilities.targets.setup import check
 
 _SECONDS_TO_FINISH = 5

@@ -10,7 +10,7 @@ import httpx2
 from agent_utilities.gateway import bodies
 from agent_utilities.gateway.attempts import Call
 from agent_utilities.models.text import as_json
-from agent_utilities.store.encoding.classes import restored
+from agent_utilities.store.codec.classes import restored
 from agent_utilities.writes import outcomes
 
 _KEPT_EXTENSIONS = ("http_version", "reason_phrase")

@@ -16,9 +16,9 @@ from agent_utilities.gateway.definition import Approver
 from agent_utilities.models.errors import ApprovalRefused, AwaitsApproval
 from agent_utilities.models.events import ApprovalChanged
 from agent_utilities.models.external import ApprovalRequest, Requester
+from agent_utilities.models.nodes import path_of
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.text import digest, for_a_person
-from agent_utilities.models.units import trail_of
 from agent_utilities.writes.tries import Try
 
 logger = logging.getLogger("agent_utilities")
@@ -47,9 +47,9 @@ async def ask(
     session, summary, target = caller.session, one_line(summary), one_line(target)
     # The same question that was left open before keeps its id, so that an answer now closes it.
     question = digest([caller.step_id, summary, target, cost, details, caller.operation])
-    record, unit = session.record, caller.unit
+    record, node = session.record, caller.node
     earlier = (
-        record.recall.approvals.take(question, unit.trail, only_unused=scope == "once") if record and unit else None
+        record.replay.approvals.take(question, node.path, only_unused=scope == "once") if record and node else None
     )
     if earlier and earlier.covered and scope == "next write":
         earlier.ask_again = partial(ask, caller, summary, target, cost=cost, details=details, scope="once")
@@ -67,7 +67,7 @@ async def ask(
 
     def report(status: Literal["asked", "approved", "refused"]) -> None:
         session.emit(
-            ApprovalChanged(caller.step_id, id, status, summary, details, question, trail_of(unit), caller.part_of)
+            ApprovalChanged(caller.step_id, id, status, summary, details, question, path_of(node), caller.part_of)
         )
 
     if earlier and earlier.event.status != "asked":
@@ -95,7 +95,7 @@ async def _wait_for_decision(request: ApprovalRequest, caller: Caller) -> bool:
     caller.raise_if_over()
     if decision is None:
         record = session.record
-        other = record and record.recall.approvals.passed_over(request.summary, trail_of(caller.unit))
+        other = record and record.replay.approvals.passed_over(request.summary, path_of(caller.node))
         changed = f" The call has changed since {other} was approved." if other else ""
         raise AwaitsApproval(
             f"This needs approval, and nobody has decided on it ({request.id}): {request.summary}{changed}"

@@ -15,7 +15,7 @@ from agent_utilities.models.errors import BudgetExceeded, StoreFailed, cause_of,
 from agent_utilities.models.events import ExternalCallEnded, ExternalCallStarted
 from agent_utilities.models.external import Channel, Effect, ExternalStatus, Reach, Repeat
 from agent_utilities.writes import outcomes
-from agent_utilities.writes.outcomes import Doubt, Outcome
+from agent_utilities.writes.outcomes import Doubt, WriteOutcome
 from agent_utilities.writes.outgoing import Outgoing
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Operation:
 class Reply(Generic[T]):
     value: T
     code: int
-    outcome: Outcome
+    outcome: WriteOutcome
     """What it means for a write."""
     http_status: int | None = None
     retry_after: float | None = None

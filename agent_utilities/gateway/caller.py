@@ -9,7 +9,7 @@ from agent_utilities.budget.threads import running_loop
 from agent_utilities.gateway.session import Session
 from agent_utilities.models.errors import BudgetExceeded, StoreFailed, cause_of
 from agent_utilities.models.events import Denied, Event, Metered
-from agent_utilities.models.units import Trail, Unit, trail_of
+from agent_utilities.models.nodes import Node, NodePath, path_of
 from agent_utilities.writes.tries import Try
 
 
@@ -29,7 +29,7 @@ class Caller:
     step_id: str
     ledger: Ledger
     within: tuple[object, ...]
-    unit: Unit | None
+    node: Node | None
     task: object = field(default_factory=lambda: running_loop() and asyncio.current_task())
 
     @property
@@ -42,8 +42,8 @@ class Caller:
         return innermost_step(self.within)
 
     @property
-    def trail(self) -> Trail:
-        return trail_of(self.unit)
+    def path(self) -> NodePath:
+        return path_of(self.node)
 
     @property
     def operation(self) -> str | None:
@@ -80,7 +80,7 @@ class Caller:
     async def confirm_approvals(self) -> None:
         """Ask again where an earlier run's yes was for another write than the new one that now follows it."""
         if self.session.record:
-            await self.session.record.recall.approvals.confirm(self.trail, self.session.writes.reached)
+            await self.session.record.replay.approvals.confirm(self.path, self.session.writes.reached)
 
     def note_charged(self, blocks: list[list[str]]) -> None:
         """Tell the `spend` blocks around a write that it was paid for before, in these blocks."""
@@ -97,10 +97,10 @@ class Caller:
         stop = error.stop if isinstance(error, BudgetExceeded) else None
         if (
             session.record
-            and self.unit
-            and (held_up := session.record.hold_up(self.step_id, self.unit, self.part_of, stop))
+            and self.node
+            and (blocked := session.record.hold_up(self.step_id, self.node, self.part_of, stop))
         ):
-            session.emit(held_up)
+            session.emit(blocked)
 
     def raise_if_over(self) -> None:
         self.ledger.raise_if_stopped()

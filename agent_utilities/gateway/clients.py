@@ -75,7 +75,7 @@ class AsyncClient(httpx2.AsyncClient):
         pass
 
 
-class Client(httpx2.Client):
+class SyncClient(httpx2.Client):
     """`AsyncClient`, for a thread."""
 
     def __init__(self, session: Session, find_caller: Callable[[], Caller]) -> None:

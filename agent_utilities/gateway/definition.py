@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 import httpx2
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, InstanceOf, model_validator
 
-from agent_utilities.gateway.addresses import Resolver, system_resolver
 from agent_utilities.gateway.credentials import Credential, Scrubber
 from agent_utilities.gateway.retries import IDEMPOTENT_RETRY, READ_RETRY, WRITE_RETRY, Retry
-from agent_utilities.gateway.scopes import READ_METHODS, UrlScope, checked_prefix, closest
+from agent_utilities.gateway.scopes import READ_METHODS, Resolver, UrlScope, checked_prefix, closest, system_resolver
 from agent_utilities.gateway.ssh_scopes import SshScope
-from agent_utilities.gateway.urls import Place
+from agent_utilities.gateway.urls import NormalUrl
 from agent_utilities.models.external import ApprovalRequest, Effect
 from agent_utilities.models.settings import Count, Settings, Timeout
 
@@ -118,7 +117,7 @@ class Gateway(Settings):
                 raise ValueError(f"approve[{index}] is refused: {mark} marks nothing that read or write allows")
         return self
 
-    def effect_of(self, method: str, place: Place) -> Effect:
+    def effect_of(self, method: str, place: NormalUrl) -> Effect:
         """Say whether a request only asks. A POST does if a read scope names it, and no write scope is as narrow."""
         if method in READ_METHODS:
             return "read"

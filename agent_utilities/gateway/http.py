@@ -8,13 +8,12 @@ import httpx2
 
 from agent_utilities.budget.threads import call
 from agent_utilities.gateway import bodies
-from agent_utilities.gateway.addresses import public_addresses
 from agent_utilities.gateway.answers import Answer, read_answer
 from agent_utilities.gateway.attempts import Call, Operation, Reply
 from agent_utilities.gateway.caller import Caller
 from agent_utilities.gateway.retries import retry_after
-from agent_utilities.gateway.scopes import READ_METHODS, checked_headers, checked_method, closest
-from agent_utilities.gateway.urls import Place, label_of
+from agent_utilities.gateway.scopes import READ_METHODS, checked_headers, checked_method, closest, public_addresses
+from agent_utilities.gateway.urls import NormalUrl, label_of
 from agent_utilities.models.errors import GatewayError, ScopeDenied, describe
 from agent_utilities.models.external import Effect
 from agent_utilities.writes import outcomes
@@ -40,7 +39,7 @@ class HttpCall(Call[Answer]):
         """Gives what to gather the body in. It is read whole, since what is approved and repeated must not change."""
         request, gateway = self._request, self.session.gateway
         try:
-            self._place = place = Place.of(request.url)
+            self._place = place = NormalUrl.of(request.url)
             self.target = place.label
             checked_method(self.method)
             self._headers = checked_headers(request.headers, place)
@@ -94,7 +93,7 @@ class HttpCall(Call[Answer]):
         target = ("http", self.method, place.scheme, place.host, place.port, path, query, self._fingerprint)
         key = moved.key if moved else request_key(target, self._named)
         if record:
-            record.recall.old_writes.give_key(target, self._named, key)
+            record.replay.old_writes.give_key(target, self._named, key)
         return Outgoing(
             "http", key, f"{self.method} {self.target}", self.details(), Answer.restored, Answer.standing_in
         )

@@ -16,10 +16,10 @@ from agent_utilities.gateway.clients import OPERATION
 from agent_utilities.gateway.retries import retry_after
 from agent_utilities.models.errors import BudgetExceeded, ConfigurationError, LeftPending
 from agent_utilities.models.events import JobChanged
+from agent_utilities.models.nodes import path_of
 from agent_utilities.models.settings import NUMBER, Seconds, Settings, Timeout
 from agent_utilities.models.stop import Stop, show
 from agent_utilities.models.text import for_a_person
-from agent_utilities.models.units import trail_of
 
 logger = logging.getLogger("agent_utilities")
 
@@ -96,7 +96,7 @@ class Poll:
     ) -> httpx2.Response | None:
         """None if the checks or the poll's own time ran out."""
         record = self._caller.session.record
-        was_waited_for = record and (self._operation, self._url) in record.recall.jobs
+        was_waited_for = record and (self._operation, self._url) in record.replay.jobs
         wait = 0 if callable(estimate) or was_waited_for else _seconds_until(estimate)
         while self._checks < limits.max_checks:
             if deadline is not None and self._ledger.clock() + wait >= deadline:
@@ -145,7 +145,7 @@ class Poll:
     def _report(self, status: Literal["running", "awaiting_callback", "done", "cancelled"]) -> None:
         caller, state = self._caller, self._last_state
         caller.session.emit(
-            JobChanged(caller.step_id, self._operation, status, self._url, state, trail_of(caller.unit), caller.part_of)
+            JobChanged(caller.step_id, self._operation, status, self._url, state, path_of(caller.node), caller.part_of)
         )
 
 

@@ -1,14 +1,18 @@
-"""Which HTTP requests a gateway allows."""
+"""Which HTTP requests a gateway allows, and which addresses the open web has."""
 
+import asyncio
 import re
-from collections.abc import Iterable, Sequence
+import socket
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Annotated
 
 import httpx2
 from pydantic import AfterValidator, Field
 
-from agent_utilities.gateway.urls import Place, Prefix
+from agent_utilities.gateway.urls import NormalUrl, Prefix
+from agent_utilities.models.errors import ScopeDenied
 from agent_utilities.models.settings import Count, Settings
 
 READ_METHODS = ("GET", "HEAD", "OPTIONS")
@@ -57,13 +61,13 @@ class UrlScope(Settings):
         return f"{self.url} ({', '.join(self.methods)})" if self.methods else self.url
 
 
-def closest(scopes: Iterable[UrlScope], method: str, place: Place) -> UrlScope | None:
+def closest(scopes: Iterable[UrlScope], method: str, place: NormalUrl) -> UrlScope | None:
     """The narrowest scope that allows a request. Its limits are those that apply."""
     covering = [scope for scope in scopes if scope.prefix.covers(place) and scope.has_method(method)]
     return covering[0] if len(covering) == 1 else max(covering, key=lambda it: it.prefix.precision, default=None)
 
 
-def checked_headers(headers: httpx2.Headers, place: Place) -> list[tuple[bytes, bytes]]:
+def checked_headers(headers: httpx2.Headers, place: NormalUrl) -> list[tuple[bytes, bytes]]:
     """Those to send, except the body's length. Raises `ValueError` for one that would be more than a header."""
     kept = []
     for name, value in headers.raw:
@@ -85,3 +89,37 @@ def _checked_name(name: bytes) -> bytes:
     if text in _OVERRIDES:
         raise ValueError(f"its header {text!r} would change what is asked for")
     return name.lower()
+
+
+Resolver = Callable[[str, int], Awaitable[Sequence[str]]]
+
+_GLOBAL_UNICAST = ip_network("2000::/3")
+_NAT64 = ip_network("64:ff9b::/96")
+# Python calls some of these global, depending on its version: protocol assignments, Azure's host agent, documentation.
+_NOT_PUBLIC = [ip_network(it) for it in ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32", "3fff::/20")]
+
+
+async def system_resolver(host: str, port: int) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return [str(entry[4][0]) for entry in found]
+
+
+async def public_addresses(host: str, port: int, resolver: Resolver) -> list[str]:
+    try:
+        addresses = [ip_address(host)]
+    except ValueError:
+        addresses = [ip_address(address) for address in await resolver(host, port)]
+    if not addresses:
+        raise OSError(f"{host} has no address.")
+    if not all(map(_is_public, addresses)):
+        raise ScopeDenied(f"{host} is not a public address, and the open-web scope covers no other.")
+    return [str(address) for address in addresses]
+
+
+def _is_public(address: IPv4Address | IPv6Address) -> bool:
+    if isinstance(address, IPv6Address):
+        if address in _NAT64:
+            return _is_public(IPv4Address(address.packed[-4:]))
+        if address not in _GLOBAL_UNICAST or address.sixtofour or address.teredo:
+            return False
+    return address.is_global and not address.is_multicast and not any(address in it for it in _NOT_PUBLIC)

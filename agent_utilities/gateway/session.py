@@ -17,8 +17,8 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import running_loop
 from agent_utilities.gateway.connections import Connections
 from agent_utilities.gateway.definition import Approver, Gateway
-from agent_utilities.models.bars import Bars
 from agent_utilities.models.events import Emit
+from agent_utilities.resume.bars import Bars
 from agent_utilities.store.record import RunRecord
 from agent_utilities.writes.log import WriteLog
 from agent_utilities.writes.writer import Writes
@@ -47,14 +47,14 @@ class Session:
         self.approver = self.person if self.gateway.approver is None else self.gateway.approver
         self.run_id, self.ledger, self.emit, self.record = run_id, ledger, emit, record
         # Shared with the runs above, so that nesting is no way round an ambiguous write.
-        self.writes: Writes = parent.writes if parent else Writes(record.recall.writes if record else WriteLog())
-        self.bars: Bars = parent.bars if parent else record.recall.bars if record else Bars()
+        self.writes: Writes = parent.writes if parent else Writes(record.replay.writes if record else WriteLog())
+        self.bars: Bars = parent.bars if parent else record.replay.bars if record else Bars()
         self.idempotency_keys: dict[tuple[object, ...], str] = parent.idempotency_keys if parent else {}
         """The fingerprint of the body that each was first sent with."""
         calls, attempts = record.stints.last_numbers if record and record.stints else (0, 0)
         self.seqs: itertools.count[int] = parent.seqs if parent else itertools.count(calls + 1)
         self.attempt_ids: itertools.count[int] = parent.attempt_ids if parent else itertools.count(attempts + 1)
-        approvals = record.recall.approvals.last_number if record else 0
+        approvals = record.replay.approvals.last_number if record else 0
         self.approval_numbers: itertools.count[int] = (
             parent.approval_numbers if parent else itertools.count(approvals + 1)
         )

@@ -13,7 +13,7 @@ from agent_utilities.models.errors import ConfigurationError, GatewayError, Scop
 from agent_utilities.models.external import SshResult
 from agent_utilities.models.settings import Settings, Timeout
 from agent_utilities.models.text import as_text
-from agent_utilities.store.encoding.classes import restored
+from agent_utilities.store.codec.classes import restored
 from agent_utilities.writes.identity import command_key
 from agent_utilities.writes.outgoing import Outgoing
 

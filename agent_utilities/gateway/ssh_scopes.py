@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import AfterValidator, SecretStr, model_validator
 
-from agent_utilities.models.decoding import decoded
 from agent_utilities.models.external import Effect
+from agent_utilities.models.printing import decoded
 from agent_utilities.models.settings import Settings, Timeout
 
 _DESTINATION = re.compile(r"([\w.@-]+)@(?:([a-zA-Z0-9_][a-zA-Z0-9_.-]*)|\[([0-9a-fA-F:.]+)\])(?::([0-9]{1,5}))?")

@@ -22,7 +22,7 @@ _STAND_IN = "wildcard"
 
 
 @dataclass(slots=True)
-class Place:
+class NormalUrl:
     """A URL, normalised."""
 
     url: httpx2.URL
@@ -36,7 +36,7 @@ class Place:
     """For records and messages. It has no user info and no query, which can hold secrets."""
 
     @classmethod
-    def of(cls, url: httpx2.URL) -> "Place":
+    def of(cls, url: httpx2.URL) -> "NormalUrl":
         """Raises `ValueError` for what no scope can allow."""
         scheme, host = url.scheme, _host(url)
         port = _DEFAULT_PORTS.get(scheme) if url.port is None else url.port
@@ -86,7 +86,7 @@ class Prefix:
             raise ValueError(str(error)) from None
         if url.userinfo:
             raise ValueError("a prefix has no user info; give the gateway a Credential")
-        place = Place.of(url)
+        place = NormalUrl.of(url)
         host = place.host.replace(_STAND_IN, "*", wildcards)
         segments = place.segments if place.segments[-1] else place.segments[:-1]
         return cls(((place.scheme, place.port),), host, segments, place.lenient)
@@ -99,10 +99,10 @@ class Prefix:
     def precision(self) -> tuple[bool, int, int]:
         return not self.host.startswith("*"), len(self.host), len(self.segments)
 
-    def covers(self, place: Place) -> bool:
+    def covers(self, place: NormalUrl) -> bool:
         return place.segments[: len(self.segments)] == self.segments and self._has_origin_of(place)
 
-    def may_cover(self, place: Place) -> bool:
+    def may_cover(self, place: NormalUrl) -> bool:
         """Whether any server could take `place` to be under this."""
         return place.lenient[: len(self.lenient)] == self.lenient and self._has_origin_of(place)
 
@@ -113,7 +113,7 @@ class Prefix:
             and all(ours == theirs for ours, theirs in zip(self.lenient, other.lenient, strict=False))
         )
 
-    def _has_origin_of(self, place: Place) -> bool:
+    def _has_origin_of(self, place: NormalUrl) -> bool:
         return (place.scheme, place.port) in self.origins and self._has_host(place.host)
 
     def _has_host(self, host: str) -> bool:

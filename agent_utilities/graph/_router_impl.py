@@ -4,30 +4,30 @@ import asyncio
 from collections import Counter, deque
 
 from agent_utilities.budget.deadline import cancel_and_wait
-from agent_utilities.graph.jobs import Job, Node, Start, finish, start
-from agent_utilities.graph.routes import Answer, Failure, Setback
+from agent_utilities.graph.endings import Failure, Output, Setback
 from agent_utilities.graph.state import GraphState
+from agent_utilities.graph.steps import Assignment, LoopContext, Start, finish, start
 from agent_utilities.models.errors import StoreFailed
 from agent_utilities.models.events import StepFinished
 from agent_utilities.models.plan import Step, StepContext
 from agent_utilities.models.stop import Stop
 
 
-async def dispatcher_step(node: Node) -> Setback | None:
+async def dispatcher_step(ctx: LoopContext) -> Setback | None:
     """Start what is ready, wake when a step ends, and route on when nothing more can run.
 
     The ledger is asked about every cap before each start and before routing on. It counts the transition, and has
     a stop as soon as the deadline has passed or tool calls, tokens, money or requests were denied or overdrawn.
     After a stop nothing starts, but running steps are awaited, so that what is paid for is kept.
     """
-    state, ledger = node.state, node.state.ledger
+    state, ledger = ctx.state, ctx.state.ledger
     schedule, loop = _Schedule(state), asyncio.get_running_loop()
     running: dict[str, asyncio.Task[None]] = {}
     ended: asyncio.Queue[str] = asyncio.Queue()
 
-    async def run(step: Step, job: Job, started: Start) -> None:
+    async def run(step: Step, assignment: Assignment, started: Start) -> None:
         try:
-            schedule.record(step, await finish(node, job, started), is_within_budget=not started.ledger.own_stop)
+            schedule.record(step, await finish(ctx, assignment, started), is_within_budget=not started.ledger.own_stop)
         finally:
             ended.put_nowait(step.id)
 
@@ -35,12 +35,12 @@ async def dispatcher_step(node: Node) -> Setback | None:
         while True:
             while schedule.ready and _may_start(state, len(running)):
                 if ledger.is_paced:
-                    await node.deps.keep_pace()
+                    await ctx.deps.keep_pace()
                 step = schedule.ready.popleft()
-                job = _job_for(step, state)
-                started = start(state, job)
+                assignment = _assignment_for(step, state)
+                started = start(state, assignment)
                 if isinstance(started, Start):
-                    running[step.id] = loop.create_task(run(step, job, started))
+                    running[step.id] = loop.create_task(run(step, assignment, started))
                 else:
                     schedule.record(step, started, is_within_budget=False)
             if not running:
@@ -60,7 +60,7 @@ def _may_start(state: GraphState, running: int) -> bool:
     return not running or state.ledger.could_count("node_transitions")
 
 
-def _job_for(step: Step, state: GraphState) -> Job:
+def _assignment_for(step: Step, state: GraphState) -> Assignment:
     specialist = state.graph.team[step.specialist]
     request, inputs, notes = state.request, {}, [str(state.objection)] if state.objection else []
     for need in step.needs:
@@ -78,7 +78,7 @@ def _job_for(step: Step, state: GraphState) -> Job:
         attachments=request.attachments,
         message_history=request.message_history,
     )
-    return Job(
+    return Assignment(
         step.id,
         specialist.worker,
         context,
@@ -109,11 +109,11 @@ class _Schedule:
             if step.id not in self._unmet:
                 self.ready.append(step)
 
-    def record(self, step: Step, ending: Answer | Failure | Stop, *, is_within_budget: bool) -> None:
+    def record(self, step: Step, ending: Output | Failure | Stop, *, is_within_budget: bool) -> None:
         state = self._state
         # Going on without a step that a person may yet settle would build on a guess.
         can_be_spared = step.optional and not state.outside.needs_review(step.id)
-        if isinstance(ending, Answer):
+        if isinstance(ending, Output):
             state.finished[step.id], state.results[step.id] = step, ending.value
             state.resumed.forget(state.graph.roles)
             state.emit(StepFinished(step.id, ending.value))
@@ -121,7 +121,7 @@ class _Schedule:
             state.failures[step.id] = ending
             if not can_be_spared:
                 self.first_failure = self.first_failure or ending
-        if can_be_spared or (isinstance(ending, Answer) and is_within_budget):
+        if can_be_spared or (isinstance(ending, Output) and is_within_budget):
             for dependant in self._dependants.get(step.id, ()):
                 self._unmet[dependant.id] -= 1
                 if not self._unmet[dependant.id]:

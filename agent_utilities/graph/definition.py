@@ -12,8 +12,7 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.models import Model
 from typing_extensions import TypeForm
 
-from agent_utilities.graph.output_type import OutputType
-from agent_utilities.graph.plans import fault_in
+from agent_utilities.graph.checks import OutputType, fault_in
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.external import Effect
 from agent_utilities.models.plan import DepsT, Plan, Step, StepContext, Verdict
@@ -101,7 +100,7 @@ class AgentGraph(Generic[DepsT, OutputT]):
     output: OutputType = field(init=False, repr=False)
     roles: Mapping[str, Role] = field(init=False, repr=False)
     """Who plans, synthesizes and verifies. A fixed plan has no planner."""
-    wrapper_up: ModelRole | AbstractAgent[DepsT, Any] | None = field(init=False, repr=False)
+    wrap_up_role: ModelRole | AbstractAgent[DepsT, Any] | None = field(init=False, repr=False)
     """Whose model writes the wrap-up."""
 
     def __post_init__(self) -> None:
@@ -113,7 +112,7 @@ class AgentGraph(Generic[DepsT, OutputT]):
         object.__setattr__(self, "team", MappingProxyType(self._team()))
         object.__setattr__(self, "output", OutputType(self.output_type))
         object.__setattr__(self, "roles", MappingProxyType(self._roles()))
-        object.__setattr__(self, "wrapper_up", self._wrapper_up())
+        object.__setattr__(self, "wrap_up_role", self._wrap_up_role())
         if isinstance(self.planner, Plan):
             self._check_fixed_plan(self.planner)
 
@@ -127,7 +126,7 @@ class AgentGraph(Generic[DepsT, OutputT]):
     @property
     def reserved_ids(self) -> list[str]:
         """What no step may be called."""
-        return [*self.roles, *([WRAP_UP] if self.wrapper_up else [])]
+        return [*self.roles, *([WRAP_UP] if self.wrap_up_role else [])]
 
     def _team(self) -> dict[str, Specialist[DepsT]]:
         if not isinstance(self.specialists, Mapping) or not self.specialists:
@@ -160,7 +159,7 @@ class AgentGraph(Generic[DepsT, OutputT]):
             raise ConfigurationError(f"A model cannot write a {self.output_type!r}. Make the synthesizer a function.")
         return roles
 
-    def _wrapper_up(self) -> ModelRole | AbstractAgent[DepsT, Any] | None:
+    def _wrap_up_role(self) -> ModelRole | AbstractAgent[DepsT, Any] | None:
         if self.wrap_up is False:
             return None
         if not self.output.can_be_written_by_a_model:

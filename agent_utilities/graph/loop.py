@@ -8,52 +8,52 @@ from pydantic_graph import BaseNode, End, GraphBuilder
 
 from agent_utilities.graph._router_impl import dispatcher_step
 from agent_utilities.graph.definition import VERIFIER
-from agent_utilities.graph.jobs import Node, Workers
+from agent_utilities.graph.endings import Setback
 from agent_utilities.graph.planning import planner_step
-from agent_utilities.graph.routes import Setback
 from agent_utilities.graph.state import GraphState
+from agent_utilities.graph.steps import LoopContext, StepRunner
 from agent_utilities.graph.synthesis import synthesizer_step
 from agent_utilities.graph.verification import error_recovery_step, verifier_step
 
 
-class Planner(BaseNode[GraphState, Workers, None]):
-    async def run(self, ctx: Node) -> "Dispatcher | Recovery":
+class Planner(BaseNode[GraphState, StepRunner, None]):
+    async def run(self, ctx: LoopContext) -> "Dispatcher | Recovery":
         if setback := await planner_step(ctx):
             return Recovery(setback)
         return Dispatcher()
 
 
-class Dispatcher(BaseNode[GraphState, Workers, None]):
-    async def run(self, ctx: Node) -> "Synthesizer | Planner | Recovery":
+class Dispatcher(BaseNode[GraphState, StepRunner, None]):
+    async def run(self, ctx: LoopContext) -> "Synthesizer | Planner | Recovery":
         if setback := await dispatcher_step(ctx):
             return Recovery(setback)
         return Synthesizer() if ctx.state.plan.final else Planner()
 
 
-class Synthesizer(BaseNode[GraphState, Workers, None]):
-    async def run(self, ctx: Node) -> "Verifier | Recovery | End[None]":
+class Synthesizer(BaseNode[GraphState, StepRunner, None]):
+    async def run(self, ctx: LoopContext) -> "Verifier | Recovery | End[None]":
         if setback := await synthesizer_step(ctx):
             return Recovery(setback)
         return Verifier() if VERIFIER in ctx.state.graph.roles else End(None)
 
 
-class Verifier(BaseNode[GraphState, Workers, None]):
-    async def run(self, ctx: Node) -> "Recovery | End[None]":
+class Verifier(BaseNode[GraphState, StepRunner, None]):
+    async def run(self, ctx: LoopContext) -> "Recovery | End[None]":
         if setback := await verifier_step(ctx):
             return Recovery(setback)
         return End(None)
 
 
 @dataclass
-class Recovery(BaseNode[GraphState, Workers, None]):
+class Recovery(BaseNode[GraphState, StepRunner, None]):
     setback: Setback
 
-    async def run(self, ctx: Node) -> Planner | End[None]:
+    async def run(self, ctx: LoopContext) -> Planner | End[None]:
         replans = error_recovery_step(ctx.state, self.setback)
         return Planner() if replans else End(None)
 
 
-async def run_loop(state: GraphState, workers: Workers) -> None:
+async def run_loop(state: GraphState, workers: StepRunner) -> None:
     await _loop().run(state=state, deps=workers, inputs=Planner())
 
 

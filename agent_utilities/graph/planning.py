@@ -6,17 +6,17 @@ from typing import Any
 from pydantic import Field, create_model
 
 from agent_utilities.graph import prompts
+from agent_utilities.graph.checks import fault_in
 from agent_utilities.graph.definition import PLANNER
-from agent_utilities.graph.jobs import Job, Node, perform, role_job
-from agent_utilities.graph.plans import fault_in
-from agent_utilities.graph.routes import Answer, Setback
+from agent_utilities.graph.endings import Output, Setback
 from agent_utilities.graph.state import GraphState, Resumed
+from agent_utilities.graph.steps import Assignment, LoopContext, perform, role_assignment
 from agent_utilities.models.events import PlanMade, Replanning
 from agent_utilities.models.plan import Plan, Step
 
 
-async def planner_step(node: Node) -> Setback | None:
-    state = node.state
+async def planner_step(ctx: LoopContext) -> Setback | None:
+    state = ctx.state
     if state.resumed.has_plan:
         state.resumed.has_plan = False
         return None
@@ -24,9 +24,9 @@ async def planner_step(node: Node) -> Setback | None:
         state.plan = state.graph.planner
     else:
         if state.plan.steps or state.failures:
-            _replan(node)
-        ending = await perform(node, _planning_job(state))
-        if not isinstance(ending, Answer):
+            _replan(ctx)
+        ending = await perform(ctx, _planning(state))
+        if not isinstance(ending, Output):
             return ending
         state.plan = Plan(steps=ending.value.steps, final=ending.value.final)
         state.failures = {key: failure for key, failure in state.failures.items() if key in state.graph.roles}
@@ -34,15 +34,15 @@ async def planner_step(node: Node) -> Setback | None:
     return None
 
 
-def _replan(node: Node) -> None:
-    state = node.state
-    node.deps.note_replanned([*state.to_be_done_over, *state.resumed.units.keys() - state.finished.keys() - {PLANNER}])
+def _replan(ctx: LoopContext) -> None:
+    state = ctx.state
+    ctx.deps.note_replanned([*state.to_be_done_over, *state.resumed.nodes.keys() - state.finished.keys() - {PLANNER}])
     failures = {id: str(failure) for id, failure in state.failures.items()}
     state.emit(Replanning(failures, state.to_be_done_over, state.replans))
-    state.resumed = Resumed(units={role: unit for role, unit in state.resumed.units.items() if role == PLANNER})
+    state.resumed = Resumed(nodes={role: node for role, node in state.resumed.nodes.items() if role == PLANNER})
 
 
-def _planning_job(state: GraphState) -> Job:
+def _planning(state: GraphState) -> Assignment:
     graph = state.graph
 
     def fault(plan: object) -> str | None:
@@ -51,7 +51,7 @@ def _planning_job(state: GraphState) -> Job:
         reason = fault_in(plan, specialists=graph.team, reserved=graph.reserved_ids, finished=state.finished)
         return reason and f"The plan is invalid. {reason}"
 
-    return role_job(
+    return role_assignment(
         state,
         PLANNER,
         left_undone=[step for step in state.plan.steps if step.id not in state.finished],

@@ -4,12 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from agent_utilities.budget.tokens import BYTES_PER_TOKEN
 from agent_utilities.graph.definition import Specialist
-from agent_utilities.graph.jobs import Job
 from agent_utilities.graph.state import Payloads
+from agent_utilities.graph.steps import Assignment
 from agent_utilities.models.plan import Plan, Step, Verdict
-from agent_utilities.models.text import as_text, byte_length, without_files
+from agent_utilities.models.text import BYTES_PER_TOKEN, as_text, byte_length, without_files
 
 TO_SYNTHESIZE = (
     "Answer the request from the results of the finished steps. Write the answer itself, not an account of the "
@@ -47,22 +46,22 @@ def to_plan(team: Mapping[str, Specialist[Any]], starts_left: int | None) -> str
     )
 
 
-def brief(job: Job, payloads: Payloads, room_tokens: int | None) -> tuple[str, list[Any]]:
+def brief(assignment: Assignment, payloads: Payloads, room_tokens: int | None) -> tuple[str, list[Any]]:
     """A job's prompt, with its inputs cut to share the room, and the files among those inputs."""
-    context = job.context
+    context = assignment.context
     own = {"Request": "(given above)" if context.attachments else context.query}
     if context.task != context.query:
         own["Your task, as one part of that request"] = context.task
     if context.feedback:
         own["What went wrong so far"] = context.feedback
-    if job.left_undone:
-        own["Steps of your last plan that did not finish"] = as_text(job.left_undone)
+    if assignment.left_undone:
+        own["Steps of your last plan that did not finish"] = as_text(assignment.left_undone)
 
     values = {
         f"Result of step {step.id!r} (specialist {step.specialist!r}, task {step.task!r})": context.inputs[step.id]
-        for step in map(job.finished.__getitem__, context.inputs)
+        for step in map(assignment.finished.__getitem__, context.inputs)
     }
-    if job.output_type is Verdict or context.output is not None:
+    if assignment.output_type is Verdict or context.output is not None:
         values["Draft answer"] = context.output
     parted = [without_files(value) for value in values.values()]
     files = {id(file): file for _, found in parted for file in found}

@@ -6,20 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.budget.tokens import likely_tokens
 from agent_utilities.graph.definition import AgentGraph
-from agent_utilities.graph.routes import Answer, Failure, Objection, Setback
+from agent_utilities.graph.endings import Failure, Objection, Output, Setback
 from agent_utilities.models.events import Emit
+from agent_utilities.models.nodes import Node
 from agent_utilities.models.plan import Plan, Step, StepContext
 from agent_utilities.models.stop import Stop
-from agent_utilities.models.text import byte_length
-from agent_utilities.models.units import Unit
+from agent_utilities.models.text import byte_length, likely_tokens
 
 PAGING_TOOL = "read_cut_text"
 MARKER_BYTES = 200
 
 
-class Outside(Protocol):
+class SideEffects(Protocol):
     """What the run has done outside."""
 
     def needs_review(self, step_id: str | None = None) -> bool: ...
@@ -29,7 +28,7 @@ class Outside(Protocol):
 class EarlierStints(Protocol):
     """What the run did on other workers."""
 
-    def go_on(self, unit: str, ledger: Ledger) -> bool: ...
+    def go_on(self, node: str, ledger: Ledger) -> bool: ...
 
 
 @dataclass
@@ -38,7 +37,7 @@ class Resumed:
 
     has_plan: bool = False
     """The dispatcher's turn comes first, not the planner's."""
-    units: dict[str, str] = field(default_factory=dict)
+    nodes: dict[str, str] = field(default_factory=dict)
     """Of the steps and roles that go on where they were."""
     role_outputs: dict[str, Any] = field(default_factory=dict)
     reopened: list[Step] = field(default_factory=list)
@@ -50,10 +49,10 @@ class Resumed:
 
     def forget(self, roles: Iterable[str]) -> None:
         """They had not seen a result that there is now."""
-        if self.units:
+        if self.nodes:
             self.role_outputs.clear()
             for role in roles:
-                self.units.pop(role, None)
+                self.nodes.pop(role, None)
 
 
 @dataclass
@@ -64,8 +63,8 @@ class GraphState:
     ledger: Ledger
     """The run's cost governor."""
     emit: Emit
-    outside: Outside
-    unit: Unit | None
+    outside: SideEffects
+    node: Node | None
     """None with no store."""
 
     plan: Plan = field(default_factory=lambda: Plan(steps=[]))
@@ -77,11 +76,11 @@ class GraphState:
     """One for each time that a step or a role was started."""
     step_stops: list[Stop] = field(default_factory=list)
     """Specialists' own budgets that tripped."""
-    draft: Answer | None = None
+    draft: Output | None = None
     objection: Objection | None = None
     rejected: set[str] = field(default_factory=set)
     """The steps that had finished when the verifier last objected."""
-    wrapped_up: Answer | None = None
+    wrapped_up: Output | None = None
     replans: int = 0
     ended_by: Setback | None = None
     resumed: Resumed = field(default_factory=Resumed)

@@ -3,45 +3,46 @@
 from contextlib import suppress
 
 from agent_utilities.graph import prompts
+from agent_utilities.graph.checks import WrongOutputType, end_steps
 from agent_utilities.graph.definition import SYNTHESIZER
-from agent_utilities.graph.jobs import Node, perform, role_job
-from agent_utilities.graph.output_type import WrongOutputType
-from agent_utilities.graph.plans import end_steps
-from agent_utilities.graph.routes import Answer, Failure, Setback
+from agent_utilities.graph.endings import Failure, Output, Setback
 from agent_utilities.graph.state import GraphState
+from agent_utilities.graph.steps import LoopContext, perform, role_assignment
 
 
-async def synthesizer_step(node: Node) -> Setback | None:
-    state, graph = node.state, node.state.graph
-    answer: Answer | Setback
+async def synthesizer_step(ctx: LoopContext) -> Setback | None:
+    state, graph = ctx.state, ctx.state.graph
+    answer: Output | Setback
     if SYNTHESIZER not in graph.roles:
         answer = _from_end_steps(state)
     elif graph.synthesizer is None and (sole := _sole_result(state)):
         answer = sole
     else:
-        job = role_job(state, SYNTHESIZER, instructions=prompts.TO_SYNTHESIZE, output_type=graph.output_type)
-        answer = await perform(node, job)
-    if not isinstance(answer, Answer):
+        assignment = role_assignment(
+            state, SYNTHESIZER, instructions=prompts.TO_SYNTHESIZE, output_type=graph.output_type
+        )
+        answer = await perform(ctx, assignment)
+    if not isinstance(answer, Output):
         return answer
 
     state.draft = answer
     try:
-        state.draft = Answer(graph.output.conform(answer.value))
+        state.draft = Output(graph.output.conform(answer.value))
     except WrongOutputType as error:
         return Failure(None, error)
     return None
 
 
-def _from_end_steps(state: GraphState) -> Answer | Failure:
+def _from_end_steps(state: GraphState) -> Output | Failure:
     results = {step_id: state.results[step_id] for step_id in _finished_ends(state)}
     if not results:
         return next(iter(state.failures.values()), Failure(None, ValueError("No step ran, so there is no answer.")))
     if len(results) == 1 and len(end_steps(state.plan.steps)) <= 1:
-        return Answer(*results.values())
-    return Answer(results)
+        return Output(*results.values())
+    return Output(results)
 
 
-def _sole_result(state: GraphState) -> Answer | None:
+def _sole_result(state: GraphState) -> Output | None:
     """The one end step's result, if there is nothing for a model planner to put together or to convert."""
     ends = _finished_ends(state)
     if len(ends) != 1 or len(end_steps(state.plan.steps)) > 1:
@@ -51,7 +52,7 @@ def _sole_result(state: GraphState) -> Answer | None:
     if unused - {*ends, *(need for step in state.plan.steps for need in step.needs)}:
         return None
     with suppress(WrongOutputType):
-        return Answer(state.graph.output.conform(state.results[ends[0]], strict=True))
+        return Output(state.graph.output.conform(state.results[ends[0]], strict=True))
     return None
 
 

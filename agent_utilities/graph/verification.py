@@ -2,19 +2,21 @@
 
 from agent_utilities.graph import prompts
 from agent_utilities.graph.definition import PLANNER, VERIFIER
-from agent_utilities.graph.jobs import Node, perform, role_job
-from agent_utilities.graph.routes import Answer, Failure, Objection, Setback
+from agent_utilities.graph.endings import Failure, Objection, Output, Setback
 from agent_utilities.graph.state import GraphState
+from agent_utilities.graph.steps import LoopContext, perform, role_assignment
 from agent_utilities.models.events import Objected
 from agent_utilities.models.plan import Verdict
 from agent_utilities.models.stop import Stop
 
 
-async def verifier_step(node: Node) -> Setback | None:
-    state = node.state
-    job = role_job(state, VERIFIER, instructions=prompts.TO_VERIFY, output_type=Verdict, fault_in=_not_a_verdict)
-    ending = await perform(node, job)
-    if not isinstance(ending, Answer):
+async def verifier_step(ctx: LoopContext) -> Setback | None:
+    state = ctx.state
+    assignment = role_assignment(
+        state, VERIFIER, instructions=prompts.TO_VERIFY, output_type=Verdict, fault_in=_not_a_verdict
+    )
+    ending = await perform(ctx, assignment)
+    if not isinstance(ending, Output):
         return ending
     return None if ending.value.ok else Objection(ending.value.feedback)
 

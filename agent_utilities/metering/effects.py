@@ -77,3 +77,10 @@ def _is_mcp_error(error: BaseException, name: str) -> bool:
     # mcp is slow to import, and has raised nothing if nobody has imported it.
     kind = getattr(sys.modules.get("mcp.shared.exceptions"), name, ())
     return any(isinstance(it, kind) for it in causes(error))
+
+
+def refuse_sampling(toolset: AbstractToolset[Any]) -> None:
+    if getattr(toolset, "sampling_model", None) is not None:
+        raise ConfigurationError(
+            f"{toolset.label} has a sampling_model, which its server can call outside any budget. Remove it."
+        )

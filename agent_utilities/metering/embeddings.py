@@ -11,10 +11,10 @@ from pydantic_ai.exceptions import ModelAPIError
 from pydantic_ai.providers import Provider
 
 from agent_utilities.budget.claim import Bill, Claim
-from agent_utilities.budget.prices import Terms
+from agent_utilities.budget.prices import PriceTerms
+from agent_utilities.metering.conversation import tariff_for
 from agent_utilities.metering.failures import MOST_RETRIES, may_be_billed, waited_to_retry
 from agent_utilities.metering.scope import Scope
-from agent_utilities.metering.tariffs import tariff_for
 from agent_utilities.models.text import byte_length
 
 _TOKENS_PER_INPUT = 16
@@ -41,7 +41,7 @@ class MeteredEmbeddingModel(WrapperEmbeddingModel):
     async def _attempt(
         self, inputs: str | Sequence[str], input_type: EmbedInputType, settings: EmbeddingSettings | None
     ) -> EmbeddingResult:
-        scope, terms = self._scope, Terms()
+        scope, terms = self._scope, PriceTerms()
         tariff = tariff_for(self.wrapped, scope.run, has_cost_cap=scope.ledger.has_cost_cap)
         texts = [inputs] if isinstance(inputs, str) else inputs
         tokens = sum(byte_length(text) + _TOKENS_PER_INPUT for text in texts)

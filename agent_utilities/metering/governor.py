@@ -24,14 +24,12 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.conversation import Conversation
-from agent_utilities.metering.fitting import Fitter
+from agent_utilities.metering.effects import refuse_sampling
 from agent_utilities.metering.model import meter
-from agent_utilities.metering.paging import WithPaging, offer_if_needed
-from agent_utilities.metering.refusals import refuse_sampling
-from agent_utilities.metering.tool_journal import ToolJournal
+from agent_utilities.metering.tool_attempts import ToolAttempts
 from agent_utilities.metering.tool_runner import ToolRunner
-from agent_utilities.metering.tools import ToolAttempts
-from agent_utilities.metering.turns import Turns
+from agent_utilities.metering.truncation import Truncator, WithPaging, offer_if_needed
+from agent_utilities.resume.turns import ToolJournal, Turns
 
 
 class Governor(AbstractCapability[Any]):
@@ -46,7 +44,7 @@ class Governor(AbstractCapability[Any]):
         self._attempts = ToolAttempts(self._conversation, agent_name or scope.step_id)
         self._runner = ToolRunner(scope, self._attempts, journal)
         self._payloads = payloads
-        self._fitter = Fitter(payloads, scope.run.guards.per_request_input_tokens_limit)
+        self._truncator = Truncator(payloads, scope.run.guards.per_request_input_tokens_limit)
         self._repeats = scope.run.guards.repeat_detector()
         self._checked_tools: set[str] = set()
         self._metered: tuple[Model, Model] | None = None
@@ -76,7 +74,7 @@ class Governor(AbstractCapability[Any]):
         self._check_toolsets(ctx)
         warning = "\n".join(filter(None, [self._runner.take_note(), self._repeats.observe(last_turn)]))
 
-        messages = self._fitter.fit(request.messages, request.model_request_parameters, self._conversation.gauge)
+        messages = self._truncator.fit(request.messages, request.model_request_parameters, self._conversation.estimator)
         if warning and isinstance(last := messages[-1], ModelRequest):
             messages = [*messages[:-1], replace(last, parts=[*last.parts, UserPromptPart(warning)])]
         if self._metered is None or self._metered[0] is not request.model:
@@ -140,11 +138,11 @@ class JournallingGovernor(Governor):
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
     ) -> ModelResponse:
-        if not self._turns.has_begun and (reply := self._take_up(ctx, request_context)):
+        if not self._turns.has_begun and (reply := self._restore(ctx, request_context)):
             return reply
         reply = await handler(request_context)
         if reply.state == "complete":
-            await self._turns.keep(ctx.messages, reply, ctx.run_id or "", self._conversation.gauge.measure())
+            await self._turns.keep(ctx.messages, reply, ctx.run_id or "", self._conversation.estimator.measure())
         return reply
 
     def close(self, error: BaseException | None) -> None:
@@ -152,7 +150,7 @@ class JournallingGovernor(Governor):
             self._turns.reject()
         super().close(error)
 
-    def _take_up(self, ctx: RunContext[Any], request: ModelRequestContext) -> ModelResponse | None:
+    def _restore(self, ctx: RunContext[Any], request: ModelRequestContext) -> ModelResponse | None:
         """Put an earlier run's history in place, and answer the first request with its last reply."""
         parameters = request.model_request_parameters
         earlier = self._turns.begin(request.messages, parameters, request.model.model_id, ctx)
@@ -162,7 +160,9 @@ class JournallingGovernor(Governor):
         assert isinstance(reply, ModelResponse)
         ctx.messages[:] = earlier
         self._conversation.earlier = self._turns.measure
-        self._fitter.fit(earlier, parameters, self._conversation.gauge)  # The reply may page through what was cut.
+        self._truncator.fit(
+            earlier, parameters, self._conversation.estimator
+        )  # The reply may page through what was cut.
         self._attempts.expect(reply, parameters)
         self._attempts.pass_over(self._tools.is_finished)
         return reply

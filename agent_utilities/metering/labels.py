@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic_ai import RunContext
 
-from agent_utilities.graph.jobs import Job
-from agent_utilities.metering.tools import Attempt, ToolAttempts
+from agent_utilities.graph.steps import Assignment
+from agent_utilities.metering.tool_attempts import ToolAttempt, ToolAttempts
 from agent_utilities.models.text import digest
-from agent_utilities.store.encoding.identity import traits_of
+from agent_utilities.store.codec.identity import traits_of
 from agent_utilities.writes.identity import tool_key
 from agent_utilities.writes.tries import Labels, Try
 
@@ -38,22 +38,24 @@ class StepAsked:
     """Labels one step, and the steps of its specialist beside it."""
 
     graph: GraphLabels
-    job: Job
+    assignment: Assignment
 
     def labels(self) -> Labels:
-        return self.graph.of(self.job.id, self.job.context.task, self.job.context.deps)
+        return self.graph.of(self.assignment.id, self.assignment.context.task, self.assignment.context.deps)
 
     def beside(self) -> list[Labels]:
-        job = self.job
-        steps = (it for it in job.plan if it.specialist == job.specialist and it.id not in job.finished)
-        return [self.graph.of(it.id, it.task, job.context.deps) for it in steps]
+        assignment = self.assignment
+        steps = (
+            it for it in assignment.plan if it.specialist == assignment.specialist and it.id not in assignment.finished
+        )
+        return [self.graph.of(it.id, it.task, assignment.context.deps) for it in steps]
 
 
 @dataclass(slots=True)
 class CallAsked:
     """Labels one tool call, and the calls of its tool beside it."""
 
-    attempt: Attempt
+    attempt: ToolAttempt
     attempts: ToolAttempts
     agent: str
     """The id of the agent's run."""
@@ -67,7 +69,7 @@ class CallAsked:
     def beside(self) -> list[Labels]:
         return [self._of(it) for it in self.attempts.unfinished(self.attempt.call.tool_name)]
 
-    def _of(self, attempt: Attempt) -> Labels:
+    def _of(self, attempt: ToolAttempt) -> Labels:
         key = tool_key(attempt.call.tool_name, attempt.args)
         if ctx := self.delegate:
             key = digest([key, ctx.prompt, traits_of(ctx.deps, self.run_deps) or self.agent])

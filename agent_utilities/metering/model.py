@@ -1,4 +1,4 @@
-"""The wrapper through which every model request goes."""
+"""The wrappers through which every model request goes."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -9,31 +9,37 @@ from typing import Any, NoReturn
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelConnectionError
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse
-from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models import (
+    CompletedStreamedResponse,
+    Model,
+    ModelRequestContext,
+    ModelRequestParameters,
+    StreamedResponse,
+)
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from agent_utilities.metering import streamability
-from agent_utilities.metering.call import Call
-from agent_utilities.metering.conversation import Conversation
-from agent_utilities.metering.direct import JournalledModel
+from agent_utilities.metering import streams
+from agent_utilities.metering.conversation import Conversation, ModelLimits, RetryState
 from agent_utilities.metering.google import without_continuations
-from agent_utilities.metering.leaves import map_leaves
-from agent_utilities.metering.live_text import LiveText
-from agent_utilities.metering.partner import Partner, Tries
 from agent_utilities.metering.quote import Quote
-from agent_utilities.metering.refusals import refuse_batches
+from agent_utilities.metering.request import MeteredRequest
+from agent_utilities.metering.scope import Scope
+from agent_utilities.metering.streams import LiveText
+from agent_utilities.metering.underlying import map_underlying
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.resume.turns import Turns
 
 
 def meter(model: Model, conversation: Conversation) -> Model:
     """Wrap each model that really sends, so that a fallback's every attempt is seen."""
 
-    def wrap(leaf: Model) -> Model:
-        sender = leaf.wrapped if isinstance(leaf, MeteredModel) else without_continuations(leaf)
-        return MeteredModel(sender, conversation)
+    def wrap(sender: Model) -> Model:
+        bare = sender.wrapped if isinstance(sender, MeteredModel) else without_continuations(sender)
+        return MeteredModel(bare, conversation)
 
     # An agent that is given `current_run().model` journals its replies itself.
-    return map_leaves(model.wrapped if isinstance(model, JournalledModel) else model, wrap, leaf_type=MeteredModel)
+    return map_underlying(model.wrapped if isinstance(model, JournalledModel) else model, wrap, stop_at=MeteredModel)
 
 
 class MeteredModel(WrapperModel):
@@ -42,8 +48,8 @@ class MeteredModel(WrapperModel):
         self._conversation = conversation
 
     @cached_property
-    def _partner(self) -> Partner:
-        return self._conversation.partner(self.wrapped)
+    def _limits(self) -> ModelLimits:
+        return self._conversation.limits(self.wrapped)
 
     # Not `async def`, which pydantic-ai would wrap in the timing and clean-up that the wrapped model has already.
     def request(
@@ -53,7 +59,7 @@ class MeteredModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> Coroutine[Any, Any, ModelResponse]:
         quote = Quote(
-            self.wrapped, self._conversation, self._partner, messages, model_settings, model_request_parameters
+            self.wrapped, self._conversation, self._limits, messages, model_settings, model_request_parameters
         )
         if text := self._conversation.text:
             text.begin(messages)
@@ -69,7 +75,7 @@ class MeteredModel(WrapperModel):
         quote = Quote(
             self.wrapped,
             aside,
-            aside.partner(self.wrapped),
+            aside.limits(self.wrapped),
             [*asked.messages, ModelRequest.user_text_prompt(instructions or "")],
             asked.model_settings,
             asked.model_request_parameters,
@@ -85,14 +91,14 @@ class MeteredModel(WrapperModel):
         self, quote: Quote, text: LiveText, messages: list[ModelMessage], parameters: ModelRequestParameters
     ) -> ModelResponse:
         """Only the run's reader sees a stream. The agent gets a whole reply, so it behaves as with no reader."""
-        model, call = self.wrapped, Call(self.wrapped, self._conversation, quote)
+        model, call = self.wrapped, MeteredRequest(self.wrapped, self._conversation, quote)
 
         def whole_reply() -> Awaitable[ModelResponse]:
             return self._send(quote, lambda sent: model.request(messages, sent, parameters), call.tries)
 
-        if not streamability.can_stream(model, may_try=self._conversation.scope.run.text == "live"):
+        if not streams.can_stream(model, may_try=self._conversation.scope.run.text == "live"):
             return await whole_reply()
-        with streamability.trying(model):
+        with streams.trying(model):
             while True:
                 hold, stream, has_events = await call.reserve(), None, False
                 try:
@@ -107,20 +113,20 @@ class MeteredModel(WrapperModel):
                         call.forfeit(hold, stream.get(), error)
                     else:
                         call.fail(hold, error)
-                    if not has_events and streamability.may_not_stream(error):
-                        with streamability.falling_back(model, error):
+                    if not has_events and streams.may_not_stream(error):
+                        with streams.falling_back(model, error):
                             return await whole_reply()
                     if not await call.retries_after(error, hold):
                         raise
                 else:
-                    streamability.note_stream(model, reply)
+                    streams.note_stream(model, reply)
                     if call.accepts(hold, reply):
                         return reply
 
     async def _send(
-        self, quote: Quote, send: Callable[[ModelSettings], Awaitable[ModelResponse]], tries: Tries | None = None
+        self, quote: Quote, send: Callable[[ModelSettings], Awaitable[ModelResponse]], tries: RetryState | None = None
     ) -> ModelResponse:
-        call = Call(self.wrapped, self._conversation, quote, tries)
+        call = MeteredRequest(self.wrapped, self._conversation, quote, tries)
         while True:
             hold = await call.reserve()
             try:
@@ -142,9 +148,9 @@ class MeteredModel(WrapperModel):
         run_context: RunContext[Any] | None = None,
     ) -> AsyncGenerator[StreamedResponse]:
         model, conversation = self.wrapped, self._conversation
-        quote = Quote(model, conversation, self._partner, messages, model_settings, model_request_parameters)
-        call = Call(model, conversation, quote, self._partner.cut_stream)
-        self._partner.cut_stream = None
+        quote = Quote(model, conversation, self._limits, messages, model_settings, model_request_parameters)
+        call = MeteredRequest(model, conversation, quote, self._limits.cut_stream)
+        self._limits.cut_stream = None
         if conversation.text:
             conversation.text.begin(messages)
 
@@ -177,7 +183,7 @@ class MeteredModel(WrapperModel):
                 if conversation.owner is None:
                     conversation.raise_if_stream_was_cut()
                 # Only an agent can discard what was streamed and ask again, so this is left for its governor.
-                self._partner.cut_stream = call.tries
+                self._limits.cut_stream = call.tries
 
     async def batch_encode(self, request: Any) -> NoReturn:
         refuse_batches()
@@ -196,3 +202,50 @@ def _ended_early(reply: ModelResponse, model: Model) -> bool:
         return False
     is_doubtful = reply.finish_reason is None or reply.usage.unmeasured_requests > 0
     return is_doubtful and "finish_reason" not in (reply.provider_details or {})
+
+
+class JournalledModel(WrapperModel):
+    def __init__(self, wrapped: Model, scope: Scope) -> None:
+        super().__init__(wrapped)
+        self._scope = scope
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        turns, reply = self._begin(messages, model_request_parameters)
+        if reply is None:
+            reply = await self.wrapped.request(messages, model_settings, model_request_parameters)
+            await turns.keep([], reply)
+        return reply
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncGenerator[StreamedResponse]:
+        parameters = model_request_parameters
+        turns, reply = self._begin(messages, parameters)
+        if reply:
+            yield CompletedStreamedResponse(reply, model_request_parameters=parameters, replay_events=True)
+            return
+        async with self.wrapped.request_stream(messages, model_settings, parameters, run_context) as stream:
+            yield stream
+        if stream.get().state == "complete":
+            await turns.keep([], stream.get())
+
+    def _begin(
+        self, messages: list[ModelMessage], parameters: ModelRequestParameters
+    ) -> tuple[Turns, ModelResponse | None]:
+        turns = Turns(self._scope)
+        earlier = turns.begin(messages, parameters, self.model_id, None)
+        return turns, earlier[-1] if earlier and isinstance(earlier[-1], ModelResponse) else None
+
+
+def refuse_batches() -> NoReturn:
+    raise ConfigurationError("A batch is billed after the run that sent it may have ended. Remove BatchModelRequests.")

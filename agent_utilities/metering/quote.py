@@ -5,16 +5,12 @@ from pydantic_ai.messages import CompactionPart, ModelMessage, ModelResponse, Na
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
-from agent_utilities.budget.claim import USEFUL_OUTPUT, Bill, Claim
-from agent_utilities.budget.money import to_usd
+from agent_utilities.budget.claim import USEFUL_OUTPUT, Bill, Claim, to_usd
 from agent_utilities.budget.prices import Rates
-from agent_utilities.metering.contents import contents_of
-from agent_utilities.metering.conversation import Conversation
-from agent_utilities.metering.gauge import InputSize
-from agent_utilities.metering.leaves import is_test_model
-from agent_utilities.metering.native_tools import NativeTools
-from agent_utilities.metering.options import Options
-from agent_utilities.metering.partner import Partner
+from agent_utilities.metering.conversation import Conversation, ModelLimits
+from agent_utilities.metering.estimate import InputSize, contents_of
+from agent_utilities.metering.settings import NativeTools, RequestSettings
+from agent_utilities.metering.underlying import is_test_model
 from agent_utilities.models.text import byte_length
 
 _LEAST_AFTER_SHORT_REPLIES = 64
@@ -29,7 +25,7 @@ class Quote:
         self,
         model: Model,
         conversation: Conversation,
-        partner: Partner,
+        limits: ModelLimits,
         messages: list[ModelMessage],
         settings: ModelSettings | None,
         parameters: ModelRequestParameters,
@@ -38,19 +34,19 @@ class Quote:
     ) -> None:
         scope = conversation.scope
         has_cost_cap = scope.ledger.has_cost_cap
-        self.options = Options(model, settings)
+        self.options = RequestSettings(model, settings)
         self.obeys_cap = obeys_cap and "max_tokens" not in model.unsupported_settings
         self._model = model
         self._messages, self._parameters = messages, parameters
-        self.partner = partner
-        self._gauge = conversation.gauge = partner.gauge
-        self._contents = contents_of(messages, parameters, self._gauge.replies)
+        self.limits = limits
+        self._estimator = conversation.estimator = limits.estimator
+        self._contents = contents_of(messages, parameters, self._estimator.replies)
         self.options.add_to(self._contents)
-        self._tariff = partner.tariff
+        self._tariff = limits.tariff
         self._terms = self.options.terms(self._contents, parameters)
-        if conversation.earlier and not self._gauge.reported:
-            self._gauge.take_up(conversation.earlier, self._contents)
-        self.input = self._gauge.size(self._contents)
+        if conversation.earlier and not self._estimator.reported:
+            self._estimator.restore(conversation.earlier, self._contents)
+        self.input = self._estimator.size(self._contents)
         self._is_counted = False
         self._native = NativeTools.of(
             model, parameters.native_tools, self.options, self._tariff, scope.run.guards, has_cost_cap=has_cost_cap
@@ -59,16 +55,16 @@ class Quote:
     @property
     def output_ceiling(self) -> int:
         """The largest cap worth sending, budget aside."""
-        wanted = self.options.users_output_cap or self.partner.most_output
-        return min(wanted, self.partner.output_limit or wanted)
+        wanted = self.options.users_output_cap or self.limits.most_output
+        return min(wanted, self.limits.output_limit or wanted)
 
     def claim(self, cut_at: int | None = None) -> Claim:
         """After a reply was cut at `cut_at`, the claim is for all the room there is, if that is more."""
-        options, ceiling, usual = self.options, self.output_ceiling, self.partner.usual_output
+        options, ceiling, usual = self.options, self.output_ceiling, self.limits.usual_output
         least = options.least_output
         # A large thinking budget must leave room for the answer too.
         most = options.users_output_cap or (max(usual, least + USEFUL_OUTPUT) if least > usual // 2 else usual)
-        if (longest := self._gauge.longest_reply) is not None and not options.thinking_budget:
+        if (longest := self._estimator.longest_reply) is not None and not options.thinking_budget:
             least = min(least, max(2 * longest, _LEAST_AFTER_SHORT_REPLIES))  # Or a small cap would go partly unused.
         if cut_at is not None:
             least, most = cut_at + 1, ceiling
@@ -117,7 +113,7 @@ class Quote:
         assumed = self._native.unreported_fees(reply, self._rates(0)) if self._native else 0
         usage.cost = to_usd(cost + assumed)  # So that pydantic-ai's own totals agree with ours.
         if not self.read_more_than_once(reply):
-            self._gauge.learn(self._contents, usage.input_tokens, reply)
+            self._estimator.learn(self._contents, usage.input_tokens, reply)
             self.input = InputSize(usage.input_tokens, usage.input_tokens)
         return Bill(usage.input_tokens, usage.output_tokens, cost + assumed, assumed)
 

@@ -12,17 +12,16 @@ import httpx2
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.usage import UsageLimits
 
-from agent_utilities.budget.claim import Bill
+from agent_utilities.budget.claim import Bill, to_usd
 from agent_utilities.budget.hold import Hold
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.budget.money import to_usd
 from agent_utilities.budget.prices import Tariff
 from agent_utilities.gateway.caller import Caller, note_in_flight, raise_if_cut_off
 from agent_utilities.gateway.session import Session
 from agent_utilities.graph.state import Payloads
 from agent_utilities.models.errors import cause_of
 from agent_utilities.models.events import Emit, Held, Metered, Spent
-from agent_utilities.models.units import Unit
+from agent_utilities.models.nodes import Node
 from agent_utilities.models.usage import Price
 from agent_utilities.store.record import RunRecord
 from agent_utilities.writes.tries import Try
@@ -93,7 +92,7 @@ class Scope:
     run: Run
     step_id: str
     ledger: Ledger
-    unit: Unit | None
+    node: Node | None
     within: tuple[object, ...] = ()
     """The `spend` blocks, agent runs and tries that this code is inside, and so holds up."""
     task: object = None
@@ -104,7 +103,7 @@ class Scope:
     http_sync: httpx2.Client | None = None
 
     def caller(self) -> Caller:
-        return Caller(self.run.session, self.step_id, self.ledger, self.within, self.unit)
+        return Caller(self.run.session, self.step_id, self.ledger, self.within, self.node)
 
     @contextmanager
     def inside(self, work: Try) -> Iterator[None]:

@@ -15,9 +15,7 @@ from agent_utilities.gateway.caller import Caller
 from agent_utilities.metering import effects
 from agent_utilities.metering.labels import CallAsked
 from agent_utilities.metering.scope import Scope, current_scope
-from agent_utilities.metering.tool_journal import ToolJournal
-from agent_utilities.metering.tools import Attempt, ToolAttempts
-from agent_utilities.models.bars import BARRED
+from agent_utilities.metering.tool_attempts import ToolAttempt, ToolAttempts
 from agent_utilities.models.errors import (
     AmbiguousWrite,
     BudgetExceeded,
@@ -25,13 +23,15 @@ from agent_utilities.models.errors import (
     LeftPending,
     StoreFailed,
     causes,
-    was_held_up,
+    was_blocked,
 )
 from agent_utilities.models.external import Effect
+from agent_utilities.models.nodes import Node
 from agent_utilities.models.result import ToolStatus
 from agent_utilities.models.text import as_json, digest
-from agent_utilities.models.units import Unit
-from agent_utilities.store.encoding.classes import restored
+from agent_utilities.resume.bars import BARRED
+from agent_utilities.resume.turns import ToolJournal
+from agent_utilities.store.codec.classes import restored
 from agent_utilities.writes import declared
 from agent_utilities.writes.identity import tool_key
 from agent_utilities.writes.outgoing import Outgoing
@@ -47,7 +47,7 @@ class ToolRunner:
         self._scope, self._attempts, self._journal = scope, attempts, journal
         self._replayed: tuple[str, ...] = ()
         self._id = secrets.token_hex(8)
-        """Stands in for the id of the agent's unit where there is no store."""
+        """Stands in for the id of the agent's node where there is no store."""
 
     async def run(
         self, ctx: RunContext[Any], call: ToolCallPart, definition: ToolDefinition, args: dict[str, Any], tool: _Tool
@@ -56,7 +56,7 @@ class ToolRunner:
         journal = self._journal
         if journal and journal.is_finished(call):
             return journal.answer_of(call)
-        attempt, scope, unit = self._attempts.attempt_for(call), self._scope, journal.unit_of(call) if journal else None
+        attempt, scope, node = self._attempts.attempt_for(call), self._scope, journal.node_of(call) if journal else None
         ledger, bars, seconds = scope.ledger, scope.run.session.bars, scope.run.guards.tool_timeout_seconds
         attempt.reached = "execution"
         if attempt.status == "denied":
@@ -66,14 +66,14 @@ class ToolRunner:
         await ledger.keep_pace("tool", scope.within)
         if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
             ledger.raise_if_stopped()
-        caller = self._caller(ctx, attempt, unit, effects.effect_of(definition))
+        caller = self._caller(ctx, attempt, node, effects.effect_of(definition))
         work = caller.tries[-1]
-        if journal and unit and work.effect is None and journal.recall.was_cut_off_unseen(unit):
+        if journal and node and work.effect is None and journal.replay.was_cut_off_unseen(node):
             bars.add(_spellings(attempt, args))
             journal.barred(call, _spellings(attempt, args))
         timer = asyncio.timeout(seconds) if seconds else None  # The deadline needs none: it cancels the whole step.
         try:
-            if journal and unit and work.effect is None and (twin := journal.twin_of(call, unit)):
+            if journal and node and work.effect is None and (twin := journal.twin_of(call, node)):
                 [result], work.replayed = twin, (work.summary,)
             else:
                 await self._check(caller, attempt, args)
@@ -83,7 +83,7 @@ class ToolRunner:
         except (ApprovalRequired, CallDeferred):
             attempt.started_at, attempt.was_deferred = None, True  # It may yet run, as this same attempt.
             if journal:
-                journal.gave_way(call)
+                journal.retryable(call)
             raise
         except SkipToolExecution as skip:  # A hook answered in the tool's place.
             self._attempts.end(attempt, "ok", skip.result)
@@ -131,7 +131,7 @@ class ToolRunner:
         if attempt.status is None:
             tools = ctx.tool_manager.tools if ctx.tool_manager else None
             effect = effects.effect_of(tools[call.tool_name].tool_def) if tools and call.tool_name in tools else None
-            caller = self._caller(ctx, attempt, journal.unit_of(call) if journal else None, effect)
+            caller = self._caller(ctx, attempt, journal.node_of(call) if journal else None, effect)
             try:
                 await self._check(caller, attempt, attempt.args if args is None else args)
                 if effect == "write" and not attempt.was_deferred:
@@ -144,7 +144,7 @@ class ToolRunner:
                 self._attempts.end(attempt, "denied", str(denial), denial)
         return ToolDenied(attempt.text)
 
-    async def _check(self, caller: Caller, attempt: Attempt, args: Any) -> None:
+    async def _check(self, caller: Caller, attempt: ToolAttempt, args: Any) -> None:
         """Raise if the call was cut off just before, or if a write of its tool has become ambiguous in this run."""
         bars, doubts = caller.session.bars, caller.session.writes.doubts
         if bars and bars.stop(_spellings(attempt, args), caller.step_id):
@@ -154,7 +154,7 @@ class ToolRunner:
             await doubts.settle(caller)
             doubts.raise_if_stopped(caller)
 
-    async def _do(self, caller: Caller, attempt: Attempt, definition: ToolDefinition, execute: _Tool) -> Any:
+    async def _do(self, caller: Caller, attempt: ToolAttempt, definition: ToolDefinition, execute: _Tool) -> Any:
         """Make the call as work of the write log's."""
         writes, work = caller.session.writes, caller.tries[-1]
         if stored := writes.stored_result(caller, writes.begin(caller)):
@@ -168,12 +168,12 @@ class ToolRunner:
         says_not_written = partial(effects.says_not_written, definition)
         return await writes.run(caller, declared.make(writes, caller, outgoing, work, execute, says_not_written))
 
-    async def _execute(self, caller: Caller, attempt: Attempt, timer: asyncio.Timeout | None, tool: _Tool) -> Any:
+    async def _execute(self, caller: Caller, attempt: ToolAttempt, timer: asyncio.Timeout | None, tool: _Tool) -> Any:
         outer, scope = current_scope.get(), self._scope
         if self._journal:
             await self._journal.begin(attempt.call)
         attempt.started_at = scope.ledger.clock()
-        current_scope.set(Scope(scope.run, scope.step_id, scope.ledger, caller.unit, caller.within, caller.task))
+        current_scope.set(Scope(scope.run, scope.step_id, scope.ledger, caller.node, caller.within, caller.task))
         try:
             if timer is None:
                 return await tool()
@@ -183,7 +183,7 @@ class ToolRunner:
             current_scope.set(outer)
 
     async def _failed(
-        self, attempt: Attempt, caller: Caller, args: Any, error: BaseException, *, has_expired: bool
+        self, attempt: ToolAttempt, caller: Caller, args: Any, error: BaseException, *, has_expired: bool
     ) -> str | None:
         """Record a failure. Gives what to tell the model, or None if the error is to go its own way."""
         scope, work, bars = self._scope, caller.tries[-1], caller.session.bars
@@ -222,35 +222,35 @@ class ToolRunner:
         return text if has_expired or is_ours or scope.ledger.stop or scope.ledger.fault else None
 
     def _journal_failure(
-        self, journal: ToolJournal, attempt: Attempt, args: Any, error: BaseException, for_the_model: str | None
+        self, journal: ToolJournal, attempt: ToolAttempt, args: Any, error: BaseException, for_the_model: str | None
     ) -> None:
         """A failure that is the call's own answer is kept like one. After any other, the call is made again."""
         if attempt.started_at is None or not isinstance(error, Exception):
             return
         is_told = for_the_model or isinstance(error, ToolRetryError | ToolFailedError)
-        if is_told and not was_held_up(error) and (attempt.is_barred or not self._scope.ledger.stop):
+        if is_told and not was_blocked(error) and (attempt.is_barred or not self._scope.ledger.stop):
             journal.failed(
                 attempt.call, for_the_model or attempt.text, _spellings(attempt, args) if attempt.is_barred else []
             )
         elif not attempt.is_barred:
-            journal.gave_way(attempt.call)
+            journal.retryable(attempt.call)
 
-    def _caller(self, ctx: RunContext[Any], attempt: Attempt, unit: Unit | None, effect: Effect | None) -> Caller:
+    def _caller(self, ctx: RunContext[Any], attempt: ToolAttempt, node: Node | None, effect: Effect | None) -> Caller:
         """Give the caller that is inside a new try at this call."""
         scope, name = self._scope, attempt.call.tool_name
-        caller = Caller(scope.run.session, scope.step_id, scope.ledger, (current_scope.get() or scope).within, unit)
-        trail, step = caller.trail, caller.step
-        agent, turn = trail[-3:-1] if len(trail) > 2 else (self._id, f"{self._id}/{self._attempts.turn_number}")
+        caller = Caller(scope.run.session, scope.step_id, scope.ledger, (current_scope.get() or scope).within, node)
+        path, step = caller.path, caller.step
+        agent, turn = path[-3:-1] if len(path) > 2 else (self._id, f"{self._id}/{self._attempts.turn_number}")
         is_a_steps_own = step and step.kind == "agent" and step is caller.tries[-1]
         work = Try(
             "tool",
-            unit.id if unit else f"call-{attempt.id}",
+            node.id if node else f"call-{attempt.id}",
             name,
             f"The tool {name!r}",
             scope.step_id,
             scope.run.emit,
             step=step,
-            trail=trail,
+            path=path,
             parent=agent,
             above=[it.parent for it in caller.tries if it.kind == "tool"],
             turn=turn,
@@ -270,7 +270,7 @@ class ToolRunner:
         return "timeout" if effects.timed_out(error) else "error"
 
 
-def _spellings(attempt: Attempt, validated: Any) -> list[str]:
+def _spellings(attempt: ToolAttempt, validated: Any) -> list[str]:
     """Key a call twice. Validated arguments are the same however they are spelt, but the tool can change them."""
     return [digest(("tool", attempt.call.tool_name, it)) for it in (attempt.args, validated)]
 

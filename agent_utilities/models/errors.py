@@ -124,13 +124,13 @@ def causes(error: BaseException, *, implicit: bool = False) -> Iterator[BaseExce
             queue += [it for it in (cause.__cause__, cause.__context__ if implicit else None) if it is not None]
 
 
-def was_held_up(error: BaseException) -> bool:
+def was_blocked(error: BaseException) -> bool:
     """Whether a cap, the store or something that is pending is behind `error`."""
-    hold_ups = (BudgetExceeded, LeftPending, AmbiguousWrite, StoreFailed)
-    return any(isinstance(it, hold_ups) for it in causes(error, implicit=True))
+    blockers = (BudgetExceeded, LeftPending, AmbiguousWrite, StoreFailed)
+    return any(isinstance(it, blockers) for it in causes(error, implicit=True))
 
 
-def is_a_hold_up(cause: str) -> bool:
+def is_blocking(cause: str) -> bool:
     """Whether work that ended by `cause` was stopped from outside, rather than failed."""
     return is_dimension(cause) or cause in (
         "cancelled",

@@ -6,10 +6,10 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from agent_utilities.models.external import Channel, Decision, EarlierWrite, Effect, ExternalStatus, Reach, Repeat
+from agent_utilities.models.nodes import NodePath
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.result import Outcome, ToolStatus
 from agent_utilities.models.stop import Stop
-from agent_utilities.models.units import Trail
 
 # Prompts, arguments and results are left out of `repr`, so that events are safe to log.
 # The journal stores events by their fields' names, so a new field needs a default and a renamed one a migration.
@@ -56,7 +56,7 @@ class StepStarted:
     """A step began, or the planner, synthesizer or verifier did."""
 
     step_id: str
-    trail: Trail
+    path: NodePath
     is_wrap_up: bool = False
     """That is no transition, and nothing of it is resumed."""
     goes_on: bool = False
@@ -92,7 +92,7 @@ class Nested:
 
     step_id: str
     graph: str
-    """The id of that run's unit."""
+    """The id of that run's node."""
     depth: int
     event: "GraphEvent"
 
@@ -149,11 +149,11 @@ class Denied:
 
 
 @dataclass(slots=True)
-class HeldUp:
-    """With a store: a stop or a doubt reached this unit, so it has not finished even if it returns."""
+class Blocked:
+    """With a store: a stop or a doubt reached this node, so it has not finished even if it returns."""
 
     step_id: str
-    trail: Trail
+    path: NodePath
     part_of: list[str]
     by_step: str | None
     """The step whose own budget it was; None for the stored run's."""
@@ -164,7 +164,7 @@ class Replied:
     """With a store: a model answered an agent, or a direct request."""
 
     step_id: str
-    trail: Trail
+    path: NodePath
     """It ends with the agent's run and this turn of it."""
     turn: int
     agent_run_id: str
@@ -181,16 +181,16 @@ class ReplyRejected:
     """With a store: the turn's reply was of no use and ended the agent's run, so going on means asking again."""
 
     step_id: str
-    trail: Trail
+    path: NodePath
 
 
 @dataclass(slots=True)
 class ToolChanged:
-    """With a store: how far a tool call has come. One that `gave_way` ended in a manner that lets it start again."""
+    """With a store: how far a tool call has come. One that `retryable` ended in a manner that lets it start again."""
 
     step_id: str
-    trail: Trail
-    status: Literal["began", "returned", "failed", "gave_way"]
+    path: NodePath
+    status: Literal["began", "returned", "failed", "retryable"]
     call: str
     """A digest of the tool's name and the arguments."""
     answer: Any = field(default=None, repr=False)
@@ -294,7 +294,7 @@ class WorkBegan:
     name: str = field(repr=False)
     step: str
     """The id of the work of the step around it, or "" if there is none."""
-    trail: Trail
+    path: NodePath
     """With the id of the graph's or the agent's run that started it at the end."""
     turn: str
     labels: list[str]
@@ -359,7 +359,7 @@ class Intent:
     key: str
     """Equal writes share it."""
     kind: WriteKind
-    trail: Trail
+    path: NodePath
     within: list[str]
     """The ids of the work around it, outermost first."""
     part_of: list[str]
@@ -422,7 +422,7 @@ class ApprovalChanged:
     details: Any = field(repr=False)
     question: str
     """A digest of all that was asked."""
-    trail: Trail
+    path: NodePath
     part_of: list[str]
 
 
@@ -435,7 +435,7 @@ class JobChanged:
     status: Literal["running", "awaiting_callback", "done", "cancelled"]
     url: str = field(repr=False)
     last_state: Any = field(repr=False)
-    trail: Trail
+    path: NodePath
     part_of: list[str]
 
     def update(self, jobs: "dict[tuple[str, str], JobChanged]") -> None:
@@ -463,7 +463,7 @@ class Decided:
 class Reopened:
     """A resumed run starts finished work again, to check on a job that it had stopped polling."""
 
-    trail: Trail
+    path: NodePath
     part_of: list[str]
 
 
@@ -490,7 +490,7 @@ class Bound:
 class Tallied:
     """In a submitted run: where a budget stands, should another worker have to go on with it."""
 
-    unit: str
+    node: str
     """That of a step or a nested run. For the run's own budget it is "", and only `stop` counts."""
     used: dict[str, int]
     began: float
@@ -500,7 +500,7 @@ class Tallied:
 
 
 @dataclass(slots=True)
-class HandedOver:
+class Drained:
     """The worker left the run to another."""
 
 
@@ -518,18 +518,18 @@ class RunFinished:
 
 
 GraphEvent = PlanMade | Replanning | Objected | StepStarted | StepFinished | RoleFinished | StepFailed
-Matter = WriteChanged | ApprovalChanged | JobChanged
+Pendable = WriteChanged | ApprovalChanged | JobChanged
 """Says how something stands that a run can leave pending."""
 WriteEvent = (
     WorkBegan | WorkReturned | WorkGivenUp | WorkReplaced | ValueKept | NameDisputed | WriteChanged | WriteReplayed
 )
 """What the write log is made of."""
-ExternalEvent = ExternalCallStarted | ExternalCallEnded | Matter
+ExternalEvent = ExternalCallStarted | ExternalCallEnded | Pendable
 WorkEvent = (
     Held
     | Spent
     | Denied
-    | HeldUp
+    | Blocked
     | Bound
     | TextWritten
     | TextStreamed
@@ -543,19 +543,17 @@ WorkEvent = (
     | WriteEvent
     | ExternalEvent
 )
-Event = (
-    RunStarted | Decided | Reopened | GraphEvent | Nested | WorkEvent | Tallied | HandedOver | TakenOver | RunFinished
-)
+Event = RunStarted | Decided | Reopened | GraphEvent | Nested | WorkEvent | Tallied | Drained | TakenOver | RunFinished
 Emit = Callable[[Event], None]
 
 
-def followed_by(event: Event) -> Trail:
-    """The units whose work the journal can follow, as `event` shows: they ran a step or an agent, wrote, or polled."""
+def followed_by(event: Event) -> NodePath:
+    """The nodes whose work the journal can follow, as `event` shows: they ran a step or an agent, wrote, or polled."""
     match event:
         case Nested():
             return followed_by(event.event)
         case StepStarted() | Replied() | JobChanged():
-            return event.trail
+            return event.path
         case WriteChanged() | WriteReplayed() if event.intent:
-            return event.intent.trail
+            return event.intent.path
     return []

@@ -1,6 +1,9 @@
-"""Makes text from anywhere safe to print."""
+"""Text on its way from a person's file, or to their screen."""
 
+import json
+import math
 import re
+from typing import Any
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -23,3 +26,18 @@ def without_controls(text: str) -> str:
 def valid_unicode(text: str) -> str:
     # File names that are not UTF-8 arrive as lone surrogates, which JSON cannot carry.
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def decoded(data: bytes) -> str | None:
+    """None if it is not UTF-8, UTF-16 or Windows-1252."""
+    import charset_normalizer  # Slow to import, and few runs read a file.
+
+    readings = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf)
+    # Its best guess for a short UTF-8 text can be Windows-1252.
+    text = next((it for it in readings if "utf_8" in it.could_be_from_charset), readings.best())
+    return None if text is None else str(text)
+
+
+def readable(data: Any) -> str:
+    """Text as it is, and any other JSON data indented."""
+    return data if isinstance(data, str) else json.dumps(data, indent=2, ensure_ascii=False)

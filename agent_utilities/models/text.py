@@ -1,8 +1,9 @@
-"""Turns any value into JSON data or text, without ever failing."""
+"""Turns any value into JSON data or text without ever failing, and measures text."""
 
 import dataclasses
 import hashlib
 import json
+import string
 from collections.abc import Iterator
 from typing import Any
 
@@ -132,3 +133,16 @@ def _describe(value: object) -> str:
         return valid_unicode(repr(value))
     except Exception:
         return repr(type(value))
+
+
+BYTES_PER_TOKEN = 4
+_WORD_BYTES = (string.ascii_letters + " ").encode()
+_OTHER_SCRIPTS = bytes(range(128, 256))
+
+
+def likely_tokens(text: str) -> int:
+    """On the high side: Latin words at four bytes a token, other scripts at two, digits and punctuation at one."""
+    data = text.encode(errors="backslashreplace")
+    not_latin = data.translate(None, _WORD_BYTES)
+    dense = len(not_latin.translate(None, _OTHER_SCRIPTS))
+    return dense + (len(not_latin) - dense) // 2 + (len(data) - len(not_latin)) // BYTES_PER_TOKEN

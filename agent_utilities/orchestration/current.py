@@ -14,16 +14,15 @@ from agent_utilities.gateway.caller import Caller
 from agent_utilities.gateway.polls import Estimate, Poll, PollLimits, Until
 from agent_utilities.gateway.ssh import SshCall, SshLimits
 from agent_utilities.metering.conversation import Conversation
-from agent_utilities.metering.direct import JournalledModel
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
-from agent_utilities.metering.model import meter
+from agent_utilities.metering.model import JournalledModel, meter
 from agent_utilities.metering.scope import Scope, current_scope
+from agent_utilities.metering.spend import Spend
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.external import SshResult
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Usage
-from agent_utilities.orchestration import naming
-from agent_utilities.orchestration.spend import Spend
+from agent_utilities.writes.api import once, write
 
 T = TypeVar("T")
 
@@ -81,7 +80,7 @@ class CurrentRun:
     def model(self, model: Model | str) -> Model:
         """`model`, metered, for requests without an `Agent` whose replies are to be streamed, kept and journalled."""
         metered = meter(infer_model(model), Conversation(self._scope))
-        return JournalledModel(metered, self._scope) if self._scope.unit else metered
+        return JournalledModel(metered, self._scope) if self._scope.node else metered
 
     def embedding_model(self, model: EmbeddingModel | str) -> EmbeddingModel:
         """`model`, metered, for calling its own `embed` or for a thread of your own."""
@@ -97,7 +96,7 @@ class CurrentRun:
 
     @property
     def http_sync(self) -> httpx2.Client:
-        self._scope.http_sync = self._scope.http_sync or clients.Client(self._session, self._caller)
+        self._scope.http_sync = self._scope.http_sync or clients.SyncClient(self._session, self._caller)
         return self._scope.http_sync
 
     def poll(
@@ -135,7 +134,7 @@ class CurrentRun:
         If it is left in doubt, `lookup(operation)` settles it, by returning its answer, or None for "not found".
         """
         _require_callable(send=send, **({"lookup": lookup} if lookup else {}))
-        return self._session.awaitable_or_result(naming.write(self._here(), as_text(str(operation)), send, lookup))
+        return self._session.awaitable_or_result(write(self._here(), as_text(str(operation)), send, lookup))
 
     def once(self, name: str, compute: Callable[[], Awaitable[T] | T]) -> Awaitable[T]:
         """Give `compute()`, which is called once for this step or tool call, and kept when that is done over.
@@ -143,7 +142,7 @@ class CurrentRun:
         Use it for what goes into a write and would otherwise change: an id, a time, a list to go through.
         """
         _require_callable(compute=compute)
-        return self._session.awaitable_or_result(naming.once(self._here(), as_text(str(name)), compute))
+        return self._session.awaitable_or_result(once(self._here(), as_text(str(name)), compute))
 
     def ssh(self, destination: str, command: Sequence[str], *, timeout: float | None = None) -> Awaitable[SshResult]:
         """Run one command. Each of its words reaches the program as it is."""

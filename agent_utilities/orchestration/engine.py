@@ -1,6 +1,7 @@
 """`run_graph`: wires a run, keeps its deadline, and surfaces the outcome."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias, cast
@@ -9,30 +10,31 @@ from pydantic_ai import Agent
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.messages import ModelMessage
 
+from agent_utilities.audit.log import Audit
 from agent_utilities.budget.deadline import run_to_deadline, to_its_end
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import THREADS
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.graph.definition import AgentGraph
+from agent_utilities.graph.endings import Failure
 from agent_utilities.graph.loop import run_loop
-from agent_utilities.graph.routes import Failure
-from agent_utilities.metering import preflight, seam
+from agent_utilities.metering import patches, preflight
 from agent_utilities.metering.scope import Scope, current_scope
-from agent_utilities.metering.wrap_up import WrapUp
 from agent_utilities.models.errors import BudgetExceeded
 from agent_utilities.models.events import RunFinished, RunStarted
 from agent_utilities.models.plan import DepsT, StepContext
 from agent_utilities.models.result import GraphResult, OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration import keeping
-from agent_utilities.orchestration.arguments import Order, Query
 from agent_utilities.orchestration.host import host_of_next_run, take_host
-from agent_utilities.orchestration.logs import logger
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.outcome import outcome_of, result_of, setback_of
+from agent_utilities.orchestration.request import Query, RunRequest
 from agent_utilities.orchestration.wiring import DEFAULT_BUDGET, Parts
-from agent_utilities.store.audit.definition import Audit
 from agent_utilities.store.sql.address import Location
+from agent_utilities.wrap_up import WrapUp
+
+logger = logging.getLogger("agent_utilities")
 
 Runnable: TypeAlias = (
     AgentGraph[DepsT, OutputT]
@@ -66,7 +68,7 @@ async def run_graph(
     Called inside another run, this draws on that run's budget too, is kept in its store, and takes its guards, prices
     and gateway as defaults.
     """
-    order = Order.checked(
+    order = RunRequest.checked(
         graph,
         query,
         budget=budget,
@@ -89,7 +91,7 @@ def open_ledger(budget: ExecutionBudget) -> Ledger:
     return Ledger.open(budget, asyncio.get_running_loop().time, host_of_next_run.get().since)
 
 
-async def execute(order: Order, ledger: Ledger, parent: Scope | None) -> GraphResult[Any]:
+async def execute(order: RunRequest, ledger: Ledger, parent: Scope | None) -> GraphResult[Any]:
     """Prepare, work until done or stopped, and conclude, even if the caller cancels."""
     parts = await prepare(order, ledger, parent)
     with parts.telemetry.span_of_run(ledger):
@@ -101,13 +103,13 @@ async def execute(order: Order, ledger: Ledger, parent: Scope | None) -> GraphRe
         return await to_its_end(_conclude(parts, was_cancelled=False))
 
 
-async def prepare(order: Order, ledger: Ledger, parent: Scope | None) -> Parts:
+async def prepare(order: RunRequest, ledger: Ledger, parent: Scope | None) -> Parts:
     """Raise `ConfigurationError` for all that can be seen beforehand, and then begin the run in its store."""
     try:
         parts = Parts(order, ledger, parent, take_host())
-        await seam.install()
+        await patches.install()
         await preflight.check(order.graph, parts.run, order.request.deps)
-        if order.graph.wrapper_up:
+        if order.graph.wrap_up_role:
             parts.wrap_up = await WrapUp.set_aside(parts.state, parts.run)
         if parts.record:
             await parts.record.open(order.decisions)
@@ -144,19 +146,19 @@ async def _run_loop(parts: Parts) -> None:
 
 
 async def _conclude(parts: Parts, *, was_cancelled: bool) -> GraphResult[Any]:
-    state, run, externals, handover = parts.state, parts.run, parts.recorder.externals, parts.host.handover
+    state, run, externals, drain = parts.state, parts.run, parts.recorder.externals, parts.host.drain
     run.ledger.close()
     await run.session.close()
     if parts.parent and state.stop:  # A nested run returns on a stop, and its caller may take that for a result.
         parts.parent.caller().report_denial(BudgetExceeded(state.stop))
-    if parts.parent and state.unit:
-        keeping.note_changed_values(parts.order, parts.parent, state.unit)
-    if run.record and state.unit:
-        run.record.close_tally(state.unit)
+    if parts.parent and state.node:
+        keeping.note_changed_values(parts.order, parts.parent, state.node)
+    if run.record and state.node:
+        run.record.close_tally(state.node)
     run.emit(RunFinished(outcome_of(setback_of(state), externals, was_cancelled), state.stop))
 
     result_now = partial(result_of, parts, was_cancelled=was_cancelled)
-    if parts.record and handover and handover.leaves(is_cut_short=was_cancelled or bool(run.ledger.fault)):
+    if parts.record and drain and drain.leaves(is_cut_short=was_cancelled or bool(run.ledger.fault)):
         await parts.record.leave()
         return result_now()
     for pending in externals.pending() if was_cancelled else ():  # The caller gets no handoff to say so.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from agent_utilities.metering.scope import Scope
 from agent_utilities.models.events import Emit, Event, GraphEvent, Nested, RunFinished, WorkEvent
-from agent_utilities.models.units import Unit
+from agent_utilities.models.nodes import Node
 
 logger = logging.getLogger("agent_utilities.events")
 
@@ -33,14 +33,14 @@ def log_reader(run_id: str) -> Emit | None:
     return read if logger.isEnabledFor(logging.DEBUG) else None
 
 
-def parent_reader(parent: Scope, unit: Unit | None) -> Emit:
+def parent_reader(parent: Scope, node: Node | None) -> Emit:
     """To the run above, what a nested run does is the work of one step."""
 
     def read(event: Event) -> None:
         if isinstance(event, WorkEvent):
             parent.run.emit(replace(event, step_id=parent.step_id))
         elif isinstance(event, GraphEvent):
-            parent.run.emit(Nested(parent.step_id, unit.id if unit else "", 1, event))
+            parent.run.emit(Nested(parent.step_id, node.id if node else "", 1, event))
         elif isinstance(event, Nested):
             parent.run.emit(replace(event, step_id=parent.step_id, depth=event.depth + 1))
 

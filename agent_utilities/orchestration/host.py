@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from agent_utilities.gateway.definition import Approver
 from agent_utilities.metering.scope import TextWanted
 from agent_utilities.models.result import GraphResult
-from agent_utilities.orchestration.handover import Handover
 
 if TYPE_CHECKING:  # Only a stream needs the public events, which are slow to import.
-    from agent_utilities.orchestration.feed import Feed
+    from agent_utilities.streaming.queue import EventQueue
+    from agent_utilities.temporal.drain import Drain
 
 T = TypeVar("T")
 
@@ -25,8 +25,8 @@ class Host:
     origin: dict[str, Any] | None = None
     """Is stored with the run."""
     text: TextWanted = None
-    feed: "Feed | None" = None
-    handover: Handover | None = None
+    feed: "EventQueue | None" = None
+    drain: "Drain | None" = None
     on_result: tuple[Callable[[GraphResult[Any]], object], ...] = ()
     """Each gets the result of a cancelled run too."""
 

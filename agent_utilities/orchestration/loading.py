@@ -6,13 +6,13 @@ from agent_utilities.budget.threads import call
 from agent_utilities.models.events import StepFinished
 from agent_utilities.models.result import GraphResult, Metadata, Outcome, Results
 from agent_utilities.models.usage import ExecutionBudget, Usage
-from agent_utilities.orchestration.arguments import checked_run_id
-from agent_utilities.orchestration.handoff import handoff_of
+from agent_utilities.orchestration.outcome import handoff_of
 from agent_utilities.orchestration.recorder import Recorder
+from agent_utilities.orchestration.request import checked_run_id
+from agent_utilities.resume.progress import Progress
 from agent_utilities.store.history import History, load_history
-from agent_utilities.store.resuming.progress import Progress
 from agent_utilities.store.sql.address import Location, address_of
-from agent_utilities.store.sql.runs import Row
+from agent_utilities.store.sql.runs import RunRow
 
 
 async def load_run(run_id: str, *, store: Location) -> GraphResult[Any]:
@@ -26,7 +26,7 @@ def stored_result(history: History, ending: tuple[Outcome, str] | None = None) -
     """`ending` is for a submitted run that is being ended with no worker: the outcome, and why."""
     run, recorder = history.last, Recorder()
     recorder.carry_over([event for earlier in history.chain[:-1] for event in earlier.events], [])
-    recorder.read_stored(run.events, history.recall.matters())
+    recorder.read_stored(run.events, history.replay.pendables())
     if run.closing is None:
         return _from_the_journal(history, recorder, *(ending or _how_it_stands(run.row)))
     results = {it.step_id: it.result for it in history.events if isinstance(it, StepFinished)}
@@ -36,7 +36,7 @@ def stored_result(history: History, ending: tuple[Outcome, str] | None = None) -
     return result
 
 
-def _how_it_stands(row: Row) -> tuple[Outcome, str]:
+def _how_it_stands(row: RunRow) -> tuple[Outcome, str]:
     if not row.is_over:
         return "running", "It is still running." if row.is_alive else "It is waiting for a worker."
     if row.queue:
@@ -45,7 +45,7 @@ def _how_it_stands(row: Row) -> tuple[Outcome, str]:
 
 
 def _from_the_journal(history: History, recorder: Recorder, outcome: Outcome, ending: str) -> GraphResult[Any]:
-    run, progress = history.last, history.recall.graphs.get("", Progress())
+    run, progress = history.last, history.replay.graphs.get("", Progress())
     finished = {id: progress.started[id] for id in progress.results}
     if outcome == "error" and recorder.externals.needs_review():
         outcome = "needs_review"

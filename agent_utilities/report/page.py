@@ -7,16 +7,15 @@ from typing import Any
 
 import jinja2
 
-from agent_utilities.models.printing import without_controls
+from agent_utilities.models.masking import Masker
+from agent_utilities.models.printing import readable, without_controls
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import LABELS, show
 from agent_utilities.models.text import as_json, as_text
 from agent_utilities.orchestration.loading import stored_result
-from agent_utilities.orchestration.masking import Masker
 from agent_utilities.report import plan
 from agent_utilities.report.charts import charts_of
 from agent_utilities.report.commands import raised_limits, resume_command
-from agent_utilities.report.text import readable
 from agent_utilities.report.timeline import Timeline
 from agent_utilities.store.history import History
 from agent_utilities.store.sql.address import Address

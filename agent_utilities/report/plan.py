@@ -32,7 +32,7 @@ class Drawing:
 def drawing_of(history: History) -> Drawing:
     """The last plan, and the steps of earlier plans that had been started."""
     plans = [event.plan for event in history.events if isinstance(event, PlanMade)]
-    progress = history.recall.graphs.get("")
+    progress = history.replay.graphs.get("")
     steps = (progress.started if progress else {}) | {step.id: step for step in (plans[-1].steps if plans else ())}
     needs = {id: [need for need in step.needs if need in steps] for id, step in steps.items()}
     columns: dict[str, int] = {}

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from agent_utilities.models import events
-from agent_utilities.models.errors import is_a_hold_up
+from agent_utilities.models.errors import is_blocking
+from agent_utilities.models.masking import Masker
 from agent_utilities.models.stop import show
 from agent_utilities.models.text import as_json, as_text
-from agent_utilities.orchestration.masking import Masker
 from agent_utilities.store.history import StoredRun
 
 Kind = events.Metered | Literal["tool", "gateway"]
@@ -31,7 +31,7 @@ class Span:
     @property
     def state(self) -> str:
         """Of a step."""
-        if self.status == "interrupted" or is_a_hold_up(self.cause):
+        if self.status == "interrupted" or is_blocking(self.cause):
             return "stopped"
         return "finished" if self.status == "ok" else self.status
 
@@ -41,7 +41,7 @@ class Span:
 
 
 @dataclass
-class Row:
+class TimelineRow:
     step: Span
     lanes: list[list[Span]] = field(default_factory=list)
 
@@ -62,12 +62,12 @@ def timed(run: StoredRun) -> Iterator[tuple[float, events.Event]]:
 class Timeline:
     def __init__(self, run: StoredRun, masker: Masker) -> None:
         self.seconds = max([run.usage.duration_seconds, *filter(None, run.times), 1e-6])
-        self.rows: list[Row] = []
+        self.rows: list[TimelineRow] = []
         self.calls: list[Span] = []
         self._masker, self._open = masker, dict[tuple[str, object], Span]()
         self._left_open = "running" if run.row.is_alive else "interrupted"
-        self._rows: dict[str, Row] = {}
-        placed: list[tuple[Row | None, Span]] = []
+        self._rows: dict[str, TimelineRow] = {}
+        placed: list[tuple[TimelineRow | None, Span]] = []
         for seconds, event in timed(run):
             if call := self._read(seconds, event):
                 self.calls.append(call)
@@ -96,7 +96,7 @@ class Timeline:
 
         match event:
             case events.StepStarted(step_id):
-                self.rows.append(Row(begin(("step", step_id), "step", step_id)))
+                self.rows.append(TimelineRow(begin(("step", step_id), "step", step_id)))
                 self._rows[step_id] = self.rows[-1]
             case events.StepFinished(step_id) | events.RoleFinished(step_id):
                 end(("step", step_id), "ok")

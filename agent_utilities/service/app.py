@@ -17,7 +17,7 @@ from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.engine import Runnable, run_graph
 from agent_utilities.orchestration.loading import load_run
-from agent_utilities.orchestration.resume import resume_graph
+from agent_utilities.resume.api import resume_graph
 from agent_utilities.service.access import Access, Tenants
 from agent_utilities.service.bodies import Body, Invocation, Resumption
 from agent_utilities.service.capacity import Capacity

@@ -16,15 +16,15 @@ from starlette.types import Receive, Scope, Send
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.events import Event, RunFinished
 from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable
+from agent_utilities.models.masking import Masker
 from agent_utilities.models.result import GraphResult, Unfinished
 from agent_utilities.models.text import as_json
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.host import Host
-from agent_utilities.orchestration.masking import Masker
-from agent_utilities.orchestration.streaming import RunStream, last_event_of
 from agent_utilities.service import bodies
 from agent_utilities.service.bodies import BodyT
 from agent_utilities.service.capacity import Capacity, going_down
+from agent_utilities.streaming.api import RunStream, last_event_of
 
 T = TypeVar("T")
 

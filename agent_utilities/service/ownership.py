@@ -2,7 +2,7 @@
 
 import os
 
-from agent_utilities.orchestration.arguments import as_graph
+from agent_utilities.orchestration.request import as_graph
 from agent_utilities.store.history import load_opening
 from agent_utilities.store.journal import Opening
 from agent_utilities.store.sql.address import Address

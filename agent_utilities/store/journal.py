@@ -13,7 +13,7 @@ from agent_utilities.models.stop import QuotaWindow, Stop
 from agent_utilities.models.text import as_json, for_a_person
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.store import old_formats
-from agent_utilities.store.encoding.values import Classes, Stored, decode, encode
+from agent_utilities.store.codec.values import Classes, Stored, decode, encode
 
 _PREVIEW_CHARACTERS = 400
 
@@ -80,7 +80,7 @@ _KINDS: dict[type, str] = {
     events.Held: "held",
     events.Spent: "spent",
     events.Denied: "denied",
-    events.HeldUp: "held_up",
+    events.Blocked: "held_up",
     events.Bound: "bound",
     events.TextWritten: "text",
     events.Replied: "replied",
@@ -102,7 +102,7 @@ _KINDS: dict[type, str] = {
     events.ApprovalChanged: "approval",
     events.JobChanged: "job",
     events.Tallied: "tallied",
-    events.HandedOver: "handed_over",
+    events.Drained: "handed_over",
     events.TakenOver: "taken_over",
     Closing: "closing",
 }
@@ -120,6 +120,12 @@ _TYPED = {
     (events.WorkReturned, "result"),
     (events.ValueKept, "value"),
 }
+
+
+# Words of the format that the code has others for.
+_STORED_FIELDS = {"path": "trail", "node": "unit"}
+_FIELDS = {stored: name for name, stored in _STORED_FIELDS.items()}
+_RETRYABLE = "gave_way"
 
 
 def _as_it_is(data: Any) -> Any:
@@ -170,7 +176,9 @@ def _fields_of(item: Item) -> dict[str, Any]:
     fields = {name: _PLAIN.get((of, name), encode)(getattr(item, name)) for name in item.__dataclass_fields__}
     if isinstance(item, events.StepFinished) and not _is_same(fields["result"], item.result):
         fields["shown"] = as_json(item.result)  # Only its class knows how it dumps to JSON.
-    return fields
+    if isinstance(item, events.ToolChanged) and item.status == "retryable":
+        fields["status"] = _RETRYABLE
+    return {_STORED_FIELDS.get(name, name): data for name, data in fields.items()}
 
 
 def _is_same(data: Any, value: Any) -> bool:
@@ -180,7 +188,10 @@ def _is_same(data: Any, value: Any) -> bool:
         return False
 
 
-def _item(kind: str, fields: dict[str, Any]) -> Any:
+def _item(kind: str, stored: dict[str, Any]) -> Any:
+    fields = {_FIELDS.get(name, name): data for name, data in stored.items()}
+    if fields.get("status") == _RETRYABLE:
+        fields["status"] = "retryable"
     if kind in old_formats.KINDS:
         return old_formats.event_of(kind, fields)
     of = _CLASSES[kind]

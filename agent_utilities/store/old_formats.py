@@ -1,6 +1,6 @@
 """Reads the writes of formats 1 to 3 as events of the write log. What is too thin for its rules goes to review.
 
-Those formats name no work. It is worked out from each write's trail, and the events of the units on it.
+Those formats name no work. It is worked out from each write's path, and the events of the nodes on it.
 """
 
 import inspect
@@ -17,14 +17,14 @@ from pydantic_ai.agent import AbstractAgent
 from agent_utilities.graph.definition import SYNTHESIZER
 from agent_utilities.models import events
 from agent_utilities.models.external import EarlierWrite
+from agent_utilities.models.nodes import Node, NodePath
 from agent_utilities.models.plan import Step
 from agent_utilities.models.text import as_text, digest
-from agent_utilities.models.units import Trail, Unit
-from agent_utilities.store.encoding.classes import classes_of_prompts
-from agent_utilities.store.encoding.forms import FORMS
-from agent_utilities.store.encoding.identity import bound_to, name_of, traits_of
-from agent_utilities.store.encoding.messages import load_result
-from agent_utilities.store.encoding.values import Stored, encode
+from agent_utilities.store.codec.classes import classes_of_prompts
+from agent_utilities.store.codec.forms import FORMS
+from agent_utilities.store.codec.identity import bound_to, name_of, traits_of
+from agent_utilities.store.codec.messages import load_result
+from agent_utilities.store.codec.values import Stored, encode
 from agent_utilities.writes import outcomes
 from agent_utilities.writes.identity import name_key, step_key, tool_key
 from agent_utilities.writes.log import WriteLog
@@ -46,7 +46,7 @@ class _Write(events.WriteChanged):
 
 @dataclass(slots=True)
 class _Replayed(events.WriteReplayed):
-    trail: Trail = field(default_factory=list)
+    path: NodePath = field(default_factory=list)
     blocks: list[list[str]] = field(default_factory=list)
 
 
@@ -77,13 +77,13 @@ class OldWrites:
         self._log, self._root_id = log, root_id
         self._is_needed = any(isinstance(it, _Write) for it in stored)
         self._too_thin = _too_thin(stored) if self._is_needed else set()
-        self._written_in = {unit for it in stored if isinstance(it, _Write | _Replayed) for unit in _trail_of(it)}
-        self._replied = {it.trail[-2] for it in stored if isinstance(it, events.Replied)} if self._is_needed else set()
+        self._written_in = {node for it in stored if isinstance(it, _Write | _Replayed) for node in _path_of(it)}
+        self._replied = {it.path[-2] for it in stored if isinstance(it, events.Replied)} if self._is_needed else set()
         self._work: dict[str, events.WorkBegan] = {}
-        """By the id of its unit."""
+        """By the id of its node."""
         self._step_keys: dict[str, str] = {}
         self._planned: dict[tuple[str, str], Step] = {}
-        self._units: dict[tuple[str, str], str] = {}
+        self._nodes: dict[tuple[str, str], str] = {}
         """Both by graph and step."""
         self._tool_names: dict[str, str] = {}
         self._blocked_others: set[str] = set()
@@ -94,9 +94,9 @@ class OldWrites:
             case _Write():
                 yield from self._write(event)
             case _Replayed() if write := self._log.writes.get(event.id):
-                yield from self._put_on_record(event.trail)
-                within = self._within(event.trail, write.intent.part_of)
-                intent = replace(write.intent, trail=event.trail, within=within, blocks=event.blocks)
+                yield from self._put_on_record(event.path)
+                within = self._within(event.path, write.intent.part_of)
+                intent = replace(write.intent, path=event.path, within=within, blocks=event.blocks)
                 yield events.WriteReplayed(event.step_id, event.id, intent)
             case _Blocked():
                 self._blocked_others.add(event.id)
@@ -126,51 +126,51 @@ class OldWrites:
                 yield from self._follow(event.event, event.graph)
             case events.PlanMade():
                 self._planned |= {(graph, step.id): step for step in event.plan.steps}
-            case events.StepStarted() if event.trail[-1] in self._written_in:
+            case events.StepStarted() if event.path[-1] in self._written_in:
                 self._note_step(event, graph)
             case events.Replanning():
-                units = (self._units.get((graph, step_id), "") for step_id in event.done_over)
-                yield from (events.WorkGivenUp("", unit) for unit in units)
+                nodes = (self._nodes.get((graph, step_id), "") for step_id in event.done_over)
+                yield from (events.WorkGivenUp("", node) for node in nodes)
             case events.ToolCallStarted():
                 self._tool_names[tool_key(event.tool_name, event.args)] = event.tool_name
-            case events.ToolChanged() if event.trail[-1] in self._written_in:
+            case events.ToolChanged() if event.path[-1] in self._written_in:
                 yield from self._note_tool_call(event)
 
     def _note_step(self, event: events.StepStarted, graph: str) -> None:
-        unit, planned, parent = event.trail[-1], self._planned.get((graph, event.step_id)), graph or self._root_id
+        node, planned, parent = event.path[-1], self._planned.get((graph, event.step_id)), graph or self._root_id
         name, task = (planned.specialist, planned.task) if planned else (event.step_id, "")
-        id = f"{parent}/{SYNTHESIZER}" if name == SYNTHESIZER and not planned else unit
-        kind: events.WorkKind = "agent" if Unit(event.trail).next_child("agent").id in self._replied else "function"
-        labels = [unit, digest([parent, task]), digest([parent, event.step_id]), parent, ""]
-        began = events.WorkBegan("", id, kind, name, self._step_around(event.trail), [*event.trail, parent], "", labels)
-        self._work[unit], self._units[graph, event.step_id], self._step_keys[unit] = began, id, step_key(name, task)
+        id = f"{parent}/{SYNTHESIZER}" if name == SYNTHESIZER and not planned else node
+        kind: events.WorkKind = "agent" if Node(event.path).next_child("agent").id in self._replied else "function"
+        labels = [node, digest([parent, task]), digest([parent, event.step_id]), parent, ""]
+        began = events.WorkBegan("", id, kind, name, self._step_around(event.path), [*event.path, parent], "", labels)
+        self._work[node], self._nodes[graph, event.step_id], self._step_keys[node] = began, id, step_key(name, task)
 
     def _note_tool_call(self, event: events.ToolChanged) -> Iterator[events.Event]:
-        unit = event.trail[-1]
-        self._describe_tool_call(event.trail, event.call)
+        node = event.path[-1]
+        self._describe_tool_call(event.path, event.call)
         if event.status == "returned":
-            yield events.WorkReturned("", unit, load_result(event.answer, classes_of_prompts()))
+            yield events.WorkReturned("", node, load_result(event.answer, classes_of_prompts()))
         elif event.status != "began":
-            yield events.WorkGivenUp("", unit)
+            yield events.WorkGivenUp("", node)
 
-    def _describe_tool_call(self, trail: Trail, key: str) -> None:
-        agent, turn, unit = ["", "", *trail][-3:]
-        name, step = self._tool_names.get(key, ""), self._step_around(trail)
-        self._work[unit] = events.WorkBegan("", unit, "tool", name, step, [*trail, agent], turn, [key, agent, ""])
+    def _describe_tool_call(self, path: NodePath, key: str) -> None:
+        agent, turn, node = ["", "", *path][-3:]
+        name, step = self._tool_names.get(key, ""), self._step_around(path)
+        self._work[node] = events.WorkBegan("", node, "tool", name, step, [*path, agent], turn, [key, agent, ""])
 
-    def _step_around(self, trail: Trail) -> str:
-        around = (self._work[unit] for unit in reversed(trail[:-1]) if unit in self._work)
+    def _step_around(self, path: NodePath) -> str:
+        around = (self._work[node] for node in reversed(path[:-1]) if node in self._work)
         return next((it.id for it in around if it.kind != "tool"), "")
 
-    def _put_on_record(self, trail: Trail) -> Iterator[events.Event]:
-        return (self._work[unit] for unit in trail if unit in self._work and self._work[unit].id not in self._log.works)
+    def _put_on_record(self, path: NodePath) -> Iterator[events.Event]:
+        return (self._work[node] for node in path if node in self._work and self._work[node].id not in self._log.works)
 
-    def _within(self, trail: Trail, part_of: list[str]) -> list[str]:
-        """List the work around a write. A named write stands where its own trail ends."""
+    def _within(self, path: NodePath, part_of: list[str]) -> list[str]:
+        """List the work around a write. A named write stands where its own path ends."""
         wholes = (self._log.writes[id].intent for id in part_of if id in self._log.writes)
-        named = [(len(it.trail), it.key) for it in wholes if it.kind == "named"]
-        units = [(depth, self._work[unit].id) for depth, unit in enumerate(trail, 1) if unit in self._work]
-        return [id for _, id in sorted([*units, *named], key=lambda it: it[0])]
+        named = [(len(it.path), it.key) for it in wholes if it.kind == "named"]
+        nodes = [(depth, self._work[node].id) for depth, node in enumerate(path, 1) if node in self._work]
+        return [id for _, id in sorted([*nodes, *named], key=lambda it: it[0])]
 
     def _write(self, old: _Write) -> Iterator[events.Event]:
         summary, _, why = old.summary.partition(" was held back: ")
@@ -191,29 +191,29 @@ class OldWrites:
                 yield replace(whole.event, status="done", answer=old.answer)
 
     def _intent(self, old: _Write, traits: dict[str, Any]) -> Generator[events.Event, None, events.Intent]:
-        trail, kind = traits["trail"], traits["kind"]
+        path, kind = traits["trail"], traits["kind"]
         if traits["is_operation"]:
             kind, key = "named", name_key(old.operation or "")
             if key not in self._log.works:
                 yield events.WorkBegan("", key, "named", old.operation or "", "", [""], "", [])
         elif kind != "call":
-            key = self._step_keys[trail[-1]]
+            key = self._step_keys[path[-1]]
         elif traits["site"] is None:  # A declared tool's write is recorded before its call is.
             name = old.summary.split("'")[1]
             kind, key = "tool", tool_key(name, old.details)
             self._tool_names[key] = name
-            self._describe_tool_call(trail, key)
+            self._describe_tool_call(path, key)
         elif old.summary.startswith("`"):
             kind, key = "ssh", traits["keys"][0]
         else:
             kind, key = "http", f"{traits['keys'][0]}/{traits['particulars']}"
-        yield from self._put_on_record(trail)
-        within, part_of = self._within(trail, traits["part_of"]), traits["part_of"]
-        return events.Intent(key, kind, trail, within, part_of, traits["blocks"], traits["approval"], 0, True)
+        yield from self._put_on_record(path)
+        within, part_of = self._within(path, traits["part_of"]), traits["part_of"]
+        return events.Intent(key, kind, path, within, part_of, traits["blocks"], traits["approval"], 0, True)
 
 
-def _trail_of(event: _Write | _Replayed) -> Trail:
-    return event.trail if isinstance(event, _Replayed) else event.traits["trail"] if event.traits else []
+def _path_of(event: _Write | _Replayed) -> NodePath:
+    return event.path if isinstance(event, _Replayed) else event.traits["trail"] if event.traits else []
 
 
 def _too_thin(stored: Sequence[events.Event]) -> set[str]:
@@ -230,7 +230,7 @@ def _too_thin(stored: Sequence[events.Event]) -> set[str]:
                 named.update([event.id] if traits["is_operation"] else ())
             case _Write(status="ambiguous") if first := sent.get(event.id, event).traits:
                 explained.update(first["part_of"])
-            case events.ApprovalChanged() | events.HeldUp():
+            case events.ApprovalChanged() | events.Blocked():
                 explained.update(event.part_of)
             case _Write(status="failed") if event.id in sent and event.id not in explained:
                 is_a_request = (sent[event.id].traits or {})["site"] is not None
@@ -247,12 +247,12 @@ def _leaves_doubt(ended: events.Event) -> bool:
     return outcomes.of_status(ended.code, httpx2.Headers()) != "refused"
 
 
-def unit_of_nested_run(
-    parent: Unit, asked: tuple[object, ...], workers: Sequence[Any], plan: object, stored: Container[str]
-) -> Unit | None:
+def node_of_nested_run(
+    parent: Node, asked: tuple[object, ...], workers: Sequence[Any], plan: object, stored: Container[str]
+) -> Node | None:
     """Find a nested run among the `stored` ones under the id that these formats gave it."""
-    unit = parent.next_child("graph", *asked, list(map(_worker_as_then, workers)), plan) if stored else None
-    return unit if unit and unit.id in stored else None
+    node = parent.next_child("graph", *asked, list(map(_worker_as_then, workers)), plan) if stored else None
+    return node if node and node.id in stored else None
 
 
 def _worker_as_then(worker: Any) -> Any:

@@ -13,29 +13,26 @@ from typing import Any
 
 import anyio
 
+from agent_utilities.audit.chain import AuditRecord
+from agent_utilities.audit.log import AuditLog, HeadHook, HeadPublisher
+from agent_utilities.audit.records import Auditor, of_open_hold, of_run, usd
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.models import events
 from agent_utilities.models.denials import Denials
 from agent_utilities.models.errors import StoreFailed, StoreUnreachable
+from agent_utilities.models.nodes import Node
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text, digest
-from agent_utilities.models.units import Unit
-from agent_utilities.store.audit.auditor import Auditor, of_open_hold, of_run, usd
-from agent_utilities.store.audit.chain import Record
-from agent_utilities.store.audit.definition import HeadHook
-from agent_utilities.store.audit.heads import Heads
-from agent_utilities.store.audit.log import AuditLog
+from agent_utilities.quota.client import QuotaClient
+from agent_utilities.resume.budgets import Stints
+from agent_utilities.resume.replay import ReplayState
 from agent_utilities.store.history import History, StoredRun
 from agent_utilities.store.journal import Closing, Item, Opening, entry_of
-from agent_utilities.store.outbox import Outbox
-from agent_utilities.store.resuming.recall import Recall
-from agent_utilities.store.resuming.stints import Stints
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.runs import NewRun, Takeover
-from agent_utilities.store.tenants.tab import Tab
-from agent_utilities.store.writer import open_outbox
+from agent_utilities.store.writer import Outbox, open_outbox
 
 _OBJECTIVE_CHARACTERS = 200
 
@@ -60,18 +57,18 @@ class RunRecord:
         mask: Callable[[str], str],
     ) -> None:
         """`history` ends with this very run if it `is_submitted`."""
-        self.recall = history.recall if history else Recall()
+        self.replay = history.replay if history else ReplayState()
         """What the runs before this one did, and this one on other workers."""
         self._stored = stored = history.last if history and is_submitted else None
         before = history.chain[: -1 if stored else None] if history else []
         self.stints = Stints(stored, ledger) if stored else None
         self._ledger, self._opening, self._resumed, self._mask = ledger, opening, before[-1] if before else None, mask
         self._lock = threading.RLock()
-        self._auditor, self._heads = Auditor(mask), Heads(run_id, on_head)
+        self._auditor, self._heads = Auditor(mask), HeadPublisher(run_id, on_head)
         self._entry_numbers = itertools.count(len(stored.events) + 2 if stored else 1)
         self._log = AuditLog(run_id, ledger, opening.audit_key, stored.last_record if stored else None)
         self._denials = Denials()
-        self._held_up: set[tuple[str, ...]] = set()
+        self._blocked: set[tuple[str, ...]] = set()
 
         holder = uuid.uuid4().hex
         start: NewRun | Takeover
@@ -82,7 +79,7 @@ class RunRecord:
             start = NewRun(run_id, holder, objective_of(opening.query, mask), resumes, tenant)
         self._outbox = outbox = Outbox(address, run_id, holder, start, ledger.fail, self._heads.move)
         if tenant is not None:
-            outbox.tab = Tab(tenant, run_id, holder, ledger, outbox.wake_writer)
+            outbox.tab = QuotaClient(tenant, run_id, holder, ledger, outbox.wake_writer)
             ledger.back_with(outbox.tab)
 
     @property
@@ -111,7 +108,7 @@ class RunRecord:
             opened.result()
         except BaseException:
             if self._stored:  # It may be taken up yet, and the next worker must not read that as a death.
-                self._note_handover()
+                self._note_drain()
             self._outbox.close(None)
             raise
 
@@ -123,17 +120,17 @@ class RunRecord:
             record = self._auditor.read(event)
             self._put(event, [record] if record else [])
 
-    def close_tally(self, graph: Unit) -> None:
+    def close_tally(self, graph: Node) -> None:
         """A nested run's ledger has ended before this, but its wrap-up could still spend."""
         self._tally(graph.id)
 
-    def hold_up(self, step_id: str, unit: Unit, part_of: list[str], stop: Stop | None) -> events.HeldUp | None:
-        """The event for a denial in `unit`. None if it is a nested run's own, or there has been one here already."""
-        is_the_runs, here = self._ledger.stop or self._ledger.fault, (unit.id, *part_of)
-        if here in self._held_up or not (is_the_runs or (stop and stop.step_id)):
+    def hold_up(self, step_id: str, node: Node, part_of: list[str], stop: Stop | None) -> events.Blocked | None:
+        """The event for a denial in `node`. None if it is a nested run's own, or there has been one here already."""
+        is_the_runs, here = self._ledger.stop or self._ledger.fault, (node.id, *part_of)
+        if here in self._blocked or not (is_the_runs or (stop and stop.step_id)):
             return None
-        self._held_up.add(here)
-        return events.HeldUp(step_id, unit.trail, part_of, stop.step_id if stop and not is_the_runs else None)
+        self._blocked.add(here)
+        return events.Blocked(step_id, node.path, part_of, stop.step_id if stop and not is_the_runs else None)
 
     async def before_acting(self, ledger: Ledger) -> None:
         """Wait until all so far is committed, under a lease that still holds. Or raise `StoreFailed`."""
@@ -173,7 +170,7 @@ class RunRecord:
 
     async def leave(self) -> None:
         """Give up the lease of a submitted run, so that another worker need not wait for it to lapse."""
-        self._note_handover()
+        self._note_drain()
         with anyio.CancelScope(shield=True):
             await _is_done_within(self._outbox.close(None), _WAIT_AFTER_TROUBLE_SECONDS)
             await self._heads.finish(_WAIT_AFTER_TROUBLE_SECONDS)
@@ -182,7 +179,7 @@ class RunRecord:
         limits = [it for it in (self._ledger.seconds_left, most) if it is not None]
         return max(min(limits), least) if limits else None
 
-    def _starting_records(self) -> list[Record]:
+    def _starting_records(self) -> list[AuditRecord]:
         opening, last = self._opening, self._resumed
         start = of_run("decision", "allowed", self._mask(as_text(opening.reason or "")), digest=digest(opening.query))
         if last is None:
@@ -191,8 +188,8 @@ class RunRecord:
         charges = [] if last.closing else [of_open_hold(hold, last.row.id) for hold in last.open_holds]
         return [start | {"resumed_from": last.row.id, "previous_head": last.audit_head}, *charges]
 
-    def _note_handover(self) -> None:
-        self._put(events.HandedOver(), [of_run("decision", "handed_over", "")])
+    def _note_drain(self) -> None:
+        self._put(events.Drained(), [of_run("decision", "handed_over", "")])
 
     def _note_takeover(self, run: StoredRun) -> None:
         start = of_run("decision", "taken_over", "its worker was lost" if run.has_died else "")
@@ -207,7 +204,7 @@ class RunRecord:
                 for tally in self.stints.changes(closing):
                     self._put(tally, [])
 
-    def _put(self, item: Item | None, records: list[Record], *, is_last: bool = False) -> None:
+    def _put(self, item: Item | None, records: list[AuditRecord], *, is_last: bool = False) -> None:
         entry = entry_of(item, self._ledger.seconds_open) if item else None
         if entry or records:
             with self._lock:

@@ -11,14 +11,14 @@ from pydantic_ai import Agent, AgentSpec, Tool
 from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset
 
+from agent_utilities.gateway.tools import gateway_tools
 from agent_utilities.graph.definition import AgentGraph, Specialist
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.plan import Plan, Step
-from agent_utilities.orchestration.toolset import gateway_tools
 from agent_utilities.targets import specs
 from agent_utilities.targets.document import Document
 from agent_utilities.targets.imports import imported
-from agent_utilities.targets.problems import Place, problems_in
+from agent_utilities.targets.problems import KeyPath, problems_in
 from agent_utilities.targets.setup import Setup
 
 
@@ -112,7 +112,7 @@ class _Builder:
                 defer_model_check=not self._needs_models,
             )
 
-    def _tool(self, spec: specs.ToolSpec, place: Place) -> Tool[Any] | AbstractToolset[Any]:
+    def _tool(self, spec: specs.ToolSpec, place: KeyPath) -> Tool[Any] | AbstractToolset[Any]:
         found, metadata = self._import(spec.function, *place), {"effect": spec.effect} if spec.effect else {}
         with self._at(*place):
             if isinstance(found, Tool):
@@ -126,7 +126,7 @@ class _Builder:
                 raise ConfigurationError(f"It is a {type(found).__name__}, not a function, a Tool or a toolset.")
             return Tool(found, metadata=metadata or None, requires_approval=spec.requires_approval)
 
-    def _mcp_server(self, name: str, spec: specs.McpServerSpec, place: Place) -> AbstractToolset[Any]:
+    def _mcp_server(self, name: str, spec: specs.McpServerSpec, place: KeyPath) -> AbstractToolset[Any]:
         from fastmcp.client.transports import StdioTransport
         from pydantic_ai.mcp import MCPToolset  # Slow to import.
 

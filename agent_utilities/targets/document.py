@@ -12,9 +12,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from agent_utilities.models.decoding import decoded
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.targets.problems import Place
+from agent_utilities.models.printing import decoded
+from agent_utilities.targets.problems import KeyPath
 
 _MOST_BYTES = 1_000_000
 _MOST_VALUES = 100_000  # Aliases of aliases can make a small file endless.
@@ -57,18 +57,18 @@ class Document:
         except (YAMLError, ValueError, TypeError) as error:
             raise ConfigurationError(f"{shown_as} is not YAML: {str(error).splitlines()[0]}.") from None
 
-    def error(self, *problems: tuple[Place, str]) -> ConfigurationError:
+    def error(self, *problems: tuple[KeyPath, str]) -> ConfigurationError:
         message = "\n".join(dict.fromkeys(self._describe(*problem) for problem in problems))
         for secret in sorted(self._secrets, key=len, reverse=True):
             message = message.replace(secret, "***")
         return ConfigurationError(message)
 
-    def _describe(self, place: Place, problem: str) -> str:
+    def _describe(self, place: KeyPath, problem: str) -> str:
         line = self._line_of(place)
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).removeprefix(".")
         return f"{self._name}, line {line}: {path}: {problem}" if path else f"{self._name}: {problem}"
 
-    def _line_of(self, place: Place) -> int:
+    def _line_of(self, place: KeyPath) -> int:
         """Of as much of `place` as is there."""
         node, line = self._root, 0
         for key in place:
@@ -94,7 +94,7 @@ class Document:
             raise ConfigurationError(f"{self._name} is not text. Save it as UTF-8.")
         return text
 
-    def _filled(self, value: Any, place: Place) -> Any:
+    def _filled(self, value: Any, place: KeyPath) -> Any:
         self._count += 1
         if self._count > _MOST_VALUES:
             raise self.error(((), f"its aliases come to more than {_MOST_VALUES:,} values."))
@@ -106,7 +106,7 @@ class Document:
             return _VARIABLE.sub(lambda match: self._variable(match, place), value)
         return str(value) if isinstance(value, date) else value
 
-    def _check_keys(self, node: Node | None, place: Place, seen: set[int]) -> None:
+    def _check_keys(self, node: Node | None, place: KeyPath, seen: set[int]) -> None:
         """On the file as it is written, before merges and aliases hide what it says twice or leaves blank."""
         if id(node) in seen:
             return
@@ -130,7 +130,7 @@ class Document:
                 self._check_keys(value, (*place, key.value), seen)
             node.value = [(key, value) for key, value in node.value if not _is_blank(value)]
 
-    def _variable(self, match: re.Match[str], place: Place) -> str:
+    def _variable(self, match: re.Match[str], place: KeyPath) -> str:
         is_escaped, name, default = match.groups()
         if is_escaped:
             return match[0][1:]

@@ -10,8 +10,8 @@ from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.orchestration.arguments import as_graph
 from agent_utilities.orchestration.engine import Runnable
+from agent_utilities.orchestration.request import as_graph
 from agent_utilities.targets.imports import imported
 from agent_utilities.targets.setup import Setup
 

@@ -4,8 +4,8 @@ import re
 import textwrap
 from typing import Any
 
+from agent_utilities.graph.checks import end_steps
 from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph
-from agent_utilities.graph.plans import end_steps
 from agent_utilities.models.plan import Plan
 
 

@@ -10,7 +10,7 @@ from typing_extensions import is_typeddict
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.settings import MOST_PROBLEMS, did_you_mean, reason_of
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 _MOST_CHARACTERS = 80
 _MOST_KEYS_LISTED = 20
@@ -24,26 +24,26 @@ class UnknownKey(ValueError):
 
 
 class _Problem(NamedTuple):
-    place: Place
+    place: KeyPath
     kind: str
     text: str
 
 
-def problems_in(model: type[BaseModel], errors: Sequence[ErrorDetails], data: Any) -> list[tuple[Place, str]]:
+def problems_in(model: type[BaseModel], errors: Sequence[ErrorDetails], data: Any) -> list[tuple[KeyPath, str]]:
     found = list(_flattened(model, errors[: 5 * MOST_PROBLEMS], data, ()))
     # A key that is missing beside an unknown one is most likely that one, misspelt.
     unknown = {it.place[:-1] for it in found if it.kind == "unknown"}
     found = [it for it in found if it.kind != "missing" or it.place[:-1] not in unknown]
     # A value that fits no member of a union fails once for each. The deepest failure is in the one that was meant.
     around = {it.place[:depth] for it in found for depth in range(len(it.place))}
-    problems: dict[Place, str] = {}
+    problems: dict[KeyPath, str] = {}
     for it in found:
         if it.kind != "wrong" or it.place not in around:
             problems.setdefault(it.place, it.text)
     return list(problems.items())[:MOST_PROBLEMS]
 
 
-def _flattened(model: Any, errors: Sequence[ErrorDetails], data: Any, outer: Place) -> Iterator[_Problem]:
+def _flattened(model: Any, errors: Sequence[ErrorDetails], data: Any, outer: KeyPath) -> Iterator[_Problem]:
     for error in errors:
         inner, value = _follow(data, error["loc"])
         place, cause = (*outer, *inner), error.get("ctx", {}).get("error")
@@ -61,7 +61,7 @@ def _flattened(model: Any, errors: Sequence[ErrorDetails], data: Any, outer: Pla
             yield _Problem(place, "wrong", _reason(error, shows_input=not is_secret and cause is None))
 
 
-def _follow(data: Any, location: Place) -> tuple[Place, Any]:
+def _follow(data: Any, location: KeyPath) -> tuple[KeyPath, Any]:
     """Leaves out what is not in the data: pydantic also names the members of unions."""
     place: list[str | int] = []
     for key in location:
@@ -71,7 +71,7 @@ def _follow(data: Any, location: Place) -> tuple[Place, Any]:
     return tuple(place), data
 
 
-def _keys_at(kind: Any, place: Place) -> set[str]:
+def _keys_at(kind: Any, place: KeyPath) -> set[str]:
     """Of any model that can stand at `place` in a `kind`."""
     if isinstance(kind, type) and issubclass(kind, BaseModel):
         fields = {field.alias or name: field.annotation for name, field in kind.model_fields.items()}

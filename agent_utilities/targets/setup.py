@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Generic
 
+from agent_utilities.audit.log import Audit
 from agent_utilities.budget.threads import call
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.models.plan import DepsT
 from agent_utilities.models.result import OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
-from agent_utilities.orchestration.arguments import Order, as_graph, checked_prices, require
 from agent_utilities.orchestration.engine import Runnable, open_ledger, prepare
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.store.audit.definition import Audit
+from agent_utilities.orchestration.request import RunRequest, as_graph, checked_prices, require
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.opening import prepare_store
 
@@ -44,7 +44,7 @@ class Setup(Generic[DepsT, OutputT]):
 
 async def check(setup: Setup[Any, Any], store: Address) -> None:
     """Fail now on what would fail every run: a missing key, an unpriced model, a store that will not do."""
-    order = Order.checked(
+    order = RunRequest.checked(
         setup.graph,
         "",
         budget=setup.budget,

@@ -17,17 +17,17 @@ from agent_utilities.budget.threads import call
 from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable
 from agent_utilities.models.result import GraphResult, Outcome
 from agent_utilities.models.usage import ExecutionBudget
-from agent_utilities.orchestration import submitting
-from agent_utilities.orchestration.arguments import Query, checked_run_id
 from agent_utilities.orchestration.loading import load_run
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.orchestration.resume import Decisions
-from agent_utilities.orchestration.taking_up import end
+from agent_utilities.orchestration.request import Query, checked_run_id
+from agent_utilities.resume.api import Decisions
 from agent_utilities.store.history import load_opening
 from agent_utilities.store.sql.address import Location, address_of
 from agent_utilities.store.sql.opening import prepare_store
-from agent_utilities.store.sql.runs import Row
+from agent_utilities.store.sql.runs import RunRow
+from agent_utilities.temporal import submitting
 from agent_utilities.temporal.connection import Temporal, connected, gist_of, task_queue_of
+from agent_utilities.temporal.takeover import end
 from agent_utilities.temporal.workflow import RunWorkflow
 
 logger = logging.getLogger("agent_utilities")
@@ -129,7 +129,7 @@ class Client:
             await self._end(run, "cancelled")
         return await self.result(run_id)
 
-    async def _queue(self, run: Row) -> str:
+    async def _queue(self, run: RunRow) -> str:
         try:
             await self._start(run)
         except RPCError as error:
@@ -140,7 +140,7 @@ class Client:
             raise
         return run.id
 
-    async def _start(self, run: Row) -> None:
+    async def _start(self, run: RunRow) -> None:
         await self._temporal.start_workflow(
             RunWorkflow.run,
             run.ticket,
@@ -151,7 +151,7 @@ class Client:
             rpc_timeout=_CALL_TIMEOUT,
         )
 
-    async def _workflows_end(self, run: Row) -> tuple[Outcome, str] | None:
+    async def _workflows_end(self, run: RunRow) -> tuple[Outcome, str] | None:
         """Gives how to end the run, should its workflow have been given up."""
         try:
             await self._handle(run).result()
@@ -173,13 +173,13 @@ class Client:
             await asyncio.sleep(_RETRY_SECONDS)
         return None
 
-    async def _end(self, run: Row, outcome: Outcome, reason: str = "") -> None:
+    async def _end(self, run: RunRow, outcome: Outcome, reason: str = "") -> None:
         """Unless a worker does so first."""
         with suppress(RunConflict, StoreUnreachable, RPCError, RuntimeError):
             if await end(self._address, run.ticket, outcome, reason):
                 await self._handle(run).terminate(reason=outcome, rpc_timeout=_CALL_TIMEOUT)
 
-    async def _look(self, run_id: str) -> tuple[Row, float | None]:
+    async def _look(self, run_id: str) -> tuple[RunRow, float | None]:
         """With the time to its deadline, if that is known."""
         loop = asyncio.get_running_loop()
         given_up_at = loop.time() + _OUTAGE_SECONDS
@@ -196,6 +196,6 @@ class Client:
         seconds = None if "max_duration_seconds" in opening.unset_caps else opening.budget.max_duration_seconds
         return run, None if seconds is None else run.started_at + seconds - run.read_at
 
-    def _handle(self, run: Row) -> temporalio.client.WorkflowHandle[Any, Any]:
+    def _handle(self, run: RunRow) -> temporalio.client.WorkflowHandle[Any, Any]:
         # The time keeps apart runs of one id, in different stores or after a deletion.
         return self._temporal.get_workflow_handle(f"{run.id[:200]}@{run.started_at:.6f}")

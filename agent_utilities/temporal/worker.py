@@ -15,17 +15,17 @@ from temporalio.worker import Worker
 from agent_utilities.budget.deadline import cancel_and_wait, to_its_end
 from agent_utilities.budget.threads import call
 from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable, UnknownRun
-from agent_utilities.orchestration.arguments import as_graph
 from agent_utilities.orchestration.engine import Runnable
-from agent_utilities.orchestration.handover import Handover
-from agent_utilities.orchestration.taking_up import SECONDS_TO_EVICT, end, take_up
+from agent_utilities.orchestration.request import as_graph
 from agent_utilities.store.history import load_row
 from agent_utilities.store.sql.address import Address, Location, address_of
 from agent_utilities.store.sql.database import DatabaseError
-from agent_utilities.store.sql.runs import Row, Ticket
+from agent_utilities.store.sql.runs import RunRow, Ticket
 from agent_utilities.targets.loading import NO_NAMES, as_target
 from agent_utilities.targets.setup import Setup, check
 from agent_utilities.temporal.connection import Temporal, connected, gist_of, task_queue_of
+from agent_utilities.temporal.drain import Drain
+from agent_utilities.temporal.takeover import SECONDS_TO_EVICT, end, take_over
 from agent_utilities.temporal.workflow import CALL_OFF, HEARTBEAT_SECONDS, WORK, RunWorkflow
 
 logger = logging.getLogger("agent_utilities")
@@ -114,18 +114,18 @@ class _Activities:
 
     @activity.defn(name=WORK)
     async def work(self, ticket: Ticket) -> None:
-        handover = Handover()
-        await self._attend(ticket, self._work(ticket, handover), handover)
+        drain = Drain()
+        await self._attend(ticket, self._work(ticket, drain), drain)
 
     @activity.defn(name=CALL_OFF)
     async def call_off(self, ticket: Ticket) -> None:
-        await self._attend(ticket, end(self._address, ticket, "cancelled", audit=self._setup.audit), Handover())
+        await self._attend(ticket, end(self._address, ticket, "cancelled", audit=self._setup.audit), Drain())
 
-    async def _work(self, ticket: Ticket, handover: Handover) -> None:
+    async def _work(self, ticket: Ticket, drain: Drain) -> None:
         # Its last worker may still be handing it over.
         patience = max(SECONDS_TO_EVICT, self._grace_seconds + 2 * _SECONDS_TO_STORE)
         try:
-            await take_up(self._setup.graph, self._address, ticket, handover, patience, **self._setup.options)
+            await take_over(self._setup.graph, self._address, ticket, drain, patience, **self._setup.options)
         except (RunConflict, UnknownRun, StoreUnreachable):
             raise
         except Exception as error:
@@ -134,15 +134,15 @@ class _Activities:
             logger.warning("Run %s could not be taken up: %s", ticket.run_id, error)
             await end(self._address, ticket, "error", f"Its worker could not take it up: {error}", self._setup.audit)
 
-    async def _attend(self, ticket: Ticket, work: Coroutine[Any, Any, object], handover: Handover) -> None:
+    async def _attend(self, ticket: Ticket, work: Coroutine[Any, Any, object], drain: Drain) -> None:
         """Return only if the store says that the run is over. Otherwise Temporal is to deliver it again."""
         beating = asyncio.create_task(_beat())
         try:
             if self.is_stopping.is_set():
                 work.close()
             else:
-                await self._until_done_or_told(asyncio.create_task(work), handover)
-            row: Row = await call(load_row, self._address, ticket.run_id)
+                await self._until_done_or_told(asyncio.create_task(work), drain)
+            row: RunRow = await call(load_row, self._address, ticket.run_id)
         except UnknownRun:
             logger.warning("Run %s is not in this worker's store", ticket.run_id)
             raise ApplicationError(
@@ -157,19 +157,19 @@ class _Activities:
             soon = timedelta(seconds=0.1) if self.is_stopping.is_set() else None
             raise ApplicationError("Handed over.", category=_BENIGN, next_retry_delay=soon)
 
-    async def _until_done_or_told(self, work: asyncio.Task[object], handover: Handover) -> None:
+    async def _until_done_or_told(self, work: asyncio.Task[object], drain: Drain) -> None:
         stopping = asyncio.create_task(self.is_stopping.wait())
         try:
             with suppress(asyncio.CancelledError):  # Temporal has given this attempt up, or the run is called off.
                 await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
             if not _is_called_off():
                 with suppress(asyncio.CancelledError):
-                    await handover.come_to_rest(work, self._grace_seconds)
+                    await drain.come_to_rest(work, self._grace_seconds)
         finally:
             stopping.cancel()
-            handover.is_called_off = _is_called_off()
+            drain.is_called_off = _is_called_off()
             await cancel_and_wait([] if work.done() else [work])
-            handover.release()
+            drain.release()
         if not work.cancelled():
             work.result()
 

@@ -17,7 +17,7 @@ from agent_utilities.models.errors import (
 )
 from agent_utilities.writes import outcomes, retracing
 from agent_utilities.writes.log import Write
-from agent_utilities.writes.outcomes import Outcome
+from agent_utilities.writes.outcomes import WriteOutcome
 from agent_utilities.writes.outgoing import Caller, Outgoing
 from agent_utilities.writes.tries import Try
 from agent_utilities.writes.writer import Writes, was_stopped
@@ -100,7 +100,7 @@ def _doubts_in(writes: Writes, outgoing: Outgoing) -> list[Write]:
 
 def _outcome_of_raising(
     writes: Writes, caller: Caller, work: Try, error: BaseException, *, is_refusal: bool
-) -> Outcome:
+) -> WriteOutcome:
     """Judge a declared write or a sender that raised. "refused" lets it start again, and retrace its parts."""
     parts = [it.state for it in writes.log.parts_of(work.write_id or "")]
     is_about_approval = any(isinstance(it, AwaitsApproval | ApprovalRefused) for it in causes(error))
@@ -116,7 +116,7 @@ def _outcome_of_raising(
     return "refused" if may_start_again else outcomes.of_error(error)
 
 
-def _outcome_of_sender(writes: Writes, work: Try, answer: Any) -> Outcome:
+def _outcome_of_sender(writes: Writes, work: Try, answer: Any) -> WriteOutcome:
     """Judge a sender that returned: by its writes through the gateway, or else by the response that it gives."""
     parts = [it.state for it in writes.log.parts_of(work.write_id or "")]
     if work.last_write_was_refused or "ambiguous" in parts:

@@ -32,7 +32,7 @@ class Doubts:
         self.reasons: dict[str, str] = {}
         """Why each write of this run is ambiguous, by its id."""
         self._log = log
-        self._held_up: set[tuple[str, ...]] = set()
+        self._blocked: set[tuple[str, ...]] = set()
 
     def stopping(self, caller: Caller, key: str = "") -> list[Write]:
         """List the doubts in the caller's work, in its tool within the step, and about a write with this key."""
@@ -66,9 +66,9 @@ class Doubts:
     def raise_if_stopped(self, caller: Caller, key: str = "") -> None:
         if stopping := self.stopping(caller, key):
             # What catches this has left a write out, so a resume must start it again.
-            if caller.trail and (place := (*caller.trail, *caller.part_of)) not in self._held_up:
-                self._held_up.add(place)
-                caller.emit(events.HeldUp(caller.step_id, caller.trail, caller.part_of, None))
+            if caller.path and (place := (*caller.path, *caller.part_of)) not in self._blocked:
+                self._blocked.add(place)
+                caller.emit(events.Blocked(caller.step_id, caller.path, caller.part_of, None))
             self._show_to_nested_run(caller, stopping[0])
             caller.note_charged(stopping[0].intent.blocks)
             raise self.error_for(stopping[0])
@@ -87,8 +87,8 @@ class Doubts:
         """Tell a nested run of a doubt outside it, so that it does not replan around the write that was stopped."""
         with self._log.lock:
             step = caller.step
-            if step and step.step and doubt.state == "ambiguous" and (step.parent, doubt.id) not in self._held_up:
-                self._held_up.add((step.parent, doubt.id))
+            if step and step.step and doubt.state == "ambiguous" and (step.parent, doubt.id) not in self._blocked:
+                self._blocked.add((step.parent, doubt.id))
                 caller.emit(doubt.event)
 
     def _named_around(self, write: Write) -> Write | None:

@@ -228,14 +228,14 @@ class WriteLog:
     def give_up(self, turns: set[str]) -> None:
         """Let other calls take the place of those in these turns, which an agent is to make anew."""
         for work in self.works.values():
-            if not turns.isdisjoint(work.began.trail):
+            if not turns.isdisjoint(work.began.path):
                 work.is_given_up = True
                 for write in (it for it in work.writes if it.event.status == "suspect"):  # Its failure is undone too.
                     self.set_status(write, "failed" if write.decision == "skip" else "done")
 
-    def reopen(self, trail: Iterable[str], part_of: Iterable[str], *, by_decision: bool) -> None:
+    def reopen(self, path: Iterable[str], part_of: Iterable[str], *, by_decision: bool) -> None:
         """Take back the results of work that returned with part of it undone, and of the declared writes around it."""
-        for work in filter(None, map(self.works.get, trail)):
+        for work in filter(None, map(self.works.get, path)):
             work.result = None
         for write in filter(None, map(self.writes.get, part_of)):
             if write.state == "done" and not (write.decision or write.is_looked_up):

@@ -18,10 +18,10 @@ class Doubt:
     """The other side may still be at it, so finding no trace of it proves nothing."""
 
 
-Outcome = Literal["done", "refused"] | Doubt
+WriteOutcome = Literal["done", "refused"] | Doubt
 
 
-def of_status(status: int, headers: httpx2.Headers) -> Outcome:
+def of_status(status: int, headers: httpx2.Headers) -> WriteOutcome:
     """Read an HTTP status. A 307 or 308 asks for the request to be made elsewhere, so this one was refused."""
     if 200 <= status < 300 or status in (302, 303):
         return "done"
@@ -39,7 +39,7 @@ def of_error(error: BaseException) -> Doubt:
     return Doubt(reason, may_be_running=not was_dropped)
 
 
-def after(before: Outcome, attempt: Outcome) -> Outcome:
+def after(before: WriteOutcome, attempt: WriteOutcome) -> WriteOutcome:
     """Give a write's outcome after another attempt. Being turned away says nothing of an earlier one."""
     if attempt == "done" or not isinstance(before, Doubt):
         return attempt

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.models import events
-from agent_utilities.models.units import Trail
-from agent_utilities.writes.outcomes import Outcome
+from agent_utilities.models.nodes import NodePath
+from agent_utilities.writes.outcomes import WriteOutcome
 from agent_utilities.writes.tries import Try
 
 
@@ -27,7 +27,7 @@ class Caller(Protocol):
     @property
     def operation(self) -> str | None: ...
     @property
-    def trail(self) -> Trail: ...
+    def path(self) -> NodePath: ...
     @property
     def part_of(self) -> list[str]: ...
     @property
@@ -60,7 +60,7 @@ class Outgoing:
     id: str = ""
     """Empty until it is admitted or answered."""
     was_replayed: bool = False
-    outcome: Outcome = "refused"
+    outcome: WriteOutcome = "refused"
     """What it would be if the write ended now."""
     approval: str | None = None
 
@@ -70,7 +70,7 @@ class Outgoing:
         return events.Intent(
             key=self.key,
             kind=self.kind,
-            trail=caller.trail,
+            path=caller.path,
             within=[it.id for it in tries],
             part_of=caller.part_of,
             blocks=caller.block_ids,

@@ -51,8 +51,8 @@ def replaceable(log: WriteLog, work: Try) -> list[Work]:
         for id in dict.fromkeys([step.id if step else "", *(it.began.id for it in earlier_steps)])
         for old in log.by_step.get(id, ())
         if not old.is_replaced and old.began.name == work.name and old.kind == work.kind
-        if old.is_given_up or (step and current.isdisjoint(old.began.trail))
-        if old.began.trail[-1] not in work.above
+        if old.is_given_up or (step and current.isdisjoint(old.began.path))
+        if old.began.path[-1] not in work.above
         if old.began.id != work.id and not (work.turn and old.began.turn == work.turn)
     ]
 

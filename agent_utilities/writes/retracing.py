@@ -184,9 +184,7 @@ def answer_call(log: WriteLog, caller: Caller) -> list[Write]:
     if any(it.state != "done" or it in call.redo.waived or has_a_twin(log, around, it) for it in writes):
         return []
     for write in writes:
-        moved = replace(
-            write.intent, trail=caller.trail, within=[it.id for it in caller.tries], blocks=caller.block_ids
-        )
+        moved = replace(write.intent, path=caller.path, within=[it.id for it in caller.tries], blocks=caller.block_ids)
         note_answered(log, caller, write, moved)
     return writes
 
@@ -208,13 +206,13 @@ def note_answered(log: WriteLog, caller: Caller, write: Write, intent: events.In
     log.record(events.WriteReplayed(caller.step_id, write.id, intent), caller.emit)
 
 
-def excuse_resumed(log: WriteLog, caller: Caller, unit: str) -> None:
+def excuse_resumed(log: WriteLog, caller: Caller, node: str) -> None:
     """Excuse the work around an agent or a nested run that is resumed from retracing what that wrote."""
     for work in caller.tries:
         if (redo := work.redo) and (own := log.works.get(work.id)):
-            for write in [it for it in redo.expected if unit in it.intent.trail]:
+            for write in [it for it in redo.expected if node in it.intent.path]:
                 twins = (it for it in log.having(write.intent.key) if it in own.writes and it.state == "done")
-                if all(unit in it.intent.trail for it in twins):  # Or this might be the wrong one of equal runs.
+                if all(node in it.intent.path for it in twins):  # Or this might be the wrong one of equal runs.
                     del redo.expected[write]
                     redo.required.pop(write, None)
                     redo.answered[write] = None

@@ -77,7 +77,7 @@ class Try:
     emit: events.Emit
     step: "Try | None" = None
     """The innermost step around it."""
-    trail: Sequence[str] = ()
+    path: Sequence[str] = ()
     parent: str = ""
     """The id of the graph's or the agent's run that started it."""
     above: Container[str] = ()
@@ -117,9 +117,9 @@ class Try:
         """Record its work if that has not been done, and give it. Most work never writes, and is never recorded."""
         if self.id not in log.works:
             step = self.step.put_on_record(log).began.id if self.step else ""
-            trail, labels = [*self.trail, self.parent], list(self.asked.labels() if self.asked else ())
+            path, labels = [*self.path, self.parent], list(self.asked.labels() if self.asked else ())
             maybe = [it.began.id for it in self.redo.maybe_replaces] if self.redo else []
-            began = events.WorkBegan(self.step_id, self.id, self.kind, self.name, step, trail, self.turn, labels, maybe)
+            began = events.WorkBegan(self.step_id, self.id, self.kind, self.name, step, path, self.turn, labels, maybe)
             log.record(began, self.emit)
         return log.works[self.id]
 

@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from agent_utilities.budget.threads import new_alarm
-from agent_utilities.graph.copies import copy_of
 from agent_utilities.models import events
+from agent_utilities.models.copies import copy_of
 from agent_utilities.models.errors import (
     ApprovalRefused,
-    was_held_up,
+    was_blocked,
 )
 from agent_utilities.models.stop import Counted
 from agent_utilities.writes import pairing, retracing, reviews, values
@@ -95,12 +95,12 @@ class Writes:
                 self.log.record(events.WorkReturned(caller.step_id, call.id, replaced.result[0]), caller.emit)
         return replaced.result if answered else None
 
-    def resume_inside(self, caller: Caller, unit: str) -> None:
+    def resume_inside(self, caller: Caller, node: str) -> None:
         """Note that an agent or a nested run goes on from the journal, and so will not make its writes again."""
         if caller.step:
-            caller.step.note_parent(unit)
+            caller.step.note_parent(node)
         with self.log.lock:
-            retracing.excuse_resumed(self.log, caller, unit)
+            retracing.excuse_resumed(self.log, caller, node)
 
     def give_up(self, id: str, step_id: str, emit: events.Emit) -> None:
         """Let other work take the place of the work with this id."""
@@ -126,13 +126,13 @@ class Writes:
         for work in around[-1:]:
             await self._see_out(work, lambda it: call.id not in it.intent.within and it.id not in caller.part_of)
 
-    async def _see_out(self, work: Try, matters: Callable[[Write], bool] = lambda _: True) -> None:
+    async def _see_out(self, work: Try, is_awaited: Callable[[Write], bool] = lambda _: True) -> None:
         """Wait for the writes in flight inside `work`, so that they do not end ambiguous."""
         if work.id not in self.log.works:
             return
         with suppress(TimeoutError):
             async with asyncio.timeout(_MOST_SECONDS_TO_END):
-                while endings := [ended for it, ended in self._flying_in(work) if matters(it)]:
+                while endings := [ended for it, ended in self._flying_in(work) if is_awaited(it)]:
                     await asyncio.wait(map(asyncio.wrap_future, endings))
 
     def _flying_in(self, work: Try) -> list[tuple[Write, Future[None]]]:
@@ -177,7 +177,7 @@ class Writes:
             caller.ledger.count(*caps, *(() if is_free else ("side_effects",)))
             if payer:
                 payer.has_prepaid_effect = False
-            if not is_free and caller.trail:
+            if not is_free and caller.path:
                 caller.emit(events.SideEffectCounted(caller.step_id))
             if not outgoing.id:
                 self._add(caller, outgoing, "started")
@@ -316,7 +316,7 @@ class Writes:
 
 def was_stopped(caller: Caller, error: BaseException) -> bool:
     """Whether work that raised `error` was stopped from outside, rather than failed."""
-    return not isinstance(error, Exception) or was_held_up(error) or bool(caller.ledger.stop or caller.ledger.fault)
+    return not isinstance(error, Exception) or was_blocked(error) or bool(caller.ledger.stop or caller.ledger.fault)
 
 
 def _payer_in(caller: Caller) -> Try | None:

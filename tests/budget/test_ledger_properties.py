@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from hypothesis import given, settings, strategies as st
 
 from agent_utilities import BudgetExceeded, ExecutionBudget
-from agent_utilities.budget.claim import Bill, Claim
+from agent_utilities.budget.claim import Bill, Claim, to_usd
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.budget.money import to_usd
 from tests.clock import run_virtually
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)

@@ -9,7 +9,7 @@ from agent_utilities.budget.claim import Bill
 from agent_utilities.budget.hold import Hold
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph import _router_impl
-from agent_utilities.metering.call import Call
+from agent_utilities.metering.request import MeteredRequest
 from agent_utilities.orchestration.recorder import Recorder
 from agent_utilities.writes import outcomes, pairing, retracing
 from agent_utilities.writes.doubts import Doubts
@@ -99,10 +99,10 @@ def _(original, admission, request):
 
 
 @breaking(_router_impl, "finish", check="result", seed=13)
-async def _(original, node, job, started):
+async def _(original, ctx, assignment, started):
     """An answer that comes after a stop is dropped"""
-    ending = await original(node, job, started)
-    return node.state.ledger.stop or ending
+    ending = await original(ctx, assignment, started)
+    return ctx.state.ledger.stop or ending
 
 
 @breaking(pairing, "replaceable", check="write", seed=0, play=play_writing)
@@ -159,7 +159,7 @@ def _(original, recorder, finished):
     return {}
 
 
-@breaking(Call, "accepts", check="cut", seed=1)
+@breaking(MeteredRequest, "accepts", check="cut", seed=1)
 def _(original, call, hold, reply):
     """A reply that was cut passes for whole"""
     return original(call, hold, replace(reply, finish_reason="stop"))

@@ -5,7 +5,7 @@ from collections.abc import Sequence, Sized
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Self
 
-Access = Literal["read", "write", "create"]
+OpenMode = Literal["read", "write", "create"]
 
 BUSY_SECONDS = 15
 

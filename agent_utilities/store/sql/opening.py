@@ -5,12 +5,12 @@ from contextlib import contextmanager
 
 from agent_utilities.models.errors import ConfigurationError, NoStore, StoreUnreachable
 from agent_utilities.store.sql.address import Address, PostgresUrl
-from agent_utilities.store.sql.database import Access, Database, DatabaseError, Missing, Unreachable
+from agent_utilities.store.sql.database import Database, DatabaseError, Missing, OpenMode, Unreachable
 from agent_utilities.store.sql.schema import MIGRATIONS, Migration, format_of, migrate
 from agent_utilities.store.sql.sqlite import Sqlite
 
 
-def open_store(address: Address, access: Access, migrations: Sequence[Migration] = MIGRATIONS) -> Database:
+def open_store(address: Address, access: OpenMode, migrations: Sequence[Migration] = MIGRATIONS) -> Database:
     """In the newest format, unless it is only to be read. One that is refused is left as it was."""
     database = _postgres(address) if isinstance(address, PostgresUrl) else Sqlite(address, access)
     try:
@@ -39,7 +39,7 @@ def as_callers_mistake(address: Address) -> Iterator[None]:
 
 
 @contextmanager
-def in_transaction(address: Address, access: Access) -> Iterator[Database]:
+def in_transaction(address: Address, access: OpenMode) -> Iterator[Database]:
     """It waits on the store, so use it in a thread."""
     with (
         as_callers_mistake(address),

@@ -23,7 +23,7 @@ class Ticket:
 
 
 @dataclass(frozen=True)
-class Row:
+class RunRow:
     read_at: float
     resumed_as: str | None
 
@@ -72,7 +72,7 @@ class NewRun:
     holder: str | None
     """None for one that is submitted."""
     objective: str
-    resumes: Row | None
+    resumes: RunRow | None
     tenant: str | None
     queue: str | None = None
 
@@ -81,7 +81,7 @@ class NewRun:
 class Takeover:
     """Of a run that was submitted."""
 
-    row: Row
+    row: RunRow
     holder: str
     opening: Entry | None
     """From its first worker, which knows the graph."""
@@ -131,7 +131,7 @@ def take_over(database: Database, run: Takeover) -> None:
         database.change("UPDATE journal SET data = ? WHERE run_id = ? AND seq = 1", run.opening.data, id)
 
 
-def evict(database: Database, run: Row) -> None:
+def evict(database: Database, run: RunRow) -> None:
     """Inside a transaction. The process that held `run` when it was read can do nothing more."""
     database.change("UPDATE runs SET holder = NULL WHERE id = ? AND holder = ?", run.id, run.holder)
 
@@ -170,7 +170,7 @@ def erase(database: Database, run_id: str) -> None:
     database.change("DELETE FROM runs WHERE id = ?", run_id)
 
 
-def erase_if_untouched(database: Database, run: Row) -> bool:
+def erase_if_untouched(database: Database, run: RunRow) -> bool:
     """Inside a transaction."""
     if is_untouched := _change_holder(database, run, None):
         erase(database, run.id)
@@ -199,14 +199,14 @@ def delete(database: Database, run_id: str, *, with_its_chain: bool) -> list[str
     return ids
 
 
-def row(database: Database, run_id: str) -> Row:
+def row(database: Database, run_id: str) -> RunRow:
     found = _rows(database, "WHERE run.id = ?", run_id)
     if not found:
         raise UnknownRun(f"The store {database.name!r} has no run {run_id!r}.")
     return found[0]
 
 
-def latest(database: Database, limit: int) -> list[Row]:
+def latest(database: Database, limit: int) -> list[RunRow]:
     return _rows(database, "ORDER BY run.started_at DESC, run.id LIMIT ?", limit)
 
 
@@ -216,7 +216,7 @@ def ended(database: Database) -> list[str]:
     return [it for (it,) in database.rows(sql)]
 
 
-def leading_to(database: Database, run_id: str) -> list[Row]:
+def leading_to(database: Database, run_id: str) -> list[RunRow]:
     """The run, after all that it goes on from."""
     chain = _chain(database, row(database, run_id).root_id)
     return chain[: [it.id for it in chain].index(run_id) + 1]
@@ -239,7 +239,7 @@ def audit(database: Database, run_id: str, *, only_last: bool = False) -> list[s
     return [it for (it,) in database.rows(f"SELECT record FROM audit WHERE run_id = ? ORDER BY seq {order}", run_id)]
 
 
-def require_not_resumed(run: Row) -> None:
+def require_not_resumed(run: RunRow) -> None:
     if run.resumed_as is not None:
         raise AlreadyResumed(run.id, run.resumed_as)
 
@@ -248,7 +248,7 @@ def still_running(run_id: str) -> ConfigurationError:
     return RunConflict(f"Run {run_id!r} is still running. Wait for it to end, or stop its process.")
 
 
-def _change_holder(database: Database, run: Row, holder: str | None) -> bool:
+def _change_holder(database: Database, run: RunRow, holder: str | None) -> bool:
     """Only if nobody has written to the run since it was read, which would have changed its lease."""
     sql = "UPDATE runs SET holder = ? WHERE id = ? AND lease_until = ? AND COALESCE(holder, '') = ?"
     return bool(database.change(sql, holder, run.id, run.lease_until, run.holder or ""))
@@ -259,7 +259,7 @@ def _is_held(database: Database, run_id: str, holder: str | None) -> bool:
     return bool(database.rows("SELECT 1 FROM runs WHERE id = ? AND holder = ?", run_id, holder))
 
 
-def _chain(database: Database, root_id: str) -> list[Row]:
+def _chain(database: Database, root_id: str) -> list[RunRow]:
     by_id = {it.id: it for it in _rows(database, "WHERE run.root_id = ?", root_id)}
     chain = [by_id[root_id]]
     while (next_id := chain[-1].resumed_as) is not None:
@@ -267,6 +267,6 @@ def _chain(database: Database, root_id: str) -> list[Row]:
     return chain
 
 
-def _rows(database: Database, clause: str, *values: object) -> list[Row]:
+def _rows(database: Database, clause: str, *values: object) -> list[RunRow]:
     found, now = database.rows(f"{_ROWS} {clause}", *values), database.now()
-    return [Row(now, *it) for it in found]
+    return [RunRow(now, *it) for it in found]

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from agent_utilities.store.sql.database import BUSY_SECONDS, Access, Busy, Database, DatabaseError, Missing, marks
+from agent_utilities.store.sql.database import BUSY_SECONDS, Busy, Database, DatabaseError, Missing, OpenMode, marks
 
 _PRIVATE = 0o600
 _LOG_PAGES = 100  # A short log is soon written over, which syncs faster than one that grows.
@@ -18,7 +18,7 @@ _LOG_PAGES = 100  # A short log is soon written over, which syncs faster than on
 class Sqlite(Database):
     """Opening it changes nothing, except that it makes a file that is not there."""
 
-    def __init__(self, path: Path, access: Access) -> None:
+    def __init__(self, path: Path, access: OpenMode) -> None:
         self.name = str(path)
         self._path = path
         with _explained():

@@ -1,0 +1,178 @@
+"""Reads a run's events into audit records: each decision before its call, and the outcome after.
+
+A record has only what the engine wrote, short names, and digests. No text of a prompt, a body or an error gets in.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from agent_utilities.audit.chain import AuditRecord
+from agent_utilities.models import events
+from agent_utilities.models.text import as_text, digest
+
+_NAME = re.compile(r"[\w.:/-][\w.:/ -]{0,63}")
+_DESTINATIONS = {"model": "model_provider", "spend": "paid_service", "approval": "person", "write": "outside"}
+
+
+class Auditor:
+    def __init__(self, mask: Callable[[str], str]) -> None:
+        self._name = lru_cache(maxsize=256)(lambda name: fit_to_show(name, mask))
+        self._open: dict[object, AuditRecord] = {}
+        """The decisions whose outcomes are still to come."""
+
+    def read(self, event: events.Event, graph: str = "") -> AuditRecord | None:
+        """`graph` names the nested run that a step belongs to."""
+        match event:
+            case events.StepStarted():
+                return self._admit(("step", graph, event.step_id), event, "step", event.path[-1], event.step_id)
+            case events.StepFinished() | events.RoleFinished():
+                return self._end(("step", graph, event.step_id), "ok")
+            case events.StepFailed():
+                return self._end(("step", graph, event.step_id), "failed", reason=event.cause)
+            case events.Nested():
+                record = self.read(event.event, event.graph)
+                return record and record | {"step_id": self._name(event.step_id)}
+            case events.Denied():
+                return self._decide(event, event.channel, "", event.on, "denied", reason=event.cause)
+            case events.Held():
+                held = {
+                    "reserved_usd": usd(event.cost_usd),
+                    "reserved_tokens": event.tokens,
+                }
+                return self._admit(("hold", event.hold_id), event, event.channel, event.hold_id, event.on, **held)
+            case events.Spent():
+                outcome = "failed" if event.failure else "ok" if event.is_reported else "unreported"
+                settled = {"settled_usd": usd(event.cost_usd), "estimated_usd": usd(event.estimated_cost_usd)}
+                tokens = event.tokens
+                return self._end(
+                    ("hold", event.hold_id), outcome, reason=event.failure, settled_tokens=tokens, **settled
+                )
+            case events.ToolCallStarted():
+                key, id = ("tool", event.attempt_id), event.attempt_id
+                decision = self._admit(key, event, "tool", id, event.tool_name, digest=digest(event.args))
+                return decision if event.is_admitted else self._not_admitted(decision)
+            case events.ToolCallEnded():
+                return self._end(("tool", event.attempt_id), event.status, reason=event.cause)
+            case events.ExternalCallStarted():
+                return self._call(event)
+            case events.ExternalCallEnded():
+                return self._end(("call", event.seq), event.status, reason=event.cause, code=event.code)
+            case events.WriteChanged():
+                return self._write(event)
+            case events.WriteReplayed():
+                return self._decide(event, "write", "", "", "replayed", operation=event.id)
+            case events.ApprovalChanged():
+                return self._decide(event, "approval", "", "", event.status, operation=event.id, digest=event.question)
+            case events.Decided():
+                channel = "approval" if event.decision in ("approve", "refuse") else "write"
+                return self._decide(event, channel, "", "", event.decision, operation=event.id, reason="decisions")
+        return None
+
+    def cut_off(self, stored: Iterable[events.Event]) -> list[AuditRecord]:
+        """The outcomes of the calls that the last worker had going, by the run's journal."""
+        for event in stored:
+            if isinstance(event, events.TakenOver):
+                self._open.clear()
+            self.read(event)
+        # The journal has only a likeness of what a digest was made of.
+        return [{name: it for name, it in record.items() if name != "digest"} for record in self.left_open()]
+
+    def left_open(self) -> Iterator[AuditRecord]:
+        """The outcomes of calls that were still going when the run ended."""
+        for key, decision in list(self._open.items()):
+            held = decision["reserved_usd"]
+            outcome = "ambiguous" if decision["channel"] == "write" else "interrupted"
+            if record := self._end(key, outcome, settled_usd=held, estimated_usd=held):
+                yield record
+
+    def _call(self, event: events.ExternalCallStarted) -> AuditRecord | None:
+        decision = self._admit(
+            ("call", event.seq),
+            event,
+            event.channel,
+            "",
+            event.method,
+            operation=self._name(event.operation),
+            attempt=event.seq,
+            effect=event.effect,
+            destination=event.reach,
+            digest=_sha256(event.target),
+            reason="retry" if event.repeats else "",
+        )
+        return decision if event.is_admitted else self._not_admitted(decision)
+
+    def _write(self, event: events.WriteChanged) -> AuditRecord | None:
+        if ("write", event.id) in self._open:
+            return self._end(("write", event.id), event.status)
+        body = event.details
+        more = {"operation": event.id, "digest": _sha256(body) if isinstance(body, bytes) else digest(body)}
+        if event.status == "started":
+            return self._admit(("write", event.id), event, "write", "", event.operation or "", **more)
+        if event.earlier and event.intent:
+            return self._decide(event, "write", "", "", "denied", reason=f"may repeat {event.earlier[0].id}", **more)
+        return self._decide(event, "write", "", "", event.status, operation=event.id, phase="outcome")
+
+    def _decide(self, event: Any, channel: str, id: object, name: str, outcome: str, **more: Any) -> AuditRecord:
+        named = {"step_id": self._name(getattr(event, "step_id", "")), "name": self._name(name)}
+        return _record("decision", channel, id, outcome) | named | more
+
+    def _admit(self, key: object, event: Any, channel: str, id: object, name: str, **more: Any) -> AuditRecord:
+        decision = self._open[key] = self._decide(event, channel, id, name, "allowed", **more)
+        return decision
+
+    def _not_admitted(self, decision: AuditRecord) -> AuditRecord | None:
+        """The event that ends it says why, and makes its one record."""
+        decision["outcome"] = None
+        return None
+
+    def _end(self, key: object, outcome: str, **more: Any) -> AuditRecord | None:
+        if (decision := self._open.pop(key, None)) is None:
+            return None
+        return decision | {
+            "phase": "outcome" if decision["outcome"] else "decision",
+            "outcome": outcome,
+            "reason": "",
+            **more,
+        }
+
+
+def of_run(phase: str, outcome: str, reason: str, **more: Any) -> AuditRecord:
+    return _record(phase, "run", "", outcome) | {"reason": reason, **more}
+
+
+def of_open_hold(hold: events.Held, run_id: str) -> AuditRecord:
+    amounts = dict.fromkeys(("reserved_usd", "settled_usd", "estimated_usd"), usd(hold.cost_usd))
+    return _record("outcome", hold.channel, hold.hold_id, "estimated") | amounts | {"reason": f"left open by {run_id}"}
+
+
+def _record(phase: str, channel: str, id: object, outcome: str) -> AuditRecord:
+    return {
+        "phase": phase,
+        "channel": channel,
+        "destination": _DESTINATIONS.get(channel, "local"),
+        "operation": f"{channel}-{id}".removesuffix("-"),
+        "step_id": "",
+        "name": "",
+        "outcome": outcome,
+        "reason": "",
+        "reserved_usd": "0",
+        "settled_usd": "0",
+    }
+
+
+def usd(amount: Decimal) -> str:
+    return f"{amount:f}"
+
+
+def fit_to_show(name: str, mask: Callable[[str], str]) -> str:
+    """A model can write a step's id, a tool's name or a job's id, so only what looks like a name is shown."""
+    is_a_name = _NAME.fullmatch(name) and name.count(" ") < 3 and mask(name) == name
+    return name if is_a_name or not name else f"sha256:{_sha256(name)}"
+
+
+def _sha256(data: str | bytes) -> str:
+    return hashlib.sha256(as_text(data).encode() if isinstance(data, str) else data).hexdigest()

@@ -1,0 +1,159 @@
+"""One start of a step or a role: counted, run under its own ledger, and never raising."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from pydantic_graph import GraphRunContext
+
+from agent_utilities.budget.deadline import run_to_deadline
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.graph.definition import Role
+from agent_utilities.graph.endings import Failure, Output
+from agent_utilities.graph.state import GraphState
+from agent_utilities.models.errors import (
+    AmbiguousWrite,
+    BudgetExceeded,
+    LeftPending,
+    ReplyCut,
+    Stalled,
+    StoreFailed,
+    cause_of,
+    is_blocking,
+)
+from agent_utilities.models.events import Denied, RoleFinished, StepFailed, StepStarted
+from agent_utilities.models.external import Effect
+from agent_utilities.models.nodes import Node, path_of
+from agent_utilities.models.plan import Step, StepContext
+from agent_utilities.models.stop import Stop
+from agent_utilities.models.usage import ExecutionBudget
+
+logger = logging.getLogger("agent_utilities")
+
+
+@dataclass(slots=True)
+class Assignment:
+    id: str
+    worker: Role
+    context: StepContext[Any]
+    finished: Mapping[str, Step] = field(default_factory=dict)
+    """The steps behind `context.inputs`."""
+    specialist: str | None = None
+    budget: ExecutionBudget | None = None
+    effect: Effect | None = None
+    plan: Sequence[Step] = ()
+    """For a step, all the steps of its plan."""
+    left_undone: Sequence[Step] = ()
+    """For the planner, the steps of its last plan that did not finish."""
+    instructions: str | None = None
+    """What a model or an agent is told of its role."""
+    output_type: Any = None
+    """What a model or an agent must give; None for its own type."""
+    fault_in: Callable[[Any], str | None] | None = None
+    """Why an output will not do. A model is asked again with the reason; a function fails."""
+
+
+@dataclass(slots=True)
+class Start:
+    ledger: Ledger
+    node: Node | None
+
+
+class StepRunner(Protocol):
+    async def keep_pace(self) -> None:
+        """Await this before a job is started, if the ledger is paced."""
+
+    async def run(self, assignment: Assignment, start: Start) -> Any:
+        """Run the job's worker, with all that it spends drawn on the ledger of its start."""
+
+    def note_replanned(self, step_ids: Collection[str]) -> None:
+        """These steps may be done over, but their writes must not be."""
+
+
+LoopContext = GraphRunContext[GraphState, StepRunner]
+
+
+def role_assignment(state: GraphState, role: str, **details: Any) -> Assignment:
+    """A job for the planner, the synthesizer or the verifier, each of which sees all that is finished."""
+    draft = state.draft.value if state.draft else None
+    context = replace(state.request, inputs=dict(state.results), feedback=state.feedback, output=draft)
+    return Assignment(role, state.graph.roles[role], context, state.finished, **details)
+
+
+def start(state: GraphState, assignment: Assignment) -> Start | Stop | Failure:
+    """Count the job as a transition, and open its ledger."""
+    if failure := state.resumed.failures.pop(assignment.id, None):
+        return failure
+    ledger = state.ledger.child(assignment.budget, assignment.id)
+    node = state.node and state.node.child(state.resumed.nodes.pop(assignment.id, None))
+    goes_on = bool(node and state.stints and state.stints.go_on(node.id, ledger))
+    try:
+        if goes_on:
+            ledger.raise_if_stopped()
+        else:
+            ledger.count("node_transitions")
+    except (BudgetExceeded, StoreFailed) as denial:
+        _end(state, ledger)
+        state.emit(Denied(assignment.id, "step", assignment.id, cause_of(denial)))
+        return denial.stop if isinstance(denial, BudgetExceeded) else Failure(None, denial)
+    state.step_ledgers.append((assignment.id, ledger))
+    state.emit(StepStarted(assignment.id, path_of(node), goes_on=goes_on))
+    return Start(ledger, node)
+
+
+async def finish(ctx: LoopContext, assignment: Assignment, started: Start) -> Output | Failure | Stop:
+    """Run a started job. An answer is kept even if a cap tripped meanwhile: it is paid for."""
+    ledger = started.ledger
+    try:
+        if assignment.budget and assignment.budget.max_duration_seconds is not None:
+            ending = await run_to_deadline(_attempt(ctx.deps, assignment, started), ledger)
+        else:
+            ending = await _attempt(ctx.deps, assignment, started)
+    finally:
+        _end(ctx.state, ledger)
+    if isinstance(ending, Output):
+        return ending
+    # Whatever a denial was turned into on its way up, the ledger knows.
+    if stop := ledger.own_stop or ctx.state.ledger.stop:
+        ctx.state.emit(StepFailed(assignment.id, stop.dimension))
+        return stop
+    assert ending is not None, "Only a deadline cuts a job off, and that leaves a stop."
+    is_expected = isinstance(ending.error, Stalled | ReplyCut | LeftPending | AmbiguousWrite | StoreFailed)
+    logger.warning("%s", ending, exc_info=None if is_expected else ending.error)
+    cause = cause_of(ending.error)
+    is_its_own = not (is_blocking(cause) or ledger.fault)
+    ctx.state.emit(StepFailed(assignment.id, cause, str(ending) if is_its_own and ctx.state.stints else ""))
+    return ending
+
+
+async def perform(ctx: LoopContext, assignment: Assignment) -> Output | Failure | Stop:
+    """Start and finish the job of the planner, the synthesizer or the verifier."""
+    if assignment.id in ctx.state.resumed.role_outputs:
+        return Output(ctx.state.resumed.role_outputs.pop(assignment.id))
+    if ctx.state.ledger.is_paced:
+        await ctx.deps.keep_pace()
+    started = start(ctx.state, assignment)
+    ending = await finish(ctx, assignment, started) if isinstance(started, Start) else started
+    if isinstance(ending, Output):
+        ctx.state.failures.pop(assignment.id, None)
+        ctx.state.emit(RoleFinished(assignment.id, ending.value))
+    return ending
+
+
+async def _attempt(workers: StepRunner, assignment: Assignment, started: Start) -> Output | Failure:
+    try:
+        return Output(await workers.run(assignment, started))
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:  # `sys.exit()` or a stray cancellation fails the step, not the process.
+        if isinstance(error, asyncio.CancelledError) and started.ledger.is_closed:
+            raise
+        return Failure(assignment.id, error)
+
+
+def _end(state: GraphState, ledger: Ledger) -> None:
+    ledger.end()
+    if ledger.own_stop:
+        state.step_stops.append(ledger.own_stop)

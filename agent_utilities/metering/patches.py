@@ -1,0 +1,207 @@
+"""The patches that bring every agent, direct request, embedder and thread pool in a run under its ledger.
+
+pydantic-ai does not pass capabilities on to an agent that is run inside a tool, so a delegate would spend unseen.
+Every way of running an agent goes through `Agent.iter`. Inside a run, the patch on it adds a `Governor`. Outside a
+run, each patch hands the call on untouched.
+"""
+
+import asyncio
+import functools
+import inspect
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai import Agent, UserError, embeddings
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.embeddings import EmbeddingModel, WrapperEmbeddingModel
+from pydantic_ai.models import Model, instrumented
+
+from agent_utilities.budget.pace import ON_A_POOL
+from agent_utilities.graph.state import Payloads
+from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.embeddings import MeteredEmbeddingModel
+from agent_utilities.metering.governor import Governor, JournallingGovernor
+from agent_utilities.metering.model import MeteredModel, meter
+from agent_utilities.metering.scope import Scope, current_scope
+from agent_utilities.metering.underlying import map_underlying
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.resume.turns import Turns
+
+_HOOKS = (
+    "prepare_model_request",
+    "wrap_model_request",
+    "after_model_request",
+    "wrap_tool_execute",
+    "handle_deferred_tool_calls",
+    "get_wrapper_toolset",
+)
+
+_lock = threading.Lock()
+_checked: tuple[object, object] | None = None
+_is_probing: ContextVar[bool] = ContextVar("agent_utilities_probe", default=False)
+
+
+class _Reached(Exception):
+    pass
+
+
+async def install() -> None:
+    """Put the wrapper in place, and refuse to go on unless agents really run through it."""
+    global _checked
+    with _lock:
+        if _checked == (Agent.run, getattr(Agent, "iter", None)):
+            return
+        if not (_can_patch_agents() and _can_patch_the_rest()):
+            raise _cannot_patch()
+        _patch_the_rest()
+        Agent.iter = _wrap(Agent.iter)  # type: ignore[method-assign]
+    token = _is_probing.set(True)
+    try:
+        with suppress(UserError):  # It has no model, should it get past the wrapper.
+            await Agent(name="probe").run("")
+    except _Reached:
+        _checked = (Agent.run, Agent.iter)
+    else:
+        raise _cannot_patch()
+    finally:
+        _is_probing.reset(token)
+
+
+def _can_patch_agents() -> bool:
+    if not hasattr(Agent, "iter") or not all(hasattr(AbstractCapability, hook) for hook in _HOOKS):
+        return False
+    try:
+        inspect.signature(Agent.iter).bind_partial(capabilities=[], usage_limits=None)
+    except TypeError:
+        return False
+    return True
+
+
+def _cannot_patch() -> ConfigurationError:
+    return ConfigurationError(
+        "Agents no longer run through Agent.iter and its capabilities, so their spending cannot be governed. "
+        "Install pydantic-ai-slim 2.85, or remove whatever patches Agent."
+    )
+
+
+def _wrap(original: Callable[..., Any]) -> Any:
+    @functools.wraps(original)
+    def iter(agent: Agent[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
+        if _is_probing.get():
+            raise _Reached
+        scope = current_scope.get()
+        # Another library's patch can leave two of these wrappers, one around the other.
+        if scope is None or any(isinstance(it, Governor) and it.is_new for it in kwargs.get("capabilities") or ()):
+            return original(agent, *args, **kwargs)
+        return _governed(scope, agent.name, functools.partial(original, agent, *args), kwargs)
+
+    return iter
+
+
+@asynccontextmanager
+async def _governed(
+    outer: Scope, name: str | None, start: Callable[..., Any], kwargs: dict[str, Any]
+) -> AsyncIterator[Any]:
+    guards = outer.run.guards
+    is_delegate = outer.payloads is None
+    ledger = outer.ledger.child() if is_delegate else outer.ledger
+    this_run = object()
+    scope = replace(outer, ledger=ledger, within=(*outer.within, this_run, asyncio.current_task()), payloads=None)
+    conversation, payloads = Conversation(scope, this_run), outer.payloads or Payloads(guards.max_payload_bytes)
+    if scope.node:
+        turns = Turns(scope, is_the_steps_own=not is_delegate)
+        governor: Governor = JournallingGovernor(conversation, name, payloads, turns)
+    else:
+        governor = Governor(conversation, name, payloads)
+    spans = [outer.run.tracing.for_agent()] if outer.run.tracing else []
+    kwargs["capabilities"] = [*(kwargs.get("capabilities") or ()), *spans, governor]
+    kwargs["usage_limits"] = guards.usage_limits(kwargs.get("usage_limits"))
+    current_scope.set(scope)
+    error = None
+    try:
+        async with start(**kwargs) as agent_run:
+            governor.is_new = False
+            yield agent_run
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        current_scope.set(outer)  # Not `reset`: a stream can be closed from another context.
+        if is_delegate:
+            ledger.end()
+        governor.close(error)
+
+
+def _metered_model(model: Model, scope: Scope) -> Model:
+    """What came from `current_run().model` is left as it is."""
+    conversation = Conversation(scope, is_private=True)
+
+    def metered(sender: Model) -> Model:
+        return sender if isinstance(sender, MeteredModel) else meter(sender, conversation)
+
+    return map_underlying(model, metered, stop_at=MeteredModel)
+
+
+def _metered_embedder(model: EmbeddingModel, scope: Scope) -> EmbeddingModel:
+    inner = model
+    while isinstance(inner, WrapperEmbeddingModel):
+        if isinstance(inner, MeteredEmbeddingModel):
+            return model
+        inner = inner.wrapped
+    return model if model.system == "sentence-transformers" else MeteredEmbeddingModel(model, scope)
+
+
+# The last that `pydantic_ai.direct` and `Embedder` do with a model before they use it.
+_PATCHES = (
+    (instrumented, "instrument_model", _metered_model),
+    (embeddings, "instrument_embedding_model", _metered_embedder),
+)
+
+
+def _can_patch_the_rest() -> bool:
+    return all(hasattr(module, name) for module, name, _ in _PATCHES)
+
+
+@functools.cache
+def _patch_the_rest() -> None:
+    for module, name, metered in _PATCHES:
+        _meter_before(module, name, metered)
+    _carry_the_scope_into_pools()
+
+
+def _meter_before(module: object, name: str, metered: Callable[[Any, Scope], Any]) -> None:
+    original = getattr(module, name)
+
+    @functools.wraps(original)
+    def metering(model: Any, instrument: Any) -> Any:
+        scope = current_scope.get()
+        return original(metered(model, scope) if scope else model, instrument)
+
+    setattr(module, name, metering)
+
+
+def _carry_the_scope_into_pools() -> None:
+    """A pool's task belongs to whoever submits it. A bare thread is left alone, since it may serve other runs too."""
+    original: Callable[..., Any] = ThreadPoolExecutor.submit
+
+    @functools.wraps(original)
+    def submit(pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        scope = current_scope.get()
+        if scope is None or type(pool).__module__ == "concurrent.futures.interpreter":  # That one pickles its tasks.
+            return original(pool, function, *args, **kwargs)
+        return original(pool, _call_in, scope, function, *args, **kwargs)
+
+    ThreadPoolExecutor.submit = submit  # type: ignore[assignment, method-assign]
+
+
+def _call_in(scope: Scope, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = current_scope.set(replace(scope, within=(*scope.within, ON_A_POOL)))
+    try:
+        return function(*args, **kwargs)
+    finally:
+        current_scope.reset(token)

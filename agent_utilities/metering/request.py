@@ -1,0 +1,141 @@
+"""One model request, over all its attempts: reserve, settle, and decide whether to send again."""
+
+import asyncio
+from dataclasses import replace
+
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models import Model
+from pydantic_ai.settings import ModelSettings
+
+from agent_utilities.budget.claim import Bill
+from agent_utilities.budget.hold import Hold, NoRoom
+from agent_utilities.metering import failures
+from agent_utilities.metering.conversation import Conversation, RetryState
+from agent_utilities.metering.quote import Quote
+from agent_utilities.models.errors import BudgetExceeded, ReplyCut
+from agent_utilities.models.events import TextWritten
+from agent_utilities.models.stop import Stop
+from agent_utilities.models.text import as_text
+
+
+class MeteredRequest:
+    def __init__(self, model: Model, conversation: Conversation, quote: Quote, tries: RetryState | None = None) -> None:
+        self.tries = tries or RetryState()
+        self._model, self._conversation, self._quote = model, conversation, quote
+        self._scope = conversation.scope
+        self._sends_both_fields = quote.limits.needs_both_cap_fields
+        self._ledger = conversation.scope.ledger
+
+    async def reserve(self, *, is_stream: bool = False) -> Hold:
+        try:
+            hold = await self._hold(is_stream)
+        except Exception as error:
+            self._scope.report_denial("model", self._model.model_name, error)
+            raise
+        await self._scope.announce(hold, self._model.model_name)
+        return hold
+
+    async def _hold(self, is_stream: bool) -> Hold:
+        quote, scope, cut_at = self._quote, self._scope, self.tries.cut_at
+        if cut_at is not None and quote.output_ceiling <= cut_at:
+            raise self._cut_by_model(cut_at)
+        within = scope.waiting_here()
+        # A model of the user's own can make a request inside this one, and a stream's reader anything at all.
+        readers = (self._conversation.owner, scope.task) if is_stream else ()
+        owners = tuple(filter(None, (asyncio.current_task(), *readers)))
+        limit = scope.run.guards.per_request_input_tokens_limit
+        if not scope.run.guards.count_tokens_before_request and (limit is None or quote.input.bound <= limit):
+            try:
+                return await self._ledger.reserve(quote.claim(cut_at), owners=owners, within=within, is_tentative=True)
+            except NoRoom:
+                pass  # By its bytes. The provider's count may be lower.
+
+        self._ledger.raise_if_stopped()
+        await quote.ask_counter()
+        if limit is not None and quote.input.estimate > limit:
+            raise self._too_large(quote.input.estimate, limit)
+        return await self._ledger.reserve(quote.claim(cut_at), owners=owners, within=within)
+
+    def settings_for(self, hold: Hold) -> ModelSettings:
+        return self._quote.options.to_send(hold.output_cap, in_both_fields=self._sends_both_fields)
+
+    def accepts(self, hold: Hold, reply: ModelResponse) -> bool:
+        """Settle a reply. False if our cap cut it and it is to be asked for again, with more room."""
+        if self._quote.limits.needs_both_cap_fields and not self._sends_both_fields:
+            self._quote.limits.note_that_it_takes_one_cap_field()  # Only now, since the error may have been another.
+        bill = None
+        try:
+            bill = self._quote.bill(reply)
+        finally:  # Usage that cannot be read is unknown, and must not leave the hold open.
+            self._settle(hold, bill or hold.whole_bill())
+        is_cut = reply.finish_reason == "length" and hold.output_cap != self._quote.options.users_output_cap
+        self._keep_text(reply, complete=not is_cut)
+        if self._conversation.text:
+            self._conversation.text.end(hold, reply, stands=not is_cut)
+
+        limit = self._scope.run.guards.per_request_input_tokens_limit
+        if limit is not None and bill and bill.input_tokens > limit and not self._quote.read_more_than_once(reply):
+            self._too_large(bill.input_tokens, limit)  # The reply is paid for: keep it.
+        if not is_cut:
+            return True
+
+        cap = hold.output_cap
+        if bill and bill.output_tokens < cap * 0.9:
+            raise self._cut_by_model(bill.output_tokens)
+        if cap >= self._quote.output_ceiling:
+            raise self._cut_by_model(cap)
+        wanted = self._quote.claim(cut_at=cap)
+        if self.tries.cut_at is not None or not self._ledger.could_admit(wanted):
+            denial = self._ledger.deny(wanted, after=hold)
+            self._scope.report_denial("model", self._model.model_name, denial)
+            raise denial
+        self.tries.cut_at = cap
+        return False
+
+    def forfeit(self, hold: Hold, so_far: ModelResponse, error: BaseException | None = None) -> None:
+        """Settle a stream that did not reach its end."""
+        whole, usage = hold.whole_bill(), so_far.usage
+        self._settle(hold, replace(whole, input_tokens=max(whole.input_tokens, usage.input_tokens)), error)
+        self._keep_text(so_far, complete=False)
+        if self._conversation.text:
+            self._conversation.text.withdraw(hold.id)
+
+    def fail(self, hold: Hold, error: BaseException) -> None:
+        self._settle(hold, hold.whole_bill() if failures.may_be_billed(error) else Bill(), error)
+
+    async def retries_after(self, error: BaseException, hold: Hold) -> bool:
+        """Whether to send again. If so, this has waited until it is time."""
+        quote = self._quote
+        if hold.output_cap != quote.options.users_output_cap and (lower := failures.lower_cap(error, hold.output_cap)):
+            if lower.tokens < quote.options.least_output:
+                return False
+            quote.limits.lower_output_limit(lower)
+            return True
+
+        if self._sends_both_fields and failures.rejects_the_older_cap_field(error):
+            self._sends_both_fields = False
+            return True
+
+        earlier = self.tries.failures
+        self.tries.failures += 1
+        return earlier < quote.options.most_retries and await failures.waited_to_retry(error, earlier, self._ledger)
+
+    def _settle(self, hold: Hold, bill: Bill, failure: BaseException | None = None) -> None:
+        self._scope.settle(hold, bill, on=self._model.model_name, failure=failure)
+
+    def _keep_text(self, reply: ModelResponse, *, complete: bool) -> None:
+        # A typed answer that is cut short is in the arguments of its output tool.
+        text = reply.text
+        if not complete:
+            text = "\n\n".join(as_text(it) for it in [text, *(call.args for call in reply.tool_calls)] if it)
+        if text and not self._conversation.is_private:
+            self._scope.run.emit(TextWritten(self._scope.step_id, text, complete))
+
+    def _too_large(self, tokens: int, limit: int) -> BudgetExceeded:
+        return self._scope.run.guarded.stop_with(Stop("request_input_tokens", limit, tokens, 0, self._ledger.clock()))
+
+    def _cut_by_model(self, tokens: int) -> ReplyCut:
+        return ReplyCut(
+            f"The reply of {self._model.model_name!r} was cut short at {tokens:,} tokens by the model's own limit. "
+            "Ask for less at a time."
+        )

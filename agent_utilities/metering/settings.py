@@ -1,0 +1,206 @@
+"""Reads what bears on the bill from a request's settings and provider-side tools, and writes in the output cap."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, cast
+
+from pydantic_ai.messages import ModelResponse, NativeToolCallPart
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.native_tools import AbstractNativeTool, WebSearchTool
+from pydantic_ai.settings import ModelSettings
+
+from agent_utilities.budget.claim import to_picos
+from agent_utilities.budget.prices import PriceTerms, Rates, Tariff
+from agent_utilities.metering.estimate import Contents
+from agent_utilities.metering.failures import MOST_RETRIES
+from agent_utilities.metering.scope import Guards
+from agent_utilities.metering.underlying import is_test_model
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.text import as_text
+
+_LEAST_OUTPUT = 256
+_LEAST_CLAUDE_THINKING = 1_024
+
+# `extra_body` is merged into the request last, so these would override the cap.
+_OUTPUT_CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
+_STORED_INPUT_SETTINGS = ("openai_previous_response_id", "openai_conversation_id", "google_cached_content")
+_STORED_INPUT = object()
+
+
+class RequestSettings:
+    """Raises `ConfigurationError` for settings under which a request cannot be metered."""
+
+    def __init__(self, model: Model, settings: ModelSettings | None) -> None:
+        self._model = model
+        self._given = settings or {}
+        self.settings: Mapping[str, Any] = {**(model.settings or {}), **self._given}
+        body = self.settings.get("extra_body")
+        self.body: Mapping[str, Any] = body if isinstance(body, Mapping) else {}
+        self.users_output_cap: int | None = None
+        self.least_output = _LEAST_OUTPUT
+        """The smallest cap that leaves room for a valid reply."""
+        self.passes = 1
+        """How many times input and output can be billed: compaction inside a request is a pass of its own."""
+        self.choices = 1
+        self._price_options: dict[str, str] = {}
+        if self.settings:
+            self._read()
+
+    def _read(self) -> None:
+        settings, body = self.settings, self.body
+        self._refuse_unmeterable()
+        self._price_options = self._read_price_options()
+        caps = (*map(body.get, _OUTPUT_CAP_FIELDS), settings.get("max_tokens"))
+        self.users_output_cap = next((cap for cap in caps if isinstance(cap, int) and cap > 0), None)
+        claude_thinks = settings.get("thinking") and "claude" in self._model.model_name
+        self.least_output += max([*_thinking_budgets(settings), _LEAST_CLAUDE_THINKING if claude_thinks else 0])
+        edits = settings.get("openai_context_management") or settings.get("anthropic_context_management")
+        self.passes = 2 if edits and "compact" in as_text(edits) else 1
+        self.choices = max(int(body.get(field) or 1) for field in ("n", "best_of"))
+
+    @property
+    def thinking_budget(self) -> int:
+        return self.least_output - _LEAST_OUTPUT
+
+    @property
+    def most_retries(self) -> int:
+        return min(int(self.settings.get("max_retries", MOST_RETRIES)), MOST_RETRIES)
+
+    def add_to(self, contents: Contents) -> None:
+        """Input that the settings bring in."""
+        if self.body:
+            contents.texts.insert(0, as_text(self.body))
+            contents.preamble += 1
+        if self.settings and any(self.settings.get(name) not in (None, "auto") for name in _STORED_INPUT_SETTINGS):
+            contents.files.append(_STORED_INPUT)  # Of unknown size, like a file behind a URL.
+
+    def terms(self, contents: Contents, parameters: ModelRequestParameters) -> PriceTerms:
+        return PriceTerms(
+            self._price_options, self._cache_writes(contents), bool(contents.files), parameters.allow_image_output
+        )
+
+    def _read_price_options(self) -> dict[str, str]:
+        """A provider's own setting, with its longer name, beats the common one."""
+        return {
+            option: value
+            for name, value in (*sorted(self.settings.items(), key=lambda it: len(it[0])), *self.body.items())
+            for option in ("service_tier", "speed")
+            if name.endswith(option) and isinstance(value, str)
+        }
+
+    def _refuse_unmeterable(self) -> None:
+        name = self._model.model_name
+        if self.settings.get("openai_background") or self.body.get("background"):
+            raise ConfigurationError(
+                f"Model {name!r} is set to answer in the background, where its bill can outlive the run. "
+                "Remove openai_background."
+            )
+        if self.body.get("model", name) != name:
+            raise ConfigurationError(
+                f"extra_body sends requests for {name!r} to another model, at another price. Name that model instead."
+            )
+
+    def to_send(self, output_cap: int | None, *, in_both_fields: bool = False) -> ModelSettings:
+        changes: dict[str, Any] = {"max_retries": 0}
+        if output_cap is not None:
+            changes["max_tokens"] = output_cap
+            fields = [it for it in _OUTPUT_CAP_FIELDS if it in self.body] + ["max_tokens"] * in_both_fields
+            if fields:
+                changes["extra_body"] = {**self.body, **dict.fromkeys(fields, output_cap)}
+        for name in self._model.unsupported_settings:
+            changes.pop(name, None)
+        return cast(ModelSettings, {**self._given, **changes})
+
+    def _cache_writes(self, contents: Contents) -> Literal["none", "short", "long"]:
+        retention = self._model.resolve_cache_retention(self._given) if self.settings else None
+        if (
+            (retention and retention >= timedelta(hours=1))
+            or (contents.cache_points and any(point.ttl == "1h" for point in contents.cache_points))
+            or "cache_control" in self.body
+        ):
+            return "long"
+        # Anthropic writes to its cache only when asked. Others may do so by default.
+        return "short" if retention or contents.cache_points or self._model.system != "anthropic" else "none"
+
+
+def _thinking_budgets(settings: Mapping[str, Any]) -> Iterator[int]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _thinking_budgets(value)
+        elif name in ("budget_tokens", "thinking_budget") and isinstance(value, int):
+            yield max(value, 0)
+
+
+# The client runs these, or they only reveal tools that the input bound has counted.
+_UNBILLED = ("memory", "computer", "tool_search")
+_BODY_FIELDS = ("web_search_options", "search_parameters", "plugins", "tools", "mcp_servers")
+
+_TOKENS_PER_SEARCH = 15_000
+_MOST_TOKENS_FOR_ALLOWANCE = 100_000
+
+
+@dataclass(frozen=True, slots=True)
+class NativeTools:
+    """What to hold for a request's provider-side tools."""
+
+    searches: int = 0
+    allowance: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        tools: Sequence[AbstractNativeTool],
+        options: RequestSettings,
+        tariff: Tariff,
+        guards: Guards,
+        *,
+        has_cost_cap: bool,
+    ) -> "NativeTools | None":
+        if not (tools or options.settings):
+            return None
+        sent = [tool for tool in tools if tool.kind not in _UNBILLED and _is_sent(tool, model)]
+        raw = [name for name in _BODY_FIELDS if name in options.body]
+        raw += ["openai_native_tools"] if options.settings.get("openai_native_tools") else []
+        if not (sent or raw) or is_test_model(model):
+            return None
+        if guards.native_tool_allowance_usd is not None:
+            return cls(allowance=to_picos(guards.native_tool_allowance_usd))
+        # Only Anthropic enforces `max_uses`.
+        can_bound_search = model.system == "anthropic" and tariff.dearest(0, PriceTerms()).web_search
+        searches = 0
+        for tool in sent:
+            if isinstance(tool, WebSearchTool) and tool.max_uses and can_bound_search:
+                searches += tool.max_uses
+            else:
+                raw.append(tool.kind)
+        if raw and has_cost_cap:
+            raise ConfigurationError(
+                f"Nothing bounds what {', '.join(raw)} can cost inside one request to {model.model_name!r}, so "
+                "max_cost_usd could not hold. Say how much to hold for it on each request, with "
+                "LoopGuards(native_tool_allowance_usd=...), or use a tool that runs in this process."
+            )
+        return cls(searches=searches)
+
+    def rereads(self, input_tokens: int) -> int:
+        """After each search, the model reads the request and all results so far again."""
+        return self.searches * input_tokens + _TOKENS_PER_SEARCH * self.searches * (self.searches + 1) // 2
+
+    def allowance_tokens(self, rates: Rates) -> int:
+        return min(self.allowance // max(rates.input_token, 1), _MOST_TOKENS_FOR_ALLOWANCE)
+
+    def fees(self, rates: Rates) -> int:
+        return self.allowance + self.searches * (rates.web_search or 0)
+
+    def unreported_fees(self, reply: ModelResponse, rates: Rates) -> int:
+        """The whole allowance, if a tool ran whose fee is not in the reported usage."""
+        priced = {"web_fetch", *_UNBILLED}
+        if rates.web_search and getattr(reply.usage, "web_searches", 0):
+            priced.add("web_search")
+        ran = {part.tool_name for part in reply.parts if isinstance(part, NativeToolCallPart)}
+        return self.allowance if ran - priced else 0
+
+
+def _is_sent(tool: AbstractNativeTool, model: Model) -> bool:
+    return isinstance(tool, tuple(model.profile.get("supported_native_tools", [AbstractNativeTool])))

@@ -1,0 +1,160 @@
+"""A block that holds money for something other than a model."""
+
+import secrets
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from decimal import Decimal
+from typing import Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from agent_utilities.budget.claim import Bill, Claim, to_picos, to_usd
+from agent_utilities.budget.hold import Hold
+from agent_utilities.budget.threads import run_on_a_spare_loop, running_loop
+from agent_utilities.gateway import approvals
+from agent_utilities.gateway.caller import SpendBlock
+from agent_utilities.metering.scope import Scope, current_scope
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.stop import show
+from agent_utilities.models.usage import Usd
+
+_USD = TypeAdapter[Decimal](Usd)
+
+
+class Spend(SpendBlock):
+    """`async with` it, or `with` it in a sync tool or step. Leaving it unsettled charges the whole hold."""
+
+    def __init__(self, scope: Scope, name: str, max_usd: Decimal | float | None) -> None:
+        self.max_usd = None if max_usd is None else to_usd(_picos("max_usd", max_usd))
+        self._scope, self._ledger = scope, scope.ledger
+        self.name, self.id, self.repeats = name, secrets.token_hex(8), set()
+        self._holds: list[Hold] = []
+        self._outer: Scope | None = None
+
+    def settle(self, usd: Decimal | float) -> None:
+        """Book what the action did cost, even if that is more than was held."""
+        cost = _picos("The amount", usd)
+        overage = 0 if self.max_usd is None else max(cost - self._held(), 0)
+        cost = self._not_yet_charged(cost)
+        self._book(Bill(cost=cost, overage=min(overage, cost)))
+
+    def enlarge(self, *, max_usd: Decimal | float) -> Awaitable[None]:
+        """Hold `max_usd` in all. It needs approval, and room in the budget."""
+        return self._scope.run.session.awaitable_or_result(self._enlarge(to_usd(_picos("max_usd", max_usd))))
+
+    async def __aenter__(self) -> Self:
+        await self._open()
+        return self._enter()
+
+    async def __aexit__(self, *_: object) -> None:
+        self.__exit__()
+        if self._scope.run.record and not self._ledger.is_closed:
+            await self._scope.run.record.committed()
+
+    def __enter__(self) -> Self:
+        if running_loop():
+            raise RuntimeError("In async code use `async with run.spend(...)`: waiting here would block the run.")
+        if self.max_usd is None:  # Its approver belongs on the run's loop.
+            self._scope.run.session.wait_for(self._open())
+        else:  # Not on the run's loop, which may be waiting for this thread.
+            run_on_a_spare_loop(self._open())
+        return self._enter()
+
+    def __exit__(self, *_: object) -> None:
+        current_scope.set(self._outer)
+        if self._holds:
+            held = self._not_yet_charged(self._held())
+            self._book(Bill(cost=held, estimated_cost=held, is_reported=False))
+
+    async def _open(self) -> None:
+        await (self._hold_all_that_is_left() if self.max_usd is None else self._hold(to_picos(self.max_usd)))
+
+    def _enter(self) -> Self:
+        self._outer = current_scope.get()
+        here = self._outer or self._scope
+        current_scope.set(replace(here, within=(*here.within, self)))
+        return self
+
+    async def _hold(self, picos: int, *, is_unbounded: bool = False) -> None:
+        was_open = bool(self._holds)
+        within = (*self._scope.waiting_here(), *([self] if was_open else []))
+        with self._reporting_denial():
+            hold = await self._ledger.reserve(_claim(picos, is_unbounded), owners=(self,), within=within)
+        await self._scope.announce(hold, self.name, self.id)
+        if was_open and not self._holds:  # The block was settled while this waited.
+            self._scope.settle(hold, Bill(), on=self.name)
+            self._require_open()
+        self._holds.append(hold)
+
+    async def _hold_all_that_is_left(self) -> None:
+        least = int(self._ledger.has_cost_cap)
+        if least and self._ledger.left("cost_usd") is None:
+            raise ConfigurationError(
+                f"{self.name!r} has no bound, and would hold all that is left of the tenant's quota. Give it a "
+                "max_usd, or give the run a max_cost_usd."
+            )
+        await self._ask(f"Spend on {self.name!r}, whose cost has no bound", None, least)
+        await self._hold(least)  # This waits, should other calls hold everything.
+        try:
+            await self._hold(self._ledger.left("cost_usd") or 0, is_unbounded=True)
+        except BaseException:
+            self._book(Bill())
+            raise
+
+    async def _enlarge(self, usd: Decimal) -> None:
+        self._require_open()
+        more = to_picos(usd) - self._held()
+        if more > 0:
+            amounts = (show("cost_usd", it) for it in (to_usd(self._held()), usd))
+            await self._ask(f"Enlarge the hold on {self.name!r} from {' to '.join(amounts)}", usd, to_picos(usd))
+            self._require_open()
+            await self._hold(more)
+            self.max_usd = usd
+
+    async def _ask(self, summary: str, cost: Decimal | None, picos: int) -> None:
+        """An approval never raises a cap, so nobody is asked about what could not fit."""
+        if not self._ledger.could_admit(claim := _claim(picos)):
+            with self._reporting_denial():
+                raise self._ledger.deny(claim)
+        await approvals.ask(self._scope.caller(), summary, self.name, cost=cost, scope="once")
+
+    @contextmanager
+    def _reporting_denial(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._scope.report_denial("spend", self.name, error)
+            raise
+
+    def _not_yet_charged(self, picos: int) -> int:
+        """A block whose write was made before the run was resumed was charged then."""
+        record = self._scope.run.record
+        charged = (record.replay.charged.get(id, Decimal(0)) for id in self.repeats) if record else ()
+        return max(picos - sum(map(to_picos, charged)), 0)
+
+    def _held(self) -> int:
+        return sum(hold.amounts["cost_usd"] for hold in self._holds)
+
+    def _require_open(self) -> None:
+        if not self._holds:
+            raise RuntimeError(f"The hold {self.name!r} is not open. Settle it once, inside its block.")
+
+    def _book(self, bill: Bill) -> None:
+        self._require_open()
+        (first, *rest), self._holds = self._holds, []
+        self._scope.settle(first, bill, on=self.name)
+        for hold in rest:
+            self._scope.settle(hold, Bill(), on=self.name)
+
+
+def _claim(picos: int, is_unbounded: bool = False) -> Claim:
+    return Claim(fixed_cost=picos, is_spend_block=True, is_unbounded=is_unbounded)
+
+
+def _picos(name: str, usd: Decimal | float) -> int:
+    try:
+        # Through 12 places, so that the noise of float arithmetic is not booked.
+        return to_picos(_USD.validate_python(round(usd, 12) if isinstance(usd, float) else usd))
+    except ValidationError:
+        raise ConfigurationError(f"{name} must be a finite number of dollars, 0 or more, not {usd!r}.") from None

@@ -1,0 +1,134 @@
+"""Passes a model's text on as it is written, and knows which models can be asked for a stream at no loss."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from pydantic_ai.exceptions import ModelHTTPError, UnexpectedModelBehavior
+from pydantic_ai.messages import ModelMessage, ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
+from pydantic_ai.models import Model
+
+from agent_utilities.budget.hold import Hold
+from agent_utilities.metering.scope import Scope
+from agent_utilities.metering.underlying import is_test_model
+from agent_utilities.models.events import TextStreamed, TextWithdrawn
+
+
+class LiveText:
+    """That of one agent run, or of one model's direct requests."""
+
+    def __init__(self, scope: Scope, *, is_an_agents: bool) -> None:
+        self._scope, self._is_an_agents = scope, is_an_agents
+        self._shown = scope.run.replies.setdefault(scope.step_id, set())
+        self._last: tuple[int, ModelResponse] | None = None
+
+    def begin(self, messages: list[ModelMessage]) -> None:
+        """An agent that makes another request has either used its last reply, or is asking for it again."""
+        if self._last and not _goes_on_from(self._last[1], messages):
+            self.withdraw(self._last[0])
+        self._last = None
+
+    def give_up(self) -> None:
+        """The agent failed. If its last reply was meant as the answer, that was turned down."""
+        if self._last and not self._last[1].tool_calls:
+            self.withdraw(self._last[0])
+
+    def read(self, hold: Hold, event: object) -> None:
+        match event:
+            case PartStartEvent(part=TextPart(content=text)):
+                # As `ModelResponse.text` joins them.
+                is_apart = hold.id in self._shown and event.previous_part_kind != "text"
+                self._show(hold, f"\n\n{text}" if is_apart else text)
+            case PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
+                self._show(hold, text)
+
+    def end(self, hold: Hold, reply: ModelResponse, *, stands: bool) -> None:
+        if not stands:
+            self.withdraw(hold.id)
+            return
+        if hold.id not in self._shown:  # It did not come as a stream.
+            self._show(hold, reply.text or "")
+        if hold.id in self._shown and self._is_an_agents:
+            self._last = hold.id, reply
+
+    def withdraw(self, hold_id: int) -> None:
+        if hold_id in self._shown:
+            self._shown.remove(hold_id)
+            self._scope.run.emit(TextWithdrawn(self._scope.step_id, hold_id))
+
+    def _show(self, hold: Hold, text: str) -> None:
+        if text:
+            self._shown.add(hold.id)
+            self._scope.run.emit(TextStreamed(self._scope.step_id, hold.id, text))
+
+
+def _goes_on_from(reply: ModelResponse, messages: list[ModelMessage]) -> bool:
+    if reply.state == "suspended":
+        return True
+    calls = {call.tool_call_id for call in reply.tool_calls}
+    last = next((message for message in reversed(messages) if isinstance(message, ModelResponse)), None)
+    return last is not None and any(call.tool_call_id in calls for call in last.tool_calls)
+
+
+_ABOUT_STREAMS = re.compile(r"(?<![\w-])stream(s|ed|ing|_options)?\b", re.IGNORECASE)
+_KNOWN_SYSTEMS = ("anthropic", "google", "bedrock")
+
+_verdicts: dict[tuple[str, str | None], Literal["streams", "on trial", "does not"]] = {}
+
+
+def can_stream(model: Model, *, may_try: bool) -> bool:
+    """A subclass with a `request` of its own does something there that a stream would skip."""
+    owner = next(it for it in (model, *type(model).__mro__) if vars(it).keys() & {"request", "request_stream"})
+    if "request_stream" not in vars(owner) or getattr(model, "stream_function", True) is None:
+        return False
+    return _verdicts.get(_key(model), "streams" if may_try or _is_known(model) else None) == "streams"
+
+
+@contextmanager
+def trying(model: Model) -> Iterator[None]:
+    """A stream with no usage costs its whole hold, so a server that may send one is tried by one request at a time."""
+    key = _key(model)
+    is_trial = not _is_known(model) and key not in _verdicts
+    if is_trial:
+        _verdicts[key] = "on trial"
+    try:
+        yield
+    finally:
+        if is_trial and _verdicts.get(key) == "on trial":
+            del _verdicts[key]
+
+
+def note_stream(model: Model, reply: ModelResponse) -> None:
+    if not is_test_model(model):
+        _verdicts[_key(model)] = "does not" if reply.usage.unmeasured_requests else "streams"
+
+
+@contextmanager
+def falling_back(model: Model, error: BaseException) -> Iterator[None]:
+    """Around the request for a whole reply. If that is turned down too, streaming was not the trouble."""
+    key = _key(model)
+    if isinstance(error, ModelHTTPError) or _verdicts.get(key) == "on trial":
+        _verdicts[key] = "does not"
+    try:
+        yield
+    except ModelHTTPError:
+        _verdicts.pop(key, None)
+        raise
+
+
+def may_not_stream(error: BaseException) -> bool:
+    """Providers say only in words that a model, or an account, may not. Some servers just send a whole reply."""
+    if isinstance(error, UnexpectedModelBehavior | NotImplementedError):
+        return True
+    if not isinstance(error, ModelHTTPError) or error.status_code not in (400, 403, 422, 501):
+        return False
+    return bool(_ABOUT_STREAMS.search(str(error.body)))
+
+
+def _is_known(model: Model) -> bool:
+    return is_test_model(model) or model.system.startswith(_KNOWN_SYSTEMS) or "//api.openai.com/" in str(model.base_url)
+
+
+def _key(model: Model) -> tuple[str, str | None]:
+    return model.model_id, model.base_url

@@ -1,0 +1,147 @@
+"""Counts and records tool calls."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic_ai import ToolDefinition
+from pydantic_ai.exceptions import ToolRetriesExceeded
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturnPart
+from pydantic_ai.models import ModelRequestParameters
+
+from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.estimate import split_result
+from agent_utilities.models.errors import BudgetExceeded, cause_of
+from agent_utilities.models.events import ToolCallEnded, ToolCallStarted
+from agent_utilities.models.result import ToolStatus
+
+# For calls that never reached their tool, by what the model was told of them.
+_STATUS_OF_OUTCOME: dict[str, ToolStatus] = {"success": "ok", "failed": "error", "retried": "error", "denied": "denied"}
+
+
+@dataclass(slots=True)
+class ToolAttempt:
+    id: int
+    call: ToolCallPart
+    args: Any
+    started_at: float | None = None
+    status: ToolStatus | None = None
+    text: str = ""
+    was_deferred: bool = False
+    reached: Literal["nothing", "validation", "execution"] = "nothing"
+    is_barred: bool = False
+    """It was cut off, and is not to be made again at once."""
+
+
+class ToolAttempts:
+    """The tool calls of one agent run.
+
+    A reply's calls are counted together and in its order, when the first is about to run or the turn ends. That
+    takes in malformed and unknown calls, which reach no tool, and leaves out those that a final output made moot.
+    """
+
+    def __init__(self, conversation: Conversation, agent_name: str) -> None:
+        self._conversation = conversation
+        self._scope = conversation.scope
+        self._agent_name = agent_name
+        self._expected: list[ToolCallPart] = []
+        self._offered: Sequence[ToolDefinition] = ()
+        self._has_output = False
+        self.turn_number = 0
+        self._turn: list[ToolAttempt] = []
+        self._failure: BaseException | None = None
+
+    def expect(self, reply: ModelResponse, parameters: ModelRequestParameters) -> None:
+        self.turn_number += 1
+        outputs = {tool.name for tool in parameters.output_tools}
+        calls, self._offered = reply.tool_calls, parameters.function_tools
+        self._expected = [call for call in calls if call.tool_name not in outputs]
+        self._has_output = len(self._expected) < len(calls)
+
+    def pass_over(self, is_finished: Callable[[ToolCallPart], bool]) -> None:
+        """Calls that an earlier run finished are no attempts of this one."""
+        self._expected = [call for call in self._expected if not is_finished(call)]
+
+    def attempt_for(self, call: ToolCallPart) -> ToolAttempt:
+        self._conversation.raise_if_stream_was_cut()
+        self._admit_expected()
+        return self._find(call.tool_call_id) or self._admit(call)
+
+    def unfinished(self, tool_name: str) -> list[ToolAttempt]:
+        """List this turn's calls of a tool that have not ended."""
+        return [it for it in self._turn if it.call.tool_name == tool_name and it.status is None]
+
+    def end(self, attempt: ToolAttempt, status: ToolStatus, result: Any, error: BaseException | None = None) -> None:
+        if attempt.status is not None:
+            return
+        scope = self._scope
+        attempt.status, (attempt.text, _) = status, split_result(result)
+        if status == "ok":
+            scope.ledger.count_tool_success()
+        seconds = 0 if attempt.started_at is None else scope.ledger.clock() - attempt.started_at
+        cause = cause_of(error) if error else ""
+        text, reached = attempt.text, attempt.reached
+        scope.run.emit(ToolCallEnded(scope.step_id, attempt.id, status, result, text, seconds, cause, reached))
+
+    def end_turn(self, answers: Sequence[ModelMessage]) -> list[tuple[str, Any, str]]:
+        """Account for the calls that reached no tool. Gives each call's tool, arguments and result."""
+        if answers or not self._has_output:
+            self._admit_expected()
+        turn, self._turn, self._expected = self._turn, [], []
+        for attempt in turn:
+            if attempt.status is None:
+                status, result = self._ending_without_tool(attempt, answers)
+                if status == "error" and any(tool.name == attempt.call.tool_name for tool in self._offered):
+                    attempt.reached = "validation"
+                self.end(attempt, status, result)
+        return [(attempt.call.tool_name, attempt.args, attempt.text) for attempt in turn]
+
+    def close(self, error: BaseException | None) -> None:
+        # A malformed call that uses up the last retry ends the agent's run with no answer to it.
+        if isinstance(error, ToolRetriesExceeded) and not any(attempt.started_at for attempt in self._turn):
+            self._failure = error
+        self.end_turn([])
+
+    def _ending_without_tool(self, attempt: ToolAttempt, answers: Sequence[ModelMessage]) -> tuple[ToolStatus, Any]:
+        for part in (part for message in answers for part in message.parts):
+            if isinstance(part, ToolReturnPart) and part.tool_call_id == attempt.call.tool_call_id:
+                return _STATUS_OF_OUTCOME.get(part.outcome, "interrupted"), part.content
+        if self._failure:
+            return "error", str(self._failure)
+        return "interrupted", "The agent's run ended before the call did."
+
+    def _find(self, call_id: str) -> ToolAttempt | None:
+        for attempt in self._turn:
+            if attempt.call.tool_call_id == call_id and attempt.started_at is None:
+                return attempt
+        return None
+
+    def _admit_expected(self) -> None:
+        expected, self._expected = self._expected, []
+        for call in expected:
+            self._admit(call)
+
+    def _admit(self, call: ToolCallPart) -> ToolAttempt:
+        scope = self._scope
+        attempt = ToolAttempt(next(scope.run.session.attempt_ids), call, _arguments(call))
+        self._turn.append(attempt)
+        now = scope.ledger.clock()
+        try:
+            scope.ledger.count("tool_calls")
+            denial = None
+        except (BudgetExceeded, RuntimeError) as error:
+            denial = error
+        name, agent = call.tool_name, self._agent_name
+        scope.run.emit(ToolCallStarted(scope.step_id, attempt.id, agent, name, attempt.args, denial is None, now))
+        if denial:
+            if any(tool.name == name and tool.kind == "function" for tool in self._offered):
+                attempt.reached = "validation"  # pydantic-ai goes on with it, and is then told that it failed.
+            self.end(attempt, "denied", str(denial), denial)
+        return attempt
+
+
+def _arguments(call: ToolCallPart) -> Any:
+    try:
+        return call.args_as_dict(raise_if_invalid=True)
+    except (ValueError, AssertionError):
+        return call.args

@@ -1,0 +1,48 @@
+"""Finds the models that really send, inside wrappers and fallback chains."""
+
+import copy
+from collections.abc import Callable
+
+from pydantic_ai.models import Model
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.wrapper import WrapperModel
+
+_TEST_MODULES = ("pydantic_ai.models.function", "pydantic_ai.models.test")
+
+
+def map_underlying(model: Model, change: Callable[[Model], Model], *, stop_at: type[Model] | None = None) -> Model:
+    """`model` with each leaf changed. The user's own wrappers are copied, since other runs share them."""
+    if not isinstance(model, WrapperModel | FallbackModel) or type(model) is stop_at:
+        return change(model)
+    changed = copy.copy(model)
+    # Not only `wrapped` and `models`: a wrapper that routes keeps its other models under names of its own.
+    for name, value in vars(model).items():
+        if isinstance(value, Model):
+            vars(changed)[name] = map_underlying(value, change, stop_at=stop_at)
+        elif isinstance(value, list | tuple) and value and all(isinstance(item, Model) for item in value):
+            vars(changed)[name] = [map_underlying(item, change, stop_at=stop_at) for item in value]
+        elif isinstance(value, dict) and value and all(isinstance(item, Model) for item in value.values()):
+            vars(changed)[name] = {key: map_underlying(item, change, stop_at=stop_at) for key, item in value.items()}
+    return changed
+
+
+def underlying_models(model: Model) -> list[Model]:
+    found: list[Model] = []
+
+    def note(sender: Model) -> Model:
+        found.append(sender)
+        return sender
+
+    map_underlying(model, note)
+    return found
+
+
+def is_test_model(model: object) -> bool:
+    # By module, since FunctionModel's is slow to import.
+    return any(it.__module__ in _TEST_MODULES for it in type(model).__mro__)
+
+
+def has_native_output(model: Model) -> bool:
+    return all(
+        it.profile.get("supports_json_schema_output") and not is_test_model(it) for it in underlying_models(model)
+    )

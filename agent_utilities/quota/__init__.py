@@ -1,0 +1,1 @@
+"""Tenants' quotas, as rows of a store that many processes share."""

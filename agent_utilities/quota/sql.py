@@ -1,0 +1,120 @@
+"""The SQL of quotas. A tenant's row in `quotas` is the lock on all that is the tenant's."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from agent_utilities.budget.tenant import QuotaAnswer
+from agent_utilities.models.errors import ConfigurationError, NoStore
+from agent_utilities.quota.rules import AsksAndBills, HoldRow, Holds, TenantTotals
+from agent_utilities.quota.terms import Quota, QuotaTerms
+from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.database import Database, DatabaseError, marks
+from agent_utilities.store.sql.opening import in_transaction
+
+_HOLDS_WITH_LEASES = """
+    SELECT run.lease_until, hold.* FROM holds hold
+    LEFT JOIN runs run ON run.id = hold.run_id AND run.holder = hold.holder AND run.outcome IS NULL
+    WHERE hold.tenant = ?
+"""
+
+
+def set_terms(address: Address, tenant: str, given: Mapping[str, object]) -> Quota:
+    """Terms that are not `given` stay as they are, and so does what the tenant has used. It waits on the store."""
+    missing = [name for name, field in QuotaTerms.model_fields.items() if field.is_required() and name not in given]
+    too_few = ConfigurationError(f"The tenant {tenant!r} has no quota yet. Give its {' and '.join(missing)} too.")
+    try:
+        with in_transaction(address, "write" if missing else "create") as database:
+            if not missing:
+                new = TenantTotals(tenant, QuotaTerms(**given)).moved_on_to(database.now())
+                database.insert("quotas", [new.row], "ON CONFLICT (tenant) DO NOTHING")
+            rows = database.rows(f"SELECT * FROM quotas WHERE tenant = ?{database.for_update}", tenant)
+            if not rows:
+                raise too_few
+            terms = TenantTotals.of(rows[0], database.now()).terms.model_copy(update=given)
+            database.change("UPDATE quotas SET terms = ? WHERE tenant = ?", terms.model_dump_json(), tenant)
+            return read(database, tenant)[0]
+    except NoStore:
+        if missing:
+            raise too_few from None
+        raise
+
+
+def read(database: Database, tenant: str | None = None) -> list[Quota]:
+    """Inside a transaction. One tenant's, or else all."""
+    where, values = ("ORDER BY tenant", ()) if tenant is None else ("WHERE tenant = ?", (tenant,))
+    rows = database.rows(f"SELECT * FROM quotas {where}", *values) if "quotas" in database.tables() else []
+    if tenant is not None and not rows:
+        raise no_quota(tenant)
+    tenants_totals = [TenantTotals.of(row, database.now()) for row in rows]
+    for totals in tenants_totals:
+        if any(totals.held.values()):
+            holds, leases = _all_holds(database, totals)
+            holds.charge_the_dead(leases, at_once=True)
+    return [totals.as_quota() for totals in tenants_totals]
+
+
+def require(database: Database, tenant: str | None) -> None:
+    if tenant is not None and not database.rows("SELECT 1 FROM quotas WHERE tenant = ?", tenant):
+        raise no_quota(tenant)
+
+
+def no_quota(tenant: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"The tenant {tenant!r} has no quota in this store. Give it one with `agent-utilities quota set`, or set_quota."
+    )
+
+
+def settle_and_reserve(
+    database: Database, outstanding: Sequence[AsksAndBills], *, may_repeat: bool
+) -> dict[str, QuotaAnswer]:
+    """Settle the bills, and answer the asks that need not wait. It takes locks, so do it last in a transaction."""
+    by_tenant = defaultdict(list)
+    for it in outstanding:
+        by_tenant[it.tenant].append(it)
+    tenants_totals = _locked(database, by_tenant)
+    ids = [id for it in outstanding for id in (*it.bills, *(ask.id for ask in it.asks if may_repeat))]
+    named = defaultdict(list)
+    for columns in database.rows(f"SELECT * FROM holds WHERE id IN {marks(ids)}", *ids) if ids else ():
+        named[columns[1]].append(HoldRow.of(*columns))
+
+    answers: dict[str, QuotaAnswer] = {}
+    before: dict[str, HoldRow] = {}
+    after: dict[str, HoldRow] = {}
+    for totals in tenants_totals:
+        own = by_tenant[totals.tenant]
+        # With room for all, the other runs' holds make no difference, and are not read.
+        is_tight = totals.has_queue or not totals.standing().has_room_for_all([ask for it in own for ask in it.asks])
+        holds, leases = (
+            _all_holds(database, totals) if is_tight else (Holds(totals, named[totals.tenant], database.now()), {})
+        )
+        before |= holds.rows
+        for it in own:
+            for id, bill in it.bills.items():
+                holds.settle(id, bill)
+        if is_tight:
+            holds.charge_the_dead(leases)
+        answers.update(holds.serve(own))
+        after |= holds.rows
+
+    if stale := [id for id, row in before.items() if after.get(id) is not row]:
+        database.queue_change(f"DELETE FROM holds WHERE id IN {marks(stale)}", *stale)
+    database.insert("holds", [row.columns for id, row in after.items() if before.get(id) is not row])
+    database.insert(
+        "quotas", [it.row for it in tenants_totals], "ON CONFLICT (tenant) DO UPDATE SET tally = excluded.tally"
+    )
+    return answers
+
+
+def _locked(database: Database, tenants: Collection[str]) -> list[TenantTotals]:
+    # In order, so that two transactions cannot each wait for the other.
+    sql = f"SELECT * FROM quotas WHERE tenant IN {marks(tenants)} ORDER BY tenant{database.for_update}"
+    rows = database.rows(sql, *tenants)
+    if len(rows) < len(tenants):
+        raise DatabaseError("the tenant's quota is gone")
+    return [TenantTotals.of(row, database.now()) for row in rows]
+
+
+def _all_holds(database: Database, totals: TenantTotals) -> tuple[Holds, dict[str, float | None]]:
+    """With their holders' leases."""
+    found = [(lease, HoldRow.of(*columns)) for lease, *columns in database.rows(_HOLDS_WITH_LEASES, totals.tenant)]
+    return Holds(totals, [row for _, row in found], database.now()), {row.holder: lease for lease, row in found}

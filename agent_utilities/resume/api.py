@@ -1,0 +1,189 @@
+"""`resume_graph`: goes on with a stored run, as a new run with a budget of its own."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, cast
+
+from pydantic_ai.messages import ModelMessage
+
+from agent_utilities.audit.log import Audit
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.threads import call
+from agent_utilities.gateway.definition import Gateway
+from agent_utilities.metering.scope import current_scope
+from agent_utilities.models.errors import ConfigurationError, RunConflict
+from agent_utilities.models.events import Decided, Reopened
+from agent_utilities.models.external import Decision
+from agent_utilities.models.plan import DepsT
+from agent_utilities.models.result import GraphResult, OutputT
+from agent_utilities.models.usage import ExecutionBudget, Price
+from agent_utilities.orchestration.engine import Runnable, execute, open_ledger
+from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.orchestration.request import RunRequest, checked_prices, checked_run_id, require
+from agent_utilities.resume.replay import ReplayState
+from agent_utilities.store.codec.classes import classes_of_prompts
+from agent_utilities.store.codec.messages import load_messages
+from agent_utilities.store.codec.values import Stored, encode
+from agent_utilities.store.history import History, load_history, load_row
+from agent_utilities.store.sql import runs
+from agent_utilities.store.sql.address import Address, Location, address_of
+from agent_utilities.writes.decisions import choices as write_choices
+
+_WATCH_SECONDS = 0.1
+
+Decisions = Mapping[str, Decision | tuple[Literal["happened"], Any]]
+
+
+async def resume_graph(
+    graph: Runnable[DepsT, OutputT],
+    run_id: str,
+    *,
+    store: Location,
+    budget: ExecutionBudget | None = None,
+    decisions: Decisions | None = None,
+    reason: str | None = None,
+    guards: LoopGuards | None = None,
+    deps: DepsT | None = None,
+    message_history: Sequence[ModelMessage] | None = None,
+    prices: Mapping[str, Price] | None = None,
+    gateway: Gateway | None = None,
+    audit: Audit | None = None,
+    new_run_id: str | None = None,
+    tenant: str | None = None,
+) -> GraphResult[OutputT]:
+    """Go on from where `run_id` stopped or died, paying for nothing and writing nothing a second time.
+
+    `budget` must be given. The query, history, guards, prices and audit key are the stored run's unless given.
+    It keeps its tenant; `tenant` can only give one to a run that had none.
+    A run can be resumed once, and a resume that raises `ConfigurationError` does not use that up.
+    """
+    budget = required_budget(budget)
+    if current_scope.get():
+        raise ConfigurationError("resume_graph cannot be called inside a run. A nested run resumes with its parent.")
+    require("reason", reason, str)
+    require("audit", audit, Audit)
+    address, ledger = address_of(store), open_ledger(budget)
+    history = await resumable(address, checked_run_id(run_id), ledger)
+    if tenant is not None and history.last.row.tenant not in (None, tenant):
+        raise ConfigurationError(f"Run {run_id!r} belongs to another tenant than {tenant!r}, and keeps it.")
+    order = order_after(
+        history, graph, address, new_run_id, budget, guards, deps, message_history, prices, gateway, audit, tenant
+    )
+    order = replace(order, decisions=decided(history, decisions), reason=reason)
+    return cast(GraphResult[OutputT], await execute(order, ledger, None))
+
+
+def required_budget(budget: object) -> ExecutionBudget:
+    if not isinstance(budget, ExecutionBudget):
+        raise ConfigurationError(
+            "resume_graph needs budget=ExecutionBudget(...), since nothing is topped up by itself. "
+            "The stored run's handoff has a suggested_budget."
+        )
+    return budget
+
+
+async def resumable(address: Address, run_id: str, ledger: Ledger) -> History:
+    await _wait_for_lease(address, run_id, ledger)
+    history: History = await call(load_history, address, run_id, "write")
+    runs.require_not_resumed(history.last.row)
+    if history.last.row.is_alive:
+        raise runs.still_running(run_id)
+    return history
+
+
+def order_after(
+    history: History,
+    graph: Any,
+    address: Address,
+    run_id: str | None,
+    budget: ExecutionBudget,
+    guards: LoopGuards | None,
+    deps: Any,
+    message_history: Sequence[ModelMessage] | None,
+    prices: Mapping[str, Price] | None,
+    gateway: Gateway | None,
+    audit: Audit | None,
+    tenant: str | None = None,
+) -> RunRequest:
+    """What is not given is as the store has it."""
+    first, last, row = history.first.opening, history.last.opening, history.last.row
+    for name, given, had in (("gateway", gateway, last.has_gateway), ("deps", deps, last.has_deps)):
+        if had and given is None:
+            raise ConfigurationError(f"Run {row.id!r} had {name}=, which is not stored. Pass it to resume_graph too.")
+    if last.audit_key and not (audit and audit.public_key):  # A sealed log must not go on in the clear.
+        audit = Audit(public_key=last.audit_key, on_head=audit.on_head if audit else None)
+    chat = [run.opening.history for run in history.chain if run.opening.history is not None][-1]
+    order = RunRequest.checked(
+        graph,
+        first.prompt.restored(classes_of_prompts()),
+        budget=budget,
+        guards=LoopGuards(**last.guards) if guards is None else guards,
+        deps=deps,
+        message_history=load_messages(chat, classes_of_prompts()) if message_history is None else message_history,
+        prices={**last.prices, **checked_prices(prices)},
+        gateway=gateway,
+        store=address,
+        audit=audit,
+        run_id=run_id,
+        tenant=row.tenant or tenant,
+    )
+    return replace(order, history=history, has_new_history=message_history is not None)
+
+
+def decided(history: History, decisions: Decisions | None) -> list[Decided | Reopened]:
+    """Give the events with which the new run begins, and tell `history` of them."""
+    require("decisions", decisions, Mapping)
+    replay, choices = history.replay, _choices(history.replay)
+    given = [_checked(id, it, choices, history.last.row.id) for id, it in (decisions or {}).items()]
+    # A decision on an old write is an exception to that on the review which shows it, so it comes after.
+    given.sort(key=lambda it: it.id in replay.writes.writes and replay.writes.writes[it.id].state == "done")
+    unwatched = [it for it in replay.unwatched_jobs() if it.id not in (decisions or ())]
+    events: list[Decided | Reopened] = [*given, *(Reopened(it.path, it.part_of) for it in unwatched)]
+    for event in events:
+        replay.read(event)
+    return events
+
+
+async def _wait_for_lease(address: Address, run_id: str, ledger: Ledger) -> None:
+    """A live run soon renews its lease, and a dead one's soon lapses. Watching tells which it is."""
+    first = row = await call(load_row, address, run_id)
+    while row.is_alive:
+        left = row.lease_until - row.read_at
+        if row.lease_until != first.lease_until:
+            raise runs.still_running(run_id)
+        if not ledger.has_time_for(2 * left):
+            raise RunConflict(
+                f"Run {run_id!r} may still be running. If its process has died, it can be resumed in {left:.1f} s."
+            )
+        await asyncio.sleep(min(left, _WATCH_SECONDS))
+        row = await call(load_row, address, run_id)
+    runs.require_not_resumed(row)
+    if first.is_alive and row.outcome:
+        raise RunConflict(f"Run {run_id!r} was still running, and has only now ended. Load it to see how.")
+
+
+def _choices(replay: ReplayState) -> dict[str, tuple[Decision, ...]]:
+    jobs = [it.id for it in replay.jobs.values() if it.status == "running"]
+    approvals = [id for id, it in replay.approvals.items() if it.event.status == "asked"]
+    return {
+        **dict.fromkeys(jobs, ("skip",)),
+        **dict.fromkeys(approvals, ("approve", "refuse")),
+        **write_choices(replay.writes),
+    }
+
+
+def _checked(id: str, decision: Any, choices: Mapping[str, tuple[Decision, ...]], run_id: str) -> Decided:
+    if id not in choices:
+        pending = [id for id, it in choices.items() if it != ("happened", "resend")]
+        known = f"Those that are: {', '.join(pending)}." if pending else "It has none."
+        raise ConfigurationError(f"{id!r} is not a pending approval or ambiguous write of run {run_id!r}. {known}")
+    if "happened" in choices[id] and isinstance(decision, tuple) and len(decision) == 2 and decision[0] == "happened":
+        if not Stored(encode(decision[1])).is_whole:
+            raise ConfigurationError(
+                f"The answer in decisions[{id!r}] cannot be stored. Give plain data or a response."
+            )
+        return Decided(id, "happened", decision[1])
+    if not isinstance(decision, str) or decision not in choices[id]:
+        raise ConfigurationError(f"decisions[{id!r}] must be {' or '.join(map(repr, choices[id]))}, not {decision!r}.")
+    return Decided(id, decision)

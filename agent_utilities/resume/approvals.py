@@ -1,0 +1,87 @@
+"""The approvals of a chain's earlier runs, and which of them still hold."""
+
+from collections.abc import Awaitable, Callable, Container
+from dataclasses import dataclass, replace
+
+from agent_utilities.models import events
+from agent_utilities.models.nodes import NodePath
+from agent_utilities.writes.log import Write
+
+
+@dataclass(eq=False)
+class EarlierApproval:
+    event: events.ApprovalChanged
+    was_granted: bool = False
+    """Its caller has gone on with it. A decision that no run has used yet is not that."""
+    covered: Write | None = None
+    """The write that came next."""
+    is_used_up: bool = False
+    agent: str | None = None
+    """If its turn was taken back, the agent whose new turns can come to it."""
+    is_reached: bool = False
+    ask_again: Callable[[], Awaitable[object]] | None = None
+    """Set once this run has taken the old yes, on trust that `covered` is what follows."""
+
+    def is_around(self, path: NodePath) -> bool:
+        return self.event.path == path[: len(self.event.path)]
+
+
+class EarlierApprovals(dict[str, EarlierApproval]):
+    """By id, in the order in which they were asked."""
+
+    def __init__(self) -> None:
+        self._awaiting_a_write: list[EarlierApproval] = []
+
+    @property
+    def last_number(self) -> int:
+        return max((int(id.rpartition("-")[2]) for id in self), default=0)
+
+    def read(self, event: events.ApprovalChanged) -> None:
+        approval = self.setdefault(event.id, EarlierApproval(event))
+        approval.event, approval.agent = event, None
+        if event.status == "approved" and not approval.was_granted:
+            approval.was_granted = True
+            self._awaiting_a_write.append(approval)
+
+    def decide(self, event: events.Decided) -> EarlierApproval:
+        approval = self[event.id]
+        approval.event = replace(approval.event, status="approved" if event.decision == "approve" else "refused")
+        return approval
+
+    def note_write(self, write: Write) -> None:
+        if own := self.get(write.intent.approval or ""):
+            own.is_used_up = True
+        for approval in self._awaiting_a_write:
+            if approval.is_around(write.intent.path):
+                approval.covered = write
+        self._awaiting_a_write = [it for it in self._awaiting_a_write if it.covered is None]
+
+    def note_resend(self, write: Write) -> None:
+        """A person who has a write sent again has approved of it."""
+        if own := self.get(write.intent.approval or ""):
+            own.is_used_up, own.covered = False, None
+
+    async def confirm(self, path: NodePath, reached: Container[str]) -> None:
+        """Ask again for each old yes around `path` whose write is not among the keys that this run has `reached`."""
+        for approval in self.values():
+            covered, ask_again = approval.covered, approval.ask_again
+            if covered and ask_again and approval.is_around(path) and covered.intent.key not in reached:
+                await ask_again()
+                approval.ask_again = None
+
+    def take(self, question: str, path: NodePath, *, only_unused: bool) -> EarlierApproval | None:
+        """What became of this question, the next time that it was asked at this point."""
+        for approval in self._at(path):
+            if approval.event.question == question and not (only_unused and approval.was_granted):
+                approval.is_reached = True
+                return approval
+        return None
+
+    def passed_over(self, summary: str, path: NodePath) -> str | None:
+        """The id of a yes that was for a call like this one, and not for this."""
+        unused = (it.event for it in self._at(path) if it.event.status == "approved" and not it.was_granted)
+        return next((it.id for it in unused if it.summary == summary), None)
+
+    def _at(self, path: NodePath) -> list[EarlierApproval]:
+        here = (it for it in self.values() if it.event.path == path or it.agent in path)
+        return [it for it in here if not it.is_reached and not it.is_used_up]

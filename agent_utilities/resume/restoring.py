@@ -1,0 +1,166 @@
+"""Puts a graph's state back as an earlier run left it, or refuses a graph that no longer fits."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from pydantic_ai.agent import AbstractAgent
+
+from agent_utilities.graph.checks import end_steps
+from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, ModelRole
+from agent_utilities.graph.endings import FailedBefore, Failure, Objection, Output, StalledBefore
+from agent_utilities.graph.state import GraphState, Resumed
+from agent_utilities.models.errors import ConfigurationError, Stalled
+from agent_utilities.models.plan import Plan, Step
+from agent_utilities.resume.budgets import Stints
+from agent_utilities.resume.progress import Progress
+from agent_utilities.store.codec.classes import classes_named_by, declared_output
+from agent_utilities.store.codec.objects import SchemaMismatch, fits
+from agent_utilities.store.codec.values import Classes, NotKept
+
+WorkerKinds = Mapping[str, list[str]]
+
+
+def workers_of(graph: AgentGraph[Any, Any]) -> dict[str, list[str]]:
+    """For each specialist, what it is and what it says it gives."""
+    return {
+        name: [
+            "an agent" if isinstance(it.worker, AbstractAgent) else "a function",
+            _name_of(declared_output(it.worker)),
+        ]
+        for name, it in graph.team.items()
+    }
+
+
+def restore(state: GraphState, progress: Progress, workers_before: WorkerKinds) -> None:
+    graph = state.graph
+    state.resumed = resumed = Resumed(nodes=dict(progress.nodes))
+    if progress.plan is None:
+        return
+    state.plan = graph.planner if isinstance(graph.planner, Plan) else progress.plan
+    _check_steps(graph, state.plan, progress, workers_before)
+    classes = classes_named_by(graph.output_type, *graph.roles.values(), *(it.worker for it in graph.team.values()))
+
+    reopened = set(progress.reopened)
+    for id, stored in progress.results.items():
+        step = progress.started[id]
+        try:
+            value = _checked(stored.restored(classes), graph, step, workers_before)
+        except SchemaMismatch as mismatch:
+            _refuse(f"the result of step {id!r} cannot be restored, since {mismatch}")
+        except NotKept:
+            if _is_still_read(id, state, progress):  # A description must not pass for the thing itself.
+                reopened.add(id)
+                continue
+            value = stored.plain()
+        state.finished[id], state.results[id] = step, value
+    resumed.reopened = [step for id, step in progress.started.items() if id in reopened]
+    resumed.has_plan = progress.replanning is None or bool(reopened) or isinstance(graph.planner, Plan)
+    resumed.spared = {step.id for step in state.plan.steps if _was_spared(step, state, progress)}
+
+    failures = progress.replanning.failures if progress.replanning and not resumed.has_plan else {}
+    failures = {**{id: f"Step {id!r} did not finish." for id in resumed.spared}, **failures}
+    state.failures = {id: Failure(id, FailedBefore(text)) for id, text in failures.items() if id != PLANNER}
+    _restore_roles(state, progress, classes)
+
+
+def restore_stints(state: GraphState, stints: Stints, node: str) -> None:
+    """What a resumed run would start anew, but the same run on another worker must not."""
+    state.replans = stints.replans.get(node, 0)
+    for id, failed in stints.failures[node].items():
+        kind = StalledBefore if failed.cause == Stalled.__name__ else FailedBefore
+        failures = state.failures if id in state.resumed.spared else state.resumed.failures
+        failures[id] = Failure(id, kind(failed.text))
+    if answer := stints.wrap_ups.get(node):
+        with suppress(SchemaMismatch, NotKept):
+            classes = classes_named_by(state.graph.output_type, *state.graph.roles.values())
+            state.wrapped_up = Output(answer.restored(classes))
+
+
+def _restore_roles(state: GraphState, progress: Progress, classes: Classes) -> None:
+    if objection := progress.objection:
+        state.objection, state.rejected = Objection(objection.feedback), set(progress.rejected)
+        try:
+            state.draft = Output(objection.draft.restored(classes))
+        except (SchemaMismatch, NotKept):  # It is only to be improved on.
+            state.draft = Output(objection.draft.plain())
+    if state.plan != progress.plan:
+        state.resumed.forget(state.graph.roles)
+        return
+    for role in (SYNTHESIZER, VERIFIER):
+        if role in progress.role_outputs and role in state.graph.roles:
+            try:
+                output = progress.role_outputs[role].restored(classes)
+                if role == SYNTHESIZER:
+                    state.graph.output.conform(output)
+                state.resumed.role_outputs[role] = output
+            except SchemaMismatch as mismatch:
+                _refuse(f"the {role}'s output cannot be restored, since {mismatch}")
+            except Exception:  # It was not kept, or is no answer by the output type and its validators.
+                state.resumed.nodes.pop(VERIFIER, None)
+                return
+
+
+def _check_steps(graph: AgentGraph[Any, Any], plan: Plan, progress: Progress, workers_before: WorkerKinds) -> None:
+    """A fixed plan may change where nothing of it has started."""
+    begun = {id: step for id, step in progress.started.items() if id in progress.nodes}
+    planned, workers = {step.id: step for step in plan.steps}, workers_of(graph)
+    if isinstance(graph.planner, Plan):
+        for id, step in begun.items():
+            if id not in planned:
+                _refuse(f"its plan has no step {id!r}, which that run had begun")
+            for name in ("specialist", "task", "needs"):
+                now, before = getattr(planned[id], name), getattr(step, name)
+                if set(now) != set(before) if name == "needs" else now != before:
+                    _refuse(f"step {id!r} had the {name} {before!r}, and now has {now!r}")
+    for id, step in (planned | begun).items():
+        name = step.specialist
+        if name not in workers:
+            _refuse(f"it has no specialist {name!r}, which step {id!r} names")
+        if id in graph.roles:
+            _refuse(f"it has a {id}, which is the id of one of that run's steps")
+        if id in begun and name in workers_before and workers[name][0] != workers_before[name][0]:
+            _refuse(f"the specialist {name!r} was {workers_before[name][0]}, and is now {workers[name][0]}")
+
+
+def _checked(value: Any, graph: AgentGraph[Any, Any], step: Step, workers_before: WorkerKinds) -> Any:
+    """An annotation that was wrong all along is no reason to refuse, so only one that has changed is tried."""
+    declared = declared_output(graph.team[step.specialist].worker)
+    before = workers_before.get(step.specialist, ["", ""])[1]
+    if before != _name_of(declared) and not fits(value, declared):
+        raise SchemaMismatch(f"it is a {type(value).__name__}, and {step.specialist!r} now gives {_name_of(declared)}")
+    return value
+
+
+def _is_still_read(id: str, state: GraphState, progress: Progress) -> bool:
+    """By code, or by a step that a planner may yet add. A model is only ever shown the description."""
+    steps, roles = state.plan.steps, state.graph.roles
+    return (
+        any(id in step.needs and step.id not in progress.results for step in steps)
+        or any(
+            id in step.needs and not progress.results[step.id].is_whole for step in steps if step.id in progress.results
+        )
+        or (id in end_steps(steps) and state.graph.synthesizer is None)
+        or PLANNER in roles
+        or any(not isinstance(role, ModelRole | AbstractAgent) for role in roles.values())
+    )
+
+
+def _was_spared(step: Step, state: GraphState, progress: Progress) -> bool:
+    if (
+        not step.optional
+        or step.id not in progress.started
+        or step.id in state.finished
+        or step.id in progress.reopened
+    ):
+        return False
+    begun = (it for id, it in progress.started.items() if id in progress.nodes)
+    return bool(progress.role_outputs) or any(step.id in it.needs for it in begun)
+
+
+def _name_of(declared: Any) -> str:
+    return "" if declared is None else declared.__qualname__ if isinstance(declared, type) else str(declared)
+
+
+def _refuse(difference: str) -> NoReturn:
+    raise ConfigurationError(f"The graph no longer fits the stored run: {difference}.")

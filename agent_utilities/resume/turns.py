@@ -1,0 +1,157 @@
+"""Journals an agent's turns and tool calls, and goes on with its conversation where an earlier run left it."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic_ai import RunContext, ToolFailed
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
+from pydantic_ai.models import ModelRequestParameters
+
+from agent_utilities.metering.estimate import Measure, contents_of
+from agent_utilities.metering.scope import Scope
+from agent_utilities.models.events import Replied, ReplyRejected, ToolChanged
+from agent_utilities.models.nodes import Node
+from agent_utilities.models.text import as_text
+from agent_utilities.store.codec.classes import classes_named_by
+from agent_utilities.store.codec.identity import traits_of
+from agent_utilities.store.codec.messages import dump_messages, dump_result, load_messages, load_result
+from agent_utilities.store.codec.values import Classes
+from agent_utilities.writes.identity import tool_key
+
+
+class Turns:
+    """Those of one agent run, or the one of a direct request."""
+
+    def __init__(self, scope: Scope, *, is_the_steps_own: bool = False) -> None:
+        assert scope.run.record is not None
+        assert scope.node is not None
+        self.measure: Measure | None = None
+        """That of the request whose reply was recalled."""
+        self.classes = Classes([])
+        """Those that the agent's tools name."""
+        self._scope, self._outer, self._record = scope, scope.node, scope.run.record
+        self._is_the_steps_own = is_the_steps_own
+        self._agent: Node | None = None
+        self._turn: Node | None = None
+        self._count = 0
+        self._journalled: list[ModelMessage] = []
+
+    @property
+    def has_begun(self) -> bool:
+        return self._agent is not None
+
+    def begin(
+        self, messages: list[ModelMessage], parameters: ModelRequestParameters, model: str, ctx: RunContext[Any] | None
+    ) -> list[ModelMessage] | None:
+        """On the first request. Gives the conversation that this one had before, up to its last reply."""
+        if self._is_the_steps_own:
+            self._agent = self._outer.next_child("agent")
+        else:  # Its reply may be reused only if it is asked the very same thing.
+            deps = traits_of(ctx.deps, self._scope.run.deps) if ctx else ""
+            self._agent = self._outer.next_child("agent", model, _asked(messages, parameters), deps)
+        replay = self._record.replay
+        if not (turns := replay.turns.get(self._agent.id)):
+            return None
+        stored: list[Any] = []
+        self.classes = classes_named_by(ctx.agent if ctx else None)
+        for turn in turns:
+            stored[turn.kept :] = [*turn.messages, turn.reply]
+        # pydantic-ai tells an agent run's own messages from its history by their `run_id`.
+        ours, now = {turn.agent_run_id for turn in turns}, ctx.run_id if ctx else None
+        self._journalled = [
+            replace(it, run_id=now) if it.run_id in ours else it for it in load_messages(stored, self.classes)
+        ]
+        self._count, self._turn, self.measure = len(turns), Node(turns[-1].path), turns[-1].measure
+        self._scope.run.session.writes.resume_inside(self._scope.caller(), self._agent.id)
+        return list(self._journalled)
+
+    async def keep(
+        self, history: list[ModelMessage], reply: ModelResponse, agent_run_id: str = "", measure: Measure | None = None
+    ) -> None:
+        """Only what is new goes in, so that the journal grows with the conversation and not with its square."""
+        assert self._agent is not None
+        pairs = enumerate(zip(history, self._journalled, strict=False))
+        common = min(len(history), len(self._journalled))
+        kept = next((index for index, (now, then) in pairs if now is not then and not _is_same(now, then)), common)
+        self._turn, self._journalled = self._agent.child(), [*history, reply]
+        *messages, dumped = dump_messages([*history[kept:], reply])
+        path, step_id = self._turn.path, self._scope.step_id
+        self._scope.run.emit(Replied(step_id, path, self._count, agent_run_id, kept, messages, dumped, measure))
+        self._count += 1
+        await self._record.committed()
+
+    def reject(self) -> None:
+        if self._turn:
+            self._scope.run.emit(ReplyRejected(self._scope.step_id, self._turn.path))
+
+    def node_of(self, call: ToolCallPart) -> Node:
+        """A call that no reply of this run made, as from a history, belongs to what is around the agent."""
+        return (self._turn or self._outer).child_named("tool", call.tool_call_id, call.tool_name, call.args)
+
+
+def _is_same(now: ModelMessage, then: ModelMessage) -> bool:
+    return type(now) is type(then) and now.parts == then.parts and now.run_id == then.run_id
+
+
+def _asked(messages: list[ModelMessage], parameters: ModelRequestParameters) -> list[str]:
+    contents = contents_of(messages, parameters)
+    return [*contents.texts, *map(as_text, contents.files)]
+
+
+class ToolJournal:
+    def __init__(self, scope: Scope, turns: Turns) -> None:
+        assert scope.run.record is not None
+        self.replay = scope.run.record.replay
+        self._scope, self._record, self._turns = scope, scope.run.record, turns
+
+    def is_finished(self, call: ToolCallPart) -> bool:
+        earlier = self.replay.tools.get(self._turns.node_of(call).id)
+        return earlier is not None and earlier.status in ("returned", "failed")
+
+    def answer_of(self, call: ToolCallPart) -> Any:
+        earlier = self.replay.tools[self._turns.node_of(call).id]
+        if earlier.status == "failed":
+            raise ToolFailed(earlier.answer)
+        return load_result(earlier.answer, self._turns.classes)
+
+    def twin_of(self, call: ToolCallPart, node: Node) -> list[Any]:
+        """The result of an equal call in a turn that was taken back, if there was one."""
+        twin = self.replay.take_twin(_digest(call), node.path)
+        return [load_result(twin.answer, self._turns.classes)] if twin else []
+
+    def node_of(self, call: ToolCallPart) -> Node:
+        return self._turns.node_of(call)
+
+    async def begin(self, call: ToolCallPart) -> None:
+        self._report(call, "began")
+        try:
+            await self._record.before_acting(self._scope.ledger)
+        except BaseException:
+            self.retryable(call)
+            raise
+
+    def returned(self, call: ToolCallPart, result: Any) -> None:
+        self._report(call, "returned", dump_result(result))
+
+    def failed(self, call: ToolCallPart, text: str, bars: list[str]) -> None:
+        self._report(call, "failed", text, bars)
+
+    def barred(self, call: ToolCallPart, bars: list[str]) -> None:
+        self._report(call, "began", bars=bars)
+
+    def retryable(self, call: ToolCallPart) -> None:
+        self._report(call, "retryable")
+
+    def _report(
+        self,
+        call: ToolCallPart,
+        status: Literal["began", "returned", "failed", "retryable"],
+        answer: Any = None,
+        bars: list[str] | None = None,
+    ) -> None:
+        path = self._turns.node_of(call).path
+        self._scope.run.emit(ToolChanged(self._scope.step_id, path, status, _digest(call), answer, bars or []))
+
+
+def _digest(call: ToolCallPart) -> str:
+    return tool_key(call.tool_name, call.args_as_dict())

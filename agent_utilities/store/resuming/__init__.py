@@ -1,1 +1,0 @@
-"""What a run that goes on knows of the work before it."""

@@ -1,1 +1,0 @@
-"""Tenants' quotas, as rows that many processes share."""

@@ -1,0 +1,121 @@
+"""`stream_graph` and `stream_resume`: a run as its events."""
+
+import asyncio
+import inspect
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Generic, ParamSpec, Self
+
+import anyio
+
+from agent_utilities.budget.deadline import abandon
+from agent_utilities.events import Event, RunFinished
+from agent_utilities.models.result import GraphResult, OutputT
+from agent_utilities.models.usage import Usage
+from agent_utilities.orchestration.engine import run_graph
+from agent_utilities.orchestration.host import Host
+from agent_utilities.resume.api import resume_graph
+from agent_utilities.streaming.queue import EventQueue
+
+P = ParamSpec("P")
+
+
+class RunStream(Generic[OutputT]):
+    """A run's events, ending with its result. The run starts when it is first read, and is cancelled when it is left.
+
+    With `async with`, leaving waits until the run has ended and is stored.
+    """
+
+    def __init__(self, start: Callable[[], Awaitable[GraphResult[OutputT]]], host: Host) -> None:
+        self._start, self._host = start, host
+        self._running: tuple[asyncio.Task[GraphResult[OutputT]], EventQueue] | None = None
+        self._results: list[GraphResult[OutputT]] = []
+        self._is_over = False
+
+    @property
+    def result(self) -> GraphResult[OutputT] | None:
+        """Once the run has ended. If it was left early, its outcome is `cancelled` and it has the finished work."""
+        return self._results[0] if self._results else None
+
+    @property
+    def usage(self) -> Usage:
+        """What the run has used by now, which can be ahead of the events."""
+        ledger = self._running[1].ledger if self._running else None
+        return ledger.usage() if ledger else Usage()
+
+    async def aclose(self) -> None:
+        """Cancel the run, unless it has ended."""
+        self._is_over = True
+        if self._running:
+            _cancel(task := self._running[0])
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([task])
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __aiter__(self) -> AsyncIterator[Event[OutputT]]:
+        return self
+
+    async def __anext__(self) -> Event[OutputT]:
+        if self._is_over:
+            raise StopAsyncIteration
+        task, feed = self._running or self._begin()
+        try:
+            if event := await feed.take():
+                return event
+        except asyncio.CancelledError:  # The traceback can keep a stream from being dropped for a long time.
+            _cancel(task)
+            raise
+        self._is_over = True
+        if result := self.result if task.cancelled() else task.result():
+            return last_event_of(result)
+        raise StopAsyncIteration  # It was cancelled before it began.
+
+    def _begin(self) -> tuple[asyncio.Task[GraphResult[OutputT]], EventQueue]:
+        # The task must not refer to this stream, or a reader that drops it would go unnoticed.
+        feed = EventQueue()
+        host = replace(self._host, feed=feed, on_result=(*self._host.on_result, self._results.append))
+        task = asyncio.create_task(host.run(self._start))
+        task.add_done_callback(lambda _: feed.end())
+        weakref.finalize(self, _cancel_soon, task)
+        self._running = task, feed
+        return self._running
+
+
+def last_event_of(result: GraphResult[OutputT]) -> RunFinished[OutputT]:
+    return RunFinished.model_construct(seconds=result.metadata.usage.duration_seconds, result=result)
+
+
+def _cancel(task: asyncio.Task[Any]) -> None:
+    if not task.cancelling():  # A second cancellation would cut short the storing of its result.
+        abandon(task)
+
+
+def _cancel_soon(task: asyncio.Task[Any]) -> None:
+    """From whichever thread dropped the stream."""
+    with suppress(RuntimeError):  # Its loop has closed.
+        task.get_loop().call_soon_threadsafe(_cancel, task)
+
+
+def _streaming(
+    run: Callable[P, Coroutine[Any, Any, GraphResult[OutputT]]], name: str
+) -> Callable[P, RunStream[OutputT]]:
+    def stream(*args: P.args, **kwargs: P.kwargs) -> RunStream[OutputT]:
+        return RunStream(lambda: run(*args, **kwargs), Host(text="live"))
+
+    stream.__name__ = stream.__qualname__ = name
+    stream.__doc__ = f"`{run.__name__}`, as a `RunStream` of its events."
+    vars(stream)["__signature__"] = inspect.signature(run).replace(return_annotation=RunStream)
+    return stream
+
+
+stream_graph = _streaming(run_graph, "stream_graph")
+"""Takes the arguments of `run_graph`, and gives a `RunStream`."""
+stream_resume = _streaming(resume_graph, "stream_resume")
+"""Takes the arguments of `resume_graph`, and gives a `RunStream`."""

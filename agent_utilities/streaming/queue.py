@@ -1,0 +1,97 @@
+"""Carries a run's events to one reader, and holds the run back while that reader is behind."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from agent_utilities import events as public
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.pace import ON_A_POOL, Next
+from agent_utilities.budget.threads import new_alarm
+from agent_utilities.models import events
+from agent_utilities.models.masking import Masker
+from agent_utilities.models.plan import Plan
+from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.streaming.translation import EventTranslator
+from agent_utilities.writes.tries import Try
+
+_MOST_UNREAD = 16
+# To wait inside a tool or a declared write could run out its time, and leave in doubt what it had done.
+_MOST_UNREAD_MIDWAY = 1_000
+
+
+class EventQueue:
+    """Events come from any thread. The reader is on the event loop that made this."""
+
+    def __init__(self) -> None:
+        self.ledger: Ledger | None = None
+        self._translator: EventTranslator | None = None
+        self._loop, self._lock = asyncio.get_running_loop(), threading.Lock()
+        self._has_news = asyncio.Event()
+        self._unread: deque[public.Event] = deque()
+        self._unread_text: dict[int, list[str]] = {}
+        """By reply. However many pieces come while the reader is away, they are one event."""
+        self._go_ahead: Future[None] | None = None
+        self._has_ended = False
+
+    def reader(self, run_id: str, budget: ExecutionBudget, ledger: Ledger, masker: Masker) -> events.Emit:
+        self.ledger = ledger
+        ledger.set_pace(self._pace)
+        self._translator = translator = EventTranslator(run_id, budget, ledger, masker, self._put)
+        return translator.read
+
+    def carry_over(self, plan: Plan, results: Mapping[str, Any]) -> None:
+        assert self._translator is not None
+        self._translator.carry_over(plan, results)
+
+    def end(self) -> None:
+        with self._lock:
+            self._has_ended = True
+            self._let_go()
+        self._has_news.set()
+
+    async def take(self) -> public.Event | None:
+        """None once the run has ended and all is read."""
+        while not self._unread:
+            if self._has_ended:
+                return None
+            await self._has_news.wait()
+            self._has_news.clear()
+        with self._lock:
+            event = self._unread.popleft()
+            if isinstance(event, public.TextDelta):
+                event = event.model_copy(update={"text": "".join(self._unread_text.pop(event.reply))})
+            if len(self._unread) < _MOST_UNREAD:
+                self._let_go()
+        return event
+
+    def _put(self, event: public.Event) -> None:
+        with self._lock:
+            if isinstance(event, public.TextDelta):
+                pieces = self._unread_text.setdefault(event.reply, [])
+                pieces.append(event.text)
+                if len(pieces) > 1:
+                    return
+            self._unread.append(event)
+            if len(self._unread) == 1:
+                with suppress(RuntimeError):  # The reader's loop has closed.
+                    self._loop.call_soon_threadsafe(self._has_news.set)
+
+    def _pace(self, call: Next, within: tuple[object, ...]) -> Future[None] | None:
+        if ON_A_POOL in within:  # The reader may be unable to read until it returns.
+            return None
+        is_midway = any(isinstance(it, Try) and (it.kind == "tool" or it.write_id) for it in within)
+        with self._lock:
+            if self._has_ended or len(self._unread) < (_MOST_UNREAD_MIDWAY if is_midway else _MOST_UNREAD):
+                return None
+            self._go_ahead = self._go_ahead or new_alarm()
+            return self._go_ahead
+
+    def _let_go(self) -> None:
+        if self._go_ahead:
+            self._go_ahead.set_result(None)
+            self._go_ahead = None

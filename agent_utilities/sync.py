@@ -1,0 +1,41 @@
+"""`run_graph` and its kin, for code that has no event loop."""
+
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+from agent_utilities.budget.threads import run_blocking, running_loop
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.orchestration.engine import run_graph
+from agent_utilities.orchestration.loading import load_run
+from agent_utilities.quota.api import load_quota, set_quota
+from agent_utilities.resume.api import resume_graph
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(run: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    name = run.__name__
+
+    def blocking(*args: P.args, **kwargs: P.kwargs) -> T:
+        if running_loop():
+            raise ConfigurationError(f"{name}_sync would block the running event loop. Use `await {name}(...)`.")
+        return run_blocking(run(*args, **kwargs))
+
+    blocking.__name__ = blocking.__qualname__ = f"{name}_sync"
+    blocking.__doc__ = f"`{name}`, on an event loop of its own."
+    vars(blocking)["__signature__"] = inspect.signature(run)
+    return blocking
+
+
+run_graph_sync = _blocking(run_graph)
+"""`run_graph`, on an event loop of its own."""
+resume_graph_sync = _blocking(resume_graph)
+"""`resume_graph`, on an event loop of its own."""
+load_run_sync = _blocking(load_run)
+"""`load_run`, on an event loop of its own."""
+set_quota_sync = _blocking(set_quota)
+"""`set_quota`, on an event loop of its own."""
+load_quota_sync = _blocking(load_quota)
+"""`load_quota`, on an event loop of its own."""

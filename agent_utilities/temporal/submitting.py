@@ -1,0 +1,105 @@
+"""Puts a run in the store for a worker to take up."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pydantic_ai.messages import ModelMessage
+
+from agent_utilities.budget.threads import call
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.masking import Masker
+from agent_utilities.models.text import as_text
+from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.orchestration.engine import open_ledger
+from agent_utilities.orchestration.host import host_of_next_run
+from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.orchestration.request import Query, checked_run_id, prompt_of, request_of, require
+from agent_utilities.quota import sql as quotas
+from agent_utilities.quota.terms import checked_tenant
+from agent_utilities.resume.api import Decisions, decided, required_budget, resumable
+from agent_utilities.store.codec.messages import dump_messages
+from agent_utilities.store.journal import Item, Opening, entry_of
+from agent_utilities.store.record import objective_of
+from agent_utilities.store.sql import runs
+from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.opening import in_transaction
+from agent_utilities.store.sql.runs import NewRun, RunRow
+
+
+async def submit(
+    address: Address,
+    queue: str,
+    query: Query,
+    budget: ExecutionBudget | None,
+    guards: LoopGuards | None,
+    message_history: Sequence[ModelMessage] | None,
+    run_id: str | None,
+    tenant: str | None,
+) -> RunRow:
+    require("budget", budget, ExecutionBudget)
+    prompt, tenant = prompt_of(query), None if tenant is None else checked_tenant(tenant)
+    request = request_of(prompt, None, message_history)
+    history = dump_messages(request.message_history)
+    blank = Opening(request.query, prompt, history, {}, ExecutionBudget(), {}, {}, False, False, None, None, queue)
+    opening = _asking_for(blank, budget or ExecutionBudget(), guards)
+    row: RunRow = await call(_enter, address, _new_run(run_id, opening, None, tenant, queue), [opening])
+    return row
+
+
+async def submit_resume(
+    address: Address,
+    queue: str | None,
+    run_id: str,
+    budget: ExecutionBudget,
+    guards: LoopGuards | None,
+    decisions: Decisions | None,
+    reason: str | None,
+    new_run_id: str | None,
+) -> RunRow:
+    require("reason", reason, str)
+    history = await resumable(address, checked_run_id(run_id), open_ledger(required_budget(budget)))
+    last, old = history.last.opening, history.last.row
+    if not (queue := queue or old.queue):  # The stored name of its graph can be another graph's too.
+        raise ConfigurationError(f"Run {run_id!r} was never on a queue, so name its workers' with queue=.")
+    opening = _asking_for(replace(last, prompt=None, history=None, reason=reason), budget, guards)
+    new = _new_run(new_run_id, opening, old, old.tenant, queue)
+    row: RunRow = await call(_enter, address, new, [opening, *decided(history, decisions)])
+    return row
+
+
+async def withdraw(address: Address, run: RunRow) -> bool:
+    """It could not be queued. False if a worker has it all the same."""
+
+    def erase() -> bool:
+        with in_transaction(address, "write") as database:
+            return runs.erase_if_untouched(database, run)
+
+    return bool(await call(erase))
+
+
+def _asking_for(opening: Opening, budget: ExecutionBudget, guards: LoopGuards | None) -> Opening:
+    """Its first worker fills in the rest."""
+    require("guards", guards, LoopGuards)
+    return replace(
+        opening,
+        budget=budget,
+        unset_caps=sorted(ExecutionBudget.model_fields.keys() - budget.model_fields_set),
+        guards=opening.guards | (guards.model_dump(exclude_unset=True) if guards else {}),
+        origin=host_of_next_run.get().origin or opening.origin,
+    )
+
+
+def _new_run(id: str | None, opening: Opening, resumes: RunRow | None, tenant: str | None, queue: str) -> NewRun:
+    require("run_id", id, str)
+    objective = objective_of(opening.query, Masker().text)
+    return NewRun(as_text(id or uuid.uuid4().hex), None, objective, resumes, tenant, queue)
+
+
+def _enter(address: Address, run: NewRun, items: list[Item]) -> RunRow:
+    entries = list(filter(None, (entry_of(item, 0) for item in items)))
+    with in_transaction(address, "create") as database:
+        runs.begin(database, run)
+        quotas.require(database, run.tenant)
+        database.insert("journal", [(run.id, seq, *entry) for seq, entry in enumerate(entries, 1)])
+        return runs.row(database, run.id)

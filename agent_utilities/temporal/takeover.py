@@ -1,0 +1,123 @@
+"""A worker's side of a submitted run: going on with it from wherever it is, or ending it where it is."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from agent_utilities.audit.log import Audit
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.threads import call
+from agent_utilities.gateway.definition import Gateway
+from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.masking import Masker
+from agent_utilities.models.result import Outcome
+from agent_utilities.models.stop import Stop
+from agent_utilities.models.usage import ExecutionBudget, Price
+from agent_utilities.orchestration.engine import execute
+from agent_utilities.orchestration.host import Host
+from agent_utilities.orchestration.loading import stored_result
+from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.orchestration.outcome import CANCELLED, with_more_room
+from agent_utilities.resume.api import order_after
+from agent_utilities.store.history import History, load_history, load_row
+from agent_utilities.store.record import RunRecord
+from agent_utilities.store.sql import runs
+from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.opening import in_transaction
+from agent_utilities.store.sql.runs import RunRow, Ticket
+from agent_utilities.temporal.drain import Drain
+
+MOST_DEATHS = 5
+
+_WATCH_SECONDS = 0.25
+SECONDS_TO_EVICT = 30
+
+
+async def take_over(
+    graph: Any,
+    address: Address,
+    ticket: Ticket,
+    drain: Drain,
+    seconds_to_evict: float = SECONDS_TO_EVICT,
+    *,
+    budget: ExecutionBudget | None,
+    guards: LoopGuards | None,
+    deps: Any,
+    prices: Mapping[str, Price] | None,
+    gateway: Gateway | None,
+    audit: Audit | None,
+) -> None:
+    """The keywords are the worker's own. Whether the run has ended after this is for the store to say."""
+    if not (found := await _unheld(address, ticket, seconds_to_evict)):
+        return
+    history, since = found
+    run, opening = history.last, history.last.opening
+    if sum(it.after_a_death for it in run.takeovers) + run.has_died >= MOST_DEATHS:
+        raise ConfigurationError(f"{MOST_DEATHS} workers died with this run, which may be what kills them.")
+    own = budget or ExecutionBudget()
+    budget = opening.budget.model_copy(update={name: getattr(own, name) for name in opening.unset_caps})
+    if run.last_record and audit:  # One log has one key.
+        audit = Audit(public_key=opening.audit_key, on_head=audit.on_head)
+    guards = (guards or LoopGuards()).model_copy(update=opening.guards)
+    order = order_after(history, graph, address, run.row.id, budget, guards, deps, None, prices, gateway, audit)
+    order = replace(order, was_submitted=True, reason=opening.reason)
+    ledger = Ledger.open(budget, asyncio.get_running_loop().time, since)
+    await Host(drain=drain).run(lambda: execute(order, ledger, None))
+
+
+async def end(address: Address, ticket: Ticket, outcome: Outcome, reason: str = "", audit: Audit | None = None) -> bool:
+    """With no graph at hand. `budget_exceeded` is for a deadline that has passed. False if it was over already."""
+    if not (found := await _unheld(address, ticket, SECONDS_TO_EVICT)):
+        return False
+    history, since = found
+    run_id, opening = ticket.run_id, history.last.opening
+    if audit and audit.public_key and not history.last.last_record:
+        opening = replace(opening, audit_key=audit.public_key)
+    ledger = Ledger.open(opening.budget, asyncio.get_running_loop().time, since)
+    stop: Stop | None = ledger.deny_wait(0).stop if outcome == "budget_exceeded" else None
+    masker = Masker()
+    result = stored_result(history, (outcome, masker.text(f"{stop} {reason}" if stop else reason or CANCELLED)))
+    if stop and result.handoff:
+        result.metadata.budget_dimension = stop.dimension
+        suggested = with_more_room(opening.budget, stop, wraps_up=False)
+        result.handoff = result.handoff.model_copy(update={"suggested_budget": suggested})
+    record = RunRecord(
+        address,
+        run_id,
+        ledger,
+        opening,
+        history=history,
+        is_submitted=True,
+        tenant=None,
+        on_head=audit.on_head if audit else None,
+        mask=masker.text,
+    )
+    await record.open()
+    await record.close(lambda: result)
+    return True
+
+
+async def _unheld(address: Address, ticket: Ticket, seconds_to_evict: float) -> tuple[History, float] | None:
+    """Wait until nobody has the run. Gives it, and when it was submitted by the loop's clock; None if it is over."""
+    loop, run_id = asyncio.get_running_loop(), ticket.run_id
+    evict_at = loop.time() + seconds_to_evict
+    while True:
+        asked_at = loop.time()
+        row: RunRow = await call(load_row, address, run_id)
+        if row.ticket != ticket or row.outcome:
+            return None
+        if not row.is_alive:
+            break
+        if loop.time() > evict_at:  # Its event loop is stuck, and the thread that renews its lease is not.
+            await call(_evict, address, row)
+        await asyncio.sleep(_WATCH_SECONDS)
+    history: History = await call(load_history, address, run_id, "write")
+    if history.last.row.is_alive:
+        raise runs.still_running(run_id)
+    return (history, asked_at - (row.read_at - row.started_at)) if history.last.row.is_queued else None
+
+
+def _evict(address: Address, row: RunRow) -> None:
+    with in_transaction(address, "write") as database:
+        runs.evict(database, row)
