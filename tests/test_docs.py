@@ -55,7 +55,8 @@ def test_the_graph_file_in_the_manual_loads(write, monkeypatch):
     for name in ("WIKI_KEY", "API_KEY", "OPENAI_API_KEY"):
         monkeypatch.setenv(name, "not-a-real-key")
     setup = agent_utilities.load_setup(write("graph.yaml", example))
-    assert (list(setup.graph.team), float(setup.budget.max_cost_usd)) == (["research", "tally"], 0.5)
+    assert list(setup.graph.team) == ["research", "tally"]
+    assert float(setup.budget.max_cost_usd) == 0.5
 
 
 def test_every_public_name_can_be_imported_and_is_in_the_reference():

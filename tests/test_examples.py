@@ -52,14 +52,13 @@ async def failing_lookup(topic):
 def test_a_slow_lookup_costs_a_second_and_a_failed_one_no_time_but_each_an_attempt(source, seconds, lookup, successes):
     result = delegate_with(source)
     usage = result.metadata.usage
-    assert (result.metadata.outcome, usage.duration_seconds) == ("ok", pytest.approx(seconds))
+    assert result.metadata.outcome == "ok"
+    assert usage.duration_seconds == pytest.approx(seconds)
     assert [(call.agent, call.status) for call in result.tool_calls] == [("coordinator", "ok"), ("researcher", lookup)]
-    assert (usage.model_requests, usage.total_tokens, usage.tool_calls, usage.successful_tool_calls) == (
-        4,
-        60,
-        2,
-        successes,
-    )
+    assert usage.model_requests == 4
+    assert usage.total_tokens == 60
+    assert usage.tool_calls == 2
+    assert usage.successful_tool_calls == successes
 
 
 @pytest.mark.parametrize(
@@ -68,9 +67,12 @@ def test_a_slow_lookup_costs_a_second_and_a_failed_one_no_time_but_each_an_attem
 def test_a_researcher_that_tries_again_is_stopped(source, seconds, lookup):
     result = delegate_with(source, tries=9)
     usage = result.metadata.usage
-    assert (result.metadata.budget_dimension, usage.duration_seconds) == ("tool_calls", pytest.approx(seconds))
+    assert result.metadata.budget_dimension == "tool_calls"
+    assert usage.duration_seconds == pytest.approx(seconds)
     assert statuses(result) == ["interrupted", lookup, "denied"]
-    assert (usage.model_requests, usage.tool_calls, usage.successful_tool_calls) == (3, 2, 0)
+    assert usage.model_requests == 3
+    assert usage.tool_calls == 2
+    assert usage.successful_tool_calls == 0
 
 
 def run_example(*arguments, **environment):
@@ -103,7 +105,8 @@ def test_the_export_example_exports_polls_and_downloads(tmp_path):
 
 def test_the_export_example_hands_over_a_job_that_takes_too_long(tmp_path):
     printed = run_example("export.py", str(tmp_path / "march.csv"), "--max-checks", "2")
-    assert ("Pending: ea91" in printed, (tmp_path / "march.csv").exists()) == (True, False)
+    assert "Pending: ea91" in printed
+    assert not (tmp_path / "march.csv").exists()
 
 
 def demo(*arguments):
@@ -143,9 +146,13 @@ def test_the_demo_takes_a_model_and_its_price(provide, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
     monkeypatch.setenv("OPENAI_API_KEY", "none")
     refused = demo(tmp_path, "--model", "openai-chat:house-model")
-    assert (refused.exit_code, "--price" in refused.output, provider.requests) == (2, True, [])
+    assert refused.exit_code == 2
+    assert "--price" in refused.output
+    assert provider.requests == []
     ended = demo(tmp_path, "--model", "openai-chat:house-model", "--price", 0, 0)
-    assert (ended.exit_code, "scripted" in ended.output, "Outcome: budget_exceeded" in ended.output) == (0, False, True)
+    assert ended.exit_code == 0
+    assert "scripted" not in ended.output
+    assert "Outcome: budget_exceeded" in ended.output
 
 
 def test_the_demo_names_a_mistake(tmp_path):

@@ -86,9 +86,13 @@ async def test_a_stop_is_an_error_with_the_limit_and_use_of_each_cap(spans):
 
     [run] = named(spans(), "invoke_workflow graph")
     ours = {name.removeprefix("agent_utilities."): value for name, value in run.attributes.items()}
-    assert (run.status.is_ok, run.status.description) == (False, "budget_exceeded: tool_calls")
-    assert (ours["run_id"], ours["outcome"], ours["budget_dimension"]) == ("r", "budget_exceeded", "tool_calls")
-    assert (ours["budget.cost_usd.limit"], ours["budget.cost_usd.consumed"]) == (10, 0.04)
+    assert run.status.is_ok is False
+    assert run.status.description == "budget_exceeded: tool_calls"
+    assert ours["run_id"] == "r"
+    assert ours["outcome"] == "budget_exceeded"
+    assert ours["budget_dimension"] == "tool_calls"
+    assert ours["budget.cost_usd.limit"] == 10
+    assert ours["budget.cost_usd.consumed"] == 0.04
     assert sum(name.endswith(".limit") for name in ours) == sum(name.endswith(".consumed") for name in ours) == 8
     assert named(spans(), "step look")[0].attributes["error.type"] == "tool_calls"
 
@@ -111,7 +115,8 @@ async def test_every_tool_attempt_has_one_span(spans):
         it.tool_name for it in result.tool_calls
     )
     assert sum(it.attributes.get("agent_utilities.status") == "denied" for it in attempts) == 2
-    assert (len(attempts), sum(it.status.is_ok for it in attempts)) == (7, 1)
+    assert len(attempts) == 7
+    assert sum(it.status.is_ok for it in attempts) == 1
 
 
 @pytest.mark.parametrize("is_asked_for", [False, True])
@@ -205,10 +210,8 @@ def test_the_command_exports_to_the_receiver_that_the_variables_name(write, prov
     [measures] = ExportMetricsServiceRequest.FromString(bodies["/v1/metrics"]).resource_metrics
     points = {it.name: it.sum.data_points for scope in measures.scope_metrics for it in scope.metrics}
     [runs], [cost] = points["agent_utilities.runs"], points["agent_utilities.cost"]
-    assert (runs.as_int, {it.value.string_value for it in runs.attributes}) == (
-        1,
-        {"g", "budget_exceeded", "tool_calls"},
-    )
+    assert runs.as_int == 1
+    assert {it.value.string_value for it in runs.attributes} == {"g", "budget_exceeded", "tool_calls"}
     assert cost.as_double == pytest.approx(provider.usd())
     assert sum(it.as_int for it in points["agent_utilities.denials"]) == 2
 
@@ -218,7 +221,8 @@ def test_variables_that_will_not_do_are_misuse(write, monkeypatch, size, exporte
     monkeypatch.setenv("OTEL_TRACES_EXPORTER", exporter)
     monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", size)
     ended = command("run", write("g.py", "graph = lambda ctx: 1") + ":graph", "go")
-    assert (ended.exit_code, message in ended.stderr) == (2, True)
+    assert ended.exit_code == 2
+    assert message in ended.stderr
 
 
 def test_logfire_gets_the_same_tree(write):

@@ -65,12 +65,15 @@ async def test_a_stop_is_wrapped_up_inside_the_caps(provide, wire, cap, limit):
     graph, prices = graph_of(searcher(model, text="x" * 900)), {model.model_name: Price(input_mtok=2.5, output_mtok=10)}
     result = await run_graph(graph, "Which?", budget=ExecutionBudget(**{f"max_{cap}": limit}), prices=prices)
 
-    assert (dimension(result), result.results.output) == (cap, "Best effort.")
+    assert dimension(result) == cap
+    assert result.results.output == "Best effort."
     billed = {"total_tokens": provider.tokens, "cost_usd": provider.usd(), "model_requests": len(provider.requests)}
     assert billed.get(cap, limit) <= limit
     usage = result.metadata.usage
-    assert (usage.total_tokens, usage.model_requests) == (provider.tokens, len(provider.requests))
-    assert (usage.node_transitions, result.metadata.usage_by_step["wrap_up"].model_requests) == (2, 1)
+    assert usage.total_tokens == provider.tokens
+    assert usage.model_requests == len(provider.requests)
+    assert usage.node_transitions == 2
+    assert result.metadata.usage_by_step["wrap_up"].model_requests == 1
     [request] = filter(is_wrap_up, provider.requests)
     assert request.tools == "[]"
     assert all(text in request.text for text in ("Which?", "the first finding", "xxx"))
@@ -92,7 +95,8 @@ async def test_time_is_held_back_and_the_deadline_still_holds(seconds, answer, t
 
     start, model = now(), Scripted(lambda turn: "late but here", seconds=seconds).model
     result = await run_graph(graph_of(hang, wrap_up=model), "go", budget=ExecutionBudget(max_duration_seconds=100))
-    assert (dimension(result), result.results.output) == ("duration", answer)
+    assert dimension(result) == "duration"
+    assert result.results.output == answer
     assert now() - start == pytest.approx(took, abs=0.1) == result.metadata.usage.duration_seconds
     assert "of 100 s (less 20 s for the wrap-up)" in result.error
     assert result.handoff.suggested_budget.max_duration_seconds == 200
@@ -102,8 +106,10 @@ async def test_time_is_held_back_and_the_deadline_still_holds(seconds, answer, t
 async def test_it_is_one_request_and_a_failed_one_loses_nothing(provide, last):
     provider = provide(runaway(last))
     result = await run_graph(graph_of(searcher(provider.model())), "go", budget=ExecutionBudget(max_tool_calls=1))
-    assert (dimension(result), result.results.output) == ("tool_calls", None)
-    assert (result.results.partial_results, statuses(result).count("ok")) == ({"first": "the first finding"}, 1)
+    assert dimension(result) == "tool_calls"
+    assert result.results.output is None
+    assert result.results.partial_results == {"first": "the first finding"}
+    assert statuses(result).count("ok") == 1
     assert sum(map(is_wrap_up, provider.requests)) == 1
 
 
@@ -122,7 +128,8 @@ async def test_it_keeps_the_agents_settings_and_leaves_room_to_think(provide):
     settings = {"anthropic_thinking": {"type": "enabled", "budget_tokens": 5_000}, "extra_body": {"store": False}}
     graph = graph_of(searcher(provider.model("anthropic"), text="x" * 4_000, model_settings=settings))
     result = await run_graph(graph, "go", budget=ExecutionBudget(max_total_tokens=25_000))
-    assert (result.results.output, provider.requests[-1].body["store"]) == ("Best effort.", False)
+    assert result.results.output == "Best effort."
+    assert provider.requests[-1].body["store"] is False
     assert provider.tokens <= 25_000
 
 
@@ -136,7 +143,8 @@ async def test_what_was_held_back_is_enough(provide, usd, options):
 
     provider, budget = provide(runaway()), ExecutionBudget(max_cost_usd=usd)
     result = await run_graph(graph_of(spend_it_all, wrap_up=provider.model(**options)), "go", budget=budget)
-    assert (result.results.output, result.metadata.usage.cost_usd <= budget.max_cost_usd) == ("Best effort.", True)
+    assert result.results.output == "Best effort."
+    assert result.metadata.usage.cost_usd <= budget.max_cost_usd
     assert provider.requests[0].cap <= options.get("settings", {}).get("max_tokens", 10_000)
 
 
@@ -151,7 +159,8 @@ async def test_many_findings_do_not_crowd_the_question_out():
 async def test_it_reaches_a_fallback(provide):
     model = FallbackModel(provide(lambda seen: Refuse(401)).model(), provide(runaway()).model())
     result = await run_graph(graph_of(searcher(model)), "go", budget=ExecutionBudget(max_model_requests=6))
-    assert (result.results.output, result.metadata.usage.model_requests) == ("Best effort.", 6)
+    assert result.results.output == "Best effort."
+    assert result.metadata.usage.model_requests == 6
 
 
 @virtual_clock
@@ -185,7 +194,8 @@ async def test_a_specialists_own_stop_is_wrapped_up_too(provide):
 async def test_nothing_is_made_up_from_no_results():
     model = Scripted(lambda turn: "a guess")
     result = await run_graph(graph_of(done, wrap_up=model.model), "go", budget=ExecutionBudget(max_node_transitions=0))
-    assert (result.results.output, model.requests) == (None, [])
+    assert result.results.output is None
+    assert model.requests == []
 
 
 async def test_what_outlives_the_stop_cannot_spend_the_slice():
@@ -211,7 +221,8 @@ async def test_what_outlives_the_stop_cannot_spend_the_slice():
         {"worker": leave_a_task}, plan(step("a"), step("b", "worker", "a")), wrap_up=Scripted(write).model
     )
     result = await run_graph(graph, "go", budget=ExecutionBudget(max_node_transitions=1))
-    assert (result.results.output, straggler.requests) == ("Best effort.", [])
+    assert result.results.output == "Best effort."
+    assert straggler.requests == []
     assert result.results.partial_results["a"].exception() is not None
 
 
@@ -222,7 +233,8 @@ async def test_a_nested_run_is_not_wrapped_up_past_its_parents_stop(provide):
         return (await run_graph(graph_of(searcher(provider.model())), "go")).results.output
 
     result = await run_graph(outer, "go", budget=ExecutionBudget(max_tool_calls=1))
-    assert (dimension(result), any(map(is_wrap_up, provider.requests))) == ("tool_calls", False)
+    assert dimension(result) == "tool_calls"
+    assert not any(map(is_wrap_up, provider.requests))
 
 
 async def test_a_wrapped_up_run_is_stored_and_resumes_as_if_it_had_not_been(store):
@@ -244,7 +256,9 @@ async def test_a_wrapped_up_run_is_stored_and_resumes_as_if_it_had_not_been(stor
         "outcome",
     ]
     second = await runs.resume()
-    assert (output(second), second.results.unfinished, len(writer.requests)) == ("the second finding", {}, 1)
+    assert output(second) == "the second finding"
+    assert second.results.unfinished == {}
+    assert len(writer.requests) == 1
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -268,7 +282,8 @@ def test_however_large_the_results_the_request_is_admitted(sizes, text, cap, tok
         "prices": {"scripted": Price(input_mtok=1, output_mtok=1)},
     }
     result = run_virtually(run_graph(graph, "go", guards=LoopGuards(max_repeats=None), **options))
-    assert (dimension(result), result.results.output) == (cap, "Best effort.")
+    assert dimension(result) == cap
+    assert result.results.output == "Best effort."
     assert getattr(result.metadata.usage, cap) <= limit
 
 

@@ -94,7 +94,8 @@ async def test_a_cap_stops_a_runaway_in_any_role_and_nothing_is_sent_afterwards(
     assert dimension(result) == cap.removesuffix("_seconds")
     assert f"Raise max_{cap}" in result.error
     assert 0 < getattr(usage, cap) <= limit
-    assert (result.results.output, result.results.partial_results) == (None, finished)
+    assert result.results.output is None
+    assert result.results.partial_results == finished
     assert usage.reserved_cost_usd == 0
     assert json.loads(result.model_dump_json())["metadata"]["outcome"] == "budget_exceeded"
     await asyncio.sleep(100)
@@ -122,8 +123,10 @@ async def test_the_transition_cap_keeps_any_role_from_starting(role, starts_befo
     scripted = runaway()
     graph, finished = graph_with(searcher(scripted.model), role)
     result = await run_graph(graph, "go", budget=ExecutionBudget(max_node_transitions=starts_before))
-    assert (dimension(result), result.metadata.usage.node_transitions) == ("node_transitions", starts_before)
-    assert (scripted.requests, result.results.partial_results) == ([], finished)
+    assert dimension(result) == "node_transitions"
+    assert result.metadata.usage.node_transitions == starts_before
+    assert scripted.requests == []
+    assert result.results.partial_results == finished
 
 
 @pytest.mark.parametrize("role", ROLES)
@@ -131,7 +134,8 @@ async def test_the_input_limit_keeps_any_role_from_sending(role):
     scripted = runaway()
     graph, finished = graph_with(searcher(scripted.model, instructions="long " * 2_000), role)
     result = await run_graph(graph, "go", guards=LoopGuards(per_request_input_tokens_limit=2_000))
-    assert (dimension(result), scripted.requests) == ("request_input_tokens", [])
+    assert dimension(result) == "request_input_tokens"
+    assert scripted.requests == []
     assert result.results.partial_results == finished
     assert "per_request_input_tokens_limit" in result.error
 
@@ -152,13 +156,15 @@ async def test_any_role_can_read_the_input_limit_and_has_no_hidden_request_limit
 async def test_a_request_that_proves_oversized_stops_the_run_and_its_reply_is_kept(provide):
     provider = provide(in_turn(Say("an answer", input=60_000)))
     result = await run_graph(chain(first=Agent(provider.model()), second=done), "go")
-    assert (dimension(result), result.results.partial_results) == ("request_input_tokens", {"first": "an answer"})
+    assert dimension(result) == "request_input_tokens"
+    assert result.results.partial_results == {"first": "an answer"}
 
 
 async def test_steps_that_were_started_finish_before_the_start_that_is_one_too_many():
     worker = Agent(Scripted(lambda turn: "answer").model)
     result = await run_graph(fan(worker, 5), "go", budget=ExecutionBudget(max_node_transitions=3))
-    assert (dimension(result), len(result.results.partial_results)) == ("node_transitions", 3)
+    assert dimension(result) == "node_transitions"
+    assert len(result.results.partial_results) == 3
 
 
 @virtual_clock
@@ -169,7 +175,8 @@ async def test_a_request_in_flight_at_a_stop_finishes_and_is_kept():
         plan(step("a", "slow"), step("b", "quick"), step("c", "done", "a")),
     )
     result = await run_graph(graph, "go", budget=ExecutionBudget(max_tool_calls=2))
-    assert (dimension(result), result.results.partial_results) == ("tool_calls", {"a": "slow answer"})
+    assert dimension(result) == "tool_calls"
+    assert result.results.partial_results == {"a": "slow answer"}
     assert [it.result for it in result.results.unfinished["b"].tool_results] == ["0 a page", "1 a page"]
 
 
@@ -185,7 +192,8 @@ async def test_code_that_swallows_denials_gains_nothing_and_cannot_outlast_the_d
                 await asyncio.sleep(1)
 
     result = await run_graph(stubborn, "go", budget=ExecutionBudget(max_model_requests=2, max_duration_seconds=5))
-    assert (dimension(result), len(scripted.requests)) == ("model_requests", 2)
+    assert dimension(result) == "model_requests"
+    assert len(scripted.requests) == 2
 
 
 async def test_none_lifts_a_cap():
@@ -194,7 +202,8 @@ async def test_none_lifts_a_cap():
         Scripted(lambda turn: "found" if turn == 5 else [("search", {"page": turn})], output_tokens=10**6).model
     )
     result = await run_graph(agent, "go", budget=lifted, prices=PRICES)
-    assert (output(result), result.metadata.usage.cost_usd) == ("found", Decimal("6000.06"))
+    assert output(result) == "found"
+    assert result.metadata.usage.cost_usd == Decimal("6000.06")
 
 
 async def test_sums_are_exact_whatever_the_decimal_context():
@@ -207,7 +216,8 @@ async def test_sums_are_exact_whatever_the_decimal_context():
 
     with localcontext(prec=2):
         result = await run_graph(three_dimes, "go", budget=ExecutionBudget(max_cost_usd=1234.8678))
-    assert (result.metadata.outcome, result.metadata.usage.cost_usd) == ("ok", Decimal("1234.8678"))
+    assert result.metadata.outcome == "ok"
+    assert result.metadata.usage.cost_usd == Decimal("1234.8678")
 
 
 class TestASpecialistsOwnBudget:
@@ -240,7 +250,8 @@ class TestASpecialistsOwnBudget:
         )
         assert dimension(result) == cap.removesuffix("_seconds")
         assert result.error.startswith("Step 'a' stopped")
-        assert (list(result.results.partial_results), len(calls)) == (["b", "c"], 1)
+        assert list(result.results.partial_results) == ["b", "c"]
+        assert len(calls) == 1
         if limit:
             assert 0 < getattr(result.metadata.usage_by_step["a"], cap) <= limit
 
@@ -252,7 +263,9 @@ class TestASpecialistsOwnBudget:
         remaining = output(
             await run_graph(graph, "go", budget=ExecutionBudget(max_cost_usd=99, max_duration_seconds=None))
         )
-        assert (remaining.max_tool_calls, remaining.max_cost_usd, remaining.max_duration_seconds) == (7, 99, None)
+        assert remaining.max_tool_calls == 7
+        assert remaining.max_cost_usd == 99
+        assert remaining.max_duration_seconds is None
 
     @virtual_clock
     async def test_is_named_if_it_tripped_before_the_runs(self):
@@ -282,7 +295,8 @@ class TestDelegates:
 
         result = await run_graph(boss, "go")
         assert output(result) == "answer"
-        assert (result.metadata.usage.model_requests, result.metadata.usage.total_tokens) == (3, provider.tokens)
+        assert result.metadata.usage.model_requests == 3
+        assert result.metadata.usage.total_tokens == provider.tokens
         assert result.metadata.usage_by_step["main"].total_tokens == provider.tokens
 
     async def test_keep_the_limits_that_the_user_passes(self):
@@ -292,7 +306,8 @@ class TestDelegates:
             await searcher(scripted.model).run("go", usage_limits=UsageLimits(request_limit=2))
 
         result = await run_graph(limited, "go")
-        assert (result.metadata.outcome, len(scripted.requests)) == ("error", 2)
+        assert result.metadata.outcome == "error"
+        assert len(scripted.requests) == 2
 
     async def test_outside_a_run_are_left_alone(self):
         await run_graph(done, "go")
@@ -371,7 +386,8 @@ class TestNestedRuns:
 
         started = now()
         result = await run_graph(outer, "go", budget=ExecutionBudget(max_duration_seconds=5))
-        assert (dimension(result), now() - started) == ("duration", pytest.approx(5, abs=0.1))
+        assert dimension(result) == "duration"
+        assert now() - started == pytest.approx(5, abs=0.1)
         assert result.results.unfinished["main"].partial_results == {"a": "done"}
 
 

@@ -43,7 +43,8 @@ async def test_the_run_returns_within_100_ms_though_cancellation_is_ignored(wher
     )
     assert 600 <= now() - started < 600.1
     before = result.model_dump_json()
-    assert (dimension(result), result.results.partial_results) == ("duration", {"a": "done"})
+    assert dimension(result) == "duration"
+    assert result.results.partial_results == {"a": "done"}
     assert statuses(result) == ["timeout"] * (where == "tool")
     await asyncio.sleep(3_000)
     assert result.model_dump_json() == before
@@ -59,7 +60,8 @@ async def test_the_run_returns_while_a_thread_still_blocks(where, test_is_over):
 
     agent = Agent(calls_then_answers(("block", {})).model, tools=[block])
     result = await run_graph(agent if where == "tool" else lambda ctx: block(), "go", budget=seconds(0.5))
-    assert (dimension(result), woke) == ("duration", [])
+    assert dimension(result) == "duration"
+    assert woke == []
 
 
 @virtual_clock
@@ -68,8 +70,12 @@ async def test_the_deadline_covers_waiting_for_a_hold_and_charges_the_call_in_fl
     budget = ExecutionBudget(max_cost_usd=2, max_duration_seconds=5)
     result = await run_graph(fan(Agent(scripted.model), 3), "go", budget=budget, prices=PRICES)
     usage = result.metadata.usage
-    assert (dimension(result), len(scripted.requests), usage.model_requests) == ("duration", 1, 1)
-    assert (usage.cost_usd, usage.estimated_cost_usd, usage.reserved_cost_usd) == (2, 2, 0)
+    assert dimension(result) == "duration"
+    assert len(scripted.requests) == 1
+    assert usage.model_requests == 1
+    assert usage.cost_usd == 2
+    assert usage.estimated_cost_usd == 2
+    assert usage.reserved_cost_usd == 0
 
 
 @virtual_clock
@@ -98,7 +104,8 @@ async def test_a_cancelled_caller_leaves_no_task_or_hold(how):
         async with asyncio.timeout(3 if how == "asyncio" else None):
             await run_graph(fan(work, 6), "go", prices=PRICES)
     assert asyncio.all_tasks() == before
-    assert (runs[0].usage.reserved_cost_usd, runs[0].usage.model_requests) == (0, len(scripted.requests))
+    assert runs[0].usage.reserved_cost_usd == 0
+    assert runs[0].usage.model_requests == len(scripted.requests)
     assert 0 < runs[0].usage.cost_usd <= 10
 
 
@@ -118,7 +125,8 @@ async def test_a_step_that_cancels_itself_or_exits_is_only_a_failure():
     tool_user = Agent(calls_then_answers(("leave", {})).model, tools=[leave])
     for worker in (cancelled, cancels_its_task, lambda ctx: leave(), lambda ctx: next(iter([])), tool_user):
         result = await run_graph(chain(a=done, b=worker), "go")
-        assert (result.metadata.outcome, result.results.partial_results) == ("error", {"a": "done"})
+        assert result.metadata.outcome == "error"
+        assert result.results.partial_results == {"a": "done"}
 
 
 def test_run_graph_sync_can_use_one_model_again_and_again(provide):
@@ -126,7 +134,8 @@ def test_run_graph_sync_can_use_one_model_again_and_again(provide):
     agent = Agent(provider.model())
     for _ in range(3):
         result = run_graph_sync(agent, "go")
-        assert (output(result), result.metadata.usage.model_requests) == ("hi", 1)
+        assert output(result) == "hi"
+        assert result.metadata.usage.model_requests == 1
 
 
 def test_a_sync_step_can_run_an_agent_and_a_graph_synchronously():
@@ -136,7 +145,8 @@ def test_a_sync_step_can_run_an_agent_and_a_graph_synchronously():
         return Agent(scripted.model).run_sync("go").output, output(run_graph_sync(Agent(scripted.model), "go"))
 
     result = run_graph_sync(work, "go")
-    assert (output(result), result.metadata.usage.model_requests) == (("answer", "answer"), 2)
+    assert output(result) == ("answer", "answer")
+    assert result.metadata.usage.model_requests == 2
 
 
 async def test_run_graph_sync_refuses_to_block_an_event_loop():
@@ -170,7 +180,9 @@ def test_the_process_can_exit_past_work_that_never_ends(worker, start):
         print(result.metadata.budget_dimension)
     """
     ended = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True, timeout=60)
-    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "duration\n", "")
+    assert ended.returncode == 0
+    assert ended.stdout == "duration\n"
+    assert ended.stderr == ""
 
 
 async def test_a_tool_queued_in_an_abandoned_thread_does_not_start_after_the_run():
@@ -194,4 +206,6 @@ async def test_a_tool_queued_in_an_abandoned_thread_does_not_start_after_the_run
     result = await run_graph(work, "go", budget=seconds(2))
     is_over.set()
     assert await asyncio.to_thread(has_unwound.wait, 30)
-    assert (dimension(result), len(result.tool_calls), sent) == ("duration", 2, [])
+    assert dimension(result) == "duration"
+    assert len(result.tool_calls) == 2
+    assert sent == []

@@ -71,7 +71,8 @@ def offered(name, text):
 @pytest.mark.parametrize("target", ["jobs.py:notes", "jobs:notes"])
 def test_piped_the_answer_alone_goes_to_standard_output(target):
     ended = command("run", target, "go")
-    assert (ended.exit_code, ended.stdout) == (0, "b\n")
+    assert ended.exit_code == 0
+    assert ended.stdout == "b\n"
     assert "noise" in ended.stderr
 
 
@@ -87,7 +88,8 @@ def test_valid_utf_8_is_never_taken_for_another_encoding(query):
 
 def test_json_is_the_whole_result_whatever_the_outcome():
     ended = command("run", "jobs:capped", "go", "--json", "--run-id", "r")
-    assert (ended.exit_code, json.loads(ended.stdout)["results"]["partial_results"]) == (3, {"a": "a"})
+    assert ended.exit_code == 3
+    assert json.loads(ended.stdout)["results"]["partial_results"] == {"a": "a"}
     assert json.loads(command("runs", "show", "r", "--json").stdout) == json.loads(ended.stdout)
 
 
@@ -97,20 +99,26 @@ def test_control_characters_do_nothing_and_the_rest_of_an_answer_is_kept():
     assert whole.strip().isprintable()
     assert json.loads(whole)["results"]["output"].startswith("\x1b]0")
     failed = command("run", "jobs:fail", "go")
-    assert (failed.exit_code, "\x1b" in failed.stderr, "Traceback" in failed.stderr) == (1, False, False)
+    assert failed.exit_code == 1
+    assert "\x1b" not in failed.stderr
+    assert "Traceback" not in failed.stderr
 
 
 @pytest.mark.parametrize("flags", [[], ["--store", "my runs.db"]])
 def test_a_stop_prints_the_command_that_resumes_it_from_any_folder(flags, tmp_path, monkeypatch):
     stopped = command("run", "jobs.py:capped", "go", *flags)
-    assert (stopped.exit_code, stopped.stdout) == (3, "")
+    assert stopped.exit_code == 3
+    assert stopped.stdout == ""
     assert offered("Resume", stopped.stderr)[2:4] == ["--max-node-transitions", "2"]
 
     monkeypatch.chdir(tmp_path.parent)
     resumed = command(*offered("Resume", stopped.stderr))
-    assert (resumed.exit_code, resumed.stdout, (tmp_path / "notes").read_text()) == (0, "b\n", "ab")
+    assert resumed.exit_code == 0
+    assert resumed.stdout == "b\n"
+    assert (tmp_path / "notes").read_text() == "ab"
     again = command(*offered("Resume", stopped.stderr))
-    assert (again.exit_code, "already resumed" in again.stderr) == (2, True)
+    assert again.exit_code == 2
+    assert "already resumed" in again.stderr
 
 
 def caps_of(run_id):
@@ -140,7 +148,8 @@ def test_a_resume_does_not_quietly_fall_back_to_a_files_default(write, monkeypat
     command("run", write("g.yaml", text), "go", "--run-id", "r")
     monkeypatch.delenv("JOB")
     refused = command("resume", "r")
-    assert (refused.exit_code, "had JOB set" in refused.stderr) == (2, True)
+    assert refused.exit_code == 2
+    assert "had JOB set" in refused.stderr
     monkeypatch.setenv("JOB", "")
     assert command("resume", "r").stdout == "t\n"
 
@@ -155,14 +164,16 @@ def test_a_charge_that_was_assumed_is_not_called_spent(write):
 def test_a_request_that_is_too_large_is_resumed_with_a_higher_limit(write):
     write("chat.py", "from pydantic_ai import Agent\nagent = Agent('test')")
     stopped = command("run", "chat:agent", "word " * 2_000, "--per-request-input-tokens-limit", "100")
-    assert (stopped.exit_code, command(*offered("Resume", stopped.stderr)).exit_code) == (3, 0)
+    assert stopped.exit_code == 3
+    assert command(*offered("Resume", stopped.stderr)).exit_code == 0
 
 
 def test_a_run_that_a_program_stored_needs_its_target_and_keeps_its_caps(store):
     budget = ExecutionBudget(max_node_transitions=0, max_cost_usd=1)
     run_graph_sync(load_setup("jobs:mails").graph, "go", budget=budget, store=store, run_id="r")
     refused = command("resume", "r", "--store", store)
-    assert (refused.exit_code, "--target" in refused.stderr) == (2, True)
+    assert refused.exit_code == 2
+    assert "--target" in refused.stderr
     ended = command("resume", "r", "--store", store, "--target", "jobs:mails", "--max-node-transitions", 2, "--json")
     assert json.loads(ended.stdout)["handoff"]["remaining"]["max_cost_usd"] == "1"
 
@@ -170,9 +181,11 @@ def test_a_run_that_a_program_stored_needs_its_target_and_keeps_its_caps(store):
 def test_piped_an_approval_is_left_pending_and_decided_by_a_flag():
     waiting = command("run", "jobs:mails", "go", input="yes\n")
     words = offered("Resume", waiting.stderr)
-    assert (waiting.exit_code, words[2:]) == (4, ["--decide", "approval-1=DECISION"])
+    assert waiting.exit_code == 4
+    assert words[2:] == ["--decide", "approval-1=DECISION"]
     unread = command(*words)
-    assert (unread.exit_code, "'approve' or 'refuse'" in unread.stderr) == (2, True)
+    assert unread.exit_code == 2
+    assert "'approve' or 'refuse'" in unread.stderr
     assert command(*words[:3], "approval-1=approve").stdout == "sent\n"
 
 
@@ -207,7 +220,9 @@ def test_misuse_is_one_message(write, words, message):
     write("keyless.py", "from pydantic_ai import Agent\nagent = Agent('openai:gpt-4o', defer_model_check=True)")
     ended = command(*shlex.split(words))
     [line] = ended.stderr.splitlines()
-    assert (ended.exit_code, ended.stdout, Path("notes").exists()) == (2, "", False)
+    assert ended.exit_code == 2
+    assert ended.stdout == ""
+    assert not Path("notes").exists()
     assert message in line
 
 
@@ -284,4 +299,5 @@ def test_ctrl_c_keeps_the_work(store, ending):
         terminal.wait_for("resume r --store")
     assert load_run_sync("r", store=store).metadata.outcome == "cancelled"
     Path("go-on").touch()
-    assert (command("resume", "r", "--store", store).stdout, Path("notes").read_text()) == ("waited\n", "a")
+    assert command("resume", "r", "--store", store).stdout == "waited\n"
+    assert Path("notes").read_text() == "a"

@@ -65,7 +65,9 @@ async def test_a_late_approval_sends_nothing(serve, kind):
     result = await in_a_step(lambda run: run.http.post(site.url), gateway, max_duration_seconds=0.5)
     assert await asyncio.to_thread(has_answered.wait, 10)
     await asyncio.sleep(0.1)
-    assert (dimension(result), site.hits, pending(result, "budget_exceeded")) == ("duration", [], ["approval"])
+    assert dimension(result) == "duration"
+    assert site.hits == []
+    assert pending(result, "budget_exceeded") == ["approval"]
 
 
 @pytest.mark.parametrize("answer", [True, False, None])
@@ -78,7 +80,8 @@ async def test_approve_blocks_a_def_tool(answer):
 
     gateway = Gateway(approver=lambda request: answer)
     result = await run_graph(Agent(turns(("mail", {})).model, tools=[mail]), "go", gateway=gateway)
-    assert (len(sent), result.metadata.outcome) == (answer is True, "needs_review" if answer is None else "ok")
+    assert len(sent) == (answer is True)
+    assert result.metadata.outcome == ("needs_review" if answer is None else "ok")
 
 
 async def test_a_def_step_can_enlarge_and_spend_without_a_bound():
@@ -89,7 +92,8 @@ async def test_a_def_step_can_enlarge_and_spend_without_a_bound():
             hold.settle(2)
 
     result = await run_graph(work, "go", gateway=Gateway(approver=lambda request: True))
-    assert (output(result), result.metadata.usage.cost_usd) == (None, 5)
+    assert output(result) is None
+    assert result.metadata.usage.cost_usd == 5
 
 
 @virtual_clock
@@ -107,17 +111,23 @@ class TestOnTheVirtualClock:
             await run.http.post(f"{API}/pay?to=acme", json={"usd": 5})
 
         result = await in_a_step(work, remote.gateway(approve=[marked], approver=person.decide))
-        assert (attempts(result), type(result.exception)) == ([200, 200, 200, 503, 200, "denied"], ApprovalRefused)
+        assert attempts(result) == [200, 200, 200, 503, 200, "denied"]
+        assert type(result.exception) == ApprovalRefused
         first, second = person.asked
-        assert (first.summary, first.target, first.details) == (f"POST {API}/pay", f"{API}/pay?to=acme", {"usd": 5})
-        assert (first.cost, second.cost, first.usage.external_attempts) == (Decimal("2.5"), None, 3)
+        assert first.summary == f"POST {API}/pay"
+        assert first.target == f"{API}/pay?to=acme"
+        assert first.details == {"usd": 5}
+        assert first.cost == Decimal("2.5")
+        assert second.cost is None
+        assert first.usage.external_attempts == 3
         assert vars(first.requester) == {"run_id": result.metadata.run_id, "step_id": "main", "process": os.getpid()}
         assert pending(result, "error") == []
 
     async def test_a_redirect_to_a_marked_url_is_asked_about(self):
         remote = Remote(redirect("/pay", 307))
         result = await in_a_step(lambda run: run.http.post(API), remote.gateway(approve=[f"{API}/pay"]))
-        assert (pending(result), remote.seen) == (["approval"], ["POST /"])
+        assert pending(result) == ["approval"]
+        assert remote.seen == ["POST /"]
 
     async def test_a_destination_outside_the_scope_is_asked_about_only_where_that_is_allowed(self):
         person, remote = Person(True), Remote()
@@ -128,7 +138,8 @@ class TestOnTheVirtualClock:
 
         gateway = remote.gateway(ask=["https://*.partner.test"], approver=person.decide)
         result = await in_a_step(work, gateway)
-        assert (attempts(result), type(result.exception)) == ([200, "denied"], ScopeDenied)
+        assert attempts(result) == [200, "denied"]
+        assert type(result.exception) == ScopeDenied
         assert ["outside the gateway's scope" in request.summary for request in person.asked] == [True]
 
     @pytest.mark.parametrize("person", [None, Person(None), Person("no"), Person(RuntimeError("Chat is down."))])
@@ -148,8 +159,11 @@ class TestOnTheVirtualClock:
         model = turns([("pay", {}), ("look", {})], ("look", {}))
         graph = AgentGraph({"worker": Agent(model.model, tools=[pay, look]), "other": done}, planner)
         result = await run_graph(graph, "go", gateway=remote.gateway(approve=[API], approver=person and person.decide))
-        assert (pending(result), remote.hits, len(model.requests)) == (["approval"], [], 1)
-        assert (result.results.partial_results, result.metadata.usage.node_transitions) == ({"beside": "done"}, 3)
+        assert pending(result) == ["approval"]
+        assert remote.hits == []
+        assert len(model.requests) == 1
+        assert result.results.partial_results == {"beside": "done"}
+        assert result.metadata.usage.node_transitions == 3
         assert result.results.unfinished["pay"].tool_results[0].result == "seen"
         assert result.handoff.pending[0].details == {"usd": 5, "password": "***"}
 
@@ -160,10 +174,8 @@ class TestOnTheVirtualClock:
                     await run.approve("Go on\nApproved: yes")
 
         result = await in_a_step(work)
-        assert (pending(result), result.handoff.pending[0].summary) == (
-            ["approval"],
-            "Awaiting approval: Go on Approved: yes.",
-        )
+        assert pending(result) == ["approval"]
+        assert result.handoff.pending[0].summary == "Awaiting approval: Go on Approved: yes."
 
     async def test_a_later_decision_on_the_same_call_closes_it(self):
         async def work(run):
@@ -181,7 +193,8 @@ class TestOnTheVirtualClock:
             await run.approve("Two")
 
         result = await in_a_step(work, gateway, max_duration_seconds=60)
-        assert (dimension(result), [it.id for it in result.handoff.pending]) == ("duration", ["approval-2"])
+        assert dimension(result) == "duration"
+        assert [it.id for it in result.handoff.pending] == ["approval-2"]
 
     async def test_a_stop_ends_the_wait(self):
         async def work(run):
@@ -193,13 +206,15 @@ class TestOnTheVirtualClock:
             await asyncio.gather(run.approve("Go on"), overspend(), return_exceptions=True)
 
         result = await in_a_step(work, Gateway(approver=Person(True, seconds=500).decide))
-        assert (dimension(result), result.metadata.usage.duration_seconds) == ("cost_usd", pytest.approx(1))
+        assert dimension(result) == "cost_usd"
+        assert result.metadata.usage.duration_seconds == pytest.approx(1)
 
     async def test_nobody_is_asked_about_what_the_budget_would_deny(self):
         person = Person(True)
         gateway = Remote().gateway(approve=[API], approver=person.decide)
         result = await in_a_step(lambda run: run.http.post(API), gateway, max_side_effects=0)
-        assert (dimension(result), person.asked) == ("side_effects", [])
+        assert dimension(result) == "side_effects"
+        assert person.asked == []
 
     @pytest.mark.parametrize("is_marked", [True, False])
     @pytest.mark.parametrize(
@@ -220,8 +235,11 @@ class TestOnTheVirtualClock:
         tool = Tool(mail, requires_approval=is_marked, metadata={"effect": "write"})
         agent = Agent(turns(("mail", {"to": "a"}), ("mail", {"to": "b"})).model, tools=[tool])
         result = await run_graph(agent, "go", gateway=Gateway(approver=person.decide))
-        assert (sent, statuses(result), result.metadata.outcome) == (made, ended, outcome)
-        assert (result.metadata.usage.tool_calls, result.metadata.usage.side_effects) == (2, 1 if is_marked else 2)
+        assert sent == made
+        assert statuses(result) == ended
+        assert result.metadata.outcome == outcome
+        assert result.metadata.usage.tool_calls == 2
+        assert result.metadata.usage.side_effects == (1 if is_marked else 2)
         assert [(it.summary, it.target, it.details) for it in person.asked] == [
             ("Call the tool 'mail'", "mail", {"to": to}) for to in "ab"
         ]
@@ -236,7 +254,8 @@ class TestOnTheVirtualClock:
         agent = Agent(model.model, tools=[Tool(mail, metadata=effect, timeout=cut.get("timeout"))], retries=3)
         guards = LoopGuards(tool_timeout_seconds=cut.get("tool_timeout_seconds"))
         result = await run_graph(agent, "go", gateway=Gateway(approver=Person(True, seconds=999).decide), guards=guards)
-        assert ([it.kind for it in result.handoff.pending], "taken effect" in model.shown()) == (["approval"], False)
+        assert [it.kind for it in result.handoff.pending] == ["approval"]
+        assert "taken effect" not in model.shown()
 
     async def test_a_write_that_gave_up_waiting_and_went_on_can_be_in_doubt(self):
         async def worker(ctx):
@@ -257,7 +276,8 @@ class TestOnTheVirtualClock:
             return (await inner.run("go")).output
 
         result = await run_graph(Agent(turns(("delegate", {})).model, tools=[delegate]), "go")
-        assert (pending(result), result.metadata.usage.model_requests) == (["approval"], 2)
+        assert pending(result) == ["approval"]
+        assert result.metadata.usage.model_requests == 2
 
     @pytest.mark.parametrize("cap", ["tool_calls", "side_effects"])
     async def test_a_tool_over_a_cap_is_not_asked_about(self, cap):
@@ -270,7 +290,8 @@ class TestOnTheVirtualClock:
         )
         gateway = Gateway(approver=person.decide)
         result = await run_graph(agent, "go", gateway=gateway, budget=ExecutionBudget(**{f"max_{cap}": 0}))
-        assert (dimension(result), person.asked) == (cap, [])
+        assert dimension(result) == cap
+        assert person.asked == []
 
     @pytest.mark.parametrize(("settled", "cost"), [(2, 3), (None, 12)])
     async def test_a_cost_with_no_bound_needs_approval_and_holds_all_that_is_left(self, settled, cost):
@@ -284,7 +305,8 @@ class TestOnTheVirtualClock:
 
         assert pending(await in_a_step(work)) == ["approval"]
         result = await in_a_step(work, Gateway(approver=Person(True).decide), max_cost_usd=12)
-        assert (output(result), result.metadata.usage.cost_usd) == (None, cost)
+        assert output(result) is None
+        assert result.metadata.usage.cost_usd == cost
 
     @pytest.mark.parametrize(
         ("to", "answer", "outcome", "cost", "asked"),
@@ -304,7 +326,9 @@ class TestOnTheVirtualClock:
 
         result = await in_a_step(work, Gateway(approver=person.decide), max_cost_usd=12)
         usage = result.metadata.usage
-        assert (result.metadata.outcome, usage.cost_usd, usage.reserved_cost_usd) == (outcome, cost, 0)
+        assert result.metadata.outcome == outcome
+        assert usage.cost_usd == cost
+        assert usage.reserved_cost_usd == 0
         assert [request.cost for request in person.asked] == asked
 
     async def test_two_holds_that_both_grow_do_not_deadlock(self):
@@ -316,4 +340,5 @@ class TestOnTheVirtualClock:
             await asyncio.gather(grow(), grow(), return_exceptions=True)
 
         result = await in_a_step(work, Gateway(approver=Person(True, seconds=1).decide), max_cost_usd=12)
-        assert (dimension(result), result.metadata.usage.cost_usd) == ("cost_usd", 10)
+        assert dimension(result) == "cost_usd"
+        assert result.metadata.usage.cost_usd == 10

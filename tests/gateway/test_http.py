@@ -44,7 +44,8 @@ async def test_the_servers_count_equals_ours_under_retries_and_redirects(serve):
     result = await in_a_step(lambda run: run.http.get(f"{site.url}/a?q=1"), site.gateway())
     assert output(result).text == "found"
     assert site.seen == ["GET /a?q=1"] * 3 + ["GET /b"] * 2 + ["GET /c"]
-    assert (result.metadata.usage.external_attempts, result.metadata.usage.cost_usd) == (6, 0)
+    assert result.metadata.usage.external_attempts == 6
+    assert result.metadata.usage.cost_usd == 0
     assert attempts(result) == [503, "error", 302, 429, 307, 200]
     calls = result.external_calls
     assert [(call.seq, call.operation, call.repeats and call.repeats.seq) for call in calls] == [
@@ -66,7 +67,9 @@ async def test_steps_side_by_side_send_exactly_the_cap(serve, page):
 
     budget = ExecutionBudget(max_external_attempts=17)
     result = await run_graph(fan(hammer, 6), "go", gateway=site.gateway(), budget=budget)
-    assert (dimension(result), len(site.hits), result.metadata.usage.external_attempts) == ("external_attempts", 17, 17)
+    assert dimension(result) == "external_attempts"
+    assert len(site.hits) == 17
+    assert result.metadata.usage.external_attempts == 17
 
 
 async def test_side_effects_are_a_cap_of_their_own(serve):
@@ -79,7 +82,10 @@ async def test_side_effects_are_a_cap_of_their_own(serve):
 
     result = await in_a_step(work, site.gateway(), max_side_effects=2)
     usage = result.metadata.usage
-    assert (dimension(result), usage.side_effects, usage.external_attempts, len(site.hits)) == ("side_effects", 2, 5, 5)
+    assert dimension(result) == "side_effects"
+    assert usage.side_effects == 2
+    assert usage.external_attempts == 5
+    assert len(site.hits) == 5
     assert attempts(result)[-1] == "denied"
 
 
@@ -94,7 +100,8 @@ async def test_a_specialists_own_cap_holds_for_a_client_that_another_step_made(s
 
     graph = chain(keep=keep, use=Specialist(use, budget=ExecutionBudget(max_external_attempts=1)))
     result = await run_graph(graph, "go", gateway=site.gateway())
-    assert (dimension(result), len(site.hits)) == ("external_attempts", 1)
+    assert dimension(result) == "external_attempts"
+    assert len(site.hits) == 1
     assert result.metadata.usage_by_step["use"].external_attempts == 1
 
 
@@ -108,8 +115,11 @@ async def test_an_unlisted_server_receives_nothing(serve):
     urls = [other.url, site.url, f"http://127.0.0.1:{site.port}@127.0.0.1:{other.port}/"]
     model = turns(*(("fetch", {"url": url}) for url in urls))
     result = await run_graph(Agent(model.model, tools=[fetch]), "go", gateway=site.gateway())
-    assert (output(result), other.hits, statuses(result)) == ("answer", [], ["error"] * 3)
-    assert (attempts(result), result.metadata.usage.external_attempts) == (["denied", 302, "denied", "denied"], 1)
+    assert output(result) == "answer"
+    assert other.hits == []
+    assert statuses(result) == ["error"] * 3
+    assert attempts(result) == ["denied", 302, "denied", "denied"]
+    assert result.metadata.usage.external_attempts == 1
     assert model.shown().count(f"was not sent: the gateway's read scope is {site.url}") == 3
 
 
@@ -128,7 +138,8 @@ async def test_a_loop_of_denials_does_not_fill_the_record(serve):
 async def test_without_a_gateway_nothing_is_in_scope(serve):
     site = serve()
     result = await in_a_step(lambda run: run.http.get(site.url))
-    assert (type(result.exception), site.hits) == (ScopeDenied, [])
+    assert type(result.exception) == ScopeDenied
+    assert site.hits == []
 
 
 async def test_a_denial_that_an_sdk_wraps_still_goes_back_to_the_model(serve):
@@ -154,7 +165,8 @@ async def test_an_sdk_can_use_the_client_and_close_it(serve):
         await sdk.files.create(file=("a.txt", b"text"), purpose="batch")
 
     result = await in_a_step(work, site.gateway())
-    assert (result.metadata.outcome, site.seen) == ("needs_review", ["GET /models", "POST /files"])
+    assert result.metadata.outcome == "needs_review"
+    assert site.seen == ["GET /models", "POST /files"]
 
 
 def test_a_def_step_gets_a_sync_client(serve):
@@ -171,7 +183,8 @@ def test_a_def_step_gets_a_sync_client(serve):
         return text, client.post(site.url, content=io.BytesIO(b"file")).status_code
 
     result = run_graph_sync(work, "go", gateway=site.gateway())
-    assert (output(result), site.hits[-1].body) == (("foundab", 201), b"file")
+    assert output(result) == ("foundab", 201)
+    assert site.hits[-1].body == b"file"
     assert attempts(result) == [503, 200, 200, "denied", 201]
 
 
@@ -193,7 +206,8 @@ async def test_the_sync_client_refuses_to_block_the_event_loop(serve):
     async def work(run):
         run.http_sync.get(site.url)
 
-    assert ("would block" in (await in_a_step(work, site.gateway())).error, site.hits) == (True, [])
+    assert "would block" in (await in_a_step(work, site.gateway())).error
+    assert site.hits == []
 
 
 def drip(hit):
@@ -215,14 +229,16 @@ async def test_a_dripping_answer_cannot_outlast_its_timeout(serve, is_streamed, 
 
     gateway = site.gateway(read_retry={"attempts": 1})
     result = await run_graph(in_thread if is_sync else on_loop, "go", gateway=gateway)
-    assert (isinstance(result.exception, httpx2.TimeoutException), attempts(result)) == (True, ["timeout"])
+    assert isinstance(result.exception, httpx2.TimeoutException)
+    assert attempts(result) == ["timeout"]
 
 
 @pytest.mark.parametrize("page", [drip, HANG])
 async def test_the_deadline_ends_a_request_that_has_no_timeout(serve, page):
     site = serve(page)
     result = await in_a_step(lambda run: run.http.get(site.url, timeout=None), site.gateway(), max_duration_seconds=0.5)
-    assert (dimension(result), attempts(result)) == ("duration", ["timeout"])
+    assert dimension(result) == "duration"
+    assert attempts(result) == ["timeout"]
 
 
 BOMB = Page(body=gzip.compress(bytes(20_000_000)), headers={"content-encoding": "gzip"})
@@ -241,7 +257,9 @@ async def test_an_answer_over_the_limit_is_dropped_and_not_asked_for_again(serve
             received.append(len(chunk))
 
     result = await in_a_step(work, site.gateway(max_response_bytes=100_000))
-    assert (type(result.exception), "max_response_bytes" in result.error, len(site.hits)) == (GatewayError, True, 1)
+    assert type(result.exception) == GatewayError
+    assert "max_response_bytes" in result.error
+    assert len(site.hits) == 1
     assert sum(received) <= 100_000
 
 
@@ -282,7 +300,9 @@ async def test_a_body_over_the_limit_is_not_sent(serve, body):
     site = serve()
     gateway = site.gateway(write=[site.url, UrlScope(url=f"{site.url}/notes", max_request_bytes=5_000)])
     result = await in_a_step(lambda run: run.http.post(f"{site.url}/notes", content=body()), gateway)
-    assert ("max_request_bytes" in result.error, site.hits, result.metadata.usage.side_effects) == (True, [], 0)
+    assert "max_request_bytes" in result.error
+    assert site.hits == []
+    assert result.metadata.usage.side_effects == 0
 
 
 async def test_a_generated_body_is_sent_whole_after_a_redirect(serve):
@@ -313,14 +333,17 @@ async def test_text_cannot_be_more_than_a_header_or_a_method(serve, options):
     result = await in_a_step(
         lambda run: run.http.request(**{"method": "GET", "url": site.url} | options), site.gateway()
     )
-    assert (type(result.exception), site.hits, result.metadata.usage.external_attempts) == (ScopeDenied, [], 0)
+    assert type(result.exception) == ScopeDenied
+    assert site.hits == []
+    assert result.metadata.usage.external_attempts == 0
 
 
 async def test_what_was_checked_is_what_is_sent(serve):
     site = serve()
     options = {"content": b"GET /admin", "headers": {"content-length": "0"}, "extensions": {"target": b"/admin"}}
     await in_a_step(lambda run: run.http.post(f"{site.url}/a/%2e%2E/b c", **options), site.gateway())
-    assert (site.seen, site.hits[0].body) == (["POST /b%20c"], b"GET /admin")
+    assert site.seen == ["POST /b%20c"]
+    assert site.hits[0].body == b"GET /admin"
 
 
 SECRET = "s3cr3t/value+77"
@@ -367,7 +390,8 @@ async def test_an_error_that_quotes_the_server_has_no_credential(serve, page):
     gateway = site.gateway(credentials={"api": Credential(url=site.url, headers={"x-key": SECRET})})
     result = await in_a_step(lambda run: run.http.post(site.url), gateway)
     told = "".join(traceback.format_exception(result.exception)) + result.model_dump_json()
-    assert ("*" * len(SECRET) in told, SECRET in told) == (True, False)
+    assert "*" * len(SECRET) in told
+    assert SECRET not in told
 
 
 async def test_a_credential_leaves_the_query_and_ordinary_data_as_they_are(serve):
@@ -376,7 +400,8 @@ async def test_a_credential_leaves_the_query_and_ordinary_data_as_they_are(serve
     url = f"{site.url}/?q=caf%E9&flag&key=mine&x=a%20b"
     response = output(await in_a_step(lambda run: run.http.get(url), site.gateway(credentials={"api": credential})))
     assert site.seen == ["GET /?q=caf%E9&flag&x=a%20b&key=hunter22"]
-    assert (response.text, response.headers["content-encoding"]) == ("2023-06-01", "aws-chunked")
+    assert response.text == "2023-06-01"
+    assert response.headers["content-encoding"] == "aws-chunked"
 
 
 async def test_cookies_last_for_the_run_and_no_longer(serve):
@@ -421,7 +446,8 @@ async def test_a_connection_is_reused_only_while_it_is_idle_and_open(parting, co
 
     async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        assert (output(await in_a_step(work, Gateway(write=[url]))), len(writers)) == (("ok", "ok"), connections)
+        assert output(await in_a_step(work, Gateway(write=[url]))) == ("ok", "ok")
+        assert len(writers) == connections
 
 
 async def test_certificates_are_verified(serve, tmp_path, monkeypatch):
@@ -429,7 +455,9 @@ async def test_certificates_are_verified(serve, tmp_path, monkeypatch):
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     site = serve(tls=tls)
     refused = await in_a_step(lambda run: run.http.post(site.url), site.gateway())
-    assert (refused.metadata.outcome, type(refused.exception), site.hits) == ("error", httpx2.ConnectError, [])
+    assert refused.metadata.outcome == "error"
+    assert type(refused.exception) == httpx2.ConnectError
+    assert site.hits == []
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     assert output(await in_a_step(lambda run: run.http.post(site.url), site.gateway())).text == "ok"
@@ -457,7 +485,8 @@ def test_the_gateway_is_closed_to_a_thread_that_outlives_its_run(serve, page):
     result = run_graph_sync(linger, "go", gateway=site.gateway(), budget=ExecutionBudget(max_duration_seconds=0.5))
     has_ended.set()
     assert ["gateway is closed" in error for error in refusals.result(10)] == [True] * 4
-    assert (dimension(result), site.seen) == ("duration", ["GET /"])
+    assert dimension(result) == "duration"
+    assert site.seen == ["GET /"]
 
 
 async def test_a_client_that_is_kept_past_its_run_sends_nothing(serve):
@@ -482,5 +511,6 @@ async def test_a_nested_run_takes_the_gateway_and_reports_to_its_parent(serve):
         return (await run_graph(inner, "go")).metadata.usage.side_effects
 
     result = await run_graph(AgentGraph({"worker": outer}, plan(step("a"))), "go", gateway=site.gateway())
-    assert (output(result), result.metadata.usage.side_effects) == (1, 1)
+    assert output(result) == 1
+    assert result.metadata.usage.side_effects == 1
     assert [(call.step_id, call.code) for call in result.external_calls] == [("a", 200)]

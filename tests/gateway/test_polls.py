@@ -50,10 +50,14 @@ async def test_a_job_that_never_finishes_gets_exactly_max_checks_and_is_in_the_h
     tool = in_thread if is_sync else on_loop
     model = turns((tool.__name__, {}), (tool.__name__, {}))
     result = await run_graph(Agent(model.model, tools=[tool]), "go", gateway=site.gateway())
-    assert (dimension(result), [hit.method for hit in site.hits]) == ("polls", ["POST", *["GET"] * 6])
+    assert dimension(result) == "polls"
+    assert [hit.method for hit in site.hits] == ["POST", *["GET"] * 6]
     [job] = result.handoff.pending
-    assert (job.kind, job.id, job.last_state) == ("job", "ea91", RUNNING.body)
-    assert (len(model.requests), {call.operation for call in result.external_calls[1:]}) == (1, {"ea91"})
+    assert job.kind == "job"
+    assert job.id == "ea91"
+    assert job.last_state == RUNNING.body
+    assert len(model.requests) == 1
+    assert {call.operation for call in result.external_calls[1:]} == {"ea91"}
     assert (
         result.error
         == "Stopped by polls: the job 'ea91' was not done after 6 checks. Raise max_checks or interval for its poll."
@@ -78,11 +82,11 @@ async def test_a_model_exports_polls_and_downloads_with_the_ready_tools(serve):
     )
     agent = Agent(model.model, toolsets=[gateway_tools(headers={"accept": "text/csv"}, poll_interval=0)])
     result = await run_graph(agent, "go", gateway=site.gateway())
-    assert (output(result), len(model.requests), json.loads(site.hits[0].body)) == ("answer", 5, {"month": 3})
-    assert (site.seen[3], {hit.headers["accept"] for hit in site.hits}) == (
-        "GET /file?a=1&q=x%26admin%3D1%23",
-        {"text/csv"},
-    )
+    assert output(result) == "answer"
+    assert len(model.requests) == 5
+    assert json.loads(site.hits[0].body) == {"month": 3}
+    assert site.seen[3] == "GET /file?a=1&q=x%26admin%3D1%23"
+    assert {hit.headers["accept"] for hit in site.hits} == {"text/csv"}
     assert all(
         text in model.shown() for text in ("'location': '/jobs/ea91'", "DONE", "café", "40 bytes that are not text")
     )
@@ -95,7 +99,9 @@ async def test_the_ready_tools_work_through_each_providers_sdk(serve, provide, w
         in_turn(Say(calls=[("http_request", {"method": "PUT", "url": site.url, "json": [1]})]), Say("ok"))
     )
     result = await run_graph(Agent(provider.model(wire), toolsets=[gateway_tools()]), "go", gateway=site.gateway())
-    assert (output(result), site.hits[0].body, "made" in provider.requests[1].text) == ("ok", b"[1]", True)
+    assert output(result) == "ok"
+    assert site.hits[0].body == b"[1]"
+    assert "made" in provider.requests[1].text
 
 
 @virtual_clock
@@ -103,7 +109,8 @@ class TestOnTheVirtualClock:
     async def test_it_checks_at_once_and_then_at_its_interval(self):
         remote, started = Remote(Page(404), RUNNING, DONE), now()
         result = await in_a_step(polling(interval=7), remote.gateway())
-        assert (output(result).json(), [at - started for at in remote.times]) == (DONE.body, pytest.approx([0, 7, 14]))
+        assert output(result).json() == DONE.body
+        assert [at - started for at in remote.times] == pytest.approx([0, 7, 14])
 
     @pytest.mark.parametrize("by_a_model", [False, True])
     async def test_by_default_it_backs_off_so_that_its_checks_span_most_of_the_deadline(self, by_a_model):
@@ -114,7 +121,10 @@ class TestOnTheVirtualClock:
         else:
             result = await in_a_step(polling(), remote.gateway())
         waits = [round(later - earlier, 1) for earlier, later in pairwise(remote.times)]
-        assert (dimension(result), len(waits), waits[:3], waits[-1]) == ("polls", 29, [2, 2.3, 2.6], 30)
+        assert dimension(result) == "polls"
+        assert len(waits) == 29
+        assert waits[:3] == [2, 2.3, 2.6]
+        assert waits[-1] == 30
         assert sum(waits) == pytest.approx(475, abs=1)
 
     @pytest.mark.parametrize(("options", "caps"), [({"timeout": 100}, {}), ({}, {"max_duration_seconds": 100})])
@@ -140,33 +150,42 @@ class TestOnTheVirtualClock:
     async def test_a_transport_failure_uses_the_retry_allowance_and_no_check(self):
         remote = Remote(DROP, Page(503), RUNNING, DROP, DONE)
         result = await in_a_step(polling(max_checks=2), remote.gateway())
-        assert (output(result).json(), attempts(result)) == (DONE.body, ["error", 503, 200, "error", 200])
+        assert output(result).json() == DONE.body
+        assert attempts(result) == ["error", 503, 200, "error", 200]
 
     @pytest.mark.parametrize(("page", "sent"), [(DROP, 4), (Page(503), 4), (Page(401), 2)])
     async def test_a_job_that_cannot_be_checked_is_kept_with_its_last_state(self, page, sent):
         remote = Remote(RUNNING, page)
         result = await in_a_step(polling(), remote.gateway())
-        assert (pending(result, "error"), isinstance(result.exception, httpx2.HTTPError)) == (["job"], True)
-        assert (result.handoff.pending[0].last_state, len(remote.hits)) == (RUNNING.body, sent)
+        assert pending(result, "error") == ["job"]
+        assert isinstance(result.exception, httpx2.HTTPError)
+        assert result.handoff.pending[0].last_state == RUNNING.body
+        assert len(remote.hits) == sent
 
     @pytest.mark.parametrize(("page", "sent", "seconds"), [(RUNNING, 3, 8), (HANG, 1, 10)])
     async def test_it_has_a_deadline_of_its_own(self, page, sent, seconds):
         remote = Remote(page)
         result = await in_a_step(polling(interval=4, timeout=10), remote.gateway())
-        assert (dimension(result), len(remote.hits), "Raise timeout" in result.error) == ("polls", sent, True)
+        assert dimension(result) == "polls"
+        assert len(remote.hits) == sent
+        assert "Raise timeout" in result.error
         assert result.metadata.usage.duration_seconds == pytest.approx(seconds)
 
     async def test_it_does_not_sleep_past_the_runs_deadline(self):
         result = await in_a_step(polling(estimate=lambda response: 3_600), Remote(RUNNING).gateway())
-        assert (dimension(result), result.metadata.usage.duration_seconds) == ("duration", 0)
-        assert (result.handoff.pending[0].id, result.handoff.suggested_budget.max_duration_seconds) == ("ea91", 3_600)
+        assert dimension(result) == "duration"
+        assert result.metadata.usage.duration_seconds == 0
+        assert result.handoff.pending[0].id == "ea91"
+        assert result.handoff.suggested_budget.max_duration_seconds == 3_600
 
     async def test_polling_a_job_again_does_not_start_its_checks_anew(self):
         remote = Remote(RUNNING)
         poll = ("http_poll", {"url": API, "job_id": "ea91", "field": "state", "ends_with": ["done"]})
         agent = Agent(turns(poll, poll, poll).model, toolsets=[gateway_tools(max_checks=4)])
         result = await run_graph(agent, "go", gateway=remote.gateway(), guards=LoopGuards(tool_timeout_seconds=3))
-        assert (dimension(result), len(remote.hits), result.handoff.pending[0].last_state) == ("polls", 4, RUNNING.body)
+        assert dimension(result) == "polls"
+        assert len(remote.hits) == 4
+        assert result.handoff.pending[0].last_state == RUNNING.body
 
     async def test_a_job_id_that_json_cannot_carry_still_dumps(self):
         result = await in_a_step(polling(operation="\ud800", max_checks=1), Remote(RUNNING).gateway())
@@ -184,7 +203,9 @@ class TestOnTheVirtualClock:
     async def test_each_check_is_an_external_attempt(self):
         remote = Remote(RUNNING)
         result = await in_a_step(polling(), remote.gateway(), max_external_attempts=4)
-        assert (dimension(result), len(remote.hits), result.handoff.pending[0].id) == ("external_attempts", 4, "ea91")
+        assert dimension(result) == "external_attempts"
+        assert len(remote.hits) == 4
+        assert result.handoff.pending[0].id == "ea91"
 
     @pytest.mark.parametrize(
         ("answer", "summary"), [(Page(204), "was cancelled"), (Page(409), "not known to have ended")]
@@ -196,7 +217,8 @@ class TestOnTheVirtualClock:
             return await current_run().http.delete(API)
 
         result = await in_a_step(polling(max_checks=2, cancel=cancel), remote.gateway())
-        assert (dimension(result), remote.seen[2:]) == ("polls", ["DELETE /"])
+        assert dimension(result) == "polls"
+        assert remote.seen[2:] == ["DELETE /"]
         assert summary in result.handoff.pending[0].summary
 
     async def test_a_job_that_calls_back_is_left_pending_and_found_done_by_the_next_run(self):
@@ -208,8 +230,10 @@ class TestOnTheVirtualClock:
         steps = plan(step("wait", optional=True), step("after", "other", "wait"), step("beside", "other"))
         graph = AgentGraph({"worker": wait, "other": done}, steps)
         first = await run_graph(graph, "go", gateway=remote.gateway())
-        assert (pending(first), first.handoff.pending[0].id) == (["job"], "ea91")
-        assert (first.results.partial_results, len(remote.hits)) == ({"beside": "done"}, 1)
+        assert pending(first) == ["job"]
+        assert first.handoff.pending[0].id == "ea91"
+        assert first.results.partial_results == {"beside": "done"}
+        assert len(remote.hits) == 1
         assert (await run_graph(graph, "go", gateway=remote.gateway())).results.partial_results["wait"] == DONE.body
 
     @pytest.mark.parametrize(
@@ -219,11 +243,9 @@ class TestOnTheVirtualClock:
     async def test_a_bad_argument_is_named(self, options):
         remote = Remote()
         result = await in_a_step(polling(**options), remote.gateway())
-        assert (type(result.exception), next(iter(options)) in result.error, remote.hits) == (
-            ConfigurationError,
-            True,
-            [],
-        )
+        assert type(result.exception) == ConfigurationError
+        assert next(iter(options)) in result.error
+        assert remote.hits == []
 
     async def test_the_ready_tools_tell_the_model_what_went_wrong(self):
         poll = {"url": API, "job_id": "j", "field": "status", "ends_with": ["done"]}
@@ -237,7 +259,8 @@ class TestOnTheVirtualClock:
         )
         gateway = Remote(lambda hit: DROP if "down" in hit.path else RUNNING).gateway()
         result = await run_graph(Agent(model.model, toolsets=[gateway_tools()]), "go", gateway=gateway)
-        assert (pending(result), statuses(result)) == (["job"], ["error"] * 6)
+        assert pending(result) == ["job"]
+        assert statuses(result) == ["error"] * 6
         assert "no field 'status'" in model.shown()
 
     async def test_the_ready_tools_show_their_scope_and_are_left_out_without_one(self):

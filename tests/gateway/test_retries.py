@@ -48,8 +48,12 @@ async def test_reads_wait_2_and_8_seconds_with_jitter_and_record_why():
         remote = Remote(Page(503), DROP, Page())
         result = await in_a_step(SENDERS["read"], remote.gateway())
         _, second, third = (call.repeats for call in result.external_calls)
-        assert (second.seq, second.cause, third.seq, third.cause) == (1, "HTTP 503", 2, "ReadError: dropped")
-        assert (second.delay_seconds, third.delay_seconds) == (pytest.approx(2, rel=0.25), pytest.approx(8, rel=0.25))
+        assert second.seq == 1
+        assert second.cause == "HTTP 503"
+        assert third.seq == 2
+        assert third.cause == "ReadError: dropped"
+        assert second.delay_seconds == pytest.approx(2, rel=0.25)
+        assert third.delay_seconds == pytest.approx(8, rel=0.25)
         assert remote.times[2] - remote.times[0] == pytest.approx(second.delay_seconds + third.delay_seconds)
         firsts.add(second.delay_seconds)
     assert len(firsts) == 5
@@ -75,13 +79,16 @@ async def test_retry_after_is_honoured_in_both_forms(headers, least, most):
 async def test_a_wait_that_would_pass_the_deadline_is_not_slept(retry_after):
     remote, started = Remote(Page(429, headers={"retry-after": retry_after})), now()
     result = await in_a_step(SENDERS["read"], remote.gateway(), max_duration_seconds=60)
-    assert (output(result).status_code, now()) == (429, started)
+    assert output(result).status_code == 429
+    assert now() == started
 
 
 async def test_a_retry_with_no_room_is_denied_without_waiting():
     started = now()
     result = await in_a_step(SENDERS["read"], Remote(Page(503)).gateway(), max_external_attempts=1)
-    assert (dimension(result), attempts(result), now()) == ("external_attempts", [503, "denied"], started)
+    assert dimension(result) == "external_attempts"
+    assert attempts(result) == [503, "denied"]
+    assert now() == started
 
 
 @pytest.mark.parametrize(
@@ -106,13 +113,15 @@ async def test_a_gateway_sets_its_own_policy_and_keeps_the_rest_of_a_class():
 async def test_no_policy_repeats_a_plain_write_that_may_have_arrived():
     remote = Remote(REFUSE, Page(429), DROP, Page())
     result = await in_a_step(SENDERS["write"], remote.gateway(write_retry=Retry(attempts=9)))
-    assert (pending(result), len(remote.hits)) == (["ambiguous_write"], 3)
+    assert pending(result) == ["ambiguous_write"]
+    assert len(remote.hits) == 3
 
 
 async def test_an_idempotent_write_is_repeated_as_it_was_and_its_answer_settles_it():
     remote = Remote(DROP, Page(201))
     result = await in_a_step(SENDERS["idempotent"], remote.gateway())
-    assert (output(result).status_code, result.external_calls[1].repeats.is_ambiguous) == (201, True)
+    assert output(result).status_code == 201
+    assert result.external_calls[1].repeats.is_ambiguous is True
     assert [(hit.headers["idempotency-key"], hit.body) for hit in remote.hits] == [("k1", b"1")] * 2
 
 
@@ -134,4 +143,5 @@ async def test_an_idempotency_key_with_another_body_is_refused():
             await run.http.post(API, json=body, headers=KEY)
 
     result = await in_a_step(work, remote.gateway())
-    assert (attempts(result), "another body" in result.error) == ([200, 200, "denied"], True)
+    assert attempts(result) == [200, 200, "denied"]
+    assert "another body" in result.error

@@ -65,7 +65,8 @@ def send(url, method="GET", *, addresses=(PUBLIC,), pages=(), **scopes):
 )
 def test_a_url_is_normalised_and_matched_on_whole_segments(prefix, url, is_allowed):
     result, sent = send(url, read=[prefix])
-    assert (len(sent), isinstance(result.exception, ScopeDenied)) == (is_allowed, not is_allowed), result.error
+    assert len(sent) == is_allowed, result.error
+    assert isinstance(result.exception, ScopeDenied) == (not is_allowed), result.error
 
 
 @pytest.mark.parametrize(
@@ -150,8 +151,10 @@ def test_every_spelling_of_a_url_matches_as_its_plain_form_does(prefix, path, ra
 def test_the_open_web_connects_to_the_address_that_was_checked():
     answers = iter([[PUBLIC], ["127.0.0.1"]])
     result, [sent] = send("https://news.test/a", read=["*"], addresses=lambda host: next(answers))
-    assert (str(sent.url), sent.headers["host"]) == (f"https://{PUBLIC}/a", "news.test")
-    assert (sent.extensions["sni_hostname"], str(output(result).url)) == ("news.test", "https://news.test/a")
+    assert str(sent.url) == f"https://{PUBLIC}/a"
+    assert sent.headers["host"] == "news.test"
+    assert sent.extensions["sni_hostname"] == "news.test"
+    assert str(output(result).url) == "https://news.test/a"
 
 
 @pytest.mark.parametrize(
@@ -165,14 +168,17 @@ def test_the_open_web_never_covers_an_address_that_is_not_public(address):
     literal = f"[{address}]" if ":" in address else address
     for url, addresses in (("https://news.test", [PUBLIC, address]), (f"https://{literal}", [PUBLIC])):
         result, sent = send(url, read=["*"], addresses=addresses)
-        assert (attempts(result), sent, result.metadata.usage.external_attempts) == (["denied"], [], 0)
+        assert attempts(result) == ["denied"]
+        assert sent == []
+        assert result.metadata.usage.external_attempts == 0
 
 
 @pytest.mark.parametrize("first", [redirect("https://inside.test/"), Page(503)])
 def test_each_hop_and_each_retry_is_resolved_and_checked_again(first):
     answers = iter([[PUBLIC], ["10.0.0.8"]])
     result, sent = send("https://news.test", read=["*"], pages=[first], addresses=lambda host: next(answers))
-    assert (attempts(result), len(sent)) == ([first.status, "denied"], 1)
+    assert attempts(result) == [first.status, "denied"]
+    assert len(sent) == 1
 
 
 def test_a_host_that_is_named_may_be_private_beside_the_open_web():
@@ -181,7 +187,9 @@ def test_a_host_that_is_named_may_be_private_beside_the_open_web():
 
 def test_a_name_that_does_not_resolve_is_a_counted_failure_to_connect():
     result, sent = send("https://news.test", "POST", write=["*"], addresses=[])
-    assert (type(result.exception), sent, result.metadata.usage.external_attempts) == (httpx2.ConnectError, [], 1)
+    assert type(result.exception) == httpx2.ConnectError
+    assert sent == []
+    assert result.metadata.usage.external_attempts == 1
 
 
 @pytest.mark.parametrize(
@@ -230,7 +238,9 @@ def test_a_malformed_gateway_is_refused_by_field_and_shows_no_secret(make, messa
 def test_a_copy_of_a_gateway_keeps_the_rest():
     gateway = Gateway(read=[API], credentials={"api": Credential(url=API, headers={"x-key": "hunter22"})})
     copy = gateway.model_copy(update={"write": [API]})
-    assert (copy.read, copy.write, copy.credentials) == (gateway.read, gateway.read, gateway.credentials)
+    assert copy.read == gateway.read
+    assert copy.write == gateway.read
+    assert copy.credentials == gateway.credentials
 
 
 def test_run_graph_takes_only_a_gateway():

@@ -105,8 +105,10 @@ async def test_arguments_reach_the_program_as_they_are(host):
         "> made",
     ]
     result = await in_a_step(host.running(*SHOW_ARGUMENTS, *words), host.gateway())
-    assert (json.loads(output(result).stdout), (host.folder / "made").exists()) == (words, False)
-    assert (result.metadata.usage.external_attempts, result.metadata.usage.side_effects) == (1, 0)
+    assert json.loads(output(result).stdout) == words
+    assert not (host.folder / "made").exists()
+    assert result.metadata.usage.external_attempts == 1
+    assert result.metadata.usage.side_effects == 0
 
 
 async def test_a_write_is_a_side_effect_and_a_failed_command_is_a_result(host):
@@ -115,7 +117,8 @@ async def test_a_write_is_a_side_effect_and_a_failed_command_is_a_result(host):
 
     result = await run_graph(work, "go", gateway=host.gateway())
     assert [(it.exit_status, bool(it.stderr)) for it in output(result)] == [(0, False), (1, True)]
-    assert (result.metadata.usage.side_effects, (host.folder / "made").exists()) == (2, True)
+    assert result.metadata.usage.side_effects == 2
+    assert (host.folder / "made").exists()
     assert [(call.channel, call.method) for call in result.external_calls] == [("ssh", "touch")] * 2
 
 
@@ -135,7 +138,9 @@ async def test_a_write_is_a_side_effect_and_a_failed_command_is_a_result(host):
 async def test_what_is_not_allowed_opens_no_connection(host, user, command):
     destination = host.destination.replace("deploy", user)
     result = await in_a_step(lambda run: run.ssh(destination, command), host.gateway())
-    assert (type(result.exception), attempts(result), host.connections) == (ScopeDenied, ["denied"], 0)
+    assert type(result.exception) == ScopeDenied
+    assert attempts(result) == ["denied"]
+    assert host.connections == 0
     assert result.model_dump_json()
 
 
@@ -151,7 +156,8 @@ async def test_an_option_does_not_turn_a_write_into_a_read(host):
 
 async def test_a_command_must_be_a_list(host):
     result = await in_a_step(lambda run: run.ssh(host.destination, "echo a"), host.gateway())
-    assert (type(result.exception), host.connections) == (ConfigurationError, 0)
+    assert type(result.exception) == ConfigurationError
+    assert host.connections == 0
 
 
 @pytest.mark.parametrize("known", ["another key", "nothing"])
@@ -160,7 +166,9 @@ async def test_an_unknown_host_key_runs_nothing_and_is_not_tried_again(host, kno
     if known == "nothing":
         (host.folder / "known_hosts").write_text("")
     result = await in_a_step(host.running("echo"), host.gateway())
-    assert ("host key" in result.error, host.commands, host.connections) == (True, [], 1)
+    assert "host key" in result.error
+    assert host.commands == []
+    assert host.connections == 1
     assert result.metadata.usage.external_attempts == 1
 
 
@@ -174,14 +182,18 @@ async def test_its_files_are_read_however_they_were_saved(host, encoding):
 async def test_a_refused_login_is_not_ambiguous(host):
     asyncssh.generate_private_key("ssh-ed25519").write_private_key(host.folder / "id")
     result = await in_a_step(host.running("touch", "a"), host.gateway())
-    assert (pending(result, "error"), type(result.exception), host.connections) == ([], GatewayError, 1)
+    assert pending(result, "error") == []
+    assert type(result.exception) == GatewayError
+    assert host.connections == 1
 
 
 @pytest.mark.parametrize(("cap", "outcome"), [(3, "ok"), (2, "budget_exceeded")])
 async def test_every_connection_is_counted(host, cap, outcome):
     host.drops = 2
     result = await in_a_step(host.running("echo"), host.gateway(), max_external_attempts=cap)
-    assert (result.metadata.outcome, host.connections, result.metadata.usage.external_attempts) == (outcome, cap, cap)
+    assert result.metadata.outcome == outcome
+    assert host.connections == cap
+    assert result.metadata.usage.external_attempts == cap
 
 
 @pytest.mark.parametrize("command", ["drop", "hang"])
@@ -191,12 +203,15 @@ async def test_a_write_that_loses_its_answer_is_run_once(host, command):
             with pytest.raises(AmbiguousWrite):
                 await run.ssh(host.destination, [command], timeout=1)
 
-    assert (pending(await in_a_step(work, host.gateway())), host.commands) == (["ambiguous_write"], [command])
+    assert pending(await in_a_step(work, host.gateway())) == ["ambiguous_write"]
+    assert host.commands == [command]
 
 
 async def test_the_deadline_ends_a_command(host):
     result = await in_a_step(host.running("hang", "read"), host.gateway(), max_duration_seconds=1)
-    assert (dimension(result), result.handoff.pending, attempts(result)) == ("duration", [], ["timeout"])
+    assert dimension(result) == "duration"
+    assert result.handoff.pending == []
+    assert attempts(result) == ["timeout"]
 
 
 async def test_output_is_bounded(host):
@@ -207,7 +222,8 @@ async def test_output_is_bounded(host):
 async def test_a_marked_family_needs_approval(host):
     gateway = host.gateway(host.scope(approve=["touch live"]))
     result = await in_a_step(host.running("touch", "other", "live"), gateway)
-    assert (pending(result), host.connections) == (["approval"], 0)
+    assert pending(result) == ["approval"]
+    assert host.connections == 0
     assert result.handoff.pending[0].details == ["touch", "other", "live"]
 
 

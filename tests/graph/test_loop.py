@@ -54,13 +54,15 @@ class TestAModelAsPlanner:
         assert all(text in synthesis.text for text in ("the question", "first", "second"))
         assert "Draft answer:\n```\nboth" in check.text
         assert list(result.metadata.usage_by_step) == ["planner", "a", "b", "synthesizer", "verifier"]
-        assert (result.metadata.usage.node_transitions, result.results.unfinished) == (5, {})
+        assert result.metadata.usage.node_transitions == 5
+        assert result.results.unfinished == {}
 
     @pytest.mark.parametrize("wire", ["responses", "anthropic", "google"])
     async def test_does_not_synthesize_one_result_of_the_right_type(self, provide, wire):
         provider = provide(in_turn(say_json(plan(step("a", task="only")))))
         graph = AgentGraph({"worker": echo}, provider.model(wire), output_type=str)
-        assert (output(await run_graph(graph, "go")), len(provider.requests)) == ("only", 1)
+        assert output(await run_graph(graph, "go")) == "only"
+        assert len(provider.requests) == 1
 
     async def test_synthesizes_one_result_of_another_type(self, provide):
         provider = provide(in_turn(say_json(plan(step("a"))), Say(calls=[("final_result", {"amount": 3})])))
@@ -93,7 +95,8 @@ class TestAModelAsPlanner:
     async def test_that_never_gives_a_valid_plan_is_an_error(self, provide):
         provider = provide(in_turn(say_json(plan(step("x", "stranger")))))
         result = await run_graph(AgentGraph({"worker": echo}, provider.model()), "go")
-        assert (result.metadata.outcome, len(provider.requests)) == ("error", 3)
+        assert result.metadata.outcome == "error"
+        assert len(provider.requests) == 3
         assert "unknown specialist" in result.error
 
     @pytest.mark.parametrize("why", ["a failure", "a dynamic round"])
@@ -161,14 +164,17 @@ async def test_under_a_fixed_plan_a_failure_stops_only_what_needs_it():
 
     steps = step("a", "broken"), step("b", "done", "a"), step("c", "slow"), step("d", "done", "c")
     result = await run_graph(AgentGraph({"broken": broken, "slow": slow, "done": done}, plan(*steps)), "go")
-    assert (result.metadata.outcome, result.error) == ("error", "Step 'a' failed: RuntimeError: no such table")
-    assert (result.results.output, result.results.partial_results) == (None, {"c": "slow", "d": "done"})
+    assert result.metadata.outcome == "error"
+    assert result.error == "Step 'a' failed: RuntimeError: no such table"
+    assert result.results.output is None
+    assert result.results.partial_results == {"c": "slow", "d": "done"}
 
 
 async def test_replans_run_out():
     planner = planning(plan(step("a", "done"), step("b", "broken")))
     result = await run_graph(AgentGraph({"done": done, "broken": broken}, planner, max_replans=2), "go")
-    assert (result.metadata.outcome, len(planner.contexts)) == ("error", 3)
+    assert result.metadata.outcome == "error"
+    assert len(planner.contexts) == 3
     assert {name: usage.node_transitions for name, usage in result.metadata.usage_by_step.items()} == {
         "planner": 3,
         "a": 1,
@@ -188,7 +194,8 @@ async def test_a_function_that_plans_badly_is_an_error_that_also_says_why_it_was
 
 async def test_a_planner_that_gives_up_with_nothing_done_is_an_error():
     result = await run_graph(AgentGraph({"worker": broken}, planning(plan(step("a")), plan()), max_replans=1), "go")
-    assert (result.metadata.outcome, "no answer" in result.error) == ("error", True)
+    assert result.metadata.outcome == "error"
+    assert "no answer" in result.error
 
 
 class TestOptionalSteps:
@@ -238,13 +245,17 @@ class TestTheVerifier:
     async def test_that_still_objects_gives_unverified_with_the_answer(self, planner, verdicts):
         verifier = judging("No sources.")
         result = await run_graph(AgentGraph({"worker": done}, planner, verifier), "go")
-        assert (result.metadata.outcome, result.results.output) == ("unverified", "done")
-        assert ("No sources." in result.error, len(verifier.contexts)) == (True, verdicts)
+        assert result.metadata.outcome == "unverified"
+        assert result.results.output == "done"
+        assert "No sources." in result.error
+        assert len(verifier.contexts) == verdicts
 
     @pytest.mark.parametrize("verifier", [broken, done, planning(None), planning(True)])
     async def test_that_fails_never_passes_a_run(self, verifier):
         result = await run_graph(AgentGraph({"worker": done}, planning(plan(step("a"))), verifier), "go")
-        assert (result.metadata.outcome, result.results.output, result.results.draft) == ("error", None, "done")
+        assert result.metadata.outcome == "error"
+        assert result.results.output is None
+        assert result.results.draft == "done"
 
     async def test_has_its_objection_and_the_draft_shown_to_those_who_must_mend_it(self):
         worker, writer = planning("result"), Scripted(lambda turn: "the first draft")
@@ -263,7 +274,8 @@ class TestTheVerifier:
         )
         assert output(await run_graph(graph, "go")) == verifier.contexts[0].output == "all done"
         result = await run_graph(graph, "go", budget=ExecutionBudget(max_node_transitions=2))
-        assert (dimension(result), result.results.draft) == ("node_transitions", "all done")
+        assert dimension(result) == "node_transitions"
+        assert result.results.draft == "all done"
 
 
 class TestTypes:
@@ -278,7 +290,8 @@ class TestTypes:
 
     async def test_an_answer_of_another_type_is_an_error(self):
         result = await run_graph(fan(done, 1, output_type=Total), "go")
-        assert (result.metadata.outcome, result.results.partial_results) == ("error", {"s0": "done"})
+        assert result.metadata.outcome == "error"
+        assert result.results.partial_results == {"s0": "done"}
         assert "The answer is a str, not the graph's output_type Total" in result.error
 
     async def test_a_type_that_no_model_can_write_can_come_from_a_function(self, provide):
@@ -321,7 +334,9 @@ class TestWhatWorkersAreGiven:
         await run_graph(chain(a=draw, b=Agent(scripted.model)), ["What is this?", image])
         assert seen == [("What is this?", [image])]
         words, first, brief, second = scripted.requests[0][0][0].parts[0].content
-        assert (words, first, second) == ("What is this?", image, chart)
+        assert words == "What is this?"
+        assert first == image
+        assert second == chart
         assert '{"chart":"(an attached file)"}' in brief
 
     @pytest.mark.parametrize("is_bare", [True, False])

@@ -36,7 +36,8 @@ async def test_its_tools_are_counted_timed_and_cut(tmp_path):
     result = await run_graph(
         agent, "go", budget=ExecutionBudget(max_tool_calls=3), guards=LoopGuards(tool_timeout_seconds=2)
     )
-    assert (dimension(result), statuses(result)) == ("tool_calls", ["timeout", "ok", "ok", "denied"])
+    assert dimension(result) == "tool_calls"
+    assert statuses(result) == ["timeout", "ok", "ok", "denied"]
     assert scripted.shown().count("[Truncated at byte") == 2
     await wait_until_it_exits(tmp_path)
 
@@ -46,7 +47,8 @@ async def test_a_write_that_it_does_not_answer_is_ambiguous_and_made_once(tmp_pa
     charge = ("charge", {"ledger": str(tmp_path / "charges"), "then": then})
     agent = Agent(turns(charge, charge).model, toolsets=[server(tmp_path, read_timeout=4, init_timeout=30)])
     result = await run_graph(agent, "go")
-    assert (pending(result), result.metadata.usage.side_effects) == (["ambiguous_write"], 1)
+    assert pending(result) == ["ambiguous_write"]
+    assert result.metadata.usage.side_effects == 1
     assert (tmp_path / "charges").read_text() == "charged\n"
     await wait_until_it_exits(tmp_path)
 
@@ -57,14 +59,18 @@ async def test_a_write_that_it_answers_with_the_tools_error_may_be_made_again(tm
     result = await run_graph(
         Agent(turns(*calls).model, toolsets=[server(tmp_path, tool_error_behavior=behaviour)]), "go"
     )
-    assert (result.metadata.outcome, statuses(result), result.metadata.usage.side_effects) == ("ok", ["error", "ok"], 2)
+    assert result.metadata.outcome == "ok"
+    assert statuses(result) == ["error", "ok"]
+    assert result.metadata.usage.side_effects == 2
 
 
 async def test_its_start_up_is_inside_the_deadline(tmp_path):
     scripted = Scripted(lambda turn: "answer")
     agent = Agent(scripted.model, toolsets=[server(tmp_path, start_up_seconds=60)])
     result = await run_graph(chain(a=done, b=agent), "go", budget=ExecutionBudget(max_duration_seconds=2))
-    assert (dimension(result), result.results.partial_results, scripted.requests) == ("duration", {"a": "done"}, [])
+    assert dimension(result) == "duration"
+    assert result.results.partial_results == {"a": "done"}
+    assert scripted.requests == []
     await wait_until_it_exits(tmp_path)
 
 
@@ -77,4 +83,5 @@ async def test_sampling_is_refused(tmp_path):
         await agent.run("go")
 
     result = await run_graph(delegate, "go")
-    assert ("sampling_model" in result.error, result.metadata.usage.model_requests) == (True, 0)
+    assert "sampling_model" in result.error
+    assert result.metadata.usage.model_requests == 0

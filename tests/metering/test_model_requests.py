@@ -102,7 +102,8 @@ async def test_a_reply_cut_by_the_users_own_cap_is_theirs_to_judge(provide):
 async def test_a_reply_cut_twice_by_the_budget_is_a_stop(provide):
     provider = provide(in_turn(Say("word " * 100_000)))
     result = await run_graph(Agent(provider.model()), "go", budget=usd(0.50))
-    assert (dimension(result), len(provider.requests)) == ("cost_usd", 2)
+    assert dimension(result) == "cost_usd"
+    assert len(provider.requests) == 2
     assert 0.49 < provider.usd() <= 0.50
     assert result.results.unfinished["main"].text == provider.bills[1].text
 
@@ -124,7 +125,8 @@ async def test_a_cut_stream_that_a_step_reads_itself_is_no_result(provide):
             return await stream.get_output()
 
     result = await run_graph(read, "go")
-    assert (result.metadata.outcome, result.tool_calls) == ("error", [])
+    assert result.metadata.outcome == "error"
+    assert result.tool_calls == []
     assert "cut short" in result.error
     assert result.metadata.usage.total_tokens == provider.tokens
 
@@ -170,7 +172,8 @@ async def test_a_bill_above_the_hold_is_booked_in_full_and_the_run_is_not_ok(pro
     result = await run_graph(Agent(provider.model()), "go", budget=usd(0.05))
     assert dimension(result) == "cost_usd"
     assert float(result.metadata.usage.cost_usd) == pytest.approx(provider.usd())
-    assert (result.results.output, result.results.partial_results) == (None, {"main": "hi"})
+    assert result.results.output is None
+    assert result.results.partial_results == {"main": "hi"}
 
 
 @pytest.mark.parametrize(
@@ -190,7 +193,9 @@ async def test_which_failures_are_retried_and_which_are_charged(provide, refusal
     provider = provide(in_turn(refusal))
     result = await run_graph(Agent(provider.model()), "go")
     usage = result.metadata.usage
-    assert (result.metadata.outcome, len(provider.requests), usage.model_requests) == ("error", attempts, attempts)
+    assert result.metadata.outcome == "error"
+    assert len(provider.requests) == attempts
+    assert usage.model_requests == attempts
     assert usage.cost_usd == usage.estimated_cost_usd
     assert (usage.cost_usd > 0) == is_charged
 
@@ -202,7 +207,9 @@ async def test_a_connection_that_never_opened_is_free():
         model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=url, api_key="none"))
         result = await run_graph(Agent(model, model_settings={"max_retries": 1}), "go")
     usage = result.metadata.usage
-    assert (result.metadata.outcome, usage.model_requests, usage.cost_usd) == ("error", 2, 0)
+    assert result.metadata.outcome == "error"
+    assert usage.model_requests == 2
+    assert usage.cost_usd == 0
 
 
 async def test_replies_that_time_out_are_charged_their_holds(provide, test_is_over):
@@ -242,14 +249,16 @@ async def test_a_stop_ends_the_wait_for_a_retry():
         await asyncio.gather(waiting.run("go"), overspend(ctx), return_exceptions=True)
 
     result = await run_graph(both, "go")
-    assert (dimension(result), result.metadata.usage.duration_seconds) == ("cost_usd", pytest.approx(1))
+    assert dimension(result) == "cost_usd"
+    assert result.metadata.usage.duration_seconds == pytest.approx(1)
 
 
 async def test_a_fallback_on_any_error_cannot_swallow_a_denial(provide):
     first, second = provide(search_forever), provide(in_turn(Say("hi")))
     model = FallbackModel(first.model(), second.model(name="gpt-4o-mini"), fallback_on=(Exception,))
     result = await run_graph(searcher(model), "go", budget=usd(0.01))
-    assert (dimension(result), second.requests) == ("cost_usd", [])
+    assert dimension(result) == "cost_usd"
+    assert second.requests == []
     assert 0.01 - first.usd() > 0.0005  # Enough for the cheaper model.
 
 
@@ -264,7 +273,8 @@ async def test_a_hook_that_answers_in_place_of_an_error_cannot_either(provide):
 async def test_the_fallback_capability_is_metered(provide):
     down, up = provide(in_turn(Refuse(400))), provide(in_turn(Say("hi")))
     result = await run_graph(Agent(down.model(), capabilities=[ModelFallback(up.model("anthropic"))]), "go")
-    assert (output(result), result.metadata.usage.model_requests) == ("hi", 2)
+    assert output(result) == "hi"
+    assert result.metadata.usage.model_requests == 2
     assert result.metadata.usage.total_tokens == up.tokens
 
 
@@ -298,7 +308,8 @@ async def test_the_hold_is_at_the_long_context_rate_if_the_request_may_reach_it(
     provider = provide(in_turn(Say("hi")), bytes_per_token=1)
     agent = Agent(provider.model("anthropic"))
     result = await run_graph(agent, "7" * 210_000, budget=usd(1), guards=UNLIMITED_INPUT)
-    assert (dimension(result), provider.requests) == ("cost_usd", [])
+    assert dimension(result) == "cost_usd"
+    assert provider.requests == []
 
 
 @pytest.mark.parametrize(
@@ -369,7 +380,8 @@ async def test_input_that_only_the_provider_can_see_could_fill_the_window(provid
     query = ["look", DocumentUrl(f"{provider.url}/a.pdf")] if stored == "file" else "go on"
     agent = Agent(provider.model("responses"), model_settings=settings)
     result = await run_graph(agent, query, budget=ExecutionBudget(max_total_tokens=100_000))
-    assert (dimension(result), provider.requests) == ("total_tokens", [])
+    assert dimension(result) == "total_tokens"
+    assert provider.requests == []
     assert "attached files or stored input" in result.error
     assert output(await run_graph(agent, query)) == "seen"
 
@@ -377,14 +389,16 @@ async def test_input_that_only_the_provider_can_see_could_fill_the_window(provid
 async def test_each_continuation_of_a_paused_turn_is_a_request(provide):
     provider = provide(in_turn(Say("more", extra={"stop_reason": "pause_turn"})))
     result = await run_graph(Agent(provider.model("anthropic")), "go", budget=ExecutionBudget(max_model_requests=3))
-    assert (dimension(result), len(provider.requests)) == ("model_requests", 3)
+    assert dimension(result) == "model_requests"
+    assert len(provider.requests) == 3
 
 
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_googles_sdk_does_not_continue_a_reply_by_itself(provide, streamed):
     provider = provide(in_turn(Say("more", extra={"finishReason": "CONTINUATION", "continuationToken": "YWJj"})))
     result = await run_graph(searcher(provider.model("google"), streamed=streamed), "go")
-    assert (result.metadata.outcome, len(provider.requests)) == ("error", 1)
+    assert result.metadata.outcome == "error"
+    assert len(provider.requests) == 1
     assert result.results.unfinished["main"].text == "more"
 
 
@@ -399,7 +413,8 @@ async def test_compaction_is_metered(provide):
 
     result = await run_graph(compact_then_answer, "go")
     assert ["compact" in seen.path for seen in provider.requests] == [True, False]
-    assert (result.metadata.usage.model_requests, result.metadata.usage.total_tokens) == (2, provider.tokens)
+    assert result.metadata.usage.model_requests == 2
+    assert result.metadata.usage.total_tokens == provider.tokens
 
 
 async def test_a_provider_side_tool_needs_a_bound_or_an_allowance(provide):
@@ -452,7 +467,8 @@ async def test_what_cannot_be_metered_is_refused_before_the_run_or_as_an_error_i
         await agent.run("go")
 
     result = await run_graph(chain(first=done, second=delegate), "go")
-    assert (result.metadata.outcome, result.results.partial_results) == ("error", {"first": "done"})
+    assert result.metadata.outcome == "error"
+    assert result.results.partial_results == {"first": "done"}
     assert fix in result.error
     assert provider.requests == []
 
@@ -498,7 +514,8 @@ async def test_a_model_that_makes_a_request_inside_its_own_does_not_wait_for_its
         return await model_request(inner, messages)
 
     result = await run_graph(Agent(FunctionModel(reply)), "go", budget=ExecutionBudget(max_total_tokens=20_000))
-    assert (output(result), now()) == ("inner", 0)
+    assert output(result) == "inner"
+    assert now() == 0
 
 
 @pytest.mark.parametrize("how", ["map", "run_in_executor"])
@@ -518,7 +535,8 @@ async def test_an_agent_on_a_thread_pool_is_governed_and_the_pool_is_left_as_it_
         result = await run_graph(
             by_map if how == "map" else by_executor, "go", budget=ExecutionBudget(max_model_requests=2)
         )
-        assert (dimension(result), len(model.requests)) == ("model_requests", 2)
+        assert dimension(result) == "model_requests"
+        assert len(model.requests) == 2
         assert pool.submit(ask, "outside").result() == "answer"
 
 
@@ -585,7 +603,8 @@ async def test_a_direct_request_is_metered_beside_a_model_that_already_is():
             await model_request(router, [ModelRequest.user_text_prompt("again")])
 
     result = await run_graph(ask, "go", budget=ExecutionBudget(max_model_requests=2))
-    assert (dimension(result), len(other.requests)) == ("model_requests", 2)
+    assert dimension(result) == "model_requests"
+    assert len(other.requests) == 2
 
 
 async def test_a_direct_reply_is_shown_to_nobody(provide):
@@ -614,7 +633,8 @@ async def test_an_embedder_keeps_what_it_loads_and_is_counted_once_through_a_wra
         await Embedder(WrapperEmbeddingModel(current_run().embedding_model(model))).embed_query("words")
 
     model = Lazy()
-    assert ((await run_graph(embed, "go")).metadata.usage.model_requests, model.calls) == (2, 2)
+    assert (await run_graph(embed, "go")).metadata.usage.model_requests == 2
+    assert model.calls == 2
 
 
 @pytest.mark.parametrize(
@@ -661,7 +681,9 @@ async def test_each_retry_of_an_embedder_is_a_request(provide):
         await Embedder(model).embed_query("words")
 
     result = await run_graph(embed, "go", budget=ExecutionBudget(max_model_requests=2))
-    assert (dimension(result), len(provider.requests), client.client.max_retries) == ("model_requests", 2, 2)
+    assert dimension(result) == "model_requests"
+    assert len(provider.requests) == 2
+    assert client.client.max_retries == 2
 
 
 async def test_a_cap_that_passes_a_rate_limit_by_itself_is_lowered(provide):
@@ -674,7 +696,8 @@ async def test_a_cap_that_passes_a_rate_limit_by_itself_is_lowered(provide):
 async def test_a_request_that_pydantic_ai_does_not_allow_is_free(provide):
     with override_allow_model_requests(False):
         result = await run_graph(Agent(provide(in_turn(Say("hi"))).model()), "go")
-    assert (result.metadata.outcome, result.metadata.usage.cost_usd) == ("error", 0)
+    assert result.metadata.outcome == "error"
+    assert result.metadata.usage.cost_usd == 0
 
 
 @virtual_clock
@@ -713,14 +736,17 @@ async def test_a_cut_direct_stream_does_not_bear_on_the_next(provide):
 async def test_a_base_url_that_no_request_can_be_sent_to_costs_nothing():
     model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url="127.0.0.1:1/v1", api_key="none"))
     result = await run_graph(Agent(model, model_settings={"max_retries": 0}), "go")
-    assert (result.metadata.outcome, result.metadata.usage.cost_usd) == ("error", 0)
+    assert result.metadata.outcome == "error"
+    assert result.metadata.usage.cost_usd == 0
 
 
 async def test_a_key_that_is_no_header_costs_nothing(provide):
     provider = provide(lambda seen: Say("unreached"))
     model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=f"{provider.url}/v1", api_key="none\n"))
     result = await run_graph(Agent(model, model_settings={"max_retries": 0}), "go")
-    assert (result.metadata.outcome, result.metadata.usage.cost_usd, provider.requests) == ("error", 0, [])
+    assert result.metadata.outcome == "error"
+    assert result.metadata.usage.cost_usd == 0
+    assert provider.requests == []
 
 
 async def test_a_protocol_error_that_may_follow_the_request_is_charged_its_hold():

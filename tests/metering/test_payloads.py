@@ -56,7 +56,8 @@ async def test_paging_gives_back_exactly_what_was_cut(whole):
 async def test_a_page_that_does_not_exist_is_a_failed_call():
     moves = [[("search", {"page": 1})], [("read_cut_text", {"key": "made up", "offset": 0})], "answer"]
     result = await run_graph(searcher(Scripted(moves.__getitem__).model, text="word " * 9_000), "go")
-    assert (output(result), statuses(result)) == ("answer", ["ok", "error"])
+    assert output(result) == "answer"
+    assert statuses(result) == ["ok", "error"]
     assert "no such text" in result.tool_calls[1].result_preview
 
 
@@ -72,7 +73,8 @@ async def test_an_agent_with_no_tools_can_page_through_a_cut_input_while_streami
 
     reader = Agent(provide(script).model(wire), capabilities=[ProcessEventStream(drain)])
     result = await run_graph(chain(a=lambda ctx: "word " * 9_000 + "the end", b=reader), "go")
-    assert (output(result), statuses(result)) == ("read", ["ok"])
+    assert output(result) == "read"
+    assert statuses(result) == ["ok"]
 
 
 async def test_a_result_of_exactly_the_limit_is_whole_and_no_tool_is_offered():
@@ -91,7 +93,8 @@ async def test_an_image_beside_a_long_text_is_not_cut():
     scripted = calls_then_answers(("screenshot", {}))
     await run_graph(Agent(scripted.model, tools=[screenshot]), "go")
     text, file = scripted.requests[-1][0][-1].parts[0].content
-    assert (len(text) < 32_000, file) == (True, image)
+    assert len(text) < 32_000
+    assert file == image
 
 
 @pytest.mark.parametrize(
@@ -125,7 +128,8 @@ async def test_many_inputs_to_one_prompt_share_the_room_and_short_ones_stay_whol
     result = await run_graph(AgentGraph({"worker": write}, plan(*steps), synthesizer=provider.model()), "go")
     assert output(result) == "summary"
     [request] = provider.requests
-    assert (len(MARKER.findall(request.text)), "a short result" in request.text) == (20, True)
+    assert len(MARKER.findall(request.text)) == 20
+    assert "a short result" in request.text
     assert "read_cut_text" in request.tools
     assert result.results.partial_results["s0"] == "topic0 " * 9_000
 
@@ -159,7 +163,8 @@ async def test_a_tool_that_returns_one_growing_list_is_held_for_at_its_real_size
 async def test_the_users_own_query_is_never_cut():
     scripted = Scripted(lambda turn: "answer")
     result = await run_graph(Agent(scripted.model), "word " * 50_000)
-    assert (dimension(result), scripted.requests) == ("request_input_tokens", [])
+    assert dimension(result) == "request_input_tokens"
+    assert scripted.requests == []
 
 
 async def test_a_long_query_in_another_script_leaves_room_for_the_inputs():

@@ -76,7 +76,9 @@ async def test_another_librarys_patch_around_ours_counts_nothing_twice(monkeypat
     ours = Agent.iter
     monkeypatch.setattr(Agent, "iter", lambda *args, **kwargs: ours(*args, **kwargs))
     result = await run_graph(searcher(calls_then_answers(("search", {"page": 1})).model), "go")
-    assert (output(result), result.metadata.usage.model_requests, result.metadata.usage.tool_calls) == ("answer", 2, 1)
+    assert output(result) == "answer"
+    assert result.metadata.usage.model_requests == 2
+    assert result.metadata.usage.tool_calls == 1
 
 
 async def test_a_runs_innermost_capability_sees_the_model_last_even_under_an_override():
@@ -99,7 +101,8 @@ async def test_messages_changed_for_a_request_stay_out_of_the_history():
 
     scripted = Scripted(lambda turn: "answer")
     result = await Agent(scripted.model, capabilities=[Hooks(prepare_model_request=redact)]).run("whole")
-    assert (scripted.shown().strip(), result.all_messages()[0].parts[0].content) == ("cut", "whole")
+    assert scripted.shown().strip() == "cut"
+    assert result.all_messages()[0].parts[0].content == "whole"
 
 
 async def test_the_tool_hook_sees_call_ids_and_a_tools_own_timeout():
@@ -110,7 +113,8 @@ async def test_the_tool_hook_sees_call_ids_and_a_tools_own_timeout():
     agent = Agent(calls_then_answers(("slow", {}, "call-1")).model, tools=[slow], tool_timeout=0.01)
     result = await agent.run("go", capabilities=[spy])
     [(call_id, error)] = spy.calls
-    assert (call_id, type(error.__context__)) == ("call-1", TimeoutError)
+    assert call_id == "call-1"
+    assert type(error.__context__) == TimeoutError
     assert result.all_messages()[2].parts[0].outcome == "failed"
 
 
@@ -173,7 +177,8 @@ async def test_two_settings_cap_the_output_and_turn_the_sdks_retries_off(provide
     with pytest.raises(ModelHTTPError) as raised:
         await Agent(provider.model(wire), model_settings={"max_tokens": 321, "max_retries": 0}).run("go")
     assert [seen.cap for seen in provider.requests] == [321]
-    assert (raised.value.status_code, raised.value.retry_after) == (503, 7)
+    assert raised.value.status_code == 503
+    assert raised.value.retry_after == 7
 
 
 @pytest.mark.parametrize("wire", ["chat", "responses", "google"])

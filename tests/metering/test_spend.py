@@ -28,7 +28,8 @@ async def test_a_hold_is_taken_from_what_remains_and_the_unspent_part_comes_back
 
     result = await run_graph(build, "go", budget=TWELVE, run_id="mine")
     assert output(result) == ((Decimal("3.50"), Decimal("8.50")), Decimal("5.80"), "mine")
-    assert (result.metadata.usage.cost_usd, result.metadata.usage.estimated_cost_usd) == (Decimal("6.20"), 0)
+    assert result.metadata.usage.cost_usd == Decimal("6.20")
+    assert result.metadata.usage.estimated_cost_usd == 0
 
 
 async def test_an_overage_is_booked_and_the_next_block_never_runs():
@@ -41,7 +42,9 @@ async def test_an_overage_is_booked_and_the_next_block_never_runs():
                 hold.settle(9.10)
 
     result = await run_graph(build, "go", budget=TWELVE)
-    assert (dimension(result), result.metadata.usage.cost_usd, len(ran)) == ("cost_usd", Decimal("9.10"), 1)
+    assert dimension(result) == "cost_usd"
+    assert result.metadata.usage.cost_usd == Decimal("9.10")
+    assert len(ran) == 1
     assert "used $9.10 of $12.00, and going on needs room for $8.50 more" in result.error
 
 
@@ -51,7 +54,8 @@ async def test_a_block_left_unsettled_is_charged_its_hold():
             raise OSError("no answer")
 
     usage = (await run_graph(build, "go")).metadata.usage
-    assert (usage.cost_usd, usage.estimated_cost_usd) == (2, 2)
+    assert usage.cost_usd == 2
+    assert usage.estimated_cost_usd == 2
 
 
 @pytest.mark.parametrize(
@@ -116,7 +120,9 @@ async def test_threads_share_the_ledger():
 
     agent = Agent(calls_then_answers(*[("buy", {})] * 8).model, tools=[buy])
     result = await run_graph(agent, "go", budget=TWELVE)
-    assert (dimension(result), len(bought), result.metadata.usage.cost_usd) == ("cost_usd", 48, 12)
+    assert dimension(result) == "cost_usd"
+    assert len(bought) == 48
+    assert result.metadata.usage.cost_usd == 12
     assert statuses(result) == ["interrupted"] * 8
 
 
@@ -144,7 +150,8 @@ async def test_a_model_or_a_block_made_outside_a_block_does_not_wait_for_it():
                 pass
 
     result = await run_graph(build, "go", budget=TWELVE, prices=PRICES)
-    assert (dimension(result), result.metadata.usage.duration_seconds) == ("cost_usd", 0)
+    assert dimension(result) == "cost_usd"
+    assert result.metadata.usage.duration_seconds == 0
     assert "used $0.02 of $12.00, with $11.00 more held, and going on needs room for $2.00 more" in result.error
 
 
@@ -165,7 +172,8 @@ async def test_a_tool_that_was_cut_off_can_spend_nothing_more():
 
     agent = Agent(calls_then_answers(("slow", {})).model, tools=[slow], tool_timeout=0.2)
     result = await run_graph(chain(a=agent, b=afterwards), "go")
-    assert ("was cut off" in output(result), result.metadata.usage.cost_usd) == (True, 0)
+    assert "was cut off" in output(result)
+    assert result.metadata.usage.cost_usd == 0
 
 
 @pytest.mark.parametrize(("cap", "outcome"), [(12, "budget_exceeded"), (None, "ok")])
@@ -177,7 +185,8 @@ async def test_after_an_overage_no_other_block_is_admitted_under_a_cost_cap(cap,
             hold.settle(0)
 
     result = await in_a_step(work, max_cost_usd=cap)
-    assert (result.metadata.outcome, result.metadata.usage.overage_cost_usd) == (outcome, Decimal("0.60"))
+    assert result.metadata.outcome == outcome
+    assert result.metadata.usage.overage_cost_usd == Decimal("0.60")
     assert ("cost $0.60 more than it held" in (result.error or "")) == bool(cap)
 
 
@@ -194,7 +203,8 @@ async def test_a_block_that_was_queued_before_an_overage_is_not_admitted():
         await asyncio.gather(*blocks, return_exceptions=True)
 
     result = await in_a_step(work, max_cost_usd=12)
-    assert (dimension(result), result.metadata.usage.cost_usd) == ("cost_usd", Decimal("9.1"))
+    assert dimension(result) == "cost_usd"
+    assert result.metadata.usage.cost_usd == Decimal("9.1")
 
 
 @virtual_clock
@@ -210,4 +220,5 @@ async def test_an_enlargement_that_comes_after_its_block_holds_nothing():
             await growing
 
     result = await in_a_step(lambda run: asyncio.gather(spend_slowly(8, 5, 0), grow()), Gateway(approver=yes))
-    assert (result.metadata.outcome, result.metadata.usage.cost_usd) == ("ok", 1)
+    assert result.metadata.outcome == "ok"
+    assert result.metadata.usage.cost_usd == 1

@@ -32,12 +32,14 @@ MIXED = [("lookup", {"key": key}) for key in (1, 2, 3, "four")] + [("lookup", '{
 
 async def test_failed_malformed_and_unknown_calls_are_attempts_in_the_order_of_the_reply():
     result = await run_graph(Agent(calls_then_answers(*MIXED).model, name="clerk", tools=[lookup], retries=9), "go")
-    assert (output(result), statuses(result)) == ("answer", ["ok"] + ["error"] * 5)
+    assert output(result) == "answer"
+    assert statuses(result) == ["ok"] + ["error"] * 5
     assert [(call.seq, call.tool_name, call.args) for call in result.tool_calls] == [
         (n, *call) for n, call in enumerate(MIXED, 1)
     ]
     assert {(call.step_id, call.agent) for call in result.tool_calls} == {("main", "clerk")}
-    assert (result.metadata.usage.tool_calls, result.metadata.usage.successful_tool_calls) == (6, 1)
+    assert result.metadata.usage.tool_calls == 6
+    assert result.metadata.usage.successful_tool_calls == 1
 
 
 async def test_a_model_that_only_sends_malformed_calls_meets_the_cap():
@@ -45,12 +47,14 @@ async def test_a_model_that_only_sends_malformed_calls_meets_the_cap():
     result = await run_graph(
         Agent(scripted.model, tools=[lookup], retries=99), "go", budget=ExecutionBudget(max_tool_calls=3)
     )
-    assert (dimension(result), statuses(result)) == ("tool_calls", ["error"] * 3 + ["denied"])
+    assert dimension(result) == "tool_calls"
+    assert statuses(result) == ["error"] * 3 + ["denied"]
 
 
 async def test_the_malformed_call_that_uses_up_the_retries_is_recorded_too():
     result = await run_graph(Agent(Scripted(lambda turn: [("lookup", {})]).model, tools=[lookup]), "go")
-    assert (result.metadata.outcome, statuses(result)) == ("error", ["error", "error"])
+    assert result.metadata.outcome == "error"
+    assert statuses(result) == ["error", "error"]
 
 
 @pytest.mark.parametrize("beside", [[], [("lookup", {"key": 1})]])
@@ -72,7 +76,8 @@ async def test_a_call_that_waits_for_approval_is_one_attempt():
     agent = Agent(calls_then_answers(("send", {})).model, capabilities=[HandleDeferredToolCalls(approve)])
     agent.tool(send)
     result = await run_graph(agent, "go", budget=ExecutionBudget(max_tool_calls=1))
-    assert (output(result), statuses(result)) == ("answer", ["ok"])
+    assert output(result) == "answer"
+    assert statuses(result) == ["ok"]
 
 
 @virtual_clock
@@ -88,7 +93,8 @@ async def test_a_tool_that_raises_fails_its_step_and_the_exception_is_kept(caplo
         calls_then_answers(("lookup", {"key": 1}), ("explode", {}), ("slow", {})).model, tools=[lookup, explode, slow]
     )
     result = await run_graph(agent, "go")
-    assert (result.metadata.outcome, statuses(result)) == ("error", ["ok", "error", "interrupted"])
+    assert result.metadata.outcome == "error"
+    assert statuses(result) == ["ok", "error", "interrupted"]
     assert [it.result for it in result.results.unfinished["main"].tool_results] == ["found"]
     assert isinstance(result.exception, KeyError)
     assert caplog.records[0].exc_info[1] is result.exception
@@ -112,7 +118,8 @@ async def test_a_tools_timeout_is_the_least_of_its_own_the_guard_and_the_time_le
     agent = Agent(calls_then_answers(("slow", {})).model, tools=[slow], tool_timeout=own)
     budget, guards = ExecutionBudget(max_duration_seconds=left), LoopGuards(tool_timeout_seconds=guard)
     result = await run_graph(agent, "go", budget=budget, guards=guards)
-    assert (result.metadata.outcome, statuses(result)) == (outcome, ["timeout"])
+    assert result.metadata.outcome == outcome
+    assert statuses(result) == ["timeout"]
     assert result.tool_calls[0].duration_seconds == pytest.approx(took)
 
 
@@ -184,13 +191,15 @@ class TestRepeats:
     async def test_a_loop_is_warned_and_then_stalls(self):
         scripted = self.looping([1])
         result = await run_graph(searcher(scripted.model), "go")
-        assert (result.metadata.outcome, len(result.tool_calls)) == ("stalled", 5)
+        assert result.metadata.outcome == "stalled"
+        assert len(result.tool_calls) == 5
         assert ["repeated" in scripted.shown(n) for n in range(5)] == [False, False, False, True, True]
         assert "max_repeats" in result.error
 
     async def test_a_longer_cycle_stalls_too(self):
         result = await run_graph(searcher(self.looping([1, 2, 3]).model), "go")
-        assert (result.metadata.outcome, len(result.tool_calls)) == ("stalled", 15)
+        assert result.metadata.outcome == "stalled"
+        assert len(result.tool_calls) == 15
 
     async def test_a_call_that_keeps_failing_the_same_way_stalls(self):
         agent = Agent(Scripted(lambda turn: [("lookup", {"key": 3})]).model, tools=[lookup])

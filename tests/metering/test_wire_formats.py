@@ -26,7 +26,8 @@ async def test_a_runaway_loop_is_billed_what_the_ledger_says_and_under_the_cap(p
     assert 0.04 * 0.85 <= provider.usd() <= 0.04
     usage = result.metadata.usage
     assert float(usage.cost_usd) == pytest.approx(provider.usd())
-    assert (usage.total_tokens, usage.model_requests) == (provider.tokens, len(provider.requests))
+    assert usage.total_tokens == provider.tokens
+    assert usage.model_requests == len(provider.requests)
     assert usage.estimated_cost_usd == usage.reserved_cost_usd == 0
     assert all(seen.cap for seen in provider.requests)
 
@@ -49,7 +50,9 @@ async def test_cached_and_reasoning_tokens_have_their_own_prices(provide, wire, 
     )
     expected = (2_000 * Decimal(plain) + 8_000 * Decimal(cached) + 1_000 * Decimal(written)) / 1_000_000
     usage = result.metadata.usage
-    assert (usage.input_tokens, usage.output_tokens, usage.cost_usd) == (10_000, 1_000, expected)
+    assert usage.input_tokens == 10_000
+    assert usage.output_tokens == 1_000
+    assert usage.cost_usd == expected
 
 
 @both_ways
@@ -87,7 +90,8 @@ async def test_a_reply_cut_by_the_budget_is_kept_as_unfinished(provide, wire, st
 async def test_a_broken_stream_is_charged_its_whole_hold_and_is_no_result(provide, wire):
     provider = provide(in_turn(Say("half", ends="broken")))
     result = await run_graph(searcher(provider.model(wire), streamed=True), "go", prices=FLAT)
-    assert (result.metadata.outcome, result.results.unfinished["main"].text) == ("error", "half")
+    assert result.metadata.outcome == "error"
+    assert result.results.unfinished["main"].text == "half"
     assert result.metadata.usage.estimated_cost_usd > provider.requests[0].cap * 10e-6
 
 
@@ -95,7 +99,8 @@ async def test_a_stream_that_ends_before_its_usage_is_neither_free_nor_a_result(
     provider = provide(in_turn(Say("half", reasoning=3_000, ends="early")))
     result = await run_graph(searcher(provider.model(wire), streamed=True), "go", prices=FLAT)
     assert result.metadata.usage.estimated_cost_usd >= provider.usd()
-    assert (result.metadata.outcome, result.results.unfinished["main"].text) == ("error", "half")
+    assert result.metadata.outcome == "error"
+    assert result.results.unfinished["main"].text == "half"
 
 
 @both_ways
@@ -104,7 +109,9 @@ async def test_each_attempt_of_a_fallback_is_counted_at_its_own_price(provide, w
     model = FallbackModel(down.model(wire), up.model("chat", "gpt-4o-mini"))
     result = await run_graph(searcher(model, streamed=streamed), "go")
     assert output(result) == "four"
-    assert (len(down.requests), len(up.requests), result.metadata.usage.model_requests) == (3, 1, 4)
+    assert len(down.requests) == 3
+    assert len(up.requests) == 1
+    assert result.metadata.usage.model_requests == 4
     assert result.metadata.usage.cost_usd == Decimal("0.0001506")
     assert type(model.models[1]).__name__ == "OpenAIChatModel"
 
@@ -119,7 +126,9 @@ async def test_the_counter_is_asked_only_when_the_bound_would_deny_the_call(prov
     if wire == "chat":  # It has no counter.
         assert dimension(result) == "total_tokens"
     else:
-        assert (output(result), len(provider.counted), result.metadata.usage.model_requests) == ("read", 1, 1)
+        assert output(result) == "read"
+        assert len(provider.counted) == 1
+        assert result.metadata.usage.model_requests == 1
 
 
 async def test_the_counter_can_be_asked_every_time(provide, wire):
@@ -158,5 +167,6 @@ async def test_a_reader_may_leave_a_stream_and_is_charged_its_hold(provide, wire
         return "left"
 
     result = await run_graph(peek, "go")
-    assert (output(result), result.metadata.usage.reserved_cost_usd) == ("left", 0)
+    assert output(result) == "left"
+    assert result.metadata.usage.reserved_cost_usd == 0
     assert result.metadata.usage.estimated_cost_usd > 0

@@ -117,7 +117,8 @@ async def test_an_agent_overridden_with_a_test_model_needs_no_key():
     agent = Agent("openai:gpt-5.2", defer_model_check=True)
     with agent.override(model=TestModel(custom_output_text="hi")):
         result = await run_graph(agent, "go")
-    assert (output(result), result.metadata.usage.cost_usd) == ("hi", 0)
+    assert output(result) == "hi"
+    assert result.metadata.usage.cost_usd == 0
 
 
 async def test_an_agent_that_cannot_take_its_roles_output_type_is_refused():
@@ -144,4 +145,6 @@ import agent_utilities
 assert snapshot() == before
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "", "")
+    assert ended.returncode == 0
+    assert ended.stdout == ""
+    assert ended.stderr == ""

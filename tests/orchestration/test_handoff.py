@@ -33,9 +33,13 @@ async def waits(ctx):
 async def test_every_ending_but_ok_has_one(outcome, graph):
     result = await run_graph(graph, "Count, with password=hunter22", budget=ExecutionBudget(max_node_transitions=2))
     handoff = result.handoff
-    assert (result.metadata.outcome, handoff.reason, handoff.used) == (outcome, result.error, result.metadata.usage)
-    assert (handoff.objective, handoff.completed[0].id) == ("Count, with password=***", "a")
-    assert (handoff.remaining.max_node_transitions, handoff.remaining.max_side_effects) == (0, 10)
+    assert result.metadata.outcome == outcome
+    assert handoff.reason == result.error
+    assert handoff.used == result.metadata.usage
+    assert handoff.objective == "Count, with password=***"
+    assert handoff.completed[0].id == "a"
+    assert handoff.remaining.max_node_transitions == 0
+    assert handoff.remaining.max_side_effects == 10
     assert (await run_graph(done, "go")).handoff is None
 
 
@@ -78,5 +82,6 @@ async def test_the_suggested_budget_has_room_for_the_call_that_was_denied(cap, s
 
     result = await in_a_step(work, max_cost_usd=cap, max_tool_calls=3)
     budget = result.handoff.suggested_budget
-    assert (dimension(result), budget) == ("cost_usd", ExecutionBudget(max_cost_usd=suggested, max_tool_calls=3))
+    assert dimension(result) == "cost_usd"
+    assert budget == ExecutionBudget(max_cost_usd=suggested, max_tool_calls=3)
     assert (await in_a_step(work, **dict(budget))).handoff is None

@@ -109,7 +109,8 @@ async def test_an_output_type_whose_validator_crashes_does_not_lose_the_run():
             raise KeyError(value)
 
     result = await run_graph(fan(done, 2, output_type=Fragile), "go")
-    assert (result.metadata.outcome, len(result.results.partial_results)) == ("error", 2)
+    assert result.metadata.outcome == "error"
+    assert len(result.results.partial_results) == 2
     assert isinstance(result.exception, KeyError)
 
 
@@ -170,7 +171,9 @@ async def test_a_step_that_changes_its_inputs_changes_no_kept_result():
     steps = step("load", "load"), step("a", "drain", "load"), step("b", "drain", "load")
     result = await run_graph(AgentGraph({"load": load, "drain": drain}, plan(*steps)), "go")
     kept = result.results.partial_results["load"]
-    assert (output(result), kept["page"].rows.numbers, kept["pair"][0]) == ({"a": 7, "b": 7}, [1, 2, 3], [4])
+    assert output(result) == {"a": 7, "b": 7}
+    assert kept["page"].rows.numbers == [1, 2, 3]
+    assert kept["pair"][0] == [4]
 
 
 async def test_handles_and_the_items_of_a_large_result_are_handed_on_as_they_are():

@@ -47,7 +47,8 @@ async def test_a_stop_is_shown_with_its_plan_spend_denial_and_handoff(store):
     states = [it["class"].removeprefix("card step ") for it in page.having("step")]
     assert states == ["finished", "stopped", "waiting"]
     assert [len(page.having("bar", kind)) for kind in ("model", "tool", "denied")] == [3, 2, 2]
-    assert (len(page.having("chart")), len(page.having("tripped"))) == (8, 1)
+    assert len(page.having("chart")) == 8
+    assert len(page.having("tripped")) == 1
     for text in ("Which plan?", stopped.error, "Cost $0.06 of $10.00", "The tool search in look", "max_tool_calls: 4"):
         assert text in page.text
 
@@ -150,7 +151,8 @@ async def test_statistics_are_by_nearest_rank_and_by_graph(store):
 
     measured = stats("--store", store, "--graph", "buy")
     assert measured["use"]["cost_usd"] == {"p50": "8", "p95": "17", "max": "18"}
-    assert (measured["outcomes"], measured["stops"]) == ({"ok": 18, "budget_exceeded": 2}, {"cost_usd": 2})
+    assert measured["outcomes"] == {"ok": 18, "budget_exceeded": 2}
+    assert measured["stops"] == {"cost_usd": 2}
     assert stats("--store", store, "--limit", 2)["graphs"] == {"done": 1, "buy": 1}
     assert stats("--store", store, "--graph", "absent")["runs"] == 0
     table = command("runs", "stats", "--store", store, "--graph", "buy").stdout

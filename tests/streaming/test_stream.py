@@ -71,7 +71,8 @@ async def test_a_run_is_told_in_order_and_ends_with_its_result():
         *("held", "spent", "text_delta", "step_finished", "step_started", "step_finished", "run_finished"),
     ]
     result = seen[-1].result
-    assert (seen[0].run_id, output(result)) == ("r", "done")
+    assert seen[0].run_id == "r"
+    assert output(result) == "done"
     assert sum(it.cost_usd for it in of(events.Spent, seen)) == result.metadata.usage.cost_usd > 0
     assert of(events.ToolCallEnded, seen)[0].result_preview == result.tool_calls[0].result_preview == "1 a page"
     assert [json.loads(event.model_dump_json())["type"] for event in seen] == [event.type for event in seen]
@@ -99,13 +100,15 @@ async def test_a_streamed_run_costs_what_the_provider_bills(provide, wire):
     assert text_on_show(seen) == ["Looking.", "Found it."]
     assert all(it.body.get("stream") or "stream" in it.path for it in provider.requests)
     usage = seen[-1].result.metadata.usage
-    assert (usage.total_tokens, usage.estimated_cost_usd) == (provider.tokens, 0)
+    assert usage.total_tokens == provider.tokens
+    assert usage.estimated_cost_usd == 0
 
 
 @pytest.mark.parametrize("first", [Say("word " * 20_000), Say("half", ends="broken"), Say("half", ends="early")])
 async def test_a_reply_that_is_asked_for_again_is_discarded(provide, first):
     seen = await told(Agent(provide(in_turn(first, Say("whole"))).model()))
-    assert (text_on_show(seen), output(seen[-1].result)) == (["whole"], "whole")
+    assert text_on_show(seen) == ["whole"]
+    assert output(seen[-1].result) == "whole"
     assert len(of(events.TextDiscarded, seen)) == 1
 
 
@@ -127,7 +130,8 @@ async def test_a_fallback_can_still_judge_a_reply(provide):
 
     first, second = (provide(in_turn(Say(text))).model() for text in ("poor", "good"))
     seen = await told(Agent(FallbackModel(first, second, fallback_on=is_poor)))
-    assert (text_on_show(seen), output(seen[-1].result)) == (["good"], "good")
+    assert text_on_show(seen) == ["good"]
+    assert output(seen[-1].result) == "good"
 
 
 async def test_an_answer_that_the_verifier_rejects_is_discarded(provide):
@@ -138,7 +142,8 @@ async def test_an_answer_that_the_verifier_rejects_is_discarded(provide):
         verifier=lambda ctx: Verdict(ok=ctx.output == "exact", feedback="Too vague."),
     )
     seen = await told(graph)
-    assert (text_on_show(seen), [it.feedback for it in of(events.DraftRejected, seen)]) == (["exact"], ["Too vague."])
+    assert text_on_show(seen) == ["exact"]
+    assert [it.feedback for it in of(events.DraftRejected, seen)] == ["Too vague."]
 
 
 async def test_an_agent_that_streams_by_itself_is_heard_once(provide):
@@ -167,7 +172,8 @@ async def test_a_refusal_is_remembered_even_if_it_took_the_last_request(provide)
 async def test_a_server_is_tried_by_one_stream_at_a_time(provide):
     provider = provide(lambda it: Say("whole", has_usage=not it.body["stream"]))
     seen = await told(fan(Agent(provider.model(name="gpt-4o-2024-05-13")), 4), budget=ExecutionBudget(max_cost_usd=0.5))
-    assert (text_on_show(seen), sum(it.body["stream"] for it in provider.requests)) == (["whole"] * 4, 1)
+    assert text_on_show(seen) == ["whole"] * 4
+    assert sum(it.body["stream"] for it in provider.requests) == 1
 
 
 async def test_an_error_that_only_mentions_streams_does_not_turn_them_off(provide):
@@ -207,7 +213,8 @@ async def test_a_slow_reader_does_not_run_out_a_tools_time():
     stream = stream_graph(agent, "go", gateway=remote.gateway(), guards=LoopGuards(tool_timeout_seconds=5))
     async for _ in stream:
         await asyncio.sleep(1)
-    assert (output(stream.result), len(remote.seen)) == ("answer", 30)
+    assert output(stream.result) == "answer"
+    assert len(remote.seen) == 30
 
 
 @virtual_clock
@@ -248,7 +255,8 @@ async def test_all_that_started_ends_when_the_deadline_cuts_it_off():
     agent = Agent(turns(("hang", {"page": 1})).model, tools=[hang])
     seen = await told(agent, budget=ExecutionBudget(max_duration_seconds=5))
     ended = {event.type: event for event in seen}
-    assert (ended["tool_call_ended"].status, ended["step_failed"].cause) == ("timeout", "duration")
+    assert ended["tool_call_ended"].status == "timeout"
+    assert ended["step_failed"].cause == "duration"
     assert sum(it.cost_usd for it in of(events.Spent, seen)) == seen[-1].result.metadata.usage.cost_usd == 1
 
 
@@ -261,7 +269,8 @@ async def test_a_slow_reader_holds_the_run_back_and_misses_nothing():
     assert len(model.requests) <= 5
 
     rest = [event async for event in stream]
-    assert (dimension(rest[-1].result), len(of(events.ToolCallEnded, rest))) == ("tool_calls", 51)
+    assert dimension(rest[-1].result) == "tool_calls"
+    assert len(of(events.ToolCallEnded, rest)) == 51
 
 
 @virtual_clock
@@ -277,7 +286,8 @@ async def test_the_deadline_ends_a_run_whose_reader_has_stalled_with_nothing_lef
     stream = stream_graph(post_on, "go", gateway=gateway, budget=budget)
     await anext(stream)
     await asyncio.sleep(60)
-    assert (dimension(stream.result), stream.result.handoff.pending) == ("duration", [])
+    assert dimension(stream.result) == "duration"
+    assert stream.result.handoff.pending == []
     assert stream.result.metadata.usage.side_effects == len(remote.seen) <= 8
 
 
@@ -366,7 +376,8 @@ async def test_a_run_that_is_left_keeps_its_work_and_can_be_resumed_as_a_stream(
             if event.type == "step_started" and event.step_id == "b":
                 break
     for result in (stream.result, await load_run("r", store=store)):
-        assert (result.metadata.outcome, result.results.partial_results) == ("cancelled", {"a": "done"})
+        assert result.metadata.outcome == "cancelled"
+        assert result.results.partial_results == {"a": "done"}
 
     may_finish.set()
     seen = [event async for event in stream_resume(graph, "r", store=store, budget=ExecutionBudget())]

@@ -107,16 +107,22 @@ async def test_every_key_takes_effect(write, provide_as_openai, serve, monkeypat
     setup = load_setup(write("g.yaml", WHOLE))
     result = await run_graph(setup.graph, "go", **setup.options)
 
-    assert (output(result).plan, statuses(result)) == ("team", ["ok", "ok"])
+    assert output(result).plan == "team"
+    assert statuses(result) == ["ok", "ok"]
     assert site.hits[0].headers["authorization"] == "Bearer key-of-the-shop"
     assert all(text in provider.requests[0].text for text in ("Plan briefly.", "Finds prices", "Repeats its task."))
-    assert (provider.requests[1].cap, provider.requests[1].body["user"]) == (700, "me")
+    assert provider.requests[1].cap == 700
+    assert provider.requests[1].body["user"] == "me"
     assert float(result.metadata.usage.cost_usd) == pytest.approx(provider.usd(1, 2))
     assert setup.budget == ExecutionBudget(max_cost_usd=Decimal("0.25"), max_total_tokens=None)
-    assert (setup.guards, setup.prices["gpt-4o"]) == (LoopGuards(max_repeats=3), Price(input_mtok=1, output_mtok=2))
+    assert setup.guards == LoopGuards(max_repeats=3)
+    assert setup.prices["gpt-4o"] == Price(input_mtok=1, output_mtok=2)
     graph = setup.graph
-    assert (graph.name, graph.wrap_up, graph.max_replans) == ("advisor", True, 0)
-    assert (graph.team["research"].caps.max_tool_calls, graph.team["echo"].effect) == (3, "read")
+    assert graph.name == "advisor"
+    assert graph.wrap_up is True
+    assert graph.max_replans == 0
+    assert graph.team["research"].caps.max_tool_calls == 3
+    assert graph.team["echo"].effect == "read"
 
 
 def as_output_call(seen, say):
@@ -271,7 +277,8 @@ MISTAKES = [
 def test_a_mistake_is_one_error_that_names_its_place(write, text, message):
     ended = command("run", write("g.yaml", text), "go")
     [line] = ended.stderr.splitlines()
-    assert (ended.exit_code, ended.stdout) == (2, "")
+    assert ended.exit_code == 2
+    assert ended.stdout == ""
     assert line.startswith("Error: g.yaml")
     assert message in line
 
