@@ -67,7 +67,8 @@ def test_every_public_name_can_be_imported_and_is_in_the_reference():
 
 def test_every_public_name_is_taught_outside_the_reference():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md") if page.stem not in ("api", "internals"))
-    assert [name for name in agent_utilities.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+    untaught = [name for name in agent_utilities.__all__ if not re.search(rf"\b{name}\b", manual)]
+    assert untaught == []
 
 
 def test_the_readmes_example_prints_an_answer(provide_as_openai, capsys):

@@ -94,13 +94,15 @@ def test_the_files_example_reads_real_files(provide, tmp_path):
     arguments = ["read_files.py", "openai-chat:house-model", str(tmp_path), "When?", "--self-hosted"]
     printed = run_example(*arguments, OPENAI_BASE_URL=f"{provider.url}/v1", OPENAI_API_KEY="none")
     assert printed.startswith("At nine.\nok; finished: list, read")
-    assert all(text in provider.requests[-1].text for text in ('{"hours.txt":16}', "We open at nine."))
+    assert '{"hours.txt":16}' in provider.requests[-1].text
+    assert "We open at nine." in provider.requests[-1].text
 
 
 def test_the_export_example_exports_polls_and_downloads(tmp_path):
     printed = run_example("export.py", str(tmp_path / "march.csv"))
     assert (tmp_path / "march.csv").read_text().splitlines()[-1] == "10000,70000"
-    assert [line.split()[-1] for line in printed.splitlines()[1:]] == ["202", "200", "200", "200", "302", "200"]
+    codes = [line.split()[-1] for line in printed.splitlines()[1:]]
+    assert codes == ["202", "200", "200", "200", "302", "200"]
 
 
 def test_the_export_example_hands_over_a_job_that_takes_too_long(tmp_path):
@@ -121,11 +123,13 @@ def test_the_demo_runs_within_budget_and_then_into_a_cap(tmp_path):
     ended = demo(tmp_path)
     within, capped = ended.output.split("2. Into a cap")
     assert ended.exit_code == 0
-    assert all(
-        text in within
-        for text in ("scripted model", "Outcome: ok", "photo.png: (not text)", "notes.md: [bold]Notes [2J")
-    )
-    assert all(text in capped for text in ("Outcome: budget_exceeded", "stopped the run", "count: finished"))
+    assert "scripted model" in within
+    assert "Outcome: ok" in within
+    assert "photo.png: (not text)" in within
+    assert "notes.md: [bold]Notes [2J" in within
+    assert "Outcome: budget_exceeded" in capped
+    assert "stopped the run" in capped
+    assert "count: finished" in capped
     assert "private" not in ended.output
 
 

@@ -93,7 +93,8 @@ async def test_a_stop_is_an_error_with_the_limit_and_use_of_each_cap(spans):
     assert ours["budget_dimension"] == "tool_calls"
     assert ours["budget.cost_usd.limit"] == 10
     assert ours["budget.cost_usd.consumed"] == 0.04
-    assert sum(name.endswith(".limit") for name in ours) == sum(name.endswith(".consumed") for name in ours) == 8
+    assert sum(name.endswith(".limit") for name in ours) == 8
+    assert sum(name.endswith(".consumed") for name in ours) == 8
     assert named(spans(), "step look")[0].attributes["error.type"] == "tool_calls"
 
 
@@ -111,9 +112,9 @@ async def test_every_tool_attempt_has_one_span(spans):
     result = await run_graph(agent, "go", **options)
 
     attempts = [it for it in spans() if it.name.startswith("execute_tool")]
-    assert Counter(it.attributes["gen_ai.tool.name"] for it in attempts) == Counter(
-        it.tool_name for it in result.tool_calls
-    )
+    traced = Counter(it.attributes["gen_ai.tool.name"] for it in attempts)
+    recorded = Counter(it.tool_name for it in result.tool_calls)
+    assert traced == recorded
     assert sum(it.attributes.get("agent_utilities.status") == "denied" for it in attempts) == 2
     assert len(attempts) == 7
     assert sum(it.status.is_ok for it in attempts) == 1
@@ -160,10 +161,8 @@ async def test_a_nested_run_is_under_its_step_and_told_once(spans):
         await run_graph(buy, "go")
 
     await run_graph(outer, "go")
-    assert (
-        max(paths(spans()), key=len)
-        == "invoke_workflow outer > step main > invoke_workflow buy > step main > spend stamp"
-    )
+    deepest = max(paths(spans()), key=len)
+    assert deepest == "invoke_workflow outer > step main > invoke_workflow buy > step main > spend stamp"
     assert len(spans()) == 5
 
 
@@ -195,7 +194,8 @@ def test_the_command_exports_to_the_receiver_that_the_variables_name(write, prov
     bodies = {it.path: it.body for it in receiver.hits}
     [traces] = ExportTraceServiceRequest.FromString(bodies["/v1/traces"]).resource_spans
     sent = [span for scope in traces.scope_spans for span in scope.spans]
-    assert {it.key: it.value.string_value for it in traces.resource.attributes}["service.name"] == "shop"
+    resource = {it.key: it.value.string_value for it in traces.resource.attributes}
+    assert resource["service.name"] == "shop"
     assert Counter(span.name.split()[0] for span in sent) == {
         "invoke_workflow": 1,
         "step": 1,

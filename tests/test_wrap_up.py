@@ -76,14 +76,18 @@ async def test_a_stop_is_wrapped_up_inside_the_caps(provide, wire, cap, limit):
     assert result.metadata.usage_by_step["wrap_up"].model_requests == 1
     [request] = filter(is_wrap_up, provider.requests)
     assert request.tools == "[]"
-    assert all(text in request.text for text in ("Which?", "the first finding", "xxx"))
+    assert "Which?" in request.text
+    assert "the first finding" in request.text
+    assert "xxx" in request.text
 
 
 async def test_it_is_off_by_default_and_unused_by_a_run_that_finishes(provide):
     provider = provide(runaway())
     graph = graph_of(searcher(provider.model()), wrap_up=AgentGraph.wrap_up)
-    assert (await run_graph(graph, "go", budget=ExecutionBudget(max_tool_calls=1))).results.output is None
-    assert output(await run_graph(graph_of(done, wrap_up=provider.model()), "go")) == "done"
+    result = await run_graph(graph, "go", budget=ExecutionBudget(max_tool_calls=1))
+    assert result.results.output is None
+    result = await run_graph(graph_of(done, wrap_up=provider.model()), "go")
+    assert output(result) == "done"
     assert not any(map(is_wrap_up, provider.requests))
 
 
@@ -97,7 +101,8 @@ async def test_time_is_held_back_and_the_deadline_still_holds(seconds, answer, t
     result = await run_graph(graph_of(hang, wrap_up=model), "go", budget=ExecutionBudget(max_duration_seconds=100))
     assert dimension(result) == "duration"
     assert result.results.output == answer
-    assert now() - start == pytest.approx(took, abs=0.1) == result.metadata.usage.duration_seconds
+    assert now() - start == pytest.approx(took, abs=0.1)
+    assert result.metadata.usage.duration_seconds == pytest.approx(took, abs=0.1)
     assert "of 100 s (less 20 s for the wrap-up)" in result.error
     assert result.handoff.suggested_budget.max_duration_seconds == 200
 
@@ -248,13 +253,10 @@ async def test_a_wrapped_up_run_is_stored_and_resumes_as_if_it_had_not_been(stor
     writer = Scripted(lambda turn: "Best effort.")
     runs = Chain(AgentGraph({"quick": done, "flaky": flaky}, steps, wrap_up=writer.model), store)
     first = await runs.run(max_node_transitions=1)
-    assert (await load_run(first.metadata.run_id, store=store)).results.output == "Best effort."
-    assert [
-        it["phase"] for it in audit_of(first, store) if it["step_id"] == "wrap_up" and it["channel"] == "model"
-    ] == [
-        "decision",
-        "outcome",
-    ]
+    stored = await load_run(first.metadata.run_id, store=store)
+    assert stored.results.output == "Best effort."
+    wrap_up_entries = [it for it in audit_of(first, store) if it["step_id"] == "wrap_up" and it["channel"] == "model"]
+    assert [it["phase"] for it in wrap_up_entries] == ["decision", "outcome"]
     second = await runs.resume()
     assert output(second) == "the second finding"
     assert second.results.unfinished == {}

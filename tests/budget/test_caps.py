@@ -99,11 +99,9 @@ async def test_a_cap_stops_a_runaway_in_any_role_and_nothing_is_sent_afterwards(
     assert usage.reserved_cost_usd == 0
     assert json.loads(result.model_dump_json())["metadata"]["outcome"] == "budget_exceeded"
     await asyncio.sleep(100)
-    assert (
-        len(scripted.requests)
-        == usage.model_requests
-        == {"model_requests": 3, "tool_calls": 4, "duration_seconds": 4}.get(cap, usage.total_tokens // 300)
-    )
+    requests_by_cap = {"model_requests": 3, "tool_calls": 4, "duration_seconds": 4}
+    assert len(scripted.requests) == usage.model_requests
+    assert usage.model_requests == requests_by_cap.get(cap, usage.total_tokens // 300)
 
 
 @pytest.mark.parametrize(
@@ -260,9 +258,8 @@ class TestASpecialistsOwnBudget:
             return current_run().remaining
 
         graph = fan(Specialist(look, budget=ExecutionBudget(max_tool_calls=7)), 1)
-        remaining = output(
-            await run_graph(graph, "go", budget=ExecutionBudget(max_cost_usd=99, max_duration_seconds=None))
-        )
+        result = await run_graph(graph, "go", budget=ExecutionBudget(max_cost_usd=99, max_duration_seconds=None))
+        remaining = output(result)
         assert remaining.max_tool_calls == 7
         assert remaining.max_cost_usd == 99
         assert remaining.max_duration_seconds is None
@@ -270,7 +267,8 @@ class TestASpecialistsOwnBudget:
     @virtual_clock
     async def test_is_named_if_it_tripped_before_the_runs(self):
         graph = self.graph(searcher(runaway().model), ExecutionBudget(max_tool_calls=1), [])
-        assert dimension(await run_graph(graph, "go", budget=ExecutionBudget(max_duration_seconds=10))) == "tool_calls"
+        result = await run_graph(graph, "go", budget=ExecutionBudget(max_duration_seconds=10))
+        assert dimension(result) == "tool_calls"
 
 
 class TestDelegates:
@@ -313,7 +311,8 @@ class TestDelegates:
         await run_graph(done, "go")
         scripted = Scripted(lambda turn: "answer")
         await Agent(scripted.model).run("go")
-        assert not scripted.requests[0][1].model_settings
+        _, info = scripted.requests[0]
+        assert not info.model_settings
 
     @virtual_clock
     async def test_that_outlive_their_run_can_spend_nothing(self):
@@ -348,7 +347,8 @@ class TestDelegates:
         async def gather(ctx):
             return [it.output for it in await asyncio.gather(*(agent.run("go") for _ in range(3)))]
 
-        assert output(await run_graph(gather, "go", budget=ExecutionBudget(max_total_tokens=3_000))) == ["answer"] * 3
+        result = await run_graph(gather, "go", budget=ExecutionBudget(max_total_tokens=3_000))
+        assert output(result) == ["answer"] * 3
 
     async def test_inside_an_open_stream_do_not_wait_for_its_hold(self, provide):
         provider = provide(in_turn(Say("answer")))
@@ -370,9 +370,8 @@ class TestNestedRuns:
 
         result = await run_graph(outer, "go", prices=PRICES)
         assert output(result) == "tool_calls"
-        assert [(call.step_id, call.status) for call in result.tool_calls] == [("main", "ok")] * 2 + [
-            ("main", "denied")
-        ]
+        calls = [(call.step_id, call.status) for call in result.tool_calls]
+        assert calls == [("main", "ok"), ("main", "ok"), ("main", "denied")]
         assert result.metadata.usage.cost_usd == Decimal("0.06")
 
     @virtual_clock

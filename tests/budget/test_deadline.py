@@ -45,7 +45,7 @@ async def test_the_run_returns_within_100_ms_though_cancellation_is_ignored(wher
     before = result.model_dump_json()
     assert dimension(result) == "duration"
     assert result.results.partial_results == {"a": "done"}
-    assert statuses(result) == ["timeout"] * (where == "tool")
+    assert statuses(result) == (["timeout"] if where == "tool" else [])
     await asyncio.sleep(3_000)
     assert result.model_dump_json() == before
 

@@ -78,19 +78,22 @@ def test_piped_the_answer_alone_goes_to_standard_output(target):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_data_is_printed_as_json_and_the_query_can_be_piped(encoding):
-    assert json.loads(command("run", "jobs:echo", "-", input="Où? §€".encode(encoding)).stdout) == {"asked": "Où? §€"}
+    ended = command("run", "jobs:echo", "-", input="Où? §€".encode(encoding))
+    assert json.loads(ended.stdout) == {"asked": "Où? §€"}
 
 
 @pytest.mark.parametrize("query", ["Où?", "§€"])
 def test_valid_utf_8_is_never_taken_for_another_encoding(query):
-    assert json.loads(command("run", "jobs:echo", "-", input=query.encode()).stdout) == {"asked": query}
+    ended = command("run", "jobs:echo", "-", input=query.encode())
+    assert json.loads(ended.stdout) == {"asked": query}
 
 
 def test_json_is_the_whole_result_whatever_the_outcome():
     ended = command("run", "jobs:capped", "go", "--json", "--run-id", "r")
     assert ended.exit_code == 3
     assert json.loads(ended.stdout)["results"]["partial_results"] == {"a": "a"}
-    assert json.loads(command("runs", "show", "r", "--json").stdout) == json.loads(ended.stdout)
+    shown = command("runs", "show", "r", "--json")
+    assert json.loads(shown.stdout) == json.loads(ended.stdout)
 
 
 def test_control_characters_do_nothing_and_the_rest_of_an_answer_is_kept():
@@ -139,7 +142,10 @@ def test_a_resume_keeps_earlier_flags_and_heeds_the_file_as_it_is_now(write):
     command("run", "g.yaml", "go", "--max-cost-usd", "0.05", "--run-id", "first")
     write("g.yaml", text + "{max_cost_usd: 5, max_tool_calls: 3}")
     command("resume", "first", "--max-side-effects", "1", "--run-id", "second")
-    assert [caps_of("second")[f"max_{it}"] for it in ("cost_usd", "tool_calls", "side_effects")] == ["0.05", 3, 1]
+    caps = caps_of("second")
+    assert caps["max_cost_usd"] == "0.05"
+    assert caps["max_tool_calls"] == 3
+    assert caps["max_side_effects"] == 1
 
 
 def test_a_resume_does_not_quietly_fall_back_to_a_files_default(write, monkeypatch):
@@ -156,7 +162,8 @@ def test_a_resume_does_not_quietly_fall_back_to_a_files_default(write, monkeypat
 
 def test_a_charge_that_was_assumed_is_not_called_spent(write):
     write("buy.py", "from agent_utilities import *\ndef buy(ctx):\n    with current_run().spend('x', max_usd=2): pass")
-    assert "spent up to $2.00 ($2.00 of it assumed" in command("run", "buy:buy", "go", "--run-id", "r").stderr
+    ended = command("run", "buy:buy", "go", "--run-id", "r")
+    assert "spent up to $2.00 ($2.00 of it assumed" in ended.stderr
     assert "$2.00 of it assumed" in command("report", "r", "-o", "-").stdout
     assert "1 run(s) were charged the worst case" in command("runs", "stats").stdout
 
@@ -230,9 +237,8 @@ def test_help_imports_no_heavy_library():
     words = [sys.executable, "-X", "importtime", "-m", "agent_utilities", "run", "--help"]
     ended = subprocess.run(words, capture_output=True, text=True, check=True, timeout=60)
     assert "--max-cost-usd" in ended.stdout
-    assert not {"pydantic_ai", "httpx2", "opentelemetry", "jinja2"} & set(
-        re.findall(r"\| +(\w+)$", ended.stderr, re.MULTILINE)
-    )
+    imported = set(re.findall(r"\| +(\w+)$", ended.stderr, re.MULTILINE))
+    assert not {"pydantic_ai", "httpx2", "opentelemetry", "jinja2"} & imported
 
 
 class Terminal:

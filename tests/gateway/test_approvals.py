@@ -112,7 +112,7 @@ class TestOnTheVirtualClock:
 
         result = await in_a_step(work, remote.gateway(approve=[marked], approver=person.decide))
         assert attempts(result) == [200, 200, 200, 503, 200, "denied"]
-        assert type(result.exception) == ApprovalRefused
+        assert type(result.exception) is ApprovalRefused
         first, second = person.asked
         assert first.summary == f"POST {API}/pay"
         assert first.target == f"{API}/pay?to=acme"
@@ -139,8 +139,9 @@ class TestOnTheVirtualClock:
         gateway = remote.gateway(ask=["https://*.partner.test"], approver=person.decide)
         result = await in_a_step(work, gateway)
         assert attempts(result) == [200, "denied"]
-        assert type(result.exception) == ScopeDenied
-        assert ["outside the gateway's scope" in request.summary for request in person.asked] == [True]
+        assert type(result.exception) is ScopeDenied
+        [request] = person.asked
+        assert "outside the gateway's scope" in request.summary
 
     @pytest.mark.parametrize("person", [None, Person(None), Person("no"), Person(RuntimeError("Chat is down."))])
     async def test_with_no_decision_the_step_waits_and_the_rest_is_kept(self, person):
@@ -183,7 +184,8 @@ class TestOnTheVirtualClock:
                 await run.approve("Go on")
             await run.approve("Go on")
 
-        assert output(await in_a_step(work, Gateway(approver=Person(None, True).decide))) is None
+        result = await in_a_step(work, Gateway(approver=Person(None, True).decide))
+        assert output(result) is None
 
     async def test_the_clock_runs_while_it_waits(self):
         gateway = Gateway(approver=Person(True, seconds=40).decide)
@@ -240,9 +242,8 @@ class TestOnTheVirtualClock:
         assert result.metadata.outcome == outcome
         assert result.metadata.usage.tool_calls == 2
         assert result.metadata.usage.side_effects == (1 if is_marked else 2)
-        assert [(it.summary, it.target, it.details) for it in person.asked] == [
-            ("Call the tool 'mail'", "mail", {"to": to}) for to in "ab"
-        ]
+        asked = [(it.summary, it.target, it.details) for it in person.asked]
+        assert asked == [("Call the tool 'mail'", "mail", {"to": to}) for to in "ab"]
 
     @pytest.mark.parametrize("effect", [{"effect": "write"}, None])
     @pytest.mark.parametrize("cut", [{"timeout": 5}, {"tool_timeout_seconds": 5}, {}])

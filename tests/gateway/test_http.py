@@ -48,9 +48,9 @@ async def test_the_servers_count_equals_ours_under_retries_and_redirects(serve):
     assert result.metadata.usage.cost_usd == 0
     assert attempts(result) == [503, "error", 302, 429, 307, 200]
     calls = result.external_calls
-    assert [(call.seq, call.operation, call.repeats and call.repeats.seq) for call in calls] == [
-        (seq, "call-1", repeats) for seq, repeats in enumerate([None, 1, 2, None, 4, None], 1)
-    ]
+    assert [call.seq for call in calls] == [1, 2, 3, 4, 5, 6]
+    assert [call.operation for call in calls] == ["call-1"] * 6
+    assert [call.repeats and call.repeats.seq for call in calls] == [None, 1, 2, None, 4, None]
     assert calls[0].target == f"{site.url}/a"
 
 
@@ -132,13 +132,14 @@ async def test_a_loop_of_denials_does_not_fill_the_record(serve):
                 await run.http.post(site.url)
         await run.http.get(site.url)
 
-    assert attempts(await in_a_step(work, site.gateway(write=[]))) == ["denied"] * 1_000 + [200]
+    result = await in_a_step(work, site.gateway(write=[]))
+    assert attempts(result) == ["denied"] * 1_000 + [200]
 
 
 async def test_without_a_gateway_nothing_is_in_scope(serve):
     site = serve()
     result = await in_a_step(lambda run: run.http.get(site.url))
-    assert type(result.exception) == ScopeDenied
+    assert type(result.exception) is ScopeDenied
     assert site.hits == []
 
 
@@ -206,7 +207,8 @@ async def test_the_sync_client_refuses_to_block_the_event_loop(serve):
     async def work(run):
         run.http_sync.get(site.url)
 
-    assert "would block" in (await in_a_step(work, site.gateway())).error
+    result = await in_a_step(work, site.gateway())
+    assert "would block" in result.error
     assert site.hits == []
 
 
@@ -257,7 +259,7 @@ async def test_an_answer_over_the_limit_is_dropped_and_not_asked_for_again(serve
             received.append(len(chunk))
 
     result = await in_a_step(work, site.gateway(max_response_bytes=100_000))
-    assert type(result.exception) == GatewayError
+    assert type(result.exception) is GatewayError
     assert "max_response_bytes" in result.error
     assert len(site.hits) == 1
     assert sum(received) <= 100_000
@@ -333,7 +335,7 @@ async def test_text_cannot_be_more_than_a_header_or_a_method(serve, options):
     result = await in_a_step(
         lambda run: run.http.request(**{"method": "GET", "url": site.url} | options), site.gateway()
     )
-    assert type(result.exception) == ScopeDenied
+    assert type(result.exception) is ScopeDenied
     assert site.hits == []
     assert result.metadata.usage.external_attempts == 0
 
@@ -456,11 +458,12 @@ async def test_certificates_are_verified(serve, tmp_path, monkeypatch):
     site = serve(tls=tls)
     refused = await in_a_step(lambda run: run.http.post(site.url), site.gateway())
     assert refused.metadata.outcome == "error"
-    assert type(refused.exception) == httpx2.ConnectError
+    assert type(refused.exception) is httpx2.ConnectError
     assert site.hits == []
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    assert output(await in_a_step(lambda run: run.http.post(site.url), site.gateway())).text == "ok"
+    trusted = await in_a_step(lambda run: run.http.post(site.url), site.gateway())
+    assert output(trusted).text == "ok"
 
 
 @pytest.mark.parametrize("page", [Page(), HANG])
@@ -484,7 +487,10 @@ def test_the_gateway_is_closed_to_a_thread_that_outlives_its_run(serve, page):
 
     result = run_graph_sync(linger, "go", gateway=site.gateway(), budget=ExecutionBudget(max_duration_seconds=0.5))
     has_ended.set()
-    assert ["gateway is closed" in error for error in refusals.result(10)] == [True] * 4
+    errors = refusals.result(10)
+    assert len(errors) == 4
+    for error in errors:
+        assert "gateway is closed" in error
     assert dimension(result) == "duration"
     assert site.seen == ["GET /"]
 

@@ -87,9 +87,10 @@ async def test_a_model_exports_polls_and_downloads_with_the_ready_tools(serve):
     assert json.loads(site.hits[0].body) == {"month": 3}
     assert site.seen[3] == "GET /file?a=1&q=x%26admin%3D1%23"
     assert {hit.headers["accept"] for hit in site.hits} == {"text/csv"}
-    assert all(
-        text in model.shown() for text in ("'location': '/jobs/ea91'", "DONE", "café", "40 bytes that are not text")
-    )
+    assert "'location': '/jobs/ea91'" in model.shown()
+    assert "DONE" in model.shown()
+    assert "café" in model.shown()
+    assert "40 bytes that are not text" in model.shown()
 
 
 @pytest.mark.parametrize("wire", WIRES)
@@ -130,7 +131,8 @@ class TestOnTheVirtualClock:
     @pytest.mark.parametrize(("options", "caps"), [({"timeout": 100}, {}), ({}, {"max_duration_seconds": 100})])
     async def test_backing_off_does_not_give_up_before_a_deadline(self, options, caps):
         remote, started = Remote(lambda hit: DONE if hit.at - started > 97 else RUNNING), now()
-        assert output(await in_a_step(polling(**options), remote.gateway(), **caps)).json() == DONE.body
+        result = await in_a_step(polling(**options), remote.gateway(), **caps)
+        assert output(result).json() == DONE.body
 
     @pytest.mark.parametrize(
         ("page", "estimate", "times"),
@@ -189,7 +191,8 @@ class TestOnTheVirtualClock:
 
     async def test_a_job_id_that_json_cannot_carry_still_dumps(self):
         result = await in_a_step(polling(operation="\ud800", max_checks=1), Remote(RUNNING).gateway())
-        assert json.loads(result.model_dump_json())["handoff"]["pending"][0]["id"] == "\\ud800"
+        dumped = json.loads(result.model_dump_json())
+        assert dumped["handoff"]["pending"][0]["id"] == "\\ud800"
 
     @pytest.mark.parametrize("charset", ["hex", "rot13", "unheard-of"])
     async def test_a_page_with_a_false_charset_is_read_as_utf8(self, charset):
@@ -234,7 +237,8 @@ class TestOnTheVirtualClock:
         assert first.handoff.pending[0].id == "ea91"
         assert first.results.partial_results == {"beside": "done"}
         assert len(remote.hits) == 1
-        assert (await run_graph(graph, "go", gateway=remote.gateway())).results.partial_results["wait"] == DONE.body
+        second = await run_graph(graph, "go", gateway=remote.gateway())
+        assert second.results.partial_results["wait"] == DONE.body
 
     @pytest.mark.parametrize(
         "options",
@@ -243,8 +247,9 @@ class TestOnTheVirtualClock:
     async def test_a_bad_argument_is_named(self, options):
         remote = Remote()
         result = await in_a_step(polling(**options), remote.gateway())
-        assert type(result.exception) == ConfigurationError
-        assert next(iter(options)) in result.error
+        assert type(result.exception) is ConfigurationError
+        [argument] = options
+        assert argument in result.error
         assert remote.hits == []
 
     async def test_the_ready_tools_tell_the_model_what_went_wrong(self):
@@ -266,5 +271,7 @@ class TestOnTheVirtualClock:
     async def test_the_ready_tools_show_their_scope_and_are_left_out_without_one(self):
         model = turns()
         await run_graph(Agent(model.model, toolsets=[gateway_tools()]), "go", gateway=Remote().gateway(write=[]))
-        tools = model.requests[0][1].function_tools
-        assert [(it.name, it.description.endswith(API)) for it in tools] == [("http_fetch", True), ("http_poll", True)]
+        _, info = model.requests[0]
+        assert [tool.name for tool in info.function_tools] == ["http_fetch", "http_poll"]
+        for tool in info.function_tools:
+            assert tool.description.endswith(API)

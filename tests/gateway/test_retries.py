@@ -121,13 +121,15 @@ async def test_an_idempotent_write_is_repeated_as_it_was_and_its_answer_settles_
     remote = Remote(DROP, Page(201))
     result = await in_a_step(SENDERS["idempotent"], remote.gateway())
     assert output(result).status_code == 201
-    assert result.external_calls[1].repeats.is_ambiguous is True
+    retry = result.external_calls[1]
+    assert retry.repeats.is_ambiguous is True
     assert [(hit.headers["idempotency-key"], hit.body) for hit in remote.hits] == [("k1", b"1")] * 2
 
 
 @pytest.mark.parametrize("second", [REFUSE, Page(503), Page(409), Page(422), Page(429)])
 async def test_a_repeat_that_is_turned_away_leaves_the_first_attempt_ambiguous(second):
-    assert pending(await in_a_step(SENDERS["idempotent"], Remote(DROP, second).gateway())) == ["ambiguous_write"]
+    result = await in_a_step(SENDERS["idempotent"], Remote(DROP, second).gateway())
+    assert pending(result) == ["ambiguous_write"]
 
 
 async def test_a_repeat_that_the_budget_denies_leaves_the_first_attempt_ambiguous():

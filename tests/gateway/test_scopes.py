@@ -82,7 +82,8 @@ def test_a_url_is_normalised_and_matched_on_whole_segments(prefix, url, is_allow
 )
 def test_read_and_write_are_apart(method, path, is_allowed):
     write = [f"{API}/w", UrlScope(url=f"{API}/p", methods=["post"])]
-    assert len(send(API + path, method, read=[f"{API}/r"], write=write)[1]) == is_allowed
+    _, sent = send(API + path, method, read=[f"{API}/r"], write=write)
+    assert len(sent) == is_allowed
 
 
 PIECES = [
@@ -118,15 +119,19 @@ def readings(path):
 @seeded
 @given(paths)
 def test_no_server_could_read_a_sent_path_as_outside_its_scope(path):
-    for request in send(API + path, read=[f"{API}/v1"])[1]:
-        assert all(reading.startswith("/v1/") for reading in readings(request.url.raw_path.decode()))
+    _, sent = send(API + path, read=[f"{API}/v1"])
+    for request in sent:
+        for reading in readings(request.url.raw_path.decode()):
+            assert reading.startswith("/v1/")
 
 
 @seeded
 @given(paths)
 def test_no_spelling_gets_round_an_approval(path):
-    for request in send(API + path, read=[API], approve=[f"{API}/v1/admin"])[1]:
-        assert not any(it.lower().startswith("/v1/admin/") for it in readings(request.url.raw_path.decode()))
+    _, sent = send(API + path, read=[API], approve=[f"{API}/v1/admin"])
+    for request in sent:
+        for reading in readings(request.url.raw_path.decode()):
+            assert not reading.lower().startswith("/v1/admin/")
 
 
 names = st.text("abcXYZ019-_~", min_size=1, max_size=5)
@@ -145,7 +150,9 @@ def test_every_spelling_of_a_url_matches_as_its_plain_form_does(prefix, path, ra
         return host + random.choice(["", ":443", "."]) + "".join(parts) + random.choice(["", "/"])
 
     path = [*prefix, *path] if random.random() < 0.5 else path
-    assert len(send(respelt(path), read=[respelt(prefix)])[1]) == (path[: len(prefix)] == prefix)
+    is_under_prefix = path[: len(prefix)] == prefix
+    _, sent = send(respelt(path), read=[respelt(prefix)])
+    assert len(sent) == is_under_prefix
 
 
 def test_the_open_web_connects_to_the_address_that_was_checked():
@@ -182,12 +189,13 @@ def test_each_hop_and_each_retry_is_resolved_and_checked_again(first):
 
 
 def test_a_host_that_is_named_may_be_private_beside_the_open_web():
-    assert len(send("https://10.0.0.8/a", read=["*", "https://10.0.0.8"])[1]) == 1
+    _, sent = send("https://10.0.0.8/a", read=["*", "https://10.0.0.8"])
+    assert len(sent) == 1
 
 
 def test_a_name_that_does_not_resolve_is_a_counted_failure_to_connect():
     result, sent = send("https://news.test", "POST", write=["*"], addresses=[])
-    assert type(result.exception) == httpx2.ConnectError
+    assert type(result.exception) is httpx2.ConnectError
     assert sent == []
     assert result.metadata.usage.external_attempts == 1
 

@@ -116,7 +116,11 @@ async def test_a_write_is_a_side_effect_and_a_failed_command_is_a_result(host):
         return [current_run().ssh(host.destination, command) for command in (["touch", "made"], ["touch", "no/such"])]
 
     result = await run_graph(work, "go", gateway=host.gateway())
-    assert [(it.exit_status, bool(it.stderr)) for it in output(result)] == [(0, False), (1, True)]
+    made, failed = output(result)
+    assert made.exit_status == 0
+    assert not made.stderr
+    assert failed.exit_status == 1
+    assert failed.stderr
     assert result.metadata.usage.side_effects == 2
     assert (host.folder / "made").exists()
     assert [(call.channel, call.method) for call in result.external_calls] == [("ssh", "touch")] * 2
@@ -138,7 +142,7 @@ async def test_a_write_is_a_side_effect_and_a_failed_command_is_a_result(host):
 async def test_what_is_not_allowed_opens_no_connection(host, user, command):
     destination = host.destination.replace("deploy", user)
     result = await in_a_step(lambda run: run.ssh(destination, command), host.gateway())
-    assert type(result.exception) == ScopeDenied
+    assert type(result.exception) is ScopeDenied
     assert attempts(result) == ["denied"]
     assert host.connections == 0
     assert result.model_dump_json()
@@ -151,12 +155,13 @@ async def test_an_option_passes_if_the_scope_lists_it(host):
 
 async def test_an_option_does_not_turn_a_write_into_a_read(host):
     gateway = host.gateway(host.scope(read=["echo"], write=["echo restart"], options=["-n"]))
-    assert (await in_a_step(host.running("echo", "-n", "restart"), gateway)).metadata.usage.side_effects == 1
+    result = await in_a_step(host.running("echo", "-n", "restart"), gateway)
+    assert result.metadata.usage.side_effects == 1
 
 
 async def test_a_command_must_be_a_list(host):
     result = await in_a_step(lambda run: run.ssh(host.destination, "echo a"), host.gateway())
-    assert type(result.exception) == ConfigurationError
+    assert type(result.exception) is ConfigurationError
     assert host.connections == 0
 
 
@@ -176,14 +181,15 @@ async def test_an_unknown_host_key_runs_nothing_and_is_not_tried_again(host, kno
 async def test_its_files_are_read_however_they_were_saved(host, encoding):
     host.trust(host.key, encoding)
     (host.folder / "id").write_bytes((host.folder / "id").read_text().replace("\n", "\r\n").encode(encoding))
-    assert output(await in_a_step(host.running("echo", "a"), host.gateway())).stdout == "a\n"
+    result = await in_a_step(host.running("echo", "a"), host.gateway())
+    assert output(result).stdout == "a\n"
 
 
 async def test_a_refused_login_is_not_ambiguous(host):
     asyncssh.generate_private_key("ssh-ed25519").write_private_key(host.folder / "id")
     result = await in_a_step(host.running("touch", "a"), host.gateway())
     assert pending(result, "error") == []
-    assert type(result.exception) == GatewayError
+    assert type(result.exception) is GatewayError
     assert host.connections == 1
 
 

@@ -51,7 +51,9 @@ class TestAModelAsPlanner:
         asked, synthesis, check = provider.requests
         assert "- worker: Says its task back.\n- other: Has other ideas." in asked.text
         assert '"enum": ["worker", "other"]' in json.dumps(asked.body["response_format"])
-        assert all(text in synthesis.text for text in ("the question", "first", "second"))
+        assert "the question" in synthesis.text
+        assert "first" in synthesis.text
+        assert "second" in synthesis.text
         assert "Draft answer:\n```\nboth" in check.text
         assert list(result.metadata.usage_by_step) == ["planner", "a", "b", "synthesizer", "verifier"]
         assert result.metadata.usage.node_transitions == 5
@@ -71,7 +73,8 @@ class TestAModelAsPlanner:
 
     async def test_can_answer_without_any_step(self, provide):
         provider = provide(in_turn(say_json(plan()), Say("Hello.")))
-        assert output(await run_graph(AgentGraph({"worker": echo}, provider.model()), "Hi")) == "Hello."
+        result = await run_graph(AgentGraph({"worker": echo}, provider.model()), "Hi")
+        assert output(result) == "Hello."
 
     @pytest.mark.parametrize(
         ("steps", "reason"),
@@ -108,9 +111,13 @@ class TestAModelAsPlanner:
         provider = provide(in_turn(say_json(first), say_json(plan(step("rome2", task="sun"))), Say("both")))
         result = await run_graph(AgentGraph({"worker": echo, "broken": broken}, provider.model()), "go")
         assert output(result) == "both"
-        assert all(text in provider.requests[2].text for text in ("```\nrain", "```\nsun"))
+        replanning, synthesis = provider.requests[1], provider.requests[2]
+        assert "```\nrain" in synthesis.text
+        assert "```\nsun" in synthesis.text
         if why == "a failure":
-            assert all(text in provider.requests[1].text for text in ("no such table", "look up Rome", '"id":"map"'))
+            assert "no such table" in replanning.text
+            assert "look up Rome" in replanning.text
+            assert '"id":"map"' in replanning.text
 
     async def test_can_be_named(self, provide, monkeypatch):
         graph = AgentGraph({"worker": echo}, "openai-chat:gpt-4o")
@@ -131,8 +138,10 @@ async def test_an_agent_as_planner_keeps_its_instructions_and_validators(has_val
 
     if has_validator:
         planner.output_validator(not_the_first)
-    assert output(await run_graph(AgentGraph({"worker": echo}, planner), "go")) == f"try {int(has_validator)}"
-    assert all(text in scripted.shown() for text in ("Be thrifty.", "Says its task back."))
+    result = await run_graph(AgentGraph({"worker": echo}, planner), "go")
+    assert output(result) == f"try {int(has_validator)}"
+    assert "Be thrifty." in scripted.shown()
+    assert "Says its task back." in scripted.shown()
 
 
 async def test_dynamic_rounds_see_the_results_and_use_no_replan():
@@ -175,11 +184,8 @@ async def test_replans_run_out():
     result = await run_graph(AgentGraph({"done": done, "broken": broken}, planner, max_replans=2), "go")
     assert result.metadata.outcome == "error"
     assert len(planner.contexts) == 3
-    assert {name: usage.node_transitions for name, usage in result.metadata.usage_by_step.items()} == {
-        "planner": 3,
-        "a": 1,
-        "b": 3,
-    }
+    starts = {name: usage.node_transitions for name, usage in result.metadata.usage_by_step.items()}
+    assert starts == {"planner": 3, "a": 1, "b": 3}
 
 
 @pytest.mark.parametrize(
@@ -219,7 +225,8 @@ class TestOptionalSteps:
     @pytest.mark.parametrize(("needs", "answer"), [([], {"a": "done"}), (["a"], "done")])
     async def test_one_at_the_end_leaves_the_rest_as_the_answer(self, needs, answer):
         steps = step("a", "done"), step("b", "broken", *needs, optional=True)
-        assert output(await run_graph(AgentGraph({"broken": broken, "done": done}, plan(*steps)), "go")) == answer
+        result = await run_graph(AgentGraph({"broken": broken, "done": done}, plan(*steps)), "go")
+        assert output(result) == answer
 
     async def test_one_at_the_end_of_a_branch_gives_way_to_what_it_needed(self):
         steps = step("a", "done"), step("polish", "broken", "a", optional=True), step("c", "done")
@@ -237,7 +244,8 @@ class TestTheVerifier:
             planning(plan(step("a", task="rough")), plan(step("b", task="good"))),
             judging("Too rough.", True),
         )
-        assert output(await run_graph(AgentGraph({"worker": echo}, planner, verifier), "go")) == "good"
+        result = await run_graph(AgentGraph({"worker": echo}, planner, verifier), "go")
+        assert output(result) == "good"
         assert [ctx.output for ctx in verifier.contexts] == ["rough", "good"]
         assert "Too rough." in planner.contexts[1].feedback
 
@@ -260,11 +268,11 @@ class TestTheVerifier:
     async def test_has_its_objection_and_the_draft_shown_to_those_who_must_mend_it(self):
         worker, writer = planning("result"), Scripted(lambda turn: "the first draft")
         planner = planning(plan(step("a")), plan(step("b")))
-        output(
-            await run_graph(AgentGraph({"worker": worker}, planner, judging("Too rough.", True), writer.model), "go")
-        )
+        graph = AgentGraph({"worker": worker}, planner, judging("Too rough.", True), writer.model)
+        output(await run_graph(graph, "go"))
         assert planner.contexts[1].output == "the first draft"
-        assert all(text in writer.shown() for text in ("Too rough.", "the first draft"))
+        assert "Too rough." in writer.shown()
+        assert "the first draft" in writer.shown()
         assert [ctx.feedback for ctx in worker.contexts] == [None, "The verifier rejected the answer: Too rough."]
 
     async def test_judges_the_synthesized_answer_which_a_stop_does_not_lose(self):
@@ -272,7 +280,8 @@ class TestTheVerifier:
         graph = AgentGraph(
             {"worker": done}, plan(step("a")), verifier, synthesizer=lambda ctx: f"all {ctx.inputs['a']}"
         )
-        assert output(await run_graph(graph, "go")) == verifier.contexts[0].output == "all done"
+        assert output(await run_graph(graph, "go")) == "all done"
+        assert verifier.contexts[0].output == "all done"
         result = await run_graph(graph, "go", budget=ExecutionBudget(max_node_transitions=2))
         assert dimension(result) == "node_transitions"
         assert result.results.draft == "all done"
@@ -333,7 +342,9 @@ class TestWhatWorkersAreGiven:
 
         await run_graph(chain(a=draw, b=Agent(scripted.model)), ["What is this?", image])
         assert seen == [("What is this?", [image])]
-        words, first, brief, second = scripted.requests[0][0][0].parts[0].content
+        messages, _ = scripted.requests[0]
+        prompt = messages[0].parts[0]
+        words, first, brief, second = prompt.content
         assert words == "What is this?"
         assert first == image
         assert second == chart
@@ -346,7 +357,9 @@ class TestWhatWorkersAreGiven:
         graph = agent if is_bare else fan(agent, 1)
         first = await run_graph(graph, "My name is Ada.")
         second = await run_graph(graph, "Who am I?", message_history=first.new_messages())
-        assert all(text in scripted.shown() for text in ("My name is Ada.", "reply number 0", "Who am I?"))
+        assert "My name is Ada." in scripted.shown()
+        assert "reply number 0" in scripted.shown()
+        assert "Who am I?" in scripted.shown()
         assert scripted.shown().count("Speak plainly.") == 1
         assert [message.parts[-1].content for message in second.new_messages()] == ["Who am I?", "reply number 1"]
 

@@ -162,9 +162,12 @@ async def test_a_thinking_budget_is_never_sent_above_the_cap(provide):
     provider = provide(in_turn(Say("hi")))
     settings = {"anthropic_thinking": {"type": "enabled", "budget_tokens": 8_000}}
     agent = Agent(provider.model("anthropic"), model_settings=settings)
-    assert dimension(await run_graph(agent, "go", budget=ExecutionBudget(max_total_tokens=8_000))) == "total_tokens"
-    assert output(await run_graph(fan(agent, 3), "go", budget=ExecutionBudget(max_total_tokens=9_000)))
-    assert [seen.cap > 8_000 for seen in provider.requests] == [True] * 3
+    stopped = await run_graph(agent, "go", budget=ExecutionBudget(max_total_tokens=8_000))
+    assert dimension(stopped) == "total_tokens"
+    finished = await run_graph(fan(agent, 3), "go", budget=ExecutionBudget(max_total_tokens=9_000))
+    assert output(finished)
+    assert len(provider.requests) == 3
+    assert all(seen.cap > 8_000 for seen in provider.requests)
 
 
 async def test_a_bill_above_the_hold_is_booked_in_full_and_the_run_is_not_ok(provide):
@@ -231,7 +234,9 @@ def overloaded(times, **details):
 async def test_retries_back_off_with_jitter_or_as_long_as_the_provider_says():
     times = []
     await run_graph(overloaded(times), "go")
-    assert 0.25 <= times[1] - times[0] <= 0.5 <= times[2] - times[1] <= 1
+    first_wait, second_wait = times[1] - times[0], times[2] - times[1]
+    assert 0.25 <= first_wait <= 0.5
+    assert 0.5 <= second_wait <= 1
     times.clear()
     await run_graph(overloaded(times, headers={"Retry-After": "20"}), "go")
     assert times[2] - times[0] == pytest.approx(40)
@@ -327,9 +332,11 @@ async def test_the_hold_is_at_the_dearest_cache_rate_that_can_apply(provide, set
 async def test_cache_writes_are_billed_at_their_rate(provide):
     provider = provide(in_turn(Say("four", input=10_000, cache_write=8_000)))
     agent = Agent(provider.model("anthropic"), model_settings={"anthropic_cache": True})
-    assert (await run_graph(agent, "go")).metadata.usage.cost_usd == Decimal("0.036015")
+    at_list_price = await run_graph(agent, "go")
+    assert at_list_price.metadata.usage.cost_usd == Decimal("0.036015")
     prices = {"anthropic:claude-sonnet-4-5": Price(input_mtok=1, output_mtok=0, cache_write_mtok=2)}
-    assert (await run_graph(agent, "go", prices=prices)).metadata.usage.cost_usd == Decimal("0.018")
+    at_own_price = await run_graph(agent, "go", prices=prices)
+    assert at_own_price.metadata.usage.cost_usd == Decimal("0.018")
 
 
 @pytest.mark.parametrize("settings", [{"openai_service_tier": "priority"}, {}], ids=["asked for", "the account's own"])
@@ -369,8 +376,10 @@ def pdf(pages):
 )
 async def test_a_file_has_a_bound_of_its_own_kind(provide, file, too_few, enough):
     agent = Agent(provide(in_turn(Say("seen"))).model())
-    assert dimension(await run_graph(agent, ["look", file], budget=ExecutionBudget(max_total_tokens=too_few)))
-    assert output(await run_graph(agent, ["look", file], budget=ExecutionBudget(max_total_tokens=enough))) == "seen"
+    stopped = await run_graph(agent, ["look", file], budget=ExecutionBudget(max_total_tokens=too_few))
+    assert dimension(stopped)
+    finished = await run_graph(agent, ["look", file], budget=ExecutionBudget(max_total_tokens=enough))
+    assert output(finished) == "seen"
 
 
 @pytest.mark.parametrize("stored", ["file", "conversation"])
@@ -432,7 +441,8 @@ async def test_a_provider_side_tool_needs_a_bound_or_an_allowance(provide):
         await run_graph(agent, "go")
 
     guards = LoopGuards(native_tool_allowance_usd=0.10)
-    assert dimension(await run_graph(agent, "go", guards=guards, budget=usd(0.10))) == "cost_usd"
+    stopped = await run_graph(agent, "go", guards=guards, budget=usd(0.10))
+    assert dimension(stopped) == "cost_usd"
     assert provider.requests == []
     result = await run_graph(agent, "go", guards=guards)
     assert output(result) == "found"
@@ -502,7 +512,8 @@ async def test_embedders_are_metered_once(provide, is_handed_over):
 
     result = await run_graph(embed_forever, "go", budget=ExecutionBudget(max_total_tokens=2_000))
     assert dimension(result) == "total_tokens"
-    assert 0 < result.metadata.usage.total_tokens == provider.tokens <= 2_000
+    assert result.metadata.usage.total_tokens == provider.tokens
+    assert 0 < provider.tokens <= 2_000
     assert float(result.metadata.usage.cost_usd) == pytest.approx(provider.usd(0.02, 0))
 
 
@@ -668,7 +679,8 @@ async def test_a_server_that_refuses_the_older_cap_field_gets_it_once_at_most(pr
     provider = provide(lambda seen: refusal if "max_tokens" in seen.body else Say("hi"))
     for _ in range(2):
         prices = {name: Price(input_mtok=1, output_mtok=1)}
-        assert output(await run_graph(Agent(provider.model(name=name)), "go", prices=prices)) == "hi"
+        result = await run_graph(Agent(provider.model(name=name)), "go", prices=prices)
+        assert output(result) == "hi"
     assert len(provider.requests) == requests
 
 

@@ -28,6 +28,12 @@ pytestmark = pytest.mark.anyio
 MARKER = re.compile(r'\n\[Truncated at byte \d+ of \d+\. For more: read_cut_text\(key="(\w+)", offset=(\d+)\)\]')
 
 
+def newest_part(scripted):
+    """The part that opens the last message of the model's latest request."""
+    messages, _ = scripted.requests[-1]
+    return messages[-1].parts[0]
+
+
 @pytest.mark.parametrize(
     "whole", ["word " * 900, "雪の日 🌨 " * 300, {"rows": list(range(900))}], ids=["ascii", "wide", "json"]
 )
@@ -37,7 +43,7 @@ async def test_paging_gives_back_exactly_what_was_cut(whole):
     def script(turn):
         if turn == 0:
             return [("fetch", {})]
-        page = scripted.requests[-1][0][-1].parts[0].content
+        page = newest_part(scripted).content
         assert len(page.encode()) <= 1_000
         pages.append(MARKER.sub("", page))
         more = MARKER.search(page)
@@ -49,8 +55,11 @@ async def test_paging_gives_back_exactly_what_was_cut(whole):
     scripted = Scripted(script)
     result = await run_graph(Agent(scripted.model, tools=[fetch]), "go", guards=LoopGuards(max_payload_bytes=1_000))
     assert output(result) == "read it all"
-    assert (json.loads("".join(pages)) if isinstance(whole, dict) else "".join(pages)) == whole
-    assert result.new_messages()[2].parts[0].content == whole
+    text = "".join(pages)
+    read_back = json.loads(text) if isinstance(whole, dict) else text
+    assert read_back == whole
+    tool_return = result.new_messages()[2].parts[0]
+    assert tool_return.content == whole
 
 
 async def test_a_page_that_does_not_exist_is_a_failed_call():
@@ -81,7 +90,8 @@ async def test_a_result_of_exactly_the_limit_is_whole_and_no_tool_is_offered():
     scripted = calls_then_answers(("search", {"page": 1}))
     await run_graph(searcher(scripted.model, text="x" * 31_998), "go")
     assert "x" * 31_998 in scripted.shown()
-    assert [tool.name for tool in scripted.requests[-1][1].function_tools] == ["search"]
+    _, info = scripted.requests[-1]
+    assert [tool.name for tool in info.function_tools] == ["search"]
 
 
 async def test_an_image_beside_a_long_text_is_not_cut():
@@ -92,7 +102,7 @@ async def test_an_image_beside_a_long_text_is_not_cut():
 
     scripted = calls_then_answers(("screenshot", {}))
     await run_graph(Agent(scripted.model, tools=[screenshot]), "go")
-    text, file = scripted.requests[-1][0][-1].parts[0].content
+    text, file = newest_part(scripted).content
     assert len(text) < 32_000
     assert file == image
 
@@ -114,7 +124,8 @@ async def test_a_long_loop_stays_under_the_input_limit_by_giving_up_its_oldest_r
 
 async def test_many_results_of_one_turn_share_the_room(provide):
     provider = provide(in_turn(Say(calls=[("search", {"page": page}) for page in range(12)]), Say("found")))
-    assert output(await run_graph(searcher(provider.model(), text="word " * 6_000), "go")) == "found"
+    result = await run_graph(searcher(provider.model(), text="word " * 6_000), "go")
+    assert output(result) == "found"
     assert 35_000 < provider.bills[-1].input <= 50_000
     assert len(MARKER.findall(provider.requests[-1].text)) == 12
 

@@ -114,8 +114,9 @@ async def test_the_tool_hook_sees_call_ids_and_a_tools_own_timeout():
     result = await agent.run("go", capabilities=[spy])
     [(call_id, error)] = spy.calls
     assert call_id == "call-1"
-    assert type(error.__context__) == TimeoutError
-    assert result.all_messages()[2].parts[0].outcome == "failed"
+    assert type(error.__context__) is TimeoutError
+    tool_return = result.all_messages()[2].parts[0]
+    assert tool_return.outcome == "failed"
 
 
 async def test_a_streamed_reply_can_be_rejected_after_it_was_read(provide):
@@ -156,7 +157,8 @@ async def test_the_usage_limits_object_is_the_one_that_is_asked():
 
 def test_wrappers_and_fallbacks_keep_their_models_in_plain_attributes():
     leaf = TestModel()
-    assert vars(WrapperModel(leaf))["wrapped"] is vars(FallbackModel(leaf))["models"][0] is leaf
+    assert vars(WrapperModel(leaf))["wrapped"] is leaf
+    assert vars(FallbackModel(leaf))["models"][0] is leaf
 
 
 def test_a_model_has_no_way_to_spend_that_we_do_not_meter_or_refuse():

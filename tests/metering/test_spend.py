@@ -187,7 +187,8 @@ async def test_after_an_overage_no_other_block_is_admitted_under_a_cost_cap(cap,
     result = await in_a_step(work, max_cost_usd=cap)
     assert result.metadata.outcome == outcome
     assert result.metadata.usage.overage_cost_usd == Decimal("0.60")
-    assert ("cost $0.60 more than it held" in (result.error or "")) == bool(cap)
+    names_the_overage = "cost $0.60 more than it held" in (result.error or "")
+    assert names_the_overage == bool(cap)
 
 
 async def spend_slowly(max_usd, seconds, cost):

@@ -34,9 +34,8 @@ async def test_failed_malformed_and_unknown_calls_are_attempts_in_the_order_of_t
     result = await run_graph(Agent(calls_then_answers(*MIXED).model, name="clerk", tools=[lookup], retries=9), "go")
     assert output(result) == "answer"
     assert statuses(result) == ["ok"] + ["error"] * 5
-    assert [(call.seq, call.tool_name, call.args) for call in result.tool_calls] == [
-        (n, *call) for n, call in enumerate(MIXED, 1)
-    ]
+    assert [call.seq for call in result.tool_calls] == [1, 2, 3, 4, 5, 6]
+    assert [(call.tool_name, call.args) for call in result.tool_calls] == MIXED
     assert {(call.step_id, call.agent) for call in result.tool_calls} == {("main", "clerk")}
     assert result.metadata.usage.tool_calls == 6
     assert result.metadata.usage.successful_tool_calls == 1
@@ -61,7 +60,8 @@ async def test_the_malformed_call_that_uses_up_the_retries_is_recorded_too():
 async def test_an_output_tool_is_free_and_so_is_a_call_that_it_makes_moot(beside):
     scripted = Scripted(lambda turn: [("final_result", {"total": 3}), *beside])
     agent = Agent(scripted.model, output_type=Report, tools=[lookup], end_strategy="early")
-    assert output(await run_graph(agent, "go", budget=ExecutionBudget(max_tool_calls=0))) == Report(total=3)
+    result = await run_graph(agent, "go", budget=ExecutionBudget(max_tool_calls=0))
+    assert output(result) == Report(total=3)
 
 
 async def test_a_call_that_waits_for_approval_is_one_attempt():
@@ -97,7 +97,8 @@ async def test_a_tool_that_raises_fails_its_step_and_the_exception_is_kept(caplo
     assert statuses(result) == ["ok", "error", "interrupted"]
     assert [it.result for it in result.results.unfinished["main"].tool_results] == ["found"]
     assert isinstance(result.exception, KeyError)
-    assert caplog.records[0].exc_info[1] is result.exception
+    _, logged, _ = caplog.records[0].exc_info
+    assert logged is result.exception
 
 
 @virtual_clock
@@ -220,7 +221,8 @@ class TestRepeats:
             return [("search", {"page": page})] * (9 if pattern == "twins in one turn" else 1)
 
         guards = LoopGuards(max_repeats=None if pattern == "guard lifted" else 5)
-        assert output(await run_graph(Agent(Scripted(script).model, tools=[search]), "go", guards=guards)) == "answer"
+        result = await run_graph(Agent(Scripted(script).model, tools=[search]), "go", guards=guards)
+        assert output(result) == "answer"
 
     async def test_a_stall_can_be_planned_around(self):
         async def planner(ctx):

@@ -95,7 +95,8 @@ async def test_a_listing_with_no_token_price_is_not_free(provide):
 
 async def test_an_unpriced_model_needs_no_price_without_a_cost_cap(provide):
     agent = Agent(provide(in_turn(Say("hi"))).model(name="house-model"))
-    assert output(await run_graph(agent, "go", budget=ExecutionBudget(max_cost_usd=None))) == "hi"
+    result = await run_graph(agent, "go", budget=ExecutionBudget(max_cost_usd=None))
+    assert output(result) == "hi"
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,8 @@ async def test_every_ending_has_the_same_shape_and_reads_back():
         ),
     ]
     dumps = [result.model_dump_json() for result in results]
-    assert all(shape(json.loads(dump)) == shape(json.loads(dumps[0])) for dump in dumps)
+    shapes = [shape(json.loads(dump)) for dump in dumps]
+    assert all(it == shapes[0] for it in shapes)
     assert [GraphResult.model_validate_json(dump).model_dump_json() for dump in dumps] == dumps
     assert [result.error is None for result in results] == [True, False, False]
 

@@ -46,7 +46,9 @@ async def test_a_stop_is_shown_with_its_plan_spend_denial_and_handoff(store):
 
     states = [it["class"].removeprefix("card step ") for it in page.having("step")]
     assert states == ["finished", "stopped", "waiting"]
-    assert [len(page.having("bar", kind)) for kind in ("model", "tool", "denied")] == [3, 2, 2]
+    assert len(page.having("bar", "model")) == 3
+    assert len(page.having("bar", "tool")) == 2
+    assert len(page.having("bar", "denied")) == 2
     assert len(page.having("chart")) == 8
     assert len(page.having("tripped")) == 1
     for text in ("Which plan?", stopped.error, "Cost $0.06 of $10.00", "The tool search in look", "max_tool_calls: 4"):
@@ -71,7 +73,8 @@ async def test_the_timeline_and_the_chart_are_drawn_from_when_things_happened(st
     held, spent = (
         [(float(x), float(y)) for x, y in re.findall(r"H([\d.]+)V([\d.]+)", it["d"])] for it in page.having("area")[:2]
     )
-    assert left > 0 < width
+    assert left > 0
+    assert width > 0
     assert held[0] == (pytest.approx(left, abs=0.1), 20)  # $8 of $10, from the top.
     assert spent[0] == (pytest.approx(left + width, abs=0.1), 50)
 
@@ -93,8 +96,11 @@ async def test_text_from_anywhere_stays_text_and_secrets_are_masked(store):
 
     page = Page(name, store)
     assert "<script>alert(1)</script>" in page.text
-    assert not {"script", "img", "link", "a", "iframe"} & {tag for tag, _ in page.elements}
-    assert not {name for _, it in page.elements for name in it if name.startswith("on") or name in ("src", "href")}
+    tags = {tag for tag, _ in page.elements}
+    attributes = {attribute for _, it in page.elements for attribute in it}
+    assert not {"script", "img", "link", "a", "iframe"} & tags
+    assert not {"src", "href"} & attributes
+    assert not {it for it in attributes if it.startswith("on")}
     assert "hunter2" not in page.text + json.dumps(page.elements)
 
 
@@ -104,11 +110,8 @@ def test_every_run_of_every_format_has_a_report_and_statistics(folder, tmp_path)
     before, results = store.read_bytes(), json.loads((folder / "results.json").read_text())
     for id, result in results.items():
         assert Page(id, store).having("tag", result["metadata"]["outcome"])
-    ended = [
-        it
-        for it in json.loads(command("runs", "list", "--store", store, "--json").stdout)
-        if it["state"] not in ("died", "cancelled", "queued")
-    ]
+    listed = json.loads(command("runs", "list", "--store", store, "--json").stdout)
+    ended = [it for it in listed if it["state"] not in ("died", "cancelled", "queued")]
     assert stats("--store", store)["runs"] == len(ended) > 0
     assert store.read_bytes() == before  # Reading an older store does not lock its own version out.
 
@@ -120,7 +123,9 @@ def test_a_report_is_written_to_a_file_and_never_over_the_store(write, store):
     Path("old.html").touch()
     Path("old.html").chmod(0o644)
     assert command("report", "../r", "--store", store, "-o", "old.html").exit_code == 0
-    assert os.name != "posix" or {Path(it).stat().st_mode & 0o777 for it in ("run-___r.html", "old.html")} == {0o600}
+    if os.name == "posix":
+        for file in ("run-___r.html", "old.html"):
+            assert Path(file).stat().st_mode & 0o777 == 0o600
     for output in (store, "absent/r.html"):
         assert command("report", "../r", "--store", store, "-o", output).exit_code == 2
     assert command("report", "absent", "--store", store).exit_code == 2

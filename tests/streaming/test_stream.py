@@ -73,9 +73,12 @@ async def test_a_run_is_told_in_order_and_ends_with_its_result():
     result = seen[-1].result
     assert seen[0].run_id == "r"
     assert output(result) == "done"
-    assert sum(it.cost_usd for it in of(events.Spent, seen)) == result.metadata.usage.cost_usd > 0
-    assert of(events.ToolCallEnded, seen)[0].result_preview == result.tool_calls[0].result_preview == "1 a page"
-    assert [json.loads(event.model_dump_json())["type"] for event in seen] == [event.type for event in seen]
+    spent = sum(it.cost_usd for it in of(events.Spent, seen))
+    assert spent == result.metadata.usage.cost_usd > 0
+    assert of(events.ToolCallEnded, seen)[0].result_preview == "1 a page"
+    assert result.tool_calls[0].result_preview == "1 a page"
+    dumped = [json.loads(event.model_dump_json()) for event in seen]
+    assert [it["type"] for it in dumped] == [event.type for event in seen]
 
 
 @virtual_clock
@@ -147,13 +150,15 @@ async def test_an_answer_that_the_verifier_rejects_is_discarded(provide):
 
 
 async def test_an_agent_that_streams_by_itself_is_heard_once(provide):
-    assert text_on_show(await told(searcher(provide(in_turn(Say("whole"))).model(), streamed=True))) == ["whole"]
+    agent = searcher(provide(in_turn(Say("whole"))).model(), streamed=True)
+    assert text_on_show(await told(agent)) == ["whole"]
 
 
 async def test_a_model_that_may_not_stream_is_asked_for_whole_replies(provide):
     provider = provide(lambda it: Refuse(400, "Verify your account to stream.") if it.body["stream"] else Say("whole"))
     for _ in range(2):
-        assert text_on_show(await told(Agent(provider.model(name="gpt-4o-2024-05-13")))) == ["whole"]
+        seen = await told(Agent(provider.model(name="gpt-4o-2024-05-13")))
+        assert text_on_show(seen) == ["whole"]
     assert [it.body["stream"] for it in provider.requests] == [True, False, False]
 
 
@@ -166,7 +171,8 @@ async def test_a_server_with_no_usage_in_its_streams_is_streamed_from_once(provi
 async def test_a_refusal_is_remembered_even_if_it_took_the_last_request(provide):
     provider = provide(lambda it: Refuse(400, "stream is not supported") if it.body["stream"] else Say("whole"))
     agent, budget = Agent(provider.model(name="gpt-4o-2024-05-13")), ExecutionBudget(max_model_requests=1)
-    assert [text_on_show(await told(agent, budget=budget)) for _ in range(2)] == [[], ["whole"]]
+    assert text_on_show(await told(agent, budget=budget)) == []
+    assert text_on_show(await told(agent, budget=budget)) == ["whole"]
 
 
 async def test_a_server_is_tried_by_one_stream_at_a_time(provide):
@@ -188,7 +194,8 @@ async def test_a_models_own_request_method_is_not_passed_by():
         async def request(self, *arguments):
             return replace(await super().request(*arguments), parts=[TextPart("####")])
 
-    assert text_on_show(await told(Agent(Redacting(custom_output_text="4111")))) == ["####"]
+    seen = await told(Agent(Redacting(custom_output_text="4111")))
+    assert text_on_show(seen) == ["####"]
 
 
 async def test_the_last_reply_is_discarded_if_it_is_turned_down_too():
@@ -222,7 +229,8 @@ async def test_a_read_that_times_out_ends_the_run_and_says_so():
     stream = stream_graph(Agent(Scripted(lambda turn: "late", seconds=100).model), "go")
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(read_all(stream), 1)
-    assert (await read_all(stream))[-1].result.metadata.outcome == "cancelled"
+    rest = await read_all(stream)
+    assert rest[-1].result.metadata.outcome == "cancelled"
 
 
 async def test_denials_are_told_with_their_cause():
@@ -257,7 +265,8 @@ async def test_all_that_started_ends_when_the_deadline_cuts_it_off():
     ended = {event.type: event for event in seen}
     assert ended["tool_call_ended"].status == "timeout"
     assert ended["step_failed"].cause == "duration"
-    assert sum(it.cost_usd for it in of(events.Spent, seen)) == seen[-1].result.metadata.usage.cost_usd == 1
+    assert sum(it.cost_usd for it in of(events.Spent, seen)) == 1
+    assert seen[-1].result.metadata.usage.cost_usd == 1
 
 
 @virtual_clock
@@ -318,7 +327,8 @@ async def test_text_that_piles_up_is_one_event():
     stream = stream_graph(Agent(FunctionModel(stream_function=chatter)), "go")
     await anext(stream)
     await asyncio.sleep(1)
-    assert [it.text for it in of(events.TextDelta, [event async for event in stream])] == ["la " * 500]
+    rest = await read_all(stream)
+    assert [it.text for it in of(events.TextDelta, rest)] == ["la " * 500]
 
 
 async def leave_by_break(stream_of):

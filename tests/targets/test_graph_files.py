@@ -110,9 +110,12 @@ async def test_every_key_takes_effect(write, provide_as_openai, serve, monkeypat
     assert output(result).plan == "team"
     assert statuses(result) == ["ok", "ok"]
     assert site.hits[0].headers["authorization"] == "Bearer key-of-the-shop"
-    assert all(text in provider.requests[0].text for text in ("Plan briefly.", "Finds prices", "Repeats its task."))
-    assert provider.requests[1].cap == 700
-    assert provider.requests[1].body["user"] == "me"
+    assert "Plan briefly." in provider.requests[0].text
+    assert "Finds prices" in provider.requests[0].text
+    assert "Repeats its task." in provider.requests[0].text
+    research_request = provider.requests[1]
+    assert research_request.cap == 700
+    assert research_request.body["user"] == "me"
     assert float(result.metadata.usage.cost_usd) == pytest.approx(provider.usd(1, 2))
     assert setup.budget == ExecutionBudget(max_cost_usd=Decimal("0.25"), max_total_tokens=None)
     assert setup.guards == LoopGuards(max_repeats=3)
@@ -132,9 +135,11 @@ def as_output_call(seen, say):
 async def test_a_tool_can_be_declared_a_write_that_needs_approval(write, provide_as_openai):
     provide_as_openai(search_forever)
     agent = "model: openai-chat:gpt-4o\ntools: [{function: helpers.py:search, effect: write, requires_approval: true}]"
-    assert (await run(write("g.yaml", with_agent(agent)))).metadata.outcome == "needs_review"
+    unapproved = await run(write("g.yaml", with_agent(agent)))
+    assert unapproved.metadata.outcome == "needs_review"
     rest = "gateway: {approver: helpers.py:say_yes}\nbudget: {max_side_effects: 2}"
-    assert dimension(await run(write("g.yaml", with_agent(agent) + rest))) == "side_effects"
+    approved = await run(write("g.yaml", with_agent(agent) + rest))
+    assert dimension(approved) == "side_effects"
 
 
 async def test_an_mcp_server_is_started_in_the_files_folder(write, provide_as_openai):
@@ -173,8 +178,10 @@ async def test_python_files_are_found_beside_the_graph_file_and_imported_once(wr
     ids=["bom", "crlf", "utf-16", "cp1252", "decomposed", "quoted", "other-numerals", "untidy", "json"],
 )
 async def test_a_file_as_people_save_it_reads_like_a_clean_one(write, saved):
-    assert load_setup(write("g.yaml", saved)).budget == ExecutionBudget(max_cost_usd=Decimal("0.1"), max_tool_calls=10)
-    assert (await run("g.yaml")).results.partial_results == {"1": "Réserver à Zürich pour 5 €"}
+    setup = load_setup(write("g.yaml", saved))
+    assert setup.budget == ExecutionBudget(max_cost_usd=Decimal("0.1"), max_tool_calls=10)
+    result = await run("g.yaml")
+    assert result.results.partial_results == {"1": "Réserver à Zürich pour 5 €"}
 
 
 MISTAKES = [
