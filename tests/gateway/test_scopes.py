@@ -65,7 +65,8 @@ def send(url, method="GET", *, addresses=(PUBLIC,), pages=(), **scopes):
 )
 def test_a_url_is_normalised_and_matched_on_whole_segments(prefix, url, is_allowed):
     result, sent = send(url, read=[prefix])
-    assert (len(sent), isinstance(result.exception, ScopeDenied)) == (is_allowed, not is_allowed), result.error
+    assert len(sent) == is_allowed, result.error
+    assert isinstance(result.exception, ScopeDenied) == (not is_allowed), result.error
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,8 @@ def test_a_url_is_normalised_and_matched_on_whole_segments(prefix, url, is_allow
 )
 def test_read_and_write_are_apart(method, path, is_allowed):
     write = [f"{API}/w", UrlScope(url=f"{API}/p", methods=["post"])]
-    assert len(send(API + path, method, read=[f"{API}/r"], write=write)[1]) == is_allowed
+    _, sent = send(API + path, method, read=[f"{API}/r"], write=write)
+    assert len(sent) == is_allowed
 
 
 PIECES = [
@@ -117,15 +119,19 @@ def readings(path):
 @seeded
 @given(paths)
 def test_no_server_could_read_a_sent_path_as_outside_its_scope(path):
-    for request in send(API + path, read=[f"{API}/v1"])[1]:
-        assert all(reading.startswith("/v1/") for reading in readings(request.url.raw_path.decode()))
+    _, sent = send(API + path, read=[f"{API}/v1"])
+    for request in sent:
+        for reading in readings(request.url.raw_path.decode()):
+            assert reading.startswith("/v1/")
 
 
 @seeded
 @given(paths)
 def test_no_spelling_gets_round_an_approval(path):
-    for request in send(API + path, read=[API], approve=[f"{API}/v1/admin"])[1]:
-        assert not any(it.lower().startswith("/v1/admin/") for it in readings(request.url.raw_path.decode()))
+    _, sent = send(API + path, read=[API], approve=[f"{API}/v1/admin"])
+    for request in sent:
+        for reading in readings(request.url.raw_path.decode()):
+            assert not reading.lower().startswith("/v1/admin/")
 
 
 names = st.text("abcXYZ019-_~", min_size=1, max_size=5)
@@ -144,14 +150,18 @@ def test_every_spelling_of_a_url_matches_as_its_plain_form_does(prefix, path, ra
         return host + random.choice(["", ":443", "."]) + "".join(parts) + random.choice(["", "/"])
 
     path = [*prefix, *path] if random.random() < 0.5 else path
-    assert len(send(respelt(path), read=[respelt(prefix)])[1]) == (path[: len(prefix)] == prefix)
+    is_under_prefix = path[: len(prefix)] == prefix
+    _, sent = send(respelt(path), read=[respelt(prefix)])
+    assert len(sent) == is_under_prefix
 
 
 def test_the_open_web_connects_to_the_address_that_was_checked():
     answers = iter([[PUBLIC], ["127.0.0.1"]])
     result, [sent] = send("https://news.test/a", read=["*"], addresses=lambda host: next(answers))
-    assert (str(sent.url), sent.headers["host"]) == (f"https://{PUBLIC}/a", "news.test")
-    assert (sent.extensions["sni_hostname"], str(output(result).url)) == ("news.test", "https://news.test/a")
+    assert str(sent.url) == f"https://{PUBLIC}/a"
+    assert sent.headers["host"] == "news.test"
+    assert sent.extensions["sni_hostname"] == "news.test"
+    assert str(output(result).url) == "https://news.test/a"
 
 
 @pytest.mark.parametrize(
@@ -165,23 +175,29 @@ def test_the_open_web_never_covers_an_address_that_is_not_public(address):
     literal = f"[{address}]" if ":" in address else address
     for url, addresses in (("https://news.test", [PUBLIC, address]), (f"https://{literal}", [PUBLIC])):
         result, sent = send(url, read=["*"], addresses=addresses)
-        assert (attempts(result), sent, result.metadata.usage.external_attempts) == (["denied"], [], 0)
+        assert attempts(result) == ["denied"]
+        assert sent == []
+        assert result.metadata.usage.external_attempts == 0
 
 
 @pytest.mark.parametrize("first", [redirect("https://inside.test/"), Page(503)])
 def test_each_hop_and_each_retry_is_resolved_and_checked_again(first):
     answers = iter([[PUBLIC], ["10.0.0.8"]])
     result, sent = send("https://news.test", read=["*"], pages=[first], addresses=lambda host: next(answers))
-    assert (attempts(result), len(sent)) == ([first.status, "denied"], 1)
+    assert attempts(result) == [first.status, "denied"]
+    assert len(sent) == 1
 
 
 def test_a_host_that_is_named_may_be_private_beside_the_open_web():
-    assert len(send("https://10.0.0.8/a", read=["*", "https://10.0.0.8"])[1]) == 1
+    _, sent = send("https://10.0.0.8/a", read=["*", "https://10.0.0.8"])
+    assert len(sent) == 1
 
 
 def test_a_name_that_does_not_resolve_is_a_counted_failure_to_connect():
     result, sent = send("https://news.test", "POST", write=["*"], addresses=[])
-    assert (type(result.exception), sent, result.metadata.usage.external_attempts) == (httpx2.ConnectError, [], 1)
+    assert type(result.exception) is httpx2.ConnectError
+    assert sent == []
+    assert result.metadata.usage.external_attempts == 1
 
 
 @pytest.mark.parametrize(
@@ -230,7 +246,9 @@ def test_a_malformed_gateway_is_refused_by_field_and_shows_no_secret(make, messa
 def test_a_copy_of_a_gateway_keeps_the_rest():
     gateway = Gateway(read=[API], credentials={"api": Credential(url=API, headers={"x-key": "hunter22"})})
     copy = gateway.model_copy(update={"write": [API]})
-    assert (copy.read, copy.write, copy.credentials) == (gateway.read, gateway.read, gateway.credentials)
+    assert copy.read == gateway.read
+    assert copy.write == gateway.read
+    assert copy.credentials == gateway.credentials
 
 
 def test_run_graph_takes_only_a_gateway():

@@ -51,16 +51,20 @@ class TestAModelAsPlanner:
         asked, synthesis, check = provider.requests
         assert "- worker: Says its task back.\n- other: Has other ideas." in asked.text
         assert '"enum": ["worker", "other"]' in json.dumps(asked.body["response_format"])
-        assert all(text in synthesis.text for text in ("the question", "first", "second"))
+        assert "the question" in synthesis.text
+        assert "first" in synthesis.text
+        assert "second" in synthesis.text
         assert "Draft answer:\n```\nboth" in check.text
         assert list(result.metadata.usage_by_step) == ["planner", "a", "b", "synthesizer", "verifier"]
-        assert (result.metadata.usage.node_transitions, result.results.unfinished) == (5, {})
+        assert result.metadata.usage.node_transitions == 5
+        assert result.results.unfinished == {}
 
     @pytest.mark.parametrize("wire", ["responses", "anthropic", "google"])
     async def test_does_not_synthesize_one_result_of_the_right_type(self, provide, wire):
         provider = provide(in_turn(say_json(plan(step("a", task="only")))))
         graph = AgentGraph({"worker": echo}, provider.model(wire), output_type=str)
-        assert (output(await run_graph(graph, "go")), len(provider.requests)) == ("only", 1)
+        assert output(await run_graph(graph, "go")) == "only"
+        assert len(provider.requests) == 1
 
     async def test_synthesizes_one_result_of_another_type(self, provide):
         provider = provide(in_turn(say_json(plan(step("a"))), Say(calls=[("final_result", {"amount": 3})])))
@@ -69,7 +73,8 @@ class TestAModelAsPlanner:
 
     async def test_can_answer_without_any_step(self, provide):
         provider = provide(in_turn(say_json(plan()), Say("Hello.")))
-        assert output(await run_graph(AgentGraph({"worker": echo}, provider.model()), "Hi")) == "Hello."
+        result = await run_graph(AgentGraph({"worker": echo}, provider.model()), "Hi")
+        assert output(result) == "Hello."
 
     @pytest.mark.parametrize(
         ("steps", "reason"),
@@ -93,7 +98,8 @@ class TestAModelAsPlanner:
     async def test_that_never_gives_a_valid_plan_is_an_error(self, provide):
         provider = provide(in_turn(say_json(plan(step("x", "stranger")))))
         result = await run_graph(AgentGraph({"worker": echo}, provider.model()), "go")
-        assert (result.metadata.outcome, len(provider.requests)) == ("error", 3)
+        assert result.metadata.outcome == "error"
+        assert len(provider.requests) == 3
         assert "unknown specialist" in result.error
 
     @pytest.mark.parametrize("why", ["a failure", "a dynamic round"])
@@ -105,9 +111,13 @@ class TestAModelAsPlanner:
         provider = provide(in_turn(say_json(first), say_json(plan(step("rome2", task="sun"))), Say("both")))
         result = await run_graph(AgentGraph({"worker": echo, "broken": broken}, provider.model()), "go")
         assert output(result) == "both"
-        assert all(text in provider.requests[2].text for text in ("```\nrain", "```\nsun"))
+        replanning, synthesis = provider.requests[1], provider.requests[2]
+        assert "```\nrain" in synthesis.text
+        assert "```\nsun" in synthesis.text
         if why == "a failure":
-            assert all(text in provider.requests[1].text for text in ("no such table", "look up Rome", '"id":"map"'))
+            assert "no such table" in replanning.text
+            assert "look up Rome" in replanning.text
+            assert '"id":"map"' in replanning.text
 
     async def test_can_be_named(self, provide, monkeypatch):
         graph = AgentGraph({"worker": echo}, "openai-chat:gpt-4o")
@@ -128,8 +138,10 @@ async def test_an_agent_as_planner_keeps_its_instructions_and_validators(has_val
 
     if has_validator:
         planner.output_validator(not_the_first)
-    assert output(await run_graph(AgentGraph({"worker": echo}, planner), "go")) == f"try {int(has_validator)}"
-    assert all(text in scripted.shown() for text in ("Be thrifty.", "Says its task back."))
+    result = await run_graph(AgentGraph({"worker": echo}, planner), "go")
+    assert output(result) == f"try {int(has_validator)}"
+    assert "Be thrifty." in scripted.shown()
+    assert "Says its task back." in scripted.shown()
 
 
 async def test_dynamic_rounds_see_the_results_and_use_no_replan():
@@ -161,19 +173,19 @@ async def test_under_a_fixed_plan_a_failure_stops_only_what_needs_it():
 
     steps = step("a", "broken"), step("b", "done", "a"), step("c", "slow"), step("d", "done", "c")
     result = await run_graph(AgentGraph({"broken": broken, "slow": slow, "done": done}, plan(*steps)), "go")
-    assert (result.metadata.outcome, result.error) == ("error", "Step 'a' failed: RuntimeError: no such table")
-    assert (result.results.output, result.results.partial_results) == (None, {"c": "slow", "d": "done"})
+    assert result.metadata.outcome == "error"
+    assert result.error == "Step 'a' failed: RuntimeError: no such table"
+    assert result.results.output is None
+    assert result.results.partial_results == {"c": "slow", "d": "done"}
 
 
 async def test_replans_run_out():
     planner = planning(plan(step("a", "done"), step("b", "broken")))
     result = await run_graph(AgentGraph({"done": done, "broken": broken}, planner, max_replans=2), "go")
-    assert (result.metadata.outcome, len(planner.contexts)) == ("error", 3)
-    assert {name: usage.node_transitions for name, usage in result.metadata.usage_by_step.items()} == {
-        "planner": 3,
-        "a": 1,
-        "b": 3,
-    }
+    assert result.metadata.outcome == "error"
+    assert len(planner.contexts) == 3
+    starts = {name: usage.node_transitions for name, usage in result.metadata.usage_by_step.items()}
+    assert starts == {"planner": 3, "a": 1, "b": 3}
 
 
 @pytest.mark.parametrize(
@@ -188,7 +200,8 @@ async def test_a_function_that_plans_badly_is_an_error_that_also_says_why_it_was
 
 async def test_a_planner_that_gives_up_with_nothing_done_is_an_error():
     result = await run_graph(AgentGraph({"worker": broken}, planning(plan(step("a")), plan()), max_replans=1), "go")
-    assert (result.metadata.outcome, "no answer" in result.error) == ("error", True)
+    assert result.metadata.outcome == "error"
+    assert "no answer" in result.error
 
 
 class TestOptionalSteps:
@@ -212,7 +225,8 @@ class TestOptionalSteps:
     @pytest.mark.parametrize(("needs", "answer"), [([], {"a": "done"}), (["a"], "done")])
     async def test_one_at_the_end_leaves_the_rest_as_the_answer(self, needs, answer):
         steps = step("a", "done"), step("b", "broken", *needs, optional=True)
-        assert output(await run_graph(AgentGraph({"broken": broken, "done": done}, plan(*steps)), "go")) == answer
+        result = await run_graph(AgentGraph({"broken": broken, "done": done}, plan(*steps)), "go")
+        assert output(result) == answer
 
     async def test_one_at_the_end_of_a_branch_gives_way_to_what_it_needed(self):
         steps = step("a", "done"), step("polish", "broken", "a", optional=True), step("c", "done")
@@ -230,7 +244,8 @@ class TestTheVerifier:
             planning(plan(step("a", task="rough")), plan(step("b", task="good"))),
             judging("Too rough.", True),
         )
-        assert output(await run_graph(AgentGraph({"worker": echo}, planner, verifier), "go")) == "good"
+        result = await run_graph(AgentGraph({"worker": echo}, planner, verifier), "go")
+        assert output(result) == "good"
         assert [ctx.output for ctx in verifier.contexts] == ["rough", "good"]
         assert "Too rough." in planner.contexts[1].feedback
 
@@ -238,22 +253,26 @@ class TestTheVerifier:
     async def test_that_still_objects_gives_unverified_with_the_answer(self, planner, verdicts):
         verifier = judging("No sources.")
         result = await run_graph(AgentGraph({"worker": done}, planner, verifier), "go")
-        assert (result.metadata.outcome, result.results.output) == ("unverified", "done")
-        assert ("No sources." in result.error, len(verifier.contexts)) == (True, verdicts)
+        assert result.metadata.outcome == "unverified"
+        assert result.results.output == "done"
+        assert "No sources." in result.error
+        assert len(verifier.contexts) == verdicts
 
     @pytest.mark.parametrize("verifier", [broken, done, planning(None), planning(True)])
     async def test_that_fails_never_passes_a_run(self, verifier):
         result = await run_graph(AgentGraph({"worker": done}, planning(plan(step("a"))), verifier), "go")
-        assert (result.metadata.outcome, result.results.output, result.results.draft) == ("error", None, "done")
+        assert result.metadata.outcome == "error"
+        assert result.results.output is None
+        assert result.results.draft == "done"
 
     async def test_has_its_objection_and_the_draft_shown_to_those_who_must_mend_it(self):
         worker, writer = planning("result"), Scripted(lambda turn: "the first draft")
         planner = planning(plan(step("a")), plan(step("b")))
-        output(
-            await run_graph(AgentGraph({"worker": worker}, planner, judging("Too rough.", True), writer.model), "go")
-        )
+        graph = AgentGraph({"worker": worker}, planner, judging("Too rough.", True), writer.model)
+        output(await run_graph(graph, "go"))
         assert planner.contexts[1].output == "the first draft"
-        assert all(text in writer.shown() for text in ("Too rough.", "the first draft"))
+        assert "Too rough." in writer.shown()
+        assert "the first draft" in writer.shown()
         assert [ctx.feedback for ctx in worker.contexts] == [None, "The verifier rejected the answer: Too rough."]
 
     async def test_judges_the_synthesized_answer_which_a_stop_does_not_lose(self):
@@ -261,9 +280,11 @@ class TestTheVerifier:
         graph = AgentGraph(
             {"worker": done}, plan(step("a")), verifier, synthesizer=lambda ctx: f"all {ctx.inputs['a']}"
         )
-        assert output(await run_graph(graph, "go")) == verifier.contexts[0].output == "all done"
+        assert output(await run_graph(graph, "go")) == "all done"
+        assert verifier.contexts[0].output == "all done"
         result = await run_graph(graph, "go", budget=ExecutionBudget(max_node_transitions=2))
-        assert (dimension(result), result.results.draft) == ("node_transitions", "all done")
+        assert dimension(result) == "node_transitions"
+        assert result.results.draft == "all done"
 
 
 class TestTypes:
@@ -278,7 +299,8 @@ class TestTypes:
 
     async def test_an_answer_of_another_type_is_an_error(self):
         result = await run_graph(fan(done, 1, output_type=Total), "go")
-        assert (result.metadata.outcome, result.results.partial_results) == ("error", {"s0": "done"})
+        assert result.metadata.outcome == "error"
+        assert result.results.partial_results == {"s0": "done"}
         assert "The answer is a str, not the graph's output_type Total" in result.error
 
     async def test_a_type_that_no_model_can_write_can_come_from_a_function(self, provide):
@@ -320,8 +342,12 @@ class TestWhatWorkersAreGiven:
 
         await run_graph(chain(a=draw, b=Agent(scripted.model)), ["What is this?", image])
         assert seen == [("What is this?", [image])]
-        words, first, brief, second = scripted.requests[0][0][0].parts[0].content
-        assert (words, first, second) == ("What is this?", image, chart)
+        messages, _ = scripted.requests[0]
+        prompt = messages[0].parts[0]
+        words, first, brief, second = prompt.content
+        assert words == "What is this?"
+        assert first == image
+        assert second == chart
         assert '{"chart":"(an attached file)"}' in brief
 
     @pytest.mark.parametrize("is_bare", [True, False])
@@ -331,7 +357,9 @@ class TestWhatWorkersAreGiven:
         graph = agent if is_bare else fan(agent, 1)
         first = await run_graph(graph, "My name is Ada.")
         second = await run_graph(graph, "Who am I?", message_history=first.new_messages())
-        assert all(text in scripted.shown() for text in ("My name is Ada.", "reply number 0", "Who am I?"))
+        assert "My name is Ada." in scripted.shown()
+        assert "reply number 0" in scripted.shown()
+        assert "Who am I?" in scripted.shown()
         assert scripted.shown().count("Speak plainly.") == 1
         assert [message.parts[-1].content for message in second.new_messages()] == ["Who am I?", "reply number 1"]
 

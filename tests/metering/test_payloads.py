@@ -28,6 +28,12 @@ pytestmark = pytest.mark.anyio
 MARKER = re.compile(r'\n\[Truncated at byte \d+ of \d+\. For more: read_cut_text\(key="(\w+)", offset=(\d+)\)\]')
 
 
+def newest_part(scripted):
+    """The part that opens the last message of the model's latest request."""
+    messages, _ = scripted.requests[-1]
+    return messages[-1].parts[0]
+
+
 @pytest.mark.parametrize(
     "whole", ["word " * 900, "雪の日 🌨 " * 300, {"rows": list(range(900))}], ids=["ascii", "wide", "json"]
 )
@@ -37,7 +43,7 @@ async def test_paging_gives_back_exactly_what_was_cut(whole):
     def script(turn):
         if turn == 0:
             return [("fetch", {})]
-        page = scripted.requests[-1][0][-1].parts[0].content
+        page = newest_part(scripted).content
         assert len(page.encode()) <= 1_000
         pages.append(MARKER.sub("", page))
         more = MARKER.search(page)
@@ -49,14 +55,18 @@ async def test_paging_gives_back_exactly_what_was_cut(whole):
     scripted = Scripted(script)
     result = await run_graph(Agent(scripted.model, tools=[fetch]), "go", guards=LoopGuards(max_payload_bytes=1_000))
     assert output(result) == "read it all"
-    assert (json.loads("".join(pages)) if isinstance(whole, dict) else "".join(pages)) == whole
-    assert result.new_messages()[2].parts[0].content == whole
+    text = "".join(pages)
+    read_back = json.loads(text) if isinstance(whole, dict) else text
+    assert read_back == whole
+    tool_return = result.new_messages()[2].parts[0]
+    assert tool_return.content == whole
 
 
 async def test_a_page_that_does_not_exist_is_a_failed_call():
     moves = [[("search", {"page": 1})], [("read_cut_text", {"key": "made up", "offset": 0})], "answer"]
     result = await run_graph(searcher(Scripted(moves.__getitem__).model, text="word " * 9_000), "go")
-    assert (output(result), statuses(result)) == ("answer", ["ok", "error"])
+    assert output(result) == "answer"
+    assert statuses(result) == ["ok", "error"]
     assert "no such text" in result.tool_calls[1].result_preview
 
 
@@ -72,14 +82,16 @@ async def test_an_agent_with_no_tools_can_page_through_a_cut_input_while_streami
 
     reader = Agent(provide(script).model(wire), capabilities=[ProcessEventStream(drain)])
     result = await run_graph(chain(a=lambda ctx: "word " * 9_000 + "the end", b=reader), "go")
-    assert (output(result), statuses(result)) == ("read", ["ok"])
+    assert output(result) == "read"
+    assert statuses(result) == ["ok"]
 
 
 async def test_a_result_of_exactly_the_limit_is_whole_and_no_tool_is_offered():
     scripted = calls_then_answers(("search", {"page": 1}))
     await run_graph(searcher(scripted.model, text="x" * 31_998), "go")
     assert "x" * 31_998 in scripted.shown()
-    assert [tool.name for tool in scripted.requests[-1][1].function_tools] == ["search"]
+    _, info = scripted.requests[-1]
+    assert [tool.name for tool in info.function_tools] == ["search"]
 
 
 async def test_an_image_beside_a_long_text_is_not_cut():
@@ -90,8 +102,9 @@ async def test_an_image_beside_a_long_text_is_not_cut():
 
     scripted = calls_then_answers(("screenshot", {}))
     await run_graph(Agent(scripted.model, tools=[screenshot]), "go")
-    text, file = scripted.requests[-1][0][-1].parts[0].content
-    assert (len(text) < 32_000, file) == (True, image)
+    text, file = newest_part(scripted).content
+    assert len(text) < 32_000
+    assert file == image
 
 
 @pytest.mark.parametrize(
@@ -111,7 +124,8 @@ async def test_a_long_loop_stays_under_the_input_limit_by_giving_up_its_oldest_r
 
 async def test_many_results_of_one_turn_share_the_room(provide):
     provider = provide(in_turn(Say(calls=[("search", {"page": page}) for page in range(12)]), Say("found")))
-    assert output(await run_graph(searcher(provider.model(), text="word " * 6_000), "go")) == "found"
+    result = await run_graph(searcher(provider.model(), text="word " * 6_000), "go")
+    assert output(result) == "found"
     assert 35_000 < provider.bills[-1].input <= 50_000
     assert len(MARKER.findall(provider.requests[-1].text)) == 12
 
@@ -125,7 +139,8 @@ async def test_many_inputs_to_one_prompt_share_the_room_and_short_ones_stay_whol
     result = await run_graph(AgentGraph({"worker": write}, plan(*steps), synthesizer=provider.model()), "go")
     assert output(result) == "summary"
     [request] = provider.requests
-    assert (len(MARKER.findall(request.text)), "a short result" in request.text) == (20, True)
+    assert len(MARKER.findall(request.text)) == 20
+    assert "a short result" in request.text
     assert "read_cut_text" in request.tools
     assert result.results.partial_results["s0"] == "topic0 " * 9_000
 
@@ -159,7 +174,8 @@ async def test_a_tool_that_returns_one_growing_list_is_held_for_at_its_real_size
 async def test_the_users_own_query_is_never_cut():
     scripted = Scripted(lambda turn: "answer")
     result = await run_graph(Agent(scripted.model), "word " * 50_000)
-    assert (dimension(result), scripted.requests) == ("request_input_tokens", [])
+    assert dimension(result) == "request_input_tokens"
+    assert scripted.requests == []
 
 
 async def test_a_long_query_in_another_script_leaves_room_for_the_inputs():
