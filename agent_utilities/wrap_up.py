@@ -1,9 +1,9 @@
 """Holds a slice of the budget back, and after a stop spends it on one request for the best answer there is."""
 
-import asyncio
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, get_origin
 
@@ -15,25 +15,25 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from agent_utilities.budget.deadline import run_to_deadline
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.prices import Rates
+from agent_utilities.context import Caller, Run
 from agent_utilities.graph import prompts
-from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, WRAP_UP, AgentGraph, ModelRole
+from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, WRAP_UP, AgentGraph, ModelRole, output_type_of
 from agent_utilities.graph.endings import Output
 from agent_utilities.graph.prompts import fenced
 from agent_utilities.graph.state import GraphState, Payloads
 from agent_utilities.metering.conversation import tariff_for
 from agent_utilities.metering.estimate import contents_of
 from agent_utilities.metering.preflight import dry_run
-from agent_utilities.metering.scope import Run, Scope, current_scope
+from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.settings import RequestSettings
 from agent_utilities.metering.underlying import underlying_models
+from agent_utilities.models.caps import Cap
 from agent_utilities.models.errors import ConfigurationError, ReplyCut, cause_of
 from agent_utilities.models.events import RoleFinished, StepFailed, StepStarted
 from agent_utilities.models.handoff import Pending
 from agent_utilities.models.result import Unfinished
-from agent_utilities.models.stop import Cap
 from agent_utilities.models.text import as_text, byte_length, without_files
 from agent_utilities.models.usage import ExecutionBudget
-from agent_utilities.orchestration.runner import output_type_of
 
 logger = logging.getLogger("agent_utilities")
 
@@ -58,7 +58,7 @@ class WrapUp:
         self._state, self._run, output_type = state, run, _output_type(state.graph)
         self._agent = Agent(model, name=WRAP_UP, output_type=output_type, model_settings=settings, retries=0)
         senders = [
-            (sender, RequestSettings(sender, None if callable(settings) else settings))
+            (sender, RequestSettings(sender, quirks_of(sender), None if callable(settings) else settings))
             for sender in underlying_models(model)
         ]
         self._reserve = _reserve_for(senders, output_type, run)
@@ -67,7 +67,7 @@ class WrapUp:
     async def write(self, unfinished: Mapping[str, Unfinished], pending: Sequence[Pending]) -> None:
         """Call it once the run's own ledger is closed."""
         state, sections = self._state, sections_of(self._state, unfinished, pending)
-        with state.ledger.after_stop() as whole:
+        with _reopened(state.ledger) as whole:
             prompt_bytes, answer_tokens = self._reserve.room_in(whole)
             prompt_bytes = min(prompt_bytes, self._run.guards.per_request_input_tokens_limit or prompt_bytes)
             if not sections or whole.stop or whole.fault or prompt_bytes < 4 * LEAST_SECTION_BYTES:
@@ -86,9 +86,9 @@ class WrapUp:
 
     async def _ask(self, ledger: Ledger, prompt: str, answer_tokens: int) -> Output | Exception:
         run, words = self._run, min(answer_tokens, self._settings["max_tokens"]) // 3
-        current_scope.set(Scope(run, WRAP_UP, ledger, None, (), asyncio.current_task(), Payloads(None)))
+        caller = Caller(run, WRAP_UP, ledger, None, payloads=Payloads(None))
         try:
-            with run.in_step(WRAP_UP):
+            with caller.entered(), run.in_step(WRAP_UP):
                 instructions, deps = prompts.TO_WRAP_UP.format(words=words), self._state.request.deps
                 result = await self._agent.run(
                     prompt, instructions=instructions, deps=deps, model_settings=self._settings
@@ -99,6 +99,19 @@ class WrapUp:
         except Exception as error:
             logger.warning("The wrap-up of run %s failed: %s", run.id, "It had no room." if ledger.stop else error)
             return error
+
+
+@contextmanager
+def _reopened(closed: Ledger) -> Iterator[Ledger]:
+    """Open a second ledger on the totals of a closed one, with its whole caps. The first still admits nothing."""
+    with closed.admission.lock:
+        ledger = Ledger(closed.admission, (closed.account.reopened(), *closed.chain[1:]), closed.quota)
+    try:
+        yield ledger
+    finally:
+        # So that `close` does not give up the share of the budgets above a second time.
+        ledger.account.ended_at = closed.account.ended_at = closed.clock()
+        ledger.close()
 
 
 def _reserve_for(senders: list[tuple[Model, RequestSettings]], output_type: Any, run: Run) -> "WrapUpReserve":
@@ -162,7 +175,7 @@ class WrapUpReserve:
 
     def set_aside(self, ledger: Ledger) -> None:
         """A fifth of each cap, but no more than the request can use, and no less than it needs if half will do."""
-        caps, *_ = ledger.balance()
+        account, caps = ledger.account, ledger.account.caps
         while self.thinking > self.least_thinking and any(
             cap in caps and least > caps[cap] // 2 for cap, least in self._smallest.items()
         ):
@@ -171,7 +184,7 @@ class WrapUpReserve:
         for cap, least in self._smallest.items():
             if least <= (limit := caps.get(cap, 0)) // 2:
                 amounts[cap] = min(max(limit // _SHARE_OF_A_CAP, least), self._largest[cap])
-        ledger.set_aside(amounts, min((ledger.seconds_allowed or 0) / _SHARE_OF_A_CAP, _MOST_SECONDS))
+        account.keep_back(amounts, min((account.seconds or 0) / _SHARE_OF_A_CAP, _MOST_SECONDS))
 
     def room_in(self, ledger: Ledger) -> tuple[int, int]:
         """The bytes of prompt and the tokens of answer that fit."""

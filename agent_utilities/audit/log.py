@@ -68,7 +68,10 @@ class AuditLog:
         return envelope["seq"], line
 
     def _stamp(self) -> AuditRecord:
-        left, held, spent = self._ledger.balance()
+        with self._ledger.admission.lock:
+            account = self._ledger.account
+            left = {cap: max(account.free(cap), 0) for cap in account.caps}
+            held, spent = account.held["cost_usd"], account.spent["cost_usd"]
         remaining: dict[str, Any] = dict(left.items())
         if "cost_usd" in left:
             remaining["cost_usd"] = usd(to_usd(left["cost_usd"]))

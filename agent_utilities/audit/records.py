@@ -5,13 +5,14 @@ A record has only what the engine wrote, short names, and digests. No text of a 
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 from agent_utilities.audit.chain import AuditRecord
 from agent_utilities.models import events
+from agent_utilities.models.calls import key_of
 from agent_utilities.models.text import as_text, digest
 
 _NAME = re.compile(r"[\w.:/-][\w.:/ -]{0,63}")
@@ -21,46 +22,44 @@ _DESTINATIONS = {"model": "model_provider", "spend": "paid_service", "approval":
 class Auditor:
     def __init__(self, mask: Callable[[str], str]) -> None:
         self._name = lru_cache(maxsize=256)(lambda name: fit_to_show(name, mask))
-        self._open: dict[object, AuditRecord] = {}
+        self._open: dict[Hashable, AuditRecord] = {}
         """The decisions whose outcomes are still to come."""
 
-    def read(self, event: events.Event, graph: str = "") -> AuditRecord | None:
-        """`graph` names the nested run that a step belongs to."""
+    def read(self, event: events.Event) -> AuditRecord | None:
+        """Return the record that an event makes, if it makes one."""
+        if isinstance(event, events.Nested):
+            record = self._read(event.event, key_of(event))
+            return record and record | {"step_id": self._name(event.step_id)}
+        return self._read(event, key_of(event))
+
+    def _read(self, event: events.Event, key: Hashable) -> AuditRecord | None:
         match event:
+            case events.End(is_cut_off=True):
+                return self._cut_off(key, "interrupted")
             case events.StepStarted():
-                return self._admit(("step", graph, event.step_id), event, "step", event.path[-1], event.step_id)
+                return self._admit(key, event, "step", event.path[-1], event.step_id)
             case events.StepFinished() | events.RoleFinished():
-                return self._end(("step", graph, event.step_id), "ok")
+                return self._end(key, "ok")
             case events.StepFailed():
-                return self._end(("step", graph, event.step_id), "failed", reason=event.cause)
-            case events.Nested():
-                record = self.read(event.event, event.graph)
-                return record and record | {"step_id": self._name(event.step_id)}
+                return self._end(key, "failed", reason=event.cause)
             case events.Denied():
                 return self._decide(event, event.channel, "", event.on, "denied", reason=event.cause)
             case events.Held():
-                held = {
-                    "reserved_usd": usd(event.cost_usd),
-                    "reserved_tokens": event.tokens,
-                }
-                return self._admit(("hold", event.hold_id), event, event.channel, event.hold_id, event.on, **held)
+                held = {"reserved_usd": usd(event.cost_usd), "reserved_tokens": event.tokens}
+                return self._admit(key, event, event.channel, event.hold_id, event.on, **held)
             case events.Spent():
                 outcome = "failed" if event.failure else "ok" if event.is_reported else "unreported"
                 settled = {"settled_usd": usd(event.cost_usd), "estimated_usd": usd(event.estimated_cost_usd)}
-                tokens = event.tokens
-                return self._end(
-                    ("hold", event.hold_id), outcome, reason=event.failure, settled_tokens=tokens, **settled
-                )
+                return self._end(key, outcome, reason=event.failure, settled_tokens=event.tokens, **settled)
             case events.ToolCallStarted():
-                key, id = ("tool", event.attempt_id), event.attempt_id
-                decision = self._admit(key, event, "tool", id, event.tool_name, digest=digest(event.args))
+                decision = self._admit(key, event, "tool", event.attempt_id, event.tool_name, digest=digest(event.args))
                 return decision if event.is_admitted else self._not_admitted(decision)
             case events.ToolCallEnded():
-                return self._end(("tool", event.attempt_id), event.status, reason=event.cause)
+                return self._end(key, event.status, reason=event.cause)
             case events.ExternalCallStarted():
-                return self._call(event)
+                return self._call(event, key)
             case events.ExternalCallEnded():
-                return self._end(("call", event.seq), event.status, reason=event.cause, code=event.code)
+                return self._end(key, event.status, reason=event.cause, code=event.code)
             case events.WriteChanged():
                 return self._write(event)
             case events.WriteReplayed():
@@ -72,26 +71,26 @@ class Auditor:
                 return self._decide(event, channel, "", "", event.decision, operation=event.id, reason="decisions")
         return None
 
-    def cut_off(self, stored: Iterable[events.Event]) -> list[AuditRecord]:
-        """The outcomes of the calls that the last worker had going, by the run's journal."""
+    def restore(self, stored: Iterable[events.Event]) -> None:
+        """Learn from a run's journal which decisions of its last worker have had no outcome."""
         for event in stored:
             if isinstance(event, events.TakenOver):
                 self._open.clear()
             self.read(event)
-        # The journal has only a likeness of what a digest was made of.
-        return [{name: it for name, it in record.items() if name != "digest"} for record in self.left_open()]
+        for decision in self._open.values():
+            decision.pop("digest", None)  # The journal has only a likeness of what it was made of.
 
-    def left_open(self) -> Iterator[AuditRecord]:
-        """The outcomes of calls that were still going when the run ended."""
-        for key, decision in list(self._open.items()):
-            held = decision["reserved_usd"]
-            outcome = "ambiguous" if decision["channel"] == "write" else "interrupted"
-            if record := self._end(key, outcome, settled_usd=held, estimated_usd=held):
-                yield record
+    def writes_left_open(self) -> list[AuditRecord]:
+        """Return the outcomes of the writes that were still in flight when the run or its worker ended."""
+        return [record for key in list(self._open) if (record := self._cut_off(key, "ambiguous"))]
 
-    def _call(self, event: events.ExternalCallStarted) -> AuditRecord | None:
+    def _cut_off(self, key: Hashable, outcome: str) -> AuditRecord | None:
+        held = self._open.get(key, {}).get("reserved_usd")
+        return self._end(key, outcome, settled_usd=held, estimated_usd=held)
+
+    def _call(self, event: events.ExternalCallStarted, key: Hashable) -> AuditRecord | None:
         decision = self._admit(
-            ("call", event.seq),
+            key,
             event,
             event.channel,
             "",
@@ -120,7 +119,7 @@ class Auditor:
         named = {"step_id": self._name(getattr(event, "step_id", "")), "name": self._name(name)}
         return _record("decision", channel, id, outcome) | named | more
 
-    def _admit(self, key: object, event: Any, channel: str, id: object, name: str, **more: Any) -> AuditRecord:
+    def _admit(self, key: Hashable, event: Any, channel: str, id: object, name: str, **more: Any) -> AuditRecord:
         decision = self._open[key] = self._decide(event, channel, id, name, "allowed", **more)
         return decision
 
@@ -129,7 +128,7 @@ class Auditor:
         decision["outcome"] = None
         return None
 
-    def _end(self, key: object, outcome: str, **more: Any) -> AuditRecord | None:
+    def _end(self, key: Hashable, outcome: str, **more: Any) -> AuditRecord | None:
         if (decision := self._open.pop(key, None)) is None:
             return None
         return decision | {

@@ -4,13 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
-from agent_utilities.budget.claim import HELD, Bill, to_picos, to_usd
-from agent_utilities.budget.pace import Pace
-from agent_utilities.budget.tenant import QuotaProtocol
-from agent_utilities.models.stop import Amount, Cap, Stop
-from agent_utilities.models.usage import ExecutionBudget, Usage
+from agent_utilities.budget.claim import Bill, from_units, to_units
+from agent_utilities.models.caps import CAPS, HELD_CAPS, Amount, Cap
+from agent_utilities.models.stop import Stop
+from agent_utilities.models.usage import ExecutionBudget, Usage, limit_of
 
 
 @dataclass(eq=False, slots=True)
@@ -29,8 +27,6 @@ class Account:
     is_closed: bool = False
     fault: str | None = None
     """Why the run's record cannot be written."""
-    pace: Pace | None = None
-    tenant: QuotaProtocol | None = None
     carried: Mapping[str, int] | None = None
     seconds_carried: float = 0
     """The part of `spent`, and of its time, that came before this worker."""
@@ -40,19 +36,12 @@ class Account:
 
     @classmethod
     def open(cls, budget: ExecutionBudget | None, now: float, step_id: str | None) -> "Account":
+        """Open an account with the caps of `budget`, or with none."""
         if budget is None:
             return cls({}, None, now, step_id)
-        caps: dict[Cap, int | None] = {
-            "node_transitions": budget.max_node_transitions,
-            "tool_calls": budget.max_tool_calls,
-            "model_requests": budget.max_model_requests,
-            "external_attempts": budget.max_external_attempts,
-            "side_effects": budget.max_side_effects,
-            "total_tokens": budget.max_total_tokens,
-            "cost_usd": None if budget.max_cost_usd is None else to_picos(budget.max_cost_usd),
-        }
-        applied = {cap: limit for cap, limit in caps.items() if limit is not None}
-        return cls(applied, budget.max_duration_seconds, now, step_id)
+        limits = {cap: limit_of(budget, cap) for cap in CAPS if cap != "duration"}
+        caps: dict[Cap, int] = {cap: to_units(cap, limit) for cap, limit in limits.items() if limit is not None}
+        return cls(caps, budget.max_duration_seconds, now, step_id)
 
     def unspent(self, cap: Cap) -> int:
         return self.caps[cap] - self.spent[cap]
@@ -79,7 +68,7 @@ class Account:
             self.opened_at, self.seconds_carried = now - seconds, seconds
         if stop:
             self.stop_on(stop, now)
-        for cap in HELD:
+        for cap in HELD_CAPS:
             if cap in self.caps and self.unspent(cap) < 0:
                 self.trip(cap, 0, now)
 
@@ -97,19 +86,23 @@ class Account:
         return replace(anew, set_aside={}, seconds_set_aside=0)
 
     def trip(self, cap: Cap, needed: float, now: float, *, held: int = 0, note: str = "") -> Stop:
-        """Stop for good. Only the first reason is kept."""
-        if self.stop is None:
-            amounts: list[Amount]
-            if cap == "duration":
-                aside = self.seconds_set_aside
-                amounts = [(self.seconds or 0) + aside, now - self.opened_at, needed, 0, aside]
-            else:
-                aside = self.set_aside.get(cap, 0)
-                whole = [self.caps[cap] + aside, self.spent[cap], int(needed), held, aside]
-                amounts = [to_usd(amount) if cap == "cost_usd" else amount for amount in whole]
-            limit, used, more, in_the_way, spared = amounts
-            self.stop = Stop(cap, limit, used, more, now, self.step_id, in_the_way, note, set_aside=spared)
+        """Stop the account for good. Only the first reason is kept."""
+        self.stop = self.stop or self.shortfall(cap, needed, now, held=held, note=note)
         return self.stop
+
+    def shortfall(self, cap: Cap, needed: float, now: float, *, held: int = 0, note: str = "") -> Stop:
+        """Describe the lack of room for `needed` more of a cap, without stopping anything."""
+        amounts: list[Amount]
+        if cap == "duration":
+            aside = self.seconds_set_aside
+            amounts = [(self.seconds or 0) + aside, now - self.opened_at, needed, 0, aside]
+        else:
+            aside = self.set_aside.get(cap, 0)
+            amounts = [
+                from_units(cap, it) for it in (self.caps[cap] + aside, self.spent[cap], int(needed), held, aside)
+            ]
+        limit, used, more, in_the_way, spared = amounts
+        return Stop(cap, limit, used, more, now, self.step_id, in_the_way, note, set_aside=spared)
 
     def stop_on(self, stop: Stop, now: float) -> Stop:
         """For a stop that was made elsewhere, by another clock."""
@@ -128,8 +121,6 @@ class Account:
 
 
 def usage_of(amounts: Mapping[str, int], seconds: float = 0) -> Usage:
-    """`amounts` go by its fields, with money in picodollars."""
-    values: dict[str, Any] = {"duration_seconds": seconds}
-    for name, amount in amounts.items():
-        values[name] = to_usd(amount) if name.endswith("_usd") else amount
-    return Usage.model_validate(values)
+    """Make a `Usage` from an account's units, which go by its fields."""
+    used = {name: from_units(name, units) for name, units in amounts.items()}
+    return Usage.model_validate({"duration_seconds": seconds, **used})

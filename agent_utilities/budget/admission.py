@@ -1,74 +1,114 @@
-"""Decides which calls go, which wait and which are denied.
-
-A call draws on a chain of accounts: its step's, its run's, and those of any runs above. It is
-
-- denied if its least worst case does not fit what is *unspent* in each, since waiting cannot help;
-- admitted if it fits what is *free*, which is unspent less what other calls hold;
-- otherwise kept waiting, in order, until those holds are settled.
-
-A hold can itself be waiting: a `spend` block with a model call inside. When all the holds in a call's way are
-like that, one such call goes on with what is free, or is denied. So nothing deadlocks.
-"""
+"""The holds of one run and of all that is nested in it, and the calls that wait for room."""
 
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from agent_utilities.budget.account import Account
-from agent_utilities.budget.claim import HELD, Bill, HeldCap, to_usd
-from agent_utilities.budget.hold import Chain, Hold, HoldRequest, NoRoom
+from agent_utilities.budget.claim import Bill, to_usd
+from agent_utilities.budget.queue import Chain, Demand, HoldQueue, Room
 from agent_utilities.budget.threads import new_alarm
+from agent_utilities.models.caps import HELD_CAPS, Cap, HeldCap, show
 from agent_utilities.models.errors import BudgetExceeded, StoreFailed
-from agent_utilities.models.stop import Cap, Stop, show
+from agent_utilities.models.stop import Stop
+
+Owners = tuple[Hashable, ...]
+"""What can wait for a call, such as a task or a `spend` block. The ledger only tells them apart."""
 
 
-@dataclass
-class Admission:
-    """Shared by a run, its steps and the runs nested in it. Call its methods with `lock` held."""
+class NoRoom(Exception):
+    """A tentative request does not fit. Nothing was stopped."""
 
-    clock: Callable[[], float]
-    lock: threading.RLock = field(default_factory=threading.RLock)
-    holds: set[Hold] = field(default_factory=set)
-    waiting: list[HoldRequest] = field(default_factory=list)
-    sleeping: dict[Future[None], Chain] = field(default_factory=dict)
-    referred: dict[Future[None], Chain] = field(default_factory=dict)
-    """Calls that are admitted, and wait for their tenant. Unlike a sleep, that outlasts a stop."""
-    hold_ids: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+
+@dataclass(eq=False, slots=True)
+class HoldRequest(Demand):
+    """One call's request to the ledger, and its answer once there is one."""
+
+    owners: Owners = ()
+    """The hold cannot be settled while any of these waits."""
+    waiters: Owners = ()
+    """These cannot go on until this call does."""
+    is_tentative: bool = False
+    """The caller may be able to make the claim smaller, so a lack of room is `NoRoom` and stops nothing."""
+    needs_quota: bool = False
+    answer: "Hold | Exception | None" = None
+    answered: Future[None] | None = None
+    """Made only for a request that has to wait."""
+
+    def hold(self) -> "Hold":
+        """Return the hold that it was given, or raise its denial."""
+        if isinstance(self.answer, Exception):
+            raise self.answer
+        assert self.answer is not None
+        return self.answer
+
+
+@dataclass(eq=False, slots=True)
+class Hold:
+    """A call's worst case, kept from other calls until it is settled."""
+
+    request: HoldRequest
+    output_cap: int
+    amounts: dict[HeldCap, int]
+    id: int
+    is_pending: bool = False
+    """A quota has yet to grant it, so its call has not left."""
+    on_settle: Callable[[Bill], None] | None = None
+    on_cut: Callable[[], Stop] | None = None
+    """If a quota lowered its output cap, this stops the run for a reply that needs more."""
+
+    def whole_bill(self) -> Bill:
+        """Return what the call is charged when nobody reports what it used. Unknown is not free."""
+        claim, cost = self.request.claim, self.amounts["cost_usd"]
+        return Bill(claim.input_tokens, self.output_cap * claim.replies, cost, estimated_cost=cost, is_reported=False)
+
+
+class Admission(HoldQueue[HoldRequest]):
+    """Admits, denies and settles the calls of a tree of ledgers. Call its methods with `lock` held."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        super().__init__()
+        self.clock, self.lock = clock, threading.RLock()
+        self.holds: set[Hold] = set()
+        self.hold_ids = itertools.count(1)
+        self.alarms: dict[Future[None], Callable[[], object]] = {}
+        """Each is set off as soon as its condition holds."""
+        self._owners: Counter[Hashable] = Counter()
 
     def submit(self, request: HoldRequest) -> None:
-        """Deny it, admit it, or have it wait."""
-        if denial := self._denial(request):
-            request.answer = denial
-        elif not (self.waiting or request.short_at()):
-            request.answer = self._hold(request, request.output_cap())
-        else:
-            request.answered = new_alarm()
-            self.waiting.append(request)
+        """Deny the request, admit it, or have it wait."""
+        is_first = not self.waiting
+        self.waiting.append(request)
+        if not is_first:
+            self.turn_away(request)
         self.serve()
+        if request.answer is None:
+            request.answered = new_alarm()
 
-    def _denial(self, request: HoldRequest) -> Exception | None:
-        counted: tuple[Cap, ...] = ("model_requests",) if request.claim.is_model_request else ()
-        if denial := self.denial_of_count(request.chain, counted) or self._after_overage(request):
-            return denial
-        if request.output_within(Account.unspent) < request.claim.least_output:
-            return self._lack_of_room(request, Account.unspent)
-        return None
+    def serve(self) -> None:
+        """Answer and wake all who can go on. Call it after any change."""
+        self.answer_all()
+        for alarm, is_due in self.alarms.items():
+            if not alarm.done() and is_due():
+                alarm.set_result(None)
 
-    def denial_of_count(self, chain: Chain, caps: Iterable[Cap]) -> Exception | None:
-        """Why one more of each cannot be admitted."""
+    # Denying
+
+    def denial(self, chain: Chain, needed: Mapping[Cap, int]) -> Exception | None:
+        """Return why `needed` more of each cap cannot be admitted, if it cannot. A cap with too little left trips."""
         if refusal := self.refusal(chain):
             return refusal
         for account in chain:
-            for cap in caps:
-                if cap in account.caps and account.unspent(cap) < 1:
-                    return BudgetExceeded(account.trip(cap, 1, self.clock()))
+            for cap, amount in needed.items():
+                if cap in account.caps and account.unspent(cap) < amount:
+                    return BudgetExceeded(account.trip(cap, amount, self.clock()))
         return None
 
     def refusal(self, chain: Chain) -> Exception | None:
-        """Why nothing at all can be admitted on `chain`."""
+        """Return why nothing at all can be admitted on `chain`, if that is so."""
         if stop := self.stop_of(chain):
             return BudgetExceeded(stop)
         for account in chain:
@@ -82,7 +122,7 @@ class Admission:
         return None
 
     def stop_of(self, chain: Chain) -> Stop | None:
-        """The outermost."""
+        """Return the outermost stop on `chain`. A deadline that has passed trips here."""
         for account in reversed(chain):
             if account.stop is None and account.seconds is not None and account.ended_at is None:
                 now = self.clock()
@@ -92,8 +132,13 @@ class Admission:
                 return account.stop
         return None
 
+    def trip(self, demand: Demand, room: Room) -> Stop:
+        """Stop the account that has too little `room` for the demand."""
+        account, stop = demand.shortfall(room, demand.claim.least_output, self.clock())
+        return account.stop_on(stop, stop.at)
+
     def _after_overage(self, request: HoldRequest) -> Exception | None:
-        """A cap can be kept only while `spend` blocks keep to their holds, so none is admitted after one has not."""
+        """Deny a `spend` block once one has cost more than it held, since the cap rests on their keeping to that."""
         if request.claim.is_spend_block:
             for account in request.chain:
                 if "cost_usd" in account.caps and (overage := account.spent["overage_cost_usd"]):
@@ -104,40 +149,55 @@ class Admission:
                     return BudgetExceeded(account.trip("cost_usd", request.claim.fixed_cost, self.clock(), note=note))
         return None
 
-    def _lack_of_room(self, request: HoldRequest, room: Callable[[Account, HeldCap], int]) -> Exception:
-        return NoRoom() if request.is_tentative else BudgetExceeded(self.deny(request, room))
+    # The queue
 
-    def deny(self, request: HoldRequest, room: Callable[[Account, HeldCap], int] = Account.unspent) -> Stop:
-        """Trip the innermost cap that has too little room, so that no more is stopped than must be."""
-        claim = request.claim
+    def turn_away(self, demand: HoldRequest) -> bool:
+        needed: dict[Cap, int] = {"model_requests": 1} if demand.claim.is_model_request else {}
+        if denial := self.denial(demand.chain, needed) or self._after_overage(demand):
+            self._answer(demand, denial)
+            return True
+        return super().turn_away(demand)
 
-        def shortage(limit: tuple[Account, HeldCap]) -> int:
-            output = claim.output_within(limit[1], room(*limit))
-            return output if output >= claim.least_output else -1
-
-        account, cap = min(request.limits, key=shortage)
-        held = account.unspent(cap) - room(account, cap)
-        return account.trip(cap, claim.amount(cap, claim.least_output), self.clock(), held=held, note=claim.note)
-
-    def _hold(self, request: HoldRequest, output: int) -> Hold:
-        hold = Hold(request, output, {cap: request.claim.amount(cap, output) for cap in HELD}, next(self.hold_ids))
-        hold.is_pending = request.is_backed
+    def admit(self, demand: HoldRequest, output: int) -> None:
+        amounts = {cap: demand.claim.amount(cap, output) for cap in HELD_CAPS}
+        hold = Hold(demand, output, amounts, next(self.hold_ids), is_pending=demand.needs_quota)
         self.holds.add(hold)
-        for account in request.chain:
-            account.spent["model_requests"] += request.claim.is_model_request
-            for cap, amount in hold.amounts.items():
+        self._owners.update(demand.owners)
+        for account in demand.chain:
+            account.spent["model_requests"] += demand.claim.is_model_request
+            for cap, amount in amounts.items():
                 account.held[cap] += amount
-        return hold
+        self._answer(demand, hold)
+
+    def deny(self, demand: HoldRequest, room: Room) -> None:
+        self._answer(demand, NoRoom() if demand.is_tentative else BudgetExceeded(self.trip(demand, room)))
+
+    def is_inside_a_hold(self, demand: HoldRequest) -> bool:
+        return any(it in self._owners for it in demand.waiters)
+
+    def are_all_stuck(self, accounts: Collection[Account], blocked: Collection[HoldRequest]) -> bool:
+        waiters = {it for request in blocked for it in request.waiters}
+        return all(not waiters.isdisjoint(hold.request.owners) for hold in self.holds_on(accounts))
+
+    def _answer(self, request: HoldRequest, answer: Hold | Exception) -> None:
+        self.waiting.remove(request)
+        request.answer = answer
+        if request.answered:
+            request.answered.set_result(None)
 
     # Settling
 
     def settle(self, hold: Hold, bill: Bill) -> bool:
-        """Book `bill` in full, even above the hold. False if the hold was settled before."""
+        """Book `bill` in full, even above the hold. Return False if the hold was settled before."""
         if hold not in self.holds:
             return False
         self.holds.remove(hold)
-        if hold.tenant:
-            hold.tenant.settle(hold.id, bill)
+        for owner in hold.request.owners:
+            self._owners[owner] -= 1
+            if not self._owners[owner]:
+                del self._owners[owner]
+        if hold.on_settle:
+            hold.on_settle(bill)
         for account in hold.request.chain:
             account.charge(bill)
             for cap, amount in hold.amounts.items():
@@ -148,7 +208,7 @@ class Admission:
         return True
 
     def withdraw(self, request: HoldRequest) -> None:
-        """The caller was cancelled before it sent anything, so it owes nothing."""
+        """Take back a request whose call was never sent, and so owes nothing."""
         if request.answer is None:
             self.waiting.remove(request)
         elif request.answer in self.holds:
@@ -158,7 +218,7 @@ class Admission:
         self.serve()
 
     def resize(self, hold: Hold, output_cap: int, amounts: dict[HeldCap, int]) -> None:
-        """To what its tenant granted."""
+        """Change a hold to what a quota has granted."""
         for account in hold.request.chain:
             for cap, amount in amounts.items():
                 account.held[cap] += amount - hold.amounts[cap]
@@ -166,72 +226,6 @@ class Admission:
         self.serve()
 
     def holds_on(self, accounts: Iterable[Account]) -> list[Hold]:
+        """List the open holds that draw on any of these accounts."""
         wanted = set(accounts)
         return [hold for hold in self.holds if not wanted.isdisjoint(hold.request.chain)]
-
-    def drawn_on(self, account: Account) -> dict[str, int]:
-        """What it has used, should every call in flight be charged whole."""
-        used = Counter(account.spent)
-        for hold in self.holds:
-            # By the totals, which a wrap-up's account shares.
-            if not any(it.spent is account.spent for it in hold.request.chain):
-                continue
-            if hold.is_pending:
-                used["model_requests"] -= hold.request.claim.is_model_request
-            else:
-                used.update(hold.whole_bill().amounts)
-        return dict(+used)
-
-    # Waiting
-
-    def serve(self) -> None:
-        """Answer all who can be answered. Call it after any change."""
-        while self.waiting and self._answer_one():
-            pass
-        for alarm, chain in self.sleeping.items():
-            if not alarm.done() and self.refusal(chain):
-                alarm.set_result(None)
-        for alarm, chain in self.referred.items():
-            if not alarm.done() and any(account.is_closed or account.fault for account in chain):
-                alarm.set_result(None)
-
-    def _answer_one(self) -> bool:
-        owners = {owner for hold in self.holds for owner in hold.request.owners}
-        queued_at: set[Account] = set()
-        blocked_holders: dict[HoldRequest, set[Account]] = {}
-        for request in self.waiting:
-            if error := self._denial(request):
-                self._answer(request, error)
-                return True
-            short = request.short_at()
-            # A holder skips the queue: those ahead may be waiting for it.
-            is_holder = not owners.isdisjoint(request.within)
-            if not short and (is_holder or queued_at.isdisjoint(request.chain)):
-                self._answer(request, self._hold(request, request.output_cap()))
-                return True
-            queued_at |= short
-            if is_holder:
-                blocked_holders[request] = short
-        return self._break_deadlock(blocked_holders)
-
-    def _break_deadlock(self, blocked_holders: dict[HoldRequest, set[Account]]) -> bool:
-        waiting_owners = {owner for request in blocked_holders for owner in request.within}
-        stuck = [
-            request
-            for request, short in blocked_holders.items()
-            if all(not waiting_owners.isdisjoint(hold.request.owners) for hold in self.holds_on(short))
-        ]
-        for request in stuck:
-            output = min(request.output_within(Account.free), request.output_cap())
-            if output >= request.claim.least_output:
-                self._answer(request, self._hold(request, output))
-                return True
-        if stuck:
-            self._answer(stuck[0], self._lack_of_room(stuck[0], Account.free))
-        return bool(stuck)
-
-    def _answer(self, request: HoldRequest, answer: Hold | Exception) -> None:
-        self.waiting.remove(request)
-        request.answer = answer
-        assert request.answered is not None
-        request.answered.set_result(None)

@@ -5,7 +5,8 @@ Money is added up in whole picodollars, so no rounding and no `decimal` context 
 
 from dataclasses import dataclass
 from decimal import Context, Decimal
-from typing import Literal
+
+from agent_utilities.models.caps import Amount, HeldCap
 
 PICOS_PER_USD = 10**12
 _EXACT = Context(prec=40)
@@ -20,11 +21,6 @@ def to_picos(usd: Decimal, *, per: int = 1) -> int:
 def to_usd(picos: int) -> Decimal:
     return _EXACT.divide(picos, PICOS_PER_USD)
 
-
-HeldCap = Literal["total_tokens", "cost_usd"]
-"""The caps whose use is known only afterwards. Tokens are counted whole, and money in picodollars."""
-
-HELD: tuple[HeldCap, ...] = ("total_tokens", "cost_usd")
 
 USEFUL_OUTPUT = 4_096
 """An output cap goes below this only when that is all the budget has."""
@@ -90,3 +86,13 @@ class Bill:
             "cost_usd": self.cost,
             "estimated_cost_usd": self.estimated_cost,
         }
+
+
+def to_units(cap: str, amount: Amount) -> int:
+    """Convert an amount to what an account keeps: picodollars for money, and a plain count otherwise."""
+    return to_picos(Decimal(amount)) if cap.endswith("_usd") else int(amount)
+
+
+def from_units(cap: str, units: int) -> Amount:
+    """Convert what an account keeps to what a user reads."""
+    return to_usd(units) if cap.endswith("_usd") else units

@@ -13,9 +13,9 @@ from rich.text import Text
 
 from agent_utilities.budget.threads import THREADS
 from agent_utilities.cli.live import LiveView
+from agent_utilities.models.caps import show
 from agent_utilities.models.external import ApprovalRequest
 from agent_utilities.models.printing import escaped, readable
-from agent_utilities.models.stop import show
 from agent_utilities.models.text import as_json
 
 _ANSWERS = {"y": True, "yes": True, "n": False, "no": False, "l": None, "later": None}

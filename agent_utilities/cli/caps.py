@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from agent_utilities.models.caps import CAPS, INPUT_LIMIT, CapRow, field_of, flag_of
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.targets.flags import INPUT_LIMIT, flag_of
 
 if TYPE_CHECKING:
     from agent_utilities.targets.setup import Setup
@@ -17,16 +17,8 @@ if TYPE_CHECKING:
 Flags = Mapping[str, Any]
 """By field name, only those that were given. None lifts a cap."""
 
-_FLAGS = {
-    "max_cost_usd": ("USD", "Money, for models and spend blocks."),
-    "max_total_tokens": ("N", "Tokens, in and out."),
-    "max_duration_seconds": ("SECONDS", "One deadline, over every wait."),
-    "max_model_requests": ("N", "Requests, retries too."),
-    "max_tool_calls": ("N", "Attempts to call a tool."),
-    "max_node_transitions": ("N", "Starts of a step or a role."),
-    "max_external_attempts": ("N", "Attempts through the gateway."),
-    "max_side_effects": ("N", "Attempts to change something outside."),
-    INPUT_LIMIT: ("N", "Input tokens of any one request."),
+_FLAGS = {field_of(cap): row for cap, row in CAPS.items()} | {
+    INPUT_LIMIT: CapRow("input tokens", "Input tokens of any one request.")
 }
 
 
@@ -40,8 +32,8 @@ def with_cap_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     signature = inspect.signature(command)
     parameters = [it for it in signature.parameters.values() if it.name != "caps"]
-    for name, (unit, help) in _FLAGS.items():
-        kind = Annotated[str | None, typer.Option(flag_of(name), metavar=unit, help=help)]
+    for name, row in _FLAGS.items():
+        kind = Annotated[str | None, typer.Option(flag_of(name), metavar=row.unit, help=row.help)]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind))
     vars(flagged)["__signature__"] = signature.replace(parameters=parameters)
     flagged.__annotations__ = {it.name: it.annotation for it in parameters}

@@ -18,7 +18,7 @@ from agent_utilities.store.sql.database import Database, OpenMode
 from agent_utilities.store.sql.opening import as_callers_mistake, open_store
 
 if TYPE_CHECKING:
-    from agent_utilities.store.history import History
+    from agent_utilities.resume.replay import ReplayState
 
 FAILED, MISUSE = 1, 2
 EXIT_CODES = {"ok": 0, "budget_exceeded": 3, "needs_review": 4}
@@ -100,11 +100,11 @@ def opened(store: str | None, access: OpenMode = "read") -> Iterator[Database]:
         yield database
 
 
-def history_of(run_id: str, store: str | None) -> "History":
-    from agent_utilities.store.history import load_history
+def replay_of(run_id: str, store: str | None) -> "ReplayState":
+    from agent_utilities.resume.replay import load_replay
 
     with misuse():
-        return load_history(stored_runs(store), run_id, "read")
+        return load_replay(stored_runs(store), run_id, "read")
 
 
 def require_extra(extra: str, *modules: str) -> None:

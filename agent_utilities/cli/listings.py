@@ -10,12 +10,12 @@ import typer
 from rich.console import Console
 
 from agent_utilities.cli.summary import plain, print_result
+from agent_utilities.models.caps import field_of, show
 from agent_utilities.models.printing import one_line
-from agent_utilities.models.stop import field_of, show
 from agent_utilities.orchestration.loading import stored_result
 from agent_utilities.quota.terms import Quota
 from agent_utilities.report.stats import Stats
-from agent_utilities.store.history import History
+from agent_utilities.resume.replay import ReplayState
 from agent_utilities.store.sql import runs
 
 _OBJECTIVE_CHARACTERS = 40
@@ -28,8 +28,9 @@ def print_runs(rows: Sequence[runs.RunRow], *, as_json: bool) -> None:
         _print_table([["RUN", "STARTED (UTC)", "STATE", "COST", "RESUMED AS", "OBJECTIVE"], *map(_cells, rows)])
 
 
-def print_run(history: History, *, as_json: bool) -> None:
-    result, row = stored_result(history), history.last.row
+def print_run(replay: ReplayState, *, as_json: bool) -> None:
+    result, history = stored_result(replay), replay.history
+    row = history.last.row
     if as_json:
         print(json.dumps(result.model_dump(mode="json")))
         return

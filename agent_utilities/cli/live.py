@@ -13,10 +13,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from agent_utilities import events
+from agent_utilities.models.caps import CAPS, Amount, Cap, is_dimension, show
 from agent_utilities.models.errors import is_blocking
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.printing import one_line
-from agent_utilities.models.stop import CAPS, LABELS, Amount, Cap, is_dimension, show
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Usage, limit_of, use_of
 from agent_utilities.streaming.api import RunStream
@@ -177,7 +177,7 @@ class LiveView:
         for cap in CAPS:
             used, limit, style = use_of(usage, cap), limit_of(budget, cap), "yellow" if cap == tripped else "cyan"
             table.add_row(
-                Text(LABELS[cap], "bold yellow" if cap == tripped else "dim"),
+                Text(CAPS[cap].label, "bold yellow" if cap == tripped else "dim"),
                 _bar(used, held.get(cap, 0), limit, cells, style),
                 f"{used:.1f} s" if cap == "duration" else show(cap, used),
                 Text("with no cap" if limit is None else f"of {show(cap, limit)}", "dim", no_wrap=True),

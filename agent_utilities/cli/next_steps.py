@@ -11,13 +11,12 @@ from rich.console import Console
 from rich.text import Text
 
 from agent_utilities.cli.summary import plain
+from agent_utilities.models.caps import INPUT_LIMIT, field_of, flag_of, show
 from agent_utilities.models.result import GraphResult
-from agent_utilities.models.stop import field_of, show
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.report.commands import command_for, resume_command
 from agent_utilities.store.sql.address import Address
-from agent_utilities.targets.flags import INPUT_LIMIT, flag_of
 
 _CHOICES = {"approval": "approve or refuse", "ambiguous_write": "happened, resend or skip"}
 _DETAIL_CHARACTERS = 500

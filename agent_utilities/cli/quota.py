@@ -37,8 +37,8 @@ def set_quota(
     listings.print_quotas([quota], as_json=as_json)
 
 
-@app.command()
-def show(
+@app.command("show")
+def show_quotas(
     tenant: Annotated[str | None, typer.Argument(metavar="[TENANT]", help="By default, all.")] = None,
     store: Store = None,
     as_json: AsJson = False,

@@ -5,14 +5,14 @@ import re
 import sys
 from pathlib import Path
 
-from agent_utilities.cli.common import MISUSE, fail, history_of, print_lines, store_address
+from agent_utilities.cli.common import MISUSE, fail, print_lines, replay_of, store_address
 from agent_utilities.report.page import page_of
 
 _PRIVATE = 0o600  # A page has the run's prompts and results, as the store has.
 
 
 def report(run_id: str, output: str | None, store: str | None) -> None:
-    page = page_of(history_of(run_id, store), store_address(store) if store else None).encode()
+    page = page_of(replay_of(run_id, store), store_address(store) if store else None).encode()
     if output == "-":
         sys.stdout.buffer.write(page)
         return

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,17 +26,16 @@ from agent_utilities.models.printing import decoded, one_line, readable, valid_u
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_json
 from agent_utilities.models.usage import ExecutionBudget
-from agent_utilities.orchestration.engine import run_graph
-from agent_utilities.orchestration.host import Host
-from agent_utilities.orchestration.request import as_graph
-from agent_utilities.resume.api import resume_graph
+from agent_utilities.orchestration.engine import run_with
+from agent_utilities.orchestration.request import RunOptions, as_graph
+from agent_utilities.resume.api import resume_with
 from agent_utilities.store.history import load_opening
 from agent_utilities.store.sql.address import Address
 from agent_utilities.streaming.api import RunStream
 from agent_utilities.targets.loading import Origin, Target
 from agent_utilities.targets.setup import Setup
 
-_Start = Callable[[], Awaitable[GraphResult[Any]]]
+_Start = Callable[[RunOptions], Coroutine[Any, Any, GraphResult[Any]]]
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def run(
     if workers:
         queue = workers.queue or _queue_of(found)
         command.submit(lambda client: client.submit(queue, text, **given, **_limits_of(setup)), workers)
-    command.perform(partial(run_graph, setup.graph, text, store=address, **given, **setup.options))
+    command.perform(partial(run_with, graph=setup.graph, query=text, store=address, **given, **setup.options))
 
 
 def resume(
@@ -89,7 +88,7 @@ def resume(
     if workers:
         queue = workers.queue or row.queue or _queue_of(found)
         command.submit(lambda client: client.resume(run_id, queue=queue, **given, **_limits_of(setup)), workers)
-    command.perform(partial(resume_graph, setup.graph, run_id, store=address, **given, **setup.options))
+    command.perform(partial(resume_with, graph=setup.graph, run_id=run_id, store=address, **given, **setup.options))
 
 
 @dataclass
@@ -149,8 +148,10 @@ def _limits_of(setup: Setup[Any, Any]) -> dict[str, Any]:
 async def _watch(start: _Start, name: str, origin: Origin, console: Console) -> GraphResult[Any] | None:
     view = LiveView(name, console) if console.is_terminal and not console.is_dumb_terminal else None
     person = Person(console, view).decide if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
-    host = Host(origin=origin, person=person, text="live where that is known to cost nothing" if view else None)
-    stream = RunStream(start, host)
+    options = RunOptions(
+        origin=origin, person=person, text="live where that is known to cost nothing" if view else None
+    )
+    stream = RunStream(start, options)
     cancel_on("SIGTERM", "SIGHUP")
     with suppress(asyncio.CancelledError), view.showing(stream) if view else nullcontext():
         async with stream:

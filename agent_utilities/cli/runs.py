@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from agent_utilities.cli.common import AsJson, RunId, Store, history_of, opened
+from agent_utilities.cli.common import AsJson, RunId, Store, opened, replay_of
 from agent_utilities.models.printing import one_line
 
 app = typer.Typer(no_args_is_help=True, help="List, show, measure and delete stored runs.")
@@ -32,7 +32,7 @@ def show_run(run_id: RunId, store: Store = None, as_json: AsJson = False) -> Non
     """Show a run's outcome, spend, kept work and handoff."""
     from agent_utilities.cli import listings
 
-    listings.print_run(history_of(run_id, store), as_json=as_json)
+    listings.print_run(replay_of(run_id, store), as_json=as_json)
 
 
 @app.command()

@@ -8,9 +8,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from agent_utilities.models.caps import CAPS, show
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
-from agent_utilities.models.stop import CAPS, show
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, limit_of, use_of
 

@@ -17,7 +17,6 @@ from agent_utilities.cli.process import cancel_on, only_to_standard_error, tune_
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
-from agent_utilities.orchestration.host import Host
 from agent_utilities.store.history import load_row
 from agent_utilities.store.sql.address import Address
 from agent_utilities.targets.loading import Origin
@@ -56,7 +55,8 @@ async def submitted(
     """Its result, or else its id. Ctrl-C cancels it; any other end of this process leaves it going."""
     with _with_our_log_only():
         client = await Client.connect(temporal, store=address)
-        run_id = await Host(origin=origin).run(lambda: submit(client))
+        client.origin = origin
+        run_id = await submit(client)
         if not waits:
             return run_id
         try:

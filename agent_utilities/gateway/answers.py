@@ -1,6 +1,5 @@
 """Reads a server's answer: decompressed, bounded and scrubbed, whole or as a stream."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
@@ -8,10 +7,9 @@ from typing import Any, cast
 import httpx2
 
 from agent_utilities.gateway import bodies
-from agent_utilities.gateway.attempts import Call
+from agent_utilities.gateway.calls import Attempts
 from agent_utilities.models.text import as_json
 from agent_utilities.store.codec.classes import restored
-from agent_utilities.writes import outcomes
 
 _KEPT_EXTENSIONS = ("http_version", "reason_phrase")
 _DECODED = httpx2.Client(transport=httpx2.BaseTransport()).headers["accept-encoding"].encode().split(b", ")
@@ -53,10 +51,12 @@ class Answer:
         return cls(given.status_code, given.headers.raw, {}, given.content)
 
 
-async def read_answer(call: Call[Any], response: httpx2.Response, limit: int | None, *, is_streamed: bool) -> Answer:
-    status, headers, scrubber = response.status_code, response.headers.raw, call.session.gateway.scrubber
+async def read_answer(
+    attempts: Attempts[Any], method: str, response: httpx2.Response, limit: int | None, *, is_streamed: bool
+) -> Answer:
+    status, headers, scrubber = response.status_code, response.headers.raw, attempts.caller.run.session.gateway.scrubber
     body, named = bodies.Bounded(limit, bodies.answer_too_large), {it[0].lower(): it[1] for it in headers}
-    has_body = call.method != "HEAD" and status not in (204, 304)
+    has_body = method != "HEAD" and status not in (204, 304)
     encodings = [
         it.lower() for name, value in headers if name.lower() == b"content-encoding" for it in value.split(b",")
     ]
@@ -69,7 +69,9 @@ async def read_answer(call: Call[Any], response: httpx2.Response, limit: int | N
         headers = [(name, scrubber.scrub(value)) for name, value in headers]
         extensions = {key: scrubber.scrub(value) for key, value in extensions.items()}
     if is_streamed and status < 300:
-        return Answer(status, headers, extensions, Download(call, response, bodies.streamed(response, body, scrubber)))
+        return Answer(
+            status, headers, extensions, Download(attempts, response, bodies.streamed(response, body, scrubber))
+        )
     async for chunk in response.aiter_bytes() if is_encoded else cast(AsyncIterable[bytes], response.stream):
         body.add(chunk)
     await response.aclose()
@@ -77,45 +79,30 @@ async def read_answer(call: Call[Any], response: httpx2.Response, limit: int | N
 
 
 class Download(httpx2.AsyncByteStream, httpx2.SyncByteStream):
-    """A streamed body. It is still part of its attempt, and under that attempt's deadline."""
+    """A streamed body, which any thread can read."""
 
-    def __init__(self, call: Call[Any], response: httpx2.Response, chunks: AsyncGenerator[bytes]) -> None:
-        self.call, self.response, self.chunks = call, response, chunks
+    def __init__(self, attempts: Attempts[Any], response: httpx2.Response, chunks: AsyncGenerator[bytes]) -> None:
+        self._attempts, self._run, self._response, self._chunks = attempts, attempts.caller.run, response, chunks
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        while (chunk := await self.call.session.run(self._next())) is not None:
+        while (chunk := await self._run.portal.run(self._next())) is not None:
             yield chunk
 
     def __iter__(self) -> Iterator[bytes]:
-        while (chunk := self.call.session.wait_for(self._next())) is not None:
+        while (chunk := self._run.portal.wait_for(self._next())) is not None:
             yield chunk
 
     async def aclose(self) -> None:
-        if not self.call.session.ledger.is_closed:
-            await self.call.session.run(self._close())
+        if not self._run.ledger.is_closed:
+            await self._run.portal.run(self._close())
 
     def close(self) -> None:
-        if not self.call.session.ledger.is_closed:
-            self.call.session.wait_for(self._close())
+        if not self._run.ledger.is_closed:
+            self._run.portal.wait_for(self._close())
 
     async def _next(self) -> bytes | None:
-        call = self.call
-        try:
-            if call.caller.ledger.is_closed:
-                call.caller.raise_if_over()
-            if call.deadline is not None and call.caller.ledger.clock() >= call.deadline:
-                raise TimeoutError  # A chunk that is already there would never let the timer fire.
-            async with asyncio.timeout_at(call.deadline):
-                return await anext(self.chunks, None)
-        except BaseException as raised:
-            error = call.failed(raised, has_expired=isinstance(raised, TimeoutError))
-            if call.write:
-                call.write.outcome = outcomes.of_error(error)
-                ambiguity = call.report_doubt()
-                if isinstance(error, Exception):
-                    raise ambiguity from error
-            raise error from None
+        return await self._attempts.read_on(lambda: anext(self._chunks, None))
 
     async def _close(self) -> None:
-        await self.chunks.aclose()
-        await self.response.aclose()
+        await self._chunks.aclose()
+        await self._response.aclose()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from functools import partial
@@ -11,12 +11,11 @@ from typing import Any, Literal
 
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.budget.threads import call
-from agent_utilities.gateway.caller import Caller
+from agent_utilities.context import Caller
 from agent_utilities.gateway.definition import Approver
 from agent_utilities.models.errors import ApprovalRefused, AwaitsApproval
 from agent_utilities.models.events import ApprovalChanged
 from agent_utilities.models.external import ApprovalRequest, Requester
-from agent_utilities.models.nodes import path_of
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.text import digest, for_a_person
 from agent_utilities.writes.tries import Try
@@ -31,43 +30,37 @@ async def ask(
     *,
     cost: Decimal | None,
     details: Any = None,
-    scope: Literal["call", "next write", "once"] = "call",
+    covers: Literal["call", "next write", "once"] = "call",
 ) -> str:
     """Return its id, only on a yes that came in time. It covers the one call that is waiting for it.
 
-    When that call starts again in a resumed run, the yes holds by its `scope`.
+    When that call starts again in a resumed run, the yes holds by its `covers`.
     """
     await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
-    await caller.ledger.keep_pace("call", caller.within)
-    try:
+    await caller.run.wait_for_readers("call", caller)
+    with caller.reporting_denial("approval"):
         caller.raise_if_over()
-    except Exception as error:
-        caller.report_denial(error, "approval")
-        raise
-    session, summary, target = caller.session, one_line(summary), one_line(target)
+    run, memory, summary, target = caller.run, caller.run.session.memory, one_line(summary), one_line(target)
     # The same question that was left open before keeps its id, so that an answer now closes it.
     question = digest([caller.step_id, summary, target, cost, details, caller.operation])
-    record, node = session.record, caller.node
-    earlier = (
-        record.replay.approvals.take(question, node.path, only_unused=scope == "once") if record and node else None
-    )
-    if earlier and earlier.covered and scope == "next write":
-        earlier.ask_again = partial(ask, caller, summary, target, cost=cost, details=details, scope="once")
-    known = earlier.event.id if earlier else session.undecided.pop(question, "")
-    id = known or f"approval-{next(session.approval_numbers)}"
+    earlier = run.replay.approvals.take(question, caller.path, only_unused=covers == "once")
+    if earlier and earlier.covered and covers == "next write":
+        earlier.ask_again = partial(ask, caller, summary, target, cost=cost, details=details, covers="once")
+    known = earlier.event.id if earlier else memory.undecided.pop(question, "")
+    id = known or f"approval-{next(memory.approval_numbers)}"
     request = ApprovalRequest(
         id=id,
         summary=summary,
         target=target,
         cost=cost,
-        usage=session.ledger.usage(),
-        requester=Requester(session.run_id, caller.step_id, os.getpid()),
+        usage=run.ledger.usage(),
+        requester=Requester(run.id, caller.step_id, os.getpid()),
         details=for_a_person(details),
     )
 
     def report(status: Literal["asked", "approved", "refused"]) -> None:
-        session.emit(
-            ApprovalChanged(caller.step_id, id, status, summary, details, question, path_of(node), caller.part_of)
+        caller.emit(
+            ApprovalChanged(caller.step_id, id, status, summary, details, question, caller.path, caller.part_of)
         )
 
     if earlier and earlier.event.status != "asked":
@@ -77,7 +70,7 @@ async def ask(
         try:
             decision = await _wait_for_decision(request, caller)
         except BaseException:
-            session.undecided[question] = id
+            memory.undecided[question] = id
             raise
     report("approved" if decision else "refused")
     if not decision:
@@ -89,13 +82,12 @@ async def ask(
 
 
 async def _wait_for_decision(request: ApprovalRequest, caller: Caller) -> bool:
-    session, approver = caller.session, caller.session.approver
+    run, approver = caller.run, caller.run.session.approver
     with _waiting(caller.tries):
-        decision = None if approver is None else await session.run(_decision(approver, request, caller))
+        decision = None if approver is None else await run.portal.run(_decision(approver, request, caller))
     caller.raise_if_over()
     if decision is None:
-        record = session.record
-        other = record and record.replay.approvals.passed_over(request.summary, path_of(caller.node))
+        other = run.replay.approvals.passed_over(request.summary, caller.path)
         changed = f" The call has changed since {other} was approved." if other else ""
         raise AwaitsApproval(
             f"This needs approval, and nobody has decided on it ({request.id}): {request.summary}{changed}"
@@ -104,7 +96,7 @@ async def _wait_for_decision(request: ApprovalRequest, caller: Caller) -> bool:
 
 
 @contextmanager
-def _waiting(tries: list[Try]) -> Iterator[None]:
+def _waiting(tries: Sequence[Try]) -> Iterator[None]:
     for work in tries:
         work.approvals_awaited += 1
     try:

@@ -1,6 +1,6 @@
 """The httpx2 clients that tools are given. Their transport is the gateway."""
 
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -8,8 +8,9 @@ from typing import Any, Self, cast
 
 import httpx2
 
-from agent_utilities.gateway.attempts import Operation
-from agent_utilities.gateway.caller import Caller
+from agent_utilities.context import Caller, Run
+from agent_utilities.gateway.answers import Answer
+from agent_utilities.gateway.calls import Attempts, Operation
 from agent_utilities.gateway.http import HttpCall
 from agent_utilities.gateway.session import Session
 from agent_utilities.models.errors import GatewayError
@@ -31,38 +32,40 @@ _now_sending: ContextVar[_Sending] = ContextVar("agent_utilities_sending")
 
 
 class _Transport(httpx2.AsyncBaseTransport, httpx2.BaseTransport):
+    """Makes each request a call of the gateway. Its body is read in the caller's own task or thread."""
+
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        call = _call_for(request)
+        call, attempts, run = _call_for(request)
         try:
-            upload = call.check_scope()
+            call.check_scope(run.session.gateway)
             async for chunk in cast(AsyncIterable[bytes], request.stream):
-                upload.add(chunk)
+                call.upload.add(chunk)
         except GatewayError as denial:
-            await call.refuse(denial)
+            await attempts.refuse(denial)
             raise
-        return (await call.session.run(call.send(upload.whole()))).response(to_a_write=call.effect == "write")
+        return await run.portal.run(_make(call, attempts))
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        call = _call_for(request)
+        call, attempts, run = _call_for(request)
         try:
-            upload = call.check_scope()
+            call.check_scope(run.session.gateway)
             for chunk in cast(Iterable[bytes], request.stream):
-                upload.add(chunk)
+                call.upload.add(chunk)
         except GatewayError as denial:
-            call.session.wait_for(call.refuse(denial))
+            run.portal.wait_for(attempts.refuse(denial))
             raise
-        return call.session.wait_for(call.send(upload.whole())).response(to_a_write=call.effect == "write")
+        return run.portal.wait_for(_make(call, attempts))
 
 
 class AsyncClient(httpx2.AsyncClient):
     """Closing it does nothing, since an SDK may: the connections are the run's, and close with it."""
 
-    def __init__(self, session: Session, find_caller: Callable[[], Caller]) -> None:
-        super().__init__(**_options(session))
-        self._find_caller = find_caller
+    def __init__(self, caller: Caller) -> None:
+        super().__init__(**_options(caller.run.session))
+        self._caller = caller
 
     async def send(self, request: httpx2.Request, *, stream: bool = False, **options: Any) -> httpx2.Response:
-        with _sending(self._find_caller(), request, stream):
+        with _sending(self._caller.nearest(), request, stream):
             return await super().send(request, stream=stream, **options)
 
     async def aclose(self) -> None:
@@ -78,12 +81,12 @@ class AsyncClient(httpx2.AsyncClient):
 class SyncClient(httpx2.Client):
     """`AsyncClient`, for a thread."""
 
-    def __init__(self, session: Session, find_caller: Callable[[], Caller]) -> None:
-        super().__init__(**_options(session))
-        self._find_caller = find_caller
+    def __init__(self, caller: Caller) -> None:
+        super().__init__(**_options(caller.run.session))
+        self._caller = caller
 
     def send(self, request: httpx2.Request, *, stream: bool = False, **options: Any) -> httpx2.Response:
-        with _sending(self._find_caller(), request, stream):
+        with _sending(self._caller.nearest(), request, stream):
             return super().send(request, stream=stream, **options)
 
     def close(self) -> None:
@@ -94,6 +97,18 @@ class SyncClient(httpx2.Client):
 
     def __exit__(self, *_: object, **__: object) -> None:
         pass
+
+
+def client_of(caller: Caller) -> httpx2.AsyncClient:
+    """Return the caller's own client, which keeps any headers that are set on it."""
+    caller.http = caller.http or AsyncClient(caller)
+    return caller.http
+
+
+def sync_client_of(caller: Caller) -> httpx2.Client:
+    """Return the caller's own client for a thread."""
+    caller.http_sync = caller.http_sync or SyncClient(caller)
+    return caller.http_sync
 
 
 def _options(session: Session) -> dict[str, Any]:
@@ -109,7 +124,7 @@ def _sending(caller: Caller, request: httpx2.Request, is_streamed: bool) -> Iter
         yield
     except BaseException as error:
         if (write := operation.write) and write.outcome == "done":  # A later hop failed.
-            caller.session.writes.expect_again(caller, write.id)
+            caller.run.writes.expect_again(caller, write.id)
             if isinstance(error, GatewayError | httpx2.HTTPError):
                 note = f"That came after a redirect: {write.summary} was accepted, and must not be repeated."
                 error.args = (f"{error} {note}",)
@@ -118,6 +133,12 @@ def _sending(caller: Caller, request: httpx2.Request, is_streamed: bool) -> Iter
         _now_sending.reset(token)
 
 
-def _call_for(request: httpx2.Request) -> HttpCall:
+def _call_for(request: httpx2.Request) -> tuple[HttpCall, Attempts[Answer], Run]:
     sending = _now_sending.get()
-    return HttpCall(sending.caller, sending.operation, request, is_streamed=sending.is_streamed)
+    call = HttpCall(sending.caller.run, sending.operation, request, is_streamed=sending.is_streamed)
+    return call, Attempts(sending.caller, call, sending.operation), sending.caller.run
+
+
+async def _make(call: HttpCall, attempts: Attempts[Answer]) -> httpx2.Response:
+    await call.read_request()
+    return (await attempts.make()).response(to_a_write=call.effect == "write")

@@ -7,15 +7,15 @@ from typing import Any
 import httpx2
 
 from agent_utilities.budget.threads import call
+from agent_utilities.context import Run
 from agent_utilities.gateway import bodies
 from agent_utilities.gateway.answers import Answer, read_answer
-from agent_utilities.gateway.attempts import Call, Operation, Reply
-from agent_utilities.gateway.caller import Caller
+from agent_utilities.gateway.calls import Attempts, Call, Operation, Reply
+from agent_utilities.gateway.definition import Gateway
 from agent_utilities.gateway.retries import retry_after
 from agent_utilities.gateway.scopes import READ_METHODS, checked_headers, checked_method, closest, public_addresses
 from agent_utilities.gateway.urls import NormalUrl, label_of
 from agent_utilities.models.errors import GatewayError, ScopeDenied, describe
-from agent_utilities.models.external import Effect
 from agent_utilities.writes import outcomes
 from agent_utilities.writes.identity import request_key
 from agent_utilities.writes.outgoing import Outgoing
@@ -27,17 +27,15 @@ _MOST_NAMED_SCOPES = 10
 class HttpCall(Call[Answer]):
     channel = "http"
 
-    def __init__(self, caller: Caller, operation: Operation, request: httpx2.Request, *, is_streamed: bool) -> None:
-        effect: Effect = "read" if request.method in READ_METHODS else "write"
-        super().__init__(caller, operation, request.method, "", effect)
-        self._request, self._is_streamed = request, is_streamed
+    def __init__(self, run: Run, operation: Operation, request: httpx2.Request, *, is_streamed: bool) -> None:
+        super().__init__(request.method, "", "read" if request.method in READ_METHODS else "write")
+        self._run, self._operation, self._request, self._is_streamed = run, operation, request, is_streamed
         self._body = b""
         self._address: str | Exception | None = None
         """For the open web: the public address that was checked, or why there is none."""
 
-    def check_scope(self) -> bodies.Bounded:
-        """Gives what to gather the body in. It is read whole, since what is approved and repeated must not change."""
-        request, gateway = self._request, self.session.gateway
+    def check_scope(self, gateway: Gateway) -> None:
+        request = self._request
         try:
             self._place = place = NormalUrl.of(request.url)
             self.target = place.label
@@ -48,8 +46,7 @@ class HttpCall(Call[Answer]):
             raise ScopeDenied(f"{self.method} {self.target} was not sent: {error}.") from None
 
         self.effect = gateway.effect_of(self.method, place)
-        self.is_idempotent = self.effect == "read"
-        allowed = gateway.read if self.is_idempotent else gateway.write
+        allowed = gateway.read if self.effect == "read" else gateway.write
         if scope := closest(allowed, self.method, place):
             if any(it.prefix.may_cover(place) and it.has_method(self.method) for it in gateway.approve):
                 self.approval = f"{self.method} {self.target}", str(place.url)
@@ -65,11 +62,13 @@ class HttpCall(Call[Answer]):
         self._limit = _first_set(scope.max_response_bytes, gateway.max_response_bytes)
         self._named = {name.lower(): value for name, value in request.headers.raw}
         limit = _first_set(scope.max_request_bytes, gateway.max_request_bytes)
-        return bodies.Bounded(limit, bodies.request_too_large).expect(self._named.get(b"content-length"))
+        self.upload = bodies.Bounded(limit, bodies.request_too_large).expect(self._named.get(b"content-length"))
+        """The body is gathered whole, since what is approved and repeated must not change."""
 
-    async def send(self, body: bytes) -> Answer:
-        gateway = self.session.gateway
-        self._body = body
+    async def read_request(self) -> None:
+        """Take the body from `upload`, once all of it is there, and the request's timeout and idempotency key."""
+        body = self._body = self.upload.whole()
+        self.details = body or None
         self._request.stream = httpx2.ByteStream(body)  # A redirect sends it again, and a generator is used up.
         phases = self._request.extensions.get("timeout", {})
         if phases.get("read") is not None:
@@ -79,68 +78,60 @@ class HttpCall(Call[Answer]):
             fingerprint = partial(bodies.fingerprint, body, self._named.get(b"content-type", b"").decode("latin-1"))
             # A large one would hold up the event loop and the deadline.
             self._fingerprint = await call(fingerprint) if len(body) > bodies.LARGE_BYTES else fingerprint()
-            self.is_idempotent = bool(self._named.get(b"idempotency-key", b"").strip())
-            self.retry = gateway.idempotent_retry if self.is_idempotent else gateway.write_retry
-        return await self.make()
+            self.has_idempotency_key = bool(self._named.get(b"idempotency-key", b"").strip())
 
-    def details(self) -> bytes | None:
-        return self._body or None
-
-    def outgoing(self) -> Outgoing:
-        place, record = self._place, self.session.record
-        moved, self.operation.is_moved = self.operation.is_moved and self.operation.write, False
+    def as_write(self) -> Outgoing:
+        place = self._place
+        moved, self._operation.is_moved = self._operation.is_moved and self._operation.write, False
         path, query = [it for it in place.segments if it], sorted(place.url.params.multi_items(), key=lambda it: it[0])
         target = ("http", self.method, place.scheme, place.host, place.port, path, query, self._fingerprint)
         key = moved.key if moved else request_key(target, self._named)
-        if record:
-            record.replay.old_writes.give_key(target, self._named, key)
-        return Outgoing(
-            "http", key, f"{self.method} {self.target}", self.details(), Answer.restored, Answer.standing_in
-        )
+        self._run.replay.old_writes.give_key(target, self._named, key)
+        return Outgoing("http", key, f"{self.method} {self.target}", self.details, Answer.restored, Answer.standing_in)
 
-    async def prepare_attempt(self, attempts: int) -> None:
+    async def prepare(self, attempts: Attempts[Answer]) -> None:
         place = self._place
         if self._is_open_web:
-            self.caller.raise_if_over()
+            attempts.caller.raise_if_over()
             try:
-                async with asyncio.timeout_at(self.deadline):
-                    addresses = await public_addresses(place.host, place.port, self.session.gateway.resolver)
-                self._address = addresses[(attempts - 1) % len(addresses)]
+                async with asyncio.timeout_at(attempts.deadline):
+                    addresses = await public_addresses(place.host, place.port, self._run.session.gateway.resolver)
+                self._address = addresses[(attempts.number - 1) % len(addresses)]
             except (OSError, UnicodeError) as error:
                 self._address = error
-        if self.effect == "write" and self.is_idempotent:
+        if self.has_idempotency_key:
             key = (place.host, place.port, self._named[b"idempotency-key"].strip())
-            if self.session.idempotency_keys.setdefault(key, self._fingerprint) != self._fingerprint:
+            if self._run.session.memory.idempotency_keys.setdefault(key, self._fingerprint) != self._fingerprint:
                 raise GatewayError(
                     "This Idempotency-Key was sent before with another body. A new write takes a new key."
                 )
 
-    async def exchange(self) -> Reply[Answer]:
-        request = self._with_credentials()
-        self.may_have_arrived = True
+    async def send(self, attempts: Attempts[Answer]) -> Reply[Answer]:
+        request = self._with_credentials(attempts)
+        attempts.may_have_arrived = True
         try:
-            response = await self.session.transport.handle_async_request(request)
+            response = await self._run.session.transport.handle_async_request(request)
         except _NEVER_LEFT:
-            self.may_have_arrived = False
+            attempts.may_have_arrived = False
             raise
-        self.may_have_arrived, status = True, response.status_code
+        attempts.may_have_arrived, status = True, response.status_code
         try:
-            answer = await read_answer(self, response, self._limit, is_streamed=self._is_streamed)
+            answer = await read_answer(attempts, self.method, response, self._limit, is_streamed=self._is_streamed)
         except BaseException:
             await response.aclose()
             raise
-        self.operation.is_moved = self.effect == "write" and status in (307, 308)
+        self._operation.is_moved = self.effect == "write" and status in (307, 308)
         outcome = outcomes.of_status(status, response.headers)
         return Reply(answer, status, outcome, status, retry_after(response.headers) if status >= 400 else None)
 
     def is_transient(self, error: Exception) -> bool:
         return isinstance(error, httpx2.TransportError) and not isinstance(error, httpx2.LocalProtocolError)
 
-    def timeout_error(self) -> Exception:
-        kind = httpx2.ReadTimeout if self.may_have_arrived else httpx2.ConnectTimeout
+    def timeout_error(self, *, may_have_arrived: bool) -> Exception:
+        kind = httpx2.ReadTimeout if may_have_arrived else httpx2.ConnectTimeout
         return kind(f"No whole answer came within {self.timeout:g} seconds.")
 
-    def _with_credentials(self) -> httpx2.Request:
+    def _with_credentials(self, attempts: Attempts[Answer]) -> httpx2.Request:
         """A copy, so that nothing the caller can reach ever has a credential."""
         place, body = self._place, self._body
         url, headers = place.url, self._headers
@@ -149,8 +140,8 @@ class HttpCall(Call[Answer]):
         if body or self.method not in READ_METHODS:
             added[b"content-length"] = b"%d" % len(body)
         if self.effect == "write":
-            extensions["trace"] = self._follow
-        for credential in self.session.gateway.credentials_in_order:
+            extensions["trace"] = partial(_follow, attempts)
+        for credential in self._run.session.gateway.credentials_in_order:
             if not credential.prefix.covers(place):
                 continue
             added |= {name.lower().encode(): it.get_secret_value().encode() for name, it in credential.headers.items()}
@@ -167,11 +158,12 @@ class HttpCall(Call[Answer]):
         stream = httpx2.ByteStream(body)
         return httpx2.Request(self.method, url, headers=headers, stream=stream, extensions=extensions)
 
-    async def _follow(self, event: str, info: object) -> None:
-        """A write that is cut off while it connects has not left."""
-        if event.endswith(("connect_tcp.started", "send_request_headers.started")):
-            self.may_have_arrived = not event.startswith("connection.")
-
 
 def _first_set(own: int | None, default: int | None) -> int | None:
     return default if own is None else own
+
+
+async def _follow(attempts: Attempts[Answer], event: str, info: object) -> None:
+    """Track whether a write has left. One that is cut off while it connects has not."""
+    if event.endswith(("connect_tcp.started", "send_request_headers.started")):
+        attempts.may_have_arrived = not event.startswith("connection.")

@@ -11,14 +11,14 @@ import httpx2
 from pydantic import Field
 
 from agent_utilities.budget.threads import call
-from agent_utilities.gateway.caller import Caller
-from agent_utilities.gateway.clients import OPERATION
+from agent_utilities.context import Caller
+from agent_utilities.gateway.clients import OPERATION, AsyncClient
 from agent_utilities.gateway.retries import retry_after
-from agent_utilities.models.errors import BudgetExceeded, ConfigurationError, LeftPending
+from agent_utilities.models.caps import show
+from agent_utilities.models.errors import ConfigurationError, LeftPending
 from agent_utilities.models.events import JobChanged
-from agent_utilities.models.nodes import path_of
 from agent_utilities.models.settings import NUMBER, Seconds, Settings, Timeout
-from agent_utilities.models.stop import Stop, show
+from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import for_a_person
 
 logger = logging.getLogger("agent_utilities")
@@ -40,16 +40,14 @@ class PollLimits(Settings):
 
 
 class Poll:
-    def __init__(
-        self, caller: Caller, client: httpx2.AsyncClient, url: str, operation: str, headers: Mapping[str, str] | None
-    ) -> None:
-        self._caller, self._client, self._ledger = caller, client, caller.ledger
+    def __init__(self, caller: Caller, url: str, operation: str, headers: Mapping[str, str] | None) -> None:
+        self._caller, self._client, self._ledger = caller, AsyncClient(caller), caller.ledger
         self._url, self._operation, self._headers = url, operation, headers
         self._last_state: Any = None
 
     @property
     def _checks(self) -> int:
-        return self._caller.session.checks[self._operation, self._url]
+        return self._caller.run.session.memory.checks[self._operation, self._url]
 
     async def check_once(self, until: Until) -> httpx2.Response:
         """For a job that calls back."""
@@ -63,11 +61,8 @@ class Poll:
     async def wait(
         self, until: Until, limits: PollLimits, estimate: Estimate | None, cancel: Callable[[], Any] | None
     ) -> httpx2.Response:
-        try:
+        with self._caller.reporting_denial():
             return await self._wait(until, limits, estimate, cancel)
-        except BudgetExceeded as stop:
-            self._caller.report_denial(stop)
-            raise
 
     async def _wait(
         self, until: Until, limits: PollLimits, estimate: Estimate | None, cancel: Callable[[], Any] | None
@@ -89,14 +84,13 @@ class Poll:
             await self._cancel(cancel)  # Before the stop, after which nothing is admitted.
         note = f"the job {self._operation!r} {fault} for its poll."
         stop = Stop("polls", limits.max_checks, self._checks, 0, at=self._ledger.clock(), note=note)
-        raise self._caller.session.ledger.stop_with(stop)
+        raise self._caller.run.ledger.stop_with(stop)
 
     async def _check_until(
         self, until: Until, limits: PollLimits, estimate: Estimate | None, deadline: float | None
     ) -> httpx2.Response | None:
         """None if the checks or the poll's own time ran out."""
-        record = self._caller.session.record
-        was_waited_for = record and (self._operation, self._url) in record.replay.jobs
+        was_waited_for = (self._operation, self._url) in self._caller.run.replay.jobs
         wait = 0 if callable(estimate) or was_waited_for else _seconds_until(estimate)
         while self._checks < limits.max_checks:
             if deadline is not None and self._ledger.clock() + wait >= deadline:
@@ -124,12 +118,12 @@ class Poll:
         response = await self._client.get(self._url, headers=self._headers, extensions={OPERATION: self._operation})
         if response.is_error and response.status_code != 404:  # A job's page may not exist until the job is done.
             response.raise_for_status()
-        self._caller.session.checks[self._operation, self._url] += 1
+        self._caller.run.session.memory.checks[self._operation, self._url] += 1
         self._last_state = for_a_person(response.content, _KEPT_STATE_BYTES) or f"HTTP {response.status_code}"
         self._report("running")
         verdict = until(response)
         if is_done := bool(await verdict if inspect.isawaitable(verdict) else verdict):
-            del self._caller.session.checks[self._operation, self._url]
+            del self._caller.run.session.memory.checks[self._operation, self._url]
             self._report("done")
         return response, is_done
 
@@ -144,9 +138,7 @@ class Poll:
 
     def _report(self, status: Literal["running", "awaiting_callback", "done", "cancelled"]) -> None:
         caller, state = self._caller, self._last_state
-        caller.session.emit(
-            JobChanged(caller.step_id, self._operation, status, self._url, state, path_of(caller.node), caller.part_of)
-        )
+        caller.emit(JobChanged(caller.step_id, self._operation, status, self._url, state, caller.path, caller.part_of))
 
 
 def _seconds_until(estimate: object) -> float:

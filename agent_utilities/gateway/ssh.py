@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from agent_utilities.gateway.attempts import Call, Operation, Reply
 from agent_utilities.gateway.bodies import Bounded, answer_too_large
-from agent_utilities.gateway.caller import Caller
+from agent_utilities.gateway.calls import Attempts, Call, Reply
+from agent_utilities.gateway.definition import Gateway
 from agent_utilities.gateway.ssh_scopes import Destination
 from agent_utilities.models.errors import ConfigurationError, GatewayError, ScopeDenied
 from agent_utilities.models.external import SshResult
@@ -25,24 +25,21 @@ class SshLimits(Settings):
 class SshCall(Call[SshResult]):
     channel = "ssh"
 
-    def __init__(self, caller: Caller, destination: str, command: Sequence[str]) -> None:
+    def __init__(self, destination: str, command: Sequence[str], timeout: float | None) -> None:
         if not isinstance(command, list | tuple) or not all(isinstance(it, str) for it in command):
             raise ConfigurationError('An SSH command is a list of strings, such as ["systemctl", "status", "web"].')
-        super().__init__(caller, Operation(), "".join(command[:1]), str(destination), "write")
+        timeout = SshLimits(timeout=timeout).timeout
+        super().__init__("".join(command[:1]), str(destination), timeout=timeout, details=list(command))
         self._command = tuple(command)
 
-    async def run(self, limits: SshLimits) -> SshResult:
+    def check_scope(self, gateway: Gateway) -> None:
         try:
-            self._check_scope()
+            self._find_scope(gateway)
         except ValueError as error:
-            denial = ScopeDenied(f"{self.method!r} was not run on {self.target!r}: {error}.")
-            await self.refuse(denial)
-            raise denial from None
-        self.timeout = limits.timeout or self._scope.timeout_seconds
-        return await self.make()
+            raise ScopeDenied(f"{self.method!r} was not run on {self.target!r}: {error}.") from None
 
-    def _check_scope(self) -> None:
-        gateway, address = self.session.gateway, Destination.parse(self.target)
+    def _find_scope(self, gateway: Gateway) -> None:
+        self._gateway, address = gateway, Destination.parse(self.target)
         scope = next((it for it in gateway.ssh if it.address == address), None)
         if scope is None:
             named = ", ".join(it.destination for it in gateway.ssh) or "none"
@@ -51,25 +48,21 @@ class SshCall(Call[SshResult]):
             raise ValueError("an argument has a NUL character")
         family = scope.family_of(self._command)
         self._scope, self.method, self.effect = scope, shlex.join(family.words), family.effect
-        self.reach = "scoped"
-        self.target, self.is_idempotent = scope.destination, family.effect == "read"
-        self.retry = gateway.read_retry if self.is_idempotent else gateway.write_retry
+        self.target, self.reach, self.timeout = scope.destination, "scoped", self.timeout or scope.timeout_seconds
         if scope.needs_approval(self._command):
             self.approval = f"`{self.method}` on {self.target}", f"{self.target}: {shlex.join(self._command)}"
 
-    def details(self) -> list[str]:
-        return list(self._command)
-
-    def outgoing(self) -> Outgoing:
+    def as_write(self) -> Outgoing:
         summary = f"`{shlex.join(self._command)[:200]}` on {self.target}"
-        return Outgoing("ssh", command_key(self.target, self._command), summary, self.details(), restored, _standing_in)
+        return Outgoing("ssh", command_key(self.target, self._command), summary, self.details, restored, _standing_in)
 
-    async def exchange(self) -> Reply[SshResult]:
+    async def send(self, attempts: Attempts[SshResult]) -> Reply[SshResult]:
         import asyncssh
 
         try:
             connection = await self._connect()
             try:
+                attempts.may_have_arrived = True
                 result = await self._execute(connection)
             finally:
                 connection.abort()
@@ -79,14 +72,11 @@ class SshCall(Call[SshResult]):
             raise ConnectionResetError(error.reason) from error
         except asyncssh.Error as error:
             if isinstance(error, asyncssh.ChannelOpenError) and error.code != asyncssh.OPEN_CONNECT_FAILED:
-                self.may_have_arrived = False  # The server turned it down.
+                attempts.may_have_arrived = False  # The server turned it down.
             raise GatewayError(f"SSH to {self.target} failed: {error.reason}.") from error
         return Reply(result, result.exit_status, "done")  # It ran, whatever it exited with.
 
-    def is_transient(self, error: Exception) -> bool:
-        return isinstance(error, OSError)
-
-    def timeout_error(self) -> Exception:
+    def timeout_error(self, *, may_have_arrived: bool) -> Exception:
         return TimeoutError(f"The command did not end within {self.timeout:g} seconds.")
 
     async def _connect(self) -> Any:
@@ -108,7 +98,6 @@ class SshCall(Call[SshResult]):
         )
 
     async def _execute(self, connection: Any) -> SshResult:
-        self.may_have_arrived = True
         process = await connection.create_process(shlex.join(self._command), encoding=None)
         process.stdin.write_eof()
         stdout, stderr = await asyncio.gather(self._read(process.stdout), self._read(process.stderr))
@@ -118,7 +107,7 @@ class SshCall(Call[SshResult]):
         return SshResult(process.returncode, stdout, stderr)
 
     async def _read(self, stream: Any) -> str:
-        gateway = self.session.gateway
+        gateway = self._gateway
         output = Bounded(gateway.max_response_bytes, answer_too_large)
         while chunk := await stream.read(65_536):
             output.add(chunk)

@@ -8,10 +8,11 @@ import httpx2
 from pydantic_ai import RunContext, Tool, ToolDefinition, ToolFailed
 from pydantic_ai.toolsets import FunctionToolset
 
-from agent_utilities.gateway.polls import PollLimits
+from agent_utilities.context import require_caller
+from agent_utilities.gateway.clients import client_of
+from agent_utilities.gateway.polls import Poll, PollLimits
 from agent_utilities.models.errors import describe
 from agent_utilities.models.text import as_text
-from agent_utilities.orchestration.current import current_run, require_scope
 
 _SHOWN_HEADERS = ("content-type", "location", "link", "retry-after")
 _FAILURES = (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError)
@@ -25,7 +26,7 @@ def gateway_tools(
     `headers` go with every request. A model cannot set any: an `Idempotency-Key` that it made up would get a write
     repeated to a server that ignores the key.
     """
-    PollLimits(interval=poll_interval, max_checks=max_checks, timeout=None)
+    limits = PollLimits(interval=poll_interval, max_checks=max_checks, timeout=None)
 
     async def http_fetch(url: str, params: dict[str, str] | None = None) -> dict[str, Any]:
         """GET a URL.
@@ -36,7 +37,7 @@ def gateway_tools(
         """
         try:
             target = httpx2.URL(url).copy_merge_params(params) if params else url
-            return _shown(await current_run().http.get(target, headers=headers))
+            return _shown(await client_of(require_caller()).get(target, headers=headers))
         except _FAILURES as error:
             raise ToolFailed(describe(error)) from error
 
@@ -52,7 +53,7 @@ def gateway_tools(
         """
         try:
             # A redirect is the write's answer. Following it could fail, and make the write look as if it had.
-            client = current_run().http
+            client = client_of(require_caller())
             return _shown(await client.request(method, url, json=json, headers=headers, follow_redirects=False))
         except (*_FAILURES, ValueError) as error:
             raise ToolFailed(describe(error)) from error
@@ -80,10 +81,8 @@ def gateway_tools(
         if not endings:
             raise ToolFailed("ends_with must name at least one state.")
         try:
-            polling = current_run().poll(
-                url, operation=job_id, until=has_ended, interval=poll_interval, max_checks=max_checks, headers=headers
-            )
-            return _shown(await polling)
+            poll = Poll(require_caller(), url, as_text(job_id), headers)
+            return _shown(await poll.wait(has_ended, limits, None, None))
         except _FAILURES as error:
             raise ToolFailed(describe(error)) from error
 
@@ -98,7 +97,7 @@ def gateway_tools(
 
 
 async def _with_scope(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
-    gateway = require_scope().run.session.gateway
+    gateway = require_caller().run.session.gateway
     asking = [it for it in gateway.read if it.methods and "POST" in it.methods]
     scopes = [*gateway.write, *asking] if tool.name == "http_request" else gateway.read
     allowed = [*map(str, scopes), *(f"{scope} (with approval)" for scope in gateway.ask)]

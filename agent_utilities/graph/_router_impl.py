@@ -7,7 +7,7 @@ from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.graph.endings import Failure, Output, Setback
 from agent_utilities.graph.state import GraphState
 from agent_utilities.graph.steps import Assignment, LoopContext, Start, finish, start
-from agent_utilities.models.errors import StoreFailed
+from agent_utilities.models.errors import BudgetExceeded, StoreFailed
 from agent_utilities.models.events import StepFinished
 from agent_utilities.models.plan import Step, StepContext
 from agent_utilities.models.stop import Stop
@@ -16,31 +16,29 @@ from agent_utilities.models.stop import Stop
 async def dispatcher_step(ctx: LoopContext) -> Setback | None:
     """Start what is ready, wake when a step ends, and route on when nothing more can run.
 
-    The ledger is asked about every cap before each start and before routing on. It counts the transition, and has
-    a stop as soon as the deadline has passed or tool calls, tokens, money or requests were denied or overdrawn.
-    After a stop nothing starts, but running steps are awaited, so that what is paid for is kept.
+    `check_caps` comes before each start and before routing on. After a stop nothing starts, but running steps are
+    awaited, so that what is paid for is kept.
     """
-    state, ledger = ctx.state, ctx.state.ledger
-    schedule, loop = _Schedule(state), asyncio.get_running_loop()
+    state, schedule = ctx.state, _Schedule(ctx.state)
     running: dict[str, asyncio.Task[None]] = {}
     ended: asyncio.Queue[str] = asyncio.Queue()
 
     async def run(step: Step, assignment: Assignment, started: Start) -> None:
         try:
-            schedule.record(step, await finish(ctx, assignment, started), is_within_budget=not started.ledger.own_stop)
+            ending = await finish(ctx, assignment, started)
+            schedule.record(step, ending, is_within_budget=not started.ledger.account.stop)
         finally:
             ended.put_nowait(step.id)
 
     try:
         while True:
-            while schedule.ready and _may_start(state, len(running)):
-                if ledger.is_paced:
-                    await ctx.deps.keep_pace()
+            while schedule.ready and _has_room(state, len(running)) and not check_caps(state):
+                await ctx.deps.wait_for_readers()
                 step = schedule.ready.popleft()
                 assignment = _assignment_for(step, state)
-                started = start(state, assignment)
+                started = start(ctx, assignment)
                 if isinstance(started, Start):
-                    running[step.id] = loop.create_task(run(step, assignment, started))
+                    running[step.id] = asyncio.create_task(run(step, assignment, started))
                 else:
                     schedule.record(step, started, is_within_budget=False)
             if not running:
@@ -50,14 +48,29 @@ async def dispatcher_step(ctx: LoopContext) -> Setback | None:
                 task.result()
     finally:
         await cancel_and_wait(running.values())
-    return state.stop or schedule.first_failure or (Failure(None, StoreFailed(ledger.fault)) if ledger.fault else None)
+    fault = state.ledger.fault
+    setback = check_caps(state) or min(state.step_stops, key=lambda it: it.at, default=None) or schedule.first_failure
+    return setback or (Failure(None, StoreFailed(fault)) if fault else None)
 
 
-def _may_start(state: GraphState, running: int) -> bool:
-    if running >= state.graph.max_concurrency or state.ledger.stop or state.ledger.fault:
+def check_caps(state: GraphState) -> Stop | None:
+    """Return the stop if the run has run out of transitions, tool calls, tokens, money or time.
+
+    The ledger is the rule underneath: a cap has run out once it has denied a call or been overdrawn, and a stop on
+    any other cap ends the run here too.
+    """
+    denial = state.ledger.check(
+        {"node_transitions": 0, "tool_calls": 0, "total_tokens": 0, "cost_usd": 0, "duration": 0}
+    )
+    return state.stop if isinstance(denial, BudgetExceeded) else None
+
+
+def _has_room(state: GraphState, running: int) -> bool:
+    """Whether another step may run beside those that do."""
+    if running >= state.graph.max_concurrency or state.ledger.fault:
         return False
     # A denial stops the running steps too, so they get to finish before the start that is one too many.
-    return not running or state.ledger.could_count("node_transitions")
+    return not running or state.ledger.left("node_transitions") != 0
 
 
 def _assignment_for(step: Step, state: GraphState) -> Assignment:

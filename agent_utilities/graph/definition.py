@@ -196,3 +196,12 @@ def _is_worker(candidate: object) -> bool:
     except ValueError:
         pass  # Some built-ins have no signature to check.
     return True
+
+
+def output_type_of(agent: AbstractAgent[Any, Any]) -> Any:
+    own = getattr(agent.output_type, "outputs", agent.output_type)  # Inside `NativeOutput` and the like.
+    return getattr(own, "output", own)
+
+
+def gives(agent: AbstractAgent[Any, Any], wanted: Any) -> bool:
+    return wanted is None or bool(output_type_of(agent) == wanted)

@@ -1,7 +1,7 @@
 """A run's state, and the cutting of payloads that are too large for a prompt."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -23,12 +23,6 @@ class SideEffects(Protocol):
 
     def needs_review(self, step_id: str | None = None) -> bool: ...
     def writes_of(self, step_id: str) -> list[str]: ...
-
-
-class EarlierStints(Protocol):
-    """What the run did on other workers."""
-
-    def go_on(self, node: str, ledger: Ledger) -> bool: ...
 
 
 @dataclass
@@ -84,7 +78,10 @@ class GraphState:
     replans: int = 0
     ended_by: Setback | None = None
     resumed: Resumed = field(default_factory=Resumed)
-    stints: EarlierStints | None = None
+    can_be_taken_over: bool = False
+    """It is part of a submitted run, so the next worker has to know of its failures."""
+    counted_starts: Container[str] = ()
+    """The nodes of the steps that had started on another worker, and are not counted again."""
 
     @property
     def stop(self) -> Stop | None:

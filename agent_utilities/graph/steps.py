@@ -62,8 +62,13 @@ class Start:
 
 
 class StepRunner(Protocol):
-    async def keep_pace(self) -> None:
-        """Await this before a job is started, if the ledger is paced."""
+    """Runs the agents and the functions of a graph. The engine supplies it."""
+
+    async def wait_for_readers(self) -> None:
+        """Wait out any backpressure. Await it before each start."""
+
+    def open_ledger(self, assignment: Assignment, node: Node | None) -> Ledger:
+        """Open the ledger of one start, with what it had left if it began on another worker."""
 
     async def run(self, assignment: Assignment, start: Start) -> Any:
         """Run the job's worker, with all that it spends drawn on the ledger of its start."""
@@ -82,16 +87,16 @@ def role_assignment(state: GraphState, role: str, **details: Any) -> Assignment:
     return Assignment(role, state.graph.roles[role], context, state.finished, **details)
 
 
-def start(state: GraphState, assignment: Assignment) -> Start | Stop | Failure:
+def start(ctx: LoopContext, assignment: Assignment) -> Start | Stop | Failure:
     """Count the job as a transition, and open its ledger."""
+    state = ctx.state
     if failure := state.resumed.failures.pop(assignment.id, None):
         return failure
-    ledger = state.ledger.child(assignment.budget, assignment.id)
     node = state.node and state.node.child(state.resumed.nodes.pop(assignment.id, None))
-    goes_on = bool(node and state.stints and state.stints.go_on(node.id, ledger))
+    ledger, goes_on = ctx.deps.open_ledger(assignment, node), bool(node and node.id in state.counted_starts)
     try:
         if goes_on:
-            ledger.raise_if_stopped()
+            ledger.require()
         else:
             ledger.count("node_transitions")
     except (BudgetExceeded, StoreFailed) as denial:
@@ -116,7 +121,7 @@ async def finish(ctx: LoopContext, assignment: Assignment, started: Start) -> Ou
     if isinstance(ending, Output):
         return ending
     # Whatever a denial was turned into on its way up, the ledger knows.
-    if stop := ledger.own_stop or ctx.state.ledger.stop:
+    if stop := ledger.account.stop or ctx.state.ledger.stop:
         ctx.state.emit(StepFailed(assignment.id, stop.dimension))
         return stop
     assert ending is not None, "Only a deadline cuts a job off, and that leaves a stop."
@@ -124,7 +129,7 @@ async def finish(ctx: LoopContext, assignment: Assignment, started: Start) -> Ou
     logger.warning("%s", ending, exc_info=None if is_expected else ending.error)
     cause = cause_of(ending.error)
     is_its_own = not (is_blocking(cause) or ledger.fault)
-    ctx.state.emit(StepFailed(assignment.id, cause, str(ending) if is_its_own and ctx.state.stints else ""))
+    ctx.state.emit(StepFailed(assignment.id, cause, str(ending) if is_its_own and ctx.state.can_be_taken_over else ""))
     return ending
 
 
@@ -132,9 +137,8 @@ async def perform(ctx: LoopContext, assignment: Assignment) -> Output | Failure 
     """Start and finish the job of the planner, the synthesizer or the verifier."""
     if assignment.id in ctx.state.resumed.role_outputs:
         return Output(ctx.state.resumed.role_outputs.pop(assignment.id))
-    if ctx.state.ledger.is_paced:
-        await ctx.deps.keep_pace()
-    started = start(ctx.state, assignment)
+    await ctx.deps.wait_for_readers()
+    started = start(ctx, assignment)
     ending = await finish(ctx, assignment, started) if isinstance(started, Start) else started
     if isinstance(ending, Output):
         ctx.state.failures.pop(assignment.id, None)
@@ -155,5 +159,5 @@ async def _attempt(workers: StepRunner, assignment: Assignment, started: Start) 
 
 def _end(state: GraphState, ledger: Ledger) -> None:
     ledger.end()
-    if ledger.own_stop:
-        state.step_stops.append(ledger.own_stop)
+    if ledger.account.stop:
+        state.step_stops.append(ledger.account.stop)

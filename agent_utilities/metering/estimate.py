@@ -29,7 +29,9 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models import ModelRequestParameters
 
-from agent_utilities.models.text import BYTES_PER_TOKEN, FILES, as_sent, byte_length, digest, likely_tokens
+from agent_utilities.metering.providers.quirks import Quirks
+from agent_utilities.models.events import Measure
+from agent_utilities.models.text import BYTES_PER_TOKEN, FILES, as_sent, as_text, byte_length, digest, likely_tokens
 
 # Stands for the JSON that a provider puts around each tool's name and schema.
 _TOOL_FRAME = " " * 100
@@ -129,24 +131,13 @@ def _tool_text(tool: ToolDefinition) -> str:
     return f"{_TOOL_FRAME}{tool.name}{tool.description or ''}{as_sent(tool.parameters_json_schema)}{returns}"
 
 
-# By the first of these that is in the model's name.
-_IMAGE_TOKENS = {
-    "4o-mini": 50_000,
-    "gpt-4": 5_000,
-    "claude": 5_000,
-    "gemini": 5_000,
-    "gpt-": 16_500,
-    "qwen": 16_500,
-    "": 6_500,
-}
 _TEXT_TOKENS_PER_PDF_PAGE = 5_000  # A page goes in both as text and as a picture.
 _AUDIO_BYTES_PER_TOKEN = 20  # 32 tokens a second, at 6 kbit/s.
 _VIDEO_BYTES_PER_TOKEN = 2  # 300 tokens a second, of a still picture.
 
 
-def file_tokens(file: Any, model_name: str, context_window: int) -> int:
+def file_tokens(file: Any, image: int, context_window: int) -> int:
     """What cannot be measured here, such as a document behind a URL, could fill the context window."""
-    image = next(tokens for name, tokens in _IMAGE_TOKENS.items() if name in model_name.lower())
     if isinstance(file, ImageUrl):
         return image
     if not isinstance(file, BinaryContent):
@@ -180,14 +171,8 @@ def _pages(pdf: bytes) -> int | None:
 # Tokens that providers add of their own: roles and separators, a chat template, instructions on tool use.
 _PER_TEXT = 12
 _PER_REQUEST = 128
-_FOR_TOOLS = 256
-_FOR_CLAUDES_TOOLS = 800
 
 _ENOUGH_BYTES_TO_JUDGE_DENSITY = 4_000
-
-
-Measure = tuple[int, str, int]
-"""The number of a request's texts, their digest, and its tokens."""
 
 
 @dataclass(slots=True)
@@ -201,8 +186,8 @@ class InputSize:
 class TokenEstimator:
     """One conversation with one model."""
 
-    def __init__(self, model_name: str, context_window: int) -> None:
-        self._model_name = model_name
+    def __init__(self, model_name: str, context_window: int, quirks: Quirks) -> None:
+        self._model_name, self._quirks = model_name, quirks
         self._context_window = context_window
         self.replies: Replies = {}
         self.longest_reply: int | None = None
@@ -253,7 +238,7 @@ class TokenEstimator:
         else:
             bound += hidden
         if contents.has_tools and not self._sent.has_tools:
-            bound += self._tools_overhead()
+            bound += self._quirks.tools_overhead
         return InputSize(min(bound, self._bound_from_scratch(contents)) if gone else bound, estimate)
 
     def likely(self, contents: Contents) -> int:
@@ -294,7 +279,7 @@ class TokenEstimator:
 
     def _bound_from_scratch(self, contents: Contents) -> int:
         text = sum(map(byte_length, contents.texts)) + _PER_TEXT * len(contents.texts)
-        overhead = _PER_REQUEST + (self._tools_overhead() if contents.has_tools else 0)
+        overhead = _PER_REQUEST + (self._quirks.tools_overhead if contents.has_tools else 0)
         return text + overhead + contents.hidden_reasoning_tokens + self._files_bound(contents, Contents())
 
     def _files_bound(self, contents: Contents, known: Contents) -> int:
@@ -302,8 +287,13 @@ class TokenEstimator:
             return 0
         new = Counter(map(id, contents.files)) - Counter(map(id, known.files))
         files = {id(file): file for file in contents.files}
-        bounds = (file_tokens(files[key], self._model_name, self._context_window) * n for key, n in new.items())
+        bounds = (
+            file_tokens(files[key], self._quirks.image_tokens, self._context_window) * n for key, n in new.items()
+        )
         return min(sum(bounds), self._context_window)
 
-    def _tools_overhead(self) -> int:
-        return _FOR_CLAUDES_TOOLS if "claude" in self._model_name else _FOR_TOOLS
+
+def texts_of(messages: list[ModelMessage], parameters: ModelRequestParameters) -> list[str]:
+    """List all that a request says, with a description of each file."""
+    contents = contents_of(messages, parameters)
+    return [*contents.texts, *map(as_text, contents.files)]

@@ -27,9 +27,6 @@ _NUMBER = re.compile(r"(?<![\w.-])(\d+)(?![\w-]|\.\d)( \(exclusive\))?")
 _CAP_FIELD = re.compile(r"max_?(completion_?|output_?|new_?)?tokens", re.IGNORECASE)
 _DEPENDS_ON_INPUT = re.compile(r"context (length|limit|size)|max_model_len|inputs?\W+tokens|prompt", re.IGNORECASE)
 _OVER_RATE_LIMIT = re.compile(r"too large.{0,200}Limit (\d{1,9}), Requested (\d{1,9})")
-_UNKNOWN_FIELD = re.compile(
-    r"unsupported.param|not (supported|permitted|allowed)|unknown|unrecognized|same time|both|instead", re.IGNORECASE
-)
 _LEAST_MODEL_LIMIT = 1_024
 
 
@@ -57,7 +54,7 @@ async def waited_to_retry(error: BaseException, failures: int, ledger: Ledger) -
     delay = _retry_delay(error, failures)
     if delay is None or not ledger.has_time_for(delay):
         return False
-    if ledger.could_count("model_requests"):  # Otherwise the denial may as well come now.
+    if ledger.left("model_requests") != 0:  # Otherwise the denial may as well come now.
         await ledger.pause(delay)
     return True
 
@@ -99,10 +96,3 @@ def lower_cap(error: BaseException, cap: int) -> LowerCap | None:
     if cap in numbers or (names_field and re.search(r"too (large|high|big)|exceed", text)):
         return LowerCap(cap // 2, is_models_limit=False)
     return None
-
-
-def rejects_the_older_cap_field(error: BaseException) -> bool:
-    """The field itself, and not its value."""
-    is_a_rejection = isinstance(error, ModelHTTPError) and error.status_code in (400, 422)
-    text = str(getattr(error, "body", ""))
-    return is_a_rejection and "max_tokens" in text and bool(_UNKNOWN_FIELD.search(text))

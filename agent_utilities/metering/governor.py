@@ -1,6 +1,7 @@
 """The capability that puts one agent run under the ledger."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic_ai import (
@@ -25,6 +26,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.effects import refuse_sampling
+from agent_utilities.metering.estimate import texts_of
 from agent_utilities.metering.model import meter
 from agent_utilities.metering.tool_attempts import ToolAttempts
 from agent_utilities.metering.tool_runner import ToolRunner
@@ -39,13 +41,13 @@ class Governor(AbstractCapability[Any]):
         self, conversation: Conversation, agent_name: str | None, payloads: Payloads, journal: ToolJournal | None = None
     ) -> None:
         self.is_new = True
-        self._scope = scope = conversation.scope
+        self._caller = caller = conversation.caller
         self._conversation = conversation
-        self._attempts = ToolAttempts(self._conversation, agent_name or scope.step_id)
-        self._runner = ToolRunner(scope, self._attempts, journal)
+        self._attempts = ToolAttempts(self._conversation, agent_name or caller.step_id)
+        self._runner = ToolRunner(caller, self._attempts, journal)
         self._payloads = payloads
-        self._truncator = Truncator(payloads, scope.run.guards.per_request_input_tokens_limit)
-        self._repeats = scope.run.guards.repeat_detector()
+        self._truncator = Truncator(payloads, caller.run.guards.per_request_input_tokens_limit)
+        self._repeats = caller.run.guards.repeat_detector()
         self._checked_tools: set[str] = set()
         self._metered: tuple[Model, Model] | None = None
 
@@ -64,11 +66,8 @@ class Governor(AbstractCapability[Any]):
         request = request_context
         self._conversation.has_cut_stream = False
         last_turn = self._attempts.end_turn(ctx.messages[-1:])
-        try:
-            self._scope.ledger.raise_if_stopped()
-        except Exception as error:
-            self._scope.report_denial("model", request.model.model_name, error)
-            raise
+        with self._caller.reporting_denial("model", request.model.model_name):
+            self._caller.ledger.require()
         if self._runner.left_pending:
             raise self._runner.left_pending
         self._check_toolsets(ctx)
@@ -132,7 +131,7 @@ class JournallingGovernor(Governor):
     """For a run with a store. A class of its own, since every hook costs time even when it does nothing."""
 
     def __init__(self, conversation: Conversation, agent_name: str | None, payloads: Payloads, turns: Turns) -> None:
-        self._turns, self._tools = turns, ToolJournal(conversation.scope, turns)
+        self._turns, self._tools = turns, ToolJournal(conversation.caller, turns)
         super().__init__(conversation, agent_name, payloads, self._tools)
 
     async def wrap_model_request(
@@ -153,7 +152,7 @@ class JournallingGovernor(Governor):
     def _restore(self, ctx: RunContext[Any], request: ModelRequestContext) -> ModelResponse | None:
         """Put an earlier run's history in place, and answer the first request with its last reply."""
         parameters = request.model_request_parameters
-        earlier = self._turns.begin(request.messages, parameters, request.model.model_id, ctx)
+        earlier = self._turns.begin(partial(texts_of, request.messages, parameters), request.model.model_id, ctx)
         if earlier is None:
             return None
         reply = earlier.pop()

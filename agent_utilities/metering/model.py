@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from pydantic_ai import RunContext
@@ -19,12 +19,14 @@ from pydantic_ai.models import (
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
+from agent_utilities.context import Caller
 from agent_utilities.metering import streams
 from agent_utilities.metering.conversation import Conversation, ModelLimits, RetryState
-from agent_utilities.metering.google import without_continuations
+from agent_utilities.metering.estimate import texts_of
+from agent_utilities.metering.providers import quirks_of
+from agent_utilities.metering.providers.quirks import Quirks
 from agent_utilities.metering.quote import Quote
 from agent_utilities.metering.request import MeteredRequest
-from agent_utilities.metering.scope import Scope
 from agent_utilities.metering.streams import LiveText
 from agent_utilities.metering.underlying import map_underlying
 from agent_utilities.models.errors import ConfigurationError
@@ -35,7 +37,7 @@ def meter(model: Model, conversation: Conversation) -> Model:
     """Wrap each model that really sends, so that a fallback's every attempt is seen."""
 
     def wrap(sender: Model) -> Model:
-        bare = sender.wrapped if isinstance(sender, MeteredModel) else without_continuations(sender)
+        bare = sender.wrapped if isinstance(sender, MeteredModel) else quirks_of(sender).adapt(sender)
         return MeteredModel(bare, conversation)
 
     # An agent that is given `current_run().model` journals its replies itself.
@@ -71,7 +73,7 @@ class MeteredModel(WrapperModel):
     ) -> ModelResponse:
         asked = request_context
         # A conversation of its own: what a compaction reports says nothing of the next request's size.
-        aside = Conversation(self._conversation.scope, self._conversation.owner, is_private=True)
+        aside = Conversation(self._conversation.caller, self._conversation.owner, is_private=True)
         quote = Quote(
             self.wrapped,
             aside,
@@ -79,7 +81,7 @@ class MeteredModel(WrapperModel):
             [*asked.messages, ModelRequest.user_text_prompt(instructions or "")],
             asked.model_settings,
             asked.model_request_parameters,
-            obeys_cap=self.wrapped.system == "anthropic",
+            obeys_cap=self._limits.quirks.caps_compaction,
         )
 
         def send(settings: ModelSettings) -> Awaitable[ModelResponse]:
@@ -96,7 +98,7 @@ class MeteredModel(WrapperModel):
         def whole_reply() -> Awaitable[ModelResponse]:
             return self._send(quote, lambda sent: model.request(messages, sent, parameters), call.tries)
 
-        if not streams.can_stream(model, may_try=self._conversation.scope.run.text == "live"):
+        if not streams.can_stream(model, may_try=self._conversation.caller.run.text == "live"):
             return await whole_reply()
         with streams.trying(model):
             while True:
@@ -106,7 +108,7 @@ class MeteredModel(WrapperModel):
                         async for event in stream:
                             has_events = True
                             text.read(hold, event)
-                    if (reply := stream.get()).state == "incomplete" or _ended_early(reply, model):
+                    if (reply := stream.get()).state == "incomplete" or _ended_early(reply, self._limits.quirks):
                         raise _cut_off(model)
                 except BaseException as error:
                     if stream:
@@ -175,7 +177,7 @@ class MeteredModel(WrapperModel):
             # An agent reads to the end unless it is interrupted. A direct reader may simply leave.
             if reply.state == "interrupted" or (reply.state == "incomplete" and conversation.owner is None):
                 call.forfeit(hold, reply)
-            elif reply.state == "incomplete" or _ended_early(reply, model):
+            elif reply.state == "incomplete" or _ended_early(reply, self._limits.quirks):
                 call.forfeit(hold, reply)
                 raise _cut_off(model)
             elif not call.accepts(hold, reply):
@@ -196,18 +198,18 @@ def _cut_off(model: Model) -> ModelConnectionError:
     return ModelConnectionError(model.model_name, "The stream ended before the reply did.", in_stream=True)
 
 
-def _ended_early(reply: ModelResponse, model: Model) -> bool:
-    """A stream that is closed cleanly midway can pass for complete. These providers always say why a reply ended."""
-    if not model.system.startswith(("openai", "anthropic", "google")):
+def _ended_early(reply: ModelResponse, quirks: Quirks) -> bool:
+    """Whether a stream was closed cleanly midway, which can pass for complete."""
+    if not quirks.gives_finish_reason:
         return False
     is_doubtful = reply.finish_reason is None or reply.usage.unmeasured_requests > 0
     return is_doubtful and "finish_reason" not in (reply.provider_details or {})
 
 
 class JournalledModel(WrapperModel):
-    def __init__(self, wrapped: Model, scope: Scope) -> None:
+    def __init__(self, wrapped: Model, caller: Caller) -> None:
         super().__init__(wrapped)
-        self._scope = scope
+        self._caller = caller
 
     async def request(
         self,
@@ -242,8 +244,8 @@ class JournalledModel(WrapperModel):
     def _begin(
         self, messages: list[ModelMessage], parameters: ModelRequestParameters
     ) -> tuple[Turns, ModelResponse | None]:
-        turns = Turns(self._scope)
-        earlier = turns.begin(messages, parameters, self.model_id, None)
+        turns = Turns(self._caller)
+        earlier = turns.begin(partial(texts_of, messages, parameters), self.model_id, None)
         return turns, earlier[-1] if earlier and isinstance(earlier[-1], ModelResponse) else None
 
 

@@ -21,13 +21,13 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.embeddings import EmbeddingModel, WrapperEmbeddingModel
 from pydantic_ai.models import Model, instrumented
 
-from agent_utilities.budget.pace import ON_A_POOL
+from agent_utilities.context import AgentRun, Caller, Enclosing, current_caller
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
 from agent_utilities.metering.governor import Governor, JournallingGovernor
 from agent_utilities.metering.model import MeteredModel, meter
-from agent_utilities.metering.scope import Scope, current_scope
+from agent_utilities.metering.providers.sentence_transformers import runs_locally
 from agent_utilities.metering.underlying import map_underlying
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.resume.turns import Turns
@@ -94,52 +94,51 @@ def _wrap(original: Callable[..., Any]) -> Any:
     def iter(agent: Agent[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
         if _is_probing.get():
             raise _Reached
-        scope = current_scope.get()
+        caller = current_caller()
         # Another library's patch can leave two of these wrappers, one around the other.
-        if scope is None or any(isinstance(it, Governor) and it.is_new for it in kwargs.get("capabilities") or ()):
+        if caller is None or any(isinstance(it, Governor) and it.is_new for it in kwargs.get("capabilities") or ()):
             return original(agent, *args, **kwargs)
-        return _governed(scope, agent.name, functools.partial(original, agent, *args), kwargs)
+        return _governed(caller, agent.name, functools.partial(original, agent, *args), kwargs)
 
     return iter
 
 
 @asynccontextmanager
 async def _governed(
-    outer: Scope, name: str | None, start: Callable[..., Any], kwargs: dict[str, Any]
+    outer: Caller, name: str | None, start: Callable[..., Any], kwargs: dict[str, Any]
 ) -> AsyncIterator[Any]:
-    guards = outer.run.guards
-    is_delegate = outer.payloads is None
+    """Run an agent with a `Governor`. A delegate gets a ledger of its own, for its fair share."""
+    guards, is_delegate = outer.run.guards, outer.payloads is None
     ledger = outer.ledger.child() if is_delegate else outer.ledger
-    this_run = object()
-    scope = replace(outer, ledger=ledger, within=(*outer.within, this_run, asyncio.current_task()), payloads=None)
-    conversation, payloads = Conversation(scope, this_run), outer.payloads or Payloads(guards.max_payload_bytes)
-    if scope.node:
-        turns = Turns(scope, is_the_steps_own=not is_delegate)
+    this_run = AgentRun(asyncio.current_task())
+    caller = replace(outer, ledger=ledger, enclosing=outer.enclosing + Enclosing(agents=(this_run,)), payloads=None)
+    conversation, payloads = Conversation(caller, this_run), outer.payloads or Payloads(guards.max_payload_bytes)
+    if caller.node:
+        turns = Turns(caller, is_the_steps_own=not is_delegate)
         governor: Governor = JournallingGovernor(conversation, name, payloads, turns)
     else:
         governor = Governor(conversation, name, payloads)
     spans = [outer.run.tracing.for_agent()] if outer.run.tracing else []
     kwargs["capabilities"] = [*(kwargs.get("capabilities") or ()), *spans, governor]
     kwargs["usage_limits"] = guards.usage_limits(kwargs.get("usage_limits"))
-    current_scope.set(scope)
     error = None
     try:
-        async with start(**kwargs) as agent_run:
-            governor.is_new = False
-            yield agent_run
+        with caller.entered():
+            async with start(**kwargs) as agent_run:
+                governor.is_new = False
+                yield agent_run
     except BaseException as raised:
         error = raised
         raise
     finally:
-        current_scope.set(outer)  # Not `reset`: a stream can be closed from another context.
         if is_delegate:
             ledger.end()
         governor.close(error)
 
 
-def _metered_model(model: Model, scope: Scope) -> Model:
+def _metered_model(model: Model, caller: Caller) -> Model:
     """What came from `current_run().model` is left as it is."""
-    conversation = Conversation(scope, is_private=True)
+    conversation = Conversation(caller, is_private=True)
 
     def metered(sender: Model) -> Model:
         return sender if isinstance(sender, MeteredModel) else meter(sender, conversation)
@@ -147,13 +146,13 @@ def _metered_model(model: Model, scope: Scope) -> Model:
     return map_underlying(model, metered, stop_at=MeteredModel)
 
 
-def _metered_embedder(model: EmbeddingModel, scope: Scope) -> EmbeddingModel:
+def _metered_embedder(model: EmbeddingModel, caller: Caller) -> EmbeddingModel:
     inner = model
     while isinstance(inner, WrapperEmbeddingModel):
         if isinstance(inner, MeteredEmbeddingModel):
             return model
         inner = inner.wrapped
-    return model if model.system == "sentence-transformers" else MeteredEmbeddingModel(model, scope)
+    return model if runs_locally(model) else MeteredEmbeddingModel(model, caller)
 
 
 # The last that `pydantic_ai.direct` and `Embedder` do with a model before they use it.
@@ -171,37 +170,34 @@ def _can_patch_the_rest() -> bool:
 def _patch_the_rest() -> None:
     for module, name, metered in _PATCHES:
         _meter_before(module, name, metered)
-    _carry_the_scope_into_pools()
+    _carry_the_caller_into_pools()
 
 
-def _meter_before(module: object, name: str, metered: Callable[[Any, Scope], Any]) -> None:
+def _meter_before(module: object, name: str, metered: Callable[[Any, Caller], Any]) -> None:
     original = getattr(module, name)
 
     @functools.wraps(original)
     def metering(model: Any, instrument: Any) -> Any:
-        scope = current_scope.get()
-        return original(metered(model, scope) if scope else model, instrument)
+        caller = current_caller()
+        return original(metered(model, caller) if caller else model, instrument)
 
     setattr(module, name, metering)
 
 
-def _carry_the_scope_into_pools() -> None:
+def _carry_the_caller_into_pools() -> None:
     """A pool's task belongs to whoever submits it. A bare thread is left alone, since it may serve other runs too."""
     original: Callable[..., Any] = ThreadPoolExecutor.submit
 
     @functools.wraps(original)
     def submit(pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        scope = current_scope.get()
-        if scope is None or type(pool).__module__ == "concurrent.futures.interpreter":  # That one pickles its tasks.
+        caller = current_caller()
+        if caller is None or type(pool).__module__ == "concurrent.futures.interpreter":  # That one pickles its tasks.
             return original(pool, function, *args, **kwargs)
-        return original(pool, _call_in, scope, function, *args, **kwargs)
+        return original(pool, _call_in, caller, function, *args, **kwargs)
 
     ThreadPoolExecutor.submit = submit  # type: ignore[assignment, method-assign]
 
 
-def _call_in(scope: Scope, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    token = current_scope.set(replace(scope, within=(*scope.within, ON_A_POOL)))
-    try:
+def _call_in(caller: Caller, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with caller.within(Enclosing(is_on_a_pool=True)).entered():
         return function(*args, **kwargs)
-    finally:
-        current_scope.reset(token)

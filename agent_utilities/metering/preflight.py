@@ -8,16 +8,16 @@ from pydantic_ai.capabilities import AbstractCapability, BatchModelRequests
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.native_tools import AbstractNativeTool
 
-from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, ModelRole, Role
+from agent_utilities.context import Run
+from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, ModelRole, Role, gives
 from agent_utilities.metering.conversation import tariff_for
 from agent_utilities.metering.effects import check_effects, refuse_sampling
 from agent_utilities.metering.model import refuse_batches
-from agent_utilities.metering.scope import Run
+from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.settings import NativeTools, RequestSettings
 from agent_utilities.metering.underlying import underlying_models
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.plan import Plan, Verdict
-from agent_utilities.orchestration.runner import gives
 
 
 async def check(graph: AgentGraph[Any, Any], run: Run, deps: Any) -> None:
@@ -64,9 +64,9 @@ def _check_model(model: Model | None, agent: AbstractAgent[Any, Any], run: Run, 
     tools = [tool for tool in agent.root_capability.get_native_tools() if isinstance(tool, AbstractNativeTool)]
     settings = getattr(agent, "model_settings", None)
     for sender in underlying_models(model):
-        options = RequestSettings(sender, settings if isinstance(settings, dict) else None)  # type: ignore[arg-type]
+        options = RequestSettings(sender, quirks_of(sender), settings if isinstance(settings, dict) else None)  # type: ignore[arg-type]
         tariff = tariff_for(sender, run, has_cost_cap=has_cost_cap)
-        NativeTools.of(sender, tools, options, tariff, run.guards, has_cost_cap=has_cost_cap)
+        NativeTools.of(sender, tools, options, tariff, run.guards.native_tool_allowance_usd, has_cost_cap=has_cost_cap)
 
 
 async def dry_run(agent: AbstractAgent[Any, Any], deps: Any, output_type: Any = None) -> Model:

@@ -32,9 +32,9 @@ class Quote:
         *,
         obeys_cap: bool = True,
     ) -> None:
-        scope = conversation.scope
-        has_cost_cap = scope.ledger.has_cost_cap
-        self.options = RequestSettings(model, settings)
+        caller = conversation.caller
+        has_cost_cap = caller.ledger.has_cost_cap
+        self.options = RequestSettings(model, limits.quirks, settings)
         self.obeys_cap = obeys_cap and "max_tokens" not in model.unsupported_settings
         self._model = model
         self._messages, self._parameters = messages, parameters
@@ -49,7 +49,12 @@ class Quote:
         self.input = self._estimator.size(self._contents)
         self._is_counted = False
         self._native = NativeTools.of(
-            model, parameters.native_tools, self.options, self._tariff, scope.run.guards, has_cost_cap=has_cost_cap
+            model,
+            parameters.native_tools,
+            self.options,
+            self._tariff,
+            caller.run.guards.native_tool_allowance_usd,
+            has_cost_cap=has_cost_cap,
         )
 
     @property
@@ -100,7 +105,7 @@ class Quote:
         if not (counted := usage.input_tokens):
             return
         bound = counted + counted // 50 + 16  # Providers call their count an estimate.
-        if self._model.system.startswith("google"):  # The Gemini API counts neither instructions nor tools.
+        if self.limits.quirks.counter_skips_preamble:
             bound += sum(map(byte_length, self._contents.texts[: self._contents.preamble]))
         self.input = InputSize(max(counted, min(bound, self.input.bound)), estimate=counted)
 

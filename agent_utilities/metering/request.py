@@ -7,10 +7,11 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
+from agent_utilities.budget.admission import Hold, NoRoom
 from agent_utilities.budget.claim import Bill
-from agent_utilities.budget.hold import Hold, NoRoom
-from agent_utilities.metering import failures
+from agent_utilities.metering import failures, holds
 from agent_utilities.metering.conversation import Conversation, RetryState
+from agent_utilities.metering.providers.openai import rejects_the_older_cap_field
 from agent_utilities.metering.quote import Quote
 from agent_utilities.models.errors import BudgetExceeded, ReplyCut
 from agent_utilities.models.events import TextWritten
@@ -22,39 +23,36 @@ class MeteredRequest:
     def __init__(self, model: Model, conversation: Conversation, quote: Quote, tries: RetryState | None = None) -> None:
         self.tries = tries or RetryState()
         self._model, self._conversation, self._quote = model, conversation, quote
-        self._scope = conversation.scope
+        self._caller = conversation.caller
         self._sends_both_fields = quote.limits.needs_both_cap_fields
-        self._ledger = conversation.scope.ledger
+        self._ledger = conversation.caller.ledger
 
     async def reserve(self, *, is_stream: bool = False) -> Hold:
-        try:
+        """Hold the worst case of the next attempt, and put that on record."""
+        with self._caller.reporting_denial("model", self._model.model_name):
             hold = await self._hold(is_stream)
-        except Exception as error:
-            self._scope.report_denial("model", self._model.model_name, error)
-            raise
-        await self._scope.announce(hold, self._model.model_name)
+        await holds.announce(self._caller, hold, self._model.model_name)
         return hold
 
     async def _hold(self, is_stream: bool) -> Hold:
-        quote, scope, cut_at = self._quote, self._scope, self.tries.cut_at
+        quote, caller, cut_at = self._quote, self._caller, self.tries.cut_at
         if cut_at is not None and quote.output_ceiling <= cut_at:
             raise self._cut_by_model(cut_at)
-        within = scope.waiting_here()
         # A model of the user's own can make a request inside this one, and a stream's reader anything at all.
-        readers = (self._conversation.owner, scope.task) if is_stream else ()
+        readers = (self._conversation.owner, *(it.task for it in caller.tries[-1:])) if is_stream else ()
         owners = tuple(filter(None, (asyncio.current_task(), *readers)))
-        limit = scope.run.guards.per_request_input_tokens_limit
-        if not scope.run.guards.count_tokens_before_request and (limit is None or quote.input.bound <= limit):
+        limit = caller.run.guards.per_request_input_tokens_limit
+        if not caller.run.guards.count_tokens_before_request and (limit is None or quote.input.bound <= limit):
             try:
-                return await self._ledger.reserve(quote.claim(cut_at), owners=owners, within=within, is_tentative=True)
+                return await holds.reserve(caller, quote.claim(cut_at), owners, is_tentative=True)
             except NoRoom:
                 pass  # By its bytes. The provider's count may be lower.
 
-        self._ledger.raise_if_stopped()
+        caller.raise_if_over()
         await quote.ask_counter()
         if limit is not None and quote.input.estimate > limit:
             raise self._too_large(quote.input.estimate, limit)
-        return await self._ledger.reserve(quote.claim(cut_at), owners=owners, within=within)
+        return await holds.reserve(caller, quote.claim(cut_at), owners)
 
     def settings_for(self, hold: Hold) -> ModelSettings:
         return self._quote.options.to_send(hold.output_cap, in_both_fields=self._sends_both_fields)
@@ -73,7 +71,7 @@ class MeteredRequest:
         if self._conversation.text:
             self._conversation.text.end(hold, reply, stands=not is_cut)
 
-        limit = self._scope.run.guards.per_request_input_tokens_limit
+        limit = self._caller.run.guards.per_request_input_tokens_limit
         if limit is not None and bill and bill.input_tokens > limit and not self._quote.read_more_than_once(reply):
             self._too_large(bill.input_tokens, limit)  # The reply is paid for: keep it.
         if not is_cut:
@@ -87,7 +85,7 @@ class MeteredRequest:
         wanted = self._quote.claim(cut_at=cap)
         if self.tries.cut_at is not None or not self._ledger.could_admit(wanted):
             denial = self._ledger.deny(wanted, after=hold)
-            self._scope.report_denial("model", self._model.model_name, denial)
+            self._caller.report_denial(denial, "model", self._model.model_name)
             raise denial
         self.tries.cut_at = cap
         return False
@@ -112,7 +110,7 @@ class MeteredRequest:
             quote.limits.lower_output_limit(lower)
             return True
 
-        if self._sends_both_fields and failures.rejects_the_older_cap_field(error):
+        if self._sends_both_fields and rejects_the_older_cap_field(error):
             self._sends_both_fields = False
             return True
 
@@ -121,7 +119,7 @@ class MeteredRequest:
         return earlier < quote.options.most_retries and await failures.waited_to_retry(error, earlier, self._ledger)
 
     def _settle(self, hold: Hold, bill: Bill, failure: BaseException | None = None) -> None:
-        self._scope.settle(hold, bill, on=self._model.model_name, failure=failure)
+        holds.settle(self._caller, hold, bill, self._model.model_name, failure)
 
     def _keep_text(self, reply: ModelResponse, *, complete: bool) -> None:
         # A typed answer that is cut short is in the arguments of its output tool.
@@ -129,10 +127,10 @@ class MeteredRequest:
         if not complete:
             text = "\n\n".join(as_text(it) for it in [text, *(call.args for call in reply.tool_calls)] if it)
         if text and not self._conversation.is_private:
-            self._scope.run.emit(TextWritten(self._scope.step_id, text, complete))
+            self._caller.emit(TextWritten(self._caller.step_id, text, complete))
 
     def _too_large(self, tokens: int, limit: int) -> BudgetExceeded:
-        return self._scope.run.guarded.stop_with(Stop("request_input_tokens", limit, tokens, 0, self._ledger.clock()))
+        return self._caller.run.guarded.stop_with(Stop("request_input_tokens", limit, tokens, 0, self._ledger.clock()))
 
     def _cut_by_model(self, tokens: int) -> ReplyCut:
         return ReplyCut(

@@ -1,8 +1,9 @@
 """Reads what bears on the bill from a request's settings and provider-side tools, and writes in the output cap."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from decimal import Decimal
 from typing import Any, Literal, cast
 
 from pydantic_ai.messages import ModelResponse, NativeToolCallPart
@@ -14,25 +15,23 @@ from agent_utilities.budget.claim import to_picos
 from agent_utilities.budget.prices import PriceTerms, Rates, Tariff
 from agent_utilities.metering.estimate import Contents
 from agent_utilities.metering.failures import MOST_RETRIES
-from agent_utilities.metering.scope import Guards
+from agent_utilities.metering.providers.quirks import Quirks
 from agent_utilities.metering.underlying import is_test_model
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.text import as_text
 
 _LEAST_OUTPUT = 256
-_LEAST_CLAUDE_THINKING = 1_024
 
 # `extra_body` is merged into the request last, so these would override the cap.
 _OUTPUT_CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
-_STORED_INPUT_SETTINGS = ("openai_previous_response_id", "openai_conversation_id", "google_cached_content")
 _STORED_INPUT = object()
 
 
 class RequestSettings:
     """Raises `ConfigurationError` for settings under which a request cannot be metered."""
 
-    def __init__(self, model: Model, settings: ModelSettings | None) -> None:
-        self._model = model
+    def __init__(self, model: Model, quirks: Quirks, settings: ModelSettings | None) -> None:
+        self._model, self.quirks = model, quirks
         self._given = settings or {}
         self.settings: Mapping[str, Any] = {**(model.settings or {}), **self._given}
         body = self.settings.get("extra_body")
@@ -48,15 +47,15 @@ class RequestSettings:
             self._read()
 
     def _read(self) -> None:
-        settings, body = self.settings, self.body
+        settings, body, quirks = self.settings, self.body, self.quirks
         self._refuse_unmeterable()
         self._price_options = self._read_price_options()
         caps = (*map(body.get, _OUTPUT_CAP_FIELDS), settings.get("max_tokens"))
         self.users_output_cap = next((cap for cap in caps if isinstance(cap, int) and cap > 0), None)
-        claude_thinks = settings.get("thinking") and "claude" in self._model.model_name
-        self.least_output += max([*_thinking_budgets(settings), _LEAST_CLAUDE_THINKING if claude_thinks else 0])
-        edits = settings.get("openai_context_management") or settings.get("anthropic_context_management")
-        self.passes = 2 if edits and "compact" in as_text(edits) else 1
+        least_thinking = quirks.least_thinking if settings.get("thinking") else 0
+        self.least_output += max([*_thinking_budgets(settings, quirks.thinking_budget_settings), least_thinking])
+        edits = filter(None, map(settings.get, quirks.compaction_settings))
+        self.passes = 2 if any("compact" in as_text(it) for it in edits) else 1
         self.choices = max(int(body.get(field) or 1) for field in ("n", "best_of"))
 
     @property
@@ -72,7 +71,9 @@ class RequestSettings:
         if self.body:
             contents.texts.insert(0, as_text(self.body))
             contents.preamble += 1
-        if self.settings and any(self.settings.get(name) not in (None, "auto") for name in _STORED_INPUT_SETTINGS):
+        if self.settings and any(
+            self.settings.get(name) not in (None, "auto") for name in self.quirks.stored_input_settings
+        ):
             contents.files.append(_STORED_INPUT)  # Of unknown size, like a file behind a URL.
 
     def terms(self, contents: Contents, parameters: ModelRequestParameters) -> PriceTerms:
@@ -91,10 +92,11 @@ class RequestSettings:
 
     def _refuse_unmeterable(self) -> None:
         name = self._model.model_name
-        if self.settings.get("openai_background") or self.body.get("background"):
+        background = self.quirks.background_settings
+        if any(map(self.settings.get, background)) or self.body.get("background"):
             raise ConfigurationError(
                 f"Model {name!r} is set to answer in the background, where its bill can outlive the run. "
-                "Remove openai_background."
+                f"Remove {' and '.join(background)}."
             )
         if self.body.get("model", name) != name:
             raise ConfigurationError(
@@ -120,15 +122,14 @@ class RequestSettings:
             or "cache_control" in self.body
         ):
             return "long"
-        # Anthropic writes to its cache only when asked. Others may do so by default.
-        return "short" if retention or contents.cache_points or self._model.system != "anthropic" else "none"
+        return "short" if retention or contents.cache_points or self.quirks.caches_unasked else "none"
 
 
-def _thinking_budgets(settings: Mapping[str, Any]) -> Iterator[int]:
+def _thinking_budgets(settings: Mapping[str, Any], names: Container[str]) -> Iterator[int]:
     for name, value in settings.items():
         if isinstance(value, Mapping):
-            yield from _thinking_budgets(value)
-        elif name in ("budget_tokens", "thinking_budget") and isinstance(value, int):
+            yield from _thinking_budgets(value, names)
+        elif name in names and isinstance(value, int):
             yield max(value, 0)
 
 
@@ -154,7 +155,7 @@ class NativeTools:
         tools: Sequence[AbstractNativeTool],
         options: RequestSettings,
         tariff: Tariff,
-        guards: Guards,
+        allowance_usd: Decimal | None,
         *,
         has_cost_cap: bool,
     ) -> "NativeTools | None":
@@ -162,13 +163,12 @@ class NativeTools:
             return None
         sent = [tool for tool in tools if tool.kind not in _UNBILLED and _is_sent(tool, model)]
         raw = [name for name in _BODY_FIELDS if name in options.body]
-        raw += ["openai_native_tools"] if options.settings.get("openai_native_tools") else []
+        raw += filter(options.settings.get, options.quirks.native_tool_settings)
         if not (sent or raw) or is_test_model(model):
             return None
-        if guards.native_tool_allowance_usd is not None:
-            return cls(allowance=to_picos(guards.native_tool_allowance_usd))
-        # Only Anthropic enforces `max_uses`.
-        can_bound_search = model.system == "anthropic" and tariff.dearest(0, PriceTerms()).web_search
+        if allowance_usd is not None:
+            return cls(allowance=to_picos(allowance_usd))
+        can_bound_search = options.quirks.bounds_searches and tariff.dearest(0, PriceTerms()).web_search
         searches = 0
         for tool in sent:
             if isinstance(tool, WebSearchTool) and tool.max_uses and can_bound_search:

@@ -1,22 +1,21 @@
 """A block that holds money for something other than a model."""
 
 import secrets
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Awaitable
+from contextlib import ExitStack
 from decimal import Decimal
 from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
+from agent_utilities.budget.admission import Hold
 from agent_utilities.budget.claim import Bill, Claim, to_picos, to_usd
-from agent_utilities.budget.hold import Hold
 from agent_utilities.budget.threads import run_on_a_spare_loop, running_loop
+from agent_utilities.context import Caller, Enclosing, SpendBlock, current_caller
 from agent_utilities.gateway import approvals
-from agent_utilities.gateway.caller import SpendBlock
-from agent_utilities.metering.scope import Scope, current_scope
+from agent_utilities.metering import holds
+from agent_utilities.models.caps import show
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.stop import show
 from agent_utilities.models.usage import Usd
 
 _USD = TypeAdapter[Decimal](Usd)
@@ -25,12 +24,11 @@ _USD = TypeAdapter[Decimal](Usd)
 class Spend(SpendBlock):
     """`async with` it, or `with` it in a sync tool or step. Leaving it unsettled charges the whole hold."""
 
-    def __init__(self, scope: Scope, name: str, max_usd: Decimal | float | None) -> None:
-        self.max_usd = None if max_usd is None else to_usd(_picos("max_usd", max_usd))
-        self._scope, self._ledger = scope, scope.ledger
-        self.name, self.id, self.repeats = name, secrets.token_hex(8), set()
+    def __init__(self, caller: Caller, name: str, max_usd: Decimal | float | None) -> None:
+        super().__init__(name, secrets.token_hex(8), None if max_usd is None else to_usd(_picos("max_usd", max_usd)))
+        self._caller, self._ledger = caller, caller.ledger
         self._holds: list[Hold] = []
-        self._outer: Scope | None = None
+        self._inside = ExitStack()
 
     def settle(self, usd: Decimal | float) -> None:
         """Book what the action did cost, even if that is more than was held."""
@@ -41,7 +39,7 @@ class Spend(SpendBlock):
 
     def enlarge(self, *, max_usd: Decimal | float) -> Awaitable[None]:
         """Hold `max_usd` in all. It needs approval, and room in the budget."""
-        return self._scope.run.session.awaitable_or_result(self._enlarge(to_usd(_picos("max_usd", max_usd))))
+        return self._caller.run.portal.awaitable_or_result(self._enlarge(to_usd(_picos("max_usd", max_usd))))
 
     async def __aenter__(self) -> Self:
         await self._open()
@@ -49,20 +47,20 @@ class Spend(SpendBlock):
 
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
-        if self._scope.run.record and not self._ledger.is_closed:
-            await self._scope.run.record.committed()
+        if not self._ledger.is_closed:
+            await self._caller.run.committed()
 
     def __enter__(self) -> Self:
         if running_loop():
             raise RuntimeError("In async code use `async with run.spend(...)`: waiting here would block the run.")
         if self.max_usd is None:  # Its approver belongs on the run's loop.
-            self._scope.run.session.wait_for(self._open())
+            self._caller.run.portal.wait_for(self._open())
         else:  # Not on the run's loop, which may be waiting for this thread.
             run_on_a_spare_loop(self._open())
         return self._enter()
 
     def __exit__(self, *_: object) -> None:
-        current_scope.set(self._outer)
+        self._inside.close()
         if self._holds:
             held = self._not_yet_charged(self._held())
             self._book(Bill(cost=held, estimated_cost=held, is_reported=False))
@@ -71,19 +69,18 @@ class Spend(SpendBlock):
         await (self._hold_all_that_is_left() if self.max_usd is None else self._hold(to_picos(self.max_usd)))
 
     def _enter(self) -> Self:
-        self._outer = current_scope.get()
-        here = self._outer or self._scope
-        current_scope.set(replace(here, within=(*here.within, self)))
+        here = current_caller() or self._caller
+        self._inside.enter_context(here.within(Enclosing(blocks=(self,))).entered())
         return self
 
     async def _hold(self, picos: int, *, is_unbounded: bool = False) -> None:
         was_open = bool(self._holds)
-        within = (*self._scope.waiting_here(), *([self] if was_open else []))
-        with self._reporting_denial():
-            hold = await self._ledger.reserve(_claim(picos, is_unbounded), owners=(self,), within=within)
-        await self._scope.announce(hold, self.name, self.id)
+        caller = self._caller.within(Enclosing(blocks=(self,))) if was_open else self._caller
+        with caller.reporting_denial("spend", self.name):
+            hold = await holds.reserve(caller, _claim(picos, is_unbounded), owners=(self,))
+        await holds.announce(caller, hold, self.name, self.id)
         if was_open and not self._holds:  # The block was settled while this waited.
-            self._scope.settle(hold, Bill(), on=self.name)
+            holds.settle(self._caller, hold, Bill(), self.name)
             self._require_open()
         self._holds.append(hold)
 
@@ -115,22 +112,13 @@ class Spend(SpendBlock):
     async def _ask(self, summary: str, cost: Decimal | None, picos: int) -> None:
         """An approval never raises a cap, so nobody is asked about what could not fit."""
         if not self._ledger.could_admit(claim := _claim(picos)):
-            with self._reporting_denial():
+            with self._caller.reporting_denial("spend", self.name):
                 raise self._ledger.deny(claim)
-        await approvals.ask(self._scope.caller(), summary, self.name, cost=cost, scope="once")
-
-    @contextmanager
-    def _reporting_denial(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._scope.report_denial("spend", self.name, error)
-            raise
+        await approvals.ask(self._caller, summary, self.name, cost=cost, covers="once")
 
     def _not_yet_charged(self, picos: int) -> int:
         """A block whose write was made before the run was resumed was charged then."""
-        record = self._scope.run.record
-        charged = (record.replay.charged.get(id, Decimal(0)) for id in self.repeats) if record else ()
+        charged = (self._caller.run.replay.charged.get(id, Decimal(0)) for id in self.repeats)
         return max(picos - sum(map(to_picos, charged)), 0)
 
     def _held(self) -> int:
@@ -143,9 +131,9 @@ class Spend(SpendBlock):
     def _book(self, bill: Bill) -> None:
         self._require_open()
         (first, *rest), self._holds = self._holds, []
-        self._scope.settle(first, bill, on=self.name)
+        holds.settle(self._caller, first, bill, self.name)
         for hold in rest:
-            self._scope.settle(hold, Bill(), on=self.name)
+            holds.settle(self._caller, hold, Bill(), self.name)
 
 
 def _claim(picos: int, is_unbounded: bool = False) -> Claim:

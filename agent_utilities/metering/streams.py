@@ -9,8 +9,9 @@ from pydantic_ai.exceptions import ModelHTTPError, UnexpectedModelBehavior
 from pydantic_ai.messages import ModelMessage, ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
 from pydantic_ai.models import Model
 
-from agent_utilities.budget.hold import Hold
-from agent_utilities.metering.scope import Scope
+from agent_utilities.budget.admission import Hold
+from agent_utilities.context import Caller
+from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.underlying import is_test_model
 from agent_utilities.models.events import TextStreamed, TextWithdrawn
 
@@ -18,9 +19,9 @@ from agent_utilities.models.events import TextStreamed, TextWithdrawn
 class LiveText:
     """That of one agent run, or of one model's direct requests."""
 
-    def __init__(self, scope: Scope, *, is_an_agents: bool) -> None:
-        self._scope, self._is_an_agents = scope, is_an_agents
-        self._shown = scope.run.replies.setdefault(scope.step_id, set())
+    def __init__(self, caller: Caller, *, is_an_agents: bool) -> None:
+        self._caller, self._is_an_agents = caller, is_an_agents
+        self._shown = caller.run.shown_replies.setdefault(caller.step_id, set())
         self._last: tuple[int, ModelResponse] | None = None
 
     def begin(self, messages: list[ModelMessage]) -> None:
@@ -55,12 +56,12 @@ class LiveText:
     def withdraw(self, hold_id: int) -> None:
         if hold_id in self._shown:
             self._shown.remove(hold_id)
-            self._scope.run.emit(TextWithdrawn(self._scope.step_id, hold_id))
+            self._caller.emit(TextWithdrawn(self._caller.step_id, hold_id))
 
     def _show(self, hold: Hold, text: str) -> None:
         if text:
             self._shown.add(hold.id)
-            self._scope.run.emit(TextStreamed(self._scope.step_id, hold.id, text))
+            self._caller.emit(TextStreamed(self._caller.step_id, hold.id, text))
 
 
 def _goes_on_from(reply: ModelResponse, messages: list[ModelMessage]) -> bool:
@@ -72,7 +73,6 @@ def _goes_on_from(reply: ModelResponse, messages: list[ModelMessage]) -> bool:
 
 
 _ABOUT_STREAMS = re.compile(r"(?<![\w-])stream(s|ed|ing|_options)?\b", re.IGNORECASE)
-_KNOWN_SYSTEMS = ("anthropic", "google", "bedrock")
 
 _verdicts: dict[tuple[str, str | None], Literal["streams", "on trial", "does not"]] = {}
 
@@ -127,7 +127,7 @@ def may_not_stream(error: BaseException) -> bool:
 
 
 def _is_known(model: Model) -> bool:
-    return is_test_model(model) or model.system.startswith(_KNOWN_SYSTEMS) or "//api.openai.com/" in str(model.base_url)
+    return is_test_model(model) or quirks_of(model).streams_usage
 
 
 def _key(model: Model) -> tuple[str, str | None]:

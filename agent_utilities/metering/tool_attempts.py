@@ -42,7 +42,7 @@ class ToolAttempts:
 
     def __init__(self, conversation: Conversation, agent_name: str) -> None:
         self._conversation = conversation
-        self._scope = conversation.scope
+        self._caller = conversation.caller
         self._agent_name = agent_name
         self._expected: list[ToolCallPart] = []
         self._offered: Sequence[ToolDefinition] = ()
@@ -74,14 +74,14 @@ class ToolAttempts:
     def end(self, attempt: ToolAttempt, status: ToolStatus, result: Any, error: BaseException | None = None) -> None:
         if attempt.status is not None:
             return
-        scope = self._scope
+        caller = self._caller
         attempt.status, (attempt.text, _) = status, split_result(result)
         if status == "ok":
-            scope.ledger.count_tool_success()
-        seconds = 0 if attempt.started_at is None else scope.ledger.clock() - attempt.started_at
+            caller.ledger.count_tool_success()
+        seconds = 0 if attempt.started_at is None else caller.ledger.clock() - attempt.started_at
         cause = cause_of(error) if error else ""
         text, reached = attempt.text, attempt.reached
-        scope.run.emit(ToolCallEnded(scope.step_id, attempt.id, status, result, text, seconds, cause, reached))
+        caller.emit(ToolCallEnded(caller.step_id, attempt.id, status, result, text, seconds, cause, reached))
 
     def end_turn(self, answers: Sequence[ModelMessage]) -> list[tuple[str, Any, str]]:
         """Account for the calls that reached no tool. Gives each call's tool, arguments and result."""
@@ -122,17 +122,17 @@ class ToolAttempts:
             self._admit(call)
 
     def _admit(self, call: ToolCallPart) -> ToolAttempt:
-        scope = self._scope
-        attempt = ToolAttempt(next(scope.run.session.attempt_ids), call, _arguments(call))
+        caller = self._caller
+        attempt = ToolAttempt(next(caller.run.tool_call_ids), call, _arguments(call))
         self._turn.append(attempt)
-        now = scope.ledger.clock()
+        now = caller.ledger.clock()
         try:
-            scope.ledger.count("tool_calls")
+            caller.ledger.count("tool_calls")
             denial = None
         except (BudgetExceeded, RuntimeError) as error:
             denial = error
         name, agent = call.tool_name, self._agent_name
-        scope.run.emit(ToolCallStarted(scope.step_id, attempt.id, agent, name, attempt.args, denial is None, now))
+        caller.emit(ToolCallStarted(caller.step_id, attempt.id, agent, name, attempt.args, denial is None, now))
         if denial:
             if any(tool.name == name and tool.kind == "function" for tool in self._offered):
                 attempt.reached = "validation"  # pydantic-ai goes on with it, and is then told that it failed.

@@ -10,11 +10,10 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, 
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart, ToolReturn
 
+from agent_utilities.context import Caller, Enclosing, current_caller
 from agent_utilities.gateway import approvals
-from agent_utilities.gateway.caller import Caller
 from agent_utilities.metering import effects
 from agent_utilities.metering.labels import CallAsked
-from agent_utilities.metering.scope import Scope, current_scope
 from agent_utilities.metering.tool_attempts import ToolAttempt, ToolAttempts
 from agent_utilities.models.errors import (
     AmbiguousWrite,
@@ -26,10 +25,10 @@ from agent_utilities.models.errors import (
     was_blocked,
 )
 from agent_utilities.models.external import Effect
-from agent_utilities.models.nodes import Node
+from agent_utilities.models.nodes import Node, path_of
 from agent_utilities.models.result import ToolStatus
 from agent_utilities.models.text import as_json, digest
-from agent_utilities.resume.bars import BARRED
+from agent_utilities.resume.replay import BARRED
 from agent_utilities.resume.turns import ToolJournal
 from agent_utilities.store.codec.classes import restored
 from agent_utilities.writes import declared
@@ -41,10 +40,10 @@ _Tool = Callable[[], Awaitable[Any]]
 
 
 class ToolRunner:
-    def __init__(self, scope: Scope, attempts: ToolAttempts, journal: ToolJournal | None) -> None:
+    def __init__(self, agent: Caller, attempts: ToolAttempts, journal: ToolJournal | None) -> None:
         self.left_pending: LeftPending | None = None
         """Why the agent cannot go on past this turn."""
-        self._scope, self._attempts, self._journal = scope, attempts, journal
+        self._agent, self._attempts, self._journal = agent, attempts, journal
         self._replayed: tuple[str, ...] = ()
         self._id = secrets.token_hex(8)
         """Stands in for the id of the agent's node where there is no store."""
@@ -56,16 +55,16 @@ class ToolRunner:
         journal = self._journal
         if journal and journal.is_finished(call):
             return journal.answer_of(call)
-        attempt, scope, node = self._attempts.attempt_for(call), self._scope, journal.node_of(call) if journal else None
-        ledger, bars, seconds = scope.ledger, scope.run.session.bars, scope.run.guards.tool_timeout_seconds
+        attempt, agent, node = self._attempts.attempt_for(call), self._agent, journal.node_of(call) if journal else None
+        ledger, bars, seconds = agent.ledger, agent.run.bars, agent.run.guards.tool_timeout_seconds
         attempt.reached = "execution"
         if attempt.status == "denied":
-            if scope.run.tracing:
-                scope.run.tracing.note_denied_tool()
+            if agent.run.tracing:
+                agent.run.tracing.note_denied_tool()
             raise ToolFailed(attempt.text)
-        await ledger.keep_pace("tool", scope.within)
+        await agent.run.wait_for_readers("tool", agent)
         if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
-            ledger.raise_if_stopped()
+            ledger.require()
         caller = self._caller(ctx, attempt, node, effects.effect_of(definition))
         work = caller.tries[-1]
         if journal and node and work.effect is None and journal.replay.was_cut_off_unseen(node):
@@ -98,12 +97,12 @@ class ToolRunner:
             if for_the_model:
                 raise ToolFailed(for_the_model) from error
             if isinstance(error, Exception):
-                await caller.session.writes.see_out_others(caller)
+                await caller.run.writes.see_out_others(caller)
             if isinstance(error, SystemExit):  # In a task, it would take the event loop down.
                 raise RuntimeError(f"Tool {call.tool_name!r} called sys.exit({error.code!r}).") from error
             raise
         self._replayed += work.replayed
-        bars.lift(scope.step_id)
+        bars.lift(agent.step_id)
         status: ToolStatus = "replayed" if attempt.started_at is None else "ok"
         self._attempts.end(attempt, status, result.return_value if isinstance(result, ToolReturn) else result)
         if journal:
@@ -135,7 +134,7 @@ class ToolRunner:
             try:
                 await self._check(caller, attempt, attempt.args if args is None else args)
                 if effect == "write" and not attempt.was_deferred:
-                    caller.session.writes.require_room(caller)
+                    caller.run.writes.require_room(caller)
                 summary = f"Call the tool {call.tool_name!r}"
                 await approvals.ask(caller, summary, call.tool_name, cost=caller.max_usd, details=as_json(attempt.args))
                 return True
@@ -146,7 +145,7 @@ class ToolRunner:
 
     async def _check(self, caller: Caller, attempt: ToolAttempt, args: Any) -> None:
         """Raise if the call was cut off just before, or if a write of its tool has become ambiguous in this run."""
-        bars, doubts = caller.session.bars, caller.session.writes.doubts
+        bars, doubts = caller.run.bars, caller.run.writes.doubts
         if bars and bars.stop(_spellings(attempt, args), caller.step_id):
             raise GatewayError(BARRED)
         # A doubt from an earlier run stops only the writes, since the tool has to run to give its lookup.
@@ -156,7 +155,7 @@ class ToolRunner:
 
     async def _do(self, caller: Caller, attempt: ToolAttempt, definition: ToolDefinition, execute: _Tool) -> Any:
         """Make the call as work of the write log's."""
-        writes, work = caller.session.writes, caller.tries[-1]
+        writes, work = caller.run.writes, caller.tries[-1]
         if stored := writes.stored_result(caller, writes.begin(caller)):
             return _for_a_model(stored[0])
         if work.effect != "write":
@@ -169,24 +168,20 @@ class ToolRunner:
         return await writes.run(caller, declared.make(writes, caller, outgoing, work, execute, says_not_written))
 
     async def _execute(self, caller: Caller, attempt: ToolAttempt, timer: asyncio.Timeout | None, tool: _Tool) -> Any:
-        outer, scope = current_scope.get(), self._scope
         if self._journal:
             await self._journal.begin(attempt.call)
-        attempt.started_at = scope.ledger.clock()
-        current_scope.set(Scope(scope.run, scope.step_id, scope.ledger, caller.node, caller.within, caller.task))
-        try:
+        attempt.started_at = caller.ledger.clock()
+        with caller.entered():
             if timer is None:
                 return await tool()
             async with timer:
                 return await tool()
-        finally:
-            current_scope.set(outer)
 
     async def _failed(
         self, attempt: ToolAttempt, caller: Caller, args: Any, error: BaseException, *, has_expired: bool
     ) -> str | None:
         """Record a failure. Gives what to tell the model, or None if the error is to go its own way."""
-        scope, work, bars = self._scope, caller.tries[-1], caller.session.bars
+        agent, work, bars = self._agent, caller.tries[-1], caller.run.bars
         if attempt.started_at is None:
             self._attempts.end(attempt, "denied" if isinstance(error, Exception) else "interrupted", str(error), error)
             self.left_pending = error if isinstance(error, LeftPending) else self.left_pending
@@ -198,28 +193,28 @@ class ToolRunner:
         ours = next((it for it in causes(cause) if isinstance(it, GatewayError | LeftPending)), None)
         status: ToolStatus
         if has_expired:
-            status, text = "timeout", f"Timed out after {scope.run.guards.tool_timeout_seconds:g} seconds."
+            status, text = "timeout", f"Timed out after {agent.run.guards.tool_timeout_seconds:g} seconds."
         else:
             shown = cause if is_reported else ours or cause
             status, text = self._status_of(shown), f"{type(shown).__name__}: {shown}".removesuffix(": ")
         # A call that the write log has followed can be done over with its step, as it is in a resume.
-        is_followed = not isinstance(error, Exception) and work.id in caller.session.writes.log.works
+        is_followed = not isinstance(error, Exception) and work.id in caller.run.writes.log.works
         was_cut_off = (has_expired or effects.was_cut_off(cause)) and not (is_followed or work.was_only_waiting(error))
         if work.effect is None and was_cut_off:
             bars.add(_spellings(attempt, args))
             attempt.is_barred = True
         elif isinstance(error, Exception):
-            bars.lift(scope.step_id)
+            bars.lift(agent.step_id)
         self._attempts.end(attempt, status, text, ours or cause)
 
         if not isinstance(error, Exception):
             return None
         if isinstance(ours, LeftPending):
             self.left_pending = ours
-        elif not isinstance(ours, AmbiguousWrite) and (fate := await caller.session.writes.doubts.explain(caller)):
+        elif not isinstance(ours, AmbiguousWrite) and (fate := await caller.run.writes.doubts.explain(caller)):
             return f"{text}\n{fate}"
         is_ours = isinstance(ours, LeftPending) or (ours and not is_reported)
-        return text if has_expired or is_ours or scope.ledger.stop or scope.ledger.fault else None
+        return text if has_expired or is_ours or agent.ledger.stop or agent.ledger.fault else None
 
     def _journal_failure(
         self, journal: ToolJournal, attempt: ToolAttempt, args: Any, error: BaseException, for_the_model: str | None
@@ -228,7 +223,7 @@ class ToolRunner:
         if attempt.started_at is None or not isinstance(error, Exception):
             return
         is_told = for_the_model or isinstance(error, ToolRetryError | ToolFailedError)
-        if is_told and not was_blocked(error) and (attempt.is_barred or not self._scope.ledger.stop):
+        if is_told and not was_blocked(error) and (attempt.is_barred or not self._agent.ledger.stop):
             journal.failed(
                 attempt.call, for_the_model or attempt.text, _spellings(attempt, args) if attempt.is_barred else []
             )
@@ -236,35 +231,33 @@ class ToolRunner:
             journal.retryable(attempt.call)
 
     def _caller(self, ctx: RunContext[Any], attempt: ToolAttempt, node: Node | None, effect: Effect | None) -> Caller:
-        """Give the caller that is inside a new try at this call."""
-        scope, name = self._scope, attempt.call.tool_name
-        caller = Caller(scope.run.session, scope.step_id, scope.ledger, (current_scope.get() or scope).within, node)
-        path, step = caller.path, caller.step
+        """Return the caller that is inside a new try at this call."""
+        run, name, path = self._agent.run, attempt.call.tool_name, path_of(node)
+        around = (current_caller() or self._agent).enclosing
         agent, turn = path[-3:-1] if len(path) > 2 else (self._id, f"{self._id}/{self._attempts.turn_number}")
-        is_a_steps_own = step and step.kind == "agent" and step is caller.tries[-1]
+        step = around.step
+        is_a_steps_own = step and step.kind == "agent" and step is around.tries[-1]
         work = Try(
             "tool",
             node.id if node else f"call-{attempt.id}",
             name,
             f"The tool {name!r}",
-            scope.step_id,
-            scope.run.emit,
+            self._agent.step_id,
+            run.emit,
             step=step,
             path=path,
             parent=agent,
-            above=[it.parent for it in caller.tries if it.kind == "tool"],
+            above=[it.parent for it in around.tries if it.kind == "tool"],
             turn=turn,
-            asked=CallAsked(attempt, self._attempts, agent, None if is_a_steps_own else ctx, scope.run.deps),
+            asked=CallAsked(attempt, self._attempts, agent, None if is_a_steps_own else ctx, run.deps),
             effect=effect,
-            task=caller.task,
         )
-        caller.within += (work,)
-        return caller
+        return Caller(run, work.step_id, self._agent.ledger, node, around + Enclosing(tries=(work,)))
 
     def _status_of(self, error: BaseException) -> ToolStatus:
         if isinstance(error, asyncio.CancelledError):
-            stop = self._scope.ledger.stop
-            return "timeout" if stop and self._scope.ledger.seconds_left == 0 else "interrupted"
+            stop = self._agent.ledger.stop
+            return "timeout" if stop and self._agent.ledger.seconds_left == 0 else "interrupted"
         if isinstance(error, BudgetExceeded | LeftPending | StoreFailed):
             return "interrupted"
         return "timeout" if effects.timed_out(error) else "error"

@@ -18,6 +18,7 @@ from typing_extensions import TypedDict
 
 from agent_utilities.graph.state import PAGING_TOOL, Payloads
 from agent_utilities.metering.estimate import TokenEstimator, contents_of, split_result
+from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.underlying import underlying_models
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.text import byte_length, likely_tokens
@@ -158,9 +159,7 @@ def _cut_extra_content(result: Any, payloads: Payloads) -> Any:
 
 
 def _takes_tools(model: Model, parameters: ModelRequestParameters) -> bool:
-    if model.profile.get("google_supports_tool_combination") is False and (
-        parameters.output_mode == "native" or parameters.native_tools
-    ):
+    if not quirks_of(model).mixes_tools and (parameters.output_mode == "native" or parameters.native_tools):
         return False
     return model.profile.get("supports_tools", True)
 

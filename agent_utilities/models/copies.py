@@ -1,79 +1,79 @@
-"""Copies the results that a function is given, so that changing its inputs cannot change what the run keeps."""
+"""Copies data whole, so that changing an input or an answer cannot change what the run keeps."""
 
 import copy
 import dataclasses
+import io
+import logging
+import math
+import pickle
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection
 from typing import Any
 
 from pydantic import BaseModel
 
-_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
-_CONTAINERS = frozenset({list, dict, set, bytearray, deque, defaultdict, OrderedDict, Counter})
-_MOST_DEPTH = 50
-_MOST_ITEMS = 5_000  # It is done on the event loop, for each step that needs the result.
+logger = logging.getLogger("agent_utilities")
+
+_CONTAINERS = frozenset({list, tuple, dict, set, bytearray, deque, defaultdict, OrderedDict, Counter})
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
-def copy_of(result: Any) -> Any:
-    """Unlike `deepcopy`, it copies only data. A connection, a lock or a data frame is handed on as it is."""
-    return result if type(result) in _ATOMS else _Copier().copy(result, 0)
+class TooLarge(Exception):
+    """The value has more parts than the caller would wait for."""
 
 
-class _Copier:
-    def __init__(self) -> None:
-        self._copies: dict[int, Any] = {}
-        self._items_left = _MOST_ITEMS
+def copy_of(value: Any, most_parts: float = math.inf) -> Any:
+    """Copy all the containers, pydantic models and dataclasses in a value. A connection, a lock or a client is shared.
 
-    def copy(self, value: Any, depth: int) -> Any:
-        if type(value) in _ATOMS or depth > _MOST_DEPTH:
-            return value
-        if id(value) in self._copies:
-            return self._copies[id(value)]
-        if type(value) is tuple:
-            return tuple([self.copy(it, depth + 1) for it in value]) if self._has_room_for(value) else value
-        if type(value) not in _CONTAINERS and not _is_a_record(value):
-            return value
-        try:
-            twin = self._copies[id(value)] = copy.copy(value)
-        except Exception:  # Its class does not allow it.
-            return value
-        self._copy_members(twin, depth + 1)
-        return twin
-
-    def _copy_members(self, twin: Any, depth: int) -> None:
-        if isinstance(twin, list | deque | dict):
-            if self._has_room_for(twin):
-                for key in list(twin) if isinstance(twin, dict) else range(len(twin)):
-                    twin[key] = self.copy(twin[key], depth)
-        elif type(twin) not in _CONTAINERS:
-            if self._has_room_for(names := _attributes(twin)):
-                for name in names:
-                    object.__setattr__(twin, name, self.copy(getattr(twin, name), depth))
-            if isinstance(twin, BaseModel) and twin.model_extra:
-                self._copy_members(twin.model_extra, depth)
-
-    def _has_room_for(self, members: Collection[Any]) -> bool:
-        if len(members) > self._items_left:
-            return False
-        self._items_left -= len(members)
-        return True
+    `deepcopy` cannot be told what to share, so the value goes through `pickle`, in memory.
+    """
+    if not _is_data(value):
+        return value
+    buffer, shared = io.BytesIO(), list[Any]()
+    try:
+        _Pickler(buffer, shared, most_parts).dump(value)
+        return _Unpickler(io.BytesIO(buffer.getvalue()), shared).load()
+    except TooLarge:
+        raise
+    except Exception as error:  # It is nested hundreds deep, or one of its classes forbids it.
+        logger.warning("A %s could not be copied whole, so its parts are shared: %s", type(value).__name__, error)
+        return copy.copy(value) if type(value) in _CONTAINERS else value
 
 
-def _is_a_record(value: Any) -> bool:
-    """One that has private attributes, or is equal only to itself, is a handle whose state must stay shared."""
-    if hasattr(type(value), "__del__"):  # The copy's end would be the original's too.
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, shared: list[Any], most_parts: float) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._shared, self._parts_left = shared, most_parts
+
+    def persistent_id(self, value: Any) -> int | None:
+        self._parts_left -= 1
+        if self._parts_left < 0:
+            raise TooLarge
+        if _is_data(value):
+            return None
+        self._shared.append(value)
+        return len(self._shared) - 1
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, shared: list[Any]) -> None:
+        super().__init__(file)
+        self._shared = shared
+
+    def persistent_load(self, index: Any) -> Any:
+        return self._shared[index]
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a value is to be copied. One with private attributes, or equal only to itself, is a handle."""
+    kind: Any = type(value)
+    if kind in _CONTAINERS or kind in _SCALARS:
+        return kind in _CONTAINERS
+    # An exception's own `__reduce__` calls its constructor again, and a copy's `__del__` would end the original.
+    if kind.__reduce__ is not object.__reduce__ or hasattr(kind, "__del__"):
         return False
     if isinstance(value, BaseModel):
         return not value.__pydantic_private__
-    is_a_value = dataclasses.is_dataclass(type(value)) and _has_its_own_equality(type(value))
-    return is_a_value and not any(name.startswith("_") for name in _attributes(value))
-
-
-def _has_its_own_equality(kind: Any) -> bool:
-    return kind.__eq__ is not object.__eq__
-
-
-def _attributes(record: Any) -> list[str]:
-    if hasattr(record, "__dict__"):
-        return list(vars(record))
-    return [it.name for it in dataclasses.fields(record) if hasattr(record, it.name)]
+    if kind.__eq__ is object.__eq__ or not dataclasses.is_dataclass(kind):
+        return False
+    names = vars(value) if hasattr(value, "__dict__") else [it.name for it in dataclasses.fields(value)]
+    return not any(name.startswith("_") for name in names)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from agent_utilities.models.stop import Stop, is_dimension
+from agent_utilities.models.caps import is_dimension
+from agent_utilities.models.stop import Stop
 
 
 class ConfigurationError(ValueError):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Literal
 
+from agent_utilities.models.caps import CountedCap
 from agent_utilities.models.external import Channel, Decision, EarlierWrite, Effect, ExternalStatus, Reach, Repeat
 from agent_utilities.models.nodes import NodePath
 from agent_utilities.models.plan import Plan
@@ -17,14 +18,25 @@ from agent_utilities.models.stop import Stop
 Metered = Literal["step", "model", "spend", "write", "approval"]
 WorkKind = Literal["function", "agent", "tool", "named"]
 """A function's step, an agent's step, a tool call, or the sender of a named write."""
-WriteKind = Literal[WorkKind, "http", "ssh"]
+WriteKind = Literal[WorkKind, Channel]
 WriteStatus = Literal["started", "done", "failed", "declined", "ambiguous", "suspect"]
 """An approver said no to one that is declined. One that is suspect is done, and work failed after its stored answer."""
+
+Measure = tuple[int, str, int]
+"""The number of a request's texts, their digest, and its tokens."""
+
+
+@dataclass(slots=True)
+class End:
+    """The end of a step or of a call. The run's stream has one for every start."""
+
+    is_cut_off: bool = field(default=False, kw_only=True)
+    """The run ended, or its process died, before this did."""
 
 
 @dataclass(slots=True)
 class RunStarted:
-    pass
+    """The run began."""
 
 
 @dataclass(slots=True)
@@ -64,13 +76,13 @@ class StepStarted:
 
 
 @dataclass(slots=True)
-class StepFinished:
+class StepFinished(End):
     step_id: str
     result: Any = field(repr=False)
 
 
 @dataclass(slots=True)
-class RoleFinished:
+class RoleFinished(End):
     """The planner, the synthesizer or the verifier gave its output."""
 
     step_id: str
@@ -78,7 +90,7 @@ class RoleFinished:
 
 
 @dataclass(slots=True)
-class StepFailed:
+class StepFailed(End):
     step_id: str
     cause: str
     """The cap's dimension, or the class of the error."""
@@ -118,7 +130,7 @@ class Held:
 
 
 @dataclass(slots=True)
-class Spent:
+class Spent(End):
     """A hold was settled."""
 
     step_id: str
@@ -172,7 +184,7 @@ class Replied:
     """How many of the last turn's messages are still in the history, ahead of `messages`."""
     messages: Any = field(repr=False)
     reply: Any = field(repr=False)
-    measure: tuple[int, str, int] | None = field(default=None, repr=False)
+    measure: Measure | None = field(default=None, repr=False)
     """The request's size, as its gauge can take it up again."""
 
 
@@ -235,7 +247,7 @@ class ToolCallStarted:
 
 
 @dataclass(slots=True)
-class ToolCallEnded:
+class ToolCallEnded(End):
     step_id: str
     attempt_id: int
     status: ToolStatus
@@ -248,6 +260,8 @@ class ToolCallEnded:
     """The gist of a failure, with no text that a model or a tool wrote."""
     reached: Literal["nothing", "validation", "execution"] = "execution"
     """How far into pydantic-ai's handling of a call it came."""
+    start: ToolCallStarted = field(init=False, repr=False, compare=False)
+    """Set by the stream, and not stored."""
 
 
 @dataclass(slots=True)
@@ -268,7 +282,7 @@ class ExternalCallStarted:
 
 
 @dataclass(slots=True)
-class ExternalCallEnded:
+class ExternalCallEnded(End):
     step_id: str
     seq: int
     status: ExternalStatus
@@ -277,11 +291,16 @@ class ExternalCallEnded:
     at: float
     cause: str = ""
     """The gist of `reason`, with no text that a model or a server wrote."""
+    start: ExternalCallStarted = field(init=False, repr=False, compare=False)
+    """Set by the stream, and not stored."""
 
 
 @dataclass(slots=True)
-class SideEffectCounted:
+class CapCounted:
+    """With a store: one more of a counted cap was used, which no other event shows."""
+
     step_id: str
+    cap: CountedCap = "side_effects"
 
 
 @dataclass(slots=True)
@@ -539,7 +558,7 @@ WorkEvent = (
     | ToolCallStarted
     | ToolCallEnded
     | ToolChanged
-    | SideEffectCounted
+    | CapCounted
     | WriteEvent
     | ExternalEvent
 )

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import ConfigDict
 
-from agent_utilities.models.documented import Documented
+from agent_utilities.models.settings import Documented
 from agent_utilities.models.usage import Usage
 
 Channel = Literal["http", "ssh"]
+
+CHANNELS: tuple[Channel, ...] = get_args(Channel)
 Effect = Literal["read", "write"]
 Reach = Literal["scoped", "open_web", "out_of_scope"]
 Decision = Literal["approve", "refuse", "happened", "resend", "skip"]

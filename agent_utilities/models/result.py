@@ -7,10 +7,11 @@ from pydantic import ConfigDict, PlainSerializer, PrivateAttr
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, TextPart
 from typing_extensions import TypeVar
 
-from agent_utilities.models.documented import Documented
+from agent_utilities.models.caps import Dimension
 from agent_utilities.models.external import ExternalCall
 from agent_utilities.models.handoff import Handoff
-from agent_utilities.models.stop import Dimension, Stop
+from agent_utilities.models.settings import Documented
+from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_json, as_text, without_files
 from agent_utilities.models.usage import Usage
 

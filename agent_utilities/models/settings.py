@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self, get_args
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from agent_utilities.models.documented import Documented
 from agent_utilities.models.errors import ConfigurationError
 
 
@@ -37,6 +36,12 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to add to a message, or nothing if no known name is close."""
     close = difflib.get_close_matches(name[:100], known, n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+class Documented(BaseModel):
+    """A model whose JSON Schema describes each field by the docstring under it."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 class Settings(Documented):

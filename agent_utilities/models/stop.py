@@ -2,25 +2,8 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from decimal import Decimal
-from typing import Literal, get_args
 
-Counted = Literal["node_transitions", "tool_calls", "external_attempts", "side_effects"]
-Cap = Literal[Counted, "total_tokens", "cost_usd", "duration", "model_requests"]
-Dimension = Cap | Literal["request_input_tokens", "polls", "tenant_quota"]
-Amount = int | float | Decimal
-
-LABELS: dict[Cap, str] = {
-    "cost_usd": "cost",
-    "total_tokens": "tokens",
-    "duration": "time",
-    "model_requests": "model requests",
-    "tool_calls": "tool calls",
-    "node_transitions": "node transitions",
-    "external_attempts": "external attempts",
-    "side_effects": "side effects",
-}
-CAPS = tuple(LABELS)
+from agent_utilities.models.caps import Amount, Cap, Dimension, field_of, show
 
 
 @dataclass(frozen=True)
@@ -80,19 +63,3 @@ class Stop:
     def _shortfall(self, cap: Dimension) -> str:
         held = f", with {show(cap, self.held)} more held" if self.held else ""
         return held + (f", and going on needs room for {show(cap, self.needed)} more" if self.needed else "")
-
-
-def is_dimension(cause: str) -> bool:
-    return any(cause in get_args(names) for names in get_args(Dimension))
-
-
-def field_of(dimension: Dimension) -> str:
-    """The cap's name in `ExecutionBudget`."""
-    return "max_duration_seconds" if dimension == "duration" else f"max_{dimension}"
-
-
-def show(dimension: Dimension, amount: Amount) -> str:
-    if dimension == "cost_usd":
-        dollars, _, fraction = f"{amount:,.6f}".partition(".")
-        return f"${dollars}.{fraction.rstrip('0'):0<2}"
-    return f"{round(amount, 3):,g} s" if dimension == "duration" else f"{amount:,}"

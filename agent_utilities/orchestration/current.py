@@ -9,14 +9,14 @@ from pydantic_ai.embeddings import EmbeddingModel
 from pydantic_ai.models import Model, infer_model
 
 from agent_utilities.budget.threads import running_loop
+from agent_utilities.context import Caller, require_caller
 from agent_utilities.gateway import approvals, clients
-from agent_utilities.gateway.caller import Caller
+from agent_utilities.gateway.calls import Attempts, Call
 from agent_utilities.gateway.polls import Estimate, Poll, PollLimits, Until
-from agent_utilities.gateway.ssh import SshCall, SshLimits
+from agent_utilities.gateway.ssh import SshCall
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
 from agent_utilities.metering.model import JournalledModel, meter
-from agent_utilities.metering.scope import Scope, current_scope
 from agent_utilities.metering.spend import Spend
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.external import SshResult
@@ -29,75 +29,63 @@ T = TypeVar("T")
 
 def current_run() -> "CurrentRun":
     """The run that this tool or step is in."""
-    return CurrentRun(require_scope())
-
-
-def require_scope() -> Scope:
-    scope = current_scope.get()
-    if scope is None:
-        raise RuntimeError(
-            "current_run() works only inside a tool or a step of run_graph. To reach it from a thread of your own, "
-            "start the thread with asyncio.to_thread."
-        )
-    return scope
+    return CurrentRun(require_caller())
 
 
 class CurrentRun:
     """In a `def` tool or step, what would be awaited blocks instead, and gives its result."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-        self._session = scope.run.session
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._portal = caller.run.portal
 
     @property
     def run_id(self) -> str:
-        return self._scope.run.id
+        return self._caller.run.id
 
     @property
     def root_run_id(self) -> str:
         """The same across resumes, so it suits an idempotency key."""
-        return self._scope.run.root_id
+        return self._caller.run.root_id
 
     @property
     def remaining(self) -> ExecutionBudget:
         """What is neither spent nor held, under every budget that applies here."""
-        return self._scope.ledger.remaining()
+        return self._caller.ledger.remaining()
 
     @property
     def deadline(self) -> float | None:
         """On the event loop's clock, as `asyncio.timeout_at` takes it."""
-        return self._scope.ledger.deadline
+        return self._caller.ledger.deadline
 
     @property
     def usage(self) -> Usage:
         """What the whole run has used so far."""
-        return self._scope.run.ledger.usage()
+        return self._caller.run.ledger.usage()
 
     def spend(self, name: str, *, max_usd: Decimal | float | None) -> Spend:
         """Hold the most that an action can cost, for the length of a block. None, for no bound, needs approval."""
-        return Spend(self._scope, name, max_usd)
+        return Spend(self._caller, name, max_usd)
 
     def model(self, model: Model | str) -> Model:
         """`model`, metered, for requests without an `Agent` whose replies are to be streamed, kept and journalled."""
-        metered = meter(infer_model(model), Conversation(self._scope))
-        return JournalledModel(metered, self._scope) if self._scope.node else metered
+        metered = meter(infer_model(model), Conversation(self._caller))
+        return JournalledModel(metered, self._caller) if self._caller.node else metered
 
     def embedding_model(self, model: EmbeddingModel | str) -> EmbeddingModel:
         """`model`, metered, for calling its own `embed` or for a thread of your own."""
-        return MeteredEmbeddingModel(model, self._scope)
+        return MeteredEmbeddingModel(model, self._caller)
 
     @property
     def http(self) -> httpx2.AsyncClient:
         """A client whose transport is the gateway. In a `def` tool or step it is `http_sync`."""
         if running_loop() is None:
             return cast(httpx2.AsyncClient, self.http_sync)
-        self._scope.http = self._scope.http or clients.AsyncClient(self._session, self._caller)
-        return self._scope.http
+        return clients.client_of(self._caller)
 
     @property
     def http_sync(self) -> httpx2.Client:
-        self._scope.http_sync = self._scope.http_sync or clients.SyncClient(self._session, self._caller)
-        return self._scope.http_sync
+        return clients.sync_client_of(self._caller)
 
     def poll(
         self,
@@ -121,10 +109,9 @@ class CurrentRun:
         """
         limits = PollLimits(interval=interval, max_checks=max_checks, timeout=timeout)
         _require_callable(until=until, **({"cancel": cancel} if cancel else {}))
-        client = clients.AsyncClient(self._session, self._caller)
-        poll = Poll(self._caller(), client, str(url), as_text(str(operation)), headers)
+        poll = Poll(self._caller.nearest(), str(url), as_text(str(operation)), headers)
         work = poll.check_once(until) if calls_back else poll.wait(until, limits, estimate, cancel)
-        return self._session.awaitable_or_result(work)
+        return self._portal.awaitable_or_result(work)
 
     def write(
         self, operation: str, send: Callable[[], Awaitable[T] | T], *, lookup: Callable[[str], Any] | None = None
@@ -134,7 +121,7 @@ class CurrentRun:
         If it is left in doubt, `lookup(operation)` settles it, by returning its answer, or None for "not found".
         """
         _require_callable(send=send, **({"lookup": lookup} if lookup else {}))
-        return self._session.awaitable_or_result(write(self._here(), as_text(str(operation)), send, lookup))
+        return self._portal.awaitable_or_result(write(self._caller.nearest(), as_text(str(operation)), send, lookup))
 
     def once(self, name: str, compute: Callable[[], Awaitable[T] | T]) -> Awaitable[T]:
         """Give `compute()`, which is called once for this step or tool call, and kept when that is done over.
@@ -142,33 +129,27 @@ class CurrentRun:
         Use it for what goes into a write and would otherwise change: an id, a time, a list to go through.
         """
         _require_callable(compute=compute)
-        return self._session.awaitable_or_result(once(self._here(), as_text(str(name)), compute))
+        return self._portal.awaitable_or_result(once(self._caller.nearest(), as_text(str(name)), compute))
 
     def ssh(self, destination: str, command: Sequence[str], *, timeout: float | None = None) -> Awaitable[SshResult]:
         """Run one command. Each of its words reaches the program as it is."""
-        ssh = SshCall(self._caller(), destination, command)
-        return self._session.awaitable_or_result(ssh.session.run(ssh.run(SshLimits(timeout=timeout))))
+        return self._make(SshCall(destination, command, timeout))
 
     def approve(self, summary: str, *, target: str = "", details: Any = None) -> Awaitable[None]:
         """Go on only if a person says yes. Put what a model wrote in `details`, not in `summary`."""
-        caller = self._caller()
+        caller = self._caller.nearest()
         target = target or next((it.summary for it in reversed(caller.tries)), caller.step_id)
 
         async def ask() -> None:
             await approvals.ask(
-                caller, str(summary), str(target), cost=caller.max_usd, details=details, scope="next write"
+                caller, str(summary), str(target), cost=caller.max_usd, details=details, covers="next write"
             )
 
-        return self._session.awaitable_or_result(ask())
+        return self._portal.awaitable_or_result(ask())
 
-    def _here(self) -> Scope:
-        """A client that is kept and used in another step or tool call spends as part of that one."""
-        here = current_scope.get()
-        is_ours = here and here.run.session.writes is self._session.writes
-        return here if here and is_ours and here.run.session.gateway is self._session.gateway else self._scope
-
-    def _caller(self) -> Caller:
-        return self._here().caller()
+    def _make(self, call: Call[T]) -> Awaitable[T]:
+        caller = self._caller.nearest()
+        return self._portal.awaitable_or_result(caller.run.portal.run(Attempts(caller, call).check_and_make()))
 
 
 def _require_callable(**arguments: object) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from pydantic_ai import Agent
 from pydantic_ai.agent import AbstractAgent
@@ -14,23 +14,22 @@ from agent_utilities.audit.log import Audit
 from agent_utilities.budget.deadline import run_to_deadline, to_its_end
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import THREADS
+from agent_utilities.context import Caller, current_caller
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.graph.endings import Failure
 from agent_utilities.graph.loop import run_loop
 from agent_utilities.metering import patches, preflight
-from agent_utilities.metering.scope import Scope, current_scope
 from agent_utilities.models.errors import BudgetExceeded
 from agent_utilities.models.events import RunFinished, RunStarted
 from agent_utilities.models.plan import DepsT, StepContext
 from agent_utilities.models.result import GraphResult, OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
-from agent_utilities.orchestration import keeping
-from agent_utilities.orchestration.host import host_of_next_run, take_host
 from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.orchestration.nesting import note_changed_values
 from agent_utilities.orchestration.outcome import outcome_of, result_of, setback_of
-from agent_utilities.orchestration.request import Query, RunRequest
-from agent_utilities.orchestration.wiring import DEFAULT_BUDGET, Parts
+from agent_utilities.orchestration.request import Query, RunOptions, RunRequest
+from agent_utilities.orchestration.wiring import DEFAULT_BUDGET, Execution
 from agent_utilities.store.sql.address import Location
 from agent_utilities.wrap_up import WrapUp
 
@@ -68,7 +67,8 @@ async def run_graph(
     Called inside another run, this draws on that run's budget too, is kept in its store, and takes its guards, prices
     and gateway as defaults.
     """
-    order = RunRequest.checked(
+    return await run_with(
+        RunOptions(),
         graph,
         query,
         budget=budget,
@@ -82,89 +82,107 @@ async def run_graph(
         run_id=run_id,
         tenant=tenant,
     )
-    parent = current_scope.get()
-    ledger = parent.ledger.child(budget) if parent else open_ledger(budget or DEFAULT_BUDGET)
-    return cast(GraphResult[OutputT], await execute(order, ledger, parent))
 
 
-def open_ledger(budget: ExecutionBudget) -> Ledger:
-    return Ledger.open(budget, asyncio.get_running_loop().time, host_of_next_run.get().since)
+async def run_with(options: RunOptions, /, graph: Any, query: Query, **arguments: Any) -> GraphResult[Any]:
+    """Do as `run_graph` does, with the options of a stream, a command or a server."""
+    return await execute(RunRequest.checked(graph, query, **arguments), options, current_caller())
 
 
-async def execute(order: RunRequest, ledger: Ledger, parent: Scope | None) -> GraphResult[Any]:
+async def execute(request: RunRequest, options: RunOptions, parent: Caller | None = None) -> GraphResult[Any]:
     """Prepare, work until done or stopped, and conclude, even if the caller cancels."""
-    parts = await prepare(order, ledger, parent)
-    with parts.telemetry.span_of_run(ledger):
+    execution = await prepare(request, options, parent)
+    with execution.telemetry.span_of_run(execution.ledger):
         try:
-            await _work(parts)
+            await _work(execution)
         except BaseException:
-            await to_its_end(_conclude(parts, was_cancelled=True))
+            await to_its_end(_conclude(execution, was_cancelled=True))
             raise
-        return await to_its_end(_conclude(parts, was_cancelled=False))
+        return await to_its_end(_conclude(execution, was_cancelled=False))
 
 
-async def prepare(order: RunRequest, ledger: Ledger, parent: Scope | None) -> Parts:
+async def prepare(request: RunRequest, options: RunOptions, parent: Caller | None = None) -> Execution:
     """Raise `ConfigurationError` for all that can be seen beforehand, and then begin the run in its store."""
+    if parent:
+        ledger = parent.ledger.child(request.budget)
+    else:
+        ledger = Ledger.open(request.budget or DEFAULT_BUDGET, asyncio.get_running_loop().time, options.since)
     try:
-        parts = Parts(order, ledger, parent, take_host())
+        execution = Execution(request, options, ledger, parent)
+        run = execution.run
         await patches.install()
-        await preflight.check(order.graph, parts.run, order.request.deps)
-        if order.graph.wrap_up_role:
-            parts.wrap_up = await WrapUp.set_aside(parts.state, parts.run)
-        if parts.record:
-            await parts.record.open(order.decisions)
+        await preflight.check(request.graph, run, request.context.deps)
+        if request.graph.wrap_up_role:
+            execution.wrap_up = await WrapUp.set_aside(execution.state, run)
+        if execution.record:
+            if run.tallies:
+                run.tallies.carry_over()
+            await execution.record.open(request.decisions)
     except BaseException:
         ledger.close()
         raise
-    return parts
+    return execution
 
 
-async def _work(parts: Parts) -> None:
-    state, events, recorder = parts.state, parts.events, parts.recorder
+async def _work(execution: Execution) -> None:
+    """Run the loop to its deadline, and wrap up after a stop."""
+    state, events, recorder = execution.state, execution.events, execution.recorder
     events.emit(RunStarted())
-    if parts.host.feed and state.plan.steps:
-        parts.host.feed.carry_over(state.plan, state.results)
-    if parts.changed_plan:
-        events.emit(parts.changed_plan)
-
-    await run_to_deadline(_run_loop(parts), parts.ledger)
-
-    if parts.wrap_up and state.stop and not state.wrapped_up:
+    if execution.changed_plan:
+        events.emit(execution.changed_plan)
+    await run_to_deadline(_run_loop(execution), execution.ledger)
+    if execution.wrap_up and state.stop and not state.wrapped_up:
         with events.lock:  # A thread that was left behind can still emit.
-            recorder.catch_up()
+            _end_open_calls(execution, was_cancelled=False)
             unfinished = recorder.unfinished(state.results)
-        await parts.wrap_up.write(unfinished, recorder.externals.pending())
+        await execution.wrap_up.write(unfinished, recorder.pending.entries())
 
 
-async def _run_loop(parts: Parts) -> None:
+async def _run_loop(execution: Execution) -> None:
     try:
         with Agent.using_thread_executor(THREADS):
-            await run_loop(parts.state, parts.workers)
+            await run_loop(execution.state, execution.runner)
     except Exception as error:  # Such as a validator of `output_type` that raises. The finished work still counts.
-        logger.exception("Run %s failed", parts.run.id)
-        parts.state.ended_by = Failure(None, error)
+        logger.exception("Run %s failed", execution.run.id)
+        execution.state.ended_by = Failure(None, error)
 
 
-async def _conclude(parts: Parts, *, was_cancelled: bool) -> GraphResult[Any]:
-    state, run, externals, drain = parts.state, parts.run, parts.recorder.externals, parts.host.drain
+async def _conclude(execution: Execution, *, was_cancelled: bool) -> GraphResult[Any]:
+    """Close all that the run has open, and store and return its result."""
+    state, run, record, pending = execution.state, execution.run, execution.record, execution.recorder.pending
     run.ledger.close()
+    run.portal.close()
     await run.session.close()
-    if parts.parent and state.stop:  # A nested run returns on a stop, and its caller may take that for a result.
-        parts.parent.caller().report_denial(BudgetExceeded(state.stop))
-    if parts.parent and state.node:
-        keeping.note_changed_values(parts.order, parts.parent, state.node)
-    if run.record and state.node:
-        run.record.close_tally(state.node)
-    run.emit(RunFinished(outcome_of(setback_of(state), externals, was_cancelled), state.stop))
-
-    result_now = partial(result_of, parts, was_cancelled=was_cancelled)
-    if parts.record and drain and drain.leaves(is_cut_short=was_cancelled or bool(run.ledger.fault)):
-        await parts.record.leave()
+    if execution.parent:
+        _report_to_parent(execution, execution.parent)
+    with execution.events.lock:
+        _end_open_calls(execution, was_cancelled=was_cancelled)
+        run.emit(RunFinished(outcome_of(setback_of(state), pending, was_cancelled), state.stop))
+    result_now, drain = partial(result_of, execution, was_cancelled=was_cancelled), execution.options.drain
+    if record and drain and drain.leaves(is_cut_short=was_cancelled or bool(run.ledger.fault)):
+        await record.leave()
         return result_now()
-    for pending in externals.pending() if was_cancelled else ():  # The caller gets no handoff to say so.
-        logger.warning("Run %s was cancelled, and leaves %s", run.id, pending)
-    result = await parts.record.close(result_now) if parts.record else result_now()
-    parts.telemetry.report(result)
-    for keep in parts.host.on_result:
+    for entry in pending.entries() if was_cancelled else ():  # The caller gets no handoff to say so.
+        logger.warning("Run %s was cancelled, and leaves %s", run.id, entry)
+    result = await record.close(result_now, execution.events.denials.left_out) if record else result_now()
+    execution.telemetry.report(result)
+    for keep in execution.options.on_result:
         keep(result)
     return result
+
+
+def _report_to_parent(execution: Execution, parent: Caller) -> None:
+    if stop := execution.state.stop:  # A nested run returns on a stop, and its caller may take that for a result.
+        parent.report_denial(BudgetExceeded(stop))
+    if node := execution.node:
+        note_changed_values(execution.request, parent, node)
+        if tallies := execution.run.tallies:
+            tallies.write(closing=node.id)
+
+
+def _end_open_calls(execution: Execution, *, was_cancelled: bool) -> None:
+    """Emit an end for every step and call that was cut off."""
+    ledger, stop = execution.ledger, execution.state.stop
+    is_out_of_time = bool(ledger.stop and ledger.seconds_left == 0)
+    cause = stop.dimension if stop and (is_out_of_time or not was_cancelled) else "cancelled"
+    execution.events.cut_off(cause, ledger.clock(), is_out_of_time=is_out_of_time)

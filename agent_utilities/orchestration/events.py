@@ -1,47 +1,48 @@
-"""A run's one ordered stream of events, and two of its readers."""
+"""A run's one ordered stream of events."""
 
 import logging
 import threading
-from dataclasses import replace
 
-from agent_utilities.metering.scope import Scope
-from agent_utilities.models.events import Emit, Event, GraphEvent, Nested, RunFinished, WorkEvent
-from agent_utilities.models.nodes import Node
+from agent_utilities.models.calls import DenialLimit, OpenCalls
+from agent_utilities.models.events import Emit, Event, RunFinished
 
-logger = logging.getLogger("agent_utilities.events")
+event_logger = logging.getLogger("agent_utilities.events")
 
 
 class EventStream:
-    """Every reader gets the same events in the same order, from whichever thread. `RunFinished` is the last."""
+    """Gives every reader the same events in the same order, from whichever thread.
 
-    def __init__(self, *readers: Emit | None) -> None:
-        self._readers = [reader for reader in readers if reader]
+    Every start of a step or a call has one end, and `RunFinished` comes last.
+    """
+
+    def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.open_calls, self.denials = OpenCalls(), DenialLimit()
+        self._readers: list[tuple[Emit, bool]] = []
+
+    def subscribe(self, reader: Emit, *, wants_every_denial: bool = False) -> None:
+        """Add a reader, which gets each event after those that were added before it."""
+        self._readers.append((reader, wants_every_denial))
 
     def emit(self, event: Event) -> None:
+        """Pass an event to the readers."""
         with self.lock:
-            for reader in self._readers:
-                reader(event)
+            if not self.open_calls.note(event):
+                return
+            is_recorded = self.denials.lets_through(event)
+            for reader, wants_every_denial in self._readers:
+                if is_recorded or wants_every_denial:
+                    reader(event)
             if isinstance(event, RunFinished):
                 self._readers = []
 
+    def cut_off(self, cause: str, now: float, *, is_out_of_time: bool) -> None:
+        """End every step and call that is still open."""
+        with self.lock:
+            for end in self.open_calls.ends(cause, now, is_out_of_time=is_out_of_time):
+                self.emit(end)
 
-def log_reader(run_id: str) -> Emit | None:
-    def read(event: Event) -> None:
-        logger.debug("run %s: %r", run_id, event, extra={"run_id": run_id, "event": event})
 
-    return read if logger.isEnabledFor(logging.DEBUG) else None
-
-
-def parent_reader(parent: Scope, node: Node | None) -> Emit:
-    """To the run above, what a nested run does is the work of one step."""
-
-    def read(event: Event) -> None:
-        if isinstance(event, WorkEvent):
-            parent.run.emit(replace(event, step_id=parent.step_id))
-        elif isinstance(event, GraphEvent):
-            parent.run.emit(Nested(parent.step_id, node.id if node else "", 1, event))
-        elif isinstance(event, Nested):
-            parent.run.emit(replace(event, step_id=parent.step_id, depth=event.depth + 1))
-
-    return read
+def log_event(run_id: str, event: Event) -> None:
+    """Write an event to the debug log."""
+    event_logger.debug("run %s: %r", run_id, event, extra={"run_id": run_id, "event": event})

@@ -10,7 +10,7 @@ from agent_utilities.orchestration.outcome import handoff_of
 from agent_utilities.orchestration.recorder import Recorder
 from agent_utilities.orchestration.request import checked_run_id
 from agent_utilities.resume.progress import Progress
-from agent_utilities.store.history import History, load_history
+from agent_utilities.resume.replay import ReplayState, load_replay
 from agent_utilities.store.sql.address import Location, address_of
 from agent_utilities.store.sql.runs import RunRow
 
@@ -18,17 +18,20 @@ from agent_utilities.store.sql.runs import RunRow
 async def load_run(run_id: str, *, store: Location) -> GraphResult[Any]:
     """Its values are plain JSON data, since the graph that has their classes is not at hand."""
     address, run_id = address_of(store), checked_run_id(run_id)
-    result: GraphResult[Any] = await call(lambda: stored_result(load_history(address, run_id, "read")))
+    result: GraphResult[Any] = await call(lambda: stored_result(load_replay(address, run_id, "read")))
     return result
 
 
-def stored_result(history: History, ending: tuple[Outcome, str] | None = None) -> GraphResult[Any]:
+def stored_result(replay: ReplayState, ending: tuple[Outcome, str] | None = None) -> GraphResult[Any]:
     """`ending` is for a submitted run that is being ended with no worker: the outcome, and why."""
-    run, recorder = history.last, Recorder()
-    recorder.carry_over([event for earlier in history.chain[:-1] for event in earlier.events], [])
-    recorder.read_stored(run.events, history.replay.pendables())
+    history, recorder = replay.history, Recorder()
+    run = history.last
+    recorder.carry_over(event for earlier in history.chain[:-1] for event in earlier.events)
+    recorder.read_stored([*run.events, *(run.missing_ends if run.row.is_alive else ())])
+    for pendable in replay.pendables():
+        recorder.pending.read(pendable)
     if run.closing is None:
-        return _from_the_journal(history, recorder, *(ending or _how_it_stands(run.row)))
+        return _from_the_journal(replay, recorder, *(ending or _how_it_stands(run.row)))
     results = {it.step_id: it.result for it in history.events if isinstance(it, StepFinished)}
     result: GraphResult[Any] = GraphResult.model_validate(run.closing.result)
     result.results.partial_results = {id: results[id].plain() for id in run.closing.finished}
@@ -44,12 +47,12 @@ def _how_it_stands(row: RunRow) -> tuple[Outcome, str]:
     return "error", "The run never ended: its process died, or lost the store."
 
 
-def _from_the_journal(history: History, recorder: Recorder, outcome: Outcome, ending: str) -> GraphResult[Any]:
-    run, progress = history.last, history.replay.graphs.get("", Progress())
+def _from_the_journal(replay: ReplayState, recorder: Recorder, outcome: Outcome, ending: str) -> GraphResult[Any]:
+    history = replay.history
+    run, progress = history.last, replay.graphs.get("", Progress())
     finished = {id: progress.started[id] for id in progress.results}
-    if outcome == "error" and recorder.externals.needs_review():
+    if outcome == "error" and recorder.pending.needs_review():
         outcome = "needs_review"
-    last_seen = next((event.at for event in reversed(run.events) if hasattr(event, "at")), 0)
     result: GraphResult[Any] = GraphResult(
         metadata=Metadata(
             run_id=run.row.id,
@@ -68,8 +71,8 @@ def _from_the_journal(history: History, recorder: Recorder, outcome: Outcome, en
             partial_results={id: stored.plain() for id, stored in progress.results.items()},
             unfinished=recorder.unfinished(progress.results),
         ),
-        tool_calls=recorder.tool_calls("interrupted", last_seen),
-        external_calls=recorder.externals.calls(last_seen, is_out_of_time=False),
+        tool_calls=list(recorder.tool_calls.values()),
+        external_calls=recorder.external_calls(),
         error=ending,
     )
     if outcome != "running":

@@ -8,16 +8,17 @@ from pydantic_ai.messages import ModelRequest, UserPromptPart
 
 from agent_utilities.graph.endings import Failure, Objection, Setback
 from agent_utilities.graph.state import GraphState
+from agent_utilities.models.caps import field_of
 from agent_utilities.models.errors import Stalled, StoreFailed
 from agent_utilities.models.handoff import Completed, Handoff, Pending
 from agent_utilities.models.plan import Step
 from agent_utilities.models.result import GraphResult, Metadata, Outcome, Results, attach
-from agent_utilities.models.stop import Stop, field_of
+from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Usage
-from agent_utilities.orchestration.recorder import ExternalRecorder, Recorder
+from agent_utilities.orchestration.recorder import PendingLog, Recorder
 from agent_utilities.orchestration.request import RunRequest
-from agent_utilities.orchestration.wiring import Parts
+from agent_utilities.orchestration.wiring import Execution
 
 CANCELLED = "The run was cancelled by its caller."
 
@@ -35,13 +36,13 @@ def setback_of(state: GraphState) -> Setback | None:
     return setback
 
 
-def outcome_of(setback: Setback | None, externals: ExternalRecorder, was_cancelled: bool) -> Outcome:
+def outcome_of(setback: Setback | None, pending: PendingLog, was_cancelled: bool) -> Outcome:
     match setback:
         case _ if was_cancelled:
             return "cancelled"
         case Stop():
             return "budget_exceeded"
-        case _ if externals.is_unsettled(would_be_ok=setback is None):
+        case _ if pending.is_unsettled(would_be_ok=setback is None):
             return "needs_review"
         case Failure():
             return "stalled" if isinstance(setback.error, Stalled) else "error"
@@ -50,28 +51,27 @@ def outcome_of(setback: Setback | None, externals: ExternalRecorder, was_cancell
     return "ok"
 
 
-def result_of(parts: Parts, *, was_cancelled: bool) -> GraphResult:
-    state, recorder, order = parts.state, parts.recorder, parts.order
-    setback, usage, before, stored = setback_of(state), state.ledger.usage(), order.runs_before, order.submitted
+def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
+    state, recorder, request = execution.state, execution.recorder, execution.request
+    setback, usage, before, stored = setback_of(state), state.ledger.usage(), request.runs_before, request.taken_over
     stop = setback if isinstance(setback, Stop) and not was_cancelled else None
-    externals, now = recorder.externals, state.ledger.clock()
-    outcome = outcome_of(setback, externals, was_cancelled)
+    pending = recorder.pending
+    outcome = outcome_of(setback, pending, was_cancelled)
     answer = state.draft.value if state.draft else None
     has_output = outcome in ("ok", "unverified")
     wrap_up = state.wrapped_up.value if state.wrapped_up else None
-    is_out_of_time = bool(state.ledger.stop and state.ledger.seconds_left == 0)
     result: GraphResult = GraphResult(
         metadata=Metadata(
-            run_id=order.run_id,
+            run_id=request.run_id,
             outcome=outcome,
             budget_dimension=stop.dimension if stop else None,
             usage=usage,
-            usage_by_step=_usage_by_step(state, order),
+            usage_by_step=_usage_by_step(state, request),
             total_usage=sum((run.usage for run in before), usage),
-            root_run_id=parts.run.root_id,
+            root_run_id=execution.run.root_id,
             resumed_from=before[-1].row.id if before else None,
-            resume_reason=order.reason and as_text(order.reason),
-            tenant=order.tenant,
+            resume_reason=request.reason and as_text(request.reason),
+            tenant=request.tenant,
             quota_resets_at=stop.quota[1].resets_at if stop and stop.quota else None,
             takeovers=len(stored.takeovers) + bool(stored.last_record) if stored else 0,
         ),
@@ -81,36 +81,36 @@ def result_of(parts: Parts, *, was_cancelled: bool) -> GraphResult:
             partial_results=state.results,
             unfinished=recorder.unfinished(state.results),
         ),
-        tool_calls=recorder.tool_calls("timeout" if is_out_of_time else "interrupted", now),
-        external_calls=externals.calls(now, is_out_of_time=is_out_of_time),
-        error=recorder.masker.text(_error_of(state, setback, outcome, externals)) or None,
+        tool_calls=list(recorder.tool_calls.values()),
+        external_calls=recorder.external_calls(),
+        error=recorder.masker.text(_error_of(state, setback, outcome, pending)) or None,
     )
     if outcome != "ok":
         remaining = state.ledger.remaining()
-        suggested = with_more_room(parts.budget, state.stop, wraps_up=state.graph.wrap_up_role is not None)
-        query, is_stored = state.request.query, order.store is not None
+        suggested = with_more_room(execution.budget, state.stop, wraps_up=state.graph.wrap_up_role is not None)
+        query, is_stored = state.request.query, request.store is not None
         result.handoff = handoff_of(result, recorder, query, state.finished, remaining, suggested, is_stored=is_stored)
-    asked = ModelRequest([UserPromptPart(order.prompt)])
-    attach(result, _exception_of(state, setback), state.stop, asked, parts.workers.direct_messages)
+    asked = ModelRequest([UserPromptPart(request.prompt)])
+    attach(result, _exception_of(state, setback), state.stop, asked, execution.runner.direct_messages)
     return result
 
 
-def _error_of(state: GraphState, setback: Setback | None, outcome: Outcome, externals: ExternalRecorder) -> str:
+def _error_of(state: GraphState, setback: Setback | None, outcome: Outcome, pending: PendingLog) -> str:
     causes: list[object] = [CANCELLED if outcome == "cancelled" else setback]
     if isinstance(causes[0], Failure):  # A planner that fails while replanning must not hide why it was asked.
         causes += [*state.failures.values(), state.objection]
     if state.ledger.fault:
         causes.append(Failure(None, StoreFailed(state.ledger.fault)))
-    if externals.is_unsettled(would_be_ok=setback is None) or externals.has("suspect"):
-        pending = externals.pending()
-        more = f" And {len(pending) - _MOST_PENDING_NAMED:,} more." if len(pending) > _MOST_PENDING_NAMED else ""
-        named = " ".join(map(str, pending[:_MOST_PENDING_NAMED]))
+    if pending.is_unsettled(would_be_ok=setback is None) or pending.has("suspect"):
+        entries = pending.entries()
+        more = f" And {len(entries) - _MOST_PENDING_NAMED:,} more." if len(entries) > _MOST_PENDING_NAMED else ""
+        named = " ".join(map(str, entries[:_MOST_PENDING_NAMED]))
         causes.insert(outcome != "needs_review", f"Needs review: {named}{more}")
     return "\n".join(dict.fromkeys(map(str, filter(None, causes))))
 
 
-def _usage_by_step(state: GraphState, order: RunRequest) -> dict[str, Usage]:
-    by_step = order.submitted.timed_usage_by_step() if order.submitted else {}
+def _usage_by_step(state: GraphState, request: RunRequest) -> dict[str, Usage]:
+    by_step = request.taken_over.timed_usage_by_step() if request.taken_over else {}
     for id, ledger in state.step_ledgers:
         usage = ledger.usage(only_here=True)
         by_step[id] = by_step[id] + usage if id in by_step else usage
@@ -137,7 +137,7 @@ def handoff_of(
     *,
     is_stored: bool,
 ) -> Handoff:
-    masker, pending, outside = recorder.masker, recorder.externals.pending(), recorder.externals.completed()
+    masker, pending, outside = recorder.masker, recorder.pending.entries(), recorder.pending.completed()
     steps = [
         Completed(kind="step", id=id, step_id=id, summary=masker.text(as_text(step.task)))
         for id, step in finished.items()

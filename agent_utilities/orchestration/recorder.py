@@ -5,23 +5,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agent_utilities.models import events
-from agent_utilities.models.denials import Denials
+from agent_utilities.models.calls import MOST_DENIALS
 from agent_utilities.models.external import EarlierWrite, ExternalCall
 from agent_utilities.models.handoff import Completed, Pending
 from agent_utilities.models.masking import Masker
-from agent_utilities.models.result import ToolCall, ToolResult, ToolStatus, Unfinished
+from agent_utilities.models.result import ToolCall, ToolResult, Unfinished
 from agent_utilities.models.text import as_json, as_text, for_a_person
 from agent_utilities.store.codec.values import Stored
 
-_BATCH = 64
 _PREVIEW_CHARACTERS = 200
 _SCANNED_CHARACTERS = 400  # More than is shown, to catch a secret that the preview cuts through.
-
-
-@dataclass(slots=True)
-class _Running:
-    call: ToolCall
-    started_at: float
 
 
 @dataclass(slots=True)
@@ -32,82 +25,61 @@ class _Work:
 
 
 class Recorder:
+    """Keeps what a run's result says of its calls and of its unfinished steps."""
+
     def __init__(self) -> None:
         self.masker = Masker()
-        self.externals = ExternalRecorder(self.masker)
-        self._calls: list[ToolCall] = []
-        self._running: dict[int, _Running] = {}
+        self.pending = PendingLog(self.masker)
+        self.tool_calls: dict[int, ToolCall] = {}
+        """By the ids of their attempts, in the order in which they began."""
+        self._external: list[events.ExternalCallEnded] = []
+        self._unsent = 0
         self._work: dict[str, _Work] = {}
-        self._unread: list[events.Event] = []
 
     def read(self, event: events.Event) -> None:
-        if isinstance(event, events.ExternalEvent):
-            self.externals.read(event)  # At once, since the graph asks what needs review.
-            return
-        self._unread.append(event)
-        if len(self._unread) >= _BATCH or isinstance(event, events.RunFinished):
-            self.catch_up()
+        """Take an event of the live run."""
+        if isinstance(event, events.Pendable):
+            self.pending.read(event)
+        elif isinstance(event, events.StepFinished):
+            self._work.pop(event.step_id, None)
+        else:
+            self._record(event)
 
-    def read_stored(self, stored: Iterable[events.Event], pendables: Iterable[events.ExternalEvent]) -> None:
-        """A journal's events, and its writes, approvals and jobs as they stand after all of them."""
-        last_seen = 0.0
+    def read_stored(self, stored: Iterable[events.Event]) -> None:
+        """Take the run's own journal. A finished step's work is kept, since a resume may take the step back."""
         for event in stored:
             self._record(event)
-            last_seen = getattr(event, "at", last_seen)
-            if isinstance(event, events.ExternalCallStarted | events.ExternalCallEnded):
-                self.externals.read(event)
-            elif isinstance(event, events.TakenOver):  # The next worker has another clock.
-                self.tool_calls("interrupted", last_seen)
-                self._running.clear()
-                self.externals.cut_off(last_seen)
-        for pendable in pendables:
-            self.externals.read(pendable)
 
-    def carry_over(self, stored: Iterable[events.Event], pendables: Iterable[events.ExternalEvent]) -> None:
-        """From earlier runs: their unfinished work and what they left open, but not their calls."""
+    def carry_over(self, stored: Iterable[events.Event]) -> None:
+        """Take the unfinished work of earlier runs, but not their calls."""
         for event in stored:
             self._record(event)
             if isinstance(event, events.StepStarted) and event.is_wrap_up:
                 del self._work[event.step_id]
-        self._calls, self._running = [], {}
-        for pendable in pendables:
-            # Only a job that this run finds unfinished again is waited for.
-            if isinstance(pendable, events.JobChanged) and pendable.status == "awaiting_callback":
-                pendable = replace(pendable, status="running")
-            self.externals.read(pendable)
+        self.tool_calls, self._external, self._unsent = {}, [], 0
 
-    def _record(self, event: events.Event) -> None:
-        match event:
-            case events.StepStarted():
-                self._work.setdefault(event.step_id, _Work())
-            case events.RoleFinished():
-                self._work.pop(event.step_id, None)
-            case events.ToolCallStarted():
-                self._start_call(event)
-            case events.ToolCallEnded() if event.attempt_id in self._running:
-                self._end_call(event)
-            case events.TextWritten() if work := self._work.get(event.step_id):
-                work.texts.append(event)
-            case events.Nested(depth=1, event=events.StepFinished() as step) if work := self._work.get(event.step_id):
-                work.nested_results[step.step_id] = (
-                    step.result.plain() if isinstance(step.result, Stored) else step.result
-                )
-
-    def catch_up(self) -> None:
-        batch, self._unread = self._unread, []
-        for event in batch:
-            if isinstance(event, events.StepFinished):  # A stored step's work is kept, since a resume may take it back.
-                self._work.pop(event.step_id, None)
-            else:
-                self._record(event)
-
-    def tool_calls(self, status_if_running: ToolStatus, now: float) -> list[ToolCall]:
-        for running in self._running.values():
-            running.call.status = status_if_running
-            running.call.duration_seconds = now - running.started_at
-        return self._calls
+    def external_calls(self) -> list[ExternalCall]:
+        """List the attempts through the gateway, masked by all that is known by now."""
+        return [
+            ExternalCall(
+                seq=end.seq,
+                step_id=end.step_id,
+                operation=as_text(end.start.operation),
+                channel=end.start.channel,
+                effect=end.start.effect,
+                method=self.masker.text(as_text(end.start.method)),
+                target=self.masker.text(as_text(end.start.target)),
+                status=end.status,
+                code=end.code,
+                reason=self.masker.text(as_text(end.reason)),
+                repeats=end.start.repeats,
+                duration_seconds=end.at - end.start.at,
+            )
+            for end in sorted(self._external, key=lambda it: it.seq)
+        ]
 
     def unfinished(self, finished: Container[str]) -> dict[str, Unfinished]:
+        """Return what each step that started, and is not among the `finished`, had done."""
         return {
             step_id: Unfinished(
                 text=_joined(work.texts),
@@ -121,28 +93,43 @@ class Recorder:
             if step_id not in finished
         }
 
-    def _start_call(self, event: events.ToolCallStarted) -> None:
-        call = ToolCall(
-            seq=len(self._calls) + 1,
+    def _record(self, event: events.Event) -> None:
+        match event:
+            case events.StepStarted():
+                self._work.setdefault(event.step_id, _Work())
+            case events.RoleFinished():
+                self._work.pop(event.step_id, None)
+            case events.ToolCallStarted():
+                self._start_tool_call(event)
+            case events.ToolCallEnded():
+                self._end_tool_call(event)
+            case events.ExternalCallEnded():
+                self._unsent += not event.start.is_admitted
+                if event.start.is_admitted or self._unsent <= MOST_DENIALS:
+                    self._external.append(event)
+            case events.TextWritten() if work := self._work.get(event.step_id):
+                work.texts.append(event)
+            case events.Nested(depth=1, event=events.StepFinished() as step) if work := self._work.get(event.step_id):
+                work.nested_results[step.step_id] = (
+                    step.result.plain() if isinstance(step.result, Stored) else step.result
+                )
+
+    def _start_tool_call(self, event: events.ToolCallStarted) -> None:
+        self.tool_calls[event.attempt_id] = ToolCall(
+            seq=len(self.tool_calls) + 1,
             step_id=event.step_id,
             agent=event.agent,
             tool_name=as_text(event.tool_name),
             args=self.masker.data(as_json(event.args)),
             status="interrupted",
         )
-        self._calls.append(call)
-        self._running[event.attempt_id] = _Running(call, event.at)
 
-    def _end_call(self, event: events.ToolCallEnded) -> None:
-        call = self._running.pop(event.attempt_id).call
+    def _end_tool_call(self, event: events.ToolCallEnded) -> None:
+        call = self.tool_calls[event.attempt_id]
         call.status, call.duration_seconds = event.status, event.duration_seconds
-        call.result_preview = preview_of(event.text, self.masker)
+        call.result_preview = self.masker.text(as_text(event.text[:_SCANNED_CHARACTERS]))[:_PREVIEW_CHARACTERS]
         if event.status in ("ok", "replayed") and (work := self._work.get(event.step_id)):
             work.tool_results.append((call, event.result))
-
-
-def preview_of(text: str, masker: Masker) -> str:
-    return masker.text(as_text(text[:_SCANNED_CHARACTERS]))[:_PREVIEW_CHARACTERS]
 
 
 def _joined(texts: list[events.TextWritten]) -> str:
@@ -165,31 +152,27 @@ _JOB_SUMMARIES = {
 }
 
 
-class ExternalRecorder:
+class PendingLog:
+    """Keeps how each write, approval and remote job stands."""
+
     def __init__(self, masker: Masker) -> None:
         self._masker = masker
-        self._denials = Denials()
-        self._started: dict[int, events.ExternalCallStarted] = {}
-        self._ended: dict[int, events.ExternalCallEnded] = {}
         self._pendables: dict[str, events.WriteChanged | events.ApprovalChanged] = {}
         self._jobs: dict[tuple[str, str], events.JobChanged] = {}
 
-    def read(self, event: events.ExternalEvent) -> None:
-        if not self._denials.should_record(event):
-            return
-        match event:
-            case events.ExternalCallStarted():
-                self._started[event.seq] = event
-            case events.ExternalCallEnded():
-                self._ended[event.seq] = event
-            case events.JobChanged():
-                event.update(self._jobs)
-            case _:
-                self._pendables[event.id] = event
+    def read(self, event: events.Pendable) -> None:
+        """Take the latest state of a write, an approval or a job."""
+        if isinstance(event, events.JobChanged):
+            event.update(self._jobs)
+        else:
+            self._pendables[event.id] = event
 
-    def cut_off(self, now: float) -> None:
-        for seq in self._started.keys() - self._ended.keys():
-            self._ended[seq] = events.ExternalCallEnded("", seq, "interrupted", None, "", now)
+    def carry_over(self, earlier: Iterable[events.Pendable]) -> None:
+        """Take what earlier runs left. Only a job that this run finds unfinished again is waited for."""
+        for event in earlier:
+            if isinstance(event, events.JobChanged) and event.status == "awaiting_callback":
+                event = replace(event, status="running")
+            self.read(event)
 
     def needs_review(self, step_id: str | None = None) -> bool:
         """In a step that has ended, or in the whole run once all have."""
@@ -206,27 +189,6 @@ class ExternalRecorder:
         writes = (it for it in self._all() if isinstance(it, events.WriteChanged))
         return [self._text(it.summary) for it in writes if it.status in ("done", "suspect") and it.step_id == step_id]
 
-    def calls(self, now: float, *, is_out_of_time: bool) -> list[ExternalCall]:
-        cut_off = events.ExternalCallEnded("", 0, "timeout" if is_out_of_time else "interrupted", None, "", now)
-        return [
-            ExternalCall(
-                seq=started.seq,
-                step_id=started.step_id,
-                operation=as_text(started.operation),
-                channel=started.channel,
-                effect=started.effect,
-                method=self._text(started.method),
-                target=self._text(started.target),
-                status=ended.status,
-                code=ended.code,
-                reason=self._text(ended.reason),
-                repeats=started.repeats,
-                duration_seconds=ended.at - started.at,
-            )
-            for started in sorted(self._started.values(), key=lambda it: it.seq)
-            for ended in [self._ended.get(started.seq, cut_off)]
-        ]
-
     def completed(self) -> list[Completed]:
         return [
             Completed(
@@ -238,7 +200,7 @@ class ExternalRecorder:
             if it.status == "done"
         ]
 
-    def pending(self) -> list[Pending]:
+    def entries(self) -> list[Pending]:
         """Ambiguous writes first."""
         entries = [
             self._pending(it)

@@ -1,23 +1,29 @@
-"""Checks what a caller passes to `run_graph`."""
+"""What a run is asked to do, checked; and what a stream, a command or a worker adds to that."""
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic_ai.messages import CachePoint, ModelMessage, ModelRequest, ModelResponse, TextContent, UserContent
 
 from agent_utilities.audit.log import Audit
-from agent_utilities.gateway.definition import Gateway
+from agent_utilities.context import Run, TextWanted
+from agent_utilities.gateway.definition import Approver, Gateway
 from agent_utilities.graph.definition import AgentGraph
+from agent_utilities.graph.state import GraphState
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.events import Decided, Reopened
+from agent_utilities.models.events import Decided, Emit, Reopened
 from agent_utilities.models.plan import StepContext
+from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import FILES, as_text
 from agent_utilities.models.usage import ExecutionBudget, Price
+from agent_utilities.orchestration.events import EventStream
 from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.orchestration.recorder import Recorder
 from agent_utilities.quota.terms import checked_tenant
-from agent_utilities.store.history import History, StoredRun
+from agent_utilities.resume.replay import ReplayState
+from agent_utilities.store.history import StoredRun
 from agent_utilities.store.sql.address import Address, Location, address_of
 
 Query = str | Sequence[UserContent]
@@ -31,7 +37,8 @@ class RunRequest:
     is_direct: bool
     """It is one bare agent or function, not a graph."""
     prompt: str | list[UserContent]
-    request: StepContext[Any]
+    context: StepContext[Any]
+    """The query, the history and the deps, from which each worker's context is made."""
     budget: ExecutionBudget | None
     guards: LoopGuards | None
     prices: Mapping[str, Price]
@@ -41,12 +48,13 @@ class RunRequest:
     run_id: str
     tenant: str | None
 
-    history: History | None = None
-    """The runs that it goes on from, and last of all itself, if it was submitted."""
+    replay: ReplayState | None = None
+    """What it goes on from."""
+    is_a_takeover: bool = False
+    """It goes on from its own journal, and keeps its id and its budget."""
     decisions: Sequence[Decided | Reopened] = ()
     reason: str | None = None
     has_new_history: bool = False
-    was_submitted: bool = False
 
     @classmethod
     def checked(
@@ -54,11 +62,11 @@ class RunRequest:
         graph: Any,
         query: Query,
         *,
-        budget: ExecutionBudget | None,
-        guards: LoopGuards | None,
-        deps: Any,
-        prices: Mapping[str, Price] | None,
-        gateway: Gateway | None,
+        budget: ExecutionBudget | None = None,
+        guards: LoopGuards | None = None,
+        deps: Any = None,
+        prices: Mapping[str, Price] | None = None,
+        gateway: Gateway | None = None,
         message_history: Sequence[ModelMessage] | None = None,
         store: Location | None = None,
         audit: Audit | None = None,
@@ -73,12 +81,12 @@ class RunRequest:
         if audit and store is None:
             raise ConfigurationError("The audit log is kept in the store, so audit= needs store= too.")
         prompt = prompt_of(query)
-        request = request_of(prompt, deps, message_history)
+        context = context_of(prompt, deps, message_history)
         return cls(
-            graph=as_graph(graph, request.query),
+            graph=as_graph(graph, context.query),
             is_direct=not isinstance(graph, AgentGraph),
             prompt=prompt,
-            request=request,
+            context=context,
             budget=budget,
             guards=guards,
             prices=checked_prices(prices),
@@ -90,17 +98,56 @@ class RunRequest:
         )
 
     @property
-    def root_id(self) -> str:
-        return self.history.first.row.id if self.history else self.run_id
+    def chain(self) -> list[StoredRun]:
+        """The stored runs that it goes on from, and last of all itself, in a takeover."""
+        return self.replay.history.chain if self.replay else []
 
     @property
-    def submitted(self) -> StoredRun | None:
-        """The run as the store has it."""
-        return self.history.last if self.history and self.was_submitted else None
+    def root_id(self) -> str:
+        return self.chain[0].row.id if self.chain else self.run_id
+
+    @property
+    def taken_over(self) -> StoredRun | None:
+        """This very run, as the store has it."""
+        return self.chain[-1] if self.is_a_takeover else None
 
     @property
     def runs_before(self) -> list[StoredRun]:
-        return self.history.chain[: -1 if self.submitted else None] if self.history else []
+        return self.chain[:-1] if self.is_a_takeover else self.chain
+
+
+class Watcher(Protocol):
+    """Reads a run's events as they come, as a stream does."""
+
+    def watch(self, run: Run, budget: ExecutionBudget, state: GraphState, recorder: Recorder) -> Emit:
+        """Return the reader. This comes before the first event."""
+
+
+class JournalGuard(Protocol):
+    """Lets a run leave its worker unfinished, to go on with another."""
+
+    def guard(self, journal: Emit, run: Run, stream: EventStream) -> Emit:
+        """Return the reader that takes the place of the run's `journal`."""
+
+    def leaves(self, *, is_cut_short: bool) -> bool:
+        """Whether a run that is ending here is to go on elsewhere."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """What a stream, a command or a server asks of a run, beyond the arguments of `run_graph` or `resume_graph`."""
+
+    since: float | None = None
+    """When the run was asked for, on the event loop's clock. Its deadline counts from then."""
+    person: Approver | None = None
+    """Is asked if the gateway has no approver."""
+    origin: dict[str, Any] | None = None
+    """Is stored with the run."""
+    text: TextWanted = None
+    watcher: Watcher | None = None
+    drain: JournalGuard | None = None
+    on_result: tuple[Callable[[GraphResult[Any]], object], ...] = ()
+    """Each gets the result of a cancelled run too."""
 
 
 def checked_run_id(run_id: object) -> str:
@@ -131,7 +178,7 @@ def prompt_of(query: Any) -> str | list[UserContent]:
     return items
 
 
-def request_of(prompt: str | list[UserContent], deps: Any, history: Sequence[ModelMessage] | None) -> StepContext[Any]:
+def context_of(prompt: str | list[UserContent], deps: Any, history: Sequence[ModelMessage] | None) -> StepContext[Any]:
     items: Sequence[UserContent] = [prompt] if isinstance(prompt, str) else prompt
     if not isinstance(history, list | tuple | None) or not all(
         isinstance(message, ModelRequest | ModelResponse) for message in history or ()

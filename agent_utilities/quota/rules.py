@@ -1,14 +1,42 @@
 """A tenant's totals, its holds and the queue for them, as one transaction changes them."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self, get_args
+from typing import Any, Self, cast, get_args
 
-from agent_utilities.budget.claim import HELD, Bill, Claim, HeldCap, to_picos, to_usd
-from agent_utilities.budget.tenant import Ask, Grant, QuotaAnswer, Room, Standing
-from agent_utilities.models.stop import QuotaWindow
+from agent_utilities.budget.account import Account
+from agent_utilities.budget.claim import Bill, Claim, to_picos, to_usd
+from agent_utilities.budget.queue import Demand, HoldQueue, Room
+from agent_utilities.models.caps import HELD_CAPS, Cap, HeldCap
+from agent_utilities.models.stop import QuotaWindow, Stop
 from agent_utilities.quota.terms import Per, Quota, QuotaTerms, window_at
+
+Amounts = Mapping[HeldCap, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """A call that its run has admitted, and that asks its tenant next."""
+
+    id: str
+    claim: Claim
+    is_holder: bool = False
+    """It is inside a hold, so those ahead of it may be waiting for it."""
+    stuck: Collection[str] = ()
+    """The ids of its run's holds that cannot be settled while the calls inside them wait."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """A quota's yes, with the output cap that it allows."""
+
+    output: int
+    if_cut: Stop | None = None
+    """If the quota lowered the output cap, the stop for a reply that needs more."""
+
+
+QuotaAnswer = Grant | Stop
 
 
 @dataclass
@@ -18,7 +46,7 @@ class TenantTotals:
     began: dict[Per, float] = field(default_factory=dict)
     spent: dict[Per, dict[str, int]] = field(default_factory=dict)
     """Tokens and picodollars, and the part of those that is estimated."""
-    held: dict[HeldCap, int] = field(default_factory=lambda: dict.fromkeys(HELD, 0))
+    held: dict[HeldCap, int] = field(default_factory=lambda: dict.fromkeys(HELD_CAPS, 0))
     """Whenever they were made, holds count against the current window."""
     has_queue: bool = False
 
@@ -35,32 +63,44 @@ class TenantTotals:
     def moved_on_to(self, now: float) -> Self:
         for per in get_args(Per):
             if (began := window_at(per, now)[0]) > self.began.get(per, -1):  # A clock that steps back refills nothing.
-                self.began[per], self.spent[per] = began, dict.fromkeys((*HELD, "estimated"), 0)
+                self.began[per], self.spent[per] = began, dict.fromkeys((*HELD_CAPS, "estimated"), 0)
         return self
 
-    def hold(self, amounts: Room, times: int = 1) -> None:
+    def hold(self, amounts: Amounts, times: int = 1) -> None:
         for cap, amount in amounts.items():
             self.held[cap] += times * amount
 
-    def charge(self, amounts: Room, estimated: int, *, as_of: float | None = None, times: int = 1) -> None:
+    def charge(self, amounts: Amounts, estimated: int, *, as_of: float | None = None, times: int = 1) -> None:
         """A window that began after `as_of` is spared."""
         for per, spent in self.spent.items():
             if as_of is None or as_of >= self.began[per]:
                 for name, amount in (*amounts.items(), ("estimated", estimated)):
                     spent[name] += times * amount
 
-    def standing(self) -> Standing:
-        terms, spent = self.terms, self.spent[self.terms.per]
-        caps: dict[HeldCap, int] = {"cost_usd": to_picos(terms.max_cost_usd)}
-        if terms.max_total_tokens is not None:
-            caps["total_tokens"] = terms.max_total_tokens
-        window = QuotaWindow(self.tenant, terms.per, window_at(terms.per, self.began[terms.per])[1])
-        return Standing(window, caps, {cap: spent[cap] for cap in HELD}, dict(self.held))
+    @property
+    def window(self) -> QuotaWindow:
+        per = self.terms.per
+        return QuotaWindow(self.tenant, per, window_at(per, self.began[per])[1])
+
+    def account(self) -> Account:
+        """Copy the current window's caps and totals to an account, for the ledger's rule to judge."""
+        account = Account({"cost_usd": to_picos(self.terms.max_cost_usd)}, None, 0, None)
+        if self.terms.max_total_tokens is not None:
+            account.caps["total_tokens"] = self.terms.max_total_tokens
+        for cap in HELD_CAPS:
+            account.spent[cap], account.held[cap] = self.spent[self.terms.per][cap], self.held[cap]
+        return account
+
+    def has_room_for_all(self, asks: Sequence[Ask]) -> bool:
+        """Whether every ask can have all that it wants, so that their order makes no difference."""
+        account = self.account()
+        wanted = {cap: sum(it.claim.amount(cap, it.claim.most_output) for it in asks) for cap in HELD_CAPS}
+        return all(amount <= account.free(cap) for cap, amount in wanted.items() if cap in account.caps)
 
     def as_quota(self) -> Quota:
         spent = self.spent[self.terms.per]
         return Quota(
-            **dict(self.terms) | asdict(self.standing().window),
+            **dict(self.terms) | asdict(self.window),
             cost_usd=to_usd(spent["cost_usd"]),
             estimated_cost_usd=to_usd(spent["estimated"]),
             reserved_cost_usd=to_usd(self.held["cost_usd"]),
@@ -133,7 +173,7 @@ class Holds:
             self.totals.hold(row.amounts, -1)
         else:
             self.totals.charge(row.amounts, row.amounts["cost_usd"], as_of=row.charged_at, times=-1)
-        amounts: Room = {"cost_usd": bill.cost, "total_tokens": bill.tokens}
+        amounts: Amounts = {"cost_usd": bill.cost, "total_tokens": bill.tokens}
         self.totals.charge(amounts, bill.estimated_cost, as_of=row.charged_at)
 
     def charge_the_dead(self, leases: Mapping[str, float | None], *, at_once: bool = False) -> None:
@@ -165,16 +205,64 @@ class Holds:
                     self.rows[ask.id] = row if row.ask == ask else replace(row, ask=ask)
                     ours.add(ask.id)
                 else:
-                    yield ask.id, self.totals.standing().grant_of(ask.claim, row.output)
+                    yield ask.id, _QuotaQueue(self.totals, [], []).grant(ask.claim, row.output)
 
         queue = [row.ask for row in sorted(self.rows.values(), key=lambda row: row.since) if row.ask]
         open_ids = [id for id, row in self.rows.items() if row.is_open]
-        for ask, answer in self.totals.standing().answers(queue, open_ids):
+        for ask, answer in _QuotaQueue(self.totals, queue, open_ids).answers():
             if ask.id in ours:
                 row = self.rows.pop(ask.id)
                 if isinstance(answer, Grant):
-                    amounts = {cap: ask.claim.amount(cap, answer.output) for cap in HELD}
+                    amounts = {cap: ask.claim.amount(cap, answer.output) for cap in HELD_CAPS}
                     self.rows[ask.id] = replace(row, since=self._now, ask=None, output=answer.output, amounts=amounts)
                     self.totals.hold(amounts)
                 yield ask.id, answer
         self.totals.has_queue = any(row.ask for row in self.rows.values())
+
+
+@dataclass(eq=False, slots=True)
+class _QueuedAsk(Demand):
+    ask: Ask
+
+
+class _QuotaQueue(HoldQueue[_QueuedAsk]):
+    """Applies the ledger's rule to a tenant's whole queue. Every process does so, and acts on its own answers."""
+
+    def __init__(self, totals: TenantTotals, asks: Sequence[Ask], open_holds: Collection[str]) -> None:
+        super().__init__()
+        self._account, self._window = totals.account(), totals.window
+        self.waiting = [_QueuedAsk((self._account,), ask.claim, ask) for ask in asks]
+        self._are_stuck = {id for ask in asks for id in ask.stuck}.issuperset(open_holds)
+        self._answers: list[tuple[Ask, QuotaAnswer]] = []
+
+    def answers(self) -> list[tuple[Ask, QuotaAnswer]]:
+        """Answer all who can be answered."""
+        self.answer_all()
+        return self._answers
+
+    def grant(self, claim: Claim, output: int) -> Grant:
+        """Allow a claim this output cap."""
+        is_lowered = output < claim.most_output
+        return Grant(output, self._stop(claim, Account.unspent, output + 1) if is_lowered else None)
+
+    def admit(self, demand: _QueuedAsk, output: int) -> None:
+        for cap in HELD_CAPS:
+            self._account.held[cap] += demand.claim.amount(cap, output)
+        self._answer(demand, self.grant(demand.claim, output))
+
+    def deny(self, demand: _QueuedAsk, room: Room) -> None:
+        self._answer(demand, self._stop(demand.claim, room, demand.claim.least_output))
+
+    def is_inside_a_hold(self, demand: _QueuedAsk) -> bool:
+        return demand.ask.is_holder
+
+    def are_all_stuck(self, accounts: Collection[Account], blocked: Collection[_QueuedAsk]) -> bool:
+        return self._are_stuck and not self._answers  # An answer lets some run go on, which may settle a hold.
+
+    def _answer(self, demand: _QueuedAsk, answer: QuotaAnswer) -> None:
+        self.waiting.remove(demand)
+        self._answers.append((demand.ask, answer))
+
+    def _stop(self, claim: Claim, room: Room, output: int) -> Stop:
+        _, stop = Demand((self._account,), claim).shortfall(room, output, 0)
+        return replace(stop, dimension="tenant_quota", quota=(cast(Cap, stop.dimension), self._window))

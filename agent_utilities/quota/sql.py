@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from agent_utilities.budget.tenant import QuotaAnswer
 from agent_utilities.models.errors import ConfigurationError, NoStore
-from agent_utilities.quota.rules import AsksAndBills, HoldRow, Holds, TenantTotals
+from agent_utilities.quota.rules import AsksAndBills, HoldRow, Holds, QuotaAnswer, TenantTotals
 from agent_utilities.quota.terms import Quota, QuotaTerms
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.database import Database, DatabaseError, marks
@@ -83,7 +82,7 @@ def settle_and_reserve(
     for totals in tenants_totals:
         own = by_tenant[totals.tenant]
         # With room for all, the other runs' holds make no difference, and are not read.
-        is_tight = totals.has_queue or not totals.standing().has_room_for_all([ask for it in own for ask in it.asks])
+        is_tight = totals.has_queue or not totals.has_room_for_all([ask for it in own for ask in it.asks])
         holds, leases = (
             _all_holds(database, totals) if is_tight else (Holds(totals, named[totals.tenant], database.now()), {})
         )

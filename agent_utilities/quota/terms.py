@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import ConfigDict
 
-from agent_utilities.models.documented import Documented
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.settings import Count, Settings
+from agent_utilities.models.settings import Count, Documented, Settings
 from agent_utilities.models.usage import Usd
 
 Per = Literal["day", "month", "total"]

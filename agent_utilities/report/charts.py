@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from agent_utilities.budget.claim import PICOS_PER_USD, to_picos
 from agent_utilities.models import events
-from agent_utilities.models.stop import CAPS, Amount, Cap
+from agent_utilities.models.caps import CAPS, Amount, Cap
 from agent_utilities.models.usage import limit_of, use_of
 from agent_utilities.report.timeline import timed
 from agent_utilities.store.history import StoredRun, use_in

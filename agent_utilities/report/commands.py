@@ -4,10 +4,10 @@ import os
 from decimal import Decimal
 from typing import Any
 
+from agent_utilities.models.caps import INPUT_LIMIT, flag_of
 from agent_utilities.models.result import GraphResult, stop_of
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.store.sql.address import Address, PostgresUrl
-from agent_utilities.targets.flags import INPUT_LIMIT, flag_of
 
 
 def command_for(name: str, run_id: str, store: Address | None, *flags: str) -> list[str]:

@@ -7,26 +7,27 @@ from typing import Any
 
 import jinja2
 
+from agent_utilities.models.caps import CAPS, show
 from agent_utilities.models.masking import Masker
 from agent_utilities.models.printing import readable, without_controls
 from agent_utilities.models.result import GraphResult
-from agent_utilities.models.stop import LABELS, show
 from agent_utilities.models.text import as_json, as_text
 from agent_utilities.orchestration.loading import stored_result
 from agent_utilities.report import plan
 from agent_utilities.report.charts import charts_of
 from agent_utilities.report.commands import raised_limits, resume_command
 from agent_utilities.report.timeline import Timeline
-from agent_utilities.store.history import History
+from agent_utilities.resume.replay import ReplayState
 from agent_utilities.store.sql.address import Address
 
 _MOST_CHARACTERS = 20_000
 _MOST_CALLS_LISTED = 2_000
 
 
-def page_of(history: History, store: Address | None) -> str:
+def page_of(replay: ReplayState, store: Address | None) -> str:
     """`store` is for the command that it offers, and None for the commands' own."""
-    run, result, masker = history.last, stored_result(history), Masker()
+    history = replay.history
+    run, result, masker = history.last, stored_result(replay), Masker()
     timeline = Timeline(run, masker)
     budget, can_resume = run.opening.budget, result.handoff and run.opening.origin and not run.row.resumed_as
 
@@ -53,11 +54,11 @@ def page_of(history: History, store: Address | None) -> str:
         ticks=_ticks(timeline.seconds),
         stopped_at=_stopped_at(result, timeline),
         charts=charts_of(run, timeline.seconds),
-        drawing=plan.drawing_of(history),
+        drawing=plan.drawing_of(replay),
         box=(plan.WIDTH, plan.HEIGHT),
         states=_states(result, timeline),
         most_calls=_MOST_CALLS_LISTED,
-        labels=LABELS,
+        labels={cap: row.label for cap, row in CAPS.items()},
         show=show,
     )
     return without_controls(as_text(page))

@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 
 from agent_utilities.models.events import PlanMade
 from agent_utilities.models.plan import Step
-from agent_utilities.store.history import History
+from agent_utilities.resume.replay import ReplayState
 
 WIDTH, HEIGHT = 232, 92
 _COLUMN, _ROW = WIDTH + 48, HEIGHT + 14
@@ -29,10 +29,10 @@ class Drawing:
     height: int
 
 
-def drawing_of(history: History) -> Drawing:
+def drawing_of(replay: ReplayState) -> Drawing:
     """The last plan, and the steps of earlier plans that had been started."""
-    plans = [event.plan for event in history.events if isinstance(event, PlanMade)]
-    progress = history.replay.graphs.get("")
+    plans = [event.plan for event in replay.history.events if isinstance(event, PlanMade)]
+    progress = replay.graphs.get("")
     steps = (progress.started if progress else {}) | {step.id: step for step in (plans[-1].steps if plans else ())}
     needs = {id: [need for need in step.needs if need in steps] for id, step in steps.items()}
     columns: dict[str, int] = {}

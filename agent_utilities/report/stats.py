@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from agent_utilities.models.stop import CAPS, Amount, Cap
+from agent_utilities.models.caps import CAPS, Amount, Cap
 from agent_utilities.models.usage import Usage, use_of
 from agent_utilities.store.history import summary_of
 from agent_utilities.store.sql import runs

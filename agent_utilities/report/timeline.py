@@ -1,13 +1,14 @@
 """When each step and each call of a stored run began and ended."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from agent_utilities.models import events
+from agent_utilities.models.calls import key_of
+from agent_utilities.models.caps import show
 from agent_utilities.models.errors import is_blocking
 from agent_utilities.models.masking import Masker
-from agent_utilities.models.stop import show
 from agent_utilities.models.text import as_json, as_text
 from agent_utilities.store.history import StoredRun
 
@@ -64,7 +65,7 @@ class Timeline:
         self.seconds = max([run.usage.duration_seconds, *filter(None, run.times), 1e-6])
         self.rows: list[TimelineRow] = []
         self.calls: list[Span] = []
-        self._masker, self._open = masker, dict[tuple[str, object], Span]()
+        self._masker, self._open = masker, dict[Hashable, Span]()
         self._left_open = "running" if run.row.is_alive else "interrupted"
         self._rows: dict[str, TimelineRow] = {}
         placed: list[tuple[TimelineRow | None, Span]] = []
@@ -81,54 +82,52 @@ class Timeline:
         return [call for call in self.calls if call.status == "denied"]
 
     def _read(self, now: float, event: events.Event) -> Span | None:
-        """Gives the call that `event` begins."""
+        """Begin or end a span. Return it if it is that of a call which `event` begins."""
+        key = ("approval", event.id) if isinstance(event, events.ApprovalChanged) else key_of(event)
 
-        def begin(key: tuple[str, object], kind: Kind, name: str, detail: object = "") -> Span:
+        def begin(kind: Kind, name: str, detail: object = "") -> Span:
             step_id, shown = getattr(event, "step_id", ""), self._text(detail)
-            span = Span(kind, step_id, self._text(name), now, self.seconds, self._left_open, shown)
-            self._open[key] = span
-            return span
+            self._open[key] = Span(kind, step_id, self._text(name), now, self.seconds, self._left_open, shown)
+            return self._open[key]
 
-        def end(key: tuple[str, object], status: str, detail: object = "") -> None:
+        def end(status: str, detail: object = "") -> None:
             if span := self._open.pop(key, None):
                 span.end, span.status, span.cause = now, status, getattr(event, "cause", "")
                 span.detail = " → ".join(filter(None, [span.detail, self._text(detail)]))
 
         match event:
+            case events.End(is_cut_off=True):
+                end("interrupted")
             case events.StepStarted(step_id):
-                self.rows.append(TimelineRow(begin(("step", step_id), "step", step_id)))
+                self.rows.append(TimelineRow(begin("step", step_id)))
                 self._rows[step_id] = self.rows[-1]
-            case events.StepFinished(step_id) | events.RoleFinished(step_id):
-                end(("step", step_id), "ok")
-            case events.StepFailed(step_id, cause):
-                end(("step", step_id), "failed", cause)
+            case events.StepFinished() | events.RoleFinished():
+                end("ok")
+            case events.StepFailed():
+                end("failed", event.cause)
             case events.Held():
-                return begin(("hold", event.hold_id), event.channel, event.on, f"held {_amounts(event)}")
+                return begin(event.channel, event.on, f"held {_amounts(event)}")
             case events.Spent():
                 verb = "spent" if event.is_reported else "charged, as estimated,"
-                end(("hold", event.hold_id), event.failure or "ok", f"{verb} {_amounts(event)}")
+                end(event.failure or "ok", f"{verb} {_amounts(event)}")
             case events.ToolCallStarted():
-                return begin(("tool", event.attempt_id), "tool", event.tool_name, event.args)
+                return begin("tool", event.tool_name, event.args)
             case events.ToolCallEnded():
-                end(("tool", event.attempt_id), event.status, event.text)
+                end(event.status, event.text)
             case events.ExternalCallStarted():
-                return begin(("call", event.seq), "gateway", f"{event.method} {event.target}")
+                return begin("gateway", f"{event.method} {event.target}")
             case events.ExternalCallEnded():
-                end(("call", event.seq), event.status, event.reason or event.code or "")
+                end(event.status, event.reason or event.code or "")
             case events.ApprovalChanged(status="asked"):
-                asked = begin(("approval", event.id), "approval", event.summary)
+                asked = begin("approval", event.summary)
                 asked.status = "pending"
                 return asked
             case events.ApprovalChanged():
-                end(("approval", event.id), event.status)
+                end(event.status)
             case events.Denied():
-                denial = begin(("denial", None), event.channel, event.on)
-                end(("denial", None), "denied", event.cause)
+                denial = begin(event.channel, event.on)
+                end("denied", event.cause)
                 return denial
-            case events.TakenOver():
-                # An approval stays pending, and the next worker begins by charging each open hold.
-                for key in [key for key in self._open if key[0] not in ("approval", "hold")]:
-                    end(key, "interrupted")
         return None
 
     def _text(self, value: object) -> str:

@@ -3,29 +3,29 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from pydantic_ai.messages import ModelMessage
 
 from agent_utilities.audit.log import Audit
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import call
+from agent_utilities.context import current_caller
 from agent_utilities.gateway.definition import Gateway
-from agent_utilities.metering.scope import current_scope
 from agent_utilities.models.errors import ConfigurationError, RunConflict
 from agent_utilities.models.events import Decided, Reopened
 from agent_utilities.models.external import Decision
 from agent_utilities.models.plan import DepsT
 from agent_utilities.models.result import GraphResult, OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
-from agent_utilities.orchestration.engine import Runnable, execute, open_ledger
+from agent_utilities.orchestration.engine import Runnable, execute
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.orchestration.request import RunRequest, checked_prices, checked_run_id, require
-from agent_utilities.resume.replay import ReplayState
+from agent_utilities.orchestration.request import RunOptions, RunRequest, checked_prices, checked_run_id, require
+from agent_utilities.resume.replay import ReplayState, load_replay
 from agent_utilities.store.codec.classes import classes_of_prompts
 from agent_utilities.store.codec.messages import load_messages
 from agent_utilities.store.codec.values import Stored, encode
-from agent_utilities.store.history import History, load_history, load_row
+from agent_utilities.store.history import load_row
 from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address, Location, address_of
 from agent_utilities.writes.decisions import choices as write_choices
@@ -58,20 +58,54 @@ async def resume_graph(
     It keeps its tenant; `tenant` can only give one to a run that had none.
     A run can be resumed once, and a resume that raises `ConfigurationError` does not use that up.
     """
+    return await resume_with(
+        RunOptions(),
+        graph,
+        run_id,
+        store=store,
+        budget=budget,
+        decisions=decisions,
+        reason=reason,
+        guards=guards,
+        deps=deps,
+        message_history=message_history,
+        prices=prices,
+        gateway=gateway,
+        audit=audit,
+        new_run_id=new_run_id,
+        tenant=tenant,
+    )
+
+
+async def resume_with(
+    options: RunOptions,
+    /,
+    graph: Any,
+    run_id: str,
+    *,
+    store: Location,
+    budget: ExecutionBudget | None = None,
+    decisions: Decisions | None = None,
+    reason: str | None = None,
+    new_run_id: str | None = None,
+    tenant: str | None = None,
+    **arguments: Any,
+) -> GraphResult[Any]:
+    """Do as `resume_graph` does, with the options of a stream, a command or a server."""
     budget = required_budget(budget)
-    if current_scope.get():
+    if current_caller():
         raise ConfigurationError("resume_graph cannot be called inside a run. A nested run resumes with its parent.")
     require("reason", reason, str)
-    require("audit", audit, Audit)
-    address, ledger = address_of(store), open_ledger(budget)
-    history = await resumable(address, checked_run_id(run_id), ledger)
-    if tenant is not None and history.last.row.tenant not in (None, tenant):
+    require("audit", arguments.get("audit"), Audit)
+    address = address_of(store)
+    since = asyncio.get_running_loop().time() if options.since is None else options.since
+    replay = await resumable(address, checked_run_id(run_id), budget, since)
+    if tenant is not None and replay.history.last.row.tenant not in (None, tenant):
         raise ConfigurationError(f"Run {run_id!r} belongs to another tenant than {tenant!r}, and keeps it.")
-    order = order_after(
-        history, graph, address, new_run_id, budget, guards, deps, message_history, prices, gateway, audit, tenant
-    )
-    order = replace(order, decisions=decided(history, decisions), reason=reason)
-    return cast(GraphResult[OutputT], await execute(order, ledger, None))
+    request = request_after(replay, graph, address, new_run_id, budget=budget, tenant=tenant, **arguments)
+    replay.renew_budget()
+    request = replace(request, decisions=decided(replay, decisions), reason=reason)
+    return await execute(request, replace(options, since=since))
 
 
 def required_budget(budget: object) -> ExecutionBudget:
@@ -83,30 +117,34 @@ def required_budget(budget: object) -> ExecutionBudget:
     return budget
 
 
-async def resumable(address: Address, run_id: str, ledger: Ledger) -> History:
-    await _wait_for_lease(address, run_id, ledger)
-    history: History = await call(load_history, address, run_id, "write")
-    runs.require_not_resumed(history.last.row)
-    if history.last.row.is_alive:
+async def resumable(address: Address, run_id: str, budget: ExecutionBudget, since: float) -> ReplayState:
+    """Load a run once no process holds it, or raise why it cannot be resumed. The wait is part of `budget`."""
+    await _wait_for_lease(address, run_id, Ledger.open(budget, asyncio.get_running_loop().time, since))
+    replay: ReplayState = await call(load_replay, address, run_id, "write")
+    row = replay.history.last.row
+    runs.require_not_resumed(row)
+    if row.is_alive:
         raise runs.still_running(run_id)
-    return history
+    return replay
 
 
-def order_after(
-    history: History,
+def request_after(
+    replay: ReplayState,
     graph: Any,
     address: Address,
     run_id: str | None,
+    *,
     budget: ExecutionBudget,
-    guards: LoopGuards | None,
-    deps: Any,
-    message_history: Sequence[ModelMessage] | None,
-    prices: Mapping[str, Price] | None,
-    gateway: Gateway | None,
-    audit: Audit | None,
+    guards: LoopGuards | None = None,
+    deps: Any = None,
+    message_history: Sequence[ModelMessage] | None = None,
+    prices: Mapping[str, Price] | None = None,
+    gateway: Gateway | None = None,
+    audit: Audit | None = None,
     tenant: str | None = None,
 ) -> RunRequest:
-    """What is not given is as the store has it."""
+    """Make the request of a run that goes on from a stored one. What is not given is as the store has it."""
+    history = replay.history
     first, last, row = history.first.opening, history.last.opening, history.last.row
     for name, given, had in (("gateway", gateway, last.has_gateway), ("deps", deps, last.has_deps)):
         if had and given is None:
@@ -114,7 +152,7 @@ def order_after(
     if last.audit_key and not (audit and audit.public_key):  # A sealed log must not go on in the clear.
         audit = Audit(public_key=last.audit_key, on_head=audit.on_head if audit else None)
     chat = [run.opening.history for run in history.chain if run.opening.history is not None][-1]
-    order = RunRequest.checked(
+    request = RunRequest.checked(
         graph,
         first.prompt.restored(classes_of_prompts()),
         budget=budget,
@@ -128,14 +166,14 @@ def order_after(
         run_id=run_id,
         tenant=row.tenant or tenant,
     )
-    return replace(order, history=history, has_new_history=message_history is not None)
+    return replace(request, replay=replay, has_new_history=message_history is not None)
 
 
-def decided(history: History, decisions: Decisions | None) -> list[Decided | Reopened]:
-    """Give the events with which the new run begins, and tell `history` of them."""
+def decided(replay: ReplayState, decisions: Decisions | None) -> list[Decided | Reopened]:
+    """Give the events with which the new run begins, and tell `replay` of them."""
     require("decisions", decisions, Mapping)
-    replay, choices = history.replay, _choices(history.replay)
-    given = [_checked(id, it, choices, history.last.row.id) for id, it in (decisions or {}).items()]
+    choices = _choices(replay)
+    given = [_checked(id, it, choices, replay.history.last.row.id) for id, it in (decisions or {}).items()]
     # A decision on an old write is an exception to that on the review which shows it, so it comes after.
     given.sort(key=lambda it: it.id in replay.writes.writes and replay.writes.writes[it.id].state == "done")
     unwatched = [it for it in replay.unwatched_jobs() if it.id not in (decisions or ())]

@@ -1,81 +1,81 @@
-"""A submitted run is one run on however many workers. This carries its budgets from each stint to the next."""
+"""Carries the budgets of a submitted run from one worker to the next. A takeover is a resume that keeps them."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+import itertools
+import threading
+from collections import Counter
 
-from agent_utilities.budget.claim import to_picos
+from agent_utilities.budget.claim import to_units
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.graph.definition import WRAP_UP
 from agent_utilities.models import events
-from agent_utilities.store.codec.values import Stored
+from agent_utilities.models.stop import Stop
 from agent_utilities.store.history import StoredRun
 
 
-class Stints:
-    """The run's own use is in its events. A specialist's or a nested run's is not, so it is journalled as tallies."""
+class Tallies:
+    """Restores what each budget of a run had used, and journals that as it changes.
 
-    def __init__(self, run: StoredRun, ledger: Ledger) -> None:
-        self._run, self._ledger = run, ledger
-        self._tallies: dict[str, events.Tallied] = {}
+    The run's own use is in its events. That of a specialist's budget or of a nested run's is not, and is tallied.
+    """
+
+    def __init__(self, run: StoredRun, ledger: Ledger, journal: events.Emit) -> None:
+        self._run, self._ledger, self._journal = run, ledger, journal
+        self._tallies = {it.node: it for it in run.events if isinstance(it, events.Tallied)}
         self._followed: dict[str, Ledger] = {}
-        self._started: set[str] = set()
         self._nested: set[str] = set()
-        # By the ids of the graphs' nodes.
-        self.replans: dict[str, int] = {}
-        self.failures: defaultdict[str, dict[str, events.StepFailed]] = defaultdict(dict)
-        self.wrap_ups: dict[str, Stored] = {}
-        for event in run.events:
-            graph, event = (event.graph, event.event) if isinstance(event, events.Nested) else ("", event)
-            match event:
-                case events.Tallied():
-                    self._tallies[event.node] = event
-                case events.StepStarted():
-                    self._started.add(event.path[-1])
-                case events.Replanning():
-                    self.replans[graph] = event.replans
-                    self.failures[graph].clear()
-                case events.StepFailed() if event.text:
-                    self.failures[graph][event.step_id] = event
-                case events.RoleFinished() if event.step_id == WRAP_UP:
-                    self.wrap_ups[graph] = event.output
+        self._lock = threading.RLock()
 
-    @property
-    def last_numbers(self) -> tuple[int, int]:
-        """Of its external calls, and of its tool calls."""
-        return self._last("seq"), self._last("attempt_id")
+    def numbers_after(self, name: str) -> "itertools.count[int]":
+        """Count on from the highest value that a field has in the run's events."""
+        return itertools.count(max((getattr(event, name, 0) for event in self._run.events), default=0) + 1)
 
     def carry_over(self) -> None:
-        """To the run's own ledger. Call it once a wrap-up has its slice, which is a share of the whole budget."""
-        used = {name: to_picos(it) if name.endswith("_usd") else it for name, it in self._run.usage}
-        del used["duration_seconds"]
-        self._ledger.number_holds_after(self._last("hold_id"))
-        self._ledger.carry_over(used, None, self._tallies[""].stop if "" in self._tallies else None)
+        """Restore the run's own ledger. Call it once a wrap-up has set aside its share of the whole budget."""
+        used = {name: to_units(name, it) for name, it in self._run.usage if name != "duration_seconds"}
+        self._ledger.admission.hold_ids = self.numbers_after("hold_id")
+        _restore(self._ledger, used, None, self._tallies[""].stop if "" in self._tallies else None)
 
-    def go_on(self, node: str, ledger: Ledger, *, is_a_run: bool = False) -> bool:
-        """Give a step or a nested run what it had left of its own budget. True if its start was counted before."""
-        if ledger.has_own_caps:
+    def follow(self, node: str, ledger: Ledger, *, is_a_run: bool = False) -> None:
+        """Give a step or a nested run what it had left of its own budget, and tally it from here on."""
+        if ledger.account.caps or ledger.account.seconds is not None:
             if tally := self._tallies.get(node):
                 until = self._ledger.seconds_open if tally.ended is None else tally.ended
-                ledger.carry_over(tally.used, until - tally.began, tally.stop)
+                _restore(ledger, tally.used, until - tally.began, tally.stop)
             self._followed[node] = ledger
             self._nested.update([node] if is_a_run else ())
-        return node in self._started
 
-    def changes(self, closing: str | None) -> Iterator[events.Tallied]:
-        """Since the last call. A step is followed until its ledger ends, and a nested run until it is `closing`."""
-        if "" not in self._tallies and (stop := self._ledger.own_stop):
-            yield self._tallies.setdefault("", events.Tallied("", {}, 0, None, stop))
-        for node, ledger in list(self._followed.items()):
-            now, last = self._ledger.seconds_open, self._tallies.get(node)
-            began = last.began if last and last.ended is None else now - ledger.seconds_open
-            has_ended = node == closing if node in self._nested else ledger.has_ended
-            is_over = has_ended and not self._ledger.is_closed  # Rather than cut off by a handover.
-            tally = events.Tallied(node, ledger.drawn(), began, now if is_over else None, ledger.own_stop)
-            if has_ended:
-                del self._followed[node]
-            if tally != last:
-                self._tallies[node] = tally
-                yield tally
+    def write(self, closing: str | None = None) -> None:
+        """Journal what has changed. A step is followed until its ledger ends, a nested run until `closing`."""
+        with self._lock:
+            if "" not in self._tallies and (stop := self._ledger.account.stop):
+                self._journal(self._tallies.setdefault("", events.Tallied("", {}, 0, None, stop)))
+            for node, ledger in list(self._followed.items()):
+                now, last = self._ledger.seconds_open, self._tallies.get(node)
+                began = last.began if last and last.ended is None else now - ledger.seconds_open
+                has_ended = node == closing if node in self._nested else ledger.account.ended_at is not None
+                is_over = has_ended and not self._ledger.is_closed  # Rather than cut off by a drain.
+                tally = events.Tallied(node, _drawn(ledger), began, now if is_over else None, ledger.account.stop)
+                if has_ended:
+                    del self._followed[node]
+                if tally != last:
+                    self._tallies[node] = tally
+                    self._journal(tally)
 
-    def _last(self, number: str) -> int:
-        return max((getattr(event, number, 0) for event in self._run.events), default=0)
+
+def _restore(ledger: Ledger, used: dict[str, int], seconds: float | None, stop: Stop | None) -> None:
+    with ledger.admission.lock:
+        ledger.account.carry_over(used, seconds, stop, ledger.clock())
+
+
+def _drawn(ledger: Ledger) -> dict[str, int]:
+    """Return what a ledger has used, should every call in flight be charged whole."""
+    with ledger.admission.lock:
+        used = Counter(spent := ledger.account.spent)
+        # By the totals, which a wrap-up's account shares.
+        for hold in (
+            it for it in ledger.admission.holds if any(account.spent is spent for account in it.request.chain)
+        ):
+            if hold.is_pending:
+                used["model_requests"] -= hold.request.claim.is_model_request
+            else:
+                used.update(hold.whole_bill().amounts)
+    return dict(+used)

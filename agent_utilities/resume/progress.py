@@ -2,11 +2,34 @@
 
 from dataclasses import dataclass, field
 
-from agent_utilities.graph.definition import PLANNER
+from agent_utilities.graph.definition import PLANNER, WRAP_UP
 from agent_utilities.models import events
 from agent_utilities.models.nodes import NodePath
 from agent_utilities.models.plan import Plan, Step
 from agent_utilities.store.codec.values import Stored
+
+
+@dataclass
+class SpentBudget:
+    """What a graph has had of its current budget, besides the caps."""
+
+    starts: set[str] = field(default_factory=set)
+    """The nodes of the steps whose transitions are counted."""
+    replans: int = 0
+    failures: dict[str, events.StepFailed] = field(default_factory=dict)
+    """Those of the current plan's steps. Nobody has asked for them to be tried again."""
+    wrap_up: Stored | None = None
+
+    def read(self, event: events.GraphEvent) -> None:
+        match event:
+            case events.StepStarted():
+                self.starts.add(event.path[-1])
+            case events.Replanning():
+                self.replans, self.failures = event.replans, {}
+            case events.StepFailed() if event.text:
+                self.failures[event.step_id] = event
+            case events.RoleFinished() if event.step_id == WRAP_UP:
+                self.wrap_up = event.output
 
 
 @dataclass
@@ -23,10 +46,12 @@ class Progress:
     """Those that nothing has made stale."""
     objection: events.Objected | None = None
     rejected: set[str] = field(default_factory=set)
+    spent: SpentBudget = field(default_factory=SpentBudget)
     _planned: dict[str, Step] = field(default_factory=dict)
     _roles: set[str] = field(default_factory=set)
 
     def read(self, event: events.GraphEvent) -> None:
+        self.spent.read(event)
         match event:
             case events.PlanMade():
                 self.plan, self.replanning, self._planned = event.plan, None, {it.id: it for it in event.plan.steps}

@@ -1,23 +1,29 @@
 """What the earlier runs of a chain did, read from their journals into what a resumed run asks about."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from decimal import Decimal
 
 from agent_utilities.models import events
+from agent_utilities.models.events import ToolChanged
 from agent_utilities.models.nodes import Node, NodePath
 from agent_utilities.resume.approvals import EarlierApprovals
-from agent_utilities.resume.bars import Bars
-from agent_utilities.resume.progress import Progress
+from agent_utilities.resume.progress import Progress, SpentBudget
 from agent_utilities.store import old_formats
 from agent_utilities.store.codec.values import encode
+from agent_utilities.store.history import History, load_history, reading_journal_of
+from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.database import OpenMode
+from agent_utilities.store.sql.opening import as_callers_mistake
 from agent_utilities.writes import decisions
 from agent_utilities.writes.log import WriteLog
 
 
 class ReplayState:
-    def __init__(self, stored: Sequence[events.Event] = (), root_id: str = "") -> None:
-        """`stored` are the events that it is about to `read`."""
+    """All that a chain's journals show, for a run that goes on from them. A first run has an empty one."""
+
+    def __init__(self, history: History | None = None) -> None:
+        self.history = history = history or History([])
         self.graphs: dict[str, Progress] = {}
         """By the ids of their nodes. The run's own is at ""."""
         self.bound: dict[str, events.Bound] = {}
@@ -26,7 +32,9 @@ class ReplayState:
         self.turns: dict[str, list[events.Replied]] = {}
         self.tools: dict[str, events.ToolChanged] = {}
         self.writes, self.approvals, self.bars = WriteLog(), EarlierApprovals(), Bars()
-        self.old_writes = old_formats.OldWrites(self.writes, stored, root_id)
+        self.old_writes = old_formats.OldWrites(
+            self.writes, history.events, history.first.row.id if history.chain else ""
+        )
         self.jobs: dict[tuple[str, str], events.JobChanged] = {}
         self.charged: dict[str, Decimal] = {}
         """To each `spend` block."""
@@ -37,6 +45,17 @@ class ReplayState:
         self._taken_back: dict[str, list[events.ToolChanged]] = {}
         """By agent, the calls that had returned in turns that it has to make anew."""
         self._holds: dict[int, events.Held] = {}
+        for run in history.chain:
+            self.renew_budget()
+            for event in run.events:
+                self.read(event)
+            if not run.row.is_alive:
+                self.end_run(has_died=run.closing is None)
+
+    def renew_budget(self) -> None:
+        """Let the next run start with a budget of its own. A takeover is a resume that does not call this."""
+        for progress in self.graphs.values():
+            progress.spent = SpentBudget()
 
     # Asking
 
@@ -117,7 +136,6 @@ class ReplayState:
         for event in self._blocked:
             self._reopen(event.path, event.part_of)
         self._blocked.clear()
-        self._holds.clear()
         self.writes.end_run(has_died=has_died)
 
     def _read_job(self, event: events.JobChanged) -> None:
@@ -169,3 +187,48 @@ class ReplayState:
         for approval in self.approvals.values():
             if not turns.isdisjoint(approval.event.path):
                 approval.agent = agent
+
+
+def load_replay(address: Address, run_id: str, mode: OpenMode) -> ReplayState:
+    """Load a run and all that it goes on from. It reads the disk, so call it in a thread."""
+    history = load_history(address, run_id, mode)
+    with as_callers_mistake(address), reading_journal_of(run_id):
+        return ReplayState(history)
+
+
+BARRED = (
+    "An earlier call with these arguments was cut off in flight and may have taken effect, so it is not repeated now. "
+    "Check on it or mend the cause with another call first, or go on without it and say that it is unconfirmed."
+)
+
+
+class Bars:
+    """A bar is lifted for a step once another of its tool calls has finished."""
+
+    def __init__(self) -> None:
+        self._lifted_for: dict[str, set[str]] = {}
+        """The ids of those steps, by the barred call's key."""
+
+    def __bool__(self) -> bool:
+        return bool(self._lifted_for)
+
+    def add(self, keys: Iterable[str]) -> None:
+        self._lifted_for |= {key: set() for key in keys}
+
+    def drop(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._lifted_for.pop(key, None)
+
+    def lift(self, step_id: str) -> None:
+        for steps in list(self._lifted_for.values()):
+            steps.add(step_id)
+
+    def stop(self, keys: Iterable[str], step_id: str) -> bool:
+        """Whether a call with these keys is barred in that step."""
+        return any(step_id not in self._lifted_for.get(key, [step_id]) for key in keys)
+
+    def read(self, event: ToolChanged) -> None:
+        if event.bars:
+            self.add(event.bars)
+        elif event.status in ("returned", "failed"):
+            self.lift(event.step_id)

@@ -12,8 +12,7 @@ from agent_utilities.graph.endings import FailedBefore, Failure, Objection, Outp
 from agent_utilities.graph.state import GraphState, Resumed
 from agent_utilities.models.errors import ConfigurationError, Stalled
 from agent_utilities.models.plan import Plan, Step
-from agent_utilities.resume.budgets import Stints
-from agent_utilities.resume.progress import Progress
+from agent_utilities.resume.progress import Progress, SpentBudget
 from agent_utilities.store.codec.classes import classes_named_by, declared_output
 from agent_utilities.store.codec.objects import SchemaMismatch, fits
 from agent_utilities.store.codec.values import Classes, NotKept
@@ -33,11 +32,16 @@ def workers_of(graph: AgentGraph[Any, Any]) -> dict[str, list[str]]:
 
 
 def restore(state: GraphState, progress: Progress, workers_before: WorkerKinds) -> None:
-    graph = state.graph
-    state.resumed = resumed = Resumed(nodes=dict(progress.nodes))
-    if progress.plan is None:
-        return
-    state.plan = graph.planner if isinstance(graph.planner, Plan) else progress.plan
+    """Put a graph's state back, or raise `ConfigurationError` if the graph no longer fits it."""
+    state.resumed = Resumed(nodes=dict(progress.nodes))
+    if progress.plan is not None:
+        _restore_plan(state, progress.plan, progress, workers_before)
+    _restore_spent(state, progress.spent)
+
+
+def _restore_plan(state: GraphState, plan: Plan, progress: Progress, workers_before: WorkerKinds) -> None:
+    graph, resumed = state.graph, state.resumed
+    state.plan = graph.planner if isinstance(graph.planner, Plan) else plan
     _check_steps(graph, state.plan, progress, workers_before)
     classes = classes_named_by(graph.output_type, *graph.roles.values(), *(it.worker for it in graph.team.values()))
 
@@ -64,17 +68,16 @@ def restore(state: GraphState, progress: Progress, workers_before: WorkerKinds) 
     _restore_roles(state, progress, classes)
 
 
-def restore_stints(state: GraphState, stints: Stints, node: str) -> None:
-    """What a resumed run would start anew, but the same run on another worker must not."""
-    state.replans = stints.replans.get(node, 0)
-    for id, failed in stints.failures[node].items():
+def _restore_spent(state: GraphState, spent: SpentBudget) -> None:
+    state.replans, state.counted_starts = spent.replans, spent.starts
+    for id, failed in spent.failures.items():
         kind = StalledBefore if failed.cause == Stalled.__name__ else FailedBefore
         failures = state.failures if id in state.resumed.spared else state.resumed.failures
         failures[id] = Failure(id, kind(failed.text))
-    if answer := stints.wrap_ups.get(node):
+    if spent.wrap_up:
         with suppress(SchemaMismatch, NotKept):
             classes = classes_named_by(state.graph.output_type, *state.graph.roles.values())
-            state.wrapped_up = Output(answer.restored(classes))
+            state.wrapped_up = Output(spent.wrap_up.restored(classes))
 
 
 def _restore_roles(state: GraphState, progress: Progress, classes: Classes) -> None:

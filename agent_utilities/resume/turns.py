@@ -1,17 +1,15 @@
 """Journals an agent's turns and tool calls, and goes on with its conversation where an earlier run left it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic_ai import RunContext, ToolFailed
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
-from pydantic_ai.models import ModelRequestParameters
 
-from agent_utilities.metering.estimate import Measure, contents_of
-from agent_utilities.metering.scope import Scope
-from agent_utilities.models.events import Replied, ReplyRejected, ToolChanged
+from agent_utilities.context import Caller
+from agent_utilities.models.events import Measure, Replied, ReplyRejected, ToolChanged
 from agent_utilities.models.nodes import Node
-from agent_utilities.models.text import as_text
 from agent_utilities.store.codec.classes import classes_named_by
 from agent_utilities.store.codec.identity import traits_of
 from agent_utilities.store.codec.messages import dump_messages, dump_result, load_messages, load_result
@@ -22,14 +20,13 @@ from agent_utilities.writes.identity import tool_key
 class Turns:
     """Those of one agent run, or the one of a direct request."""
 
-    def __init__(self, scope: Scope, *, is_the_steps_own: bool = False) -> None:
-        assert scope.run.record is not None
-        assert scope.node is not None
+    def __init__(self, caller: Caller, *, is_the_steps_own: bool = False) -> None:
+        assert caller.node is not None
         self.measure: Measure | None = None
         """That of the request whose reply was recalled."""
         self.classes = Classes([])
         """Those that the agent's tools name."""
-        self._scope, self._outer, self._record = scope, scope.node, scope.run.record
+        self._caller, self._outer = caller, caller.node
         self._is_the_steps_own = is_the_steps_own
         self._agent: Node | None = None
         self._turn: Node | None = None
@@ -41,15 +38,15 @@ class Turns:
         return self._agent is not None
 
     def begin(
-        self, messages: list[ModelMessage], parameters: ModelRequestParameters, model: str, ctx: RunContext[Any] | None
+        self, asked: Callable[[], list[str]], model: str, ctx: RunContext[Any] | None
     ) -> list[ModelMessage] | None:
         """On the first request. Gives the conversation that this one had before, up to its last reply."""
         if self._is_the_steps_own:
             self._agent = self._outer.next_child("agent")
         else:  # Its reply may be reused only if it is asked the very same thing.
-            deps = traits_of(ctx.deps, self._scope.run.deps) if ctx else ""
-            self._agent = self._outer.next_child("agent", model, _asked(messages, parameters), deps)
-        replay = self._record.replay
+            deps = traits_of(ctx.deps, self._caller.run.deps) if ctx else ""
+            self._agent = self._outer.next_child("agent", model, asked(), deps)
+        replay = self._caller.run.replay
         if not (turns := replay.turns.get(self._agent.id)):
             return None
         stored: list[Any] = []
@@ -62,7 +59,7 @@ class Turns:
             replace(it, run_id=now) if it.run_id in ours else it for it in load_messages(stored, self.classes)
         ]
         self._count, self._turn, self.measure = len(turns), Node(turns[-1].path), turns[-1].measure
-        self._scope.run.session.writes.resume_inside(self._scope.caller(), self._agent.id)
+        self._caller.run.writes.resume_inside(self._caller, self._agent.id)
         return list(self._journalled)
 
     async def keep(
@@ -75,14 +72,14 @@ class Turns:
         kept = next((index for index, (now, then) in pairs if now is not then and not _is_same(now, then)), common)
         self._turn, self._journalled = self._agent.child(), [*history, reply]
         *messages, dumped = dump_messages([*history[kept:], reply])
-        path, step_id = self._turn.path, self._scope.step_id
-        self._scope.run.emit(Replied(step_id, path, self._count, agent_run_id, kept, messages, dumped, measure))
+        path, step_id = self._turn.path, self._caller.step_id
+        self._caller.emit(Replied(step_id, path, self._count, agent_run_id, kept, messages, dumped, measure))
         self._count += 1
-        await self._record.committed()
+        await self._caller.run.committed()
 
     def reject(self) -> None:
         if self._turn:
-            self._scope.run.emit(ReplyRejected(self._scope.step_id, self._turn.path))
+            self._caller.emit(ReplyRejected(self._caller.step_id, self._turn.path))
 
     def node_of(self, call: ToolCallPart) -> Node:
         """A call that no reply of this run made, as from a history, belongs to what is around the agent."""
@@ -93,16 +90,10 @@ def _is_same(now: ModelMessage, then: ModelMessage) -> bool:
     return type(now) is type(then) and now.parts == then.parts and now.run_id == then.run_id
 
 
-def _asked(messages: list[ModelMessage], parameters: ModelRequestParameters) -> list[str]:
-    contents = contents_of(messages, parameters)
-    return [*contents.texts, *map(as_text, contents.files)]
-
-
 class ToolJournal:
-    def __init__(self, scope: Scope, turns: Turns) -> None:
-        assert scope.run.record is not None
-        self.replay = scope.run.record.replay
-        self._scope, self._record, self._turns = scope, scope.run.record, turns
+    def __init__(self, caller: Caller, turns: Turns) -> None:
+        self.replay = caller.run.replay
+        self._caller, self._turns = caller, turns
 
     def is_finished(self, call: ToolCallPart) -> bool:
         earlier = self.replay.tools.get(self._turns.node_of(call).id)
@@ -125,7 +116,7 @@ class ToolJournal:
     async def begin(self, call: ToolCallPart) -> None:
         self._report(call, "began")
         try:
-            await self._record.before_acting(self._scope.ledger)
+            await self._caller.before_acting()
         except BaseException:
             self.retryable(call)
             raise
@@ -150,7 +141,7 @@ class ToolJournal:
         bars: list[str] | None = None,
     ) -> None:
         path = self._turns.node_of(call).path
-        self._scope.run.emit(ToolChanged(self._scope.step_id, path, status, _digest(call), answer, bars or []))
+        self._caller.emit(ToolChanged(self._caller.step_id, path, status, _digest(call), answer, bars or []))
 
 
 def _digest(call: ToolCallPart) -> str:

@@ -15,9 +15,10 @@ from agent_utilities.models.errors import ConfigurationError, NoStore, StoreUnre
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
-from agent_utilities.orchestration.engine import Runnable, run_graph
+from agent_utilities.orchestration.engine import Runnable, run_with
 from agent_utilities.orchestration.loading import load_run
-from agent_utilities.resume.api import resume_graph
+from agent_utilities.orchestration.request import RunOptions
+from agent_utilities.resume.api import resume_with
 from agent_utilities.service.access import Access, Tenants
 from agent_utilities.service.bodies import Body, Invocation, Resumption
 from agent_utilities.service.capacity import Capacity
@@ -103,21 +104,31 @@ class Service:
         app.include_router(guarded)
         return app
 
-    async def _run(self, tenant: str | None, body: Invocation, budget: ExecutionBudget) -> GraphResult[Any]:
-        options: dict[str, Any] = self._setup.options | {"budget": budget, "run_id": _own_id(tenant, body.run_id)}
-        return await run_graph(self._setup.graph, as_text(body.prompt), store=self._store, tenant=tenant, **options)
+    async def _run(
+        self, tenant: str | None, body: Invocation, budget: ExecutionBudget, options: RunOptions
+    ) -> GraphResult[Any]:
+        arguments: dict[str, Any] = self._setup.options | {"budget": budget, "run_id": _own_id(tenant, body.run_id)}
+        return await run_with(
+            options, self._setup.graph, as_text(body.prompt), store=self._store, tenant=tenant, **arguments
+        )
 
     async def _resume(
-        self, access: Access, tenant: str | None, run_id: str, body: Resumption, budget: ExecutionBudget
+        self,
+        access: Access,
+        tenant: str | None,
+        run_id: str,
+        body: Resumption,
+        budget: ExecutionBudget,
+        options: RunOptions,
     ) -> GraphResult[Any]:
         store, run_id = await self._find(tenant, run_id)
         access.check_decisions(body.decisions)
-        options: dict[str, Any] = self._setup.options | {
+        arguments: dict[str, Any] = self._setup.options | {
             "budget": budget,
             "new_run_id": _own_id(tenant, body.run_id),
             "reason": body.reason,
         }
-        return await resume_graph(self._setup.graph, run_id, store=store, decisions=body.decisions, **options)
+        return await resume_with(options, self._setup.graph, run_id, store=store, decisions=body.decisions, **arguments)
 
     async def _read(self, tenant: str | None, run_id: str) -> GraphResult[Any]:
         try:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import re
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -20,7 +20,7 @@ from agent_utilities.models.masking import Masker
 from agent_utilities.models.result import GraphResult, Unfinished
 from agent_utilities.models.text import as_json
 from agent_utilities.models.usage import ExecutionBudget
-from agent_utilities.orchestration.host import Host
+from agent_utilities.orchestration.request import RunOptions
 from agent_utilities.service import bodies
 from agent_utilities.service.bodies import BodyT
 from agent_utilities.service.capacity import Capacity, going_down
@@ -59,7 +59,7 @@ class Exchange(Response, Generic[BodyT]):
         request: Request,
         settings: ServerSettings,
         model: type[BodyT],
-        start: Callable[[BodyT, ExecutionBudget], Awaitable[GraphResult[Any]]],
+        start: Callable[[BodyT, ExecutionBudget, RunOptions], Coroutine[Any, Any, GraphResult[Any]]],
         *,
         status_of_a_mistake: int,
     ) -> None:
@@ -93,7 +93,7 @@ class Exchange(Response, Generic[BodyT]):
         origin = self._settings.origin and self._settings.origin | {
             "flags": as_json(budget.model_dump(exclude_unset=True))
         }
-        host = Host(since=self._arrived_at, origin=origin, on_result=(self._keep,))
+        options = RunOptions(since=self._arrived_at, origin=origin, on_result=(self._keep,))
         start, seconds = partial(self._start, body, budget), budget.max_duration_seconds
         accepts_events = re.search(
             r"text/event-stream(?! *; *q=0(\.0*)? *(,|$))", self._request.headers.get("accept", "")
@@ -101,9 +101,9 @@ class Exchange(Response, Generic[BodyT]):
         try:
             async with self._settings.capacity.turn(None if seconds is None else self._arrived_at + seconds):
                 if accepts_events if body.stream is None else body.stream:
-                    await self._send_events(RunStream(start, replace(host, text="live")), send)
+                    await self._send_events(RunStream(start, replace(options, text="live")), send)
                 else:
-                    await host.run(start)
+                    await start(options)
         except RunConflict as error:
             raise HTTPException(409, str(error)) from None
         except StoreUnreachable as error:

@@ -1,9 +1,9 @@
 """Loads a stored run with all the runs that it goes on from, and works out what each used."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -11,10 +11,10 @@ from agent_utilities.audit.chain import hash_in
 from agent_utilities.budget.account import usage_of
 from agent_utilities.budget.claim import to_picos
 from agent_utilities.models import events
+from agent_utilities.models.calls import OpenCalls
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import Event, Held, TakenOver
 from agent_utilities.models.usage import Usage
-from agent_utilities.resume.replay import ReplayState
 from agent_utilities.store.journal import Closing, Entry, Opening, item_of
 from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address
@@ -27,32 +27,61 @@ T = TypeVar("T")
 
 @dataclass
 class StoredRun:
+    """One run, as its journal shows it."""
+
     row: runs.RunRow
     opening: Opening
-    events: list[Event]
-    times: list[float | None]
-    """For each event, the seconds since the run began."""
     closing: Closing | None
     """None if it is still running, or its process died."""
     last_record: str | None
     """Of its audit log. None until a worker has had a submitted run."""
+    entries: int
+    """How many its journal has."""
+    events: list[Event] = field(default_factory=list)
+    """With an end for every start, unless the run is alive."""
+    times: list[float | None] = field(default_factory=list)
+    """For each event, the seconds since the run began."""
+    left_open: list[Event] = field(default_factory=list)
+    """The starts that have no end in the journal."""
+    missing_ends: list[Event] = field(default_factory=list)
+    """Their ends, should the run go no further."""
+    has_died: bool = False
+    """For a submitted run that nobody has: its last worker was lost, rather than drained."""
+
+    def read(self, journal: Sequence[tuple[Event, float | None]]) -> None:
+        """Take the journal's events, and end what a death or a takeover cut off."""
+        calls, last_seen = OpenCalls(), 0.0
+
+        def add(event: Event, seconds: float | None) -> None:
+            if calls.note(event):
+                self.events.append(event)
+                is_cut_off = isinstance(event, events.End) and event.is_cut_off  # Its entry can be much later.
+                self.times.append(self.times[-1] if is_cut_off and self.closing is None else seconds)
+
+        for event, seconds in journal:
+            for end in calls.ends("cancelled", last_seen) if isinstance(event, TakenOver) else ():
+                add(end, seconds)
+            add(event, seconds)
+            last_seen = getattr(event, "at", last_seen)
+        self.has_died = self.last_record is not None and not (journal and isinstance(journal[-1][0], events.Drained))
+        self.left_open, self.missing_ends = list(calls.starts.values()), calls.ends("cancelled", last_seen)
+        for end in self.missing_ends:
+            calls.note(end)
+        if not self.row.is_alive:
+            self.times += self.times[-1:] * len(self.missing_ends)
+            self.events += self.missing_ends
 
     @property
     def audit_head(self) -> str | None:
         return hash_in(self.last_record) if self.last_record else None
 
     @property
-    def has_died(self) -> bool:
-        """Of a submitted run that nobody has: its last worker did not hand it over."""
-        return self.last_record is not None and not (self.events and isinstance(self.events[-1], events.Drained))
-
-    @property
     def takeovers(self) -> list[TakenOver]:
-        return [event for event in self.events if isinstance(event, events.TakenOver)]
+        return [event for event in self.events if isinstance(event, TakenOver)]
 
     @property
     def open_holds(self) -> list[Held]:
-        return open_holds_in(self.events)
+        return [start for start in self.left_open if isinstance(start, Held)]
 
     @cached_property
     def usage(self) -> Usage:
@@ -64,11 +93,23 @@ class StoredRun:
 
     @cached_property
     def usage_by_step(self) -> dict[str, Usage]:
-        return usage_by_step_in(self.events, is_alive=self.row.is_alive)
+        used: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for event in self.events:
+            if amounts := use_in(event):
+                used[getattr(event, "step_id", "")].update(amounts)
+        for hold in self.open_holds if self.row.is_alive else ():
+            used[hold.step_id].update(reserved_cost_usd=to_picos(hold.cost_usd))
+        return {step_id: usage_of(amounts) for step_id, amounts in used.items()}
 
     def timed_usage_by_step(self) -> dict[str, Usage]:
-        """With each step's time on the workers so far."""
-        seconds = seconds_by_step_in(zip(self.times, self.events, strict=True))
+        """Return `usage_by_step` with each step's time on the workers so far."""
+        began: dict[str, float] = {}
+        seconds: defaultdict[str, float] = defaultdict(float)
+        for time, event in zip(self.times, self.events, strict=True):
+            if isinstance(event, events.StepStarted):
+                began[event.step_id] = time or 0
+            elif isinstance(event, events.StepFinished | events.RoleFinished | events.StepFailed):
+                seconds[event.step_id] += (time or 0) - began.pop(event.step_id, time or 0)
         return {id: it + Usage(duration_seconds=seconds[id]) for id, it in self.usage_by_step.items()}
 
 
@@ -80,16 +121,20 @@ class Summary:
     usage: Usage
 
 
+@dataclass
 class History:
-    def __init__(self, chain: list[StoredRun]) -> None:
-        self.chain = chain
-        self.first, self.last = chain[0], chain[-1]
-        self.replay = ReplayState([event for run in chain for event in run.events], self.first.row.root_id)
-        for run in chain:
-            for event in run.events:
-                self.replay.read(event)
-            if not run.row.is_alive:
-                self.replay.end_run(has_died=run.closing is None)
+    """A run and all that it goes on from."""
+
+    chain: list[StoredRun]
+    """Oldest first."""
+
+    @property
+    def first(self) -> StoredRun:
+        return self.chain[0]
+
+    @property
+    def last(self) -> StoredRun:
+        return self.chain[-1]
 
     @property
     def events(self) -> list[Event]:
@@ -107,7 +152,7 @@ def load_history(address: Address, run_id: str, access: OpenMode) -> History:
         as_callers_mistake(address),
         open_store(address, access) as database,
         database.transaction(writes=False),
-        _reading_journal_of(run_id),
+        reading_journal_of(run_id),
     ):
         return History([_load(database, row) for row in runs.leading_to(database, run_id)])
 
@@ -120,13 +165,13 @@ def load_row(address: Address, run_id: str) -> runs.RunRow:
 
 def load_opening(address: Address, run_id: str) -> tuple[runs.RunRow, Opening]:
     wait_for_endings(address)
-    with in_transaction(address, "read") as database, _reading_journal_of(run_id):
+    with in_transaction(address, "read") as database, reading_journal_of(run_id):
         return runs.row(database, run_id), _item_in(runs.first_entry(database, run_id), Opening)
 
 
 def summary_of(database: Database, run_id: str) -> Summary:
     """Of a run that has ended. It reads only the two ends of the journal."""
-    with _reading_journal_of(run_id):
+    with reading_journal_of(run_id):
         opening = _item_in(runs.first_entry(database, run_id), Opening)
         metadata = _item_in(runs.last_entry(database, run_id), Closing).result["metadata"]
         usage = Usage.model_validate(metadata["usage"])
@@ -134,7 +179,7 @@ def summary_of(database: Database, run_id: str) -> Summary:
 
 
 @contextmanager
-def _reading_journal_of(run_id: str) -> Iterator[None]:
+def reading_journal_of(run_id: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, LookupError, AssertionError, AttributeError) as error:
@@ -151,51 +196,15 @@ def _item_in(entry: Entry, kind: type[T]) -> T:
 
 
 def _load(database: Database, row: runs.RunRow) -> StoredRun:
-    timed = [item_of(entry) for entry in runs.journal(database, row.id)]
-    items: list[Any] = [item for item, _ in timed]
-    opening, closing = items.pop(0), items.pop() if items and isinstance(items[-1], Closing) else None
+    timed: list[tuple[Any, float | None]] = [item_of(entry) for entry in runs.journal(database, row.id)]
+    entries, (opening, _) = len(timed), timed.pop(0)
     if not isinstance(opening, Opening):
         raise ValueError("It has no opening.")
+    closing = timed.pop()[0] if timed and isinstance(timed[-1][0], Closing) else None
     last = runs.audit(database, row.id, only_last=True)
-    times = [seconds for _, seconds in timed[1 : len(items) + 1]]
-    return StoredRun(row, opening, items, times, closing, last[0] if last else None)
-
-
-def open_holds_in(journal: Sequence[events.Event]) -> list[events.Held]:
-    settled = {event.hold_id for event in journal if isinstance(event, events.Spent)}
-    return [event for event in journal if isinstance(event, events.Held) and event.hold_id not in settled]
-
-
-def usage_by_step_in(journal: Sequence[events.Event], *, is_alive: bool) -> dict[str, Usage]:
-    """Unknown is not free: if the run's process died, each open hold is charged whole."""
-    used: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for event in journal:
-        if amounts := use_in(event):
-            used[getattr(event, "step_id", "")].update(amounts)
-    for hold in open_holds_in(journal):
-        cost = to_picos(hold.cost_usd)
-        if is_alive:
-            used[hold.step_id].update(reserved_cost_usd=cost)
-        else:
-            used[hold.step_id].update(_tokens_of(hold), cost_usd=cost, estimated_cost_usd=cost)
-    return {step_id: usage_of(amounts) for step_id, amounts in used.items()}
-
-
-def seconds_by_step_in(timed: Iterable[tuple[float | None, events.Event]]) -> defaultdict[str, float]:
-    seconds: defaultdict[str, float] = defaultdict(float)
-    running: set[str] = set()
-    last = 0.0
-    for time, event in timed:
-        if isinstance(event, events.TakenOver):
-            running.clear()
-        for id in running:
-            seconds[id] += (time or last) - last
-        last = time or last
-        if isinstance(event, events.StepStarted):
-            running.add(event.step_id)
-        elif isinstance(event, events.StepFinished | events.RoleFinished | events.StepFailed):
-            running.discard(event.step_id)
-    return seconds
+    run = StoredRun(row, opening, closing, last[0] if last else None, entries)
+    run.read(timed)
+    return run
 
 
 def use_in(event: events.Event) -> dict[str, int]:
@@ -208,18 +217,18 @@ def use_in(event: events.Event) -> dict[str, int]:
             return {"model_requests": 1}
         case events.Spent():
             money = ("cost_usd", "estimated_cost_usd", "overage_cost_usd")
-            return _tokens_of(event) | {name: to_picos(getattr(event, name)) for name in money}
+            tokens = {
+                "input_tokens": event.input_tokens,
+                "output_tokens": event.output_tokens,
+                "total_tokens": event.tokens,
+            }
+            return tokens | {name: to_picos(getattr(event, name)) for name in money}
         case events.ToolCallStarted(is_admitted=True):
             return {"tool_calls": 1}
         case events.ToolCallEnded(status="ok"):
             return {"successful_tool_calls": 1}
         case events.ExternalCallStarted(is_admitted=True):
             return {"external_attempts": 1}
-        case events.SideEffectCounted():
-            return {"side_effects": 1}
+        case events.CapCounted():
+            return {event.cap: 1}
     return {}
-
-
-def _tokens_of(event: events.Held | events.Spent) -> dict[str, int]:
-    total = event.tokens
-    return {"input_tokens": event.input_tokens, "output_tokens": event.output_tokens, "total_tokens": total}

@@ -90,7 +90,7 @@ _KINDS: dict[type, str] = {
     events.ToolChanged: "tool",
     events.ExternalCallStarted: "external_call_started",
     events.ExternalCallEnded: "external_call_ended",
-    events.SideEffectCounted: "side_effect",
+    events.CapCounted: "side_effect",
     events.WorkBegan: "work_began",
     events.WorkReturned: "work_returned",
     events.WorkGivenUp: "work_given_up",
@@ -173,7 +173,8 @@ def _fields_of(item: Item) -> dict[str, Any]:
         inner = [_KINDS[type(item.event)], _fields_of(item.event)]
         return {"step_id": item.step_id, "graph": item.graph, "depth": item.depth, "event": inner}
     of = type(item)
-    fields = {name: _PLAIN.get((of, name), encode)(getattr(item, name)) for name in item.__dataclass_fields__}
+    names = (it.name for it in dataclasses.fields(item) if it.init)
+    fields = {name: _PLAIN.get((of, name), encode)(getattr(item, name)) for name in names}
     if isinstance(item, events.StepFinished) and not _is_same(fields["result"], item.result):
         fields["shown"] = as_json(item.result)  # Only its class knows how it dumps to JSON.
     if isinstance(item, events.ToolChanged) and item.status == "retryable":

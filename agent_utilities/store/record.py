@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -18,17 +17,13 @@ from agent_utilities.audit.log import AuditLog, HeadHook, HeadPublisher
 from agent_utilities.audit.records import Auditor, of_open_hold, of_run, usd
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.models import events
-from agent_utilities.models.denials import Denials
 from agent_utilities.models.errors import StoreFailed, StoreUnreachable
 from agent_utilities.models.nodes import Node
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text, digest
-from agent_utilities.quota.client import QuotaClient
-from agent_utilities.resume.budgets import Stints
-from agent_utilities.resume.replay import ReplayState
-from agent_utilities.store.history import History, StoredRun
+from agent_utilities.store.history import StoredRun
 from agent_utilities.store.journal import Closing, Item, Opening, entry_of
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.runs import NewRun, Takeover
@@ -43,6 +38,8 @@ _WAIT_FOR_HOOK_SECONDS = 5
 
 
 class RunRecord:
+    """Turns one live run's events into journal entries and audit records, and queues them for the store."""
+
     def __init__(
         self,
         address: Address,
@@ -50,46 +47,31 @@ class RunRecord:
         ledger: Ledger,
         opening: Opening,
         *,
-        history: History | None,
-        is_submitted: bool,
+        resumes: StoredRun | None,
+        takes_over: StoredRun | None,
         tenant: str | None,
         on_head: HeadHook | None,
         mask: Callable[[str], str],
     ) -> None:
-        """`history` ends with this very run if it `is_submitted`."""
-        self.replay = history.replay if history else ReplayState()
-        """What the runs before this one did, and this one on other workers."""
-        self._stored = stored = history.last if history and is_submitted else None
-        before = history.chain[: -1 if stored else None] if history else []
-        self.stints = Stints(stored, ledger) if stored else None
-        self._ledger, self._opening, self._resumed, self._mask = ledger, opening, before[-1] if before else None, mask
+        """`resumes` is the run before this one, and `takes_over` is this very run, if it was submitted."""
+        self.tenant = tenant
+        self._ledger, self._opening, self._mask = ledger, opening, mask
+        self._resumed, self._stored = resumes, takes_over
         self._lock = threading.RLock()
         self._auditor, self._heads = Auditor(mask), HeadPublisher(run_id, on_head)
-        self._entry_numbers = itertools.count(len(stored.events) + 2 if stored else 1)
-        self._log = AuditLog(run_id, ledger, opening.audit_key, stored.last_record if stored else None)
-        self._denials = Denials()
+        self._entry_numbers = itertools.count(takes_over.entries + 1 if takes_over else 1)
+        self._log = AuditLog(run_id, ledger, opening.audit_key, takes_over.last_record if takes_over else None)
         self._blocked: set[tuple[str, ...]] = set()
-
         holder = uuid.uuid4().hex
         start: NewRun | Takeover
-        if stored:
-            start = Takeover(stored.row, holder, None if stored.last_record else entry_of(opening, 0))
+        if takes_over:
+            start = Takeover(takes_over.row, holder, None if takes_over.last_record else entry_of(opening, 0))
         else:
-            resumes = self._resumed.row if self._resumed else None
-            start = NewRun(run_id, holder, objective_of(opening.query, mask), resumes, tenant)
-        self._outbox = outbox = Outbox(address, run_id, holder, start, ledger.fail, self._heads.move)
-        if tenant is not None:
-            outbox.tab = QuotaClient(tenant, run_id, holder, ledger, outbox.wake_writer)
-            ledger.back_with(outbox.tab)
-
-    @property
-    def tenant(self) -> str | None:
-        return self._outbox.tab.tenant if self._outbox.tab else None
+            start = NewRun(run_id, holder, objective_of(opening.query, mask), resumes.row if resumes else None, tenant)
+        self.outbox = Outbox(address, run_id, holder, start, ledger.fail, self._heads.move)
 
     async def open(self, decisions: Iterable[events.Event] = ()) -> None:
         """Begin the run in the store, or take it up. If this raises, nothing of it has started."""
-        if self.stints:
-            self.stints.carry_over()
         if self._stored is None:
             self._put(self._opening, self._starting_records())
             for decision in decisions:
@@ -101,30 +83,23 @@ class RunRecord:
             self._note_takeover(self._stored)
         left = self._ledger.seconds_left
         try:
-            opened = open_outbox(self._outbox)
+            opened = open_outbox(self.outbox)
             if not await _is_done_within(opened, None if left is None else max(left, _LEAST_WAIT_TO_OPEN_SECONDS)):
-                store = str(self._outbox.address)
+                store = str(self.outbox.address)
                 raise StoreUnreachable(f"The store {store!r} was still locked at the deadline, or out of reach.")
             opened.result()
         except BaseException:
             if self._stored:  # It may be taken up yet, and the next worker must not read that as a death.
                 self._note_drain()
-            self._outbox.close(None)
+            self.outbox.close(None)
             raise
 
     def read(self, event: events.Event) -> None:
-        if not self._denials.should_record(event):
-            return
-        self._tally()
-        if not isinstance(event, events.RunFinished):
-            record = self._auditor.read(event)
-            self._put(event, [record] if record else [])
+        """Queue an event's journal entry and its audit record."""
+        record = self._auditor.read(event)
+        self._put(event, [record] if record else [])
 
-    def close_tally(self, graph: Node) -> None:
-        """A nested run's ledger has ended before this, but its wrap-up could still spend."""
-        self._tally(graph.id)
-
-    def hold_up(self, step_id: str, node: Node, part_of: list[str], stop: Stop | None) -> events.Blocked | None:
+    def blocked(self, step_id: str, node: Node, part_of: list[str], stop: Stop | None) -> events.Blocked | None:
         """The event for a denial in `node`. None if it is a nested run's own, or there has been one here already."""
         is_the_runs, here = self._ledger.stop or self._ledger.fault, (node.id, *part_of)
         if here in self._blocked or not (is_the_runs or (stop and stop.step_id)):
@@ -136,34 +111,34 @@ class RunRecord:
         """Wait until all so far is committed, under a lease that still holds. Or raise `StoreFailed`."""
         while True:
             await self.committed()
-            if self._outbox.fault:
-                raise StoreFailed(self._outbox.fault)
+            if self.outbox.fault:
+                raise StoreFailed(self.outbox.fault)
             if ledger.is_closed:  # Its deadline passed during the wait.
-                ledger.raise_if_stopped()
-            if self._outbox.holds_lease:  # A process that was paused since its commit has to ask again.
+                ledger.require()
+            if self.outbox.holds_lease:  # A process that was paused since its commit has to ask again.
                 return
 
     async def committed(self) -> None:
         """For work that is done, and must be kept even if the store has failed."""
         committed = asyncio.get_running_loop().create_future()
-        self._outbox.commit(partial(_wake, committed))
+        self.outbox.commit(partial(_wake, committed))
         await committed
 
-    async def close(self, result_now: Callable[[], GraphResult[Any]]) -> GraphResult[Any]:
+    async def close(self, result_now: Callable[[], GraphResult[Any]], denials_left_out: int = 0) -> GraphResult[Any]:
         """Store the result. It is made again if the store fails only now."""
-        self._put(None, list(self._auditor.left_open()))
-        had_fault, result = self._outbox.fault, result_now()
+        self._put(None, self._auditor.writes_left_open())
+        had_fault, result = self.outbox.fault, result_now()
         outcome, cause = result.metadata.outcome, "StoreFailed" if had_fault else result.metadata.budget_dimension
-        end = of_run("outcome", outcome, cause or "", denials_left_out=self._denials.left_out)
+        end = of_run("outcome", outcome, cause or "", denials_left_out=denials_left_out)
         self._put(None, [end], is_last=True)
         result.metadata.audit_head = self._log.head
         self._put(Closing.of(result), [])
-        closed = self._outbox.close((outcome, usd(result.metadata.usage.cost_usd)))
+        closed = self.outbox.close((outcome, usd(result.metadata.usage.cost_usd)))
         is_troubled = had_fault or outcome == "cancelled"
         with anyio.CancelScope(shield=True):
             await _is_done_within(closed, self._patience(_WAIT_AFTER_TROUBLE_SECONDS if is_troubled else None))
             await self._heads.finish(self._patience(_WAIT_FOR_HOOK_SECONDS, least=0.005) or 0)
-        if self._outbox.fault:
+        if self.outbox.fault:
             result = result if had_fault else result_now()
             result.metadata.audit_head = self._heads.committed
         return result
@@ -172,7 +147,7 @@ class RunRecord:
         """Give up the lease of a submitted run, so that another worker need not wait for it to lapse."""
         self._note_drain()
         with anyio.CancelScope(shield=True):
-            await _is_done_within(self._outbox.close(None), _WAIT_AFTER_TROUBLE_SECONDS)
+            await _is_done_within(self.outbox.close(None), _WAIT_AFTER_TROUBLE_SECONDS)
             await self._heads.finish(_WAIT_AFTER_TROUBLE_SECONDS)
 
     def _patience(self, most: float | None, least: float = _WAIT_PAST_DEADLINE_SECONDS) -> float | None:
@@ -192,24 +167,18 @@ class RunRecord:
         self._put(events.Drained(), [of_run("decision", "handed_over", "")])
 
     def _note_takeover(self, run: StoredRun) -> None:
+        self._auditor.restore(run.events[: len(run.events) - len(run.missing_ends)])
+        for end in run.missing_ends:
+            self.read(end)
         start = of_run("decision", "taken_over", "its worker was lost" if run.has_died else "")
-        self._put(events.TakenOver(run.has_died), [*self._auditor.cut_off(run.events), start])
-        for hold in run.open_holds:  # Unknown is not free.
-            tokens, cost = (hold.input_tokens, hold.output_tokens), hold.cost_usd
-            self._put(events.Spent(hold.step_id, hold.hold_id, hold.on, *tokens, cost, cost, Decimal(0), False), [])
-
-    def _tally(self, closing: str | None = None) -> None:
-        if self.stints:
-            with self._lock:
-                for tally in self.stints.changes(closing):
-                    self._put(tally, [])
+        self._put(events.TakenOver(run.has_died), [*self._auditor.writes_left_open(), start])
 
     def _put(self, item: Item | None, records: list[AuditRecord], *, is_last: bool = False) -> None:
         entry = entry_of(item, self._ledger.seconds_open) if item else None
         if entry or records:
             with self._lock:
                 lines = [self._log.add(record, is_last=is_last) for record in records]
-                self._outbox.put([(next(self._entry_numbers), entry)] if entry else [], lines)
+                self.outbox.put([(next(self._entry_numbers), entry)] if entry else [], lines)
 
 
 def objective_of(query: str, mask: Callable[[str], str]) -> str:

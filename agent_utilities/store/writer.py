@@ -8,16 +8,13 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
-from agent_utilities.budget.tenant import QuotaAnswer
 from agent_utilities.budget.threads import new_alarm
-from agent_utilities.quota import sql as quotas
-from agent_utilities.quota.client import QuotaClient
 from agent_utilities.store.journal import Entry
 from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address
@@ -29,6 +26,22 @@ Waiter = Callable[[], object]
 
 lock = threading.Lock()
 """Guards the fields of every outbox and every writer."""
+
+
+class Participant(Protocol):
+    """Work that is done in the transactions which renew a run's lease, as that of its quota is."""
+
+    def check(self, database: Database | None) -> None:
+        """Raise if the run cannot begin in this store, or in one that is not there."""
+
+    def outstanding(self) -> Any:
+        """Return what the next transaction has to do, or None."""
+
+    def apply(self, database: Database, outstanding: Sequence[Any], *, may_repeat: bool) -> Any:
+        """Do what is outstanding for all the runs in a transaction, and return their answers."""
+
+    def deliver(self, sent: Any, answers: Any) -> bool:
+        """Take the answers once they are committed. Return whether it has to ask again."""
 
 
 @dataclass(eq=False)
@@ -43,7 +56,7 @@ class Outbox:
     on_audit: Callable[[int, str], None]
     """Gets the number and the line of the last record of each commit."""
 
-    tab: QuotaClient | None = None
+    participant: Participant | None = None
     opened: Future[None] = field(default_factory=new_alarm)
     closed: Future[None] = field(default_factory=new_alarm)
     fault: str | None = None
@@ -72,8 +85,8 @@ class Outbox:
             if self.writer and not self.fault:
                 self.writer.wake(self, is_urgent=False)
 
-    def wake_writer(self, is_urgent: bool) -> None:
-        """For what its tab has."""
+    def wake_writer(self, *, is_urgent: bool) -> None:
+        """Have the writer come for what the participant has."""
         with lock:
             if self.writer and not self.fault:
                 self.writer.wake(self, is_urgent=is_urgent)
@@ -187,7 +200,8 @@ class _Writer:
                 runs.take_over(database, start)
             else:
                 runs.begin(database, start)
-            quotas.require(database, outbox.tab.tenant if outbox.tab else None)
+            if outbox.participant:
+                outbox.participant.check(database)
             runs.append(database, [batch], may_repeat=outbox in self._in_doubt)
 
         try:
@@ -215,13 +229,15 @@ class _Writer:
         with lock:
             waiters = [list(it.waiters) for it in outboxes]
         batches = [it.batch() for it in outboxes]
-        outstanding = {it: sent for it in outboxes if it.tab and (sent := it.tab.outstanding())}
+        outstanding = {it: sent for it in outboxes if it.participant and (sent := it.participant.outstanding())}
 
-        def commit(database: Database) -> tuple[set[str], dict[str, QuotaAnswer]]:
+        def commit(database: Database) -> tuple[set[str], Any]:
             may_repeat = not self._in_doubt.isdisjoint(outboxes)
             holders = runs.append(database, batches, may_repeat=may_repeat)
-            ours = [it for it in outstanding.values() if it.holder in holders]
-            return holders, quotas.settle_and_reserve(database, ours, may_repeat=may_repeat) if ours else {}
+            ours = [it for it in outstanding if it.holder in holders]
+            if not (participant := ours[0].participant if ours else None):
+                return holders, None
+            return holders, participant.apply(database, [outstanding[it] for it in ours], may_repeat=may_repeat)
 
         try:
             (holders, answers), began_at = self._transact(outboxes, commit)
@@ -237,10 +253,12 @@ class _Writer:
             if outbox.holder not in holders:
                 self._failed(outbox, batch, "The run's lease lapsed, and it has been resumed elsewhere or deleted.")
                 continue
-            if outbox.tab and outbox in outstanding:
-                outbox.tab.deliver(outstanding[outbox], answers)
-                if outbox.tab.is_waiting:
-                    self._ask_again(outbox, time.time() - began_at)
+            if (
+                outbox.participant
+                and outbox in outstanding
+                and outbox.participant.deliver(outstanding[outbox], answers)
+            ):
+                self._ask_again(outbox, time.time() - began_at)
             self._committed(outbox, batch, began_at, waiting)
 
     def _transact(self, outboxes: list[Outbox], work: Callable[[Database], T]) -> tuple[T, float]:
@@ -308,10 +326,10 @@ class _Writer:
 def _opened_for(outbox: Outbox) -> Database:
     is_first = isinstance(outbox.start, NewRun) and not outbox.start.resumes
     try:
-        return open_store(outbox.address, "create" if is_first and not outbox.tab else "write")
+        return open_store(outbox.address, "create" if is_first and not outbox.participant else "write")
     except Missing:
-        if is_first and outbox.tab:
-            raise quotas.no_quota(outbox.tab.tenant) from None
+        if is_first and outbox.participant:
+            outbox.participant.check(None)
         raise
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Generic, ParamSpec, Self
@@ -14,9 +14,9 @@ from agent_utilities.budget.deadline import abandon
 from agent_utilities.events import Event, RunFinished
 from agent_utilities.models.result import GraphResult, OutputT
 from agent_utilities.models.usage import Usage
-from agent_utilities.orchestration.engine import run_graph
-from agent_utilities.orchestration.host import Host
-from agent_utilities.resume.api import resume_graph
+from agent_utilities.orchestration.engine import run_graph, run_with
+from agent_utilities.orchestration.request import RunOptions
+from agent_utilities.resume.api import resume_graph, resume_with
 from agent_utilities.streaming.queue import EventQueue
 
 P = ParamSpec("P")
@@ -28,8 +28,10 @@ class RunStream(Generic[OutputT]):
     With `async with`, leaving waits until the run has ended and is stored.
     """
 
-    def __init__(self, start: Callable[[], Awaitable[GraphResult[OutputT]]], host: Host) -> None:
-        self._start, self._host = start, host
+    def __init__(
+        self, start: Callable[[RunOptions], Coroutine[Any, Any, GraphResult[OutputT]]], options: RunOptions
+    ) -> None:
+        self._start, self._options = start, options
         self._running: tuple[asyncio.Task[GraphResult[OutputT]], EventQueue] | None = None
         self._results: list[GraphResult[OutputT]] = []
         self._is_over = False
@@ -65,9 +67,9 @@ class RunStream(Generic[OutputT]):
     async def __anext__(self) -> Event[OutputT]:
         if self._is_over:
             raise StopAsyncIteration
-        task, feed = self._running or self._begin()
+        task, queue = self._running or self._begin()
         try:
-            if event := await feed.take():
+            if event := await queue.take():
                 return event
         except asyncio.CancelledError:  # The traceback can keep a stream from being dropped for a long time.
             _cancel(task)
@@ -79,12 +81,12 @@ class RunStream(Generic[OutputT]):
 
     def _begin(self) -> tuple[asyncio.Task[GraphResult[OutputT]], EventQueue]:
         # The task must not refer to this stream, or a reader that drops it would go unnoticed.
-        feed = EventQueue()
-        host = replace(self._host, feed=feed, on_result=(*self._host.on_result, self._results.append))
-        task = asyncio.create_task(host.run(self._start))
-        task.add_done_callback(lambda _: feed.end())
+        queue = EventQueue()
+        options = replace(self._options, watcher=queue, on_result=(*self._options.on_result, self._results.append))
+        task = asyncio.create_task(self._start(options))
+        task.add_done_callback(lambda _: queue.end())
         weakref.finalize(self, _cancel_soon, task)
-        self._running = task, feed
+        self._running = task, queue
         return self._running
 
 
@@ -104,10 +106,10 @@ def _cancel_soon(task: asyncio.Task[Any]) -> None:
 
 
 def _streaming(
-    run: Callable[P, Coroutine[Any, Any, GraphResult[OutputT]]], name: str
+    run: Callable[P, Coroutine[Any, Any, GraphResult[OutputT]]], start: Callable[..., Any], name: str
 ) -> Callable[P, RunStream[OutputT]]:
     def stream(*args: P.args, **kwargs: P.kwargs) -> RunStream[OutputT]:
-        return RunStream(lambda: run(*args, **kwargs), Host(text="live"))
+        return RunStream(lambda options: start(options, *args, **kwargs), RunOptions(text="live"))
 
     stream.__name__ = stream.__qualname__ = name
     stream.__doc__ = f"`{run.__name__}`, as a `RunStream` of its events."
@@ -115,7 +117,7 @@ def _streaming(
     return stream
 
 
-stream_graph = _streaming(run_graph, "stream_graph")
+stream_graph = _streaming(run_graph, run_with, "stream_graph")
 """Takes the arguments of `run_graph`, and gives a `RunStream`."""
-stream_resume = _streaming(resume_graph, "stream_resume")
+stream_resume = _streaming(resume_graph, resume_with, "stream_resume")
 """Takes the arguments of `resume_graph`, and gives a `RunStream`."""

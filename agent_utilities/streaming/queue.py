@@ -3,21 +3,18 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
 
 from agent_utilities import events as public
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.budget.pace import ON_A_POOL, Next
 from agent_utilities.budget.threads import new_alarm
+from agent_utilities.context import Action, Caller, Enclosing, Run
+from agent_utilities.graph.state import GraphState
 from agent_utilities.models import events
-from agent_utilities.models.masking import Masker
-from agent_utilities.models.plan import Plan
 from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.orchestration.recorder import Recorder
 from agent_utilities.streaming.translation import EventTranslator
-from agent_utilities.writes.tries import Try
 
 _MOST_UNREAD = 16
 # To wait inside a tool or a declared write could run out its time, and leave in doubt what it had done.
@@ -29,7 +26,6 @@ class EventQueue:
 
     def __init__(self) -> None:
         self.ledger: Ledger | None = None
-        self._translator: EventTranslator | None = None
         self._loop, self._lock = asyncio.get_running_loop(), threading.Lock()
         self._has_news = asyncio.Event()
         self._unread: deque[public.Event] = deque()
@@ -38,15 +34,11 @@ class EventQueue:
         self._go_ahead: Future[None] | None = None
         self._has_ended = False
 
-    def reader(self, run_id: str, budget: ExecutionBudget, ledger: Ledger, masker: Masker) -> events.Emit:
-        self.ledger = ledger
-        ledger.set_pace(self._pace)
-        self._translator = translator = EventTranslator(run_id, budget, ledger, masker, self._put)
-        return translator.read
-
-    def carry_over(self, plan: Plan, results: Mapping[str, Any]) -> None:
-        assert self._translator is not None
-        self._translator.carry_over(plan, results)
+    def watch(self, run: Run, budget: ExecutionBudget, state: GraphState, recorder: Recorder) -> events.Emit:
+        """Return the reader of the run's events, and hold the run back from here on."""
+        self.ledger = run.ledger
+        run.backpressure.append(self._backpressure)
+        return EventTranslator(run, budget, state, recorder, self._put).read
 
     def end(self) -> None:
         with self._lock:
@@ -81,10 +73,11 @@ class EventQueue:
                 with suppress(RuntimeError):  # The reader's loop has closed.
                     self._loop.call_soon_threadsafe(self._has_news.set)
 
-    def _pace(self, call: Next, within: tuple[object, ...]) -> Future[None] | None:
-        if ON_A_POOL in within:  # The reader may be unable to read until it returns.
+    def _backpressure(self, action: Action, caller: Caller | None) -> Future[None] | None:
+        enclosing = caller.enclosing if caller else Enclosing()
+        if enclosing.is_on_a_pool:  # The reader may be unable to read until it returns.
             return None
-        is_midway = any(isinstance(it, Try) and (it.kind == "tool" or it.write_id) for it in within)
+        is_midway = any(it.kind == "tool" or it.write_id for it in enclosing.tries)
         with self._lock:
             if self._has_ended or len(self._unread) < (_MOST_UNREAD_MIDWAY if is_midway else _MOST_UNREAD):
                 return None

@@ -10,9 +10,9 @@ from agent_utilities.gateway.definition import Gateway
 from agent_utilities.models.plan import DepsT
 from agent_utilities.models.result import OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
-from agent_utilities.orchestration.engine import Runnable, open_ledger, prepare
+from agent_utilities.orchestration.engine import Runnable, prepare
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.orchestration.request import RunRequest, as_graph, checked_prices, require
+from agent_utilities.orchestration.request import RunOptions, RunRequest, as_graph, checked_prices, require
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.opening import prepare_store
 
@@ -44,14 +44,5 @@ class Setup(Generic[DepsT, OutputT]):
 
 async def check(setup: Setup[Any, Any], store: Address) -> None:
     """Fail now on what would fail every run: a missing key, an unpriced model, a store that will not do."""
-    order = RunRequest.checked(
-        setup.graph,
-        "",
-        budget=setup.budget,
-        guards=setup.guards,
-        deps=setup.deps,
-        prices=setup.prices,
-        gateway=setup.gateway,
-    )
-    await prepare(order, open_ledger(setup.budget or ExecutionBudget()), None)
+    await prepare(RunRequest.checked(setup.graph, "", **setup.options | {"audit": None}), RunOptions())
     await call(prepare_store, store)

@@ -43,6 +43,7 @@ class Client:
 
     def __init__(self, temporal: temporalio.client.Client, store: Location) -> None:
         self._temporal, self._address = temporal, address_of(store)
+        self.origin: dict[str, Any] | None = None  # A command sets it, to be stored with the runs that it submits.
 
     @classmethod
     async def connect(cls, temporal: Temporal, *, store: Location) -> Self:
@@ -68,7 +69,9 @@ class Client:
         What is set in `budget` and `guards` takes the place of the worker's own, and the rest stays the worker's.
         """
         task_queue_of(queue)
-        run = await submitting.submit(self._address, queue, query, budget, guards, message_history, run_id, tenant)
+        run = await submitting.submit(
+            self._address, queue, query, budget, guards, message_history, run_id, tenant, self.origin
+        )
         return await self._queue(run)
 
     async def resume(
@@ -89,7 +92,7 @@ class Client:
         if queue is not None:
             task_queue_of(queue)
         run = await submitting.submit_resume(
-            self._address, queue, run_id, budget, guards, decisions, reason, new_run_id
+            self._address, queue, run_id, budget, guards, decisions, reason, new_run_id, self.origin
         )
         return await self._queue(run)
 

@@ -10,12 +10,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.budget.pace import Next, Parking
-from agent_utilities.gateway.caller import SpendBlock
-from agent_utilities.metering.scope import current_scope
+from agent_utilities.context import Action, Caller, Enclosing, Parking, Run
 from agent_utilities.models import events
-from agent_utilities.models.nodes import NodePath, path_of
-from agent_utilities.writes.tries import Try
+from agent_utilities.models.calls import CallKey, key_of
+from agent_utilities.models.nodes import NodePath
+from agent_utilities.orchestration.events import EventStream
 
 _LOOK_SECONDS = 0.02
 
@@ -30,19 +29,22 @@ class Drain:
         self._lock, self._never = threading.Lock(), Parking()
         self._never.set_running_or_notify_cancel()
         self._ledger: Ledger | None = None
+        self._stream = EventStream()
         self._leaves_at = 0.0
         self._parks_agents = self._parks_code = self._is_leaving = False
-        self._steps: dict[tuple[str, str], str] = {}
+        self._steps: dict[CallKey | None, str] = {}
+        """The nodes of those that are running."""
         self._tools: set[str] = set()
         self._parked: set[str] = set()
         self._followed: set[str] = set()
         """Units whose work the journal can follow. Any other tool but a read is barred if it is cut off."""
-        self._in_flight: set[tuple[str, object]] = set()
+        self._writes_in_flight: set[str] = set()
 
-    def around(self, record: events.Emit, ledger: Ledger) -> events.Emit:
-        """The reader of the run's events that takes the place of its `record`."""
-        ledger.set_pace(self._pace)
-        self._ledger = ledger
+    def guard(self, journal: events.Emit, run: Run, stream: EventStream) -> events.Emit:
+        """Return the reader that takes the place of the run's `journal`."""
+        run.backpressure.append(self._backpressure)
+        ledger = self._ledger = run.ledger
+        self._stream = stream
 
         def read(event: events.Event) -> None:
             with self._lock:
@@ -50,7 +52,7 @@ class Drain:
                 self._follow(event)
             # Code that catches the handover's cancellation and returns has not finished.
             if not ((self._is_tainted or (self._is_leaving and ledger.is_closed)) and _finishes_work(event)):
-                record(event)
+                journal(event)
 
         return read
 
@@ -75,56 +77,48 @@ class Drain:
         self._never.set_result(None)
 
     def _is_at_rest(self) -> bool:
-        with self._lock:
-            return self._is_tainted or (not self._in_flight and self._parked >= {*self._steps.values(), *self._tools})
+        with self._stream.lock, self._lock:
+            has_calls = any(key.kind in ("hold", "external") for key in self._stream.open_calls.starts)
+            are_all_parked = self._parked >= {*self._steps.values(), *self._tools}
+            return self._is_tainted or (are_all_parked and not (has_calls or self._writes_in_flight))
 
-    def _pace(self, call: Next, within: tuple[object, ...]) -> Future[None] | None:
-        if not self._parks_agents or call == "tool":  # A tool call is counted already.
+    def _backpressure(self, action: Action, caller: Caller | None) -> Future[None] | None:
+        if not self._parks_agents or action == "tool":  # A tool call is counted already.
             return None
-        scope = current_scope.get()
-        ledger, path = (scope.ledger, path_of(scope.node)) if scope else (self._ledger, [])
-        if (scope and not path) or (ledger and ledger.deadline is not None and ledger.deadline < self._leaves_at):
+        ledger, path = (caller.ledger, caller.path) if caller else (self._ledger, [])
+        if (caller and not path) or (ledger and ledger.deadline is not None and ledger.deadline < self._leaves_at):
             return None  # A wrap-up, or work whose deadline is near, is better finished here.
         with self._lock:
-            if not self._may_park(within, path):
+            if not self._may_park(caller.enclosing if caller else Enclosing(), path):
                 return None
             self._parked.update(path)
         return self._never
 
-    def _may_park(self, within: tuple[object, ...], path: NodePath) -> bool:
-        tries = [it for it in within if isinstance(it, Try)]
-        if any(it.write_id for it in tries) or any(isinstance(it, SpendBlock) for it in within):
+    def _may_park(self, enclosing: Enclosing, path: NodePath) -> bool:
+        tries = enclosing.tries
+        if any(it.write_id for it in tries) or enclosing.blocks:
             return False  # That would leave the write in doubt, or the block charged whole.
         if not self._parks_code:
             return all(it.kind == "agent" for it in tries)
         only_read = all(it.effect == "read" for it in tries if it.kind == "tool")
         return only_read or self._followed >= self._tools.intersection(path)
 
-    def _follow(self, event: events.Event, graph: str = "") -> None:
-        match event:
-            case events.Nested():
-                self._follow(event.event, event.graph)
-            case events.StepStarted():
-                self._steps[graph, event.step_id] = event.path[-1]
-            case events.StepFinished() | events.RoleFinished() | events.StepFailed():
-                self._is_tainted |= self._steps.pop((graph, event.step_id), None) in self._parked
-            case events.ToolChanged(status="began", bars=[]):
-                self._tools.add(event.path[-1])
-            case events.ToolChanged():
-                self._tools.discard(event.path[-1])
-                self._is_tainted |= event.path[-1] in self._parked
-            case events.WriteChanged(status="started"):
-                self._in_flight.add(("write", event.id))
-            case events.WriteChanged():
-                self._in_flight.discard(("write", event.id))
-            case events.Held():
-                self._in_flight.add(("hold", event.hold_id))
-            case events.Spent():
-                self._in_flight.discard(("hold", event.hold_id))
-            case events.ExternalCallStarted():
-                self._in_flight.add(("call", event.seq))
-            case events.ExternalCallEnded():
-                self._in_flight.discard(("call", event.seq))
+    def _follow(self, event: events.Event) -> None:
+        match event.event if isinstance(event, events.Nested) else event:
+            case events.StepStarted(path=path):
+                self._steps[key_of(event)] = path[-1]
+            case events.StepFinished() | events.RoleFinished() | events.StepFailed() as end:
+                was_parked = self._steps.pop(key_of(event), None) in self._parked
+                self._is_tainted |= was_parked and not end.is_cut_off
+            case events.ToolChanged(status="began", bars=[], path=path):
+                self._tools.add(path[-1])
+            case events.ToolChanged(path=path):
+                self._tools.discard(path[-1])
+                self._is_tainted |= path[-1] in self._parked
+            case events.WriteChanged(status="started", id=id):
+                self._writes_in_flight.add(id)
+            case events.WriteChanged(id=id):
+                self._writes_in_flight.discard(id)
 
 
 def _finishes_work(event: events.Event) -> bool:

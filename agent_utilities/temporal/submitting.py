@@ -1,8 +1,10 @@
 """Puts a run in the store for a worker to take up."""
 
+import asyncio
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from pydantic_ai.messages import ModelMessage
 
@@ -11,10 +13,8 @@ from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.masking import Masker
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
-from agent_utilities.orchestration.engine import open_ledger
-from agent_utilities.orchestration.host import host_of_next_run
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.orchestration.request import Query, checked_run_id, prompt_of, request_of, require
+from agent_utilities.orchestration.request import Query, checked_run_id, context_of, prompt_of, require
 from agent_utilities.quota import sql as quotas
 from agent_utilities.quota.terms import checked_tenant
 from agent_utilities.resume.api import Decisions, decided, required_budget, resumable
@@ -36,13 +36,14 @@ async def submit(
     message_history: Sequence[ModelMessage] | None,
     run_id: str | None,
     tenant: str | None,
+    origin: dict[str, Any] | None = None,
 ) -> RunRow:
     require("budget", budget, ExecutionBudget)
     prompt, tenant = prompt_of(query), None if tenant is None else checked_tenant(tenant)
-    request = request_of(prompt, None, message_history)
+    request = context_of(prompt, None, message_history)
     history = dump_messages(request.message_history)
     blank = Opening(request.query, prompt, history, {}, ExecutionBudget(), {}, {}, False, False, None, None, queue)
-    opening = _asking_for(blank, budget or ExecutionBudget(), guards)
+    opening = _asking_for(blank, budget or ExecutionBudget(), guards, origin)
     row: RunRow = await call(_enter, address, _new_run(run_id, opening, None, tenant, queue), [opening])
     return row
 
@@ -56,15 +57,18 @@ async def submit_resume(
     decisions: Decisions | None,
     reason: str | None,
     new_run_id: str | None,
+    origin: dict[str, Any] | None = None,
 ) -> RunRow:
     require("reason", reason, str)
-    history = await resumable(address, checked_run_id(run_id), open_ledger(required_budget(budget)))
-    last, old = history.last.opening, history.last.row
+    replay = await resumable(
+        address, checked_run_id(run_id), required_budget(budget), asyncio.get_running_loop().time()
+    )
+    last, old = replay.history.last.opening, replay.history.last.row
     if not (queue := queue or old.queue):  # The stored name of its graph can be another graph's too.
         raise ConfigurationError(f"Run {run_id!r} was never on a queue, so name its workers' with queue=.")
-    opening = _asking_for(replace(last, prompt=None, history=None, reason=reason), budget, guards)
+    opening = _asking_for(replace(last, prompt=None, history=None, reason=reason), budget, guards, origin)
     new = _new_run(new_run_id, opening, old, old.tenant, queue)
-    row: RunRow = await call(_enter, address, new, [opening, *decided(history, decisions)])
+    row: RunRow = await call(_enter, address, new, [opening, *decided(replay, decisions)])
     return row
 
 
@@ -78,7 +82,9 @@ async def withdraw(address: Address, run: RunRow) -> bool:
     return bool(await call(erase))
 
 
-def _asking_for(opening: Opening, budget: ExecutionBudget, guards: LoopGuards | None) -> Opening:
+def _asking_for(
+    opening: Opening, budget: ExecutionBudget, guards: LoopGuards | None, origin: dict[str, Any] | None
+) -> Opening:
     """Its first worker fills in the rest."""
     require("guards", guards, LoopGuards)
     return replace(
@@ -86,7 +92,7 @@ def _asking_for(opening: Opening, budget: ExecutionBudget, guards: LoopGuards | 
         budget=budget,
         unset_caps=sorted(ExecutionBudget.model_fields.keys() - budget.model_fields_set),
         guards=opening.guards | (guards.model_dump(exclude_unset=True) if guards else {}),
-        origin=host_of_next_run.get().origin or opening.origin,
+        origin=origin or opening.origin,
     )
 
 

@@ -15,12 +15,14 @@ from agent_utilities.models.result import Outcome
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.engine import execute
-from agent_utilities.orchestration.host import Host
 from agent_utilities.orchestration.loading import stored_result
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.outcome import CANCELLED, with_more_room
-from agent_utilities.resume.api import order_after
-from agent_utilities.store.history import History, load_history, load_row
+from agent_utilities.orchestration.request import RunOptions
+from agent_utilities.resume.api import request_after
+from agent_utilities.resume.budgets import Tallies
+from agent_utilities.resume.replay import ReplayState, load_replay
+from agent_utilities.store.history import load_row
 from agent_utilities.store.record import RunRecord
 from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address
@@ -51,8 +53,8 @@ async def take_over(
     """The keywords are the worker's own. Whether the run has ended after this is for the store to say."""
     if not (found := await _unheld(address, ticket, seconds_to_evict)):
         return
-    history, since = found
-    run, opening = history.last, history.last.opening
+    replay, since = found
+    run, opening = replay.history.last, replay.history.last.opening
     if sum(it.after_a_death for it in run.takeovers) + run.has_died >= MOST_DEATHS:
         raise ConfigurationError(f"{MOST_DEATHS} workers died with this run, which may be what kills them.")
     own = budget or ExecutionBudget()
@@ -60,24 +62,24 @@ async def take_over(
     if run.last_record and audit:  # One log has one key.
         audit = Audit(public_key=opening.audit_key, on_head=audit.on_head)
     guards = (guards or LoopGuards()).model_copy(update=opening.guards)
-    order = order_after(history, graph, address, run.row.id, budget, guards, deps, None, prices, gateway, audit)
-    order = replace(order, was_submitted=True, reason=opening.reason)
-    ledger = Ledger.open(budget, asyncio.get_running_loop().time, since)
-    await Host(drain=drain).run(lambda: execute(order, ledger, None))
+    own_arguments: dict[str, Any] = {"deps": deps, "prices": prices, "gateway": gateway, "audit": audit}
+    request = request_after(replay, graph, address, run.row.id, budget=budget, guards=guards, **own_arguments)
+    await execute(replace(request, is_a_takeover=True, reason=opening.reason), RunOptions(since=since, drain=drain))
 
 
 async def end(address: Address, ticket: Ticket, outcome: Outcome, reason: str = "", audit: Audit | None = None) -> bool:
     """With no graph at hand. `budget_exceeded` is for a deadline that has passed. False if it was over already."""
     if not (found := await _unheld(address, ticket, SECONDS_TO_EVICT)):
         return False
-    history, since = found
+    replay, since = found
+    history = replay.history
     run_id, opening = ticket.run_id, history.last.opening
     if audit and audit.public_key and not history.last.last_record:
         opening = replace(opening, audit_key=audit.public_key)
     ledger = Ledger.open(opening.budget, asyncio.get_running_loop().time, since)
     stop: Stop | None = ledger.deny_wait(0).stop if outcome == "budget_exceeded" else None
     masker = Masker()
-    result = stored_result(history, (outcome, masker.text(f"{stop} {reason}" if stop else reason or CANCELLED)))
+    result = stored_result(replay, (outcome, masker.text(f"{stop} {reason}" if stop else reason or CANCELLED)))
     if stop and result.handoff:
         result.metadata.budget_dimension = stop.dimension
         suggested = with_more_room(opening.budget, stop, wraps_up=False)
@@ -87,18 +89,19 @@ async def end(address: Address, ticket: Ticket, outcome: Outcome, reason: str = 
         run_id,
         ledger,
         opening,
-        history=history,
-        is_submitted=True,
+        resumes=history.chain[-2] if len(history.chain) > 1 else None,
+        takes_over=history.last,
         tenant=None,
         on_head=audit.on_head if audit else None,
         mask=masker.text,
     )
+    Tallies(history.last, ledger, record.read).carry_over()  # For the amounts in its last audit records.
     await record.open()
     await record.close(lambda: result)
     return True
 
 
-async def _unheld(address: Address, ticket: Ticket, seconds_to_evict: float) -> tuple[History, float] | None:
+async def _unheld(address: Address, ticket: Ticket, seconds_to_evict: float) -> tuple[ReplayState, float] | None:
     """Wait until nobody has the run. Gives it, and when it was submitted by the loop's clock; None if it is over."""
     loop, run_id = asyncio.get_running_loop(), ticket.run_id
     evict_at = loop.time() + seconds_to_evict
@@ -112,10 +115,10 @@ async def _unheld(address: Address, ticket: Ticket, seconds_to_evict: float) -> 
         if loop.time() > evict_at:  # Its event loop is stuck, and the thread that renews its lease is not.
             await call(_evict, address, row)
         await asyncio.sleep(_WATCH_SECONDS)
-    history: History = await call(load_history, address, run_id, "write")
-    if history.last.row.is_alive:
+    replay: ReplayState = await call(load_replay, address, run_id, "write")
+    if replay.history.last.row.is_alive:
         raise runs.still_running(run_id)
-    return (history, asked_at - (row.read_at - row.started_at)) if history.last.row.is_queued else None
+    return (replay, asked_at - (row.read_at - row.started_at)) if replay.history.last.row.is_queued else None
 
 
 def _evict(address: Address, row: RunRow) -> None:

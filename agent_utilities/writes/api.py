@@ -7,8 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from agent_utilities.budget.threads import call
-from agent_utilities.gateway.caller import raise_if_cut_off
-from agent_utilities.metering.scope import Scope
+from agent_utilities.context import Caller
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import ValueKept
 from agent_utilities.models.text import digest
@@ -24,14 +23,14 @@ from agent_utilities.writes.tries import Try
 _computing: ContextVar[tuple[str, ...]] = ContextVar("agent_utilities_once", default=())
 
 
-async def write(scope: Scope, name: str, send: Callable[[], Any], lookup: Callable[[str], Any] | None) -> Any:
-    caller, writes = scope.caller(), scope.run.session.writes
+async def write(caller: Caller, name: str, send: Callable[[], Any], lookup: Callable[[str], Any] | None) -> Any:
+    writes = caller.run.writes
     key, summary = name_key(name), f"The operation {name!r}"
     outgoing = Outgoing("named", key, summary, restore=lambda kept: restored(kept, send, lookup), name=name)
-    work = Try("named", key, name, summary, scope.step_id, scope.run.emit, task=asyncio.current_task())
+    work = Try("named", key, name, summary, caller.step_id, caller.run.emit)
 
     async def in_its_work() -> Any:
-        with scope.inside(work):
+        with caller.inside(work).entered():
             return await call(send)
 
     await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
@@ -39,19 +38,18 @@ async def write(scope: Scope, name: str, send: Callable[[], Any], lookup: Callab
         if lookup:
             writes.doubts.lookups[name] = lookup
         answer = await declared.make_named(writes, caller, outgoing, work, in_its_work)
-    if scope.run.record:
-        await scope.run.record.committed()
+    await caller.run.committed()
     return answer
 
 
-async def once(scope: Scope, name: str, compute: Callable[[], Any]) -> Any:
+async def once(caller: Caller, name: str, compute: Callable[[], Any]) -> Any:
     async def computed() -> Any:
         token = _computing.set((*_computing.get(), name))
         try:
             value = await call(compute)
         finally:
             _computing.reset(token)
-        raise_if_cut_off(scope.within)
+        caller.enclosing.raise_if_cut_off()
         if not Stored(encode(value)).is_whole:
             raise ConfigurationError(
                 f"The value of once({name!r}) cannot be stored: this {type(value).__name__} is not all plain data. "
@@ -69,9 +67,9 @@ async def once(scope: Scope, name: str, compute: Callable[[], Any]) -> Any:
         except ValueError as mismatch:
             raise ConfigurationError(f"The value of once({name!r}) cannot be restored, since {mismatch}.") from None
 
-    caller, writes = scope.caller(), scope.run.session.writes
-    inputs = digest(bound_traits({"compute": compute}, scope.run.deps))
-    raise_if_cut_off(scope.within)
+    writes = caller.run.writes
+    inputs = digest(bound_traits({"compute": compute}, caller.run.deps))
+    caller.enclosing.raise_if_cut_off()
     if name in _computing.get():
         raise ConfigurationError(f"once({name!r}) is called inside its own compute. Give the two values two names.")
     kept = await writes.once(caller, name, computed, inputs, fits)

@@ -18,7 +18,7 @@ from agent_utilities.models.errors import (
 from agent_utilities.writes import outcomes, retracing
 from agent_utilities.writes.log import Write
 from agent_utilities.writes.outcomes import WriteOutcome
-from agent_utilities.writes.outgoing import Caller, Outgoing
+from agent_utilities.writes.outgoing import Outgoing, WriteSite
 from agent_utilities.writes.tries import Try
 from agent_utilities.writes.writer import Writes, was_stopped
 
@@ -28,7 +28,7 @@ SaysNotWritten = Callable[[BaseException, BaseException | None], bool]
 
 async def make(
     writes: Writes,
-    caller: Caller,
+    caller: WriteSite,
     outgoing: Outgoing,
     work: Try,
     code: Callable[[], Awaitable[T]],
@@ -60,7 +60,7 @@ async def make(
 
 
 async def make_named(
-    writes: Writes, caller: Caller, outgoing: Outgoing, work: Try, send: Callable[[], Awaitable[T]]
+    writes: Writes, caller: WriteSite, outgoing: Outgoing, work: Try, send: Callable[[], Awaitable[T]]
 ) -> T:
     """Make a named write, and ask its lookup if that leaves it in doubt."""
     if any(it.id == work.id for it in caller.tries):
@@ -99,7 +99,7 @@ def _doubts_in(writes: Writes, outgoing: Outgoing) -> list[Write]:
 
 
 def _outcome_of_raising(
-    writes: Writes, caller: Caller, work: Try, error: BaseException, *, is_refusal: bool
+    writes: Writes, caller: WriteSite, work: Try, error: BaseException, *, is_refusal: bool
 ) -> WriteOutcome:
     """Judge a declared write or a sender that raised. "refused" lets it start again, and retrace its parts."""
     parts = [it.state for it in writes.log.parts_of(work.write_id or "")]

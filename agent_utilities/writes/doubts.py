@@ -14,7 +14,7 @@ from agent_utilities.models.errors import AmbiguousWrite, BudgetExceeded, descri
 from agent_utilities.models.text import as_text
 from agent_utilities.writes import reviews
 from agent_utilities.writes.log import Write, WriteLog
-from agent_utilities.writes.outgoing import Caller
+from agent_utilities.writes.outgoing import WriteSite
 
 logger = logging.getLogger("agent_utilities")
 
@@ -34,7 +34,7 @@ class Doubts:
         self._log = log
         self._blocked: set[tuple[str, ...]] = set()
 
-    def stopping(self, caller: Caller, key: str = "") -> list[Write]:
+    def stopping(self, caller: WriteSite, key: str = "") -> list[Write]:
         """List the doubts in the caller's work, in its tool within the step, and about a write with this key."""
         if not self._log.in_doubt:
             return []
@@ -42,13 +42,13 @@ class Doubts:
         with self._log.lock:
             return [it for it in self._log.in_doubt if here & _bounds_of(it)]
 
-    async def settle(self, caller: Caller, key: str = "") -> None:
+    async def settle(self, caller: WriteSite, key: str = "") -> None:
         """Ask the lookups of the doubts that stop the caller."""
         for write in self.stopping(caller, key):
             if (whole := self._named_around(write)) and write.state == "ambiguous" and not write.is_review:
                 await self._look_up(caller, write, whole)
 
-    async def explain(self, caller: Caller) -> str | None:
+    async def explain(self, caller: WriteSite) -> str | None:
         """Tell a model what became of the ambiguous writes of a call that has failed, after asking their lookups."""
         if not (own := [it for it in self.stopping(caller) if caller.tries[-1].id in it.intent.within]):
             return None
@@ -63,7 +63,7 @@ class Doubts:
         text = found.text if isinstance(found, httpx2.Response) else as_text(found)
         return f"{lost}, but a lookup shows that it took effect: {text[:_SHOWN_CHARACTERS]}"
 
-    def raise_if_stopped(self, caller: Caller, key: str = "") -> None:
+    def raise_if_stopped(self, caller: WriteSite, key: str = "") -> None:
         if stopping := self.stopping(caller, key):
             # What catches this has left a write out, so a resume must start it again.
             if caller.path and (place := (*caller.path, *caller.part_of)) not in self._blocked:
@@ -83,7 +83,7 @@ class Doubts:
             write.id,
         )
 
-    def _show_to_nested_run(self, caller: Caller, doubt: Write) -> None:
+    def _show_to_nested_run(self, caller: WriteSite, doubt: Write) -> None:
         """Tell a nested run of a doubt outside it, so that it does not replan around the write that was stopped."""
         with self._log.lock:
             step = caller.step
@@ -96,7 +96,7 @@ class Doubts:
         wholes = reversed([*self._log.wholes_of(write), write])
         return next((it for it in wholes if it.intent.kind == "named" and it.event.operation in self.lookups), None)
 
-    async def _look_up(self, caller: Caller, write: Write, whole: Write) -> None:
+    async def _look_up(self, caller: WriteSite, write: Write, whole: Write) -> None:
         name = whole.event.operation or ""
         if name in _looking_up.get():  # The lookup's own calls must not start it again.
             return

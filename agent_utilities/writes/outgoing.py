@@ -1,6 +1,6 @@
 """A write on its way out, and what the write log needs of the code that makes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,15 +11,14 @@ from agent_utilities.writes.outcomes import WriteOutcome
 from agent_utilities.writes.tries import Try
 
 
-class Caller(Protocol):
-    """Where a write is made."""
+class WriteSite(Protocol):
+    """Where a write is made: the part of a `Caller` that the write log needs."""
 
     step_id: str
     ledger: Ledger
-    task: object
 
     @property
-    def tries(self) -> list[Try]:
+    def tries(self) -> Sequence[Try]:
         """Outermost first."""
 
     @property
@@ -32,7 +31,7 @@ class Caller(Protocol):
     def part_of(self) -> list[str]: ...
     @property
     def block_ids(self) -> list[list[str]]: ...
-    def inside(self, work: Try) -> "Caller": ...
+    def inside(self, work: Try) -> "WriteSite": ...
     def emit(self, event: events.Event) -> None: ...
     def raise_if_over(self) -> None: ...
     def report_denial(self, error: BaseException, channel: events.Metered | None = None, on: str = "") -> None: ...
@@ -64,7 +63,7 @@ class Outgoing:
     """What it would be if the write ended now."""
     approval: str | None = None
 
-    def intent(self, caller: Caller) -> events.Intent:
+    def intent(self, caller: WriteSite) -> events.Intent:
         tries = caller.tries
         declared = self.kind == "named" or next((it.effect for it in reversed(tries) if it.effect), None)
         return events.Intent(
@@ -79,7 +78,7 @@ class Outgoing:
             is_retraced=declared != "read",
         )
 
-    def changed(self, caller: Caller, status: events.WriteStatus, **more: Any) -> events.WriteChanged:
+    def changed(self, caller: WriteSite, status: events.WriteStatus, **more: Any) -> events.WriteChanged:
         name = self.name or caller.operation
         details = self.details if status in ("started", "ambiguous") else None  # A run keeps the last event.
         return events.WriteChanged(caller.step_id, self.id, status, name, self.summary, details, **more)

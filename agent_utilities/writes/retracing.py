@@ -1,5 +1,6 @@
 """Rule 4: work that is done over makes its done writes again, and gets their answers, before it sends anything new."""
 
+import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,7 +9,7 @@ from agent_utilities.models import events
 from agent_utilities.models.errors import ApprovalRefused
 from agent_utilities.writes import reviews, values
 from agent_utilities.writes.log import Work, Write, WriteLog, owners_among
-from agent_utilities.writes.outgoing import Caller, Outgoing
+from agent_utilities.writes.outgoing import Outgoing, WriteSite
 from agent_utilities.writes.pairing import candidates
 from agent_utilities.writes.tries import Redo, Try
 
@@ -18,7 +19,7 @@ _LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 2, 30
 class Retrace:
     """Holds one write against the earlier writes of the work around it. Use it with the log's lock held."""
 
-    def __init__(self, log: WriteLog, caller: Caller, outgoing: Outgoing) -> None:
+    def __init__(self, log: WriteLog, caller: WriteSite, outgoing: Outgoing) -> None:
         self._log, self._caller, self._outgoing, self._key = log, caller, outgoing, outgoing.key
         self._redos = [(it, it.redo) for it in reversed(owners_among(caller.tries)) if it.redo]
         self._decided = [it for _, redo in self._redos for it in redo.decided]
@@ -110,7 +111,7 @@ class Retrace:
             self._quiet_since, self._last_count = now, len(missing)
         waited = now - self._quiet_since
         # Code in a task of its own has others beside it, which get as long as they took before.
-        is_alone = all(it.task is self._caller.task and not redo.maybe_replaces for it, redo in self._redos)
+        is_alone = all(it.task is asyncio.current_task() and not redo.maybe_replaces for it, redo in self._redos)
         took = 0 if is_alone else max(it.intent.seconds for it in missing)
         return waited < min(_LEAST_PATIENCE_SECONDS + took, _MOST_PATIENCE_SECONDS)
 
@@ -172,7 +173,7 @@ def _was_a_new_write(write: Write) -> bool:
     return not write.is_review or (write.decision == "resend" and not write.event.is_among_equals)
 
 
-def answer_call(log: WriteLog, caller: Caller) -> list[Write]:
+def answer_call(log: WriteLog, caller: WriteSite) -> list[Write]:
     """Count the writes of a tool call that had returned as made by the equal call in its place, and list them.
 
     None are if any is in question. The tool then has to run, and meets the review.
@@ -189,7 +190,7 @@ def answer_call(log: WriteLog, caller: Caller) -> list[Write]:
     return writes
 
 
-def note_answered(log: WriteLog, caller: Caller, write: Write, intent: events.Intent) -> None:
+def note_answered(log: WriteLog, caller: WriteSite, write: Write, intent: events.Intent) -> None:
     """Record that the work around `caller` has made `write` again, which is now that work's own."""
     for work in caller.tries:
         if redo := work.redo:
@@ -206,7 +207,7 @@ def note_answered(log: WriteLog, caller: Caller, write: Write, intent: events.In
     log.record(events.WriteReplayed(caller.step_id, write.id, intent), caller.emit)
 
 
-def excuse_resumed(log: WriteLog, caller: Caller, node: str) -> None:
+def excuse_resumed(log: WriteLog, caller: WriteSite, node: str) -> None:
     """Excuse the work around an agent or a nested run that is resumed from retracing what that wrote."""
     for work in caller.tries:
         if (redo := work.redo) and (own := log.works.get(work.id)):
@@ -219,7 +220,7 @@ def excuse_resumed(log: WriteLog, caller: Caller, node: str) -> None:
                     _clear_suspicion(log, caller, write)
 
 
-def check_ending(log: WriteLog, caller: Caller, work: Try) -> None:
+def check_ending(log: WriteLog, caller: WriteSite, work: Try) -> None:
     """Raise for review if `work` has returned without a write that it had to make again."""
     if not (redo := work.redo) or work.kind == "agent" or caller.ledger.stop or caller.ledger.fault:
         return
@@ -236,7 +237,7 @@ def check_ending(log: WriteLog, caller: Caller, work: Try) -> None:
         _clear_suspicion(log, caller, write)
 
 
-def suspect_answers(log: WriteLog, caller: Caller, writes: Iterable[Write]) -> None:
+def suspect_answers(log: WriteLog, caller: WriteSite, writes: Iterable[Write]) -> None:
     """Leave pending the done writes whose answers may be why a try failed. Another try may still use them."""
     for write in writes:
         if write.state == "done" and write.event.status != "suspect":
@@ -251,7 +252,7 @@ def _expecting(log: WriteLog, work: Try, write: Write) -> Work | None:
     return next((it for it in candidates(log, work) if write in it.writes), None)
 
 
-def _clear_suspicion(log: WriteLog, caller: Caller, write: Write) -> None:
+def _clear_suspicion(log: WriteLog, caller: WriteSite, write: Write) -> None:
     if write.event.status == "suspect":
         status: events.WriteStatus = "failed" if write.decision == "skip" else "done"
         log.record(replace(write.event, status=status, note="", details=None), caller.emit)

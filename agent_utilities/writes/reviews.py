@@ -7,7 +7,7 @@ from agent_utilities.models.errors import UnsettledWrite
 from agent_utilities.models.external import EarlierWrite
 from agent_utilities.models.text import for_a_person
 from agent_utilities.writes.log import Write, WriteLog
-from agent_utilities.writes.outgoing import Caller, Outgoing
+from agent_utilities.writes.outgoing import Outgoing, WriteSite
 
 Reason = Literal["another first", "ended without", "equal", "no answer", "other values"]
 
@@ -53,7 +53,7 @@ def how_to_avoid_doubt(*, is_named: bool, is_declared: bool) -> str:
 
 
 def hold_back(
-    log: WriteLog, caller: Caller, outgoing: Outgoing, reason: Reason, expected: Sequence[Write], fault: object = ""
+    log: WriteLog, caller: WriteSite, outgoing: Outgoing, reason: Reason, expected: Sequence[Write], fault: object = ""
 ) -> UnsettledWrite:
     """Open a review of `outgoing`, against the old writes that were `expected`. Give the error to raise."""
     answered = {it: None for work in caller.tries if work.redo for it in work.redo.answered if it not in expected}

@@ -1,8 +1,9 @@
 """One start of a piece of work, and what it has yet to retrace."""
 
+import asyncio
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from agent_utilities.models import events
 from agent_utilities.models.errors import causes
@@ -89,7 +90,7 @@ class Try:
     asked: Asked | None = None
     """A named write needs none."""
     effect: Effect | None = None
-    task: object = None
+    task: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
 
     began_at: float = 0
     redo: Redo | None = None

@@ -8,18 +8,19 @@ from typing import Any, TypeVar
 
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.models import events
+from agent_utilities.models.caps import CountedCap
 from agent_utilities.models.copies import copy_of
 from agent_utilities.models.errors import (
     ApprovalRefused,
     was_blocked,
 )
-from agent_utilities.models.stop import Counted
+from agent_utilities.models.external import CHANNELS
 from agent_utilities.writes import pairing, retracing, reviews, values
 from agent_utilities.writes.doubts import Doubts
 from agent_utilities.writes.log import Work, Write, WriteLog, owners_among
 from agent_utilities.writes.names import Names
 from agent_utilities.writes.outcomes import Doubt
-from agent_utilities.writes.outgoing import Caller, Outgoing
+from agent_utilities.writes.outgoing import Outgoing, WriteSite
 from agent_utilities.writes.retracing import Retrace
 from agent_utilities.writes.tries import Redo, Try
 
@@ -44,7 +45,7 @@ class Writes:
 
     # Work
 
-    def begin(self, caller: Caller) -> Work | None:
+    def begin(self, caller: WriteSite) -> Work | None:
         """Start the caller's innermost try. Give the work that it takes the place of, if any."""
         work = caller.tries[-1]
         work.began_at = caller.ledger.clock()
@@ -55,7 +56,7 @@ class Writes:
         with self.log.lock:
             return pairing.begin(self.log, work)
 
-    async def run(self, caller: Caller, code: Awaitable[T]) -> T:
+    async def run(self, caller: WriteSite, code: Awaitable[T]) -> T:
         """Run the code of the caller's innermost try, which has begun, and account for how it ends."""
         work = caller.tries[-1]
         try:
@@ -82,7 +83,7 @@ class Writes:
             self.log.record(events.WorkReturned(caller.step_id, work.id, copy_of(result)), caller.emit)
         return result
 
-    def stored_result(self, caller: Caller, replaced: Work | None) -> tuple[Any] | None:
+    def stored_result(self, caller: WriteSite, replaced: Work | None) -> tuple[Any] | None:
         """Give a tool call that has begun the result of the equal call that it `replaced`, if that wrote."""
         if not (replaced and replaced.result):
             return None
@@ -95,7 +96,7 @@ class Writes:
                 self.log.record(events.WorkReturned(caller.step_id, call.id, replaced.result[0]), caller.emit)
         return replaced.result if answered else None
 
-    def resume_inside(self, caller: Caller, node: str) -> None:
+    def resume_inside(self, caller: WriteSite, node: str) -> None:
         """Note that an agent or a nested run goes on from the journal, and so will not make its writes again."""
         if caller.step:
             caller.step.note_parent(node)
@@ -108,7 +109,7 @@ class Writes:
             self.log.record(events.WorkGivenUp(step_id, id), emit)
 
     async def once(
-        self, caller: Caller, name: str, compute: Callable[[], Awaitable[Any]], inputs: str, fits: values.Fits
+        self, caller: WriteSite, name: str, compute: Callable[[], Awaitable[Any]], inputs: str, fits: values.Fits
     ) -> Any:
         """Give the value that the caller's work keeps under `name`, as it is kept."""
         work = caller.tries[-1]
@@ -120,7 +121,7 @@ class Writes:
                 self.log.record(kept, caller.emit)
             return kept.value
 
-    async def see_out_others(self, caller: Caller) -> None:
+    async def see_out_others(self, caller: WriteSite) -> None:
         """Wait for the writes of the calls beside one that has failed, since its error may cancel them."""
         *around, call = caller.tries
         for work in around[-1:]:
@@ -142,7 +143,7 @@ class Writes:
 
     # Writes
 
-    async def perform(self, caller: Caller, outgoing: Outgoing, send: Callable[[], Awaitable[T]]) -> T:
+    async def perform(self, caller: WriteSite, outgoing: Outgoing, send: Callable[[], Awaitable[T]]) -> T:
         """Answer a write from the log, or make it. `send` must `admit` each attempt, and keep the outcome current."""
         tries = caller.tries
         is_inside_itself = any(self.log.writes[id].intent.key == outgoing.key for id in caller.part_of)
@@ -151,7 +152,7 @@ class Writes:
                 with self.log.lock:
                     for work in tries:
                         work.put_on_record(self.log)
-                if outgoing.kind in ("http", "ssh") or any(it.has_failed for it in tries):
+                if outgoing.kind in CHANNELS or any(it.has_failed for it in tries):
                     caller.raise_if_over()
                 self.reached.add(outgoing.key)
                 if earlier := await self._earlier_write(caller, outgoing):
@@ -167,7 +168,7 @@ class Writes:
                 for work in (it for it in tries if not it.has_failed):
                     work.last_write_was_refused = outgoing.outcome == "refused"
 
-    def admit(self, caller: Caller, outgoing: Outgoing, *caps: Counted) -> None:
+    def admit(self, caller: WriteSite, outgoing: Outgoing, *caps: CountedCap) -> None:
         """Count one attempt as a side effect and against `caps`, and record the intent before the first."""
         with self.log.lock:
             if not outgoing.id:
@@ -178,19 +179,19 @@ class Writes:
             if payer:
                 payer.has_prepaid_effect = False
             if not is_free and caller.path:
-                caller.emit(events.SideEffectCounted(caller.step_id))
+                caller.emit(events.CapCounted(caller.step_id))
             if not outgoing.id:
                 self._add(caller, outgoing, "started")
 
-    def require_room(self, caller: Caller, *caps: Counted) -> None:
+    def require_room(self, caller: WriteSite, *caps: CountedCap) -> None:
         caller.ledger.require(*caps, *(() if _payer_in(caller) else ("side_effects",)))
 
-    def report(self, caller: Caller, outgoing: Outgoing, answer: Any = None) -> None:
+    def report(self, caller: WriteSite, outgoing: Outgoing, answer: Any = None) -> None:
         """Record the outcome of a write that was admitted."""
         if isinstance(doubt := outgoing.outcome, Doubt):
             self.doubts.reasons[outgoing.id] = doubt.reason
             name = outgoing.name or caller.operation
-            note = reviews.how_to_avoid_doubt(is_named=bool(name), is_declared=outgoing.kind not in ("http", "ssh"))
+            note = reviews.how_to_avoid_doubt(is_named=bool(name), is_declared=outgoing.kind not in CHANNELS)
             wholes = (it for it in caller.tries if it.write_id not in (None, outgoing.id))
             if name in self.doubts.lookups:
                 note = reviews.LOOKED_UP
@@ -198,13 +199,13 @@ class Writes:
                 note = f"{whole.summary} starts again from the top once this is decided. {note}"
             event = outgoing.changed(caller, "ambiguous", may_be_running=doubt.may_be_running, note=note)
         elif outgoing.outcome == "done":
-            kept = answer if outgoing.kind in ("http", "ssh") else copy_of(answer)
+            kept = answer if outgoing.kind in CHANNELS else copy_of(answer)
             event = outgoing.changed(caller, "done", answer=kept)
         else:
             event = outgoing.changed(caller, "failed")
         self.log.record(event, caller.emit)
 
-    def expect_again(self, caller: Caller, id: str) -> None:
+    def expect_again(self, caller: WriteSite, id: str) -> None:
         """Answer the next equal write from this done one, whose answer never reached its caller."""
         for work in caller.tries[-1:]:
             work.redo = work.redo or Redo()
@@ -225,7 +226,7 @@ class Writes:
             del self._in_flight[key]
             ended.set_result(None)
 
-    async def _earlier_write(self, caller: Caller, outgoing: Outgoing) -> Write | None:
+    async def _earlier_write(self, caller: WriteSite, outgoing: Outgoing) -> Write | None:
         """Find the write whose answer this one gets. None means that it is new, and may be sent."""
         key, is_named = outgoing.key, outgoing.kind == "named"
         is_done_over = any(it.redo for it in caller.tries) and outgoing.intent(caller).is_retraced
@@ -262,7 +263,7 @@ class Writes:
                     raise
                 caller.raise_if_over()
 
-    def _replay(self, caller: Caller, outgoing: Outgoing, earlier: Write) -> Any:
+    def _replay(self, caller: WriteSite, outgoing: Outgoing, earlier: Write) -> Any:
         with self.log.lock:
             try:
                 answer = self.answer_of(earlier, outgoing)
@@ -289,7 +290,7 @@ class Writes:
                 raise
             return outgoing.stand_in(None, note)
 
-    async def _send(self, caller: Caller, outgoing: Outgoing, send: Callable[[], Awaitable[T]]) -> T:
+    async def _send(self, caller: WriteSite, outgoing: Outgoing, send: Callable[[], Awaitable[T]]) -> T:
         answer = None
         try:
             answer = await send()
@@ -298,7 +299,7 @@ class Writes:
                 self.report(caller, outgoing, answer)
         return answer
 
-    def _note_denial(self, caller: Caller, outgoing: Outgoing, error: BaseException) -> None:
+    def _note_denial(self, caller: WriteSite, outgoing: Outgoing, error: BaseException) -> None:
         """Record a write that was not admitted, where a later try needs to know of it."""
         with self.log.lock:
             works = [work.put_on_record(self.log) for work in owners_among(caller.tries)]
@@ -309,15 +310,15 @@ class Writes:
             elif equal and equal[-1].state == "done" and not is_expected:  # It is the second of two equal writes.
                 self._add(caller, outgoing, "failed")
 
-    def _add(self, caller: Caller, outgoing: Outgoing, status: events.WriteStatus) -> None:
+    def _add(self, caller: WriteSite, outgoing: Outgoing, status: events.WriteStatus) -> None:
         outgoing.id = self.log.new_id()
         self.log.record(outgoing.changed(caller, status, intent=outgoing.intent(caller)), caller.emit)
 
 
-def was_stopped(caller: Caller, error: BaseException) -> bool:
+def was_stopped(caller: WriteSite, error: BaseException) -> bool:
     """Whether work that raised `error` was stopped from outside, rather than failed."""
     return not isinstance(error, Exception) or was_blocked(error) or bool(caller.ledger.stop or caller.ledger.fault)
 
 
-def _payer_in(caller: Caller) -> Try | None:
+def _payer_in(caller: WriteSite) -> Try | None:
     return next((it for it in reversed(caller.tries) if it.has_prepaid_effect), None)

@@ -96,7 +96,7 @@ class TestRecords:
                 test_is_over.wait()
 
         records = audit_of(await Chain(hang, store).run(max_duration_seconds=1), store)
-        assert gist(records)[3:] == ["step interrupted", "spend interrupted", "run budget_exceeded duration"]
+        assert gist(records)[3:] == ["spend interrupted", "step interrupted", "run budget_exceeded duration"]
         assert records[4]["estimated_usd"] == records[5]["run_settled_usd"] == "2"
 
     async def test_a_loop_of_denials_is_counted_and_does_not_fill_the_disk(self, store):

@@ -83,7 +83,7 @@ async def make(call, tallies, within=()):
     was_stopped, owner = ledger.stop, object()
     with suppress(BudgetExceeded, TimeoutError):
         async with asyncio.timeout(call.gives_up_after):
-            hold = await ledger.reserve(claim, owners=(owner,), within=within)
+            hold = await ledger.reserve(claim, owners=(owner,), waiters=within)
         assert not was_stopped, "admitted after a stop"
         assert claim.least_output <= hold.output_cap <= claim.most_output
         tokens = claim.input_tokens + hold.output_cap * claim.replies

@@ -1,6 +1,7 @@
 """The result, and the events behind it."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import logging
@@ -177,7 +178,7 @@ async def test_a_step_that_changes_its_inputs_changes_no_kept_result():
     assert kept["pair"][0] == [4]
 
 
-async def test_handles_and_the_items_of_a_large_result_are_handed_on_as_they_are():
+async def test_handles_are_handed_on_as_they_are():
     @dataclasses.dataclass(eq=False)
     class Node:
         name: str
@@ -186,16 +187,44 @@ async def test_handles_and_the_items_of_a_large_result_are_handed_on_as_they_are
     class Problem(Exception):
         code: int
 
-    node, problem, rows = Node("a"), Problem(code=3), [{"n": n} for n in range(6_000)]
+    node, problem = Node("a"), Problem(code=3)
 
     async def load(ctx):
-        return {"nodes": [node], "scores": {node: 1}, "problem": problem, "rows": rows}
+        return {"nodes": [node], "scores": {node: 1}, "problem": problem}
 
     async def use(ctx):
-        given = ctx.inputs["load"]
-        return given["scores"][given["nodes"][0]], given["problem"] is problem, given["rows"].pop() is rows[-1]
+        return ctx.inputs["load"]
 
-    assert (output(await run_graph(chain(load=load, use=use), "go")), len(rows)) == ((1, True, True), 6_000)
+    given = output(await run_graph(chain(load=load, use=use), "go"))
+    assert given["nodes"][0] is node
+    assert given["scores"][node] == 1
+    assert given["problem"] is problem
+
+
+async def test_a_large_input_is_copied_whole():
+    async def load(ctx):
+        return {"rows": [{"tags": [n]} for n in range(20_000)]}
+
+    async def clear(ctx):
+        for row in ctx.inputs["load"]["rows"]:
+            row["tags"].clear()
+
+    result = await run_graph(chain(load=load, clear=clear), "go")
+    assert result.metadata.outcome == "ok"
+    assert result.results.partial_results["load"] == await load(None)
+
+
+async def test_an_input_that_is_too_deep_to_copy_is_handed_on_with_a_warning(caplog):
+    async def load(ctx):
+        return functools.reduce(lambda inner, _: [inner], range(20_000), [])
+
+    async def take(ctx):
+        return len(ctx.inputs["load"].pop())
+
+    result = await run_graph(chain(load=load, take=take), "go")
+    assert output(result) == 1
+    assert len(result.results.partial_results["load"]) == 1
+    assert "A list could not be copied whole" in caplog.text
 
 
 async def test_secrets_are_masked_in_the_log_and_its_tracebacks(caplog):

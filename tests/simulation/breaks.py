@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from unittest import mock
 
 from agent_utilities.budget.account import Account
-from agent_utilities.budget.admission import Admission
+from agent_utilities.budget.admission import Admission, Hold
 from agent_utilities.budget.claim import Bill
-from agent_utilities.budget.hold import Hold
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph import _router_impl
 from agent_utilities.metering.request import MeteredRequest

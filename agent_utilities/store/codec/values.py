@@ -44,6 +44,8 @@ def _loaded(name: str, module: str) -> type | None:
     found: object = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)  # A module's `__getattr__` can import.
+    if found is None and module.startswith("agent_utilities."):  # One of our public classes, which has moved since.
+        found = getattr(sys.modules["agent_utilities"], name, None)
     return found if isinstance(found, type) and is_restorable(found) else None
 
 

@@ -1,0 +1,77 @@
+"""Runs work on a run's event loop, whichever thread asks, so that it can be timed and cancelled."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Awaitable, Coroutine
+from typing import Any, TypeVar, cast
+
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.threads import running_loop
+
+T = TypeVar("T")
+
+
+class Portal:
+    """The way to the event loop that made it, until its ledger closes."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._loop = ledger, asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._guests: set[concurrent.futures.Future[Any]] = set()
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """From any event loop."""
+        if running_loop() is self._loop:
+            return await work
+        timer = asyncio.timeout(self._ledger.seconds_to_wait)
+        try:
+            async with timer:
+                return await asyncio.wrap_future(self._submit(work))
+        except TimeoutError:
+            if timer.expired():
+                raise self._ledger.deny_wait(0) from None
+            raise
+
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        """From a thread."""
+        if running_loop() is self._loop:
+            work.close()
+            raise RuntimeError("This would block the run's event loop. In async code, await current_run().http.")
+        guest = self._submit(work)
+        try:
+            guest.exception(self._ledger.seconds_to_wait)
+        except TimeoutError:
+            guest.cancel()
+            raise self._ledger.deny_wait(0) from None
+        except concurrent.futures.CancelledError:
+            raise self._closed() from None
+        return guest.result()
+
+    def awaitable_or_result(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """In a thread, where an approval that is never awaited would let the action go ahead, do it now."""
+        return work if running_loop() else cast(Awaitable[T], self.wait_for(work))
+
+    def close(self) -> None:
+        """Cancel what other threads have handed over. Call it once the ledger is closed."""
+        with self._lock:
+            guests = list(self._guests)
+        for guest in guests:
+            guest.cancel()
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        with self._lock:
+            if self._ledger.is_closed:
+                work.close()
+                raise self._closed()
+            guest = asyncio.run_coroutine_threadsafe(work, self._loop)
+            self._guests.add(guest)
+        guest.add_done_callback(self._leave)
+        return guest
+
+    def _leave(self, guest: concurrent.futures.Future[Any]) -> None:
+        with self._lock:
+            self._guests.discard(guest)
+
+    def _closed(self) -> RuntimeError:
+        return RuntimeError("The run that this call belongs to has ended, and its gateway is closed.")

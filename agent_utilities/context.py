@@ -1,0 +1,308 @@
+"""Which run the current code belongs to, and where in it: the `Run` and its `Caller`.
+
+One context variable has the caller, and `Caller.entered` is the only place that sets it.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import Any, Literal, Protocol
+
+import httpx2
+from pydantic_ai.capabilities import AbstractCapability
+
+from agent_utilities.budget.admission import Owners
+from agent_utilities.budget.ledger import Ledger
+from agent_utilities.budget.portal import Portal
+from agent_utilities.budget.prices import Tariff
+from agent_utilities.gateway.session import Session
+from agent_utilities.graph.state import Payloads
+from agent_utilities.models.errors import BudgetExceeded, StoreFailed, cause_of
+from agent_utilities.models.events import Denied, Emit, Event, Metered
+from agent_utilities.models.nodes import Node, NodePath, path_of
+from agent_utilities.models.usage import Price
+from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.resume.budgets import Tallies
+from agent_utilities.resume.replay import Bars, ReplayState
+from agent_utilities.store.record import RunRecord
+from agent_utilities.writes.tries import Try
+from agent_utilities.writes.writer import Writes
+
+TextWanted = Literal["live", "live where that is known to cost nothing"] | None
+"""How the reader of a run's events wants its models' text."""
+Action = Literal["step", "hold", "tool", "call"]
+Backpressure = Callable[[Action, "Caller | None"], Future[None] | None]
+"""Says what an action must wait for, as when a reader is behind or a worker is draining."""
+
+
+class Parking(Future[None]):
+    """Backpressure that only the end of the run cancels, so that no timeout of the caller's can see it."""
+
+
+class Tracing(Protocol):
+    """A run's spans, as the code that it runs needs them."""
+
+    def in_step(self, step_id: str) -> AbstractContextManager[object]:
+        """Make the step's span the current one."""
+
+    def for_agent(self) -> AbstractCapability[Any]:
+        """Return the capability that gives an agent its spans."""
+
+    def note_denied_tool(self) -> None:
+        """Mark the current span as denied. The denial's event came before there was one."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Run:
+    """What all the code in one run shares. A nested run has from the one above whatever it was not given."""
+
+    id: str
+    root_id: str
+    deps: Any
+    emit: Emit
+    portal: Portal
+
+    ledger: Ledger
+    prices: Mapping[str, Price]
+    tariffs: dict[tuple[str, str, str | None], Tariff | None] = field(default_factory=dict)
+    guards: LoopGuards
+    guarded: Ledger
+    """The ledger that a guard's denial stops: that of the run on which the guards were set."""
+    tool_call_ids: Iterator[int]
+
+    session: Session
+    writes: Writes
+    bars: Bars
+
+    record: RunRecord | None
+    replay: ReplayState
+    tallies: Tallies | None
+    """Only for a run that was submitted to workers."""
+
+    tracing: Tracing | None
+    text: TextWanted
+    shown_replies: dict[str, set[int]] = field(default_factory=dict)
+    """By step, the holds of the replies whose text its reader has been shown."""
+    backpressure: list[Backpressure]
+
+    def in_step(self, step_id: str) -> AbstractContextManager[object]:
+        """Make the step's span the current one, if the run is traced."""
+        return self.tracing.in_step(step_id) if self.tracing else nullcontext()
+
+    async def committed(self) -> None:
+        """Wait until all so far is in the store, if there is one. It is for finished work, and never raises."""
+        if self.record:
+            await self.record.committed()
+
+    async def wait_for_readers(self, action: Action, caller: "Caller | None") -> None:
+        """Wait out any backpressure. It comes before admission, so it holds nothing and leaves no write in doubt."""
+        ledger = caller.ledger if caller and caller.run is self else self.ledger
+        for backpressure in self.backpressure:
+            while go_ahead := backpressure(action, caller):
+                try:
+                    if not await ledger.wait_for(go_ahead):
+                        return
+                except asyncio.CancelledError:
+                    if ledger.chain[-1].is_closed or not isinstance(go_ahead, Parking):
+                        raise
+
+
+@dataclass(eq=False)
+class SpendBlock:
+    """An open `spend` block."""
+
+    name: str
+    id: str
+    max_usd: Decimal | None
+    repeats: set[str] = field(default_factory=set)
+    """The ids of the blocks in which earlier runs were charged for its writes."""
+
+
+@dataclass(eq=False, slots=True)
+class AgentRun:
+    """One run of an agent."""
+
+    task: asyncio.Task[Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Enclosing:
+    """All that some code is inside, outermost first. None of it can end while that code waits."""
+
+    tries: tuple[Try, ...] = ()
+    """Steps, tool calls and named writes."""
+    blocks: tuple[SpendBlock, ...] = ()
+    agents: tuple[AgentRun, ...] = ()
+    is_on_a_pool: bool = False
+    """A thread pool runs it, and the run's event loop may be blocked until it returns."""
+
+    def __add__(self, inner: "Enclosing") -> "Enclosing":
+        is_on_a_pool = self.is_on_a_pool or inner.is_on_a_pool
+        return Enclosing(self.tries + inner.tries, self.blocks + inner.blocks, self.agents + inner.agents, is_on_a_pool)
+
+    @property
+    def step(self) -> Try | None:
+        """The innermost step."""
+        return next((it for it in reversed(self.tries) if it.kind in ("function", "agent")), None)
+
+    def waiters(self) -> Owners:
+        """List what cannot go on until a call that is made now does, for the ledger to keep from deadlock."""
+        tasks = (*(it.task for it in self.agents), asyncio.current_task())
+        return (*self.blocks, *self.agents, *filter(None, tasks))
+
+    def raise_if_cut_off(self) -> None:
+        """Raise if any of the work has failed, as for a thread that it left behind."""
+        if any(it.has_failed for it in self.tries):
+            raise RuntimeError("The call or the step that this belongs to was cut off, and can spend nothing more.")
+
+
+@dataclass(slots=True)
+class Caller:
+    """The code that makes a call: its run, its step, the ledger that it draws on, and what it is inside."""
+
+    run: Run
+    step_id: str
+    ledger: Ledger
+    node: Node | None
+    """None with no store."""
+    enclosing: Enclosing = Enclosing()
+    payloads: Payloads | None = None
+    """Set only until the step's own agent starts, which takes over what was cut from its prompt."""
+    http: httpx2.AsyncClient | None = None
+    http_sync: httpx2.Client | None = None
+
+    # Moving
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Make this the current caller."""
+        outer = _current.get()
+        _current.set(self)
+        try:
+            yield
+        finally:
+            _current.set(outer)  # Not `reset`: a stream can be closed from another context.
+
+    def within(self, inner: Enclosing) -> "Caller":
+        """Return this caller, further in."""
+        return replace(self, enclosing=self.enclosing + inner)
+
+    def inside(self, work: Try) -> "Caller":
+        """Return this caller inside a try at some work."""
+        return self.within(Enclosing(tries=(work,)))
+
+    def nearest(self) -> "Caller":
+        """Return the current caller if it shares this one's gateway, and otherwise this one.
+
+        So a client that is kept, and used in another step or tool call, spends as part of that one.
+        """
+        here, run = _current.get(), self.run
+        return (
+            here if here and here.run.writes is run.writes and here.run.session.gateway is run.session.gateway else self
+        )
+
+    # Where it is
+
+    @property
+    def tries(self) -> Sequence[Try]:
+        """The work around it, outermost first."""
+        return self.enclosing.tries
+
+    @property
+    def step(self) -> Try | None:
+        return self.enclosing.step
+
+    @property
+    def path(self) -> NodePath:
+        return path_of(self.node)
+
+    @property
+    def operation(self) -> str | None:
+        """The name of the innermost named write around it."""
+        return next((it.name for it in reversed(self.tries) if it.kind == "named"), None)
+
+    @property
+    def part_of(self) -> list[str]:
+        """The ids of the declared and named writes around it."""
+        return [it.write_id for it in self.tries if it.write_id]
+
+    @property
+    def max_usd(self) -> Decimal | None:
+        """The bound of the innermost `spend` block around it."""
+        return next((it.max_usd for it in reversed(self.enclosing.blocks)), None)
+
+    @property
+    def block_ids(self) -> list[list[str]]:
+        """The name and the id of each `spend` block around it."""
+        return [[block.name, block.id] for block in self.enclosing.blocks]
+
+    # Before and after a call
+
+    def emit(self, event: Event) -> None:
+        self.run.emit(event)
+
+    def raise_if_over(self) -> None:
+        """Raise if its budget has stopped, or its work was cut off."""
+        self.ledger.require()
+        self.enclosing.raise_if_cut_off()
+
+    async def before_acting(self) -> None:
+        """Wait until all so far is in the store, if there is one. Raise if it cannot be written."""
+        if self.run.record:
+            await self.run.record.before_acting(self.ledger)
+
+    async def confirm_approvals(self) -> None:
+        """Ask again where an earlier run's yes was for another write than the new one that now follows it."""
+        await self.run.replay.approvals.confirm(self.path, self.run.writes.reached)
+
+    def note_in_flight(self, call: object, *, has_ended: bool = False) -> None:
+        """Tell work that is being done over of a call, after which it may still come to an earlier write."""
+        for redo in filter(None, (it.redo for it in self.tries)):
+            (redo.calls_in_flight.discard if has_ended else redo.calls_in_flight.add)(call)
+
+    def note_charged(self, blocks: list[list[str]]) -> None:
+        """Tell the `spend` blocks around a write that it was paid for before, in these blocks."""
+        for block in self.enclosing.blocks:
+            block.repeats.update(id for name, id in blocks if name == block.name and id != block.id)
+
+    def report_denial(self, error: BaseException, channel: Metered | None = None, on: str = "") -> None:
+        """Record `error` if it is a denial. With no `channel`, the call has an event of its own that says so."""
+        if not isinstance(error, BudgetExceeded | StoreFailed):
+            return
+        if channel:
+            self.emit(Denied(self.step_id, channel, on, cause_of(error)))
+        stop, record = error.stop if isinstance(error, BudgetExceeded) else None, self.run.record
+        if record and self.node and (blocked := record.blocked(self.step_id, self.node, self.part_of, stop)):
+            self.emit(blocked)
+
+    @contextmanager
+    def reporting_denial(self, channel: Metered | None = None, on: str = "") -> Iterator[None]:
+        """Record a denial that the block raises, and let it go on up."""
+        try:
+            yield
+        except Exception as error:
+            self.report_denial(error, channel, on)
+            raise
+
+
+_current: ContextVar[Caller | None] = ContextVar("agent_utilities_caller", default=None)
+
+
+def current_caller() -> Caller | None:
+    """Return the caller that the current code runs as, or None outside a run."""
+    return _current.get()
+
+
+def require_caller() -> Caller:
+    """Return the current caller, or raise outside a run."""
+    caller = _current.get()
+    if caller is None:
+        raise RuntimeError(
+            "current_run() works only inside a tool or a step of run_graph. To reach it from a thread of your own, "
+            "start the thread with asyncio.to_thread."
+        )
+    return caller

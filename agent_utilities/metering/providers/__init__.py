@@ -1,0 +1,20 @@
+"""All that is particular to a provider, in a file of its name.
+
+A file has one function, `describe`, which corrects the `Quirks` of any model. It may go by the API that serves the
+model, by the model's name, or by nothing at all, as for the names of its own settings.
+"""
+
+from pydantic_ai.models import Model
+
+from agent_utilities.metering.providers import anthropic, bedrock, google, openai, qwen
+from agent_utilities.metering.providers.quirks import Quirks
+
+_PROVIDERS = (qwen, openai, bedrock, google, anthropic)
+
+
+def quirks_of(model: Model) -> Quirks:
+    """Describe a model that really sends, rather than a wrapper or a fallback."""
+    quirks = Quirks()
+    for provider in _PROVIDERS:
+        provider.describe(model, quirks)
+    return quirks

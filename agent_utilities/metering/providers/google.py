@@ -1,0 +1,55 @@
+"""Google's APIs, and Gemini wherever it is served."""
+
+import copy
+import sys
+from functools import cache
+from typing import Any, cast
+
+from pydantic_ai.models import Model
+
+from agent_utilities.metering.providers.quirks import Quirks
+
+
+def describe(model: Model, quirks: Quirks) -> None:
+    quirks.stored_input_settings.append("google_cached_content")
+    quirks.thinking_budget_settings.append("thinking_budget")
+    quirks.mixes_tools = model.profile.get("google_supports_tool_combination") is not False
+    if "gemini" in model.model_name.lower():
+        quirks.image_tokens = 5_000
+    if model.system.startswith("google"):
+        quirks.counter_skips_preamble = quirks.streams_usage = quirks.gives_finish_reason = True
+    sdk = sys.modules.get("pydantic_ai.models.google")  # An extra: if it is not imported, this is no such model.
+    if sdk and isinstance(model, sdk.GoogleModel):
+        quirks.adapt = _without_continuations
+
+
+def _without_continuations(model: Model) -> Model:
+    """Copy the model, with the SDK's automatic continuation turned off.
+
+    The SDK follows continuation tokens inside one call, with no limit, and each hop bills the input and the whole
+    output cap again. pydantic-ai has no setting for that, so the switch goes in on the way to the SDK.
+    """
+    changed, model_type = copy.copy(model), cast(type, type(model))
+    changed.__class__ = _with_single_hop_client(model_type)
+    return changed
+
+
+@cache
+def _with_single_hop_client(model_type: Any) -> Any:
+    client = property(lambda model: _SingleHop(model_type.client.fget(model)))
+    return type(model_type.__name__, (model_type,), {"client": client})
+
+
+class _SingleHop:
+    """Stands in for the client, and for its `aio.models`."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._real, name)
+        if name in ("aio", "models"):
+            return _SingleHop(found)
+        if name in ("generate_content", "generate_content_stream"):
+            return lambda *, config, **rest: found(config={**config, "automatic_continuation": False}, **rest)
+        return found

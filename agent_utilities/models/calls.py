@@ -1,0 +1,111 @@
+"""Pairs the starts of steps and calls with their ends, so that no reader of events has to."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from decimal import Decimal
+from typing import Literal, NamedTuple
+
+from agent_utilities.models import events
+
+MOST_DENIALS = 1_000
+"""How many calls that were turned away are recorded. No cap bounds them, and a loop of them must not fill the disk."""
+
+_STARTS = (events.Held, events.ExternalCallStarted, events.ToolCallStarted, events.StepStarted)
+
+
+class CallKey(NamedTuple):
+    """What a start and its end share."""
+
+    kind: Literal["hold", "external", "tool", "step"]
+    id: Hashable
+    graph: str = ""
+    """For a step of a nested run."""
+
+
+def key_of(event: events.Event) -> CallKey | None:
+    """Return the key of a start or an end, and None for any other event."""
+    match event:
+        case events.StepStarted() | events.StepFinished() | events.RoleFinished() | events.StepFailed():
+            return CallKey("step", event.step_id)
+        case events.Held() | events.Spent():
+            return CallKey("hold", event.hold_id)
+        case events.ToolCallStarted() | events.ToolCallEnded():
+            return CallKey("tool", event.attempt_id)
+        case events.ExternalCallStarted() | events.ExternalCallEnded():
+            return CallKey("external", event.seq)
+        case events.Nested() if key := key_of(event.event):
+            return key._replace(graph=event.graph)
+    return None
+
+
+class OpenCalls:
+    """The steps and the calls that have started and not ended."""
+
+    def __init__(self) -> None:
+        self.starts: dict[CallKey, events.Event] = {}
+
+    def note(self, event: events.Event) -> bool:
+        """Follow an event. Return False for a second end, as from a call that was cut off and has only now returned."""
+        if (key := key_of(event)) is None:
+            return True
+        own = event.event if isinstance(event, events.Nested) else event
+        if isinstance(own, _STARTS):
+            self.starts[key] = event
+            return True
+        start = self.starts.pop(key, None)
+        match event, start:
+            case events.ToolCallEnded() as tool, events.ToolCallStarted() as began:
+                tool.start = began
+            case events.ExternalCallEnded() as call, events.ExternalCallStarted() as sent:
+                call.start = sent
+        return start is not None or isinstance(own, events.StepFinished | events.RoleFinished)  # Work is never dropped.
+
+    def ends(self, cause: str, now: float, *, is_out_of_time: bool = False) -> list[events.Event]:
+        """Make an end for all that is open, each call before its step. They have yet to be noted."""
+        status: Literal["timeout", "interrupted"] = "timeout" if is_out_of_time else "interrupted"
+        inner_first = sorted(self.starts, key=lambda it: ("hold", "external", "tool", "step").index(it.kind))
+        return [_end_of(self.starts[key], cause, status, now) for key in inner_first]
+
+
+def _end_of(start: events.Event, cause: str, status: Literal["timeout", "interrupted"], now: float) -> events.Event:
+    match start:
+        case events.Held(step_id, hold_id, _, on, input_tokens, output_tokens, cost):  # Unknown is not free.
+            charged = input_tokens, output_tokens, cost, cost, Decimal(0)
+            return events.Spent(step_id, hold_id, on, *charged, is_reported=False, failure=cause, is_cut_off=True)
+        case events.ExternalCallStarted(step_id, seq):
+            return events.ExternalCallEnded(step_id, seq, status, None, "", now, is_cut_off=True)
+        case events.ToolCallStarted(step_id, attempt_id):
+            return events.ToolCallEnded(step_id, attempt_id, status, None, "", now - start.at, is_cut_off=True)
+        case events.StepStarted(step_id):
+            return events.StepFailed(step_id, cause, is_cut_off=True)
+        case events.Nested(event=events.StepStarted(step_id)):
+            return replace(start, event=events.StepFailed(step_id, cause, is_cut_off=True))
+    raise AssertionError(f"{start!r} starts nothing.")
+
+
+class DenialLimit:
+    """Leaves out the calls that were turned away, once there have been `MOST_DENIALS` of them."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._left_out_calls: set[CallKey | None] = set()
+
+    @property
+    def left_out(self) -> int:
+        return max(self._count - MOST_DENIALS, 0)
+
+    def lets_through(self, event: events.Event) -> bool:
+        """Count the event, and say whether it is to be recorded."""
+        match event:
+            case events.Denied():
+                self._count += 1
+                return not self.left_out
+            case events.ToolCallStarted(is_admitted=False) | events.ExternalCallStarted(is_admitted=False):
+                self._count += 1
+                if self.left_out:
+                    self._left_out_calls.add(key_of(event))
+                return not self.left_out
+            case events.ToolCallEnded() | events.ExternalCallEnded() if key_of(event) in self._left_out_calls:
+                self._left_out_calls.remove(key_of(event))
+                return False
+        return True
