@@ -63,11 +63,20 @@ class TestRecords:
         assert records[-1]["hash"] == result.metadata.audit_head
 
         denied, held, sent, answered, settled = (records[index] for index in (5, 6, 10, 11, 13))
-        assert (denied["phase"], denied["destination"], sent["destination"]) == ("decision", "out_of_scope", "scoped")
-        assert (answered["phase"], answered["operation"], answered["code"]) == ("outcome", sent["operation"], 201)
-        assert (held["reserved_usd"], held["run_reserved_usd"], held["remaining"]["cost_usd"]) == ("2", "2", "7.98")
-        assert (settled["settled_usd"], settled["run_settled_usd"], settled["name"]) == ("1.5", "1.52", "build")
-        assert (sent["remaining"]["side_effects"], sent["step_id"]) == (9, "main")
+        assert denied["phase"] == "decision"
+        assert denied["destination"] == "out_of_scope"
+        assert sent["destination"] == "scoped"
+        assert answered["phase"] == "outcome"
+        assert answered["operation"] == sent["operation"]
+        assert answered["code"] == 201
+        assert held["reserved_usd"] == "2"
+        assert held["run_reserved_usd"] == "2"
+        assert held["remaining"]["cost_usd"] == "7.98"
+        assert settled["settled_usd"] == "1.5"
+        assert settled["run_settled_usd"] == "1.52"
+        assert settled["name"] == "build"
+        assert sent["remaining"]["side_effects"] == 9
+        assert sent["step_id"] == "main"
         assert 599_990 <= sent["remaining"]["duration_ms"] + sent["elapsed_ms"] <= 600_010
         assert datetime.fromisoformat(sent["time"]) < datetime.now(UTC)
 
@@ -108,7 +117,8 @@ class TestRecords:
                     await current_run().spend("it", max_usd=11).__aenter__()
 
         records = audit_of(await run_graph(insist, "go", store=store), store)
-        assert (len(records), records[-1]["denials_left_out"]) == (1_004, 200)
+        assert len(records) == 1_004
+        assert records[-1]["denials_left_out"] == 200
 
     async def test_a_resumed_run_names_the_old_head_its_reason_and_its_decisions(self, store):
         runs = Chain(lambda ctx: current_run().http.post(API).text, store, gateway=Remote(DROP, Page()).gateway())
@@ -116,8 +126,11 @@ class TestRecords:
         old = audit_of(first, store)
         runs.options["reason"] = "Checked with billing"
         start, decision, *_ = audit_of(await runs.resume("resend"), store)
-        assert (start["previous_head"], start["reason"]) == (first.metadata.audit_head, "Checked with billing")
-        assert (decision["operation"], decision["outcome"], audit_of(first, store)) == ("write-1", "resend", old)
+        assert start["previous_head"] == first.metadata.audit_head
+        assert start["reason"] == "Checked with billing"
+        assert decision["operation"] == "write-1"
+        assert decision["outcome"] == "resend"
+        assert audit_of(first, store) == old
 
 
 class TestTheHook:
@@ -133,7 +146,9 @@ class TestTheHook:
 
         result = await run_graph(wait, "go", store=store, audit=Audit(on_head=ship))
         records = [(it["run_id"], it["seq"], it["hash"]) for it in audit_of(result, store)]
-        assert (heads[-1], heads, len(heads) > 1) == (records[-1], [it for it in records if it in heads], True)
+        assert heads[-1] == records[-1]
+        assert heads == [it for it in records if it in heads]
+        assert len(heads) > 1
 
     async def test_that_fails_or_hangs_stops_nothing(self, store, caplog, test_is_over):
         for hook in (lambda *_: 1 / 0, lambda *_: test_is_over.wait()):
@@ -197,17 +212,20 @@ class TestVerifying:
             ([*before, json.dumps(rehashed(json.loads(line) | {"name": "x"})), *after], min(index + 2, 8)),
         ):
             code, said = verify(tampered, "--head", head)
-            assert (code, said.split()[:3]) == (1, ["Error:", "Record", str(number)])
+            assert code == 1
+            assert said.split()[:3] == ["Error:", "Record", str(number)]
 
     def test_only_a_head_shows_that_the_end_was_cut_off(self, exported, verify):
         lines, head = exported
         code, said = verify(lines[:5])
-        assert (code, "does not reach the run's end" in said) == (0, True)
+        assert code == 0
+        assert "does not reach the run's end" in said
         assert verify(lines[:5], "--head", head)[0] == 1
 
     def test_an_earlier_head_vouches_for_its_part(self, exported, verify):
         code, said = verify(exported[0], "--head", json.loads(exported[0][2])["hash"])
-        assert (code, "first 3 only" in said) == (0, True)
+        assert code == 0
+        assert "first 3 only" in said
 
     def test_nothing_can_be_added_after_the_end(self, exported, verify):
         lines, head = exported
@@ -255,12 +273,15 @@ class TestSealing:
             (("--key", tmp_path / "other.key"), 1, "Record 1 was not sealed to this key"),
         ):
             refused = command("audit", "read", "-", *options, input=log)
-            assert (refused.exit_code, message in refused.stderr, refused.stdout) == (code, True, "")
+            assert refused.exit_code == code
+            assert message in refused.stderr
+            assert refused.stdout == ""
 
     def test_the_private_key_is_private_and_never_overwritten(self, keys):
         private, before = keys[0], keys[0].read_bytes()
         assert command("audit", "keygen", private.with_suffix("")).exit_code == 2
-        assert (private.read_bytes(), stat.S_IMODE(private.stat().st_mode)) == (before, 0o600)
+        assert private.read_bytes() == before
+        assert stat.S_IMODE(private.stat().st_mode) == 0o600
 
     def test_what_is_no_public_key_is_refused_and_not_shown(self, keys):
         for given, message in ((keys[0].read_text(), "it is a private key"), ("audit.pub", "the text of a public key")):
@@ -283,9 +304,11 @@ class TestRunsCommands:
             *ids[::-1],
             ["budget_exceeded", "$0.00", ids[1]],
         )
-        assert ("\x1b" in listed, "hunter22" in listed) == (False, False)
+        assert "\x1b" not in listed
+        assert "hunter22" not in listed
         [only] = json.loads(command("runs", "list", "--store", store, "--limit", 1, "--json").stdout)
-        assert (only["resumed_from"], only["state"]) == (ids[0], "ok")
+        assert only["resumed_from"] == ids[0]
+        assert only["state"] == "ok"
 
     def test_show(self, store, ids):
         first, second = (command("runs", "show", id, "--store", store).stdout for id in ids)
@@ -299,7 +322,8 @@ class TestRunsCommands:
 
     def test_a_chain_is_deleted_only_whole(self, store, ids):
         refused = command("runs", "delete", ids[1], "--store", store)
-        assert (refused.exit_code, "--chain" in refused.stderr) == (2, True)
+        assert refused.exit_code == 2
+        assert "--chain" in refused.stderr
         assert command("runs", "delete", ids[1], "--store", store, "--chain").stdout.split()[1::2] == list(ids)
         for words in (("runs", "show"), ("runs", "delete"), ("audit", "export")):
             assert "has no run" in command(*words, ids[0], "--store", store).stderr

@@ -83,10 +83,12 @@ class TestADenial:
         provider = provide(lambda seen: search_forever(seen, reasoning=500))
         result = await acme.run(chain(first=done, search=searcher(provider.model())))
         quota = await load_quota("acme", store=acme.store)
-        assert (dimension(result), result.results.partial_results) == ("tenant_quota", {"first": "done"})
+        assert dimension(result) == "tenant_quota"
+        assert result.results.partial_results == {"first": "done"}
         assert 0.045 < provider.usd() <= 0.05
         assert float(quota.cost_usd) == float(result.metadata.usage.cost_usd) == pytest.approx(provider.usd())
-        assert (quota.total_tokens, quota.reserved_cost_usd) == (provider.tokens, 0)
+        assert quota.total_tokens == provider.tokens
+        assert quota.reserved_cost_usd == 0
         assert result.metadata.usage.model_requests == len(provider.requests)
         assert result.metadata.quota_resets_at == quota.resets_at
         assert "of $0.05 a day" in result.error
@@ -96,7 +98,8 @@ class TestADenial:
         await acme.may_use(1, "total", max_total_tokens=3_000)
         provider = provide(lambda seen: search_forever(seen, reasoning=200))
         result = await acme.run(searcher(provider.model()), max_total_tokens=None, max_cost_usd=None)
-        assert (dimension(result), 2_000 < provider.tokens <= 3_000) == ("tenant_quota", True)
+        assert dimension(result) == "tenant_quota"
+        assert 2_000 < provider.tokens <= 3_000
         assert "of 3,000 tokens in all" in result.error
         assert "never resets. Raise its max_total_tokens." in result.error
 
@@ -104,7 +107,9 @@ class TestADenial:
         await acme.may_use(0.02)
         provider = provide(lambda seen: Say("word " * 8_000))
         result = await acme.run(Agent(provider.model()), max_total_tokens=None, max_cost_usd=None)
-        assert (dimension(result), len(provider.requests), provider.usd() <= 0.02) == ("tenant_quota", 1, True)
+        assert dimension(result) == "tenant_quota"
+        assert len(provider.requests) == 1
+        assert provider.usd() <= 0.02
         assert result.results.unfinished["main"].text.startswith("word word")
 
     async def test_is_final_though_it_is_caught(self, acme):
@@ -117,7 +122,8 @@ class TestADenial:
                     continue
             return "nothing"
 
-        assert (dimension(await acme.run(stubborn)), await acme.use()) == ("tenant_quota", (0, 0, 0))
+        assert dimension(await acme.run(stubborn)) == "tenant_quota"
+        assert await acme.use() == (0, 0, 0)
 
     async def test_comes_only_past_the_quota(self, acme):
         assert output(await acme.run(buying(1, 1))) == "bought"
@@ -126,7 +132,8 @@ class TestADenial:
 
     async def test_follows_a_bill_above_its_hold_which_is_booked_whole(self, acme):
         await acme.run(buying(0.5, 1.25))
-        assert (await acme.use(), dimension(await acme.run(buying(0.01)))) == ((1.25, 0, 0), "tenant_quota")
+        assert await acme.use() == (1.25, 0, 0)
+        assert dimension(await acme.run(buying(0.01))) == "tenant_quota"
 
 
 class TestABackstop:
@@ -138,12 +145,14 @@ class TestABackstop:
     async def test_takes_back_no_call_that_the_budget_had_admitted(self, acme, provide):
         agent = Agent(provide(lambda seen: Say("answer")).model())
         result = await acme.run(fan(agent, 4), max_model_requests=3)
-        assert (dimension(result), len(result.results.partial_results)) == ("model_requests", 3)
+        assert dimension(result) == "model_requests"
+        assert len(result.results.partial_results) == 3
 
     async def test_is_kept_by_a_resumed_run(self, acme, store):
         graph, more = chain(a=buying(0.6, 0.6), b=buying(0.6, 0.6)), {"store": store, "budget": ExecutionBudget()}
         second = await resume_graph(graph, (await acme.run(graph)).metadata.run_id, **more)
-        assert (dimension(second), second.metadata.tenant) == ("tenant_quota", "acme")
+        assert dimension(second) == "tenant_quota"
+        assert second.metadata.tenant == "acme"
         await set_quota("globex", max_cost_usd=5, per="day", store=store)
         with pytest.raises(ConfigurationError, match="belongs to another tenant"):
             await resume_graph(graph, second.metadata.run_id, tenant="globex", **more)
@@ -153,7 +162,8 @@ class TestABackstop:
 
     async def test_covers_nested_runs_and_they_cannot_leave_it(self, acme):
         nested = await acme.run(lambda ctx: run_graph(fan(buying(0.4), 3), "go", tenant="acme"))
-        assert (dimension(nested), await acme.use()) == ("tenant_quota", (0.8, 0.8, 0))
+        assert dimension(nested) == "tenant_quota"
+        assert await acme.use() == (0.8, 0.8, 0)
         assert "Drop its tenant" in (await acme.run(lambda ctx: run_graph(done, "go", tenant="globex"))).error
 
     async def test_covers_embeddings(self, acme, provide):
@@ -166,7 +176,8 @@ class TestABackstop:
                 await Embedder(model).embed_query("word " * 100)
 
         await acme.may_use(1, max_total_tokens=1_500)
-        assert (dimension(await acme.run(embed_forever)), 900 < provider.tokens <= 1_500) == ("tenant_quota", True)
+        assert dimension(await acme.run(embed_forever)) == "tenant_quota"
+        assert 900 < provider.tokens <= 1_500
         assert (await load_quota("acme", store=acme.store)).total_tokens == provider.tokens
 
     async def test_refuses_a_model_with_no_price_though_the_run_has_no_cost_cap(self, acme, provide):
@@ -176,15 +187,19 @@ class TestABackstop:
     @pytest.mark.parametrize(("cap", "held"), [(10, 1), (0.25, 0.25)])
     async def test_bounds_a_spend_with_no_bound(self, acme, cap, held):
         result = await acme.run(buying(None), Gateway(approver=lambda request: True), max_cost_usd=cap)
-        assert (output(result), result.metadata.usage.cost_usd, await acme.use()) == ("bought", held, (held, held, 0))
+        assert output(result) == "bought"
+        assert result.metadata.usage.cost_usd == held
+        assert await acme.use() == (held, held, 0)
 
     async def test_is_not_staked_whole_on_one_by_a_run_with_no_cap(self, acme):
         result = await acme.run(buying(None), Gateway(approver=lambda request: True), max_cost_usd=None)
-        assert ("give the run a max_cost_usd" in result.error, await acme.use()) == (True, (0, 0, 0))
+        assert "give the run a max_cost_usd" in result.error
+        assert await acme.use() == (0, 0, 0)
 
     async def test_can_be_lowered_under_a_run(self, acme):
         result = await acme.run(chain(a=buying(0.1, then=lambda: acme.may_use(0)), b=buying(0.1)))
-        assert (dimension(result), list(result.results.partial_results)) == ("tenant_quota", ["a"])
+        assert dimension(result) == "tenant_quota"
+        assert list(result.results.partial_results) == ["a"]
 
 
 class TestHeldIsNotSpent:
@@ -199,10 +214,12 @@ class TestHeldIsNotSpent:
 
             runs.append(acme.run(buying(most, 0.1, note)))
             await acme.has_rows(len(runs))
-        assert (await acme.use(), order) == ((0, 0, 0.7), [])
+        assert await acme.use() == (0, 0, 0.7)
+        assert order == []
         go_on.set()
         assert [output(await it) for it in runs] == ["bought"] * 3
-        assert (order, await acme.use()) == ([0.8, 0.25], (0.3, 0, 0))
+        assert order == [0.8, 0.25]
+        assert await acme.use() == (0.3, 0, 0)
 
     @pytest.mark.parametrize("ending", ["deadline", "cancellation"])
     async def test_one_that_gives_up_waiting_owes_nothing(self, acme, ending):
@@ -210,7 +227,8 @@ class TestHeldIsNotSpent:
         await acme.has_rows(1)
         if ending == "deadline":
             late = await acme.run(buying(0.5), max_duration_seconds=0.3)
-            assert (dimension(late), late.metadata.usage.cost_usd) == ("duration", 0)
+            assert dimension(late) == "duration"
+            assert late.metadata.usage.cost_usd == 0
         else:
             waiter = acme.run(buying(0.5))
             await acme.has_rows(2)
@@ -261,7 +279,8 @@ class TestHeldIsNotSpent:
         tight = asyncio.create_task(run_graph(both, "go", budget=budget, **where))
         await acme.has_rows(1)
         bystander = acme.run(buying(0.5, 0.01))
-        assert (output(await tight), output(await bystander)) == (["bought"] * 2, "bought")
+        assert output(await tight) == ["bought"] * 2
+        assert output(await bystander) == "bought"
 
     async def test_an_outage_longer_than_a_lease_makes_nobody_dead(self, acme):
         go_on = asyncio.Event()
@@ -273,12 +292,15 @@ class TestHeldIsNotSpent:
             sql(acme.store, "UPDATE runs SET lease_until = lease_until - 10")
             await asyncio.sleep(0.05)
         go_on.set()
-        assert (output(await holder), output(await waiter), await acme.use()) == ("bought", "bought", (0.1, 0, 0))
+        assert output(await holder) == "bought"
+        assert output(await waiter) == "bought"
+        assert await acme.use() == (0.1, 0, 0)
 
     async def test_a_model_inside_a_block_makes_do_with_what_is_free(self, acme, provide):
         provider = provide(lambda seen: Say("answer"))
         result = await acme.run(buying(0.99, 0.5, lambda: Agent(provider.model()).run("go")))
-        assert (output(result), 256 <= provider.requests[0].cap < 1_000) == ("bought", True)
+        assert output(result) == "bought"
+        assert 256 <= provider.requests[0].cap < 1_000
 
     @pytest.mark.parametrize("seed", range(4))
     async def test_random_blocks_pass_no_quota_leak_no_hold_and_never_hang(self, acme, seed):
@@ -302,7 +324,8 @@ class TestHeldIsNotSpent:
         results = await asyncio.gather(*(acme.run(graph, max_cost_usd=dice.choice([0.5, 0.8, 5])) for _ in range(6)))
         assert {it.metadata.budget_dimension for it in results} <= {None, "cost_usd", "tenant_quota"}
         assert 0.6 < max(exposures) <= 1
-        assert (await acme.use(), sql(acme.store, "SELECT * FROM holds")) == ((float(sum(spent)), 0, 0), [])
+        assert await acme.use() == (float(sum(spent)), 0, 0)
+        assert sql(acme.store, "SELECT * FROM holds") == []
 
 
 @in_sqlite
@@ -389,7 +412,8 @@ class TestAcrossProcesses:
 
         os.kill(paused.pid, signal.SIGCONT)
         paused.join()
-        assert (use(), sql(store, "SELECT count(*) FROM holds")) == ((0.61, 0.5, 0), [(1,)])
+        assert use() == (0.61, 0.5, 0)
+        assert sql(store, "SELECT count(*) FROM holds") == [(1,)]
 
 
 class TestChangingOne:
@@ -415,7 +439,9 @@ class TestChangingOne:
             return float(shown["max_cost_usd"]), shown["max_total_tokens"], shown["per"]
 
         first = command("quota", "set", "acme", "--max-total-tokens", "5", "--store", store)
-        assert (first.exit_code, "max_cost_usd and per" in first.stderr, store.exists()) == (2, True, False)
+        assert first.exit_code == 2
+        assert "max_cost_usd and per" in first.stderr
+        assert not store.exists()
         assert terms("--max-cost-usd 50 --max-total-tokens 1000 --per month") == (50, 1_000, "month")
         assert terms("--max-cost-usd 60") == (60, 1_000, "month")
         assert terms("--max-total-tokens none") == (60, None, "month")
@@ -454,7 +480,9 @@ class TestMistakes:
     )
     def test_what_is_no_limit(self, store, flags):
         ended = command("quota", "set", "acme", *flags.split(), "--per", "day", "--store", store)
-        assert (ended.exit_code, flags.split()[-2] in ended.stderr, store.exists()) == (2, True, False)
+        assert ended.exit_code == 2
+        assert flags.split()[-2] in ended.stderr
+        assert not store.exists()
 
 
 def test_the_commands_set_show_and_draw_on_a_quota(store, write):
@@ -462,13 +490,13 @@ def test_the_commands_set_show_and_draw_on_a_quota(store, write):
     for tenant, flags in (("acme", "--per month --max-total-tokens 9000"), ("globex", "--per total")):
         assert command("quota", "set", tenant, "--max-cost-usd", "1", *flags.split(), "--store", store).exit_code == 0
     runs = [command("run", "jobs.py:buy", "go", "--tenant", "acme", "--store", store) for _ in range(2)]
-    assert ([it.exit_code for it in runs], "Stopped by tenant_quota" in runs[1].stderr) == ([0, 3], True)
+    assert [it.exit_code for it in runs] == [0, 3]
+    assert "Stopped by tenant_quota" in runs[1].stderr
 
     _, acme, globex = (line.split() for line in command("quota", "show", "--store", store).stdout.splitlines())
-    assert (acme[:8], globex[-3:]) == (
-        ["acme", "month", "$1.00", "$0.45", "$0.00", "$0.00", "9,000", "0"],
-        ["none", "0", "never"],
-    )
+    assert acme[:8] == ["acme", "month", "$1.00", "$0.45", "$0.00", "$0.00", "9,000", "0"]
+    assert globex[-3:] == ["none", "0", "never"]
     [shown] = json.loads(command("quota", "show", "acme", "--json", "--store", store).stdout)
-    assert (shown["cost_usd"], shown["resets_at"][7:]) == ("0.45", "-01T00:00:00Z")
+    assert shown["cost_usd"] == "0.45"
+    assert shown["resets_at"][7:] == "-01T00:00:00Z"
     assert command("quota", "show", "initech", "--store", store).exit_code == 2

@@ -76,15 +76,19 @@ def test_a_kill_leaves_its_hold_as_an_estimated_charge_and_its_write_ambiguous(s
     second = resume(site.url, store)  # It waits for the lease to lapse.
     dead = load_run_sync("one", store=store)
     assert pending(dead) == pending(second) == ["ambiguous_write"]
-    assert (dead.results.partial_results, dead.handoff.remaining.max_cost_usd) == ({"before": "done"}, Decimal("7.5"))
+    assert dead.results.partial_results == {"before": "done"}
+    assert dead.handoff.remaining.max_cost_usd == Decimal("7.5")
     assert dead.metadata.usage.estimated_cost_usd == second.metadata.total_usage.cost_usd == Decimal("2.5")
-    assert (dead.metadata.usage.side_effects, second.metadata.usage.cost_usd) == (2, 0)
+    assert dead.metadata.usage.side_effects == 2
+    assert second.metadata.usage.cost_usd == 0
     begun, charge, *_ = audit_of(second, store)
-    assert (begun["previous_head"], charge["estimated_usd"]) == (dead.metadata.audit_head, "2.5")
+    assert begun["previous_head"] == dead.metadata.audit_head
+    assert charge["estimated_usd"] == "2.5"
     assert "died" in command("runs", "list", "--store", store).stdout
 
     last = resume(site.url, store, second.metadata.run_id, decisions={dead.handoff.pending[0].id: "happened"})
-    assert (output(last)[0], len(site.hits)) == ("ok", 2)
+    assert output(last)[0] == "ok"
+    assert len(site.hits) == 2
 
 
 def test_of_processes_that_resume_a_killed_run_one_wins(store, serve, start, tmp_path):
@@ -107,7 +111,9 @@ def test_a_paused_process_spends_nothing_after_a_takeover(store, serve, start, t
     os.kill(process.pid, signal.SIGCONT)
     process.join(30)
     woken = type(before).model_validate_json((tmp_path / "result.json").read_text())
-    assert (woken.metadata.outcome, woken.metadata.usage.cost_usd, len(site.hits)) == ("error", 0, 2)
+    assert woken.metadata.outcome == "error"
+    assert woken.metadata.usage.cost_usd == 0
+    assert len(site.hits) == 2
     assert "resumed elsewhere" in woken.error
     assert woken.results.partial_results == {"before": "done"}
     assert load_run_sync("one", store=store) == before

@@ -95,9 +95,11 @@ class TestTheChain:
         second = await runs.resume(max_node_transitions=1)
         assert [it.id for it in second.handoff.completed] == ["a", "b"]
         last = await runs.resume(max_node_transitions=1)
-        assert (output(last), ran) == ("c(b(a()))", {"a": 1, "b": 1, "c": 1})
+        assert output(last) == "c(b(a()))"
+        assert ran == {"a": 1, "b": 1, "c": 1}
         assert list(last.results.partial_results) == ["a", "b", "c"]
-        assert (last.metadata.usage.node_transitions, last.metadata.total_usage.node_transitions) == (1, 3)
+        assert last.metadata.usage.node_transitions == 1
+        assert last.metadata.total_usage.node_transitions == 3
 
     async def test_the_new_run_links_to_the_old_which_stays_as_it_was(self, store):
         async def buy(ctx):
@@ -113,8 +115,11 @@ class TestTheChain:
         second = await resume_graph(graph, "one", store=store, budget=BUDGET, reason="More funds", new_run_id="two")
         metadata = second.metadata
         assert output(second) == ("two", "one")
-        assert (metadata.resumed_from, metadata.root_run_id, metadata.resume_reason) == ("one", "one", "More funds")
-        assert (metadata.usage.cost_usd, metadata.total_usage.cost_usd) == (3, 6)
+        assert metadata.resumed_from == "one"
+        assert metadata.root_run_id == "one"
+        assert metadata.resume_reason == "More funds"
+        assert metadata.usage.cost_usd == 3
+        assert metadata.total_usage.cost_usd == 6
         assert await load_run("one", store=store) == before
         assert (await load_run("two", store=store)).metadata == metadata
 
@@ -147,7 +152,8 @@ class TestTheChain:
         with pytest.raises(asyncio.CancelledError):
             await running
         stored = await load_run("one", store=store)
-        assert (stored.metadata.outcome, stored.results.partial_results) == ("cancelled", {"a": "done"})
+        assert stored.metadata.outcome == "cancelled"
+        assert stored.results.partial_results == {"a": "done"}
         may_end.set()
         assert output(await resume_graph(graph, "one", store=store, budget=BUDGET)) == "waited"
 
@@ -184,7 +190,8 @@ class TestTheChain:
         await run_graph(note, ["é", image], store=store, run_id="one", budget=none, message_history=history, **options)
         result = await resume_graph(note, "one", store=store, budget=BUDGET)
         assert seen == [("é", image.data, history)]
-        assert (dimension(result), result.metadata.usage.cost_usd) == ("request_input_tokens", Decimal("0.02"))
+        assert dimension(result) == "request_input_tokens"
+        assert result.metadata.usage.cost_usd == Decimal("0.02")
 
     async def test_a_history_that_is_given_holds_for_later_runs(self, store):
         runs = Chain(lambda ctx: len(ctx.message_history), store)
@@ -244,7 +251,8 @@ class TestTheLoop:
         runs = Chain(AgentGraph({"worker": done}, provider.model()), store)
         await runs.run(max_node_transitions=2)
         result = await runs.resume(max_model_requests=0)
-        assert (output(result), result.metadata.total_usage.model_requests) == ("done", 1)
+        assert output(result) == "done"
+        assert result.metadata.total_usage.model_requests == 1
 
     async def test_a_failed_step_is_tried_again_unless_the_run_went_on_without_it(self, store, ran):
         async def work(ctx):
@@ -299,10 +307,8 @@ class TestTheLoop:
         dimension(await runs.run(max_node_transitions=None if where == "specialist" else 2))
         runs.graph = chain(outer=worker)
         result = output(await runs.resume())
-        assert (model.shown().split()[-1] if where == "tool" else result, ran) == (
-            "c(b(a()))",
-            {"a": 1, "b": 1, "c": 1},
-        )
+        assert (model.shown().split()[-1] if where == "tool" else result) == "c(b(a()))"
+        assert ran == {"a": 1, "b": 1, "c": 1}
 
     async def test_a_nested_runs_own_stop_is_its_result(self, store, counted, ran):
         async def outer(ctx):
@@ -392,7 +398,8 @@ class TestTheLoop:
         assert output(await runs.run()) == ["a"]
         runs.graph = AgentGraph({"worker": counted}, plan(step("a"), step("b")), **roles)
         result = await runs.resume()
-        assert (result.metadata.outcome, result.results.output) == ("unverified", ["a", "b"])
+        assert result.metadata.outcome == "unverified"
+        assert result.results.output == ["a", "b"]
 
     @pytest.mark.parametrize(
         "kind", [int, Annotated[object, AfterValidator(lambda it: it + 0)]], ids=["wrong", "raises"]
@@ -417,7 +424,8 @@ class TestTheLoop:
         steps = step("a", task="a"), step("b", "worker", "a", task="new"), step("d", "worker", "b", task="d")
         runs.graph = AgentGraph({"worker": counted}, plan(*steps))
         await runs.resume(max_node_transitions=1)
-        assert (output(await runs.resume()), ran) == ("d(new(a()))", {"a": 1, "new": 1, "d": 1})
+        assert output(await runs.resume()) == "d(new(a()))"
+        assert ran == {"a": 1, "new": 1, "d": 1}
 
 
 class TestInsideAnAgent:
@@ -430,8 +438,11 @@ class TestInsideAnAgent:
             assert len(result.results.unfinished["main"].tool_results) == len(ran)
             result = await runs.resume(**{cap: 1})
         total = result.metadata.total_usage
-        assert (output(result), ran, len(model.requests)) == ("answer", dict.fromkeys(range(1, 6), 1), 4)
-        assert (total.tool_calls, total.model_requests) == (5, 4)
+        assert output(result) == "answer"
+        assert ran == dict.fromkeys(range(1, 6), 1)
+        assert len(model.requests) == 4
+        assert total.tool_calls == 5
+        assert total.model_requests == 4
         assert model.shown().split("\n")[1:] == [
             *("go", "", "page 1", "", "", ""),
             *("page 2", "page 3", "page 4", "", "page 5"),
@@ -475,7 +486,9 @@ class TestInsideAnAgent:
         await runs.run(max_model_requests=1)
         assert output(await runs.resume(max_tool_calls=0)) == "answer"
         row, rich, file, retry, extra = model.requests[-1][0][-1].parts
-        assert (row.model_response_str(), rich.content, set(ran.values())) == ('{"total":"1.50"}', "see", {1})
+        assert row.model_response_str() == '{"total":"1.50"}'
+        assert rich.content == "see"
+        assert set(ran.values()) == {1}
         assert file.content.data == extra.content[-1].data == b"\xff\x00"
         assert "Try another kind." in retry.content
 
@@ -490,7 +503,8 @@ class TestInsideAnAgent:
         model = Scripted(script)
         runs = Chain(Agent(model.model, tools=[look]), store, guards=LoopGuards(max_payload_bytes=500))
         await runs.run(max_tool_calls=1)
-        assert (output(await runs.resume()), len(model.requests)) == ("answer", 3)
+        assert output(await runs.resume()) == "answer"
+        assert len(model.requests) == 3
         assert model.shown().endswith("the end")
 
     async def test_a_delegate_goes_on_where_it_was(self, store, look, ran):
@@ -503,7 +517,9 @@ class TestInsideAnAgent:
         await runs.run(max_model_requests=3)
         runs.options["deps"] = object()
         assert output(await runs.resume()) == "answer"
-        assert (len(outer.requests), len(inner.requests), ran) == (2, 3, {1: 1, 2: 1})
+        assert len(outer.requests) == 2
+        assert len(inner.requests) == 3
+        assert ran == {1: 1, 2: 1}
 
     async def test_a_reply_is_reused_only_for_the_same_request(self, store):
         model, orders = Scripted(lambda turn: f"reply {len(model.requests)}"), ["abcd", "dcbae"]
@@ -550,7 +566,8 @@ class TestInsideAnAgent:
         model = looks([1])
         runs = Chain(Agent(model.model, tools=[look]), store)
         assert (await runs.run()).metadata.outcome == "error"
-        assert (output(await runs.resume()), len(model.requests)) == ("answer", 2)
+        assert output(await runs.resume()) == "answer"
+        assert len(model.requests) == 2
 
     async def test_a_reply_that_was_of_no_use_is_asked_for_again(self, store):
         model = Scripted(lambda turn: [("final_result", {"response": "many" if len(model.requests) == 1 else 3})])
@@ -580,7 +597,8 @@ class TestInsideAnAgent:
         await runs.run(max_duration_seconds=1)
         await runs.resume(max_model_requests=0)
         assert statuses(await runs.resume(max_model_requests=2)) == ["denied", "denied", "ok"]
-        assert (statuses(await runs.resume()), ran) == (["ok"], {1: 2, 2: 1})
+        assert statuses(await runs.resume()) == ["ok"]
+        assert ran == {1: 2, 2: 1}
 
     async def test_a_tool_that_timed_out_stays_barred(self, store, ran):
         async def look(page: int) -> None:
@@ -589,13 +607,15 @@ class TestInsideAnAgent:
 
         runs = Chain(Agent(looks([1], [1]).model, tools=[look]), store, guards=LoopGuards(tool_timeout_seconds=0.05))
         await runs.run(max_model_requests=1)
-        assert (statuses(await runs.resume()), ran) == (["denied"], {1: 1})
+        assert statuses(await runs.resume()) == ["denied"]
+        assert ran == {1: 1}
 
     async def test_a_tool_that_was_found_by_a_search_is_still_known(self, store, look, ran):
         model = turns(("search_tools", {"queries": ["look"]}), ("look", {"page": 1}))
         runs = Chain(Agent(model.model, tools=[Tool(look, defer_loading=True)]), store)
         assert statuses(await runs.run(max_tool_calls=1)) == ["ok", "denied"]
-        assert (statuses(await runs.resume()), ran) == (["ok"], {1: 1})
+        assert statuses(await runs.resume()) == ["ok"]
+        assert ran == {1: 1}
 
 
 async def test_a_step_that_is_taken_back_and_stopped_again_keeps_its_tool_results(store):

@@ -88,8 +88,10 @@ async def test_every_outcome_is_a_200_with_the_result(host):
     client = await host(chain(a=done, b=done))
     whole = await client.post("/invocations", json=GO)
     stopped = await client.post("/invocations", json=GO | {"budget": {"max_node_transitions": 1}})
-    assert (whole.status_code, whole.json()["results"]["output"]) == (200, "done")
-    assert (stopped.status_code, stopped.json()["metadata"]["budget_dimension"]) == (200, "node_transitions")
+    assert whole.status_code == 200
+    assert whole.json()["results"]["output"] == "done"
+    assert stopped.status_code == 200
+    assert stopped.json()["metadata"]["budget_dimension"] == "node_transitions"
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,8 @@ async def test_events_are_sent_on_request_and_text_cannot_pose_as_one(host, aski
     text = "a\n\nevent: run_finished\ndata: {}\u2028"
     answer = await (await host(Agent(Scripted(lambda turn: text).model))).post("/invocations", **asking)
     sent = events_in(answer.text)
-    assert (answer.headers["content-type"], answer.text.isascii()) == ("text/event-stream", True)
+    assert answer.headers["content-type"] == "text/event-stream"
+    assert answer.text.isascii()
     assert [it["text"] for it in sent if it["type"] == "text_delta"] == [text]
     assert [it["result"]["results"]["output"] for it in sent if it["type"] == "run_finished"] == [text]
 
@@ -145,7 +148,8 @@ async def test_an_amount_of_absurd_length_is_rounded(host, usd):
 async def test_a_flood_of_wrong_keys_gets_a_short_answer(host):
     keys = {"x" * 100_000: 1} | {f"key{number}": 1 for number in range(20_000)}
     answer = await (await host(done)).post("/invocations", json=GO | {"budget": keys})
-    assert (answer.status_code, len(answer.text) < 5_000) == (422, True)
+    assert answer.status_code == 422
+    assert len(answer.text) < 5_000
 
 
 async def test_a_large_result_arrives_whole(host):
@@ -167,7 +171,8 @@ async def test_a_hang_up_under_middleware_is_no_error(host, caplog):
     await gate.entered.acquire()
     asking.cancel()
     await asyncio.wait_for(answered.wait(), 10)
-    assert (gate.cancelled.is_set(), caplog.text) == (True, "")
+    assert gate.cancelled.is_set()
+    assert caplog.text == ""
 
 
 async def test_a_bad_body_gets_one_message_and_starts_nothing(host):
@@ -175,8 +180,10 @@ async def test_a_bad_body_gets_one_message_and_starts_nothing(host):
     client = await host(Setup(gate.step, budget=ExecutionBudget(max_cost_usd=1)), max_body_bytes=10_000)
     for body, status, message in BAD_BODIES:
         answer = await client.post("/invocations", content=body, headers={"content-type": "application/json"})
-        assert (answer.status_code, message in answer.json()["detail"]) == (status, True), answer.text
-    assert (gate.count, (await client.get("/ping")).json()["status"]) == (0, "Healthy")
+        assert answer.status_code == status, answer.text
+        assert message in answer.json()["detail"], answer.text
+    assert gate.count == 0
+    assert (await client.get("/ping")).json()["status"] == "Healthy"
 
 
 @pytest.mark.parametrize(
@@ -209,7 +216,8 @@ async def test_a_web_page_cannot_start_a_run(host, headers, status):
     gate.open.set()
     client = await host(gate.step, allowed_origins=["https://ours.example"])
     answer = await client.post("/invocations", json=GO, headers=headers)
-    assert (answer.status_code, gate.count) == (status, status == 200)
+    assert answer.status_code == status
+    assert gate.count == (status == 200)
     assert "access-control-allow-origin" not in answer.headers
 
 
@@ -249,9 +257,11 @@ async def test_the_queue_is_bounded_and_counts_against_the_deadline(host):
         await asyncio.gather(*(client.post("/invocations", json=brief) for _ in range(2))),
         key=lambda it: it.status_code,
     )
-    assert (full.status_code, full.headers["retry-after"]) == (429, "1")
+    assert full.status_code == 429
+    assert full.headers["retry-after"] == "1"
     metadata = expired.json()["metadata"]
-    assert (metadata["budget_dimension"], gate.count) == ("duration", 1)
+    assert metadata["budget_dimension"] == "duration"
+    assert gate.count == 1
     assert metadata["usage"]["duration_seconds"] >= 0.5
 
     queued = asyncio.create_task(client.post("/invocations", json=GO))
@@ -274,7 +284,8 @@ async def test_a_caller_that_hangs_up_stops_its_run_and_can_resume_it(host, stor
 
     await until(is_idle)
     kept = (await client.get("/runs/r")).json()
-    assert (kept["metadata"]["outcome"], kept["results"]["partial_results"]) == ("cancelled", {"a": "done"})
+    assert kept["metadata"]["outcome"] == "cancelled"
+    assert kept["results"]["partial_results"] == {"a": "done"}
     gate.open.set()
     assert (await client.post("/runs/r/resume", json={"budget": {}})).json()["results"]["output"] == "through"
 
@@ -315,7 +326,8 @@ async def test_a_caller_cannot_get_at_a_tools_whole_result_by_stopping_the_run(h
     ):
         assert [it in answer.text for it in ("app:***@db", "hunter22", "swordfish")] == [True, False, False]
     resumed = (await client.post("/runs/r/resume", json={"budget": {}})).json()
-    assert (resumed["metadata"]["outcome"], resumed["metadata"]["usage"]["tool_calls"]) == ("ok", 0)
+    assert resumed["metadata"]["outcome"] == "ok"
+    assert resumed["metadata"]["usage"]["tool_calls"] == 0
 
 
 @in_sqlite
@@ -397,7 +409,8 @@ async def test_the_command_serves_its_own_targets_runs_and_stores_them_when_it_i
                 assert (await queued).status_code == 503
                 server.send_signal(signal.SIGINT)
                 assert (await asking).json()["metadata"]["outcome"] == "cancelled"
-            assert (server.wait(30), server.stderr.read()) == (0, "")
+            assert server.wait(30) == 0
+            assert server.stderr.read() == ""
         finally:
             server.kill()
     assert (await load_run("r", store=store)).metadata.outcome == "cancelled"
@@ -448,7 +461,9 @@ class TestTenants:
             assert (await client.post("/invocations", json=GO | {"run_id": id}, headers=ACME)).status_code == 409
             assert (await client.get(f"/runs/{id}", headers=ACME)).json()["metadata"]["tenant"] == "acme"
         resumed = (await client.post("/runs/order-1/resume", json={"budget": {}}, headers=ACME)).json()["metadata"]
-        assert (resumed["outcome"], resumed["tenant"], resumed["resumed_from"]) == ("ok", "acme", "acme:order-1")
+        assert resumed["outcome"] == "ok"
+        assert resumed["tenant"] == "acme"
+        assert resumed["resumed_from"] == "acme:order-1"
 
     @in_sqlite
     async def test_a_function_can_say_whose_a_token_is(self, host, store):
@@ -514,10 +529,13 @@ class TestTenants:
     )
     def test_the_command_does_not_start_on_a_bad_variable(self, tokens, message):
         ended = command("serve", "tests.helpers:done", env={"AGENT_UTILITIES_TENANT_TOKENS": tokens})
-        assert (ended.exit_code, message in ended.stderr, "secret" in ended.stderr) == (2, True, False)
+        assert ended.exit_code == 2
+        assert message in ended.stderr
+        assert "secret" not in ended.stderr
 
 
 async def test_a_store_that_is_down_is_a_503_that_does_not_say_where_it_is(host):
     client = await host(buy, store=f"postgresql://me:hunter22@127.0.0.1:{free_port()}/runs")
     for answer in (await client.post("/invocations", json=GO), await client.get("/runs/one")):
-        assert (answer.status_code, "127.0.0.1" in answer.text) == (503, False)
+        assert answer.status_code == 503
+        assert "127.0.0.1" not in answer.text

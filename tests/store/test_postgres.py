@@ -108,7 +108,8 @@ async def test_it_keeps_to_its_own_schema_and_needs_no_other_right(store, postgr
     sql(store, "CREATE TABLE public.runs (mine text); CREATE USER plain PASSWORD 'p@ss/word'")
     sql(store, "CREATE SCHEMA agent_utilities AUTHORIZATION plain")
     result = await run_graph(done, "go", store=f"postgres://plain:p%40ss%2Fword@127.0.0.1:{postgres.port}/postgres")
-    assert (output(result), sql(store, "SELECT * FROM public.runs")) == ("done", [])
+    assert output(result) == "done"
+    assert sql(store, "SELECT * FROM public.runs") == []
     sql(store, "DROP TABLE public.runs")
 
 
@@ -143,14 +144,17 @@ async def test_one_that_cannot_be_reached_spends_nothing_and_shows_no_password(p
     with pytest.raises(ConfigurationError, match=message) as refusal:
         await run_graph(Agent(model.model), "go", store=url, tenant="acme")
     listed = command("runs", "list", "--store", url)
-    assert (model.requests, listed.exit_code, "secret" in f"{refusal.value} {listed.output}") == ([], 2, False)
+    assert model.requests == []
+    assert listed.exit_code == 2
+    assert "secret" not in f"{refusal.value} {listed.output}"
 
 
 def test_the_printed_commands_have_no_password(store, postgres):
     words = "run", "tests.helpers:done", "go", "--max-node-transitions", "0"
     given, in_the_variable = command(*words, "--store", store), command(*words, env={"AGENT_UTILITIES_STORE": store})
     assert f"--store {store.replace(f':{postgres.PASSWORD}', '')}\n" in given.stderr
-    assert (in_the_variable.exit_code, "--store" in in_the_variable.stderr) == (3, False)
+    assert in_the_variable.exit_code == 3
+    assert "--store" not in in_the_variable.stderr
 
 
 async def test_without_its_extra(monkeypatch):
@@ -180,7 +184,8 @@ async def test_a_restart_during_runs_loses_nothing_and_breaks_no_cap(store, post
             await asyncio.sleep(0.5)  # For what was on record already to leave.
             sent = len(provider.requests)
             await asyncio.sleep(0.5)
-            assert (len(provider.requests), runs.done()) == (sent, False)
+            assert len(provider.requests) == sent
+            assert not runs.done()
         finally:
             await asyncio.to_thread(postgres.start)
         assert committed <= set(sql(store, "SELECT * FROM journal"))
@@ -190,7 +195,8 @@ async def test_a_restart_during_runs_loses_nothing_and_breaks_no_cap(store, post
     assert max(it.metadata.usage.cost_usd for it in results) <= Decimal("0.1")
     assert 0.48 < provider.usd() <= 0.5
     assert float(quota.cost_usd) == pytest.approx(provider.usd())
-    assert (quota.cost_usd, quota.reserved_cost_usd) == (sum(it.metadata.usage.cost_usd for it in results), 0)
+    assert quota.cost_usd == sum(it.metadata.usage.cost_usd for it in results)
+    assert quota.reserved_cost_usd == 0
     for result in results:
         id, head = result.metadata.run_id, result.metadata.audit_head
         assert (await load_run(id, store=store)).metadata == result.metadata
@@ -214,8 +220,11 @@ async def test_every_commit_can_lose_its_answer_and_nothing_is_doubled(store, wi
     first = await run_graph(graph, "go", store=wire.url, tenant="acme", budget=ExecutionBudget(max_node_transitions=1))
     second = await resume_graph(graph, first.metadata.run_id, store=wire.url, budget=ExecutionBudget())
     quota = await load_quota("acme", store=store)
-    assert (dimension(first), output(second), sum(dropped) > 8) == ("node_transitions", "bought", True)
-    assert (quota.cost_usd, quota.reserved_cost_usd) == (Decimal("0.5"), 0)
+    assert dimension(first) == "node_transitions"
+    assert output(second) == "bought"
+    assert sum(dropped) > 8
+    assert quota.cost_usd == Decimal("0.5")
+    assert quota.reserved_cost_usd == 0
     assert (await load_run(second.metadata.run_id, store=store)).metadata == second.metadata
 
 
@@ -239,7 +248,9 @@ async def test_a_grant_whose_answer_was_lost_still_knows_what_cut_the_reply(stor
     await others_hold.wait()
     result = await run_graph(Agent(provider.model()), "go", store=wire.url, tenant="acme")
     await other
-    assert (dimension(result), len(provider.requests), len(seen)) == ("tenant_quota", 2, 2)
+    assert dimension(result) == "tenant_quota"
+    assert len(provider.requests) == 2
+    assert len(seen) == 2
 
 
 async def test_a_process_that_stalls_with_a_tenants_lock_does_not_keep_it(store, wire):
@@ -250,7 +261,8 @@ async def test_a_process_that_stalls_with_a_tenants_lock_does_not_keep_it(store,
     await soon(has_the_lock.is_set)
     assert output(await run_graph(buy, "go", store=store, tenant="acme")) == "bought"
     wire.thaw.set()
-    assert (output(await stalled), (await load_quota("acme", store=store)).cost_usd) == ("bought", Decimal("0.5"))
+    assert output(await stalled) == "bought"
+    assert (await load_quota("acme", store=store)).cost_usd == Decimal("0.5")
 
 
 async def test_a_large_result_gets_the_time_that_it_needs_to_arrive(store, wire):
@@ -270,6 +282,8 @@ async def test_one_that_goes_silent_spends_nothing_and_keeps_the_deadline(store,
 
     budget = ExecutionBudget(max_duration_seconds=1.5)
     result = await run_graph(chain(a=done, b=ask), "go", store=wire.url, tenant="acme", budget=budget, prices=PRICES)
-    assert (dimension(result), model.requests, result.metadata.usage.cost_usd) == ("duration", [], 0)
+    assert dimension(result) == "duration"
+    assert model.requests == []
+    assert result.metadata.usage.cost_usd == 0
     wire.thaw.set()
     assert (await load_run(result.metadata.run_id, store=wire.url)).results.partial_results == {"a": "done"}

@@ -92,7 +92,9 @@ class TestBadInput:
                 await call()
         for words in ("runs list", "runs show one", "runs delete one", "audit export one"):
             ran = command(*words.split(), "--store", store)
-            assert (ran.exit_code, message in ran.stderr, ran.stdout) == (2, True, "")
+            assert ran.exit_code == 2
+            assert message in ran.stderr
+            assert ran.stdout == ""
         assert contents(store.parent) == before
 
     @in_sqlite
@@ -203,14 +205,19 @@ class TestAStoreThatFails:
 
         graph = chain(first=done, second=second, third=lambda ctx: spent.append(1))
         result = await run_graph(graph, "go", store=store, gateway=remote.gateway())
-        assert (result.metadata.outcome, spent, remote.hits, result.handoff.pending) == ("error", [], [], [])
+        assert result.metadata.outcome == "error"
+        assert spent == []
+        assert remote.hits == []
+        assert result.handoff.pending == []
         assert len(model.requests) == result.metadata.usage.model_requests == (spend == "tool")
-        assert ("could not be written" in result.error, result.metadata.usage.cost_usd) == (True, 0)
+        assert "could not be written" in result.error
+        assert result.metadata.usage.cost_usd == 0
         assert result.results.partial_results == {"first": "done"} | ({"second": "kept"} if spend == "step" else {})
 
     async def test_at_the_very_end_it_is_no_ok_and_the_answer_is_kept(self, store):
         result = await run_graph(lambda ctx: refuse_writes(store) or "answer", "go", store=store)
-        assert (result.metadata.outcome, result.results.partial_results) == ("error", {"main": "answer"})
+        assert result.metadata.outcome == "error"
+        assert result.results.partial_results == {"main": "answer"}
         exported = command("audit", "export", result.metadata.run_id, "--store", store).stdout
         assert command("audit", "verify", "-", "--head", result.metadata.audit_head, input=exported).exit_code == 0
 
@@ -247,7 +254,8 @@ class TestAStoreThatFails:
         graph = AgentGraph(team | {"wait": lambda ctx: has_ended.wait(20)}, plan(step("a", "buy"), step("b", "wait")))
         await run_graph(done, "go", store=store)
         with connect(store) as database:
-            assert (dimension(await run_graph(graph, "go", store=store)), acted) == ("duration", [])
+            assert dimension(await run_graph(graph, "go", store=store)) == "duration"
+            assert acted == []
 
     async def test_a_locked_one_holds_up_neither_the_event_loop_nor_the_deadline(self, store):
         ticks = []
@@ -259,7 +267,8 @@ class TestAStoreThatFails:
         await run_graph(done, "go", store=store)
         with connect(store) as database:
             runs = Chain(chain(lock=hold, second=never), store)
-            assert (dimension(await runs.run(max_duration_seconds=1)), ticks) == ("duration", [1])
+            assert dimension(await runs.run(max_duration_seconds=1)) == "duration"
+            assert ticks == [1]
             with pytest.raises(ConfigurationError, match="still locked at the deadline"):
                 await run_graph(never, "go", store=store, run_id="late", budget=ExecutionBudget(max_duration_seconds=0))
         runs.graph = chain(lock=never, second=done)
@@ -291,7 +300,8 @@ class TestTheFile:
         await run_graph(
             lambda ctx: current_run().http.post(API).text, "my diary", store=store, gateway=gateway, run_id="1"
         )
-        assert (b"hunter22" in store.read_bytes(), b"my diary" in store.read_bytes()) == (False, True)
+        assert b"hunter22" not in store.read_bytes()
+        assert b"my diary" in store.read_bytes()
         assert command("runs", "delete", "1", "--store", store).exit_code == 0
         assert b"my diary" not in store.read_bytes()
 

@@ -68,14 +68,18 @@ async def test_its_results_load_and_its_logs_verify(folder, stored):
 async def test_a_killed_run_goes_on(stored):
     shop, given = Shop(), {"budget": ExecutionBudget(), "decisions": {"write-2": "happened"}}
     result = await resume_graph(shop.graph, "killed", store=stored, **given, **shop.options)
-    assert (output(result), shop.ran, shop.model.requests, shop.remote.seen) == (ORDERED, [], [], ["GET /orders/1"])
+    assert output(result) == ORDERED
+    assert shop.ran == []
+    assert shop.model.requests == []
+    assert shop.remote.seen == ["GET /orders/1"]
     assert result.metadata.total_usage.cost_usd == Decimal("5.06")
 
 
 async def test_a_half_done_agent_goes_on(stored):
     shop = Shop()
     await resume_graph(shop.graph, "half-done", store=stored, budget=ExecutionBudget(), **shop.options)
-    assert (shop.ran, len(shop.model.requests)) == (["count"], 1)
+    assert shop.ran == ["count"]
+    assert len(shop.model.requests) == 1
     assert "page 1" in shop.model.shown()
 
 
@@ -106,9 +110,12 @@ async def test_its_writes_are_not_sent_again_and_those_that_it_says_too_little_o
     runs = Chain(programs.all()[run_id][0], stored, gateway=programs.gateway)
     runs.last = await load_run(run_id, store=stored)
     for decision in decisions or [None]:
-        assert (runs.last.metadata.outcome != "ok", programs.sent) == (True, [])
+        assert runs.last.metadata.outcome != "ok"
+        assert programs.sent == []
         await runs.resume(decision, max_cost_usd=None)
-    assert (output(runs.last), programs.sent, programs.ran) == (answer, sent, [])
+    assert output(runs.last) == answer
+    assert programs.sent == sent
+    assert programs.ran == []
 
 
 @pytest.mark.parametrize("folder", RELEASED[2:], indirect=True)
@@ -122,6 +129,8 @@ async def test_its_quota_stands_and_its_queued_runs_go_on_in_a_temporal_that_nev
         results = [await fleet.result(id) for id in ("queued", "handed-over")]
     finally:
         await fleet.stop_workers()
-    assert ([dimension(it) for it in results], len(model.requests)) == (["model_requests"] * 2, 5 + 3)
+    assert [dimension(it) for it in results] == ["model_requests"] * 2
+    assert len(model.requests) == 5 + 3
     quota = await load_quota("acme", store=stored)
-    assert (quota.max_cost_usd, quota.cost_usd + quota.reserved_cost_usd) == (20, Decimal("5.2"))
+    assert quota.max_cost_usd == 20
+    assert quota.cost_usd + quota.reserved_cost_usd == Decimal("5.2")

@@ -118,7 +118,8 @@ async def after_a_resume(first, store, then=None):
 async def test_a_result_comes_back_as_it_was(store, value):
     left = [value]
     restored = await after_a_resume(lambda ctx: left.pop(), store)
-    assert (restored, repr(restored)) == (value, repr(value))
+    assert restored == value
+    assert repr(restored) == repr(value)
 
 
 async def test_a_loaded_result_dumps_as_the_run_did(store):
@@ -251,6 +252,7 @@ async def test_every_reader_names_a_damaged_journal(store, damage):
     sql(store, damage)
     for words in (["show", "one"], ["stats"]):
         ended = command("runs", *words, "--store", store)
-        assert (ended.exit_code, "the journal of run 'one' is damaged" in ended.stderr) == (2, True)
+        assert ended.exit_code == 2
+        assert "the journal of run 'one' is damaged" in ended.stderr
     with pytest.raises(ConfigurationError, match="the journal of run 'one' is damaged"):
         load_opening(address_of(store), "one")  # A client of the workers reads it so.

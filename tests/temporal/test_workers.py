@@ -92,11 +92,13 @@ class TestARun:
             fleet.queue, query, message_history=[ModelRequest.user_text_prompt("secret chat")]
         )
         result = await fleet.result(id)
-        assert (output(result), result.metadata.takeovers) == ("secret query|secret file|secret chat|secret deps", 0)
+        assert output(result) == "secret query|secret file|secret chat|secret deps"
+        assert result.metadata.takeovers == 0
         assert [it["outcome"] for it in fleet.log_of(result) if it["channel"] == "run"] == ["allowed", "ok"]
         await (workflow := await fleet.workflow(id)).result()
         history = b"".join(it.SerializeToString() for it in (await workflow.fetch_history()).events)
-        assert (id.encode() in history, b"secret" in history) == (True, False)
+        assert id.encode() in history
+        assert b"secret" not in history
 
     async def test_shows_temporal_no_error_either(self, fleet):
         id = await fleet.submit()
@@ -110,7 +112,8 @@ class TestARun:
             )
 
         failure = (await soon(failed_attempt)).last_failure
-        assert (failure.message, failure.HasField("cause")) == ("ConfigurationError", False)
+        assert failure.message == "ConfigurationError"
+        assert not failure.HasField("cause")
         sql(fleet.store, "ALTER TABLE audit RENAME COLUMN secret TO seq")
         assert "secret" in (await fleet.result(id)).error
         await workflow.result()
@@ -124,7 +127,8 @@ class TestARun:
         for caps, calls in (({"max_model_requests": 9}, 2), ({"max_tool_calls": 4}, 4)):
             model.requests.clear()
             result = await fleet.result(id := await fleet.submit(**caps))
-            assert (dimension(result), result.metadata.usage.tool_calls) == ("tool_calls", calls)
+            assert dimension(result) == "tool_calls"
+            assert result.metadata.usage.tool_calls == calls
             await (await fleet.workflow(id)).result()
             assert len(model.requests) == calls + 1
 
@@ -138,9 +142,12 @@ class TestARun:
         first = await fleet.result(id := await fleet.submit(tenant="acme"))
         given = {"budget": ExecutionBudget(), "decisions": {"approval-1": "approve"}, "reason": "Checked"}
         second = await fleet.result(await fleet.client.resume(id, **given))
-        assert (pending(first), output(second), second.metadata.tenant) == (["approval"], "approved", "acme")
+        assert pending(first) == ["approval"]
+        assert output(second) == "approved"
+        assert second.metadata.tenant == "acme"
         assert second.results.partial_results["first"] == first.results.partial_results["first"]
-        assert (second.metadata.resumed_from, second.metadata.total_usage.node_transitions) == (id, 3)
+        assert second.metadata.resumed_from == id
+        assert second.metadata.total_usage.node_transitions == 3
         assert [(it["outcome"], it["reason"]) for it in fleet.log_of(second)[:2]] == [
             ("allowed", "Checked"),
             ("approve", "decisions"),
@@ -158,7 +165,8 @@ class TestARun:
             fleet.add_worker(done)
             await (await fleet.workflow(id)).result()
         result = await fleet.result(id)
-        assert (dimension(result), result.metadata.usage.node_transitions) == ("duration", 0)
+        assert dimension(result) == "duration"
+        assert result.metadata.usage.node_transitions == 0
         assert result.metadata.usage.duration_seconds >= 0.5
         assert fleet.log_of(result)[-1]["reason"] == "duration"
         assert a_worker_comes or f"on the queue {fleet.queue!r}" in result.error
@@ -176,7 +184,8 @@ class TestARun:
         fleet.add_worker(left)
         assert 50 < output(await fleet.result(id)) < 99.7
         after = await load_quota("acme", store=fleet.store)
-        assert (after.cost_usd, after.resets_at) == (Decimal("0.5"), before.resets_at)
+        assert after.cost_usd == Decimal("0.5")
+        assert after.resets_at == before.resets_at
 
     async def test_is_cancelled_in_the_queue_or_on_its_worker(self, fleet):
         waiting = asyncio.create_task(fleet.result(id := await fleet.submit()))
@@ -186,8 +195,10 @@ class TestARun:
         id = await fleet.submit()
         await soon(lambda: sql(fleet.store, "SELECT 1 FROM journal WHERE kind = 'step_finished'"))
         result = await fleet.client.cancel(id)
-        assert (result.metadata.outcome, result.results.partial_results) == ("cancelled", {"first": "done"})
-        assert (result.metadata.takeovers, await fleet.client.cancel(id)) == (0, result)
+        assert result.metadata.outcome == "cancelled"
+        assert result.results.partial_results == {"first": "done"}
+        assert result.metadata.takeovers == 0
+        assert await fleet.client.cancel(id) == result
 
     async def test_is_cancelled_from_temporals_side_too(self, fleet, tmp_path):
         await (workflow := await fleet.workflow(id := await fleet.submit())).cancel()
@@ -196,7 +207,8 @@ class TestARun:
         with pytest.raises(temporalio.client.WorkflowFailureError):
             await workflow.result()
         result = await load_run(id, store=fleet.store)
-        assert (result.metadata.outcome, ["sealed" in it for it in fleet.log_of(result)]) == ("cancelled", [True] * 2)
+        assert result.metadata.outcome == "cancelled"
+        assert ["sealed" in it for it in fleet.log_of(result)] == [True] * 2
 
     async def test_is_delivered_again_if_its_store_fails(self, fleet):
         tries = []
@@ -212,7 +224,9 @@ class TestARun:
 
         fleet.add_worker(chain(first=done, second=second))
         result = await fleet.result(await fleet.submit())
-        assert (output(result), tries, result.metadata.takeovers) == (None, [1, 1], 1)
+        assert output(result) is None
+        assert tries == [1, 1]
+        assert result.metadata.takeovers == 1
 
 
 class TestAHandover:
@@ -239,21 +253,20 @@ class TestAHandover:
         result = await fleet.result(id)
 
         metadata, usage = result.metadata, result.metadata.usage
-        assert (dimension(result), metadata.run_id, metadata.resumed_from, metadata.takeovers) == (
-            "model_requests",
-            id,
-            None,
-            2,
-        )
-        assert (len(model.requests), [json.loads(hit.body) for hit in remote.hits]) == (8, list(range(8)))
-        assert (usage.cost_usd, usage.estimated_cost_usd, usage.tool_calls, usage.side_effects) == (
-            Decimal("0.16"),
-            0,
-            8,
-            8,
-        )
-        assert (metadata.total_usage, metadata.usage_by_step["search"].cost_usd) == (usage, usage.cost_usd)
-        assert (statuses(result), [it.seq for it in result.external_calls]) == (["ok"] * 8, list(range(1, 9)))
+        assert dimension(result) == "model_requests"
+        assert metadata.run_id == id
+        assert metadata.resumed_from is None
+        assert metadata.takeovers == 2
+        assert len(model.requests) == 8
+        assert [json.loads(hit.body) for hit in remote.hits] == list(range(8))
+        assert usage.cost_usd == Decimal("0.16")
+        assert usage.estimated_cost_usd == 0
+        assert usage.tool_calls == 8
+        assert usage.side_effects == 8
+        assert metadata.total_usage == usage
+        assert metadata.usage_by_step["search"].cost_usd == usage.cost_usd
+        assert statuses(result) == ["ok"] * 8
+        assert [it.seq for it in result.external_calls] == list(range(1, 9))
         assert (await load_quota("acme", store=fleet.store)).cost_usd == usage.cost_usd
         log = fleet.log_of(result)
         assert [it["outcome"] for it in log if it["channel"] == "run"][1:-1] == ["handed_over", "taken_over"] * 2
@@ -283,11 +296,9 @@ class TestAHandover:
         id = await fleet.submit()
         await self.hand_over(fleet, lambda: model.requests, setup)
         result = await fleet.result(id)
-        assert (len(model.requests), result.metadata.usage_by_step["it"].model_requests, result.metadata.takeovers) == (
-            5,
-            5,
-            1,
-        )
+        assert len(model.requests) == 5
+        assert result.metadata.usage_by_step["it"].model_requests == 5
+        assert result.metadata.takeovers == 1
         assert dimension(result) == "model_requests" if owner == "specialist" else output(result) == 5
 
     async def test_pays_for_a_nested_runs_wrap_up_once(self, fleet):
@@ -306,7 +317,8 @@ class TestAHandover:
         fleet.add_worker(setup, grace_seconds=0)
         id = await fleet.submit()
         await self.hand_over(fleet, lambda: answers, setup)
-        assert (output(await fleet.result(id)), len(model.requests)) == (["the gist"] * 2, 1)
+        assert output(await fleet.result(id)) == ["the gist"] * 2
+        assert len(model.requests) == 1
 
     async def test_tries_no_failed_step_again_and_takes_no_interrupted_one_for_finished(self, fleet):
         deploys, waits = [], []
@@ -327,7 +339,8 @@ class TestAHandover:
         id = await fleet.submit()
         await self.hand_over(fleet, lambda: sql(fleet.store, "SELECT 1 FROM journal WHERE kind = 'step_failed'"), graph)
         result = await fleet.result(id)
-        assert (deploys, result.results.partial_results) == ([1], {"b": "whole"})
+        assert deploys == [1]
+        assert result.results.partial_results == {"b": "whole"}
         assert result.error == "Step 'a' failed: NotWritten: no such host"
 
     @pytest.mark.parametrize("inside", ["a declared write", "a spend block", "a tool that would be barred"])
@@ -358,7 +371,9 @@ class TestAHandover:
         await asyncio.sleep(0.5)  # The last step has not begun, so this is none of its time.
         fleet.add_worker(setup)
         result = await fleet.result(id)
-        assert (output(result), len(remote.hits), result.metadata.takeovers) == ("done", 9, 1)
+        assert output(result) == "done"
+        assert len(remote.hits) == 9
+        assert result.metadata.takeovers == 1
 
     async def test_parks_a_function_between_its_writes_and_can_still_be_cancelled(self, fleet):
         remote = Remote(Page(seconds=0.1))
@@ -428,7 +443,9 @@ class TestAHandover:
         await self.hand_over(fleet, lambda: len(remote.hits) > 1, setup)
         is_done = True
         result = await fleet.result(id)
-        assert (output(result), remote.seen.count("POST /"), result.metadata.takeovers) == ({"done": True}, 1, 1)
+        assert output(result) == {"done": True}
+        assert remote.seen.count("POST /") == 1
+        assert result.metadata.takeovers == 1
 
     async def test_as_a_run_is_being_taken_up_is_no_death(self, fleet):
         id = await fleet.submit()
@@ -458,7 +475,9 @@ class TestAHandover:
         id = await fleet.submit()
         await self.hand_over(fleet, lambda: len(plans) == 2, graph)
         result = await fleet.result(id)
-        assert (result.metadata.outcome, len(plans), result.metadata.takeovers) == ("unverified", 3, 1)
+        assert result.metadata.outcome == "unverified"
+        assert len(plans) == 3
+        assert result.metadata.takeovers == 1
 
     async def test_gives_no_more_time_and_charges_what_outlasts_the_grace(self, fleet):
         model = endless(60)
@@ -469,7 +488,9 @@ class TestAHandover:
         await (await fleet.workflow(id)).result()
         result = await fleet.result(id)
         usage = result.metadata.usage
-        assert (dimension(result), len(model.requests), usage.model_requests) == ("duration", 2, 2)
+        assert dimension(result) == "duration"
+        assert len(model.requests) == 2
+        assert usage.model_requests == 2
         assert usage.cost_usd == usage.estimated_cost_usd > Decimal("0.6")
         assert sum(it["remaining"]["duration_ms"] + it["elapsed_ms"] > 4_000 for it in fleet.log_of(result)[:-3]) == 0
 
@@ -491,7 +512,9 @@ class TestAHandover:
         await set_quota("acme", max_cost_usd=10, per="day", store=fleet.store)
         await self.hand_over(fleet, lambda: True, graph)
         result = await fleet.result(id)
-        assert (dimension(result), started, result.metadata.usage.cost_usd) == ("tenant_quota", [1], 0)
+        assert dimension(result) == "tenant_quota"
+        assert started == [1]
+        assert result.metadata.usage.cost_usd == 0
         assert "of $1.00 a day" in result.error
 
     async def test_to_a_graph_that_no_longer_fits_ends_the_run_and_keeps_its_work(self, fleet):
@@ -501,7 +524,8 @@ class TestAHandover:
             fleet, lambda: sql(fleet.store, "SELECT 1 FROM journal WHERE kind = 'step_finished'"), done
         )
         result = await fleet.result(id)
-        assert (result.metadata.outcome, result.results.partial_results) == ("error", {"first": "done"})
+        assert result.metadata.outcome == "error"
+        assert result.results.partial_results == {"first": "done"}
         assert "The graph no longer fits" in result.error
         await self.hand_over(fleet, lambda: True, chain(first=forever, second=done))
         assert output(await fleet.result(await fleet.client.resume(id, budget=ExecutionBudget()))) == "done"
@@ -553,7 +577,8 @@ class Shop:
         result = await self.fleet.result(
             await self.fleet.submit(tenant="acme", max_cost_usd=0.06, max_node_transitions=3)
         )
-        assert (output(result), result.metadata.takeovers) == ("ok", 1)
+        assert output(result) == "ok"
+        assert result.metadata.takeovers == 1
         await self.check(result)
         return result
 
@@ -562,11 +587,9 @@ class Shop:
         assert [json.loads(hit.body) for hit in self.site.hits] == ["step 0", 0, 1, 2, "step 1"]
         assert [int(pid) == self.victim.pid for pid in self.diary.read_text().split()] == [True, False]
         assert self.provider.usd() - 1e-9 <= usage.cost_usd <= Decimal("0.06")
-        assert (quota.cost_usd, quota.estimated_cost_usd, quota.reserved_cost_usd) == (
-            usage.cost_usd,
-            usage.estimated_cost_usd,
-            0,
-        )
+        assert quota.cost_usd == usage.cost_usd
+        assert quota.estimated_cost_usd == usage.estimated_cost_usd
+        assert quota.reserved_cost_usd == 0
         assert usage.model_requests == len(self.provider.requests)
         assert await load_run(result.metadata.run_id, store=self.fleet.store) == result
 
@@ -579,11 +602,13 @@ class TestWorkerProcesses:
 
     async def test_after_a_kill_another_takes_the_run_over_within_15_s(self, shop):
         result = await (shop := shop(signal.SIGKILL)).run()
-        assert (len(shop.provider.requests), result.metadata.usage.estimated_cost_usd > 0) == (5, True)
+        assert len(shop.provider.requests) == 5
+        assert result.metadata.usage.estimated_cost_usd > 0
         log = shop.fleet.log_of(result)
         [taken] = (number for number, it in enumerate(log) if it["outcome"] == "taken_over")
         before_the_kill = [it for it in log[:taken] if it["phase"] == "decision"][-1]
-        assert (before_the_kill["channel"], log[taken]["reason"]) == ("model", "its worker was lost")
+        assert before_the_kill["channel"] == "model"
+        assert log[taken]["reason"] == "its worker was lost"
         assert log[taken]["elapsed_ms"] - before_the_kill["elapsed_ms"] < 15_000
 
     async def test_one_that_was_paused_past_its_lease_spends_nothing_when_it_wakes(self, shop):
@@ -592,17 +617,16 @@ class TestWorkerProcesses:
         await asyncio.sleep(1.5)  # Its model's reply is waiting for it, with a write to make.
         shop.victim.terminate()
         await asyncio.to_thread(shop.victim.join, 30)
-        assert (shop.victim.exitcode, len(shop.provider.requests)) == (0, 5)
+        assert shop.victim.exitcode == 0
+        assert len(shop.provider.requests) == 5
         await shop.check(result)
 
     async def test_one_that_is_told_to_stop_hands_its_run_over_and_nothing_is_paid_twice(self, shop):
         result = await (shop := shop(signal.SIGTERM)).run()
         await asyncio.to_thread(shop.victim.join, 30)
-        assert (shop.victim.exitcode, len(shop.provider.requests), result.metadata.usage.estimated_cost_usd) == (
-            0,
-            4,
-            0,
-        )
+        assert shop.victim.exitcode == 0
+        assert len(shop.provider.requests) == 4
+        assert result.metadata.usage.estimated_cost_usd == 0
 
 
 class TestCommands:
@@ -620,12 +644,11 @@ class TestCommands:
         stopped = await self.command(
             fleet, "run", "jobs.py:graph", "go", "--max-node-transitions", "1", "--run-id", "one"
         )
-        assert (stopped.exit_code, f"--max-node-transitions 2 --temporal {fleet.address}" in stopped.stderr) == (
-            3,
-            True,
-        )
+        assert stopped.exit_code == 3
+        assert f"--max-node-transitions 2 --temporal {fleet.address}" in stopped.stderr
         resumed = await self.command(fleet, "resume", "one")
-        assert (resumed.exit_code, resumed.stdout) == (0, "done\n")
+        assert resumed.exit_code == 0
+        assert resumed.stdout == "done\n"
 
     async def test_a_run_is_cancelled_by_its_id_or_by_ctrl_c(self, fleet):
         words = "run", "tests.helpers:done", "go", "--queue", fleet.queue
@@ -640,7 +663,8 @@ class TestCommands:
         ) as process:
             assert process.stderr.readline().endswith(f"to the queue {fleet.queue!r}.\n")
             process.send_signal(signal.SIGINT)
-            assert (process.stderr.read().startswith("cancelled"), process.wait()) == (True, 1)
+            assert process.stderr.read().startswith("cancelled")
+            assert process.wait() == 1
         assert sql(fleet.store, "SELECT outcome FROM runs") == [("cancelled",)] * 2
 
 
@@ -705,4 +729,5 @@ class TestMistakes:
             sql(fleet.store, "DELETE FROM journal WHERE kind = 'handed_over'")  # As a kill would have left it.
         fleet.add_worker(done)
         result = await fleet.result(id)
-        assert (result.metadata.outcome, "5 workers died with this run" in result.error) == ("error", True)
+        assert result.metadata.outcome == "error"
+        assert "5 workers died with this run" in result.error

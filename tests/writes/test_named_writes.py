@@ -72,7 +72,8 @@ class TestWorkThatIsDoneOver:
             return reference
 
         first, second = await done_over(how, order, remote := Remote(), store)
-        assert (second, bodies(remote)) == (first, [str(first.id)])
+        assert second == first
+        assert bodies(remote) == [str(first.id)]
 
     async def test_has_the_whole_list_that_it_had_used_up(self, how, store):
         async def drain():
@@ -127,7 +128,8 @@ async def test_a_value_is_not_sent_for_another_customer_than_it_was_computed_for
     model = turns(*(("bill", {"customer": it}) for it in ("ann", "bob")))
     runs = Chain(Agent(model.model, tools=[bill]), store, gateway=(remote := Remote()).gateway())
     assert pending(await runs.run()) == ["ambiguous_write"]
-    assert (output(await runs.resume("resend")), len(set(bodies(remote)))) == ("answer", 2)
+    assert output(await runs.resume("resend")) == "answer"
+    assert len(set(bodies(remote))) == 2
 
 
 async def ann_then_bob(bill, store):
@@ -152,7 +154,8 @@ async def test_a_write_that_is_named_by_another_customers_value_does_not_get_the
         await run.write(f"charge-{reference}", lambda: post(customer))
 
     runs, remote = await ann_then_bob(bill, store)
-    assert (output(await runs.resume(decision)), bodies(remote)) == ("answer", billed)
+    assert output(await runs.resume(decision)) == "answer"
+    assert bodies(remote) == billed
 
 
 async def test_a_value_that_is_computed_from_other_data_is_not_handed_on(store):
@@ -161,7 +164,8 @@ async def test_a_value_that_is_computed_from_other_data_is_not_handed_on(store):
             await run.write(row, lambda row=row: post(row))
 
     runs, remote = await ann_then_bob(bill, store)
-    assert (output(await runs.resume("resend")), bodies(remote)) == ("answer", ["ann-1", "ann-2", "bob-1", "bob-2"])
+    assert output(await runs.resume("resend")) == "answer"
+    assert bodies(remote) == ["ann-1", "ann-2", "bob-1", "bob-2"]
 
 
 async def test_nothing_is_sent_with_the_answer_or_the_values_that_another_customer_had(store):
@@ -174,7 +178,9 @@ async def test_nothing_is_sent_with_the_answer_or_the_values_that_another_custom
     [review] = runs.last.handoff.pending
     output(await runs.resume({review.id: "resend"} | {it.id: "resend" for it in review.earlier if it.was_answered}))
     _, ann, _, bob = bodies(remote)
-    assert (ann[0], bob[0], ann[1] != bob[1]) == (1, 3, True)
+    assert ann[0] == 1
+    assert bob[0] == 3
+    assert ann[1] != bob[1]
 
 
 @pytest.mark.parametrize("is_named", [True, False])
@@ -191,7 +197,8 @@ async def test_of_two_calls_that_were_lent_one_value_only_the_one_that_repeats_t
     assert pending(await runs.run()) == ["ambiguous_write"]
     output(await runs.resume("resend"))
     customers, references = zip(*bodies(remote), strict=True)
-    assert (customers, len(set(references))) == (("ann", "bob"), 2)
+    assert customers == ("ann", "bob")
+    assert len(set(references)) == 2
 
 
 async def test_a_call_that_is_reworded_twice_is_known_by_a_write_that_both_tries_before_it_had():
@@ -222,7 +229,8 @@ async def test_a_reworded_call_is_known_by_a_named_write_that_was_refused():
     outbox, remote, model = list("ab"), Remote(Page(), Page(429), Page()), turns(*(("bill", {"note": n}) for n in "xy"))
     output(await run_graph(Agent(model.model, tools=[bill]), "go", gateway=remote.gateway()))
     rows, references = zip(*bodies(remote), strict=True)
-    assert (rows, len(set(references))) == (tuple("abb"), 1)
+    assert rows == tuple("abb")
+    assert len(set(references)) == 1
 
 
 async def test_a_value_belongs_to_its_own_work_and_is_computed_once_there():
@@ -245,7 +253,9 @@ async def test_a_value_that_cannot_be_stored_is_refused_by_name_before_anything_
         await post("a")
 
     result = await in_a_step(work, (remote := Remote()).gateway())
-    assert (type(result.exception), "once('session')" in result.error, remote.hits) == (ConfigurationError, True, [])
+    assert type(result.exception) == ConfigurationError
+    assert "once('session')" in result.error
+    assert remote.hits == []
 
 
 async def test_a_value_that_is_computed_from_itself_is_refused_by_name():
@@ -415,7 +425,8 @@ class TestOneNameForTwoWrites:
             return first, current_run().write("order-7", lambda: post("a").text)
 
         result = await run_graph(work, "go", gateway=(remote := Remote()).gateway())
-        assert (output(result), bodies(remote)) == (("ok", "ok"), ["a"])
+        assert output(result) == ("ok", "ok")
+        assert bodies(remote) == ["a"]
 
     async def test_is_not_what_a_corrected_write_is(self):
         def work(ctx):
@@ -450,7 +461,8 @@ async def test_a_sender_with_its_own_client_goes_again_only_if_it_says_that_noth
 
     runs = Chain(lambda ctx: current_run().write("order-7", send, lookup=lambda name: None), store)
     await runs.run()
-    assert ((await runs.resume()).metadata.outcome, len(made)) == (outcome, calls)
+    assert (await runs.resume()).metadata.outcome == outcome
+    assert len(made) == calls
 
 
 async def test_one_decision_settles_a_named_write_whose_content_changes(store):
@@ -459,4 +471,5 @@ async def test_one_decision_settles_a_named_write_whose_content_changes(store):
 
     runs = Chain(work, store, gateway=(remote := Remote(DROP)).gateway())
     assert pending(await runs.run()) == ["ambiguous_write"]
-    assert (output(await runs.resume(("happened", {"id": 7}))), len(remote.hits)) == ({"id": 7}, 1)
+    assert output(await runs.resume(("happened", {"id": 7}))) == {"id": 7}
+    assert len(remote.hits) == 1

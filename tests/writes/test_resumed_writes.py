@@ -62,7 +62,8 @@ class TestAStepThatStartsAgain:
         assert dimension(await runs.run(max_side_effects=1)) == "side_effects"
         await runs.resume(max_side_effects=2)
         result = await runs.resume(max_side_effects=1)
-        assert (output(result), bodies(remote)) == ([1, 2, 3, 4], list("abcd"))
+        assert output(result) == [1, 2, 3, 4]
+        assert bodies(remote) == list("abcd")
         assert attempts(result) == ["replayed"] * 3 + [201]
 
     async def test_in_a_thread_too(self, store):
@@ -72,7 +73,8 @@ class TestAStepThatStartsAgain:
         remote = numbered()
         runs = Chain(bill, store, gateway=remote.gateway())
         await runs.run(max_side_effects=1)
-        assert (output(await runs.resume()), bodies(remote)) == ([1, 2], ["a", "b"])
+        assert output(await runs.resume()) == [1, 2]
+        assert bodies(remote) == ["a", "b"]
 
     async def test_may_come_to_them_in_another_order(self, store):
         delays = [{"a": 0, "b": 0.2}, {"a": 0.2, "b": 0}]
@@ -87,7 +89,8 @@ class TestAStepThatStartsAgain:
         remote = numbered()
         runs = Chain(bill, store, gateway=remote.gateway())
         await runs.run(max_side_effects=1)
-        assert (output(await runs.resume()), bodies(remote)) == ([1, 2], ["a", "b"])
+        assert output(await runs.resume()) == [1, 2]
+        assert bodies(remote) == ["a", "b"]
 
     @pytest.mark.parametrize(
         "varied",
@@ -110,8 +113,10 @@ class TestAStepThatStartsAgain:
         await runs.run(max_side_effects=1)
         assert pending(await runs.resume()) == ["ambiguous_write"]
         assert "has not made write-1" in runs.last.error
-        assert (len(remote.hits), [it.id for it in runs.last.handoff.completed]) == (1, ["write-1"])
-        assert (output(await runs.resume("happened")), len(remote.hits)) == ((1, 2), 2)
+        assert len(remote.hits) == 1
+        assert [it.id for it in runs.last.handoff.completed] == ["write-1"]
+        assert output(await runs.resume("happened")) == (1, 2)
+        assert len(remote.hits) == 2
 
     async def test_a_write_that_was_held_back_stays_so_until_it_is_sent_by_decision(self, store):
         days = itertools.count(1)
@@ -123,7 +128,8 @@ class TestAStepThatStartsAgain:
         runs = Chain(bill, store, gateway=remote.gateway())
         await runs.run(max_side_effects=1)
         assert [[it.id for it in (await runs.resume()).handoff.pending] for _ in range(2)] == [["write-2"]] * 2
-        assert (output(await runs.resume("resend")), bodies(remote)) == ((2, 3), [1, 4, "sent"])
+        assert output(await runs.resume("resend")) == (2, 3)
+        assert bodies(remote) == [1, 4, "sent"]
 
     @pytest.mark.parametrize(("decision", "sent"), [("resend", "acb"), ("skip", "ab")])
     async def test_still_replays_the_old_write_after_deciding_on_one_that_came_first(self, store, decision, sent):
@@ -163,7 +169,8 @@ class TestAStepThatStartsAgain:
         await runs.run(max_side_effects=2)
         assert pending(await runs.resume()) == ["ambiguous_write"]
         await runs.resume("happened", max_side_effects=0)
-        assert (output(await runs.resume()), charges) == ((1, 2), [1])
+        assert output(await runs.resume()) == (1, 2)
+        assert charges == [1]
 
     @pytest.mark.parametrize("cap", [1, 3])
     @pytest.mark.parametrize(("keeps_its_place", "decision"), [(True, "resend"), (False, "happened")])
@@ -175,8 +182,10 @@ class TestAStepThatStartsAgain:
         remote = numbered()
         runs = Chain(drain, store, gateway=remote.gateway())
         await runs.run(max_side_effects=cap)
-        assert (pending(await runs.resume()), len(remote.hits)) == (["ambiguous_write"], cap)
-        assert (output(await runs.resume(decision)), len(remote.hits)) == (None, 5)
+        assert pending(await runs.resume()) == ["ambiguous_write"]
+        assert len(remote.hits) == cap
+        assert output(await runs.resume(decision)) is None
+        assert len(remote.hits) == 5
 
     async def test_ends_without_an_old_write_only_by_decision(self, store):
         async def bill(ctx):
@@ -187,8 +196,10 @@ class TestAStepThatStartsAgain:
         remote = numbered()
         runs = Chain(chain(bill=bill, after=done), store, gateway=remote.gateway())
         await runs.run()
-        assert (pending(await runs.resume()), runs.last.results.partial_results) == (["ambiguous_write"], {})
-        assert (output(await runs.resume("skip")), bodies(remote)) == ("done", ["a"])
+        assert pending(await runs.resume()) == ["ambiguous_write"]
+        assert runs.last.results.partial_results == {}
+        assert output(await runs.resume("skip")) == "done"
+        assert bodies(remote) == ["a"]
 
     @pytest.mark.parametrize("how", ["plain", "named", "nested"])
     async def test_that_fails_on_a_stored_answer_can_have_the_write_sent_again(self, store, how):
@@ -206,7 +217,8 @@ class TestAStepThatStartsAgain:
         runs = Chain(notify, store, gateway=remote.gateway())
         assert pending(await runs.run(), "error") == []
         bill, chat = (await runs.resume()).handoff.pending
-        assert (output(await runs.resume({chat.id: "resend"})), bill.details) == (None, "bill")
+        assert output(await runs.resume({chat.id: "resend"})) is None
+        assert bill.details == "bill"
         assert bodies(remote) == ["bill", "hi", "hi"]
 
     async def test_that_is_rejected_on_a_stored_answer_can_have_the_write_sent_again(self, store):
@@ -220,8 +232,10 @@ class TestAStepThatStartsAgain:
         runs = Chain(
             AgentGraph({"worker": notify}, planner, lambda ctx: Verdict(ok=ctx.output)), store, gateway=remote.gateway()
         )
-        assert (pending(await runs.run(), "unverified"), len(remote.hits)) == ([], 1)
-        assert (output(await runs.resume({"write-1": "resend"})), len(remote.hits)) == (True, 2)
+        assert pending(await runs.run(), "unverified") == []
+        assert len(remote.hits) == 1
+        assert output(await runs.resume({"write-1": "resend"})) == True
+        assert len(remote.hits) == 2
 
     async def test_that_fails_on_a_skipped_writes_stand_in_can_have_it_sent_after_all(self, store):
         async def bill(ctx):
@@ -243,7 +257,8 @@ class TestAStepThatStartsAgain:
         await runs.run(max_side_effects=2)
         await runs.resume()
         assert pending(await runs.resume("happened")) == ["ambiguous_write"]
-        assert (output(await runs.resume("happened")), [it[0] for it in bodies(remote)]) == ([1, 2, 3], list("abc"))
+        assert output(await runs.resume("happened")) == [1, 2, 3]
+        assert [it[0] for it in bodies(remote)] == list("abc")
 
     @pytest.mark.parametrize("decision", [None, "skip"])
     async def test_checks_on_a_job_that_it_had_stopped_polling(self, store, decision):
@@ -255,7 +270,8 @@ class TestAStepThatStartsAgain:
         remote = Remote(Page(201, {"id": 7}), Page(403), Page(body=b"done"))
         runs = Chain(export, store, gateway=remote.gateway())
         assert pending(await runs.run()) == ["job"]
-        assert (output(await runs.resume(decision)), bodies(remote)) == (None if decision else "done", ["all"])
+        assert output(await runs.resume(decision)) == (None if decision else "done")
+        assert bodies(remote) == ["all"]
 
     async def test_goes_on_inside_an_operation_that_caught_a_stop(self, store):
         async def inner():
@@ -274,7 +290,8 @@ class TestAStepThatStartsAgain:
         runs = Chain(bill, store, gateway=remote.gateway())
         await runs.run(max_side_effects=1)
         await runs.resume(max_side_effects=1)
-        assert (output(await runs.resume()), bodies(remote)) == (3, list("abc"))
+        assert output(await runs.resume()) == 3
+        assert bodies(remote) == list("abc")
 
     async def test_finds_what_a_block_was_charged_by_its_write(self, store):
         orders = ["ab", "ba"]
@@ -332,7 +349,8 @@ class TestAStepThatStartsAgain:
         remote = numbered()
         runs = Chain(bill, store, gateway=remote.gateway())
         await runs.run(max_side_effects=1)
-        assert (output(await runs.resume()), sent) == (({"at": Decimal(1)}, 2), [1])
+        assert output(await runs.resume()) == ({"at": Decimal(1)}, 2)
+        assert sent == [1]
 
     async def test_is_not_charged_again_for_a_block_whose_write_is_replayed(self, store):
         async def build(ctx):
@@ -344,7 +362,9 @@ class TestAStepThatStartsAgain:
         runs = Chain(build, store, gateway=numbered().gateway())
         await runs.run(max_cost_usd=5)
         metadata = (await runs.resume()).metadata
-        assert (metadata.outcome, metadata.usage.cost_usd, metadata.total_usage.cost_usd) == ("ok", 3, 6)
+        assert metadata.outcome == "ok"
+        assert metadata.usage.cost_usd == 3
+        assert metadata.total_usage.cost_usd == 6
 
     @pytest.mark.parametrize("calls_back", [False, True])
     async def test_checks_its_job_and_does_not_submit_it_again(self, store, calls_back):
@@ -377,7 +397,8 @@ class TestAStepThatStartsAgain:
         runs = Chain(chain(deploy=Specialist(deploy, effect="write")), store)
         assert pending(await runs.run(**caps), "budget_exceeded") == ["ambiguous_write"]
         assert pending(await runs.resume()) == ["ambiguous_write"]
-        assert (output(await runs.resume(decision)), len(started)) == (result, deploys)
+        assert output(await runs.resume(decision)) == result
+        assert len(started) == deploys
 
     async def test_a_new_plan_does_not_repeat_the_writes_of_the_run_before(self, store):
         async def bill(ctx):
@@ -391,7 +412,8 @@ class TestAStepThatStartsAgain:
         for starts in (2, 3, 4):
             runs, remote.hits = Chain(graph, store, gateway=remote.gateway()), []
             await runs.run(max_node_transitions=starts)
-            assert (output(await runs.resume()), bodies(remote)) == (1, ["a"])
+            assert output(await runs.resume()) == 1
+            assert bodies(remote) == ["a"]
 
 
 class TestAnAmbiguousWrite:
@@ -414,7 +436,8 @@ class TestAnAmbiguousWrite:
         first = await runs.run()
         assert (await runs.resume()).handoff.pending == first.handoff.pending
         await runs.resume(decision, max_node_transitions=0)
-        assert (output(await runs.resume())[0], "".join(bodies(remote))) == (id, sent)
+        assert output(await runs.resume())[0] == id
+        assert "".join(bodies(remote)) == sent
 
     async def test_that_is_sent_again_with_a_new_body_uses_up_its_decision(self, store):
         days, remote = itertools.count(1), numbered(DROP)
@@ -425,7 +448,8 @@ class TestAnAmbiguousWrite:
         runs = Chain(bill, store, gateway=remote.gateway())
         await runs.run()
         await runs.resume("resend", max_side_effects=1)
-        assert (pending(await runs.resume()), bodies(remote)) == (["ambiguous_write"], [1, 2])
+        assert pending(await runs.resume()) == ["ambiguous_write"]
+        assert bodies(remote) == [1, 2]
 
     @pytest.mark.parametrize("kind", ["step", "operation"])
     async def test_keeps_the_declared_write_around_it_from_starting_again(self, store, kind):
@@ -440,8 +464,10 @@ class TestAnAmbiguousWrite:
         *outer, inner = (await runs.run()).handoff.pending
         assert len(outer) == (kind == "step")
         await runs.resume({it.id: "resend" for it in outer})
-        assert ((await runs.resume()).handoff.pending, charges) == ([inner], [1])
-        assert (output(await runs.resume("resend")), charges) == (2, [1, 1])
+        assert (await runs.resume()).handoff.pending == [inner]
+        assert charges == [1]
+        assert output(await runs.resume("resend")) == 2
+        assert charges == [1, 1]
 
     @pytest.mark.parametrize("decision", ["happened", "skip"])
     async def test_is_settled_for_its_own_step_alone(self, store, decision):
@@ -463,14 +489,16 @@ class TestAnAmbiguousWrite:
         runs = Chain(bill, store, gateway=remote.gateway())
         await runs.run()
         result = await runs.resume("happened" if nested else ("happened", {"id": "ok"}))
-        assert (output(result), len(remote.hits)) == ("ok", 1)
+        assert output(result) == "ok"
+        assert len(remote.hits) == 1
 
     async def test_lets_a_model_send_what_it_had_blocked(self, store):
         remote = numbered(DROP)
         model = turns(*(("http_request", {"method": "POST", "url": API, "json": it}) for it in "abc"))
         runs = Chain(Agent(model.model, toolsets=[gateway_tools()]), store, gateway=remote.gateway())
         await runs.run()
-        assert (output(await runs.resume("happened")), bodies(remote)) == ("answer", list("abc"))
+        assert output(await runs.resume("happened")) == "answer"
+        assert bodies(remote) == list("abc")
 
     async def test_that_is_sent_again_and_lost_again_needs_a_new_decision(self, store):
         remote = numbered(DROP, DROP)
@@ -497,7 +525,9 @@ class TestAnAmbiguousWrite:
         runs = Chain(chain(bill=bill, after=done), store, gateway=remote.gateway())
         assert pending(await runs.run()) == ["ambiguous_write"]
         result = await runs.resume(decision)
-        assert (output(result), "".join(bodies(remote)), len(started)) == ("done", sent, 2)
+        assert output(result) == "done"
+        assert "".join(bodies(remote)) == sent
+        assert len(started) == 2
         assert "after" not in result.metadata.usage_by_step
 
     @pytest.mark.parametrize(("decision", "sent"), [("resend", "abbc"), ("happened", "abc")])
@@ -506,7 +536,8 @@ class TestAnAmbiguousWrite:
         runs = Chain(Agent(model.model, tools=[invoice]), store, gateway=remote.gateway())
         assert pending(await runs.run()) == ["ambiguous_write"]
         assert output(await runs.resume(decision)) == "answer"
-        assert ("".join(bodies(remote)), len(model.requests)) == (sent, 6)
+        assert "".join(bodies(remote)) == sent
+        assert len(model.requests) == 6
 
     @pytest.mark.parametrize("effect", [None, "write"])
     async def test_takes_an_agent_back_without_repeating_its_later_calls(self, store, effect):
@@ -519,7 +550,9 @@ class TestAnAmbiguousWrite:
         agent = Agent(model.model, tools=[invoice, mail])
         runs = Chain(chain(bill=Specialist(agent, effect=effect)), store, gateway=remote.gateway())
         await runs.run()
-        assert (statuses(await runs.resume("resend")), len(remote.hits), mailed) == (["ok", "replayed"], 2, [1])
+        assert statuses(await runs.resume("resend")) == ["ok", "replayed"]
+        assert len(remote.hits) == 2
+        assert mailed == [1]
 
     @pytest.mark.parametrize("stops_again", [False, True])
     async def test_takes_an_agent_back_and_lets_the_call_go_on_to_new_writes(self, store, stops_again):
@@ -531,7 +564,8 @@ class TestAnAmbiguousWrite:
         runs = Chain(Agent(invoices("ab", "c").model, tools=[invoice]), store, gateway=remote.gateway())
         await runs.run()
         await runs.resume("resend", max_tool_calls=1 if stops_again else None)
-        assert (output(await runs.resume()), bodies(remote)) == ("answer", list("aabc"))
+        assert output(await runs.resume()) == "answer"
+        assert bodies(remote) == list("aabc")
 
     async def test_takes_back_an_agent_inside_an_operation_that_has_been_replayed(self, store):
         model = invoices("a")
@@ -556,7 +590,8 @@ class TestAnAmbiguousWrite:
         runs = Chain(agent, store, gateway=remote.gateway())
         await runs.run()
         assert [it.id for it in (await runs.resume({"write-1": "resend"})).handoff.pending] == ["approval-1"]
-        assert (output(await runs.resume("approve")), bodies(remote)) == ("answer", list("aab"))
+        assert output(await runs.resume("approve")) == "answer"
+        assert bodies(remote) == list("aab")
 
     async def test_can_be_decided_on_as_it_is_listed(self, store):
         async def bill(ctx):
@@ -578,8 +613,10 @@ class TestAnAmbiguousWrite:
         remote, model = numbered(DROP), invoices("a")
         runs = Chain(Agent(model.model, tools=[invoice]), store, gateway=remote.gateway())
         await runs.run(max_model_requests=1)
-        assert (pending(await runs.resume()), len(model.requests)) == (["ambiguous_write"], 1)
-        assert (output(await runs.resume(("happened", {"id": 41}))), len(remote.hits)) == ("answer", 1)
+        assert pending(await runs.resume()) == ["ambiguous_write"]
+        assert len(model.requests) == 1
+        assert output(await runs.resume(("happened", {"id": 41}))) == "answer"
+        assert len(remote.hits) == 1
         assert "41" in model.shown()
 
     async def test_still_bars_a_later_call_that_makes_a_new_body(self, store):
@@ -591,7 +628,8 @@ class TestAnAmbiguousWrite:
         remote = numbered(DROP)
         runs = Chain(Agent(invoices(*"aba").model, tools=[invoice]), store, gateway=remote.gateway())
         await runs.run(max_model_requests=2)
-        assert (pending(await runs.resume()), bodies(remote)) == (["ambiguous_write"], [["a", 0]])
+        assert pending(await runs.resume()) == ["ambiguous_write"]
+        assert bodies(remote) == [["a", 0]]
 
     @pytest.mark.parametrize(("found", "posts"), [(Page(200, {"id": 7}), 1), (Page(404), 2)])
     async def test_is_settled_by_its_lookup_once_that_works(self, store, found, posts):
@@ -607,7 +645,8 @@ class TestAnAmbiguousWrite:
         runs = Chain(bill, store, gateway=remote.gateway())
         assert pending(await runs.run()) == ["ambiguous_write"]
         assert pending(await runs.resume()) == ["approval"]
-        assert (output(await runs.resume("approve")), len(bodies(remote))) == ({"id": 7}, posts)
+        assert output(await runs.resume("approve")) == {"id": 7}
+        assert len(bodies(remote)) == posts
 
 
 class TestAnAgentsWrites:
@@ -616,7 +655,8 @@ class TestAnAgentsWrites:
         model = turns(("invoice", {"customer": "a"}), [("invoice", {"customer": it}) for it in "abc"])
         runs = Chain(Agent(model.model, tools=[invoice]), store, gateway=remote.gateway())
         await runs.run(max_side_effects=2)
-        assert (output(await runs.resume()), sorted(bodies(remote))) == ("answer", list("aabc"))
+        assert output(await runs.resume()) == "answer"
+        assert sorted(bodies(remote)) == list("aabc")
 
     async def test_in_a_call_that_failed_are_not_repeated_by_its_next_try(self, store):
         tries = []
@@ -630,7 +670,9 @@ class TestAnAgentsWrites:
         remote = numbered()
         runs = Chain(Agent(invoices(*"aa").model, tools=[invoice]), store, gateway=remote.gateway())
         await runs.run(max_model_requests=1)
-        assert (output(await runs.resume()), tries, len(remote.hits)) == ("answer", [1, 1], 1)
+        assert output(await runs.resume()) == "answer"
+        assert tries == [1, 1]
+        assert len(remote.hits) == 1
 
     async def test_are_not_repeated_by_a_delegate_that_has_to_start_anew(self, store):
         days, remote, model = itertools.count(), numbered(), invoices(*"ab")
@@ -640,7 +682,8 @@ class TestAnAgentsWrites:
 
         runs = Chain(bill, store, gateway=remote.gateway())
         await runs.run(max_model_requests=2)
-        assert (output(await runs.resume()), bodies(remote)) == ("answer", ["a", "b"])
+        assert output(await runs.resume()) == "answer"
+        assert bodies(remote) == ["a", "b"]
 
     @pytest.mark.parametrize(("decision", "calls", "status"), [("resend", 2, "ok"), ("happened", 1, "replayed")])
     async def test_by_a_declared_tool_that_was_cut_off_need_review(self, store, decision, calls, status):
@@ -653,7 +696,8 @@ class TestAnAgentsWrites:
         runs = Chain(Agent(invoices("a").model, tools=[Tool(invoice, metadata={"effect": "write"})]), store)
         await runs.run(max_duration_seconds=1)
         assert pending(await runs.resume()) == ["ambiguous_write"]
-        assert (statuses(await runs.resume(decision)), len(sent)) == ([status], calls)
+        assert statuses(await runs.resume(decision)) == [status]
+        assert len(sent) == calls
         assert output(runs.last) == "answer"
 
     @pytest.mark.parametrize("through_gateway", [False, True])
@@ -669,7 +713,8 @@ class TestAnAgentsWrites:
         runs = Chain(Agent(invoices("a").model, tools=[tool]), store, gateway=remote.gateway())
         await runs.run(max_cost_usd=0)
         outcome = (await runs.resume()).metadata.outcome
-        assert (outcome, sent + bodies(remote)) == ("needs_review", ["a"])
+        assert outcome == "needs_review"
+        assert sent + bodies(remote) == ["a"]
         output(await runs.resume("resend" if through_gateway else "happened"))
         assert sent + bodies(remote) == ["a"]
 
@@ -687,7 +732,9 @@ class TestAnAgentsWrites:
         runs = Chain(graph, store, deps=(kept := object()))
         await runs.run(max_node_transitions=2)
         runs.options["deps"] = object()
-        assert (output(await runs.resume()), sent, runs.options["deps"] is kept) == ("answer", ["a"], False)
+        assert output(await runs.resume()) == "answer"
+        assert sent == ["a"]
+        assert runs.options["deps"] is not kept
 
 
 class TestAnApproval:
@@ -717,7 +764,8 @@ class TestAnApproval:
         second = await runs.resume("approve")
         await runs.resume()
         third = await runs.resume({"write-2": "resend"})
-        assert (third.handoff.pending, bodies(remote)) == (second.handoff.pending, ["a"])
+        assert third.handoff.pending == second.handoff.pending
+        assert bodies(remote) == ["a"]
         output(await runs.resume("approve"))
         assert bodies(remote) == ["a", "b"]
 
@@ -730,7 +778,8 @@ class TestAnApproval:
         runs = Chain(build, store, gateway=numbered().gateway())
         await runs.run()
         await runs.resume("approve", max_side_effects=0)
-        assert (pending(await runs.resume()), runs.last.metadata.total_usage.cost_usd) == (["approval"], 3)
+        assert pending(await runs.resume()) == ["approval"]
+        assert runs.last.metadata.total_usage.cost_usd == 3
 
     async def test_does_not_cover_the_next_named_write(self, store):
         async def refund(ctx):
@@ -744,7 +793,8 @@ class TestAnApproval:
         runs = Chain(refund, store, gateway=remote.gateway())
         await runs.run()
         second = await runs.resume("approve")
-        assert ((await runs.resume()).handoff.pending, bodies(remote)) == (second.handoff.pending, ["a"])
+        assert (await runs.resume()).handoff.pending == second.handoff.pending
+        assert bodies(remote) == ["a"]
 
     async def test_covers_its_one_call(self, store):
         async def bill(ctx):
@@ -753,11 +803,10 @@ class TestAnApproval:
         remote = numbered()
         runs = Chain(bill, store, gateway=remote.gateway(approve=[API]))
         first = await runs.run()
-        assert ((await runs.resume()).handoff.pending, remote.hits) == (first.handoff.pending, [])
-        assert ([it.id for it in (await runs.resume("approve")).handoff.pending], len(remote.hits)) == (
-            ["approval-2"],
-            1,
-        )
+        assert (await runs.resume()).handoff.pending == first.handoff.pending
+        assert remote.hits == []
+        assert [it.id for it in (await runs.resume("approve")).handoff.pending] == ["approval-2"]
+        assert len(remote.hits) == 1
         assert output(await runs.resume("approve")) == [1, 2]
 
     async def test_is_not_asked_again_when_its_step_starts_again(self, store):
@@ -773,14 +822,16 @@ class TestAnApproval:
         amounts, remote = itertools.count(10), numbered()
         runs = Chain(lambda ctx: post(next(amounts)), store, gateway=remote.gateway(approve=[API]))
         await runs.run()
-        assert ([it.details for it in (await runs.resume("approve")).handoff.pending], remote.hits) == ([11], [])
+        assert [it.details for it in (await runs.resume("approve")).handoff.pending] == [11]
+        assert remote.hits == []
         assert "has changed since approval-1 was approved" in runs.last.error
 
     async def test_revives_no_budget(self, store):
         remote = numbered()
         runs = Chain(lambda ctx: post("a"), store, gateway=remote.gateway(approve=[API]))
         await runs.run()
-        assert (dimension(await runs.resume("approve", max_side_effects=0)), remote.hits) == ("side_effects", [])
+        assert dimension(await runs.resume("approve", max_side_effects=0)) == "side_effects"
+        assert remote.hits == []
         assert output(await runs.resume()) == 1
 
     async def test_holds_when_its_write_is_sent_again_by_decision(self, store):
@@ -806,8 +857,11 @@ class TestAnApproval:
         runs = Chain(agent, store, gateway=remote.gateway())
         ids = {it.details["customer"]: it.id for it in (await runs.run()).handoff.pending}
         result = await runs.resume({ids["a"]: "approve", ids["b"]: "refuse"})
-        assert ([it.id for it in result.handoff.pending], bodies(remote)) == ([ids["c"]], ["a"])
-        assert (output(await runs.resume("approve")), bodies(remote), len(model.requests)) == ("answer", ["a", "c"], 2)
+        assert [it.id for it in result.handoff.pending] == [ids["c"]]
+        assert bodies(remote) == ["a"]
+        assert output(await runs.resume("approve")) == "answer"
+        assert bodies(remote) == ["a", "c"]
+        assert len(model.requests) == 2
         assert "refused" in model.shown()
 
     async def test_that_is_undecided_goes_to_the_new_runs_approver(self, store):
@@ -819,7 +873,8 @@ class TestAnApproval:
         runs = Chain(chain(deploy=Specialist(deploy, effect="write")), store)
         assert pending(await runs.run()) == ["approval"]
         runs.options["gateway"] = Gateway(approver=lambda request: not asked.append(request.id))
-        assert ((await runs.resume()).metadata.outcome, asked) == ("ok", ["approval-1"])
+        assert (await runs.resume()).metadata.outcome == "ok"
+        assert asked == ["approval-1"]
 
 
 async def test_senders_from_one_factory_each_get_their_own_class_back(store):
@@ -853,7 +908,8 @@ async def test_a_stored_run_that_was_answered_by_an_unstored_one_above_does_not_
     remote = numbered()
     runs = Chain(inner, store, gateway=remote.gateway())
     await run_graph(AgentGraph({"worker": outer}, lambda ctx: plan(step("a")), max_replans=1), "go")
-    assert (pending(await runs.resume()), bodies(remote)) == (["ambiguous_write"], ["a"])
+    assert pending(await runs.resume()) == ["ambiguous_write"]
+    assert bodies(remote) == ["a"]
 
 
 async def test_an_upgrade_of_the_http_client_does_not_make_a_write_another(store):
@@ -865,7 +921,8 @@ async def test_an_upgrade_of_the_http_client_does_not_make_a_write_another(store
 
     runs = Chain(order, store, gateway=remote.gateway())
     await runs.run(max_external_attempts=1)
-    assert (output(await runs.resume()), remote.seen) == ("ok", ["POST /orders", "GET /orders"])
+    assert output(await runs.resume()) == "ok"
+    assert remote.seen == ["POST /orders", "GET /orders"]
 
 
 async def test_a_decision_on_equal_writes_covers_none_that_was_made_after_it(store):
@@ -904,7 +961,8 @@ async def test_a_resend_does_not_let_a_refused_write_through_again_after_a_rollb
     await runs.run(max_side_effects=2)
     await runs.resume()
     [review] = (await runs.resume("resend")).handoff.pending
-    assert (review.details, bodies(remote)) == ("pay", ["hello", "reserve", "pay", "release"])
+    assert review.details == "pay"
+    assert bodies(remote) == ["hello", "reserve", "pay", "release"]
 
 
 @pytest.mark.parametrize("keeps_the_rest", [True, False])
@@ -922,4 +980,5 @@ async def test_a_batch_that_goes_on_past_declined_cards_comes_to_its_end(store, 
         assert review.details == held_back
         rest = {it.id: "happened" for it in review.earlier if keeps_the_rest and not it.was_answered}
         await runs.resume(rest | {review.id: "resend"} if held_back in "bd" else "happened")
-    assert (output(runs.last), [it for it in bodies(remote) if it not in "bd"]) == (None, list("acefg"))
+    assert output(runs.last) is None
+    assert [it for it in bodies(remote) if it not in "bd"] == list("acefg")

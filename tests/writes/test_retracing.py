@@ -50,7 +50,8 @@ async def test_an_answered_write_can_be_repeated_on_purpose():
     async def work(run):
         await asyncio.gather(*(run.http.post(API) for _ in range(3)))
 
-    assert (attempts(await in_a_step(work, remote.gateway())), len(remote.hits)) == ([200] * 3, 3)
+    assert attempts(await in_a_step(work, remote.gateway())) == [200] * 3
+    assert len(remote.hits) == 3
 
 
 async def test_a_replan_is_given_the_answer_that_the_failed_step_had():
@@ -66,7 +67,8 @@ async def test_a_replan_is_given_the_answer_that_the_failed_step_had():
         return plan(step(f"try{len(told)}"))
 
     result = await run_graph(AgentGraph({"worker": worker}, planner), "go", gateway=remote.gateway())
-    assert (output(result), attempts(result)) == (("job-1", "rows", "job-2"), [201, 404, "replayed", 200, 201])
+    assert output(result) == ("job-1", "rows", "job-2")
+    assert attempts(result) == [201, 404, "replayed", 200, 201]
     assert f"must not be done twice: POST {API}/exports" in told[1]
 
 
@@ -112,7 +114,9 @@ async def test_a_rejected_answer_is_written_again_without_its_write():
 
     graph, told = trying_again({"worker": worker}, "worker", verifier=verifier)
     result = await run_graph(graph, "go", gateway=remote.gateway())
-    assert (output(result), len(remote.hits), "must not be done twice" in told[1]) == ("invoice 1.", 1, True)
+    assert output(result) == "invoice 1."
+    assert len(remote.hits) == 1
+    assert "must not be done twice" in told[1]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +132,8 @@ async def test_a_write_with_other_headers_is_another_write(header, is_content):
 
     model = turns(("charge", {"who": "alice"}), ("charge", {"who": "bob"}))
     result = await run_graph(Agent(model.model, tools=[charge], retries=3), "go", gateway=remote.gateway())
-    assert (len(remote.hits), attempts(result)) == (1, [200, "denied" if is_content else "replayed"])
+    assert len(remote.hits) == 1
+    assert attempts(result) == [200, "denied" if is_content else "replayed"]
 
 
 @pytest.mark.parametrize(("second", "all_made"), [("mail", ["mail"]), ("sms", ["mail", "sms"])])
@@ -165,10 +170,8 @@ async def test_a_rollback_in_any_branch_keeps_the_work_from_building_on_what_it_
                 await post("seat 12A", "/releases")
 
     result = await run_graph(trying_again({"worker": book}, "worker")[0], "go", gateway=remote.gateway())
-    assert (pending(result), remote.seen) == (
-        ["ambiguous_write"],
-        ["POST /reservations", "POST /payments", "POST /releases"],
-    )
+    assert pending(result) == ["ambiguous_write"]
+    assert remote.seen == ["POST /reservations", "POST /payments", "POST /releases"]
     [review] = result.handoff.pending
     assert review.details == "card"
     assert [(it.summary, it.details, it.was_answered) for it in review.earlier] == [
@@ -196,7 +199,8 @@ async def test_work_that_does_not_repeat_itself_stops_for_review(first, second, 
             raise RuntimeError("no such table")
 
     result = await run_graph(trying_again({"worker": worker}, "worker")[0], "go", gateway=remote.gateway())
-    assert (pending(result), sent(remote)) == (["ambiguous_write"], list(first))
+    assert pending(result) == ["ambiguous_write"]
+    assert sent(remote) == list(first)
     assert all(it in result.handoff.pending[0].summary for it in (why, remedy, "a read scope"))
 
 
@@ -223,7 +227,9 @@ async def test_a_timeout_that_comes_while_a_write_waits_for_the_old_ones_does_no
     remote, model = Remote(), turns(*(("invoice", {"customer": it}) for it in "ab"))
     agent = Agent(model.model, tools=[Tool(invoice, timeout=1)], retries=3)
     result = await run_graph(agent, "go", gateway=remote.gateway())
-    assert (pending(result), result.handoff.pending[0].details, sent(remote)) == (["ambiguous_write"], "b", ["a"])
+    assert pending(result) == ["ambiguous_write"]
+    assert result.handoff.pending[0].details == "b"
+    assert sent(remote) == ["a"]
 
 
 @pytest.mark.parametrize("work", ["step", "tool", "named"])
@@ -312,7 +318,8 @@ async def test_a_declared_step_is_known_by_its_specialist_and_its_task(task, out
         return Verdict(ok="again" in ctx.inputs)
 
     result = await run_graph(AgentGraph({"worker": Specialist(deploy, effect="write")}, planner, verifier), "go")
-    assert (result.metadata.outcome, deploys) == (outcome, ["work"])
+    assert result.metadata.outcome == outcome
+    assert deploys == ["work"]
 
 
 @pytest.mark.parametrize(
@@ -340,7 +347,9 @@ async def test_an_agent_that_is_replaced_gets_stored_results_and_is_not_made_to_
     model = Scripted(script)
     graph, told = trying_again({"worker": Agent(model.model, tools=[invoice])}, "worker")
     result = await run_graph(graph, "go", gateway=remote.gateway())
-    assert (statuses(result)[1:], result.metadata.outcome, len(remote.hits)) == (ended, outcome, 1 + ended.count("ok"))
+    assert statuses(result)[1:] == ended
+    assert result.metadata.outcome == outcome
+    assert len(remote.hits) == 1 + ended.count("ok")
     assert ("was not done again" in "".join(map(model.shown, range(len(model.requests))))) == ("replayed" in ended)
 
 
@@ -353,7 +362,8 @@ async def test_a_call_that_goes_back_to_its_first_wording_retraces_what_the_seco
 
     model = turns(*(("charge", {"words": it}) for it in "aba"))
     result = await run_graph(Agent(model.model, tools=[charge], retries=3), "go", gateway=remote.gateway())
-    assert (output(result), attempts(result)) == ("answer", [422, 200, "replayed"])
+    assert output(result) == "answer"
+    assert attempts(result) == [422, 200, "replayed"]
 
 
 async def test_each_request_of_an_auth_flow_is_a_write_of_its_own():
@@ -383,7 +393,8 @@ async def test_calls_of_one_turn_are_not_retries_of_each_other():
 
     model = turns([("invoice", {"customer": it}) for it in "ab"], ("invoice", {"customer": "a"}))
     result = await run_graph(Agent(model.model, tools=[Tool(invoice, sequential=True)]), "go", gateway=remote.gateway())
-    assert (output(result), sent(remote)) == ("answer", ["a", "b"])
+    assert output(result) == "answer"
+    assert sent(remote) == ["a", "b"]
 
 
 async def test_a_delegates_failed_tool_is_done_over_by_the_next_delegate_of_the_step():
@@ -399,7 +410,8 @@ async def test_a_delegates_failed_tool_is_done_over_by_the_next_delegate_of_the_
 
     model = turns(*(("ask_billing", {"words": it}) for it in ("Bill them.", "Please try again.")))
     output(await run_graph(Agent(model.model, tools=[ask_billing]), "go", gateway=remote.gateway()))
-    assert (len(tries), sent(remote)) == (2, ["a"])
+    assert len(tries) == 2
+    assert sent(remote) == ["a"]
 
 
 async def test_work_that_fails_again_on_a_stored_answer_leaves_it_pending_even_if_the_run_goes_on():
@@ -411,7 +423,8 @@ async def test_work_that_fails_again_on_a_stored_answer_leaves_it_pending_even_i
 
     agent = Agent(turns(("notify", {}), ("notify", {})).model, tools=[notify], retries=3)
     result = await run_graph(agent, "go", gateway=remote.gateway())
-    assert (pending(result), len(remote.hits)) == (["ambiguous_write"], 1)
+    assert pending(result) == ["ambiguous_write"]
+    assert len(remote.hits) == 1
     assert "has a stored answer, and its work failed after it" in result.error
 
 
@@ -423,7 +436,8 @@ async def test_a_307_moves_one_write_and_is_retraced_as_one():
         return tries[1]
 
     result = await run_graph(trying_again({"worker": worker}, "worker")[0], "go", gateway=remote.gateway())
-    assert (output(result), remote.seen) == (201, ["POST /orders", "POST /v2/orders"])
+    assert output(result) == 201
+    assert remote.seen == ["POST /orders", "POST /v2/orders"]
 
 
 async def test_a_tool_that_is_declared_a_read_always_gets_a_fresh_answer():
@@ -457,7 +471,8 @@ async def test_a_retry_replays_the_writes_that_were_made_and_sends_the_rest():
             (await current_run().http.post(f"{API}/list", content=name)).raise_for_status()
 
     result = await run_graph(trying_again({"worker": worker}, "worker")[0], "go", gateway=remote.gateway())
-    assert (output(result), [hit.body.decode() for hit in remote.hits]) == (None, ["", "a", "b", "b", "c", "c"])
+    assert output(result) is None
+    assert [hit.body.decode() for hit in remote.hits] == ["", "a", "b", "b", "c", "c"]
 
 
 async def test_an_operation_that_was_turned_down_part_of_the_way_keeps_its_first_write():
@@ -486,4 +501,5 @@ async def test_a_repeat_is_found_among_many_writes():
     graph, _ = trying_again({"worker": worker}, "worker")
     budget = ExecutionBudget(max_side_effects=140, max_external_attempts=140)
     result = await run_graph(graph, "go", gateway=remote.gateway(), budget=budget)
-    assert (output(result), attempts(result)) == (None, [200] * 140 + ["replayed"] * 280)
+    assert output(result) is None
+    assert attempts(result) == [200] * 140 + ["replayed"] * 280

@@ -79,11 +79,9 @@ async def test_a_post_that_loses_its_answer_is_received_once_however_the_model_i
     )
     result = await run_graph(Agent(model.model, tools=[post]), "go", gateway=site.gateway())
     assert [b"acme" in hit.body for hit in site.hits] == [True]
-    assert (pending(result), result.results.draft, result.metadata.usage.side_effects) == (
-        ["ambiguous_write"],
-        "answer",
-        1,
-    )
+    assert pending(result) == ["ambiguous_write"]
+    assert result.results.draft == "answer"
+    assert result.metadata.usage.side_effects == 1
     assert model.shown().count("may or may not have taken effect") == 7
     assert result.handoff.pending[0].details == {"to": "acme", "usd": 5}
 
@@ -98,7 +96,8 @@ async def test_the_ready_tool_sends_nothing_more_after_an_ambiguous_write(serve)
         [request("/pay", usd=5), request("/pay", usd="5")], request("/Pay/?retry=1", usd=5), request("/notes")
     )
     result = await run_graph(Agent(model.model, toolsets=[gateway_tools()]), "go", gateway=site.gateway())
-    assert (site.seen, pending(result)) == (["POST /pay"], ["ambiguous_write"])
+    assert site.seen == ["POST /pay"]
+    assert pending(result) == ["ambiguous_write"]
 
 
 async def test_a_streamed_answer_that_breaks_off_is_ambiguous(serve):
@@ -110,14 +109,16 @@ async def test_a_streamed_answer_that_breaks_off_is_ambiguous(serve):
                 async with run.http.stream("POST", site.url) as response:
                     await response.aread()
 
-    assert (pending(await in_a_step(work, site.gateway())), len(site.hits)) == (["ambiguous_write"], 1)
+    assert pending(await in_a_step(work, site.gateway())) == ["ambiguous_write"]
+    assert len(site.hits) == 1
 
 
 async def test_a_write_that_never_connected_is_not_ambiguous(serve):
     site = serve()
     site.close()
     result = await in_a_step(lambda run: run.http.post(site.url), site.gateway())
-    assert (pending(result, "error"), type(result.exception)) == ([], httpx2.ConnectError)
+    assert pending(result, "error") == []
+    assert type(result.exception) == httpx2.ConnectError
 
 
 @pytest.mark.parametrize("is_sync", [False, True])
@@ -129,7 +130,8 @@ async def test_a_write_in_flight_at_the_deadline_is_in_the_handoff(serve, is_syn
 
     work = (lambda ctx: current_run().http.post(site.url)) if is_sync else on_loop
     result = await run_graph(work, "go", gateway=site.gateway(), budget=ExecutionBudget(max_duration_seconds=0.5))
-    assert (pending(result, "budget_exceeded"), "write-1" in result.error) == (["ambiguous_write"], True)
+    assert pending(result, "budget_exceeded") == ["ambiguous_write"]
+    assert "write-1" in result.error
 
 
 async def test_a_write_that_a_cut_off_thread_finishes_is_not_sent_again(serve):
@@ -143,7 +145,9 @@ async def test_a_write_that_a_cut_off_thread_finishes_is_not_sent_again(serve):
 
     model = turns(("pay", {"note": "a"}), ("pay", {"note": "b"}))
     result = await run_graph(Agent(model.model, tools=[Tool(pay, timeout=0.5)]), "go", gateway=site.gateway())
-    assert (output(result), statuses(result), attempts(result)) == ("answer", ["timeout", "ok"], [201, "replayed"])
+    assert output(result) == "answer"
+    assert statuses(result) == ["timeout", "ok"]
+    assert attempts(result) == [201, "replayed"]
 
 
 async def test_a_lookup_settles_a_write_in_a_def_step(serve):
@@ -154,7 +158,8 @@ async def test_a_lookup_settles_a_write_in_a_def_step(serve):
         return run.write("inv-7", lambda: run.http.post(site.url), lookup=lambda id: run.http.get(f"{site.url}/{id}"))
 
     result = await run_graph(work, "go", gateway=site.gateway())
-    assert (output(result).json(), site.seen) == ({"id": 7}, ["POST /", "GET /inv-7"])
+    assert output(result).json() == {"id": 7}
+    assert site.seen == ["POST /", "GET /inv-7"]
 
 
 @pytest.mark.parametrize("is_sync", [True, False])
@@ -174,7 +179,8 @@ async def test_a_lookups_no_is_not_trusted_while_the_write_may_still_be_running(
     agent = Agent(turns(("pay", {}), ("pay", {})).model, tools=[Tool(pay, timeout=0.3)])
     result = await run_graph(agent, "go")
     test_is_over.set()  # The event loop waits for `to_thread` as it closes.
-    assert (pending(result), sent) == (["ambiguous_write"], [1])
+    assert pending(result) == ["ambiguous_write"]
+    assert sent == [1]
 
 
 @virtual_clock
@@ -187,7 +193,8 @@ class TestOnTheVirtualClock:
 
         model = turns(*(("invoice", {"customer": "acme"} | more) for more in ({}, {}, {"usd": "5"})))
         result = await run_graph(Agent(model.model, tools=[invoice]), "go", gateway=remote.gateway())
-        assert (len(remote.hits), statuses(result)) == (1, ["error", "denied", "denied"])
+        assert len(remote.hits) == 1
+        assert statuses(result) == ["error", "denied", "denied"]
 
     @pytest.mark.parametrize("is_caught", [False, True])
     async def test_nothing_is_replanned_over_an_ambiguous_write(self, is_caught):
@@ -205,7 +212,8 @@ class TestOnTheVirtualClock:
 
         graph = AgentGraph({"worker": worker, "other": done}, planner, verifier)
         result = await run_graph(graph, "go", gateway=remote.gateway())
-        assert (pending(result), len(remote.hits)) == (["ambiguous_write"], 1)
+        assert pending(result) == ["ambiguous_write"]
+        assert len(remote.hits) == 1
         assert result.results.partial_results["other"] == "done"
 
     async def test_a_nested_run_is_no_way_round_and_cannot_hide_one(self):
@@ -217,7 +225,8 @@ class TestOnTheVirtualClock:
         async def outer(run):
             return [await run_graph(inner, query, gateway=remote.gateway()) for query in ("once", "twice")]
 
-        assert (pending(await in_a_step(outer)), len(remote.hits)) == (["ambiguous_write"], 1)
+        assert pending(await in_a_step(outer)) == ["ambiguous_write"]
+        assert len(remote.hits) == 1
 
     async def test_a_nested_run_does_not_replan_around_a_doubt_outside_it(self):
         plans = []
@@ -235,7 +244,9 @@ class TestOnTheVirtualClock:
             return (await run_graph(AgentGraph({"worker": worker}, planner), "go")).metadata.outcome
 
         result = await in_a_step(outer, (remote := Remote(DROP, Page())).gateway())
-        assert (result.results.draft, plans, remote.seen) == ("needs_review", [None], ["POST /"])
+        assert result.results.draft == "needs_review"
+        assert plans == [None]
+        assert remote.seen == ["POST /"]
 
     async def test_a_write_that_a_step_leaves_in_flight_is_not_hidden(self):
         async def work(run):
@@ -293,8 +304,11 @@ class TestOnTheVirtualClock:
         model = turns(("invoice", {}), ("invoice", {}))
         agent = Agent(model.model, tools=[invoice])
         result = await run_graph(agent, "go", gateway=remote.gateway(), guards=ONE_SECOND)
-        assert (result.metadata.outcome, remote.seen.count("POST /"), told in model.shown(1)) == (outcome, posts, True)
-        assert (result.external_calls[0].operation, result.metadata.usage.side_effects) == ("inv-7", posts)
+        assert result.metadata.outcome == outcome
+        assert remote.seen.count("POST /") == posts
+        assert told in model.shown(1)
+        assert result.external_calls[0].operation == "inv-7"
+        assert result.metadata.usage.side_effects == posts
         assert [it.operation for it in result.handoff.pending] == ["inv-7"] if result.handoff else outcome == "ok"
 
     @pytest.mark.parametrize(
@@ -322,11 +336,9 @@ class TestOnTheVirtualClock:
         model = turns(*(("mail", {"to": to}) for to in "aab"))
         agent = Agent(model.model, tools=[Tool(mail, timeout=own_timeout, **declared)])
         result = await run_graph(agent, "go", guards=ONE_SECOND)
-        assert (len(made), result.metadata.outcome, result.metadata.usage.side_effects) == (
-            calls,
-            outcome,
-            side_effects,
-        )
+        assert len(made) == calls
+        assert result.metadata.outcome == outcome
+        assert result.metadata.usage.side_effects == side_effects
         assert statuses(result) == ["timeout", "ok" if calls == 3 else "denied", "denied" if calls == 1 else "ok"]
         assert ("have taken effect" in model.shown()) == (calls < 3)
 
@@ -416,7 +428,8 @@ class TestOnTheVirtualClock:
             return [(await run.write("a", send)).status_code for _ in range(2)]
 
         result = await in_a_step(work, remote.gateway())
-        assert (remote.seen, result.metadata.outcome) == (["POST /"] * sent, outcome)
+        assert remote.seen == ["POST /"] * sent
+        assert result.metadata.outcome == outcome
 
     @pytest.mark.parametrize("refusal", [NotWritten("The bank is closed."), ModelRetry("The bank is closed.")])
     @pytest.mark.parametrize(("posts", "ended"), [(False, ["error", "ok"]), (True, ["error", "denied"])])
@@ -431,7 +444,8 @@ class TestOnTheVirtualClock:
         result = await run_graph(
             Agent(model.model, tools=[Tool(pay, metadata=WRITE)]), "go", gateway=Remote().gateway()
         )
-        assert (statuses(result), result.metadata.outcome) == (ended, "needs_review" if posts else "ok")
+        assert statuses(result) == ended
+        assert result.metadata.outcome == ("needs_review" if posts else "ok")
         assert "The bank is closed." in model.shown()
 
     async def test_doubt_stops_its_work_and_no_other(self):
@@ -474,8 +488,10 @@ class TestOnTheVirtualClock:
             read=[API, UrlScope(url=f"{API}/api", methods=["POST"])], write=[API, f"{API}/api/orders"]
         )
         result = await in_a_step(lambda run: run.http.post(API + path, json="query"), gateway)
-        assert ([it.effect for it in result.external_calls], len(remote.hits)) == ([effect] * sent, sent)
-        assert (result.metadata.usage.side_effects, result.metadata.outcome == "ok") == (2 - sent, effect == "read")
+        assert [it.effect for it in result.external_calls] == [effect] * sent
+        assert len(remote.hits) == sent
+        assert result.metadata.usage.side_effects == 2 - sent
+        assert (result.metadata.outcome == "ok") == (effect == "read")
 
     async def test_an_operation_is_made_once_and_answers_for_itself_alone(self):
         remote = Remote(DROP, Page(429, b"busy"), Page(body=b"second"))
@@ -484,7 +500,8 @@ class TestOnTheVirtualClock:
             return [await operation(id, finds=f"found {id}") for id in "abbab"]
 
         result = await in_a_step(work, remote.gateway())
-        assert (output(result), len(remote.hits)) == (["found a", "busy", "second", "found a", "second"], 3)
+        assert output(result) == ["found a", "busy", "second", "found a", "second"]
+        assert len(remote.hits) == 3
 
     async def test_twins_both_get_what_a_slow_lookup_finds(self):
         async def work(run):
@@ -497,7 +514,8 @@ class TestOnTheVirtualClock:
             return await asyncio.gather(*(run.write("a", send, lookup=lookup) for _ in range(2)))
 
         remote = Remote(DROP)
-        assert (output(await in_a_step(work, remote.gateway())), len(remote.hits)) == (["found"] * 2, 1)
+        assert output(await in_a_step(work, remote.gateway())) == ["found"] * 2
+        assert len(remote.hits) == 1
 
     async def test_a_settled_operation_does_not_bar_its_step_from_being_done_over(self):
         remote, tries = Remote(DROP), []
@@ -510,7 +528,8 @@ class TestOnTheVirtualClock:
             return plan(step(f"try{len(tries)}"))
 
         result = await run_graph(AgentGraph({"worker": worker}, planner), "go", gateway=remote.gateway())
-        assert (output(result), len(remote.hits)) == ("found", 1)
+        assert output(result) == "found"
+        assert len(remote.hits) == 1
 
     @pytest.mark.parametrize("call", [lambda run: operation("a", finds=0), lambda run: run.approve("Go on")])
     async def test_a_loop_that_swallows_refusals_lets_other_work_run(self, call):
@@ -538,10 +557,8 @@ class TestOnTheVirtualClock:
 
         graph = AgentGraph({"worker": Specialist(worker, effect="write")}, plan(step("deploy")))
         result = await run_graph(graph, "go")
-        assert (pending(result, "budget_exceeded"), result.handoff.pending[0].step_id) == (
-            ["ambiguous_write"],
-            "deploy",
-        )
+        assert pending(result, "budget_exceeded") == ["ambiguous_write"]
+        assert result.handoff.pending[0].step_id == "deploy"
 
     async def test_declared_writes_stop_at_the_cap(self):
         made = []
@@ -551,7 +568,9 @@ class TestOnTheVirtualClock:
 
         agent = Agent(turns([("mail", {"to": to}) for to in "abc"]).model, tools=[Tool(mail, metadata=WRITE)])
         result = await run_graph(agent, "go", budget=ExecutionBudget(max_side_effects=2))
-        assert (dimension(result), made, statuses(result)) == ("side_effects", ["a", "b"], ["ok", "ok", "denied"])
+        assert dimension(result) == "side_effects"
+        assert made == ["a", "b"]
+        assert statuses(result) == ["ok", "ok", "denied"]
 
     @pytest.mark.parametrize(("posts", "side_effects"), [(0, 1), (1, 1), (3, 3)])
     async def test_a_declared_write_and_its_one_request_are_one_side_effect(self, posts, side_effects):
@@ -562,7 +581,8 @@ class TestOnTheVirtualClock:
         graph = AgentGraph({"worker": Specialist(worker, effect="write")}, plan(step("a")))
         budget = ExecutionBudget(max_side_effects=side_effects)
         result = await run_graph(graph, "go", gateway=Remote().gateway(), budget=budget)
-        assert (result.metadata.outcome, result.metadata.usage.side_effects) == ("ok", side_effects)
+        assert result.metadata.outcome == "ok"
+        assert result.metadata.usage.side_effects == side_effects
 
     async def test_a_misspelt_effect_is_refused(self):
         async def mail() -> None: ...
@@ -600,7 +620,9 @@ class TestALargeBody:
 
         result = await in_a_step(upload, (remote := Remote(DROP)).gateway())
         [write] = result.handoff.pending
-        assert (len(remote.hits), write.id, write.details[:9]) == (1, result.results.draft, '[{"id": 0')
+        assert len(remote.hits) == 1
+        assert write.id == result.results.draft
+        assert write.details[:9] == '[{"id": 0'
 
     async def test_is_let_go_once_it_is_accepted(self):
         async def upload(run):
@@ -627,4 +649,5 @@ class TestALargeBody:
 
         transport = httpx2.MockTransport(lambda request: httpx2.Response(200, content=broken()))
         result = await in_a_step(upload, Gateway(write=[API], transport=transport))
-        assert (pending(result), result.handoff.pending[0].details[:8]) == (["ambiguous_write"], '[{"id":0')
+        assert pending(result) == ["ambiguous_write"]
+        assert result.handoff.pending[0].details[:8] == '[{"id":0'
