@@ -106,7 +106,8 @@ class TestRecords:
 
         records = audit_of(await Chain(hang, store).run(max_duration_seconds=1), store)
         assert gist(records)[3:] == ["step interrupted", "spend interrupted", "run budget_exceeded duration"]
-        assert records[4]["estimated_usd"] == records[5]["run_settled_usd"] == "2"
+        spend, run = records[4:]
+        assert spend["estimated_usd"] == run["run_settled_usd"] == "2"
 
     async def test_a_loop_of_denials_is_counted_and_does_not_fill_the_disk(self, store):
         async def insist(ctx):
@@ -153,7 +154,8 @@ class TestTheHook:
     async def test_that_fails_or_hangs_stops_nothing(self, store, caplog, test_is_over):
         for hook in (lambda *_: 1 / 0, lambda *_: test_is_over.wait()):
             budget = ExecutionBudget(max_duration_seconds=1)
-            assert output(await run_graph(done, "go", store=store, budget=budget, audit=Audit(on_head=hook))) == "done"
+            result = await run_graph(done, "go", store=store, budget=budget, audit=Audit(on_head=hook))
+            assert output(result) == "done"
         assert "on_head failed" in caplog.text
         assert "did not return in time" in caplog.text
 
@@ -196,7 +198,8 @@ class TestVerifying:
     )
     def test_an_export_holds_however_it_was_saved(self, exported, verify, save):
         lines, head = exported
-        assert verify(save(lines), "--head", head.upper())[0] == 0
+        code, _ = verify(save(lines), "--head", head.upper())
+        assert code == 0
 
     @pytest.mark.parametrize("index", range(8))
     def test_any_record_that_is_edited_removed_repeated_or_moved_is_named(self, exported, verify, index):
@@ -220,24 +223,33 @@ class TestVerifying:
         code, said = verify(lines[:5])
         assert code == 0
         assert "does not reach the run's end" in said
-        assert verify(lines[:5], "--head", head)[0] == 1
+        code, _ = verify(lines[:5], "--head", head)
+        assert code == 1
 
     def test_an_earlier_head_vouches_for_its_part(self, exported, verify):
-        code, said = verify(exported[0], "--head", json.loads(exported[0][2])["hash"])
+        lines, _ = exported
+        third_hash = json.loads(lines[2])["hash"]
+        code, said = verify(lines, "--head", third_hash)
         assert code == 0
         assert "first 3 only" in said
 
     def test_nothing_can_be_added_after_the_end(self, exported, verify):
         lines, head = exported
         added = json.dumps(rehashed(json.loads(lines[-1]) | {"seq": 9, "prev": head}))
-        assert verify([*lines, added], "--head", head) == (1, "Error: Record 9 (line 9) comes after the run's end.\n")
+        code, said = verify([*lines, added], "--head", head)
+        assert code == 1
+        assert said == "Error: Record 9 (line 9) comes after the run's end.\n"
 
     @pytest.mark.parametrize("data", [b"", b"\xff\xfe\x00", b"[1]", b"[" * 100_000, b'{"seq": 1}'], ids=range(5))
     def test_what_is_no_log_fails(self, verify, data):
-        assert verify(data)[0] == 1
+        code, _ = verify(data)
+        assert code == 1
 
     def test_so_does_a_missing_file_or_an_empty_head(self, exported, verify, tmp_path):
-        assert command("audit", "verify", tmp_path / "none").exit_code == verify(exported[0], "--head", "")[0] == 1
+        assert command("audit", "verify", tmp_path / "none").exit_code == 1
+        lines, _ = exported
+        code, _ = verify(lines, "--head", "")
+        assert code == 1
 
 
 class TestSealing:
@@ -254,14 +266,8 @@ class TestSealing:
         del runs.options["audit"]
         result = await runs.resume()
         log = command("audit", "export", result.metadata.run_id, "--store", store).stdout
-        assert {name for it in audit_of(result, store) for name in it} == {
-            "run_id",
-            "seq",
-            "prev",
-            "hash",
-            "sealed",
-            "last",
-        }
+        fields = {name for record in audit_of(result, store) for name in record}
+        assert fields == {"run_id", "seq", "prev", "hash", "sealed", "last"}
         assert command("audit", "verify", "-", "--head", result.metadata.audit_head, input=log).exit_code == 0
 
         read = command("audit", "read", "-", "--key", private, input=log)
@@ -299,32 +305,35 @@ class TestRunsCommands:
         return first.metadata.run_id, asyncio.run(runs.resume()).metadata.run_id
 
     def test_list_has_the_newest_first_with_whole_ids(self, store, ids):
-        _, newer, older = (listed := command("runs", "list", "--store", store).stdout).splitlines()
-        assert (newer.split()[0], older.split()[0], older.split()[3:6]) == (
-            *ids[::-1],
-            ["budget_exceeded", "$0.00", ids[1]],
-        )
+        older_id, newer_id = ids
+        listed = command("runs", "list", "--store", store).stdout
+        _, newer, older = (line.split() for line in listed.splitlines())
+        assert newer[0] == newer_id
+        assert older[0] == older_id
+        assert older[3:6] == ["budget_exceeded", "$0.00", newer_id]
         assert "\x1b" not in listed
         assert "hunter22" not in listed
         [only] = json.loads(command("runs", "list", "--store", store, "--limit", 1, "--json").stdout)
-        assert only["resumed_from"] == ids[0]
+        assert only["resumed_from"] == older_id
         assert only["state"] == "ok"
 
     def test_show(self, store, ids):
         first, second = (command("runs", "show", id, "--store", store).stdout for id in ids)
-        assert all(it in first for it in ("budget_exceeded", f"Resumed as: {ids[1]}", "[bold]kept", "Handoff"))
-        assert all(it in second for it in ("Reason: More room", "Total of the chain", "Audit head"))
+        for text in ("budget_exceeded", f"Resumed as: {ids[1]}", "[bold]kept", "Handoff"):
+            assert text in first
+        for text in ("Reason: More room", "Total of the chain", "Audit head"):
+            assert text in second
         assert "\x1b" not in first + second
-        assert (
-            json.loads(command("runs", "show", ids[1], "--store", store, "--json").stdout)["results"]["output"]
-            == "done"
-        )
+        shown = json.loads(command("runs", "show", ids[1], "--store", store, "--json").stdout)
+        assert shown["results"]["output"] == "done"
 
     def test_a_chain_is_deleted_only_whole(self, store, ids):
         refused = command("runs", "delete", ids[1], "--store", store)
         assert refused.exit_code == 2
         assert "--chain" in refused.stderr
-        assert command("runs", "delete", ids[1], "--store", store, "--chain").stdout.split()[1::2] == list(ids)
+        deleted = command("runs", "delete", ids[1], "--store", store, "--chain")
+        deleted_ids = deleted.stdout.split()[1::2]
+        assert deleted_ids == list(ids)
         for words in (("runs", "show"), ("runs", "delete"), ("audit", "export")):
             assert "has no run" in command(*words, ids[0], "--store", store).stderr
 

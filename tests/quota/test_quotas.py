@@ -139,7 +139,8 @@ class TestADenial:
 class TestABackstop:
     async def test_neither_replaces_nor_refills_a_budget(self, acme):
         await acme.may_use(100)
-        assert dimension(await acme.run(chain(a=buying(0.3), b=buying(0.3)), max_cost_usd=0.5)) == "cost_usd"
+        result = await acme.run(chain(a=buying(0.3), b=buying(0.3)), max_cost_usd=0.5)
+        assert dimension(result) == "cost_usd"
         assert await acme.use() == (0.3, 0.3, 0)
 
     async def test_takes_back_no_call_that_the_budget_had_admitted(self, acme, provide):
@@ -164,7 +165,8 @@ class TestABackstop:
         nested = await acme.run(lambda ctx: run_graph(fan(buying(0.4), 3), "go", tenant="acme"))
         assert dimension(nested) == "tenant_quota"
         assert await acme.use() == (0.8, 0.8, 0)
-        assert "Drop its tenant" in (await acme.run(lambda ctx: run_graph(done, "go", tenant="globex"))).error
+        as_another = await acme.run(lambda ctx: run_graph(done, "go", tenant="globex"))
+        assert "Drop its tenant" in as_another.error
 
     async def test_covers_embeddings(self, acme, provide):
         provider = provide(lambda seen: Say())
@@ -218,8 +220,8 @@ class TestHeldIsNotSpent:
         assert order == []
         go_on.set()
         assert [output(await it) for it in runs] == ["bought"] * 3
-        assert order == [0.8, 0.25]
         assert await acme.use() == (0.3, 0, 0)
+        assert order == [0.8, 0.25]
 
     @pytest.mark.parametrize("ending", ["deadline", "cancellation"])
     async def test_one_that_gives_up_waiting_owes_nothing(self, acme, ending):
@@ -349,7 +351,8 @@ class TestWindows:
         assert stopped.metadata.quota_resets_at == (resets_at and datetime(*resets_at, tzinfo=UTC))
         for day, is_ok in zip([(2127, 1, 31), (2127, 2, 1)], outcomes, strict=True):
             travel(*day)
-            assert ((await acme.run(buying(0.6))).metadata.outcome == "ok") == is_ok
+            result = await acme.run(buying(0.6))
+            assert (result.metadata.outcome == "ok") == is_ok
 
     async def test_a_hold_counts_against_the_window_in_which_it_is_settled(self, travel, acme):
         async def past_midnight():
@@ -456,7 +459,8 @@ class TestMistakes:
         with pytest.raises(ConfigurationError, match=r"'acme' has no quota.*quota set"):
             await run_graph(Agent(model.model), "go", store=store, tenant="acme")
         assert model.requests == []
-        assert not has_others or sql(store, "SELECT * FROM runs") == []
+        if has_others:
+            assert sql(store, "SELECT * FROM runs") == []
 
     async def test_a_tenant_with_no_store(self):
         with pytest.raises(ConfigurationError, match="tenant= needs store="):
@@ -481,14 +485,16 @@ class TestMistakes:
     def test_what_is_no_limit(self, store, flags):
         ended = command("quota", "set", "acme", *flags.split(), "--per", "day", "--store", store)
         assert ended.exit_code == 2
-        assert flags.split()[-2] in ended.stderr
+        last_flag = flags.split()[-2]
+        assert last_flag in ended.stderr
         assert not store.exists()
 
 
 def test_the_commands_set_show_and_draw_on_a_quota(store, write):
     write("jobs.py", "from tests.quota.test_quotas import buying\nbuy = buying(0.6, 0.45)")
     for tenant, flags in (("acme", "--per month --max-total-tokens 9000"), ("globex", "--per total")):
-        assert command("quota", "set", tenant, "--max-cost-usd", "1", *flags.split(), "--store", store).exit_code == 0
+        ended = command("quota", "set", tenant, "--max-cost-usd", "1", *flags.split(), "--store", store)
+        assert ended.exit_code == 0
     runs = [command("run", "jobs.py:buy", "go", "--tenant", "acme", "--store", store) for _ in range(2)]
     assert [it.exit_code for it in runs] == [0, 3]
     assert "Stopped by tenant_quota" in runs[1].stderr
@@ -498,5 +504,6 @@ def test_the_commands_set_show_and_draw_on_a_quota(store, write):
     assert globex[-3:] == ["none", "0", "never"]
     [shown] = json.loads(command("quota", "show", "acme", "--json", "--store", store).stdout)
     assert shown["cost_usd"] == "0.45"
-    assert shown["resets_at"][7:] == "-01T00:00:00Z"
+    day_and_time = shown["resets_at"][len("YYYY-MM") :]
+    assert day_and_time == "-01T00:00:00Z"
     assert command("quota", "show", "initech", "--store", store).exit_code == 2

@@ -87,7 +87,8 @@ def test_a_kill_leaves_its_hold_as_an_estimated_charge_and_its_write_ambiguous(s
     assert "died" in command("runs", "list", "--store", store).stdout
 
     last = resume(site.url, store, second.metadata.run_id, decisions={dead.handoff.pending[0].id: "happened"})
-    assert output(last)[0] == "ok"
+    first_answer, _ = output(last)
+    assert first_answer == "ok"
     assert len(site.hits) == 2
 
 

@@ -307,7 +307,8 @@ class TestTheLoop:
         dimension(await runs.run(max_node_transitions=None if where == "specialist" else 2))
         runs.graph = chain(outer=worker)
         result = output(await runs.resume())
-        assert (model.shown().split()[-1] if where == "tool" else result) == "c(b(a()))"
+        nested_output = model.shown().split()[-1] if where == "tool" else result
+        assert nested_output == "c(b(a()))"
         assert ran == {"a": 1, "b": 1, "c": 1}
 
     async def test_a_nested_runs_own_stop_is_its_result(self, store, counted, ran):
@@ -466,7 +467,8 @@ class TestInsideAnAgent:
         provider = provide(lambda seen: Say(calls=[("search", {"page": 1})]) if seen.number < 2 else Say("found"))
         runs = Chain(searcher(provider.model()), store)
         first = await runs.run("word " * 8_000, max_model_requests=1)
-        assert output(await runs.resume(max_total_tokens=first.metadata.usage.total_tokens + 2_000)) == "found"
+        cap = first.metadata.usage.total_tokens + 2_000
+        assert output(await runs.resume(max_total_tokens=cap)) == "found"
 
     async def test_what_a_tool_gave_reaches_the_model_as_it_would_have(self, store, ran):
         class Row(BaseModel):
@@ -541,7 +543,8 @@ class TestInsideAnAgent:
 
         runs = Chain(ask, store)
         await runs.run()
-        assert output(await runs.resume("approve")) == {name: f"reply {n}" for n, name in enumerate("abcde", 1)}
+        result = await runs.resume("approve")
+        assert output(result) == {name: f"reply {n}" for n, name in enumerate("abcde", 1)}
 
     async def test_direct_requests_are_not_paid_for_again(self, store, provide):
         provider = provide(lambda seen: Say(f"reply {seen.number}"))
@@ -627,7 +630,8 @@ async def test_a_step_that_is_taken_back_and_stopped_again_keeps_its_tool_result
         return "without the build"
 
     runs = Chain(inner, store)
-    assert (await runs.run(max_cost_usd=1)).results.partial_results == {"main": "without the build"}
+    first = await runs.run(max_cost_usd=1)
+    assert first.results.partial_results == {"main": "without the build"}
     result = await runs.resume(max_node_transitions=0)
     for it in (result, await load_run(result.metadata.run_id, store=store)):
         assert [call.result for call in it.results.unfinished["main"].tool_results] == ["1 a page"]

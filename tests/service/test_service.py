@@ -154,7 +154,8 @@ async def test_a_flood_of_wrong_keys_gets_a_short_answer(host):
 
 async def test_a_large_result_arrives_whole(host):
     client = await host(lambda ctx: "é" * 100_000)
-    assert (await client.post("/invocations", json=GO)).json()["results"]["output"] == "é" * 100_000
+    answer = await client.post("/invocations", json=GO)
+    assert answer.json()["results"]["output"] == "é" * 100_000
 
 
 async def test_a_hang_up_under_middleware_is_no_error(host, caplog):
@@ -266,7 +267,8 @@ async def test_the_queue_is_bounded_and_counts_against_the_deadline(host):
 
     queued = asyncio.create_task(client.post("/invocations", json=GO))
     gate.open.set()
-    assert [it.json()["results"]["output"] for it in await asyncio.gather(running, queued)] == ["through"] * 2
+    answers = await asyncio.gather(running, queued)
+    assert [it.json()["results"]["output"] for it in answers] == ["through"] * 2
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -287,7 +289,8 @@ async def test_a_caller_that_hangs_up_stops_its_run_and_can_resume_it(host, stor
     assert kept["metadata"]["outcome"] == "cancelled"
     assert kept["results"]["partial_results"] == {"a": "done"}
     gate.open.set()
-    assert (await client.post("/runs/r/resume", json={"budget": {}})).json()["results"]["output"] == "through"
+    resumed = await client.post("/runs/r/resume", json={"budget": {}})
+    assert resumed.json()["results"]["output"] == "through"
 
 
 async def test_stored_runs_are_resumed_once_with_decisions_and_within_the_caps(host, store):
@@ -296,19 +299,18 @@ async def test_stored_runs_are_resumed_once_with_decisions_and_within_the_caps(h
     async def status(path, **body):
         return (await client.post(path, json=body)).status_code
 
-    assert (await client.get("/runs/r")).status_code == await status("/runs/r/resume", budget={}) == 404
+    assert (await client.get("/runs/r")).status_code == 404
+    assert await status("/runs/r/resume", budget={}) == 404
     assert await status("/invocations", **GO, run_id="r") == 200
-    assert (
-        await status("/invocations", **GO, run_id="r")
-        == await status("/invocations", **GO, run_id="r", stream=True)
-        == 409
-    )
+    assert await status("/invocations", **GO, run_id="r") == 409
+    assert await status("/invocations", **GO, run_id="r", stream=True) == 409
     for wrong in ({}, {"budget": {"max_cost_usd": 2}}, {"budget": {}, "decisions": {"approval-9": "approve"}}):
         assert await status("/runs/r/resume", **wrong) == 422
     resumed = await client.post(
         "/runs/r/resume", json={"budget": {}, "decisions": {"approval-1": "approve"}, "stream": True}
     )
-    assert events_in(resumed.text)[-1]["result"]["results"]["output"] == "sent"
+    last_event = events_in(resumed.text)[-1]
+    assert last_event["result"]["results"]["output"] == "sent"
     assert await status("/runs/r/resume", budget={}) == 409
 
 
@@ -324,7 +326,9 @@ async def test_a_caller_cannot_get_at_a_tools_whole_result_by_stopping_the_run(h
         await client.post("/invocations", json=body | {"stream": True}),
         await client.get("/runs/r"),
     ):
-        assert [it in answer.text for it in ("app:***@db", "hunter22", "swordfish")] == [True, False, False]
+        assert "app:***@db" in answer.text
+        assert "hunter22" not in answer.text
+        assert "swordfish" not in answer.text
     resumed = (await client.post("/runs/r/resume", json={"budget": {}})).json()
     assert resumed["metadata"]["outcome"] == "ok"
     assert resumed["metadata"]["usage"]["tool_calls"] == 0
@@ -347,7 +351,9 @@ async def test_a_server_has_only_its_own_graphs_runs_of_a_shared_store(host, sto
     ):
         own, same, other = [await host(it, store=store) for it in (own, same, other)]
         await own.post("/invocations", json=GO | {"run_id": str(id), "budget": {"max_node_transitions": 0}})
-        assert [(await it.get(f"/runs/{id}")).status_code for it in (own, same, other)] == [200, 200, 404]
+        assert (await own.get(f"/runs/{id}")).status_code == 200
+        assert (await same.get(f"/runs/{id}")).status_code == 200
+        assert (await other.get(f"/runs/{id}")).status_code == 404
         assert (await other.post(f"/runs/{id}/resume", json={"budget": {}})).status_code == 404
 
 
@@ -363,7 +369,8 @@ async def test_runs_side_by_side_each_keep_to_their_own_caps(host, store):
     client = await host(Setup(searcher(model.model), prices=PRICES), store=store)
     caps = [1 + number % 4 for number in range(40)]
     asked = (client.post("/invocations", json=GO | {"budget": {"max_model_requests": cap}}) for cap in caps)
-    assert [it.json()["metadata"]["usage"]["model_requests"] for it in await asyncio.gather(*asked)] == caps
+    answers = await asyncio.gather(*asked)
+    assert [it.json()["metadata"]["usage"]["model_requests"] for it in answers] == caps
     assert len(model.requests) == sum(caps)
 
 
@@ -396,7 +403,8 @@ async def test_the_command_serves_its_own_targets_runs_and_stores_them_when_it_i
             ).groups()
             async with httpx2.AsyncClient(base_url=url, timeout=30, trust_env=False) as client:
                 assert (await client.get("/runs/not-yours")).status_code == 404
-                assert (await client.post("/invocations", json=GO | {"budget": {"max_cost_usd": 2}})).status_code == 422
+                too_costly = await client.post("/invocations", json=GO | {"budget": {"max_cost_usd": 2}})
+                assert too_costly.status_code == 422
                 asking = asyncio.create_task(client.post("/invocations", json={"prompt": "60", "run_id": "r"}))
 
                 async def is_running():
@@ -404,7 +412,8 @@ async def test_the_command_serves_its_own_targets_runs_and_stores_them_when_it_i
 
                 await until(is_running)
                 queued = asyncio.create_task(client.post("/invocations", json={"prompt": "0"}))
-                assert not (await asyncio.wait([queued], timeout=0.3))[0]
+                answered, _ = await asyncio.wait([queued], timeout=0.3)
+                assert not answered
                 server.send_signal(signal.SIGTERM)
                 assert (await queued).status_code == 503
                 server.send_signal(signal.SIGINT)
@@ -433,7 +442,8 @@ class TestTenants:
         return await host(buy, store=store, tenants=TENANTS)
 
     async def test_the_token_says_whose_quota_pays_and_the_body_cannot(self, client, store):
-        assert (await client.post("/invocations", json=GO | {"tenant": "globex"}, headers=ACME)).status_code == 422
+        posing = await client.post("/invocations", json=GO | {"tenant": "globex"}, headers=ACME)
+        assert posing.status_code == 422
         ends = [
             (await client.post("/invocations", json=GO, headers=it)).json()["metadata"] for it in (ACME, ACME, GLOBEX)
         ]
@@ -454,12 +464,14 @@ class TestTenants:
         for id in (unnamed, "order-1", "acme:order-1", "nothing%00"):
             for asker, headers in ((client, GLOBEX), (without_tenants, {})):
                 assert (await asker.get(f"/runs/{id}", headers=headers)).status_code == 404
-                assert (await asker.post(f"/runs/{id}/resume", json={"budget": {}}, headers=headers)).status_code == 404
+                refused = await asker.post(f"/runs/{id}/resume", json={"budget": {}}, headers=headers)
+                assert refused.status_code == 404
 
         for id in ("order-1", "acme:order-1"):
             assert (await client.post("/invocations", json=GO | {"run_id": id}, headers=GLOBEX)).status_code == 200
             assert (await client.post("/invocations", json=GO | {"run_id": id}, headers=ACME)).status_code == 409
-            assert (await client.get(f"/runs/{id}", headers=ACME)).json()["metadata"]["tenant"] == "acme"
+            own = await client.get(f"/runs/{id}", headers=ACME)
+            assert own.json()["metadata"]["tenant"] == "acme"
         resumed = (await client.post("/runs/order-1/resume", json={"budget": {}}, headers=ACME)).json()["metadata"]
         assert resumed["outcome"] == "ok"
         assert resumed["tenant"] == "acme"
@@ -481,9 +493,8 @@ class TestTenants:
         class Registry(dict):
             __call__ = dict.get
 
-        assert (
-            await (await host(buy, store=store, tenants=Registry())).post("/invocations", json=GO)
-        ).status_code == 401
+        client = await host(buy, store=store, tenants=Registry())
+        assert (await client.post("/invocations", json=GO)).status_code == 401
         with pytest.raises(ConfigurationError, match="needs store="):
             create_app(buy, tenants=Registry())
 
@@ -501,12 +512,15 @@ class TestTenants:
             await strict.post("/invocations", json=GO | {"run_id": id}, headers=ACME)
         for decision in ("approve", "resend", "skip", "happened", ["happened", {"paid": True}]):
             assert (await decide(strict, "a", decision)).status_code == 403
-        assert (await decide(strict, "a", "refuse")).json()["metadata"]["outcome"] == "error"
-        assert (await decide(trusting, "b", "approve")).json()["results"]["output"] == "sent"
+        refused = await decide(strict, "a", "refuse")
+        assert refused.json()["metadata"]["outcome"] == "error"
+        approved = await decide(trusting, "b", "approve")
+        assert approved.json()["results"]["output"] == "sent"
 
         flags = "--target", f"{__name__}:MAILING", "--decide", "approval-1=approve", "--run-id", "acme:d"
         await asyncio.to_thread(command, "resume", "acme:c", "--store", store, *flags)
-        assert (await strict.get("/runs/d", headers=ACME)).json()["results"]["output"] == "sent"
+        by_the_command = await strict.get("/runs/d", headers=ACME)
+        assert by_the_command.json()["results"]["output"] == "sent"
 
     @pytest.mark.parametrize(
         ("options", "message"),

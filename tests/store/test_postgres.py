@@ -152,7 +152,8 @@ async def test_one_that_cannot_be_reached_spends_nothing_and_shows_no_password(p
 def test_the_printed_commands_have_no_password(store, postgres):
     words = "run", "tests.helpers:done", "go", "--max-node-transitions", "0"
     given, in_the_variable = command(*words, "--store", store), command(*words, env={"AGENT_UTILITIES_STORE": store})
-    assert f"--store {store.replace(f':{postgres.PASSWORD}', '')}\n" in given.stderr
+    without_password = store.replace(f":{postgres.PASSWORD}", "")
+    assert f"--store {without_password}\n" in given.stderr
     assert in_the_variable.exit_code == 3
     assert "--store" not in in_the_variable.stderr
 
@@ -268,7 +269,8 @@ async def test_a_process_that_stalls_with_a_tenants_lock_does_not_keep_it(store,
 async def test_a_large_result_gets_the_time_that_it_needs_to_arrive(store, wire):
     is_slow = iter([True])
     wire.on_send = lambda data: b"xxxx" in data and next(is_slow, False) and time.sleep(2.5)
-    assert len(output(await run_graph(lambda ctx: "x" * 500_000, "go", store=wire.url))) == 500_000
+    result = await run_graph(lambda ctx: "x" * 500_000, "go", store=wire.url)
+    assert len(output(result)) == 500_000
     assert wire.connections == 1
 
 
@@ -286,4 +288,5 @@ async def test_one_that_goes_silent_spends_nothing_and_keeps_the_deadline(store,
     assert model.requests == []
     assert result.metadata.usage.cost_usd == 0
     wire.thaw.set()
-    assert (await load_run(result.metadata.run_id, store=wire.url)).results.partial_results == {"a": "done"}
+    stored = await load_run(result.metadata.run_id, store=wire.url)
+    assert stored.results.partial_results == {"a": "done"}

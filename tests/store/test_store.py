@@ -288,9 +288,8 @@ class TestTheFile:
         def modes(ctx):
             return {path.name: stat.S_IMODE(path.stat().st_mode) for path in store.parent.iterdir()}
 
-        assert output(await run_graph(modes, "go", store=store)) == {
-            f"runs.db{it}": 0o600 for it in ("", "-wal", "-shm")
-        }
+        result = await run_graph(modes, "go", store=store)
+        assert output(result) == {f"runs.db{it}": 0o600 for it in ("", "-wal", "-shm")}
         assert [path.name for path in store.parent.iterdir()] == ["runs.db"]
 
     @in_sqlite
@@ -325,7 +324,8 @@ class TestTheFile:
                 )
             )
             sizes += sql(tmp_path / str(count), "SELECT sum(length(data)) FROM journal")[0]
-        assert sizes[1] < 4.1 * sizes[0]
+        after_20_turns, after_80_turns = sizes
+        assert after_80_turns < 4.1 * after_20_turns
 
     async def test_is_migrated_whole_or_not_at_all(self, store):
         await run_graph(done, "go", store=store, run_id="one")
@@ -335,6 +335,5 @@ class TestTheFile:
         assert output(await load_run("one", store=store)) == "done"
         for _ in range(2):
             open_store(address_of(store), "write", [*MIGRATIONS, [added]]).close()
-        assert sql(store, "SELECT DISTINCT run_id, note, version FROM audit, agent_utilities_format") == [
-            ("one", None, len(MIGRATIONS) + 1)
-        ]
+        rows = sql(store, "SELECT DISTINCT run_id, note, version FROM audit, agent_utilities_format")
+        assert rows == [("one", None, len(MIGRATIONS) + 1)]

@@ -60,7 +60,8 @@ async def test_its_results_load_and_its_logs_verify(folder, stored):
         log = command("audit", "export", id, "--store", stored).stdout
         head, key = then["metadata"]["audit_head"], folder / "test-only.key"
         read = command("audit", "read", "-", "--head", head, "--key", key, input=log)
-        assert json.loads(read.stdout.splitlines()[0])["channel"] == "run"
+        first_record = json.loads(read.stdout.splitlines()[0])
+        assert first_record["channel"] == "run"
     assert command("quota", "show", "--store", stored).exit_code == 0
     assert (folder / "runs.db").read_bytes() == before
 

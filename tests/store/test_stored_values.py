@@ -129,7 +129,8 @@ async def test_a_loaded_result_dumps_as_the_run_did(store):
     agent = Agent(turns(("look", {"page": 1})).model, tools=[look])
     runs = Chain(chain(first=lambda ctx: VALUES, second=agent), store)
     for result in (await runs.run(max_model_requests=1), await runs.resume(max_model_requests=0), await runs.resume()):
-        assert (await load_run(result.metadata.run_id, store=store)).model_dump_json() == result.model_dump_json()
+        loaded = await load_run(result.metadata.run_id, store=store)
+        assert loaded.model_dump_json() == result.model_dump_json()
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -144,9 +145,8 @@ def test_so_does_any_nest_of_plain_values(tmp_path_factory, value):
     graph, store = chain(first=lambda ctx: left.pop(), echo=echo), tmp_path_factory.getbasetemp() / "values.db"
     left = [value]
     first = run_graph_sync(graph, "go", store=store, budget=ExecutionBudget(max_node_transitions=1))
-    assert repr(output(resume_graph_sync(graph, first.metadata.run_id, store=store, budget=ExecutionBudget()))) == repr(
-        value
-    )
+    resumed = resume_graph_sync(graph, first.metadata.run_id, store=store, budget=ExecutionBudget())
+    assert repr(output(resumed)) == repr(value)
 
 
 async def test_an_agents_output_has_its_type(store):
@@ -235,7 +235,8 @@ async def test_a_class_that_the_journal_names_is_not_imported(store):
     with pytest.raises(ConfigurationError, match="NannyNag is neither named by the graph nor loaded"):
         await runs.resume()
     assert "tabnanny" not in sys.modules
-    assert (await load_run(first.metadata.run_id, store=store)).results.partial_results["first"]["cents"] == 100
+    loaded = await load_run(first.metadata.run_id, store=store)
+    assert loaded.results.partial_results["first"]["cents"] == 100
 
 
 @in_sqlite

@@ -117,7 +117,8 @@ class TestARun:
         sql(fleet.store, "ALTER TABLE audit RENAME COLUMN secret TO seq")
         assert "secret" in (await fleet.result(id)).error
         await workflow.result()
-        assert not any(b"secret" in it.SerializeToString() for it in (await workflow.fetch_history()).events)
+        history = await workflow.fetch_history()
+        assert not any(b"secret" in it.SerializeToString() for it in history.events)
 
     async def test_has_the_caps_that_it_was_given_and_else_its_workers_and_a_stop_is_not_retried(self, fleet):
         model = endless(0)
@@ -169,7 +170,8 @@ class TestARun:
         assert result.metadata.usage.node_transitions == 0
         assert result.metadata.usage.duration_seconds >= 0.5
         assert fleet.log_of(result)[-1]["reason"] == "duration"
-        assert a_worker_comes or f"on the queue {fleet.queue!r}" in result.error
+        if not a_worker_comes:
+            assert f"on the queue {fleet.queue!r}" in result.error
 
     @pytest.mark.parametrize("days_off", [-40, 40])
     async def test_keeps_the_databases_time_whatever_the_workers_clock_says(self, fleet, monkeypatch, days_off):
@@ -189,7 +191,8 @@ class TestARun:
 
     async def test_is_cancelled_in_the_queue_or_on_its_worker(self, fleet):
         waiting = asyncio.create_task(fleet.result(id := await fleet.submit()))
-        assert (await fleet.client.cancel(id)).metadata.outcome == (await waiting).metadata.outcome == "cancelled"
+        assert (await fleet.client.cancel(id)).metadata.outcome == "cancelled"
+        assert (await waiting).metadata.outcome == "cancelled"
 
         fleet.add_worker(chain(first=done, second=forever))
         id = await fleet.submit()
@@ -269,13 +272,13 @@ class TestAHandover:
         assert [it.seq for it in result.external_calls] == list(range(1, 9))
         assert (await load_quota("acme", store=fleet.store)).cost_usd == usage.cost_usd
         log = fleet.log_of(result)
-        assert [it["outcome"] for it in log if it["channel"] == "run"][1:-1] == ["handed_over", "taken_over"] * 2
-        assert set(
-            Counter(
-                it["operation"] for it in log if it["channel"] in ("model", "tool") and it["outcome"] != "denied"
-            ).values()
-        ) == {2}
-        assert heads[-1][2] == metadata.audit_head
+        run_outcomes = [it["outcome"] for it in log if it["channel"] == "run"]
+        assert run_outcomes[1:-1] == ["handed_over", "taken_over"] * 2
+        admitted = [it for it in log if it["channel"] in ("model", "tool") and it["outcome"] != "denied"]
+        records_per_call = Counter(it["operation"] for it in admitted)
+        assert set(records_per_call.values()) == {2}
+        _, _, last_head = heads[-1]
+        assert last_head == metadata.audit_head
         page = command("report", id, "-o", "-", "--store", fleet.store).stdout
         assert "Taken over 2 time(s)" in page
         bars = re.findall(r'left:([\d.]+)%;width:([\d.]+)%"\s+title="search: (?:interrupted|failed)', page)
@@ -299,7 +302,10 @@ class TestAHandover:
         assert len(model.requests) == 5
         assert result.metadata.usage_by_step["it"].model_requests == 5
         assert result.metadata.takeovers == 1
-        assert dimension(result) == "model_requests" if owner == "specialist" else output(result) == 5
+        if owner == "specialist":
+            assert dimension(result) == "model_requests"
+        else:
+            assert output(result) == 5
 
     async def test_pays_for_a_nested_runs_wrap_up_once(self, fleet):
         model, answers = Scripted(lambda turn: "the gist"), []
@@ -492,7 +498,8 @@ class TestAHandover:
         assert len(model.requests) == 2
         assert usage.model_requests == 2
         assert usage.cost_usd == usage.estimated_cost_usd > Decimal("0.6")
-        assert sum(it["remaining"]["duration_ms"] + it["elapsed_ms"] > 4_000 for it in fleet.log_of(result)[:-3]) == 0
+        deadlines_ms = [it["remaining"]["duration_ms"] + it["elapsed_ms"] for it in fleet.log_of(result)[:-3]]
+        assert all(it <= 4_000 for it in deadlines_ms)
 
     async def test_does_not_undo_a_stop(self, fleet):
         async def greedy(ctx):
@@ -528,7 +535,8 @@ class TestAHandover:
         assert result.results.partial_results == {"first": "done"}
         assert "The graph no longer fits" in result.error
         await self.hand_over(fleet, lambda: True, chain(first=forever, second=done))
-        assert output(await fleet.result(await fleet.client.resume(id, budget=ExecutionBudget()))) == "done"
+        resumed_id = await fleet.client.resume(id, budget=ExecutionBudget())
+        assert output(await fleet.result(resumed_id)) == "done"
 
 
 def shop():
@@ -585,7 +593,9 @@ class Shop:
     async def check(self, result):
         usage, quota = result.metadata.usage, await load_quota("acme", store=self.fleet.store)
         assert [json.loads(hit.body) for hit in self.site.hits] == ["step 0", 0, 1, 2, "step 1"]
-        assert [int(pid) == self.victim.pid for pid in self.diary.read_text().split()] == [True, False]
+        first_steps_pid, last_steps_pid = map(int, self.diary.read_text().split())
+        assert first_steps_pid == self.victim.pid
+        assert last_steps_pid != self.victim.pid
         assert self.provider.usd() - 1e-9 <= usage.cost_usd <= Decimal("0.06")
         assert quota.cost_usd == usage.cost_usd
         assert quota.estimated_cost_usd == usage.estimated_cost_usd
@@ -704,8 +714,10 @@ class TestMistakes:
 
         for target in ("graph.yaml", "agent.yaml", "main.py:graph", "main.py:agent", "main.py:done"):
             for words in (("run", target, "go"), ("resume", "local", "--target", target)):
-                assert "has no name of its own" in (await submit(*words)).stderr
-        assert (await submit("run", "named.yaml", "go")).exit_code == 0
+                refused = await submit(*words)
+                assert "has no name of its own" in refused.stderr
+        accepted = await submit("run", "named.yaml", "go")
+        assert accepted.exit_code == 0, accepted.stderr
         assert sql(fleet.store, "SELECT queue FROM runs WHERE id <> 'local'") == [(fleet.queue,)]
 
     async def test_a_run_that_temporal_does_not_take_leaves_nothing(self, fleet):
@@ -718,7 +730,8 @@ class TestMistakes:
 
     async def test_a_worker_with_another_store(self, fleet, tmp_path):
         fleet.add_worker(done, store=tmp_path / "another.db")
-        assert "the same store" in (await fleet.result(await fleet.submit())).error
+        result = await fleet.result(await fleet.submit())
+        assert "the same store" in result.error
 
     async def test_a_run_with_which_workers_keep_dying_is_ended(self, fleet):
         id, starts = await fleet.submit(), []

@@ -94,7 +94,8 @@ class TestWorkThatIsDoneOver:
             answer = await current_run().write("order-7", lambda: post(reference).json())
             return answer.pop("id")
 
-        assert await done_over(how, order, remote := Remote(Page(201, {"id": 7})), store) == [7, 7]
+        remote = Remote(Page(201, {"id": 7}))
+        assert await done_over(how, order, remote, store) == [7, 7]
         assert len(remote.hits) == 1
 
 
@@ -177,10 +178,10 @@ async def test_nothing_is_sent_with_the_answer_or_the_values_that_another_custom
     runs, remote = await ann_then_bob(bill, store)
     [review] = runs.last.handoff.pending
     output(await runs.resume({review.id: "resend"} | {it.id: "resend" for it in review.earlier if it.was_answered}))
-    _, ann, _, bob = bodies(remote)
-    assert ann[0] == 1
-    assert bob[0] == 3
-    assert ann[1] != bob[1]
+    _, (anns_cart, anns_reference), _, (bobs_cart, bobs_reference) = bodies(remote)
+    assert anns_cart == 1
+    assert bobs_cart == 3
+    assert anns_reference != bobs_reference
 
 
 @pytest.mark.parametrize("is_named", [True, False])
@@ -253,7 +254,7 @@ async def test_a_value_that_cannot_be_stored_is_refused_by_name_before_anything_
         await post("a")
 
     result = await in_a_step(work, (remote := Remote()).gateway())
-    assert type(result.exception) == ConfigurationError
+    assert type(result.exception) is ConfigurationError
     assert "once('session')" in result.error
     assert remote.hits == []
 
@@ -348,7 +349,8 @@ class TestOneNameForTwoWrites:
             await current_run().write("order-7", lambda: post(sku))
 
         skus, agent = list("ab"), Agent(turns(("order", {})).model, tools=[order])
-        assert await self.refused(AgentGraph({"worker": agent}, plan(step("a"), step("b", "worker", "a")))) == ["a"]
+        graph = AgentGraph({"worker": agent}, plan(step("a"), step("b", "worker", "a")))
+        assert await self.refused(graph) == ["a"]
 
     async def test_is_refused_if_the_senders_object_also_holds_a_client(self):
         class Order:
@@ -400,9 +402,10 @@ class TestOneNameForTwoWrites:
             def charge(self):
                 post(self.name)
 
-        assert await self.refused(lambda ctx: [current_run().write("order-7", Customer(it).charge) for it in "ab"]) == [
-            "a"
-        ]
+        def work(ctx):
+            return [current_run().write("order-7", Customer(it).charge) for it in "ab"]
+
+        assert await self.refused(work) == ["a"]
 
     async def test_is_refused_across_steps(self):
         def order(ctx):
@@ -432,7 +435,8 @@ class TestOneNameForTwoWrites:
         def work(ctx):
             return [current_run().write("order-7", lambda usd=usd: post(usd)).status_code for usd in (0, 5)]
 
-        assert output(await run_graph(work, "go", gateway=Remote(Page(422), Page(201)).gateway())) == [422, 201]
+        result = await run_graph(work, "go", gateway=Remote(Page(422), Page(201)).gateway())
+        assert output(result) == [422, 201]
 
 
 @pytest.mark.parametrize("first", [Page(429), REFUSE, "a cap"])
@@ -442,7 +446,8 @@ async def test_a_sender_whose_request_was_refused_goes_again_with_no_review(stor
 
     remote = Remote(*([] if first == "a cap" else [first]), Page(201))
     runs = Chain(work, store, gateway=remote.gateway())
-    assert (await runs.run(max_external_attempts=0 if first == "a cap" else 1)).handoff.pending == []
+    stopped = await runs.run(max_external_attempts=0 if first == "a cap" else 1)
+    assert stopped.handoff.pending == []
     assert output(await runs.resume()) == 201
 
 

@@ -127,7 +127,9 @@ class TestAStepThatStartsAgain:
         remote = numbered()
         runs = Chain(bill, store, gateway=remote.gateway())
         await runs.run(max_side_effects=1)
-        assert [[it.id for it in (await runs.resume()).handoff.pending] for _ in range(2)] == [["write-2"]] * 2
+        for _ in range(2):
+            held_back = await runs.resume()
+            assert [it.id for it in held_back.handoff.pending] == ["write-2"]
         assert output(await runs.resume("resend")) == (2, 3)
         assert bodies(remote) == [1, 4, "sent"]
 
@@ -234,7 +236,7 @@ class TestAStepThatStartsAgain:
         )
         assert pending(await runs.run(), "unverified") == []
         assert len(remote.hits) == 1
-        assert output(await runs.resume({"write-1": "resend"})) == True
+        assert output(await runs.resume({"write-1": "resend"})) is True
         assert len(remote.hits) == 2
 
     async def test_that_fails_on_a_skipped_writes_stand_in_can_have_it_sent_after_all(self, store):
@@ -258,7 +260,7 @@ class TestAStepThatStartsAgain:
         await runs.resume()
         assert pending(await runs.resume("happened")) == ["ambiguous_write"]
         assert output(await runs.resume("happened")) == [1, 2, 3]
-        assert [it[0] for it in bodies(remote)] == list("abc")
+        assert [customer for customer, _ in bodies(remote)] == list("abc")
 
     @pytest.mark.parametrize("decision", [None, "skip"])
     async def test_checks_on_a_job_that_it_had_stopped_polling(self, store, decision):
@@ -436,7 +438,8 @@ class TestAnAmbiguousWrite:
         first = await runs.run()
         assert (await runs.resume()).handoff.pending == first.handoff.pending
         await runs.resume(decision, max_node_transitions=0)
-        assert output(await runs.resume())[0] == id
+        first_id, _ = output(await runs.resume())
+        assert first_id == id
         assert "".join(bodies(remote)) == sent
 
     async def test_that_is_sent_again_with_a_new_body_uses_up_its_decision(self, store):
@@ -504,7 +507,8 @@ class TestAnAmbiguousWrite:
         remote = numbered(DROP, DROP)
         runs = Chain(lambda ctx: post("a"), store, gateway=remote.gateway())
         await runs.run()
-        assert [it.id for it in (await runs.resume("resend")).handoff.pending] == ["write-2"]
+        result = await runs.resume("resend")
+        assert [it.id for it in result.handoff.pending] == ["write-2"]
         with pytest.raises(ConfigurationError, match=r"'write-1' is not a pending .* Those that are: write-2"):
             await runs.resume({"write-1": "resend"})
         with pytest.raises(ConfigurationError, match="must be 'happened' or 'resend' or 'skip', not 'approve'"):
@@ -589,7 +593,8 @@ class TestAnAmbiguousWrite:
         agent = Agent(model.model, tools=[invoice, Tool(invoice, name="careful", requires_approval=True)])
         runs = Chain(agent, store, gateway=remote.gateway())
         await runs.run()
-        assert [it.id for it in (await runs.resume({"write-1": "resend"})).handoff.pending] == ["approval-1"]
+        result = await runs.resume({"write-1": "resend"})
+        assert [it.id for it in result.handoff.pending] == ["approval-1"]
         assert output(await runs.resume("approve")) == "answer"
         assert bodies(remote) == list("aab")
 
@@ -805,7 +810,8 @@ class TestAnApproval:
         first = await runs.run()
         assert (await runs.resume()).handoff.pending == first.handoff.pending
         assert remote.hits == []
-        assert [it.id for it in (await runs.resume("approve")).handoff.pending] == ["approval-2"]
+        approved = await runs.resume("approve")
+        assert [it.id for it in approved.handoff.pending] == ["approval-2"]
         assert len(remote.hits) == 1
         assert output(await runs.resume("approve")) == [1, 2]
 
@@ -816,13 +822,15 @@ class TestAnApproval:
 
         runs = Chain(mail, store)
         await runs.run()
-        assert [(await runs.resume("approve")).metadata.outcome for _ in "abc"] == ["needs_review"] * 2 + ["ok"]
+        outcomes = [(await runs.resume("approve")).metadata.outcome for _ in "abc"]
+        assert outcomes == ["needs_review"] * 2 + ["ok"]
 
     async def test_does_not_cover_a_call_that_has_changed(self, store):
         amounts, remote = itertools.count(10), numbered()
         runs = Chain(lambda ctx: post(next(amounts)), store, gateway=remote.gateway(approve=[API]))
         await runs.run()
-        assert [it.details for it in (await runs.resume("approve")).handoff.pending] == [11]
+        result = await runs.resume("approve")
+        assert [it.details for it in result.handoff.pending] == [11]
         assert remote.hits == []
         assert "has changed since approval-1 was approved" in runs.last.error
 
@@ -981,4 +989,5 @@ async def test_a_batch_that_goes_on_past_declined_cards_comes_to_its_end(store, 
         rest = {it.id: "happened" for it in review.earlier if keeps_the_rest and not it.was_answered}
         await runs.resume(rest | {review.id: "resend"} if held_back in "bd" else "happened")
     assert output(runs.last) is None
-    assert [it for it in bodies(remote) if it not in "bd"] == list("acefg")
+    accepted = [it for it in bodies(remote) if it not in "bd"]
+    assert accepted == list("acefg")

@@ -93,7 +93,8 @@ async def test_a_write_whose_redirect_is_denied_is_not_doubled():
             with pytest.raises(GatewayError, match=r"POST .* was accepted"):
                 await run.http.post(API)
 
-    assert attempts(await in_a_step(work, remote.gateway())) == [303, "denied", "replayed", "denied"]
+    result = await in_a_step(work, remote.gateway())
+    assert attempts(result) == [303, "denied", "replayed", "denied"]
 
 
 async def test_the_model_is_shown_the_redirect_that_answers_its_write():
@@ -201,7 +202,10 @@ async def test_work_that_does_not_repeat_itself_stops_for_review(first, second, 
     result = await run_graph(trying_again({"worker": worker}, "worker")[0], "go", gateway=remote.gateway())
     assert pending(result) == ["ambiguous_write"]
     assert sent(remote) == list(first)
-    assert all(it in result.handoff.pending[0].summary for it in (why, remedy, "a read scope"))
+    [review] = result.handoff.pending
+    assert why in review.summary
+    assert remedy in review.summary
+    assert "a read scope" in review.summary
 
 
 async def test_a_new_write_waits_for_the_old_ones_beside_it():
@@ -350,7 +354,8 @@ async def test_an_agent_that_is_replaced_gets_stored_results_and_is_not_made_to_
     assert statuses(result)[1:] == ended
     assert result.metadata.outcome == outcome
     assert len(remote.hits) == 1 + ended.count("ok")
-    assert ("was not done again" in "".join(map(model.shown, range(len(model.requests))))) == ("replayed" in ended)
+    all_shown = "".join(map(model.shown, range(len(model.requests))))
+    assert ("was not done again" in all_shown) == ("replayed" in ended)
 
 
 async def test_a_call_that_goes_back_to_its_first_wording_retraces_what_the_second_wrote():
@@ -449,7 +454,8 @@ async def test_a_tool_that_is_declared_a_read_always_gets_a_fresh_answer():
         return "done"
 
     agent = Agent(turns(("query", {}), ("query", {})).model, tools=[Tool(query, metadata={"effect": "read"})])
-    assert attempts(await run_graph(agent, "go", gateway=remote.gateway())) == [200, 200]
+    result = await run_graph(agent, "go", gateway=remote.gateway())
+    assert attempts(result) == [200, 200]
 
 
 async def test_a_step_beside_a_failed_one_makes_its_own_write():
@@ -459,7 +465,8 @@ async def test_a_step_beside_a_failed_one_makes_its_own_write():
         raise RuntimeError
 
     graph = AgentGraph({"worker": worker}, plan(step("a", task="soon"), step("b", task="later")))
-    assert attempts(await run_graph(graph, "go", gateway=Remote().gateway())) == [200, 200]
+    result = await run_graph(graph, "go", gateway=Remote().gateway())
+    assert attempts(result) == [200, 200]
 
 
 async def test_a_retry_replays_the_writes_that_were_made_and_sends_the_rest():
@@ -484,7 +491,8 @@ async def test_an_operation_that_was_turned_down_part_of_the_way_keeps_its_first
 
         return [await run.write("a", send) for _ in range(3)]
 
-    assert output(await in_a_step(work, remote.gateway())) == [[201, 429], [201, 200], [201, 200]]
+    result = await in_a_step(work, remote.gateway())
+    assert output(result) == [[201, 429], [201, 200], [201, 200]]
     assert remote.seen == ["POST /invoices", "POST /mail", "POST /mail"]
 
 

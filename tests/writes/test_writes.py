@@ -78,7 +78,8 @@ async def test_a_post_that_loses_its_answer_is_received_once_however_the_model_i
         ("post", {"body": '{"to": "other", "usd": 5}'}),
     )
     result = await run_graph(Agent(model.model, tools=[post]), "go", gateway=site.gateway())
-    assert [b"acme" in hit.body for hit in site.hits] == [True]
+    assert len(site.hits) == 1
+    assert b"acme" in site.hits[0].body
     assert pending(result) == ["ambiguous_write"]
     assert result.results.draft == "answer"
     assert result.metadata.usage.side_effects == 1
@@ -118,7 +119,7 @@ async def test_a_write_that_never_connected_is_not_ambiguous(serve):
     site.close()
     result = await in_a_step(lambda run: run.http.post(site.url), site.gateway())
     assert pending(result, "error") == []
-    assert type(result.exception) == httpx2.ConnectError
+    assert type(result.exception) is httpx2.ConnectError
 
 
 @pytest.mark.parametrize("is_sync", [False, True])
@@ -309,7 +310,10 @@ class TestOnTheVirtualClock:
         assert told in model.shown(1)
         assert result.external_calls[0].operation == "inv-7"
         assert result.metadata.usage.side_effects == posts
-        assert [it.operation for it in result.handoff.pending] == ["inv-7"] if result.handoff else outcome == "ok"
+        if result.handoff:
+            assert [it.operation for it in result.handoff.pending] == ["inv-7"]
+        else:
+            assert outcome == "ok"
 
     @pytest.mark.parametrize(
         ("declared", "calls", "outcome", "side_effects"),
@@ -387,7 +391,8 @@ class TestOnTheVirtualClock:
             raise TimeoutError
 
         graph = AgentGraph({"worker": Specialist(worker, effect="write")}, plan(step("a")))
-        assert pending(await run_graph(graph, "go", gateway=Remote(DROP).gateway())) == ["ambiguous_write"]
+        result = await run_graph(graph, "go", gateway=Remote(DROP).gateway())
+        assert pending(result) == ["ambiguous_write"]
 
     @pytest.mark.parametrize(
         ("finds", "outcome"),
@@ -401,7 +406,8 @@ class TestOnTheVirtualClock:
     async def test_what_a_lookup_can_answer(self, finds, outcome):
         result = await in_a_step(lambda run: operation("a", finds=finds), Remote(DROP).gateway())
         assert result.metadata.outcome == outcome
-        assert ("Have it return the write's answer, or None" in str(result.handoff)) == (outcome == "needs_review")
+        has_advice = "Have it return the write's answer, or None" in str(result.handoff)
+        assert has_advice == (outcome == "needs_review")
 
     @pytest.mark.parametrize(("status", "outcome"), [(500, "error"), (502, "needs_review"), (520, "needs_review")])
     async def test_a_lookups_no_settles_an_error_only_if_the_server_itself_gave_it(self, status, outcome):
@@ -462,7 +468,8 @@ class TestOnTheVirtualClock:
             Remote(DROP, Page()),
             AgentGraph({"a": doubtful, "b": other}, plan(step("a", "a"), step("b", "b"))),
         )
-        assert pending(await run_graph(graph, "go", gateway=remote.gateway())) == ["ambiguous_write"]
+        result = await run_graph(graph, "go", gateway=remote.gateway())
+        assert pending(result) == ["ambiguous_write"]
         assert remote.seen == ["POST /lost", "POST /other"]
 
     async def test_an_undeclared_tool_that_timed_out_runs_again_after_another_call(self):
@@ -549,7 +556,8 @@ class TestOnTheVirtualClock:
             await current_run().http.get(API)
 
         graph = AgentGraph({"worker": Specialist(worker, effect="write")}, plan(step("a")))
-        assert pending(await run_graph(graph, "go", gateway=Remote(HANG).gateway())) == ["ambiguous_write"]
+        result = await run_graph(graph, "go", gateway=Remote(HANG).gateway())
+        assert pending(result) == ["ambiguous_write"]
 
     async def test_a_declared_step_that_is_interrupted_is_ambiguous(self):
         async def worker(ctx):
@@ -609,7 +617,9 @@ class TestALargeBody:
         monkeypatch.setattr(bodies, "fingerprint", watched)
         output(await run_graph(upload, "go", gateway=Remote().gateway(), store=tmp_path / "runs.db"))
         tidy = json.dumps(self.ROWS, sort_keys=True).replace(".0,", ",")
-        assert made == [(False, hashlib.sha256(tidy.encode()).hexdigest())]
+        [(was_on_the_loop, digest)] = made
+        assert not was_on_the_loop
+        assert digest == hashlib.sha256(tidy.encode()).hexdigest()
 
     async def test_that_is_ambiguous_is_barred_in_any_layout_and_shown(self):
         async def upload(run):
@@ -622,7 +632,7 @@ class TestALargeBody:
         [write] = result.handoff.pending
         assert len(remote.hits) == 1
         assert write.id == result.results.draft
-        assert write.details[:9] == '[{"id": 0'
+        assert write.details.startswith('[{"id": 0')
 
     async def test_is_let_go_once_it_is_accepted(self):
         async def upload(run):
@@ -650,4 +660,4 @@ class TestALargeBody:
         transport = httpx2.MockTransport(lambda request: httpx2.Response(200, content=broken()))
         result = await in_a_step(upload, Gateway(write=[API], transport=transport))
         assert pending(result) == ["ambiguous_write"]
-        assert result.handoff.pending[0].details[:8] == '[{"id":0'
+        assert result.handoff.pending[0].details.startswith('[{"id":0')
