@@ -705,7 +705,7 @@ class TestMistakes:
         )
         write("graph.yaml", text)
         write("agent.yaml", text)
-        write("named.yaml", f"{text}name: {fleet.queue}")
+        write("named.yaml", f"{text}name: {fleet.queue!r}")  # Unquoted, some hex names are numbers.
         write("main.py", "from tests.helpers import *\ngraph, agent = chain(a=done), Agent('test')")
         await run_graph(done, "go", store=fleet.store, run_id="local")
 
