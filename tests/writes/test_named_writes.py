@@ -72,7 +72,8 @@ class TestWorkThatIsDoneOver:
             return reference
 
         first, second = await done_over(how, order, remote := Remote(), store)
-        assert (second, bodies(remote)) == (first, [str(first.id)])
+        assert second == first
+        assert bodies(remote) == [str(first.id)]
 
     async def test_has_the_whole_list_that_it_had_used_up(self, how, store):
         async def drain():
@@ -93,7 +94,8 @@ class TestWorkThatIsDoneOver:
             answer = await current_run().write("order-7", lambda: post(reference).json())
             return answer.pop("id")
 
-        assert await done_over(how, order, remote := Remote(Page(201, {"id": 7})), store) == [7, 7]
+        remote = Remote(Page(201, {"id": 7}))
+        assert await done_over(how, order, remote, store) == [7, 7]
         assert len(remote.hits) == 1
 
 
@@ -127,7 +129,8 @@ async def test_a_value_is_not_sent_for_another_customer_than_it_was_computed_for
     model = turns(*(("bill", {"customer": it}) for it in ("ann", "bob")))
     runs = Chain(Agent(model.model, tools=[bill]), store, gateway=(remote := Remote()).gateway())
     assert pending(await runs.run()) == ["ambiguous_write"]
-    assert (output(await runs.resume("resend")), len(set(bodies(remote)))) == ("answer", 2)
+    assert output(await runs.resume("resend")) == "answer"
+    assert len(set(bodies(remote))) == 2
 
 
 async def ann_then_bob(bill, store):
@@ -152,7 +155,8 @@ async def test_a_write_that_is_named_by_another_customers_value_does_not_get_the
         await run.write(f"charge-{reference}", lambda: post(customer))
 
     runs, remote = await ann_then_bob(bill, store)
-    assert (output(await runs.resume(decision)), bodies(remote)) == ("answer", billed)
+    assert output(await runs.resume(decision)) == "answer"
+    assert bodies(remote) == billed
 
 
 async def test_a_value_that_is_computed_from_other_data_is_not_handed_on(store):
@@ -161,7 +165,8 @@ async def test_a_value_that_is_computed_from_other_data_is_not_handed_on(store):
             await run.write(row, lambda row=row: post(row))
 
     runs, remote = await ann_then_bob(bill, store)
-    assert (output(await runs.resume("resend")), bodies(remote)) == ("answer", ["ann-1", "ann-2", "bob-1", "bob-2"])
+    assert output(await runs.resume("resend")) == "answer"
+    assert bodies(remote) == ["ann-1", "ann-2", "bob-1", "bob-2"]
 
 
 async def test_nothing_is_sent_with_the_answer_or_the_values_that_another_customer_had(store):
@@ -173,8 +178,10 @@ async def test_nothing_is_sent_with_the_answer_or_the_values_that_another_custom
     runs, remote = await ann_then_bob(bill, store)
     [review] = runs.last.handoff.pending
     output(await runs.resume({review.id: "resend"} | {it.id: "resend" for it in review.earlier if it.was_answered}))
-    _, ann, _, bob = bodies(remote)
-    assert (ann[0], bob[0], ann[1] != bob[1]) == (1, 3, True)
+    _, (anns_cart, anns_reference), _, (bobs_cart, bobs_reference) = bodies(remote)
+    assert anns_cart == 1
+    assert bobs_cart == 3
+    assert anns_reference != bobs_reference
 
 
 @pytest.mark.parametrize("is_named", [True, False])
@@ -191,7 +198,8 @@ async def test_of_two_calls_that_were_lent_one_value_only_the_one_that_repeats_t
     assert pending(await runs.run()) == ["ambiguous_write"]
     output(await runs.resume("resend"))
     customers, references = zip(*bodies(remote), strict=True)
-    assert (customers, len(set(references))) == (("ann", "bob"), 2)
+    assert customers == ("ann", "bob")
+    assert len(set(references)) == 2
 
 
 async def test_a_call_that_is_reworded_twice_is_known_by_a_write_that_both_tries_before_it_had():
@@ -222,7 +230,8 @@ async def test_a_reworded_call_is_known_by_a_named_write_that_was_refused():
     outbox, remote, model = list("ab"), Remote(Page(), Page(429), Page()), turns(*(("bill", {"note": n}) for n in "xy"))
     output(await run_graph(Agent(model.model, tools=[bill]), "go", gateway=remote.gateway()))
     rows, references = zip(*bodies(remote), strict=True)
-    assert (rows, len(set(references))) == (tuple("abb"), 1)
+    assert rows == tuple("abb")
+    assert len(set(references)) == 1
 
 
 async def test_a_value_belongs_to_its_own_work_and_is_computed_once_there():
@@ -245,7 +254,9 @@ async def test_a_value_that_cannot_be_stored_is_refused_by_name_before_anything_
         await post("a")
 
     result = await in_a_step(work, (remote := Remote()).gateway())
-    assert (type(result.exception), "once('session')" in result.error, remote.hits) == (ConfigurationError, True, [])
+    assert type(result.exception) is ConfigurationError
+    assert "once('session')" in result.error
+    assert remote.hits == []
 
 
 async def test_a_value_that_is_computed_from_itself_is_refused_by_name():
@@ -338,7 +349,8 @@ class TestOneNameForTwoWrites:
             await current_run().write("order-7", lambda: post(sku))
 
         skus, agent = list("ab"), Agent(turns(("order", {})).model, tools=[order])
-        assert await self.refused(AgentGraph({"worker": agent}, plan(step("a"), step("b", "worker", "a")))) == ["a"]
+        graph = AgentGraph({"worker": agent}, plan(step("a"), step("b", "worker", "a")))
+        assert await self.refused(graph) == ["a"]
 
     async def test_is_refused_if_the_senders_object_also_holds_a_client(self):
         class Order:
@@ -390,9 +402,10 @@ class TestOneNameForTwoWrites:
             def charge(self):
                 post(self.name)
 
-        assert await self.refused(lambda ctx: [current_run().write("order-7", Customer(it).charge) for it in "ab"]) == [
-            "a"
-        ]
+        def work(ctx):
+            return [current_run().write("order-7", Customer(it).charge) for it in "ab"]
+
+        assert await self.refused(work) == ["a"]
 
     async def test_is_refused_across_steps(self):
         def order(ctx):
@@ -415,13 +428,15 @@ class TestOneNameForTwoWrites:
             return first, current_run().write("order-7", lambda: post("a").text)
 
         result = await run_graph(work, "go", gateway=(remote := Remote()).gateway())
-        assert (output(result), bodies(remote)) == (("ok", "ok"), ["a"])
+        assert output(result) == ("ok", "ok")
+        assert bodies(remote) == ["a"]
 
     async def test_is_not_what_a_corrected_write_is(self):
         def work(ctx):
             return [current_run().write("order-7", lambda usd=usd: post(usd)).status_code for usd in (0, 5)]
 
-        assert output(await run_graph(work, "go", gateway=Remote(Page(422), Page(201)).gateway())) == [422, 201]
+        result = await run_graph(work, "go", gateway=Remote(Page(422), Page(201)).gateway())
+        assert output(result) == [422, 201]
 
 
 @pytest.mark.parametrize("first", [Page(429), REFUSE, "a cap"])
@@ -431,7 +446,8 @@ async def test_a_sender_whose_request_was_refused_goes_again_with_no_review(stor
 
     remote = Remote(*([] if first == "a cap" else [first]), Page(201))
     runs = Chain(work, store, gateway=remote.gateway())
-    assert (await runs.run(max_external_attempts=0 if first == "a cap" else 1)).handoff.pending == []
+    stopped = await runs.run(max_external_attempts=0 if first == "a cap" else 1)
+    assert stopped.handoff.pending == []
     assert output(await runs.resume()) == 201
 
 
@@ -450,7 +466,8 @@ async def test_a_sender_with_its_own_client_goes_again_only_if_it_says_that_noth
 
     runs = Chain(lambda ctx: current_run().write("order-7", send, lookup=lambda name: None), store)
     await runs.run()
-    assert ((await runs.resume()).metadata.outcome, len(made)) == (outcome, calls)
+    assert (await runs.resume()).metadata.outcome == outcome
+    assert len(made) == calls
 
 
 async def test_one_decision_settles_a_named_write_whose_content_changes(store):
@@ -459,4 +476,5 @@ async def test_one_decision_settles_a_named_write_whose_content_changes(store):
 
     runs = Chain(work, store, gateway=(remote := Remote(DROP)).gateway())
     assert pending(await runs.run()) == ["ambiguous_write"]
-    assert (output(await runs.resume(("happened", {"id": 7}))), len(remote.hits)) == ({"id": 7}, 1)
+    assert output(await runs.resume(("happened", {"id": 7}))) == {"id": 7}
+    assert len(remote.hits) == 1
