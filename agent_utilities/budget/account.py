@@ -86,9 +86,8 @@ class Account:
         return replace(anew, set_aside={}, seconds_set_aside=0)
 
     def trip(self, cap: Cap, needed: float, now: float, *, held: int = 0, note: str = "") -> Stop:
-        """Stop the account for good. Only the first reason is kept."""
-        self.stop = self.stop or self.shortfall(cap, needed, now, held=held, note=note)
-        return self.stop
+        """Stop the account for its lack of room in a cap."""
+        return self.stop_on(self.shortfall(cap, needed, now, held=held, note=note), now)
 
     def shortfall(self, cap: Cap, needed: float, now: float, *, held: int = 0, note: str = "") -> Stop:
         """Describe the lack of room for `needed` more of a cap, without stopping anything."""
@@ -105,7 +104,7 @@ class Account:
         return Stop(cap, limit, used, more, now, self.step_id, in_the_way, note, set_aside=spared)
 
     def stop_on(self, stop: Stop, now: float) -> Stop:
-        """For a stop that was made elsewhere, by another clock."""
+        """Stop the account for good, as of `now`. Only the first reason is kept."""
         self.stop = self.stop or replace(stop, at=now)
         return self.stop
 

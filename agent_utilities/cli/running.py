@@ -18,9 +18,9 @@ from agent_utilities.cli.approving import Person
 from agent_utilities.cli.caps import Flags
 from agent_utilities.cli.common import EXIT_CODES, FAILED, print_lines, store_address, stored_runs
 from agent_utilities.cli.live import LiveView
-from agent_utilities.cli.next_steps import print_ending
 from agent_utilities.cli.origin import for_new_run, for_resume
 from agent_utilities.cli.process import cancel_on, only_to_standard_error
+from agent_utilities.cli.summary import print_ending
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import decoded, one_line, readable, valid_unicode, without_controls
 from agent_utilities.models.result import GraphResult

@@ -1,6 +1,11 @@
-"""Prints a run's result for a person."""
+"""Prints how a run ended, and what to do next."""
 
+import os
+import shlex
+import shutil
+import sys
 import textwrap
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -8,11 +13,13 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from agent_utilities.models.caps import CAPS, show
+from agent_utilities.models.caps import CAPS, INPUT_LIMIT, field_of, flag_of, show
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, limit_of, use_of
+from agent_utilities.report.commands import command_for, resume_command
+from agent_utilities.store.sql.address import Address
 
 
 def print_result(console: Console, result: GraphResult[Any], budget: ExecutionBudget) -> None:
@@ -57,3 +64,52 @@ def _section(console: Console, title: str, body: Text | Table) -> None:
 
 def _gist(value: Any) -> str:
     return textwrap.shorten(as_text(value)[:500], 50, placeholder=" ...")
+
+
+_CHOICES = {"approval": "approve or refuse", "ambiguous_write": "happened, resend or skip"}
+_DETAIL_CHARACTERS = 500
+
+
+def print_ending(
+    console: Console, result: GraphResult[Any], budget: ExecutionBudget, store: Address | None, *via: str
+) -> None:
+    """`via` are the flags that sent the run to a worker."""
+    metadata, handoff = result.metadata, result.handoff
+
+    def say(*parts: Text | str | tuple[str, str]) -> None:
+        console.print(Text.assemble(*parts), soft_wrap=True)  # Unwrapped, so that a command can be copied.
+
+    def command(words: list[str]) -> Text:
+        return plain(shlex.join([*_program(), *words]), "bold")
+
+    cost = show("cost_usd", metadata.usage.cost_usd)
+    if estimated := metadata.usage.estimated_cost_usd:
+        cost = f"up to {cost} ({show('cost_usd', estimated)} of it assumed, for calls with no reported cost)"
+    if metadata.resumed_from:
+        cost += f" ({show('cost_usd', metadata.total_usage.cost_usd)} with the runs before)"
+    kept = f", and kept {len(result.results.partial_results)} finished step(s)" if handoff else ""
+    if console.is_terminal and result.results.output is not None:
+        say()
+    say((metadata.outcome, "bold yellow" if handoff else "bold green"), f": spent {cost}{kept}.")
+    if handoff:
+        say(plain(_in_the_commands_words(result)))
+        for it in (it for it in handoff.pending if it.kind in _CHOICES):
+            details = "" if it.details is None else f" It holds: {as_text(it.details)[:_DETAIL_CHARACTERS]}"
+            say(plain(f"Decide on {it.id}: {_CHOICES[it.kind]}.{details}"))
+        say(("Resume: ", "dim"), command(resume_command(result, budget, store, *via)))
+    say(("Report: ", "dim"), command(command_for("report", metadata.run_id, store)))
+
+
+def _in_the_commands_words(result: GraphResult[Any]) -> str:
+    field = field_of(result.metadata.budget_dimension or "duration")
+    error = (result.error or "").replace(f"{field} in the ExecutionBudget", flag_of(field))
+    return error.replace(f"{INPUT_LIMIT} in LoopGuards", flag_of(INPUT_LIMIT))
+
+
+def _program() -> list[str]:
+    """As it has to be typed."""
+    name, started_as = "agent-utilities", sys.argv[0]
+    if Path(started_as).name == "__main__.py" and Path(started_as).parent.name == "agent_utilities":
+        return [sys.executable, "-m", "agent_utilities"]
+    is_on_the_path = os.path.realpath(shutil.which(name) or "") == os.path.realpath(started_as)
+    return [started_as if Path(started_as).stem == name and not is_on_the_path else name]

@@ -15,11 +15,11 @@ from agent_utilities.context import Caller
 from agent_utilities.gateway import approvals
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.models.errors import BudgetExceeded, GatewayError, StoreFailed, cause_of, causes, describe
-from agent_utilities.models.events import ExternalCallEnded, ExternalCallStarted
+from agent_utilities.models.events import DownloadFailed, ExternalCallEnded, ExternalCallStarted
 from agent_utilities.models.external import Channel, Effect, ExternalStatus, Reach, Repeat
 from agent_utilities.writes import outcomes
 from agent_utilities.writes.outcomes import Doubt, WriteOutcome
-from agent_utilities.writes.outgoing import Outgoing
+from agent_utilities.writes.tries import Outgoing
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -100,7 +100,7 @@ class Attempts(Generic[T]):
         """Whether the other side may have received that attempt."""
         self._write: Outgoing | None = None
         self._seq = 0
-        self._is_out_of_time = self._is_recorded = False
+        self._is_out_of_time = self._is_recorded = self._has_ended = False
 
     async def check_and_make(self) -> T:
         """Check the call's scope, and make it."""
@@ -275,7 +275,7 @@ class Attempts(Generic[T]):
 
     def _start(self, repeats: Repeat | None = None, *, is_admitted: bool = False) -> None:
         caller, call = self.caller, self._call
-        self._seq, self._is_recorded = next(caller.run.session.memory.seqs), True
+        self._seq, self._is_recorded, self._has_ended = next(caller.run.session.memory.seqs), True, False
         self._operation.id = self._operation.id or caller.operation or f"call-{self._seq}"
         what = call.channel, call.effect, call.method, call.target
         caller.emit(
@@ -285,7 +285,12 @@ class Attempts(Generic[T]):
         )
 
     def _end(self, status: ExternalStatus, code: int | None = None, reason: str = "", cause: str = "") -> None:
-        self.caller.emit(ExternalCallEnded(self.caller.step_id, self._seq, status, code, reason, self._now(), cause))
+        step_id, now = self.caller.step_id, self._now()
+        if self._has_ended:
+            self.caller.emit(DownloadFailed(step_id, self._seq, status, reason, now))
+        else:
+            self.caller.emit(ExternalCallEnded(step_id, self._seq, status, code, reason, now, cause))
+        self._has_ended = True
 
     def _now(self) -> float:
         return self.caller.ledger.clock()

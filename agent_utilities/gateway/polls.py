@@ -12,7 +12,7 @@ from pydantic import Field
 
 from agent_utilities.budget.threads import call
 from agent_utilities.context import Caller
-from agent_utilities.gateway.clients import OPERATION, AsyncClient
+from agent_utilities.gateway.http import OPERATION, AsyncClient
 from agent_utilities.gateway.retries import retry_after
 from agent_utilities.models.caps import show
 from agent_utilities.models.errors import ConfigurationError, LeftPending

@@ -15,7 +15,7 @@ from agent_utilities.models.settings import Settings, Timeout
 from agent_utilities.models.text import as_text
 from agent_utilities.store.codec.classes import restored
 from agent_utilities.writes.identity import command_key
-from agent_utilities.writes.outgoing import Outgoing
+from agent_utilities.writes.tries import Outgoing
 
 
 class SshLimits(Settings):

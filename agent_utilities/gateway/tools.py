@@ -9,7 +9,7 @@ from pydantic_ai import RunContext, Tool, ToolDefinition, ToolFailed
 from pydantic_ai.toolsets import FunctionToolset
 
 from agent_utilities.context import require_caller
-from agent_utilities.gateway.clients import client_of
+from agent_utilities.gateway.http import client_of
 from agent_utilities.gateway.polls import Poll, PollLimits
 from agent_utilities.models.errors import describe
 from agent_utilities.models.text import as_text

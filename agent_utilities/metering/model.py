@@ -25,8 +25,7 @@ from agent_utilities.metering.conversation import Conversation, ModelLimits, Ret
 from agent_utilities.metering.estimate import texts_of
 from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.providers.quirks import Quirks
-from agent_utilities.metering.quote import Quote
-from agent_utilities.metering.request import MeteredRequest
+from agent_utilities.metering.request import MeteredRequest, Quote
 from agent_utilities.metering.streams import LiveText
 from agent_utilities.metering.underlying import map_underlying
 from agent_utilities.models.errors import ConfigurationError

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic_ai import ToolDefinition
+from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.exceptions import ToolRetriesExceeded
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestParameters
@@ -14,6 +14,10 @@ from agent_utilities.metering.estimate import split_result
 from agent_utilities.models.errors import BudgetExceeded, cause_of
 from agent_utilities.models.events import ToolCallEnded, ToolCallStarted
 from agent_utilities.models.result import ToolStatus
+from agent_utilities.models.text import digest
+from agent_utilities.store.codec.identity import traits_of
+from agent_utilities.writes.identity import tool_key
+from agent_utilities.writes.tries import Labels
 
 # For calls that never reached their tool, by what the model was told of them.
 _STATUS_OF_OUTCOME: dict[str, ToolStatus] = {"success": "ok", "failed": "error", "retried": "error", "denied": "denied"}
@@ -145,3 +149,28 @@ def _arguments(call: ToolCallPart) -> Any:
         return call.args_as_dict(raise_if_invalid=True)
     except (ValueError, AssertionError):
         return call.args
+
+
+@dataclass(slots=True)
+class CallAsked:
+    """Labels one tool call, and the calls of its tool beside it."""
+
+    attempt: ToolAttempt
+    attempts: ToolAttempts
+    agent: str
+    """The id of the agent's run."""
+    delegate: RunContext[Any] | None
+    """The context of its agent, unless that is a step's own. A delegate's call is for its own prompt and deps."""
+    run_deps: Any
+
+    def labels(self) -> Labels:
+        return self._of(self.attempt)
+
+    def beside(self) -> list[Labels]:
+        return [self._of(it) for it in self.attempts.unfinished(self.attempt.call.tool_name)]
+
+    def _of(self, attempt: ToolAttempt) -> Labels:
+        key = tool_key(attempt.call.tool_name, attempt.args)
+        if ctx := self.delegate:
+            key = digest([key, ctx.prompt, traits_of(ctx.deps, self.run_deps) or self.agent])
+        return [key, self.agent, ""]

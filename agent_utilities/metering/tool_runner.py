@@ -13,8 +13,7 @@ from pydantic_ai.messages import ToolCallPart, ToolReturn
 from agent_utilities.context import Caller, Enclosing, current_caller
 from agent_utilities.gateway import approvals
 from agent_utilities.metering import effects
-from agent_utilities.metering.labels import CallAsked
-from agent_utilities.metering.tool_attempts import ToolAttempt, ToolAttempts
+from agent_utilities.metering.tool_attempts import CallAsked, ToolAttempt, ToolAttempts
 from agent_utilities.models.errors import (
     AmbiguousWrite,
     BudgetExceeded,
@@ -33,8 +32,7 @@ from agent_utilities.resume.turns import ToolJournal
 from agent_utilities.store.codec.classes import restored
 from agent_utilities.writes import declared
 from agent_utilities.writes.identity import tool_key
-from agent_utilities.writes.outgoing import Outgoing
-from agent_utilities.writes.tries import Try
+from agent_utilities.writes.tries import Outgoing, Try
 
 _Tool = Callable[[], Awaitable[Any]]
 

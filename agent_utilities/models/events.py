@@ -296,6 +296,17 @@ class ExternalCallEnded(End):
 
 
 @dataclass(slots=True)
+class DownloadFailed:
+    """The streamed body of an attempt that was answered broke off."""
+
+    step_id: str
+    seq: int
+    status: ExternalStatus
+    reason: str = field(repr=False)
+    at: float
+
+
+@dataclass(slots=True)
 class CapCounted:
     """With a store: one more of a counted cap was used, which no other event shows."""
 
@@ -543,7 +554,7 @@ WriteEvent = (
     WorkBegan | WorkReturned | WorkGivenUp | WorkReplaced | ValueKept | NameDisputed | WriteChanged | WriteReplayed
 )
 """What the write log is made of."""
-ExternalEvent = ExternalCallStarted | ExternalCallEnded | Pendable
+ExternalEvent = ExternalCallStarted | ExternalCallEnded | DownloadFailed | Pendable
 WorkEvent = (
     Held
     | Spent

@@ -10,8 +10,9 @@ from pydantic_ai.models import Model, infer_model
 
 from agent_utilities.budget.threads import running_loop
 from agent_utilities.context import Caller, require_caller
-from agent_utilities.gateway import approvals, clients
+from agent_utilities.gateway import approvals
 from agent_utilities.gateway.calls import Attempts, Call
+from agent_utilities.gateway.http import client_of, sync_client_of
 from agent_utilities.gateway.polls import Estimate, Poll, PollLimits, Until
 from agent_utilities.gateway.ssh import SshCall
 from agent_utilities.metering.conversation import Conversation
@@ -81,11 +82,11 @@ class CurrentRun:
         """A client whose transport is the gateway. In a `def` tool or step it is `http_sync`."""
         if running_loop() is None:
             return cast(httpx2.AsyncClient, self.http_sync)
-        return clients.client_of(self._caller)
+        return client_of(self._caller)
 
     @property
     def http_sync(self) -> httpx2.Client:
-        return clients.sync_client_of(self._caller)
+        return sync_client_of(self._caller)
 
     def poll(
         self,

@@ -32,7 +32,7 @@ class Recorder:
         self.pending = PendingLog(self.masker)
         self.tool_calls: dict[int, ToolCall] = {}
         """By the ids of their attempts, in the order in which they began."""
-        self._external: list[events.ExternalCallEnded] = []
+        self._external: dict[int, events.ExternalCallEnded] = {}
         self._unsent = 0
         self._work: dict[str, _Work] = {}
 
@@ -56,7 +56,7 @@ class Recorder:
             self._record(event)
             if isinstance(event, events.StepStarted) and event.is_wrap_up:
                 del self._work[event.step_id]
-        self.tool_calls, self._external, self._unsent = {}, [], 0
+        self.tool_calls, self._external, self._unsent = {}, {}, 0
 
     def external_calls(self) -> list[ExternalCall]:
         """List the attempts through the gateway, masked by all that is known by now."""
@@ -75,7 +75,7 @@ class Recorder:
                 repeats=end.start.repeats,
                 duration_seconds=end.at - end.start.at,
             )
-            for end in sorted(self._external, key=lambda it: it.seq)
+            for end in map(self._external.__getitem__, sorted(self._external))
         ]
 
     def unfinished(self, finished: Container[str]) -> dict[str, Unfinished]:
@@ -106,7 +106,10 @@ class Recorder:
             case events.ExternalCallEnded():
                 self._unsent += not event.start.is_admitted
                 if event.start.is_admitted or self._unsent <= MOST_DENIALS:
-                    self._external.append(event)
+                    self._external[event.seq] = event
+            case events.DownloadFailed() if answered := self._external.get(event.seq):
+                failed = replace(answered, status=event.status, code=None, reason=event.reason, at=event.at)
+                failed.start, self._external[event.seq] = answered.start, failed
             case events.TextWritten() if work := self._work.get(event.step_id):
                 work.texts.append(event)
             case events.Nested(depth=1, event=events.StepFinished() as step) if work := self._work.get(event.step_id):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,19 +20,18 @@ from agent_utilities.graph.prompts import brief
 from agent_utilities.graph.state import Payloads
 from agent_utilities.graph.steps import Assignment, Start
 from agent_utilities.metering.estimate import contents_of
-from agent_utilities.metering.labels import GraphLabels, StepAsked
 from agent_utilities.metering.underlying import has_native_output
 from agent_utilities.models.copies import TooLarge, copy_of
 from agent_utilities.models.events import TextWithdrawn
 from agent_utilities.models.nodes import Node, path_of
 from agent_utilities.models.plan import Plan
-from agent_utilities.models.text import BYTES_PER_TOKEN, byte_length
+from agent_utilities.models.text import BYTES_PER_TOKEN, byte_length, digest
 from agent_utilities.orchestration.request import RunRequest
 from agent_utilities.store.codec.classes import restored
+from agent_utilities.store.codec.identity import traits_of
 from agent_utilities.writes import declared
 from agent_utilities.writes.identity import step_key
-from agent_utilities.writes.outgoing import Outgoing
-from agent_utilities.writes.tries import Try
+from agent_utilities.writes.tries import Labels, Outgoing, Try
 
 _MOST_PARTS_COPIED_ON_THE_LOOP = 5_000
 
@@ -183,3 +182,41 @@ class _OutputCheck(AbstractCapability[Any]):
         if not ctx.partial_output and (fault := self.fault_in(output)):
             raise ModelRetry(fault)
         return output
+
+
+@dataclass
+class GraphLabels:
+    """Labels the steps of one run of a graph."""
+
+    id: str
+    """With a store, it outlasts a resume."""
+    query: object
+    run_deps: Any
+    outer: Try | None
+    """The step that the graph is nested in. Each try at that runs it anew, so it is known by its query and deps."""
+    _known: dict[tuple[str, str], Labels] = field(default_factory=dict)
+
+    def of(self, step_id: str, task: str, deps: Any) -> Labels:
+        if (step_id, task) not in self._known:
+            asked = [self.query, traits_of(deps, self.run_deps) or self.id] if self.outer else self.id
+            exact = [digest([asked, step_id, task]), digest([asked, task])]
+            self._known[step_id, task] = [*exact, digest([self.id, step_id]), self.id, ""]
+        return self._known[step_id, task]
+
+
+@dataclass(slots=True)
+class StepAsked:
+    """Labels one step, and the steps of its specialist beside it."""
+
+    graph: GraphLabels
+    assignment: Assignment
+
+    def labels(self) -> Labels:
+        return self.graph.of(self.assignment.id, self.assignment.context.task, self.assignment.context.deps)
+
+    def beside(self) -> list[Labels]:
+        assignment = self.assignment
+        steps = (
+            it for it in assignment.plan if it.specialist == assignment.specialist and it.id not in assignment.finished
+        )
+        return [self.graph.of(it.id, it.task, assignment.context.deps) for it in steps]

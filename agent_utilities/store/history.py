@@ -57,6 +57,8 @@ class StoredRun:
                 self.events.append(event)
                 is_cut_off = isinstance(event, events.End) and event.is_cut_off  # Its entry can be much later.
                 self.times.append(self.times[-1] if is_cut_off and self.closing is None else seconds)
+            elif isinstance(event, events.ExternalCallEnded):  # Formats 1 to 3 say this by a second end.
+                add(events.DownloadFailed(event.step_id, event.seq, event.status, event.reason, event.at), seconds)
 
         for event, seconds in journal:
             for end in calls.ends("cancelled", last_seen) if isinstance(event, TakenOver) else ():

@@ -90,6 +90,7 @@ _KINDS: dict[type, str] = {
     events.ToolChanged: "tool",
     events.ExternalCallStarted: "external_call_started",
     events.ExternalCallEnded: "external_call_ended",
+    events.DownloadFailed: "download_failed",
     events.CapCounted: "side_effect",
     events.WorkBegan: "work_began",
     events.WorkReturned: "work_returned",

@@ -21,10 +21,9 @@ from agent_utilities.models.nodes import Node, NodePath
 from agent_utilities.models.plan import Step
 from agent_utilities.models.text import as_text, digest
 from agent_utilities.store.codec.classes import classes_of_prompts
-from agent_utilities.store.codec.forms import FORMS
 from agent_utilities.store.codec.identity import bound_to, name_of, traits_of
 from agent_utilities.store.codec.messages import load_result
-from agent_utilities.store.codec.values import Stored, encode
+from agent_utilities.store.codec.values import FORMS, Stored, encode
 from agent_utilities.writes import outcomes
 from agent_utilities.writes.identity import name_key, step_key, tool_key
 from agent_utilities.writes.log import WriteLog

@@ -17,8 +17,7 @@ from agent_utilities.store.codec.values import Stored, encode
 from agent_utilities.writes import declared
 from agent_utilities.writes.identity import code_of, name_key
 from agent_utilities.writes.names import Use
-from agent_utilities.writes.outgoing import Outgoing
-from agent_utilities.writes.tries import Try
+from agent_utilities.writes.tries import Outgoing, Try
 
 _computing: ContextVar[tuple[str, ...]] = ContextVar("agent_utilities_once", default=())
 

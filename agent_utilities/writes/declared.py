@@ -18,8 +18,7 @@ from agent_utilities.models.errors import (
 from agent_utilities.writes import outcomes, retracing
 from agent_utilities.writes.log import Write
 from agent_utilities.writes.outcomes import WriteOutcome
-from agent_utilities.writes.outgoing import Outgoing, WriteSite
-from agent_utilities.writes.tries import Try
+from agent_utilities.writes.tries import Outgoing, Try, WriteSite
 from agent_utilities.writes.writer import Writes, was_stopped
 
 T = TypeVar("T")

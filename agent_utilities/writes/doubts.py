@@ -14,7 +14,7 @@ from agent_utilities.models.errors import AmbiguousWrite, BudgetExceeded, descri
 from agent_utilities.models.text import as_text
 from agent_utilities.writes import reviews
 from agent_utilities.writes.log import Write, WriteLog
-from agent_utilities.writes.outgoing import WriteSite
+from agent_utilities.writes.tries import WriteSite
 
 logger = logging.getLogger("agent_utilities")
 

@@ -1,14 +1,15 @@
-"""Finds the earlier work that a try does over.
+"""Finds the earlier work that a try does over, and hands that work's `once` values on.
 
 A resume starts work again under its own id. A new step or tool call has a new id, and is paired with old work of its
-name by what both were asked. Reworded work may be about something else, so it only gets candidates, until its writes
-show which of them it is.
+name by what both were asked. Reworded work may be about something else, such as the next customer. So it only gets
+candidates, and is lent their values. It sends nothing new until its writes show which of them it is.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from agent_utilities.models import events
+from agent_utilities.models.events import ValueKept
 from agent_utilities.writes.log import Work, WriteLog
 from agent_utilities.writes.tries import Redo, Try
 
@@ -121,3 +122,34 @@ def _matches(work: Try, old: list[Work]) -> Iterator[_Match]:
         shared = {it.began.labels[level] for it in old} & {labels[level] for labels in new}
         old = [it for it in old if it.began.labels[level] not in shared]
         new = [labels for labels in new if labels[level] not in shared]
+
+
+Fits = Callable[[ValueKept], bool]
+"""Whether a value that other work computed could be this work's too."""
+
+
+def find_value(log: WriteLog, work: Try, name: str, fits: Fits) -> ValueKept | None:
+    """Give the value that a try has under `name`, or that it is lent. None means that it has to compute one."""
+    found = work.put_on_record(log).values.get(name)
+    if not (redo := work.redo):
+        return found
+    others = (it for it in candidates(log, work) if name in it.values and not redo.has_waived(it))
+    holders = {it: it.values[name] for it in others}
+    is_lent = not found and not redo.drew_on and len({it.computed_by for it in holders.values()}) == 1
+    if is_lent:
+        found = next(iter(holders.values()))
+    if found and (is_lent or found.is_inherited) and not fits(found):
+        found = None
+    for holder, value in holders.items():
+        if not (found and found.computed_by == value.computed_by):
+            redo.lacks_values_of[holder] = None
+        elif is_lent:
+            redo.borrowed_from[holder] = None
+    return found
+
+
+def inherit_values(log: WriteLog, work: Try, old: Work) -> None:
+    """Record the values of `old`, one of whose writes a try has made again, as the try's."""
+    own = log.works[work.id].values
+    for value in [it for it in old.values.values() if it.name not in own]:
+        log.record(replace(value, step_id=work.step_id, work=work.id, is_inherited=True), work.emit)

@@ -7,11 +7,10 @@ from dataclasses import replace
 
 from agent_utilities.models import events
 from agent_utilities.models.errors import ApprovalRefused
-from agent_utilities.writes import reviews, values
+from agent_utilities.writes import reviews
 from agent_utilities.writes.log import Work, Write, WriteLog, owners_among
-from agent_utilities.writes.outgoing import Outgoing, WriteSite
-from agent_utilities.writes.pairing import candidates
-from agent_utilities.writes.tries import Redo, Try
+from agent_utilities.writes.pairing import candidates, inherit_values
+from agent_utilities.writes.tries import Outgoing, Redo, Try, WriteSite
 
 _LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 2, 30
 
@@ -197,7 +196,7 @@ def note_answered(log: WriteLog, caller: WriteSite, write: Write, intent: events
             drawn_on = {it: None for it in (*redo.maybe_replaces, *redo.successors) if write in it.writes}
             if drawn_on or write in redo.expected:
                 for old in (it for it in drawn_on if it not in redo.drew_on):
-                    values.inherit(log, work, old)
+                    inherit_values(log, work, old)
                 redo.drew_on |= drawn_on
                 redo.answered[write] = None
             redo.expected.pop(write, None)

@@ -7,7 +7,7 @@ from agent_utilities.models.errors import UnsettledWrite
 from agent_utilities.models.external import EarlierWrite
 from agent_utilities.models.text import for_a_person
 from agent_utilities.writes.log import Write, WriteLog
-from agent_utilities.writes.outgoing import Outgoing, WriteSite
+from agent_utilities.writes.tries import Outgoing, WriteSite
 
 Reason = Literal["another first", "ended without", "equal", "no answer", "other values"]
 

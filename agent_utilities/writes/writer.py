@@ -15,14 +15,13 @@ from agent_utilities.models.errors import (
     was_blocked,
 )
 from agent_utilities.models.external import CHANNELS
-from agent_utilities.writes import pairing, retracing, reviews, values
+from agent_utilities.writes import pairing, retracing, reviews
 from agent_utilities.writes.doubts import Doubts
 from agent_utilities.writes.log import Work, Write, WriteLog, owners_among
 from agent_utilities.writes.names import Names
 from agent_utilities.writes.outcomes import Doubt
-from agent_utilities.writes.outgoing import Outgoing, WriteSite
 from agent_utilities.writes.retracing import Retrace
-from agent_utilities.writes.tries import Redo, Try
+from agent_utilities.writes.tries import Outgoing, Redo, Try, WriteSite
 
 T = TypeVar("T")
 
@@ -109,13 +108,13 @@ class Writes:
             self.log.record(events.WorkGivenUp(step_id, id), emit)
 
     async def once(
-        self, caller: WriteSite, name: str, compute: Callable[[], Awaitable[Any]], inputs: str, fits: values.Fits
+        self, caller: WriteSite, name: str, compute: Callable[[], Awaitable[Any]], inputs: str, fits: pairing.Fits
     ) -> Any:
         """Give the value that the caller's work keeps under `name`, as it is kept."""
         work = caller.tries[-1]
         async with self._turn(f"{work.id}/{name}"):
             with self.log.lock:
-                kept = values.find(self.log, work, name, fits)
+                kept = pairing.find_value(self.log, work, name, fits)
             if not kept:
                 kept = events.ValueKept(caller.step_id, work.id, name, await compute(), work.id, inputs)
                 self.log.record(kept, caller.emit)

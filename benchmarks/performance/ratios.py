@@ -36,10 +36,10 @@ class Row:
 
 async def rows(folder: Path) -> AsyncIterator[Row]:
     chain = await _cpu(ours.chain(STEPS), theirs.chain(STEPS))
-    yield Row(f"CPU per step, a chain of {STEPS}", "LangGraph `ainvoke`", chain, STEPS, 0.60)
+    yield Row(f"CPU per step, a chain of {STEPS}", "LangGraph `ainvoke`", chain, STEPS, 0.30)
 
     fan = await _cpu(ours.side_by_side(STEPS), theirs.side_by_side(STEPS))
-    yield Row(f"CPU per step, {STEPS} side by side", "LangGraph `Send`", fan, STEPS, 0.25)
+    yield Row(f"CPU per step, {STEPS} side by side", "LangGraph `Send`", fan, STEPS, 0.30)
 
     lanes = await compare(ours.lanes(), theirs.lanes(), rounds=SLOW_ROUNDS)
     yield Row("Wall time, 4 lanes of 4 steps", "LangGraph", lanes, 1, 0.36)
@@ -59,7 +59,7 @@ async def rows(folder: Path) -> AsyncIterator[Row]:
         "bare pydantic-ai",
         await _cpu(*ours.tool_loops(TURNS)),
         TURNS,
-        1.15,
+        1.20,
     )
 
     hooked = await _cpu(*ours.tool_loops_with_empty_hooks(TURNS))

@@ -106,7 +106,7 @@ class TestRecords:
 
         records = audit_of(await Chain(hang, store).run(max_duration_seconds=1), store)
         assert gist(records)[3:] == ["spend interrupted", "step interrupted", "run budget_exceeded duration"]
-        spend, run = records[4:]
+        spend, _, run = records[3:]
         assert spend["estimated_usd"] == run["run_settled_usd"] == "2"
 
     async def test_a_loop_of_denials_is_counted_and_does_not_fill_the_disk(self, store):

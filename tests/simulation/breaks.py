@@ -67,7 +67,7 @@ def _(original, hold):
 def _(original, ledger, budget=None, step_id=None):
     """A delegate draws on no budget"""
     child = original(ledger, budget, step_id)
-    child._chain = child._chain if step_id else child._chain[:1]
+    child.chain = child.chain if step_id else child.chain[:1]
     return child
 
 
@@ -77,11 +77,11 @@ def _(original, admission, hold, bill):
     return original(admission, hold, bill) if bill.cost else False
 
 
-@breaking(Account, "trip", check="stop", seed=1)
-def _(original, account, cap, *args, **kwargs):
+@breaking(Account, "stop_on", check="stop", seed=1)
+def _(original, account, stop, now):
     """A denial is forgotten"""
-    stop = original(account, cap, *args, **kwargs)
-    account.stop = stop if cap == "duration" else None
+    stop = original(account, stop, now)
+    account.stop = stop if stop.dimension == "duration" else None
     return stop
 
 
@@ -91,10 +91,14 @@ def _(original, admission, blocked_holders):
     return False
 
 
-@breaking(Admission, "_denial", check="needless", seed=24)
+@breaking(Admission, "turn_away", check="needless", seed=24)
 def _(original, admission, request):
     """A call is denied where it should wait"""
-    return original(admission, request) or (request.short_at() and admission._lack_of_room(request, Account.free))
+    if original(admission, request):
+        return True
+    if is_short := bool(request.short_at()):
+        admission.deny(request, Account.free)
+    return is_short
 
 
 @breaking(_router_impl, "finish", check="result", seed=13)

@@ -27,6 +27,7 @@ from pydantic import (
 )
 from pydantic_ai import Agent, BinaryContent, ToolReturn
 
+import agent_utilities
 from agent_utilities import ConfigurationError, ExecutionBudget, load_run, resume_graph_sync, run_graph, run_graph_sync
 from agent_utilities.store.history import load_opening
 from agent_utilities.store.sql.address import address_of
@@ -237,6 +238,15 @@ async def test_a_class_that_the_journal_names_is_not_imported(store):
     assert "tabnanny" not in sys.modules
     loaded = await load_run(first.metadata.run_id, store=store)
     assert loaded.results.partial_results["first"]["cents"] == 100
+
+
+async def test_a_class_of_ours_is_restored_although_it_has_moved(store):
+    runs = Chain(chain(first=lambda ctx: agent_utilities.Retry(attempts=7), echo=echo), store)
+    await runs.run(max_node_transitions=1)
+    moved = '"module":"agent_utilities.gateway.retries"', '"module":"agent_utilities.elsewhere"'
+    assert sql(store, f"SELECT 1 FROM journal WHERE data LIKE '%{moved[0]}%'")
+    sql(store, f"UPDATE journal SET data = replace(data, '{moved[0]}', '{moved[1]}')")
+    assert output(await runs.resume()) == agent_utilities.Retry(attempts=7)
 
 
 @in_sqlite

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.models.text import as_text, digest
-from agent_utilities.store.codec.forms import FORMS
+from agent_utilities.store.codec.values import FORMS
 
 _MOST_VALUES = 50_000
 _SNAPSHOT_ITEMS, _SNAPSHOT_VALUES = 100, 1_000
