@@ -1,6 +1,6 @@
 """Which run the current code belongs to, and where in it: the `Run` and its `Caller`.
 
-One context variable has the caller, and `Caller.entered` is the only place that sets it.
+One context variable has the caller, and `with caller` is the only place that sets it.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import httpx2
 from pydantic_ai.capabilities import AbstractCapability
@@ -129,8 +129,7 @@ class AgentRun:
     task: asyncio.Task[Any] | None
 
 
-@dataclass(frozen=True, slots=True)
-class Enclosing:
+class Enclosing(NamedTuple):
     """All that some code is inside, outermost first. None of it can end while that code waits."""
 
     tries: tuple[Try, ...] = ()
@@ -140,7 +139,8 @@ class Enclosing:
     is_on_a_pool: bool = False
     """A thread pool runs it, and the run's event loop may be blocked until it returns."""
 
-    def __add__(self, inner: "Enclosing") -> "Enclosing":
+    def around(self, inner: "Enclosing") -> "Enclosing":
+        """Return all this, and `inner` inside it."""
         is_on_a_pool = self.is_on_a_pool or inner.is_on_a_pool
         return Enclosing(self.tries + inner.tries, self.blocks + inner.blocks, self.agents + inner.agents, is_on_a_pool)
 
@@ -148,6 +148,10 @@ class Enclosing:
     def step(self) -> Try | None:
         """The innermost step."""
         return next((it for it in reversed(self.tries) if it.kind in ("function", "agent")), None)
+
+    def with_try(self, work: Try) -> "Enclosing":
+        """Return all this, and a try at some work inside it."""
+        return Enclosing((*self.tries, work), self.blocks, self.agents, self.is_on_a_pool)
 
     def waiters(self) -> Owners:
         """List what cannot go on until a call that is made now does, for the ledger to keep from deadlock."""
@@ -169,31 +173,30 @@ class Caller:
     ledger: Ledger
     node: Node | None
     """None with no store."""
-    enclosing: Enclosing = Enclosing()
+    enclosing: Enclosing = field(default_factory=Enclosing)
     payloads: Payloads | None = None
     """Set only until the step's own agent starts, which takes over what was cut from its prompt."""
     http: httpx2.AsyncClient | None = None
     http_sync: httpx2.Client | None = None
+    _outer: "Caller | None" = field(init=False, repr=False)
 
     # Moving
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        """Make this the current caller."""
-        outer = _current.get()
+    def __enter__(self) -> None:
+        """Make this the current caller. Each is entered once."""
+        self._outer = _current.get()
         _current.set(self)
-        try:
-            yield
-        finally:
-            _current.set(outer)  # Not `reset`: a stream can be closed from another context.
+
+    def __exit__(self, *_: object) -> None:
+        _current.set(self._outer)  # Not `reset`: a stream can be closed from another context.
 
     def within(self, inner: Enclosing) -> "Caller":
         """Return this caller, further in."""
-        return replace(self, enclosing=self.enclosing + inner)
+        return replace(self, enclosing=self.enclosing.around(inner))
 
     def inside(self, work: Try) -> "Caller":
         """Return this caller inside a try at some work."""
-        return self.within(Enclosing(tries=(work,)))
+        return replace(self, enclosing=self.enclosing.with_try(work))
 
     def nearest(self) -> "Caller":
         """Return the current caller if it shares this one's gateway, and otherwise this one.

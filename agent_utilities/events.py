@@ -6,11 +6,11 @@ from typing import Any, Generic, Literal
 from pydantic import ConfigDict
 from typing_extensions import TypeAliasType
 
+from agent_utilities.models.documented import Documented
 from agent_utilities.models.events import Metered
 from agent_utilities.models.external import Channel, Effect, ExternalStatus
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.result import GraphResult, OutputT, ToolStatus, Value
-from agent_utilities.models.settings import Documented
 from agent_utilities.models.usage import ExecutionBudget, Usage
 
 __all__ = [
@@ -36,7 +36,7 @@ __all__ = [
 
 
 class _Event(Documented):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True)
 
     seconds: float
     """Since the run began."""

@@ -71,7 +71,7 @@ class Telemetry:
             yield
 
     def in_step(self, step_id: str) -> AbstractContextManager[object]:
-        span = self._open.get(CallKey("step", step_id), self._root)
+        span = self._open.get(("step", step_id), self._root)
         return trace.use_span(span, record_exception=False, set_status_on_exception=False)
 
     def for_agent(self) -> AbstractCapability[Any]:
@@ -152,7 +152,7 @@ class Telemetry:
         if event.reached == "execution" and (event.status != "interrupted" or event.cause):
             trace.get_current_span().set_attributes(ending)
         elif event.reached == "nothing":  # So pydantic-ai made no span of it.
-            step = trace.set_span_in_context(self._open.get(CallKey("step", event.step_id), self._root))
+            step = trace.set_span_in_context(self._open.get(("step", event.step_id), self._root))
             attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name}
             self._start(key_of(event), f"execute_tool {name}", event.step_id, attributes, within=step)
             self._end(key_of(event), ending, None if event.status == "ok" else event.status)

@@ -88,7 +88,7 @@ class WrapUp:
         run, words = self._run, min(answer_tokens, self._settings["max_tokens"]) // 3
         caller = Caller(run, WRAP_UP, ledger, None, payloads=Payloads(None))
         try:
-            with caller.entered(), run.in_step(WRAP_UP):
+            with caller, run.in_step(WRAP_UP):
                 instructions, deps = prompts.TO_WRAP_UP.format(words=words), self._state.request.deps
                 result = await self._agent.run(
                     prompt, instructions=instructions, deps=deps, model_settings=self._settings

@@ -81,7 +81,6 @@ async def report(url: str) -> None:
     rows = [
         await row("GET", *pair(url, "GET")),
         await row("POST", *pair(url, "POST")),
-        await row("GET, with `transport=` httpx2's own", *pair(url, "GET", transport=httpx2.AsyncHTTPTransport())),
         await row("GET from a `def` step, against `httpx2.Client`", *pair(url, "GET", is_sync=True)),
     ]
     table = "\n".join(rows)
@@ -92,10 +91,9 @@ async def report(url: str) -> None:
 |---|---|---|---|---|
 {table}
 
-The target is 1.20, and the first two rows are the default client. Its connections use asyncio's streams, which are
-quicker than the anyio ones of httpx2's transport; the third row shows the gateway's cost without that gain. A `def`
-step hands each request to the run's event loop, where it can be timed and cancelled, and pays for the change of thread.
-A POST also pays for its key and its entry in the write log.
+The target is 1.40 for the first two rows. Both sides use httpx2's own transport. A POST also pays for its key and its
+entry in the write log. A `def` step hands each request to the run's event loop, where it can be timed and cancelled, and
+pays for the change of thread.
 
 ## Method
 

@@ -121,5 +121,7 @@ class Account:
 
 def usage_of(amounts: Mapping[str, int], seconds: float = 0) -> Usage:
     """Make a `Usage` from an account's units, which go by its fields."""
-    used = {name: from_units(name, units) for name, units in amounts.items()}
-    return Usage.model_validate({"duration_seconds": seconds, **used})
+    values: dict[str, Amount] = {"duration_seconds": seconds}
+    for name, units in amounts.items():
+        values[name] = from_units(name, units)
+    return Usage.model_validate(values)

@@ -129,7 +129,10 @@ class Ledger:
     @property
     def fault(self) -> str | None:
         """Why the run's record cannot be written."""
-        return next((account.fault for account in self.chain if account.fault), None)
+        for account in self.chain:
+            if account.fault:
+                return account.fault
+        return None
 
     @property
     def is_closed(self) -> bool:

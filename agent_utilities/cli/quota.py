@@ -23,8 +23,9 @@ def set_quota(
     """Set a tenant's quota. Its first needs --max-cost-usd and --per; after that, what is left out stays as it is."""
     from agent_utilities.cli import listings
     from agent_utilities.cli.caps import naming_flags
+    from agent_utilities.models.settings import checked_tenant
     from agent_utilities.quota import sql as quotas
-    from agent_utilities.quota.terms import checked_tenant, checked_terms
+    from agent_utilities.quota.terms import checked_terms
 
     flags = {"max_cost_usd": max_cost_usd, "max_total_tokens": max_total_tokens, "per": per}
     given: dict[str, str | None] = {name: text.strip() for name, text in flags.items() if text is not None}
@@ -45,8 +46,8 @@ def show_quotas(
 ) -> None:
     """Show quotas, with what is spent and held in the current window."""
     from agent_utilities.cli import listings
+    from agent_utilities.models.settings import checked_tenant
     from agent_utilities.quota import sql as quotas
-    from agent_utilities.quota.terms import checked_tenant
     from agent_utilities.store.sql.opening import in_transaction
 
     with misuse():

@@ -7,50 +7,39 @@ from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.graph.endings import Failure, Output, Setback
 from agent_utilities.graph.state import GraphState
 from agent_utilities.graph.steps import Assignment, LoopContext, Start, finish, start
+from agent_utilities.models.caps import Cap
 from agent_utilities.models.errors import BudgetExceeded, StoreFailed
 from agent_utilities.models.events import StepFinished
 from agent_utilities.models.plan import Step, StepContext
 from agent_utilities.models.stop import Stop
 
+ENFORCED_CAPS: dict[Cap, int] = {
+    "node_transitions": 0,
+    "tool_calls": 0,
+    "total_tokens": 0,
+    "cost_usd": 0,
+    "duration": 0,
+}
+"""The five caps that the dispatcher enforces, each with the least that must be left of it."""
+
 
 async def dispatcher_step(ctx: LoopContext) -> Setback | None:
     """Start what is ready, wake when a step ends, and route on when nothing more can run.
 
-    `check_caps` comes before each start and before routing on. After a stop nothing starts, but running steps are
-    awaited, so that what is paid for is kept.
+    `check_caps` comes before each round of starts, and before routing on. After a stop nothing starts, but running
+    steps are awaited, so that what is paid for is kept.
     """
-    state, schedule = ctx.state, _Schedule(ctx.state)
-    running: dict[str, asyncio.Task[None]] = {}
-    ended: asyncio.Queue[str] = asyncio.Queue()
-
-    async def run(step: Step, assignment: Assignment, started: Start) -> None:
-        try:
-            ending = await finish(ctx, assignment, started)
-            schedule.record(step, ending, is_within_budget=not started.ledger.account.stop)
-        finally:
-            ended.put_nowait(step.id)
-
+    state, dispatch = ctx.state, _Dispatch(ctx)
     try:
         while True:
-            while schedule.ready and _has_room(state, len(running)) and not check_caps(state):
-                await ctx.deps.wait_for_readers()
-                step = schedule.ready.popleft()
-                assignment = _assignment_for(step, state)
-                started = start(ctx, assignment)
-                if isinstance(started, Start):
-                    running[step.id] = asyncio.create_task(run(step, assignment, started))
-                else:
-                    schedule.record(step, started, is_within_budget=False)
-            if not running:
+            if not check_caps(state):
+                await dispatch.start_ready_steps()
+            if not dispatch.running:
                 break
-            task = running.pop(await ended.get())
-            if not task.cancelled():
-                task.result()
+            await dispatch.wait_for_an_end()
     finally:
-        await cancel_and_wait(running.values())
-    fault = state.ledger.fault
-    setback = check_caps(state) or min(state.step_stops, key=lambda it: it.at, default=None) or schedule.first_failure
-    return setback or (Failure(None, StoreFailed(fault)) if fault else None)
+        await cancel_and_wait(dispatch.running.values())
+    return check_caps(state) or dispatch.setback()
 
 
 def check_caps(state: GraphState) -> Stop | None:
@@ -59,18 +48,64 @@ def check_caps(state: GraphState) -> Stop | None:
     The ledger is the rule underneath: a cap has run out once it has denied a call or been overdrawn, and a stop on
     any other cap ends the run here too.
     """
-    denial = state.ledger.check(
-        {"node_transitions": 0, "tool_calls": 0, "total_tokens": 0, "cost_usd": 0, "duration": 0}
-    )
+    denial = state.ledger.check(ENFORCED_CAPS)
     return state.stop if isinstance(denial, BudgetExceeded) else None
 
 
-def _has_room(state: GraphState, running: int) -> bool:
-    """Whether another step may run beside those that do."""
-    if running >= state.graph.max_concurrency or state.ledger.fault:
-        return False
-    # A denial stops the running steps too, so they get to finish before the start that is one too many.
-    return not running or state.ledger.left("node_transitions") != 0
+class _Dispatch:
+    """The steps that one turn of the dispatcher has running."""
+
+    def __init__(self, ctx: LoopContext) -> None:
+        self.running: dict[str, asyncio.Task[None]] = {}
+        self._ctx, self._state, self._schedule = ctx, ctx.state, _Schedule(ctx.state)
+        self._ended: list[str] = []
+        self._has_ended = asyncio.Event()
+
+    async def start_ready_steps(self) -> None:
+        """Start as many as there is room for. The ledger counts each as a transition, or denies it."""
+        ctx, schedule, loop = self._ctx, self._schedule, asyncio.get_running_loop()
+        while schedule.ready and self._has_room():
+            await ctx.deps.wait_for_readers()
+            step = schedule.ready.popleft()
+            assignment = _assignment_for(step, self._state)
+            started = start(ctx, assignment)
+            if isinstance(started, Start):
+                self.running[step.id] = loop.create_task(self._run(step, assignment, started))
+                continue
+            schedule.record(step, started, is_within_budget=False)
+            if self._state.ledger.stop:
+                return
+
+    async def wait_for_an_end(self) -> None:
+        """Wait until at least one running step has ended."""
+        await self._has_ended.wait()
+        self._has_ended.clear()
+        while self._ended:
+            task = self.running.pop(self._ended.pop())
+            if not task.cancelled():
+                task.result()
+
+    def setback(self) -> Setback | None:
+        """Return what keeps the plan from being done, besides a stop of the whole run."""
+        state = self._state
+        if setback := min(state.step_stops, key=lambda it: it.at, default=None) or self._schedule.first_failure:
+            return setback
+        return Failure(None, StoreFailed(state.ledger.fault)) if state.ledger.fault else None
+
+    def _has_room(self) -> bool:
+        state = self._state
+        if len(self.running) >= state.graph.max_concurrency or state.ledger.fault:
+            return False
+        # A denial stops the running steps too, so they get to finish before the start that is one too many.
+        return not self.running or state.ledger.left("node_transitions") != 0
+
+    async def _run(self, step: Step, assignment: Assignment, started: Start) -> None:
+        try:
+            ending = await finish(self._ctx, assignment, started)
+            self._schedule.record(step, ending, is_within_budget=not started.ledger.account.stop)
+        finally:
+            self._ended.append(step.id)
+            self._has_ended.set()
 
 
 def _assignment_for(step: Step, state: GraphState) -> Assignment:

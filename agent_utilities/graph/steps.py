@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -64,7 +64,7 @@ class Start:
 class StepRunner(Protocol):
     """Runs the agents and the functions of a graph. The engine supplies it."""
 
-    async def wait_for_readers(self) -> None:
+    def wait_for_readers(self) -> Awaitable[None]:
         """Wait out any backpressure. Await it before each start."""
 
     def open_ledger(self, assignment: Assignment, node: Node | None) -> Ledger:

@@ -13,7 +13,7 @@ async def reserve(caller: Caller, claim: Claim, owners: Owners, *, is_tentative:
     """Hold a call's worst case on the caller's ledger. It cannot be settled while any of its `owners` waits."""
     here = current_caller() or caller
     if here is not caller:  # A model or a block can be used further in than where it was made.
-        here = replace(here, enclosing=caller.enclosing + here.enclosing)
+        here = replace(here, enclosing=caller.enclosing.around(here.enclosing))
     here.enclosing.raise_if_cut_off()
     await caller.run.wait_for_readers("hold", here)
     return await caller.ledger.reserve(

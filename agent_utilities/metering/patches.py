@@ -111,7 +111,9 @@ async def _governed(
     guards, is_delegate = outer.run.guards, outer.payloads is None
     ledger = outer.ledger.child() if is_delegate else outer.ledger
     this_run = AgentRun(asyncio.current_task())
-    caller = replace(outer, ledger=ledger, enclosing=outer.enclosing + Enclosing(agents=(this_run,)), payloads=None)
+    caller = replace(
+        outer, ledger=ledger, enclosing=outer.enclosing.around(Enclosing(agents=(this_run,))), payloads=None
+    )
     conversation, payloads = Conversation(caller, this_run), outer.payloads or Payloads(guards.max_payload_bytes)
     if caller.node:
         turns = Turns(caller, is_the_steps_own=not is_delegate)
@@ -123,7 +125,7 @@ async def _governed(
     kwargs["usage_limits"] = guards.usage_limits(kwargs.get("usage_limits"))
     error = None
     try:
-        with caller.entered():
+        with caller:
             async with start(**kwargs) as agent_run:
                 governor.is_new = False
                 yield agent_run
@@ -199,5 +201,5 @@ def _carry_the_caller_into_pools() -> None:
 
 
 def _call_in(caller: Caller, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with caller.within(Enclosing(is_on_a_pool=True)).entered():
+    with caller.within(Enclosing(is_on_a_pool=True)):
         return function(*args, **kwargs)

@@ -70,7 +70,7 @@ class Spend(SpendBlock):
 
     def _enter(self) -> Self:
         here = current_caller() or self._caller
-        self._inside.enter_context(here.within(Enclosing(blocks=(self,))).entered())
+        self._inside.enter_context(here.within(Enclosing(blocks=(self,))))
         return self
 
     async def _hold(self, picos: int, *, is_unbounded: bool = False) -> None:

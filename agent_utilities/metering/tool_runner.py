@@ -10,7 +10,7 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, 
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart, ToolReturn
 
-from agent_utilities.context import Caller, Enclosing, current_caller
+from agent_utilities.context import Caller, current_caller
 from agent_utilities.gateway import approvals
 from agent_utilities.metering import effects
 from agent_utilities.metering.tool_attempts import CallAsked, ToolAttempt, ToolAttempts
@@ -169,7 +169,7 @@ class ToolRunner:
         if self._journal:
             await self._journal.begin(attempt.call)
         attempt.started_at = caller.ledger.clock()
-        with caller.entered():
+        with caller:
             if timer is None:
                 return await tool()
             async with timer:
@@ -250,7 +250,7 @@ class ToolRunner:
             asked=CallAsked(attempt, self._attempts, agent, None if is_a_steps_own else ctx, run.deps),
             effect=effect,
         )
-        return Caller(run, work.step_id, self._agent.ledger, node, around + Enclosing(tries=(work,)))
+        return Caller(run, work.step_id, self._agent.ledger, node, around.with_try(work))
 
     def _status_of(self, error: BaseException) -> ToolStatus:
         if isinstance(error, asyncio.CancelledError):

@@ -3,38 +3,31 @@
 from collections.abc import Hashable
 from dataclasses import replace
 from decimal import Decimal
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from agent_utilities.models import events
 
 MOST_DENIALS = 1_000
 """How many calls that were turned away are recorded. No cap bounds them, and a loop of them must not fill the disk."""
 
-_STARTS = (events.Held, events.ExternalCallStarted, events.ToolCallStarted, events.StepStarted)
 
-
-class CallKey(NamedTuple):
-    """What a start and its end share."""
-
-    kind: Literal["hold", "external", "tool", "step"]
-    id: Hashable
-    graph: str = ""
-    """For a step of a nested run."""
+CallKey = tuple[Literal["hold", "external", "tool", "step"], Hashable]
+"""What a start and its end share: their kind, and an id."""
 
 
 def key_of(event: events.Event) -> CallKey | None:
     """Return the key of a start or an end, and None for any other event."""
     match event:
         case events.StepStarted() | events.StepFinished() | events.RoleFinished() | events.StepFailed():
-            return CallKey("step", event.step_id)
+            return ("step", event.step_id)
         case events.Held() | events.Spent():
-            return CallKey("hold", event.hold_id)
+            return ("hold", event.hold_id)
         case events.ToolCallStarted() | events.ToolCallEnded():
-            return CallKey("tool", event.attempt_id)
+            return ("tool", event.attempt_id)
         case events.ExternalCallStarted() | events.ExternalCallEnded():
-            return CallKey("external", event.seq)
+            return ("external", event.seq)
         case events.Nested() if key := key_of(event.event):
-            return key._replace(graph=event.graph)
+            return "step", (event.graph, key)
     return None
 
 
@@ -49,21 +42,18 @@ class OpenCalls:
         if (key := key_of(event)) is None:
             return True
         own = event.event if isinstance(event, events.Nested) else event
-        if isinstance(own, _STARTS):
+        if not isinstance(own, events.End):
             self.starts[key] = event
             return True
-        start = self.starts.pop(key, None)
-        match event, start:
-            case events.ToolCallEnded() as tool, events.ToolCallStarted() as began:
-                tool.start = began
-            case events.ExternalCallEnded() as call, events.ExternalCallStarted() as sent:
-                call.start = sent
-        return start is not None or isinstance(own, events.StepFinished | events.RoleFinished)  # Work is never dropped.
+        if (start := self.starts.pop(key, None)) is None:
+            return isinstance(own, events.StepFinished | events.RoleFinished)  # Finished work is never dropped.
+        own.start = start
+        return True
 
     def ends(self, cause: str, now: float, *, is_out_of_time: bool = False) -> list[events.Event]:
         """Make an end for all that is open, each call before its step. They have yet to be noted."""
         status: Literal["timeout", "interrupted"] = "timeout" if is_out_of_time else "interrupted"
-        inner_first = sorted(self.starts, key=lambda it: ("hold", "external", "tool", "step").index(it.kind))
+        inner_first = sorted(self.starts, key=lambda it: ("hold", "external", "tool", "step").index(it[0]))
         return [_end_of(self.starts[key], cause, status, now) for key in inner_first]
 
 

@@ -32,6 +32,8 @@ class End:
 
     is_cut_off: bool = field(default=False, kw_only=True)
     """The run ended, or its process died, before this did."""
+    start: Any = field(init=False, repr=False, compare=False)
+    """The event that began it. The stream sets it, and it is not stored."""
 
 
 @dataclass(slots=True)
@@ -260,8 +262,6 @@ class ToolCallEnded(End):
     """The gist of a failure, with no text that a model or a tool wrote."""
     reached: Literal["nothing", "validation", "execution"] = "execution"
     """How far into pydantic-ai's handling of a call it came."""
-    start: ToolCallStarted = field(init=False, repr=False, compare=False)
-    """Set by the stream, and not stored."""
 
 
 @dataclass(slots=True)
@@ -291,8 +291,6 @@ class ExternalCallEnded(End):
     at: float
     cause: str = ""
     """The gist of `reason`, with no text that a model or a server wrote."""
-    start: ExternalCallStarted = field(init=False, repr=False, compare=False)
-    """Set by the stream, and not stored."""
 
 
 @dataclass(slots=True)

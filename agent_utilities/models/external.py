@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import ConfigDict
 
-from agent_utilities.models.settings import Documented
+from agent_utilities.models.documented import Documented
 from agent_utilities.models.usage import Usage
 
 Channel = Literal["http", "ssh"]

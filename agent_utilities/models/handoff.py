@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from agent_utilities.models.caps import show
+from agent_utilities.models.documented import Documented
 from agent_utilities.models.external import EarlierWrite
 from agent_utilities.models.printing import one_line
-from agent_utilities.models.settings import Documented
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Usage
 

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 from pydantic_ai.messages import ModelMessage, UserContent
 from typing_extensions import TypeVar
 
-from agent_utilities.models.settings import Documented
+from agent_utilities.models.documented import Documented
 
 DepsT = TypeVar("DepsT", default=Any)
 

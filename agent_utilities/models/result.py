@@ -8,9 +8,9 @@ from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, Text
 from typing_extensions import TypeVar
 
 from agent_utilities.models.caps import Dimension
+from agent_utilities.models.documented import Documented
 from agent_utilities.models.external import ExternalCall
 from agent_utilities.models.handoff import Handoff
-from agent_utilities.models.settings import Documented
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_json, as_text, without_files
 from agent_utilities.models.usage import Usage

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
+from agent_utilities.models.documented import Documented
 from agent_utilities.models.errors import ConfigurationError
 
 
@@ -36,12 +37,6 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to add to a message, or nothing if no known name is close."""
     close = difflib.get_close_matches(name[:100], known, n=1)
     return f" Did you mean {close[0]}?" if close else ""
-
-
-class Documented(BaseModel):
-    """A model whose JSON Schema describes each field by the docstring under it."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 class Settings(Documented):
@@ -88,3 +83,13 @@ class Settings(Documented):
         lift = " Pass None for no limit." if field.default and type(None) in get_args(field.annotation) else ""
         given = re.sub(r"(?<=://)[^/\s]*@", "***@", repr(problem["input"]))
         return f"{place}={given} is refused: {reason}.{lift}"
+
+
+def checked_tenant(tenant: object) -> str:
+    # With nothing but ASCII, two names that look the same are the same.
+    if not (isinstance(tenant, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,127}", tenant)):
+        raise ConfigurationError(
+            f"{tenant!r:.200} cannot name a tenant. Use up to 128 ASCII letters, digits and _.@+-, starting with a "
+            "letter or a digit."
+        )
+    return tenant

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import AfterValidator, ConfigDict, Field
 
 from agent_utilities.models.caps import Amount, Cap, field_of
-from agent_utilities.models.settings import NUMBER, Count, Documented, Seconds, Settings
+from agent_utilities.models.documented import Documented
+from agent_utilities.models.settings import NUMBER, Count, Seconds, Settings
 
 _PLACES = 18
 

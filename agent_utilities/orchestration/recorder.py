@@ -38,10 +38,10 @@ class Recorder:
 
     def read(self, event: events.Event) -> None:
         """Take an event of the live run."""
-        if isinstance(event, events.Pendable):
-            self.pending.read(event)
-        elif isinstance(event, events.StepFinished):
+        if isinstance(event, events.StepFinished):
             self._work.pop(event.step_id, None)
+        elif isinstance(event, events.Pendable):
+            self.pending.read(event)
         else:
             self._record(event)
 

@@ -16,12 +16,12 @@ from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import Decided, Emit, Reopened
 from agent_utilities.models.plan import StepContext
 from agent_utilities.models.result import GraphResult
+from agent_utilities.models.settings import checked_tenant
 from agent_utilities.models.text import FILES, as_text
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.events import EventStream
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.recorder import Recorder
-from agent_utilities.quota.terms import checked_tenant
 from agent_utilities.resume.replay import ReplayState
 from agent_utilities.store.history import StoredRun
 from agent_utilities.store.sql.address import Address, Location, address_of

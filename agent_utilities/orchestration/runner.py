@@ -1,7 +1,8 @@
 """Runs the agent or the function behind a job, inside the run's scope."""
 
+import asyncio
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -47,12 +48,12 @@ class Runner:
         self._enclosing = parent.enclosing if parent else Enclosing()
         id = (node.id or run.root_id) if node else run.id
         self._graph = GraphLabels(id, request.prompt, run.deps, self._enclosing.step)
-        self._starts = itertools.count()
+        self._starts, self._loop = itertools.count(), asyncio.get_running_loop()
         self._work_ids: dict[str, str] = {}
         """By step, that of its latest start."""
 
-    async def wait_for_readers(self) -> None:
-        await self._run.wait_for_readers("step", self._parent)
+    def wait_for_readers(self) -> Awaitable[None]:
+        return self._run.wait_for_readers("step", self._parent)
 
     def open_ledger(self, assignment: Assignment, node: Node | None) -> Ledger:
         ledger = self._run.ledger.child(assignment.budget, assignment.id)
@@ -71,9 +72,9 @@ class Runner:
         run = self._run
         while shown := run.shown_replies.get(assignment.id):  # It is being done over.
             run.emit(TextWithdrawn(assignment.id, shown.pop()))
-        enclosing = self._enclosing + Enclosing(tries=(self._try_at(assignment, start.node),))
+        enclosing = self._enclosing.with_try(self._try_at(assignment, start.node))
         caller = Caller(run, assignment.id, start.ledger, start.node, enclosing)
-        with caller.entered(), run.in_step(assignment.id):
+        with caller, run.in_step(assignment.id):
             await caller.before_acting()
             run.writes.begin(caller)
             work = self._as_one_write if assignment.effect == "write" else self._work
@@ -88,7 +89,7 @@ class Runner:
             id = node.id if node else f"{graph.id}/{next(self._starts)}"
         self._work_ids[assignment.id] = id
         return Try(
-            "agent" if isinstance(assignment.worker, AbstractAgent | ModelRole) else "function",
+            "agent" if isinstance(assignment.worker, (AbstractAgent, ModelRole)) else "function",
             id,
             assignment.specialist or assignment.id,
             f"The step {assignment.id!r}",
@@ -100,6 +101,7 @@ class Runner:
             plan=assignment.plan,
             asked=StepAsked(graph, assignment),
             effect=assignment.effect,
+            task=asyncio.current_task(self._loop),
         )
 
     async def _as_one_write(self, assignment: Assignment, caller: Caller) -> Any:
@@ -113,8 +115,10 @@ class Runner:
         if isinstance(worker, AbstractAgent):
             return await self._run_agent(worker, assignment, caller)
         context = assignment.context
-        context.inputs = {id: await _copied(result) for id, result in context.inputs.items()}
-        context.output = await _copied(context.output)
+        for id, result in context.inputs.items():
+            context.inputs[id] = await _copied(result)
+        if context.output is not None:
+            context.output = await _copied(context.output)
         result = await call(worker, context)
         if assignment.fault_in and (fault := assignment.fault_in(result)):
             raise ValueError(fault)

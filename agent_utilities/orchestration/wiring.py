@@ -22,7 +22,6 @@ from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.recorder import Recorder
 from agent_utilities.orchestration.request import RunOptions, RunRequest
 from agent_utilities.orchestration.runner import Runner
-from agent_utilities.quota.client import QuotaClient
 from agent_utilities.resume.budgets import Tallies
 from agent_utilities.resume.replay import ReplayState
 from agent_utilities.resume.restoring import restore, workers_of
@@ -90,6 +89,8 @@ class Execution:
             mask=self.recorder.masker.text,
         )
         if request.tenant is not None:
+            from agent_utilities.quota.client import QuotaClient  # Few runs need it.
+
             self.ledger.quota = record.outbox.participant = QuotaClient(request.tenant, self.ledger, record.outbox)
         return record
 

@@ -4,8 +4,9 @@ from decimal import Decimal
 from types import EllipsisType
 
 from agent_utilities.budget.threads import call
+from agent_utilities.models.settings import checked_tenant
 from agent_utilities.quota import sql as quotas
-from agent_utilities.quota.terms import Per, Quota, checked_tenant, checked_terms
+from agent_utilities.quota.terms import Per, Quota, checked_terms
 from agent_utilities.store.sql.address import Location, address_of
 from agent_utilities.store.sql.opening import in_transaction
 from agent_utilities.store.writer import wait_for_endings

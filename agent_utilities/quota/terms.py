@@ -1,6 +1,5 @@
 """What all of a tenant's runs may use together, and what they have."""
 
-import re
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -8,8 +7,8 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import ConfigDict
 
-from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.settings import Count, Documented, Settings
+from agent_utilities.models.documented import Documented
+from agent_utilities.models.settings import Count, Settings
 from agent_utilities.models.usage import Usd
 
 Per = Literal["day", "month", "total"]
@@ -50,16 +49,6 @@ class Quota(Documented):
     """Held right now for calls in flight; not part of `total_tokens`."""
     resets_at: datetime | None
     """In UTC. None for a total."""
-
-
-def checked_tenant(tenant: object) -> str:
-    # With nothing but ASCII, two names that look the same are the same.
-    if not (isinstance(tenant, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,127}", tenant)):
-        raise ConfigurationError(
-            f"{tenant!r:.200} cannot name a tenant. Use up to 128 ASCII letters, digits and _.@+-, starting with a "
-            "letter or a digit."
-        )
-    return tenant
 
 
 def window_at(per: Per, time: float) -> tuple[float, datetime | None]:

@@ -11,7 +11,7 @@ from fastapi import HTTPException, Request
 
 from agent_utilities.budget.threads import call
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.quota.terms import checked_tenant
+from agent_utilities.models.settings import checked_tenant
 
 Tenants = Mapping[str, str | Collection[str]] | Callable[[str], Awaitable[str | None] | str | None]
 

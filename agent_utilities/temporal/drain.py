@@ -78,7 +78,7 @@ class Drain:
 
     def _is_at_rest(self) -> bool:
         with self._stream.lock, self._lock:
-            has_calls = any(key.kind in ("hold", "external") for key in self._stream.open_calls.starts)
+            has_calls = any(kind in ("hold", "external") for kind, _ in self._stream.open_calls.starts)
             are_all_parked = self._parked >= {*self._steps.values(), *self._tools}
             return self._is_tainted or (are_all_parked and not (has_calls or self._writes_in_flight))
 

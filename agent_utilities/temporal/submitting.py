@@ -11,12 +11,12 @@ from pydantic_ai.messages import ModelMessage
 from agent_utilities.budget.threads import call
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.masking import Masker
+from agent_utilities.models.settings import checked_tenant
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.request import Query, checked_run_id, context_of, prompt_of, require
 from agent_utilities.quota import sql as quotas
-from agent_utilities.quota.terms import checked_tenant
 from agent_utilities.resume.api import Decisions, decided, required_budget, resumable
 from agent_utilities.store.codec.messages import dump_messages
 from agent_utilities.store.journal import Item, Opening, entry_of

@@ -29,7 +29,7 @@ async def write(caller: Caller, name: str, send: Callable[[], Any], lookup: Call
     work = Try("named", key, name, summary, caller.step_id, caller.run.emit)
 
     async def in_its_work() -> Any:
-        with caller.inside(work).entered():
+        with caller.inside(work):
             return await call(send)
 
     await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.

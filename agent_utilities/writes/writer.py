@@ -62,7 +62,7 @@ class Writes:
             result = await code
             if work.kind == "named":
                 await self._see_out(work)
-            elif work.kind != "tool":  # A tool has its timeout, and its step waits for what it left.
+            elif work.kind != "tool" and work.id in self.log.works:  # A tool's step waits for what the tool left.
                 with suppress(asyncio.CancelledError):  # The step has finished, so a stop must not cost its result.
                     await self._see_out(work)
             if work.redo:
