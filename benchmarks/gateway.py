@@ -30,11 +30,9 @@ def serve(listener: socket.socket) -> None:
                 connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(BODY), BODY))
 
 
-def pair(
-    url: str, method: str, *, is_sync: bool = False, transport: httpx2.AsyncBaseTransport | None = None
-) -> tuple[Work, Work]:
+def pair(url: str, method: str, *, is_sync: bool = False) -> tuple[Work, Work]:
     credentials = {"api": Credential(url=url, headers=AUTHORIZATION)}
-    gateway = Gateway(read=[url], write=[url], credentials=credentials, transport=transport)
+    gateway = Gateway(read=[url], write=[url], credentials=credentials)
     calls: list[dict[str, Any]] = [
         {"method": method, "url": f"{url}/items/{n}", "json": {"n": n} if method == "POST" else None}
         for n in range(REQUESTS)
@@ -56,8 +54,6 @@ def pair(
 
     async def governed() -> None:
         result = await run_graph(sync_step if is_sync else step, "go", gateway=gateway, budget=BUDGET)
-        if transport:
-            await transport.aclose()  # So that it connects anew each round, as the other side does.
         assert len(result.raise_for_outcome().external_calls) == REQUESTS
 
     async def bare() -> None:
