@@ -36,11 +36,11 @@ TextWanted = Literal["live", "live where that is known to cost nothing"] | None
 """How the reader of a run's events wants its models' text."""
 Action = Literal["step", "hold", "tool", "call"]
 Backpressure = Callable[[Action, "Caller | None"], Future[None] | None]
-"""Says what an action must wait for, as when a reader is behind or a worker is draining."""
+"""A function that returns the future an action must wait for, as when a reader is behind or a worker is draining."""
 
 
 class Parking(Future[None]):
-    """Backpressure that only the end of the run cancels, so that no timeout of the caller's can see it."""
+    """A backpressure wait that only the end of the run cancels, so that no timeout of the caller's can see it."""
 
 
 class Tracing(Protocol):
@@ -58,7 +58,7 @@ class Tracing(Protocol):
 
 @dataclass(eq=False, kw_only=True)
 class Run:
-    """What all the code in one run shares. A nested run has from the one above whatever it was not given."""
+    """What all the code in one run shares. A nested run inherits from the one above whatever it was not given."""
 
     id: str
     root_id: str
@@ -81,12 +81,12 @@ class Run:
     record: RunRecord | None
     replay: ReplayState
     tallies: Tallies | None
-    """Only for a run that was submitted to workers."""
+    """The journalled state of the run's budgets. Only a run that was submitted to workers has it."""
 
     tracing: Tracing | None
     text: TextWanted
     shown_replies: dict[str, set[int]] = field(default_factory=dict)
-    """By step, the holds of the replies whose text its reader has been shown."""
+    """The hold ids of the replies whose text the run's reader has been shown, by step id."""
     backpressure: list[Backpressure]
 
     def in_step(self, step_id: str) -> AbstractContextManager[object]:
@@ -119,7 +119,7 @@ class SpendBlock:
     id: str
     max_usd: Decimal | None
     repeats: set[str] = field(default_factory=set)
-    """The ids of the blocks in which earlier runs were charged for its writes."""
+    """The ids of the blocks in which earlier runs were charged for this block's writes."""
 
 
 @dataclass(eq=False, slots=True)
@@ -130,14 +130,14 @@ class AgentRun:
 
 
 class Enclosing(NamedTuple):
-    """All that some code is inside, outermost first. None of it can end while that code waits."""
+    """The work, `spend` blocks and agent runs around some code, outermost first. None can end while that code waits."""
 
     tries: tuple[Try, ...] = ()
-    """Steps, tool calls and named writes."""
+    """The tries at steps, tool calls and named writes."""
     blocks: tuple[SpendBlock, ...] = ()
     agents: tuple[AgentRun, ...] = ()
     is_on_a_pool: bool = False
-    """A thread pool runs it, and the run's event loop may be blocked until it returns."""
+    """Whether a thread pool runs the code, so that the run's event loop may be blocked until it returns."""
 
     def around(self, inner: "Enclosing") -> "Enclosing":
         """Return all this, and `inner` inside it."""
@@ -154,7 +154,7 @@ class Enclosing(NamedTuple):
         return Enclosing((*self.tries, work), self.blocks, self.agents, self.is_on_a_pool)
 
     def waiters(self) -> Owners:
-        """List what cannot go on until a call that is made now does, for the ledger to keep from deadlock."""
+        """List what cannot go on until a call that is made now does, so that the ledger can avoid deadlock."""
         tasks = (*(it.task for it in self.agents), asyncio.current_task())
         return (*self.blocks, *self.agents, *filter(None, tasks))
 
@@ -172,10 +172,10 @@ class Caller:
     step_id: str
     ledger: Ledger
     node: Node | None
-    """None with no store."""
+    """The caller's node; None with no store."""
     enclosing: Enclosing = field(default_factory=Enclosing)
     payloads: Payloads | None = None
-    """Set only until the step's own agent starts, which takes over what was cut from its prompt."""
+    """What was cut from the step's prompt. It is set only until the step's own agent starts, and takes it over."""
     http: httpx2.AsyncClient | None = None
     http_sync: httpx2.Client | None = None
     _outer: "Caller | None" = field(init=False, repr=False)
@@ -191,11 +191,11 @@ class Caller:
         _current.set(self._outer)  # Not `reset`: a stream can be closed from another context.
 
     def within(self, inner: Enclosing) -> "Caller":
-        """Return this caller, further in."""
+        """Return a copy of this caller that is also inside `inner`."""
         return replace(self, enclosing=self.enclosing.around(inner))
 
     def inside(self, work: Try) -> "Caller":
-        """Return this caller inside a try at some work."""
+        """Return a copy of this caller that is inside a try at some work."""
         return replace(self, enclosing=self.enclosing.with_try(work))
 
     def nearest(self) -> "Caller":
@@ -217,6 +217,7 @@ class Caller:
 
     @property
     def step(self) -> Try | None:
+        """The try at the innermost step around it."""
         return self.enclosing.step
 
     @property

@@ -36,14 +36,16 @@ __all__ = [
 
 
 class _Event(Documented):
+    """The base of the public events."""
+
     model_config = ConfigDict(frozen=True)
 
     seconds: float
-    """Since the run began."""
+    """The seconds since the run began."""
 
 
 class RunStarted(_Event):
-    """Always the first event."""
+    """The run began. This is always the first event."""
 
     type: Literal["run_started"] = "run_started"
     run_id: str
@@ -51,7 +53,7 @@ class RunStarted(_Event):
 
 
 class PlanMade(_Event):
-    """There is a new plan, or a resumed run took up its last one."""
+    """There is a new plan, or a resumed run restored its last one."""
 
     type: Literal["plan_made"] = "plan_made"
     plan: Plan
@@ -65,13 +67,13 @@ class StepStarted(_Event):
 
 
 class StepFinished(_Event):
-    """A step or a role gave its result."""
+    """A step or a role returned its result."""
 
     type: Literal["step_finished"] = "step_finished"
     step_id: str
     result: Value
     is_carried_over: bool = False
-    """It finished in a run that this one resumes."""
+    """Whether it finished in a run that this one resumes."""
 
 
 class StepFailed(_Event):
@@ -91,21 +93,22 @@ class DraftRejected(_Event):
 
 
 class TextDelta(_Event):
-    """More of a model's reply."""
+    """More of a model's reply has arrived."""
 
     type: Literal["text_delta"] = "text_delta"
     step_id: str
     reply: int
-    """The `hold` of its request."""
+    """The id of the reply, which is the `hold` of its request."""
     text: str
 
 
 class TextDiscarded(_Event):
-    """Drop all the text of this reply. It was cut short, broke off or was turned down."""
+    """A reply was cut short, broke off or was turned down. Drop all of its text."""
 
     type: Literal["text_discarded"] = "text_discarded"
     step_id: str
     reply: int
+    """The id of the reply, as in its `TextDelta` events."""
 
 
 class ToolCallStarted(_Event):
@@ -114,10 +117,10 @@ class ToolCallStarted(_Event):
     type: Literal["tool_call_started"] = "tool_call_started"
     step_id: str
     seq: int
-    """As in the result's `tool_calls`."""
+    """The call's number, as in the result's `tool_calls`."""
     tool_name: str
     args: Any
-    """With secrets masked."""
+    """The arguments, with secrets masked."""
 
 
 class ToolCallEnded(_Event):
@@ -133,12 +136,12 @@ class ToolCallEnded(_Event):
 
 
 class ExternalCallStarted(_Event):
-    """An attempt came to the gateway."""
+    """An HTTP request or an SSH command came to the gateway. Each attempt has its own event."""
 
     type: Literal["external_call_started"] = "external_call_started"
     step_id: str
     seq: int
-    """As in the result's `external_calls`."""
+    """The attempt's number, as in the result's `external_calls`."""
     channel: Channel
     effect: Effect
     method: str
@@ -153,10 +156,11 @@ class ExternalCallEnded(_Event):
     seq: int
     status: ExternalStatus
     code: int | None
+    """The HTTP status, or the command's exit status."""
 
 
 class ApprovalChanged(_Event):
-    """A person was asked, or has decided."""
+    """A person was asked for approval, or has decided."""
 
     type: Literal["approval_changed"] = "approval_changed"
     step_id: str
@@ -171,14 +175,15 @@ class Held(_Event):
     type: Literal["held"] = "held"
     step_id: str
     hold: int
+    """The id of the hold, which its `Spent` event has too."""
     name: str
-    """The model's or the block's."""
+    """The name of the model or of the `spend` block."""
     tokens: int
     cost_usd: Decimal
 
 
 class Spent(_Event):
-    """A hold was settled."""
+    """A model request or a `spend` block ended, and its hold was settled."""
 
     type: Literal["spent"] = "spent"
     step_id: str
@@ -187,12 +192,13 @@ class Spent(_Event):
     tokens: int
     cost_usd: Decimal
     is_estimated: bool
+    """Whether the amounts were assumed, rather than reported."""
     usage: Usage
-    """The whole run's, so far."""
+    """What the whole run has used so far."""
 
 
 class Denied(_Event):
-    """Something was not admitted."""
+    """A step, a call, a `spend` block, a write or an approval was not admitted."""
 
     type: Literal["denied"] = "denied"
     step_id: str
@@ -203,7 +209,7 @@ class Denied(_Event):
 
 
 class RunFinished(_Event, Generic[OutputT]):
-    """Always the last event."""
+    """The run ended, with this result. This is always the last event."""
 
     type: Literal["run_finished"] = "run_finished"
     result: GraphResult[OutputT]

@@ -1,4 +1,4 @@
-"""`run_graph` and its kin, for code that has no event loop."""
+"""Blocking forms of `run_graph` and the other entry points, for code that has no event loop."""
 
 import inspect
 from collections.abc import Callable, Coroutine
@@ -24,18 +24,18 @@ def _blocking(run: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
         return run_blocking(run(*args, **kwargs))
 
     blocking.__name__ = blocking.__qualname__ = f"{name}_sync"
-    blocking.__doc__ = f"`{name}`, on an event loop of its own."
+    blocking.__doc__ = f"Run `{name}` on an event loop of its own, and block until it returns."
     vars(blocking)["__signature__"] = inspect.signature(run)
     return blocking
 
 
 run_graph_sync = _blocking(run_graph)
-"""`run_graph`, on an event loop of its own."""
+"""Run `run_graph` on an event loop of its own, and block until it returns."""
 resume_graph_sync = _blocking(resume_graph)
-"""`resume_graph`, on an event loop of its own."""
+"""Run `resume_graph` on an event loop of its own, and block until it returns."""
 load_run_sync = _blocking(load_run)
-"""`load_run`, on an event loop of its own."""
+"""Run `load_run` on an event loop of its own, and block until it returns."""
 set_quota_sync = _blocking(set_quota)
-"""`set_quota`, on an event loop of its own."""
+"""Run `set_quota` on an event loop of its own, and block until it returns."""
 load_quota_sync = _blocking(load_quota)
-"""`load_quota`, on an event loop of its own."""
+"""Run `load_quota` on an event loop of its own, and block until it returns."""

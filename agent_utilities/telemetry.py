@@ -1,4 +1,4 @@
-"""A run's OpenTelemetry spans and metrics, sent to the providers that the host has set.
+"""A run's OpenTelemetry spans and metrics, sent to the providers that the application has set.
 
 pydantic-ai makes the spans of agents, model requests and tool calls. The rest are read from the run's events, each of
 which is emitted where its parent's span is the current one.
@@ -32,7 +32,7 @@ _CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 @dataclass(frozen=True)
 class RunName:
-    """What spans and metrics know a run by."""
+    """The names and the ids that identify a run in spans and metrics."""
 
     graph: str
     id: str
@@ -54,6 +54,7 @@ class Telemetry:
 
     @contextmanager
     def span_of_run(self, ledger: Ledger) -> Iterator[None]:
+        """Open the run's root span for the length of the block, if the run is traced."""
         if not self.is_tracing:
             yield
             return
@@ -95,6 +96,7 @@ class Telemetry:
         _denials.add(1, {"gen_ai.workflow.name": self._run.graph, **_ours(channel=channel, cause=event.cause)})
 
     def report(self, result: GraphResult[Any]) -> None:
+        """Add a run's outcome and usage to its root span and, unless it is nested, to the metrics."""
         metadata = result.metadata
         if not self._is_nested:
             _count_run(metadata, self._run.graph)
@@ -205,7 +207,10 @@ class Telemetry:
 
 @dataclass
 class _InstrumentedOnce(AbstractCapability[Any]):
-    """An agent that the host instruments keeps the host's settings, and gets no second set of spans."""
+    """Instruments an agent.
+
+    One that the application instruments keeps those settings, and gets no second set of spans.
+    """
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         if not isinstance(ctx.tracer, trace.NoOpTracer) or getattr(ctx.agent, "instrument", None) is False:
@@ -229,7 +234,7 @@ def _host_of(target: str) -> str:
 
 
 def _ours(**values: object) -> dict[str, Any]:
-    """No attribute for budgets is agreed on, so these have a namespace of their own."""
+    """Return the values that are not None as attributes in our namespace. No attribute for budgets is agreed on."""
     return {
         f"agent_utilities.{name}": float(value) if isinstance(value, Decimal) else value
         for name, value in values.items()

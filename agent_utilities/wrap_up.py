@@ -40,10 +40,25 @@ logger = logging.getLogger("agent_utilities")
 _FRAMING, _FRAMING_OF_A_SCHEMA = 200, 1_000
 _REASONING_TOKENS = 2_000
 
+# As on any first request, a byte of the prompt is held as a token.
+MOST_PROMPT_BYTES, _LEAST_PROMPT_BYTES = 40_000, 900
+MOST_ANSWER_TOKENS, _LEAST_ANSWER_TOKENS = 4_000, 300
+_SHARE_OF_A_CAP = 5
+_MOST_SECONDS = 60
+
+LEAST_SECTION_BYTES = 120
+_TITLE_CHARACTERS = 60
+_CUT = " [cut] "
+_REQUEST, _UNFINISHED = "Request", "Steps that did not finish"
+_IN_DOUBT = "Not known to have happened, so do not say that it has"
+
 
 class WrapUp:
+    """Writes an answer from a stopped run's partial results, with the budget that was set aside for it."""
+
     @classmethod
     async def set_aside(cls, state: GraphState, run: Run) -> Self:
+        """Prepare a run's wrap-up, and set its slice of the budget aside."""
         writer = state.graph.wrap_up_role
         assert writer is not None
         try:
@@ -65,7 +80,10 @@ class WrapUp:
         self._settings = _settings_for(senders, self._reserve.thinking)
 
     async def write(self, unfinished: Mapping[str, Unfinished], pending: Sequence[Pending]) -> None:
-        """Call it once the run's own ledger is closed."""
+        """Ask for the answer and put it in the state, if there are findings and room.
+
+        Call it once the run's own ledger is closed.
+        """
         state, sections = self._state, sections_of(self._state, unfinished, pending)
         with _reopened(state.ledger) as whole:
             prompt_bytes, answer_tokens = self._reserve.room_in(whole)
@@ -138,7 +156,10 @@ def _reserve_for(senders: list[tuple[Model, RequestSettings]], output_type: Any,
 
 
 def _settings_for(senders: list[tuple[Model, RequestSettings]], thinking: int) -> ModelSettings:
-    """The ledger lowers the output cap to fit, so what a short prompt spares goes to the reply."""
+    """Return the request's settings.
+
+    The ledger lowers the output cap to fit, so what a short prompt spares goes to the reply.
+    """
     caps = [MOST_ANSWER_TOKENS + 3 * thinking, *(its.users_output_cap for _, its in senders)]
     settings = ModelSettings(max_tokens=min(filter(None, caps)), max_retries=0, tool_choice="auto")
     is_set_for_the_provider = any("_thinking" in it or "_reasoning" in it for _, its in senders for it in its.settings)
@@ -148,24 +169,22 @@ def _settings_for(senders: list[tuple[Model, RequestSettings]], thinking: int) -
 
 
 def _output_type(graph: AgentGraph[Any, Any]) -> Any:
-    """That of a run that finishes, where it is known. An output function could do anything, so that is not used."""
+    """Return the output type of a run that finishes, where it is known, and otherwise `str`.
+
+    An output function could do anything, so that is not used.
+    """
     synthesizer = graph.roles.get(SYNTHESIZER)
     own = output_type_of(synthesizer) if isinstance(synthesizer, AbstractAgent) else None
     return graph.output_type or (own if isinstance(own, type) or get_origin(own) else str)
 
 
-# As on any first request, a byte of the prompt is held as a token.
-MOST_PROMPT_BYTES, _LEAST_PROMPT_BYTES = 40_000, 900
-MOST_ANSWER_TOKENS, _LEAST_ANSWER_TOKENS = 4_000, 300
-_SHARE_OF_A_CAP = 5
-_MOST_SECONDS = 60
-
-
 @dataclass(kw_only=True)
 class WrapUpReserve:
+    """Sizes the slice of the budget that the wrap-up's request needs."""
+
     rates: Rates
     requests: int
-    """One, or one for each model of a fallback."""
+    """How many requests to allow for: one, or one for each model of a fallback."""
     choices: int
     overhead: int
     """The most input tokens that the request has besides its prompt."""
@@ -174,7 +193,10 @@ class WrapUpReserve:
     least_thinking: int
 
     def set_aside(self, ledger: Ledger) -> None:
-        """A fifth of each cap, but no more than the request can use, and no less than it needs if half will do."""
+        """Keep back a fifth of each cap.
+
+        That is no more than the request can use, and no less than it needs if half the cap will do.
+        """
         account, caps = ledger.account, ledger.account.caps
         while self.thinking > self.least_thinking and any(
             cap in caps and least > caps[cap] // 2 for cap, least in self._smallest.items()
@@ -187,7 +209,7 @@ class WrapUpReserve:
         account.keep_back(amounts, min((account.seconds or 0) / _SHARE_OF_A_CAP, _MOST_SECONDS))
 
     def room_in(self, ledger: Ledger) -> tuple[int, int]:
-        """The bytes of prompt and the tokens of answer that fit."""
+        """Return the bytes of prompt and the tokens of answer that fit what `ledger` has left."""
         largest = self._largest
         left = {cap: most if (it := ledger.left(cap)) is None else min(it, most) for cap, most in largest.items()}
         shares = [
@@ -215,15 +237,8 @@ class WrapUpReserve:
         return {"total_tokens": tokens_in + tokens_out, "cost_usd": cost}
 
 
-LEAST_SECTION_BYTES = 120
-_TITLE_CHARACTERS = 60
-_CUT = " [cut] "
-_REQUEST, _UNFINISHED = "Request", "Steps that did not finish"
-_IN_DOUBT = "Not known to have happened, so do not say that it has"
-
-
 def sections_of(state: GraphState, unfinished: Mapping[str, Unfinished], pending: Sequence[Pending]) -> dict[str, Any]:
-    """By title, the most telling first. Empty if nothing has been found."""
+    """Return the prompt's sections by title, the most telling first. It is empty if nothing has been found."""
     found = {"Draft answer": state.draft.value} if state.draft else {}
     if state.draft and state.objection:
         found["Objection to this draft, or an earlier one"] = state.objection.feedback
@@ -249,7 +264,10 @@ def sections_of(state: GraphState, unfinished: Mapping[str, Unfinished], pending
 
 
 def _prompt_of(values: dict[str, Any], room: int) -> str:
-    """The request and the caveats come first, with up to half the room. Findings that get too little are left out."""
+    """Join the sections into a prompt of at most `room` bytes.
+
+    The request and the caveats come first, with up to half the room. Findings that get too little are left out.
+    """
     texts = {title: as_text(without_files(value)[0]) for title, value in values.items()}
     first = {title: texts.pop(title) for title in (_REQUEST, _IN_DOUBT, _UNFINISHED) if title in texts}
     opening = _shared(first, max(room // 2, room - sum(map(byte_length, map(_whole, texts, texts.values())))))
@@ -258,7 +276,7 @@ def _prompt_of(values: dict[str, Any], room: int) -> str:
 
 
 def _shared(texts: dict[str, str], room: int) -> str:
-    """Short sections stay whole, and leave what they spare to the rest."""
+    """Join sections so that they share `room`. Short ones stay whole, and leave what they spare to the rest."""
     sections = dict.fromkeys(texts, "")
     for done, title in enumerate(sorted(texts, key=lambda title: byte_length(texts[title]))):
         sections[title] = _section(title, texts[title], room // (len(texts) - done))
@@ -267,7 +285,10 @@ def _shared(texts: dict[str, str], room: int) -> str:
 
 
 def _section(title: str, text: str, room: int) -> str:
-    """A text is cut in the middle, since a question or a conclusion often comes last."""
+    """Return one section, cut to fit `room`.
+
+    It is cut in the middle, since a question or a conclusion often comes last.
+    """
     data, section = text.encode(), _whole(title, text)
     kept = min(len(data), 2 * room)
     while (over := byte_length(section) - room) > 0:

@@ -13,8 +13,10 @@ from agent_utilities.models.usage import ExecutionBudget, Usage, limit_of
 
 @dataclass(eq=False, slots=True)
 class Account:
+    """One budget's caps, and what has been spent and held against them. Money is in picodollars."""
+
     caps: dict[Cap, int]
-    """Only the caps that apply. Time is kept apart, as a deadline."""
+    """The limit of each cap that applies. Time is kept apart, as a deadline."""
     seconds: float | None
     opened_at: float
     step_id: str | None
@@ -22,17 +24,19 @@ class Account:
     spent: defaultdict[str, int] = field(default_factory=partial(defaultdict, int))
     held: defaultdict[str, int] = field(default_factory=partial(defaultdict, int))
     sharers: int = 0
-    """Steps and delegates that are drawing on it now."""
+    """How many steps and delegates are drawing on the account now."""
     stop: Stop | None = None
     is_closed: bool = False
     fault: str | None = None
     """Why the run's record cannot be written."""
     carried: Mapping[str, int] | None = None
+    """The part of `spent` that came before this worker."""
     seconds_carried: float = 0
-    """The part of `spent`, and of its time, that came before this worker."""
+    """The part of the account's time that came before this worker."""
     set_aside: dict[Cap, int] = field(default_factory=dict)
+    """The amounts that are kept for the wrap-up. `caps` is less these."""
     seconds_set_aside: float = 0
-    """For the wrap-up. `caps` and `seconds` are less these."""
+    """The time that is kept for the wrap-up. `seconds` is less this."""
 
     @classmethod
     def open(cls, budget: ExecutionBudget | None, now: float, step_id: str | None) -> "Account":
@@ -44,12 +48,15 @@ class Account:
         return cls(caps, budget.max_duration_seconds, now, step_id)
 
     def unspent(self, cap: Cap) -> int:
+        """Return the cap less what is spent, whatever is held."""
         return self.caps[cap] - self.spent[cap]
 
     def free(self, cap: Cap) -> int:
+        """Return what is neither spent nor held."""
         return self.unspent(cap) - self.held[cap]
 
     def fair_share(self, cap: Cap) -> int:
+        """Return one sharer's equal part of what is unspent, but no more than is free."""
         return min(self.unspent(cap) // (self.sharers or 1), self.free(cap))
 
     def charge(self, bill: Bill) -> None:
@@ -61,6 +68,7 @@ class Account:
         self.spent["overage_cost_usd"] += bill.overage
 
     def carry_over(self, used: Mapping[str, int], seconds: float | None, stop: Stop | None, now: float) -> None:
+        """Add what was used on earlier workers, and stop the account if it had stopped or is overdrawn."""
         self.carried = dict(used)
         for name, amount in used.items():
             self.spent[name] += amount
@@ -73,13 +81,14 @@ class Account:
                 self.trip(cap, 0, now)
 
     def keep_back(self, amounts: Mapping[Cap, int], seconds: float) -> None:
+        """Lower the caps and the time by what is set aside for the wrap-up."""
         self.set_aside = {cap: amount for cap, amount in amounts.items() if cap in self.caps}
         self.caps = {cap: limit - self.set_aside.get(cap, 0) for cap, limit in self.caps.items()}
         if self.seconds is not None:
             self.seconds_set_aside, self.seconds = seconds, self.seconds - seconds
 
     def reopened(self) -> "Account":
-        """Another account on the same totals, which has what was kept back too."""
+        """Return another account on the same totals, which also has what was kept back."""
         self.caps = {cap: limit + self.set_aside.get(cap, 0) for cap, limit in self.caps.items()}
         seconds = None if self.seconds is None else self.seconds + self.seconds_set_aside
         anew = replace(self, seconds=seconds, ended_at=None, stop=None, is_closed=False, sharers=0)
@@ -109,6 +118,7 @@ class Account:
         return self.stop
 
     def usage(self, now: float, *, only_here: bool) -> Usage:
+        """Return what has been used by `now`. `only_here` leaves out what a takeover carried over."""
         amounts, seconds = dict(self.spent), (now if self.ended_at is None else self.ended_at) - self.opened_at
         if only_here and self.carried is not None:
             seconds -= self.seconds_carried
@@ -120,7 +130,7 @@ class Account:
 
 
 def usage_of(amounts: Mapping[str, int], seconds: float = 0) -> Usage:
-    """Make a `Usage` from an account's units, which go by its fields."""
+    """Make a `Usage` from amounts in an account's units, keyed by the names of its fields."""
     values: dict[str, Amount] = {"duration_seconds": seconds}
     for name, units in amounts.items():
         values[name] = from_units(name, units)

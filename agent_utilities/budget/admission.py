@@ -16,7 +16,7 @@ from agent_utilities.models.errors import BudgetExceeded, StoreFailed
 from agent_utilities.models.stop import Stop
 
 Owners = tuple[Hashable, ...]
-"""What can wait for a call, such as a task or a `spend` block. The ledger only tells them apart."""
+"""The things that can wait for a call, such as a task or a `spend` block. The ledger only tells them apart."""
 
 
 class NoRoom(Exception):
@@ -28,15 +28,15 @@ class HoldRequest(Demand):
     """One call's request to the ledger, and its answer once there is one."""
 
     owners: Owners = ()
-    """The hold cannot be settled while any of these waits."""
+    """The hold's owners. It cannot be settled while any of them waits."""
     waiters: Owners = ()
-    """These cannot go on until this call does."""
+    """The owners that cannot go on until this call does."""
     is_tentative: bool = False
-    """The caller may be able to make the claim smaller, so a lack of room is `NoRoom` and stops nothing."""
+    """Whether a lack of room is `NoRoom` and stops nothing, since the caller may be able to make the claim smaller."""
     needs_quota: bool = False
     answer: "Hold | Exception | None" = None
     answered: Future[None] | None = None
-    """Made only for a request that has to wait."""
+    """A future that is set when the answer comes. It is made only for a request that has to wait."""
 
     def hold(self) -> "Hold":
         """Return the hold that it was given, or raise its denial."""
@@ -55,10 +55,10 @@ class Hold:
     amounts: dict[HeldCap, int]
     id: int
     is_pending: bool = False
-    """A quota has yet to grant it, so its call has not left."""
+    """Whether a quota has yet to grant the hold, so that its call has not been sent."""
     on_settle: Callable[[Bill], None] | None = None
     on_cut: Callable[[], Stop] | None = None
-    """If a quota lowered its output cap, this stops the run for a reply that needs more."""
+    """Stops the run for a reply that needs more output. It is set if a quota lowered the output cap."""
 
     def whole_bill(self) -> Bill:
         """Return what the call is charged when nobody reports what it used. Unknown is not free."""
@@ -75,7 +75,7 @@ class Admission(HoldQueue[HoldRequest]):
         self.holds: set[Hold] = set()
         self.hold_ids = itertools.count(1)
         self.alarms: dict[Future[None], Callable[[], object]] = {}
-        """Each is set off as soon as its condition holds."""
+        """Futures to wake, each with its condition. Each is set as soon as its condition holds."""
         self._owners: Counter[Hashable] = Counter()
 
     def submit(self, request: HoldRequest) -> None:
@@ -89,7 +89,10 @@ class Admission(HoldQueue[HoldRequest]):
             request.answered = new_alarm()
 
     def serve(self) -> None:
-        """Answer and wake all who can go on. Call it after any change."""
+        """Answer the waiting requests that can be answered, and set the alarms that are due.
+
+        Call it after any change.
+        """
         self.answer_all()
         for alarm, is_due in self.alarms.items():
             if not alarm.done() and is_due():

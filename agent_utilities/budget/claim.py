@@ -11,19 +11,18 @@ from agent_utilities.models.caps import Amount, HeldCap
 PICOS_PER_USD = 10**12
 _EXACT = Context(prec=40)
 
+USEFUL_OUTPUT = 4_096
+"""The smallest useful output cap, in tokens. A cap goes below this only when that is all the budget has."""
+
 
 def to_picos(usd: Decimal, *, per: int = 1) -> int:
-    """`usd / per`, rounded up."""
+    """Return `usd / per` in picodollars, rounded up."""
     numerator, denominator = usd.as_integer_ratio()
     return -(-numerator * PICOS_PER_USD // (denominator * per))
 
 
 def to_usd(picos: int) -> Decimal:
     return _EXACT.divide(picos, PICOS_PER_USD)
-
-
-USEFUL_OUTPUT = 4_096
-"""An output cap goes below this only when that is all the budget has."""
 
 
 @dataclass(slots=True)
@@ -40,21 +39,25 @@ class Claim:
     replies: int = 1
     """How many times the output cap can be billed."""
     takes_all_room: bool = False
-    """Wait for all the room there is, rather than settle for a fair share."""
+    """Whether to wait for all the room there is, rather than settle for a fair share."""
 
     is_unbounded: bool = False
-    """A `spend` block that takes all that is left. Of a quota, that is what is free when its turn comes."""
+    """Whether it is a `spend` block that takes all that is left.
+
+    Of a quota, that is what is free when its turn comes.
+    """
 
     note: str = ""
-    """For the message of a denial, if the claim is larger than its caller would think."""
+    """Text to add to the message of a denial, if the claim is larger than its caller would think."""
 
     def amount(self, cap: HeldCap, output: int) -> int:
+        """Return how much of `cap` the call can use at worst, with an output cap of `output`."""
         if cap == "total_tokens":
             return self.input_tokens + (0 if self.is_spend_block else output * self.replies)
         return self.fixed_cost + output * self.replies * self.cost_per_output
 
     def output_within(self, cap: HeldCap, room: int) -> int:
-        """The largest output cap whose worst case fits `room`; negative if even the fixed part does not."""
+        """Return the largest output cap whose worst case fits `room`; negative if even the fixed part does not."""
         if self.amount(cap, self.most_output) <= room:
             return self.most_output
         fixed = self.amount(cap, 0)
@@ -63,6 +66,8 @@ class Claim:
 
 @dataclass(slots=True)
 class Bill:
+    """What one call is charged. Money is in picodollars."""
+
     input_tokens: int = 0
     output_tokens: int = 0
     cost: int = 0
@@ -78,7 +83,7 @@ class Bill:
 
     @property
     def amounts(self) -> dict[str, int]:
-        """By the fields of `Usage`."""
+        """The tokens and the cost, keyed by the fields of `Usage`."""
         return {
             "input_tokens": self.input_tokens,
             "output_tokens": self.output_tokens,

@@ -20,7 +20,10 @@ _abandoned: set[asyncio.Task[Any]] = set()
 
 
 async def run_to_deadline(work: Coroutine[Any, Any, T], ledger: Ledger) -> T | None:
-    """Run `work`, then close `ledger`. None if the deadline came first; the ledger then has the stop."""
+    """Run `work`, close `ledger`, and return the work's result.
+
+    Return None if the deadline came first; the ledger then has the stop.
+    """
     task = asyncio.create_task(work)
     try:
         # Linux lets a long wait run over by a thousandth of its length, so stop short and wait again.
@@ -44,7 +47,7 @@ async def run_to_deadline(work: Coroutine[Any, Any, T], ledger: Ledger) -> T | N
 
 
 async def to_its_end(work: Coroutine[Any, Any, T]) -> T:
-    """For work that must not be left half done. A cancellation is passed on after it, or after a short wait."""
+    """Await work that must not be left half done. A cancellation is passed on after it, or after a short wait."""
     task = asyncio.create_task(work)
     try:
         return await asyncio.shield(task)
@@ -56,6 +59,7 @@ async def to_its_end(work: Coroutine[Any, Any, T]) -> T:
 
 
 async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]], grace_seconds: float | None = None) -> None:
+    """Cancel the tasks, and wait until they have ended or `grace_seconds` have passed."""
     for task in tasks:
         abandon(task)
     if tasks:
@@ -64,6 +68,7 @@ async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]], grace_seconds: f
 
 
 def abandon(task: asyncio.Task[Any]) -> None:
+    """Cancel a task without waiting for it, and keep a reference to it until it ends."""
     task.cancel()
     _keep(task)
 

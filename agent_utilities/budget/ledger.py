@@ -27,7 +27,7 @@ class QuotaProtocol(Protocol):
 
 
 class Ledger:
-    """One budget, and through it every budget above. Safe to call from any thread.
+    """Admits calls against one budget, and through it every budget above. Safe to call from any thread.
 
     A denial is final for the budget that made it, and for all below.
     """
@@ -98,7 +98,7 @@ class Ledger:
             return self.admission.settle(hold, bill)
 
     def release(self, hold: Hold) -> bool:
-        """Give back the hold of a call that was not sent after all. Return False if it was settled before."""
+        """Release the hold of a call that was not sent after all. Return False if it was settled before."""
         with self._lock:
             was_open = hold in self.admission.holds
             self.admission.withdraw(hold.request)
@@ -178,7 +178,7 @@ class Ledger:
             return self._stopped(self.account.stop)
 
     def fail(self, fault: str) -> None:
-        """Admit nothing more, since it could not be recorded."""
+        """Admit nothing more, since the run's record cannot be written. `fault` says why."""
         with self._lock:
             self.account.fault = self.account.fault or fault
             self.admission.serve()
@@ -196,6 +196,7 @@ class Ledger:
 
     @property
     def seconds_left(self) -> float | None:
+        """The time until the nearest deadline, or None if there is none."""
         deadline = self.deadline
         return None if deadline is None else max(deadline - self.clock(), 0)
 
@@ -207,14 +208,16 @@ class Ledger:
 
     @property
     def seconds_open(self) -> float:
+        """The time since this ledger's own account was opened."""
         return self.clock() - self.account.opened_at
 
     def has_time_for(self, seconds: float) -> bool:
+        """Whether a wait of `seconds` would end before the deadline."""
         left = self.seconds_left
         return left is None or seconds < left
 
     async def pause(self, seconds: float | None) -> None:
-        """Sleep, but no longer than there is something to wake up for."""
+        """Sleep for `seconds`, or with no limit if that is None, but wake as soon as nothing more can be admitted."""
         alarm = new_alarm()
         with self._lock:
             self.admission.alarms[alarm] = partial(self.admission.refusal, self.chain)
@@ -239,7 +242,7 @@ class Ledger:
 
     @property
     def has_cost_cap(self) -> bool:
-        """Whether a call has to have a price."""
+        """Whether a cost cap or a quota applies, so that a call has to have a price."""
         return self.quota is not None or any("cost_usd" in account.caps for account in self.chain)
 
     def left(self, cap: Cap) -> int | None:

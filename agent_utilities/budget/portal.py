@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Portal:
-    """The way to the event loop that made it, until its ledger closes."""
+    """Runs work on the event loop that made it, from any thread, until its ledger closes."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._loop = ledger, asyncio.get_running_loop()
@@ -21,7 +21,7 @@ class Portal:
         self._guests: set[concurrent.futures.Future[Any]] = set()
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """From any event loop."""
+        """Await `work` on the run's event loop. It can be called from any event loop."""
         if running_loop() is self._loop:
             return await work
         timer = asyncio.timeout(self._ledger.seconds_to_wait)
@@ -34,7 +34,7 @@ class Portal:
             raise
 
     def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
-        """From a thread."""
+        """Run `work` on the run's event loop, and block until it is done. Call it from another thread."""
         if running_loop() is self._loop:
             work.close()
             raise RuntimeError("This would block the run's event loop. In async code, await current_run().http.")
@@ -49,11 +49,14 @@ class Portal:
         return guest.result()
 
     def awaitable_or_result(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        """In a thread, where an approval that is never awaited would let the action go ahead, do it now."""
+        """Return `work` to be awaited or, in a thread with no event loop, run it now and return its result.
+
+        In a thread, an approval that is never awaited would let the action go ahead.
+        """
         return work if running_loop() else cast(Awaitable[T], self.wait_for(work))
 
     def close(self) -> None:
-        """Cancel what other threads have handed over. Call it once the ledger is closed."""
+        """Cancel the work that other threads have submitted. Call it once the ledger is closed."""
         with self._lock:
             guests = list(self._guests)
         for guest in guests:

@@ -19,10 +19,10 @@ _LONGEST_REQUEST = timedelta(minutes=30)  # A list price can change while a requ
 
 @dataclass(slots=True)
 class PriceTerms:
-    """What decides which of a model's rates can apply to a request."""
+    """The features of a request that decide which of a model's rates can apply to it."""
 
     options: Mapping[str, str] = field(default_factory=dict)
-    """Such as `service_tier` and `speed`."""
+    """The request's settings that can change its price, such as `service_tier` and `speed`."""
     cache_writes: Literal["none", "short", "long"] = "short"
     sends_media: bool = False
     wants_images: bool = False
@@ -30,6 +30,8 @@ class PriceTerms:
 
 @dataclass(slots=True)
 class Rates:
+    """The prices of a token, a request and a web search, in picodollars."""
+
     input_token: int = 0
     output_token: int = 0
     request: int = 0
@@ -37,15 +39,17 @@ class Rates:
 
 
 class Tariff(Protocol):
-    def dearest(self, input_tokens: int, terms: PriceTerms) -> Rates: ...
+    """A model's prices."""
 
-    def cost(
-        self, usage: RequestUsage, terms: PriceTerms, served_by: str | None, details: Mapping[str, Any]
-    ) -> int: ...
+    def dearest(self, input_tokens: int, terms: PriceTerms) -> Rates:
+        """Return the highest rates that can apply to a request of this size and on these terms."""
+
+    def cost(self, usage: RequestUsage, terms: PriceTerms, served_by: str | None, details: Mapping[str, Any]) -> int:
+        """Return what a request cost, in picodollars. `served_by` names the model that answered."""
 
 
 class FlatTariff:
-    """A price that the user gave."""
+    """A tariff from a `Price` that the user gave."""
 
     def __init__(self, price: Price) -> None:
         def per_token(usd: Decimal | None) -> int:
@@ -67,7 +71,7 @@ FREE = FlatTariff(Price(input_mtok=0, output_mtok=0))
 
 
 class ListedTariff:
-    """A price from genai-prices. If a reply comes from another model or tier, later holds allow for that too."""
+    """A tariff from genai-prices. If a reply comes from another model or tier, later holds allow for that too."""
 
     def __init__(self, model: ModelInfo, provider: str, url: str | None) -> None:
         self._model, self._provider, self._url = model, provider, url
@@ -76,6 +80,7 @@ class ListedTariff:
 
     @classmethod
     def find(cls, name: str, provider: str, url: str | None) -> "ListedTariff | None":
+        """Return the tariff of a model, or None if the price list has no token price for it."""
         model = _look_up(name, provider, url)
         return cls(model, provider, url) if model else None
 
@@ -125,7 +130,7 @@ class ListedTariff:
             return usage.input_tokens * rates.input_token + usage.output_tokens * rates.output_token + rates.request
 
     def _options(self, terms: PriceTerms) -> dict[str, str]:
-        """The request's options in the price list's words, which has `priority` for Google's `priority_only`."""
+        """Return the request's options in the price list's words, which has `priority` for Google's `priority_only`."""
         return {
             key: str(value)
             for variant in self._model.price_variants or ()
@@ -135,7 +140,7 @@ class ListedTariff:
 
 
 def _look_up(name: str, provider: str, url: str | None) -> ModelInfo | None:
-    """By URL first: many providers are reached through OpenAI's client."""
+    """Find a model in the price list. The URL is tried first: many providers are reached through OpenAI's client."""
     for place in ({"provider_api_url": url or ""}, {"provider_id": provider}):
         try:
             found = calc_price(Usage(), name, **place)  # type: ignore[call-overload]

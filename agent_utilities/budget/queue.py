@@ -21,7 +21,7 @@ from agent_utilities.models.caps import HELD_CAPS, HeldCap
 from agent_utilities.models.stop import Stop
 
 Chain = tuple[Account, ...]
-"""Innermost first."""
+"""The accounts that a call draws on, innermost first."""
 Room = Callable[[Account, HeldCap], int]
 """A measure of what an account has left, such as `Account.unspent` or `Account.free`."""
 
@@ -49,7 +49,7 @@ class Demand:
         return self.output_within(Account.unspent) >= self.claim.least_output
 
     def output_cap(self) -> int:
-        """Return the output cap to give it: a fair share, but a useful amount if the budget has that much."""
+        """Return the output cap to grant: a fair share, but a useful amount if the budget has that much."""
         most = self.output_within(Account.unspent)
         if self.claim.takes_all_room:
             return most
@@ -99,14 +99,14 @@ class HoldQueue(ABC, Generic[DemandT]):
         """Whether every hold on these accounts waits for one of the `blocked` demands."""
 
     def turn_away(self, demand: DemandT) -> bool:
-        """Deny the demand if waiting cannot help it, and say whether it was denied."""
+        """Deny the demand if waiting cannot help it, and return whether it was denied."""
         if demand.can_ever_fit():
             return False
         self.deny(demand, Account.unspent)
         return True
 
     def answer_all(self) -> None:
-        """Answer all who can be answered."""
+        """Admit or deny every waiting demand that need wait no longer."""
         while self.waiting and self._answer_one():
             pass
 

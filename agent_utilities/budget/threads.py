@@ -1,4 +1,4 @@
-"""Threads that cannot hold up a deadline or the process's exit."""
+"""Threads that cannot delay a deadline or the process's exit."""
 
 import asyncio
 import contextvars
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class DaemonThreads(ThreadPoolExecutor):
-    """A daemon thread for each call, in the caller's context. A pool's threads would be joined at exit.
+    """Runs each call in a new daemon thread, in the caller's context. A pool's threads would be joined at exit.
 
     It is a `ThreadPoolExecutor` only because an event loop takes no other as its default.
     """
@@ -49,7 +49,7 @@ async def call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, but it does not wait for what outlived a deadline."""
+    """Run `work` on a new event loop, like `asyncio.run`, but without waiting for what outlived a deadline."""
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     runner.get_loop().set_default_executor(DaemonThreads())
     try:
@@ -62,7 +62,10 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
 
 
 def run_on_a_spare_loop(work: Coroutine[Any, Any, T]) -> T:
-    """From a thread, for work that never blocks. One loop serves all, since each takes three file descriptors."""
+    """Run `work` on a background event loop, and block this thread until it is done.
+
+    The work must never block that loop. One loop serves all, since each takes three file descriptors.
+    """
     return asyncio.run_coroutine_threadsafe(work, _spare_loop(os.getpid())).result()
 
 
@@ -74,6 +77,7 @@ def _spare_loop(process: int) -> asyncio.AbstractEventLoop:
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
+    """Return this thread's running event loop, or None."""
     try:
         return asyncio.get_running_loop()
     except RuntimeError:
@@ -81,7 +85,7 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 def new_alarm() -> Future[None]:
-    """A future that any thread can wait for, and that a waiter's cancellation leaves alone."""
+    """Return a future that any thread can wait for, and that a waiter's cancellation leaves alone."""
     alarm: Future[None] = Future()
     alarm.set_running_or_notify_cancel()
     return alarm

@@ -24,7 +24,7 @@ ENFORCED_CAPS: dict[Cap, int] = {
 
 
 async def dispatcher_step(ctx: LoopContext) -> Setback | None:
-    """Start what is ready, wake when a step ends, and route on when nothing more can run.
+    """Start what is ready, wake when a step ends, and return the setback, if any, once nothing more can run.
 
     `check_caps` comes before each round of starts, and before routing on. After a stop nothing starts, but running
     steps are awaited, so that what is paid for is kept.
@@ -62,7 +62,7 @@ class _Dispatch:
         self._has_ended = asyncio.Event()
 
     async def start_ready_steps(self) -> None:
-        """Start as many as there is room for. The ledger counts each as a transition, or denies it."""
+        """Start as many ready steps as there is room for. The ledger counts each as a transition, or denies it."""
         ctx, schedule, loop = self._ctx, self._schedule, asyncio.get_running_loop()
         while schedule.ready and self._has_room():
             await ctx.deps.wait_for_readers()
@@ -139,7 +139,7 @@ def _assignment_for(step: Step, state: GraphState) -> Assignment:
 
 
 class _Schedule:
-    """Which of the plan's unfinished steps are ready. Those behind a failed step never are."""
+    """Tracks which of the plan's unfinished steps are ready. Those behind a failed step never are."""
 
     def __init__(self, state: GraphState) -> None:
         steps, spared = [*state.plan.steps, *state.resumed.reopened], state.resumed.spared
@@ -158,6 +158,7 @@ class _Schedule:
                 self.ready.append(step)
 
     def record(self, step: Step, ending: Output | Failure | Stop, *, is_within_budget: bool) -> None:
+        """Record how a step ended, and make ready the steps that were waiting only for it."""
         state = self._state
         # Going on without a step that a person may yet settle would build on a guess.
         can_be_spared = step.optional and not state.outside.needs_review(step.id)

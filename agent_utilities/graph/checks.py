@@ -14,7 +14,7 @@ from agent_utilities.models.plan import Plan, Step
 def fault_in(
     plan: Plan, *, specialists: Collection[str], reserved: Collection[str], finished: Mapping[str, Step]
 ) -> str | None:
-    """Why `plan` cannot run and how to mend it, in words for a person or a model."""
+    """Return why `plan` cannot run and how to mend it, in words for a person or a model, or None if it can run."""
     ids: set[str] = set()
     for step in plan.steps:
         if step.id in ids:
@@ -44,29 +44,33 @@ def _repeats(step: Step, done: Step) -> bool:
 
 
 def end_steps(steps: Iterable[Step]) -> list[str]:
-    """The ids of the steps that no other needs."""
+    """Return the ids of the steps that no other needs."""
     steps = list(steps)
     needed = {need for step in steps for need in step.needs}
     return [step.id for step in steps if step.id not in needed]
 
 
 class WrongOutputType(TypeError):
-    pass
+    """The answer is not of the graph's `output_type`."""
 
 
 class OutputType:
+    """Checks answers against a graph's `output_type`. With None, any answer will do."""
+
     def __init__(self, wanted: Any) -> None:
         self._adapter = None if wanted is None else _adapter_for(wanted)
         self._name = wanted.__name__ if isinstance(wanted, type) else str(wanted)
 
     @property
     def can_be_written_by_a_model(self) -> bool:
+        """Whether the type has a JSON Schema, or there is no type to meet."""
         try:
             return self._adapter is None or bool(self._adapter.json_schema())
         except PydanticUserError:
             return False
 
     def conform(self, answer: Any, *, strict: bool = False) -> Any:
+        """Return `answer` validated as the type, or raise `WrongOutputType`."""
         if self._adapter is None:
             return answer
         try:

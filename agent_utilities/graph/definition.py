@@ -32,11 +32,14 @@ class Specialist(Generic[DepsT]):
     worker: Worker[DepsT]
     _: KW_ONLY
     description: str | None = None
-    """By default, the agent's description or the function's docstring."""
+    """What the planner is told of it. By default, the agent's description or the function's docstring."""
     budget: ExecutionBudget | None = None
-    """Only the caps that were set on it apply; the run's budget applies as well."""
+    """The caps on each of its steps. Only the caps that were set on it apply; the run's budget applies as well."""
     effect: Effect | None = None
-    """With "write", each of its steps is a side effect, and is ambiguous if it times out or is interrupted."""
+    """Whether its steps read or write.
+
+    With "write", each is a side effect, and is ambiguous if it times out or is interrupted.
+    """
 
     def __post_init__(self) -> None:
         if not _is_worker(self.worker):
@@ -50,12 +53,14 @@ class Specialist(Generic[DepsT]):
 
     @cached_property
     def caps(self) -> ExecutionBudget | None:
+        """`budget`, with every cap that was not set on it lifted."""
         if self.budget is None:
             return None
         lifted: dict[str, Any] = dict.fromkeys(ExecutionBudget.model_fields)
         return ExecutionBudget(**lifted | self.budget.model_dump(exclude_unset=True))
 
     def describe(self) -> str:
+        """Return what the planner is told of this specialist."""
         worker = self.worker.func if isinstance(self.worker, partial) else self.worker
         own = worker.description if isinstance(worker, AbstractAgent) else inspect.getdoc(worker)
         return self.description or own or ""
@@ -70,6 +75,7 @@ class ModelRole:
 
     @cached_property
     def agent(self) -> Agent[Any, Any]:
+        """The agent that plays the role with that model."""
         # Made on first use, so that defining a graph needs no API key.
         return Agent(self.model, name=self.name, retries=2)
 
@@ -91,17 +97,20 @@ class AgentGraph(Generic[DepsT, OutputT]):
     max_concurrency: int = 8
     max_replans: int = 2
     wrap_up: bool | Model | str = False
-    """Hold a slice of the budget back, to write an answer from the partial results after a stop. Or the model."""
+    """Whether to hold a slice of the budget back, to write an answer from the partial results after a stop.
+
+    Pass a model in place of True to choose which one writes it.
+    """
     name: str = "graph"
-    """For traces, reports and `runs stats`."""
+    """The graph's name in traces, reports and `runs stats`."""
 
     team: Mapping[str, Specialist[DepsT]] = field(init=False, repr=False)
     """`specialists`, each as a `Specialist`."""
     output: OutputType = field(init=False, repr=False)
     roles: Mapping[str, Role] = field(init=False, repr=False)
-    """Who plans, synthesizes and verifies. A fixed plan has no planner."""
+    """The planner, the synthesizer and the verifier, by role. A fixed plan has no planner."""
     wrap_up_role: ModelRole | AbstractAgent[DepsT, Any] | None = field(init=False, repr=False)
-    """Whose model writes the wrap-up."""
+    """The role or the agent whose model writes the wrap-up."""
 
     def __post_init__(self) -> None:
         for name, least in (("max_concurrency", 1), ("max_replans", 0)):
@@ -118,14 +127,14 @@ class AgentGraph(Generic[DepsT, OutputT]):
 
     @classmethod
     def of_one(cls, worker: Worker[Any], task: str) -> "AgentGraph[Any, Any]":
-        """A bare agent or function, as a single step."""
+        """Return a graph that runs a bare agent or function as its single step."""
         name = worker.name if isinstance(worker, AbstractAgent) else getattr(worker, "__name__", None)
         plan = Plan(steps=[Step(id=ONLY_STEP, specialist=ONLY_STEP, task=task)])
         return cls({ONLY_STEP: worker}, plan, name=name or "graph")
 
     @property
     def reserved_ids(self) -> list[str]:
-        """What no step may be called."""
+        """The ids that no step may have, since the graph's roles have them."""
         return [*self.roles, *([WRAP_UP] if self.wrap_up_role else [])]
 
     def _team(self) -> dict[str, Specialist[DepsT]]:
@@ -199,9 +208,11 @@ def _is_worker(candidate: object) -> bool:
 
 
 def output_type_of(agent: AbstractAgent[Any, Any]) -> Any:
+    """Return an agent's output type, without any marker such as `NativeOutput` around it."""
     own = getattr(agent.output_type, "outputs", agent.output_type)  # Inside `NativeOutput` and the like.
     return getattr(own, "output", own)
 
 
 def gives(agent: AbstractAgent[Any, Any], wanted: Any) -> bool:
+    """Whether the agent's own output type is `wanted`, or no type is wanted."""
     return wanted is None or bool(output_type_of(agent) == wanted)

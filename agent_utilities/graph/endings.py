@@ -1,4 +1,4 @@
-"""How a job ends: with an answer, or with a setback for `error_recovery_step`."""
+"""How an assignment ends: with an answer, or with a setback for `error_recovery_step`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,15 +14,17 @@ _MOST_ERROR_CHARACTERS = 2_000
 
 @dataclass(slots=True)
 class Output:
+    """The value that a step or a role returned. It is wrapped, since None is a value too."""
+
     value: Any
 
 
 class FailedBefore(Exception):
-    """In a run that this one goes on from. Only the text of that failure is left."""
+    """A failure that was restored from an earlier run or worker. Only its text is left."""
 
 
 class StalledBefore(FailedBefore, Stalled):
-    pass
+    """A stall that was restored from an earlier run or worker."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Failure:
     """An ordinary failure, which another plan may mend."""
 
     step_id: str | None
-    """None if no step or role is to blame."""
+    """The step or the role that failed; None if none is to blame."""
     error: BaseException
 
     def __str__(self) -> str:
@@ -44,7 +46,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Objection:
-    """The verifier would not pass the answer."""
+    """The verifier's rejection of the answer."""
 
     feedback: str
 

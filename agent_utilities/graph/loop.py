@@ -1,4 +1,4 @@
-"""The loop, as a pydantic-graph graph. Each turn gives a setback or None, and all the routing is here."""
+"""The loop, as a pydantic-graph graph. Each turn returns a setback or None, and all the routing is here."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +17,8 @@ from agent_utilities.graph.verification import error_recovery_step, verifier_ste
 
 
 class Planner(BaseNode[GraphState, StepRunner, None]):
+    """The turn that makes a plan."""
+
     async def run(self, ctx: LoopContext) -> "Dispatcher | Recovery":
         if setback := await planner_step(ctx):
             return Recovery(setback)
@@ -24,6 +26,8 @@ class Planner(BaseNode[GraphState, StepRunner, None]):
 
 
 class Dispatcher(BaseNode[GraphState, StepRunner, None]):
+    """The turn that runs the plan's steps. A plan that is not final then goes back to the planner."""
+
     async def run(self, ctx: LoopContext) -> "Synthesizer | Planner | Recovery":
         if setback := await dispatcher_step(ctx):
             return Recovery(setback)
@@ -31,6 +35,8 @@ class Dispatcher(BaseNode[GraphState, StepRunner, None]):
 
 
 class Synthesizer(BaseNode[GraphState, StepRunner, None]):
+    """The turn that makes a draft answer from the results."""
+
     async def run(self, ctx: LoopContext) -> "Verifier | Recovery | End[None]":
         if setback := await synthesizer_step(ctx):
             return Recovery(setback)
@@ -38,6 +44,8 @@ class Synthesizer(BaseNode[GraphState, StepRunner, None]):
 
 
 class Verifier(BaseNode[GraphState, StepRunner, None]):
+    """The turn that judges the draft answer."""
+
     async def run(self, ctx: LoopContext) -> "Recovery | End[None]":
         if setback := await verifier_step(ctx):
             return Recovery(setback)
@@ -46,6 +54,8 @@ class Verifier(BaseNode[GraphState, StepRunner, None]):
 
 @dataclass
 class Recovery(BaseNode[GraphState, StepRunner, None]):
+    """The turn that follows a setback, and either plans again or ends the run."""
+
     setback: Setback
 
     async def run(self, ctx: LoopContext) -> Planner | End[None]:
@@ -54,6 +64,7 @@ class Recovery(BaseNode[GraphState, StepRunner, None]):
 
 
 async def run_loop(state: GraphState, workers: StepRunner) -> None:
+    """Run the loop from the planner's turn to its end. What came of it is left in `state`."""
     await _loop().run(state=state, deps=workers, inputs=Planner())
 
 

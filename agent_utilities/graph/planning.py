@@ -16,6 +16,7 @@ from agent_utilities.models.plan import Plan, Step
 
 
 async def planner_step(ctx: LoopContext) -> Setback | None:
+    """Put the next plan in the state, or return the setback. A resumed run first keeps the plan that it had."""
     state = ctx.state
     if state.resumed.has_plan:
         state.resumed.has_plan = False
@@ -63,7 +64,7 @@ def _planning(state: GraphState) -> Assignment:
 
 @lru_cache(maxsize=128)
 def _plan_type(specialists: tuple[str, ...]) -> type[Plan]:
-    """A `Plan` whose schema lists the specialists, so that constrained decoding cannot invent one."""
+    """Return a `Plan` whose schema lists the specialists, so that constrained decoding cannot invent one."""
     names = Field(json_schema_extra={"enum": list(specialists)})
     step: Any = create_model("Step", __base__=Step, __doc__=Step.__doc__, specialist=(str, names))
     return create_model("Plan", __base__=Plan, __doc__=Plan.__doc__, steps=(list[step], ...))

@@ -1,4 +1,4 @@
-"""What models are told."""
+"""The instructions and the prompts that a graph's models are sent."""
 
 import re
 from collections.abc import Mapping
@@ -30,6 +30,7 @@ _SHARE_FOR_INPUTS = 0.7
 
 
 def to_plan(team: Mapping[str, Specialist[Any]], starts_left: int | None) -> str:
+    """Return the planner's instructions. `starts_left` is how many transitions the budget has left."""
     specialists = "\n".join(
         f"- {name}: {specialist.describe()}".removesuffix(": ") for name, specialist in team.items()
     )
@@ -47,7 +48,7 @@ def to_plan(team: Mapping[str, Specialist[Any]], starts_left: int | None) -> str
 
 
 def brief(assignment: Assignment, payloads: Payloads, room_tokens: int | None) -> tuple[str, list[Any]]:
-    """A job's prompt, with its inputs cut to share the room, and the files among those inputs."""
+    """Return an assignment's prompt, with its inputs cut to share the room, and the files among those inputs."""
     context = assignment.context
     own = {"Request": "(given above)" if context.attachments else context.query}
     if context.task != context.query:
@@ -74,6 +75,6 @@ def brief(assignment: Assignment, payloads: Payloads, room_tokens: int | None) -
 
 
 def fenced(text: str) -> str:
-    """In a fence that nothing inside can close, so that a result cannot pose as another section."""
+    """Return `text` in a code fence that nothing inside can close, so that a result cannot pose as another section."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}\n{as_text(text)}\n{fence}"

@@ -19,10 +19,13 @@ MARKER_BYTES = 200
 
 
 class SideEffects(Protocol):
-    """What the run has done outside."""
+    """What the run has done outside, as far as the loop needs to know."""
 
-    def needs_review(self, step_id: str | None = None) -> bool: ...
-    def writes_of(self, step_id: str) -> list[str]: ...
+    def needs_review(self, step_id: str | None = None) -> bool:
+        """Whether the step, or with None the whole run, has left a write, an approval or a callback pending."""
+
+    def writes_of(self, step_id: str) -> list[str]:
+        """Return a summary of each write that the step has done."""
 
 
 @dataclass
@@ -30,19 +33,20 @@ class Resumed:
     """What a resumed run takes over from the one before, besides its results. A new plan ends all of it."""
 
     has_plan: bool = False
-    """The dispatcher's turn comes first, not the planner's."""
+    """Whether a plan was restored, so that the dispatcher's turn comes first, not the planner's."""
     nodes: dict[str, str] = field(default_factory=dict)
-    """Of the steps and roles that go on where they were."""
+    """The node ids of the steps and roles that go on where they were."""
     role_outputs: dict[str, Any] = field(default_factory=dict)
+    """The outputs that roles had returned, which are used in place of asking again."""
     reopened: list[Step] = field(default_factory=list)
     """Steps that had finished and are to run again, whichever plan they were in."""
     spared: set[str] = field(default_factory=set)
     """Optional steps that the run went on without."""
     failures: dict[str, Failure] = field(default_factory=dict)
-    """Of this very run, on other workers. Nobody has asked for those to be tried again."""
+    """The failures of this very run on other workers. Nobody has asked for those to be tried again."""
 
     def forget(self, roles: Iterable[str]) -> None:
-        """They had not seen a result that there is now."""
+        """Drop the progress of these roles, since they had not seen a result that there is now."""
         if self.nodes:
             self.role_outputs.clear()
             for role in roles:
@@ -51,6 +55,8 @@ class Resumed:
 
 @dataclass
 class GraphState:
+    """All that the loop knows about one run of a graph."""
+
     graph: AgentGraph[Any, Any]
     request: StepContext[Any]
     """The caller's query, history and deps, from which each worker's context is made."""
@@ -59,17 +65,17 @@ class GraphState:
     emit: Emit
     outside: SideEffects
     node: Node | None
-    """None with no store."""
+    """The run's node; None with no store."""
 
     plan: Plan = field(default_factory=lambda: Plan(steps=[]))
     finished: dict[str, Step] = field(default_factory=dict)
     results: dict[str, Any] = field(default_factory=dict)
     failures: dict[str | None, Failure] = field(default_factory=dict)
-    """Those of the current plan's steps, optional ones too, and of roles that have not succeeded since."""
+    """The failures of the current plan's steps, optional ones too, and of roles that have not succeeded since."""
     step_ledgers: list[tuple[str, Ledger]] = field(default_factory=list)
-    """One for each time that a step or a role was started."""
+    """An id and a ledger for each time that a step or a role was started."""
     step_stops: list[Stop] = field(default_factory=list)
-    """Specialists' own budgets that tripped."""
+    """The stops of specialists' own budgets."""
     draft: Output | None = None
     objection: Objection | None = None
     rejected: set[str] = field(default_factory=set)
@@ -79,13 +85,13 @@ class GraphState:
     ended_by: Setback | None = None
     resumed: Resumed = field(default_factory=Resumed)
     can_be_taken_over: bool = False
-    """It is part of a submitted run, so the next worker has to know of its failures."""
+    """Whether it is part of a submitted run, so that the next worker has to know of its failures."""
     counted_starts: Container[str] = ()
     """The nodes of the steps that had started on another worker, and are not counted again."""
 
     @property
     def stop(self) -> Stop | None:
-        """The cap that tripped first."""
+        """The stop that came first, of the run's budget or of a specialist's."""
         stops = [*self.step_stops, self.ledger.stop]
         return min(filter(None, stops), key=lambda stop: stop.at, default=None)
 
@@ -96,6 +102,7 @@ class GraphState:
 
     @property
     def feedback(self) -> str | None:
+        """What the roles are told went wrong: the objection, the failures, and the writes that must not be repeated."""
         done = [
             f"Step {step_id!r} did this, which must not be done twice: {'; '.join(writes)}."
             for step_id in self.to_be_done_over
@@ -116,7 +123,7 @@ class Payloads:
         return bool(self._whole)
 
     def cut(self, text: str, allowed_bytes: int | None = None) -> str:
-        """`text`, or its start and a marker, if it is over `allowed_bytes` or `max_bytes`."""
+        """Return `text`, or only its start and a marker if it is over `allowed_bytes` or `max_bytes`."""
         if self.max_bytes is None:
             return text
         allowed = self.max_bytes if allowed_bytes is None else min(allowed_bytes, self.max_bytes)
@@ -141,7 +148,7 @@ class Payloads:
         return cut
 
     def page(self, key: str, offset: int) -> str | None:
-        """None if nothing was cut under `key`, or `offset` is outside it."""
+        """Return a page of a cut text from byte `offset`, or None if `key` is unknown or `offset` is outside it."""
         if self.max_bytes is None or not 0 <= offset < len(self._whole.get(key, b"")):
             return None
         return self._excerpt(key, offset, max(_less_marker(self.max_bytes), 4))

@@ -1,4 +1,4 @@
-"""One start of a step or a role: counted, run under its own ledger, and never raising."""
+"""Runs one start of a step or a role: it is counted, has its own ledger, and never raises."""
 
 import asyncio
 import logging
@@ -35,6 +35,8 @@ logger = logging.getLogger("agent_utilities")
 
 @dataclass(slots=True)
 class Assignment:
+    """What one step or role is to do, and the worker that is to do it."""
+
     id: str
     worker: Role
     context: StepContext[Any]
@@ -44,19 +46,21 @@ class Assignment:
     budget: ExecutionBudget | None = None
     effect: Effect | None = None
     plan: Sequence[Step] = ()
-    """For a step, all the steps of its plan."""
+    """All the steps of the plan, if this is a step."""
     left_undone: Sequence[Step] = ()
-    """For the planner, the steps of its last plan that did not finish."""
+    """The steps of the last plan that did not finish, if this is the planner."""
     instructions: str | None = None
     """What a model or an agent is told of its role."""
     output_type: Any = None
-    """What a model or an agent must give; None for its own type."""
+    """The type that a model or an agent must return; None for its own type."""
     fault_in: Callable[[Any], str | None] | None = None
-    """Why an output will not do. A model is asked again with the reason; a function fails."""
+    """Returns why an output will not do, or None. A model is asked again with the reason; a function fails."""
 
 
 @dataclass(slots=True)
 class Start:
+    """The ledger and the node of an assignment that was admitted."""
+
     ledger: Ledger
     node: Node | None
 
@@ -71,24 +75,24 @@ class StepRunner(Protocol):
         """Open the ledger of one start, with what it had left if it began on another worker."""
 
     async def run(self, assignment: Assignment, start: Start) -> Any:
-        """Run the job's worker, with all that it spends drawn on the ledger of its start."""
+        """Run the assignment's worker, with all that it spends drawn on the ledger of its start."""
 
     def note_replanned(self, step_ids: Collection[str]) -> None:
-        """These steps may be done over, but their writes must not be."""
+        """Note that a new plan may do these steps over. Their writes must not be repeated."""
 
 
 LoopContext = GraphRunContext[GraphState, StepRunner]
 
 
 def role_assignment(state: GraphState, role: str, **details: Any) -> Assignment:
-    """A job for the planner, the synthesizer or the verifier, each of which sees all that is finished."""
+    """Return an assignment for the planner, the synthesizer or the verifier, which each see all that is finished."""
     draft = state.draft.value if state.draft else None
     context = replace(state.request, inputs=dict(state.results), feedback=state.feedback, output=draft)
     return Assignment(role, state.graph.roles[role], context, state.finished, **details)
 
 
 def start(ctx: LoopContext, assignment: Assignment) -> Start | Stop | Failure:
-    """Count the job as a transition, and open its ledger."""
+    """Count the assignment as a transition and open its ledger, or return why it cannot start."""
     state = ctx.state
     if failure := state.resumed.failures.pop(assignment.id, None):
         return failure
@@ -109,7 +113,10 @@ def start(ctx: LoopContext, assignment: Assignment) -> Start | Stop | Failure:
 
 
 async def finish(ctx: LoopContext, assignment: Assignment, started: Start) -> Output | Failure | Stop:
-    """Run a started job. An answer is kept even if a cap tripped meanwhile: it is paid for."""
+    """Run a started assignment, and return how it ended.
+
+    An answer is kept even if a cap tripped meanwhile: it is paid for.
+    """
     ledger = started.ledger
     try:
         if assignment.budget and assignment.budget.max_duration_seconds is not None:
@@ -134,7 +141,7 @@ async def finish(ctx: LoopContext, assignment: Assignment, started: Start) -> Ou
 
 
 async def perform(ctx: LoopContext, assignment: Assignment) -> Output | Failure | Stop:
-    """Start and finish the job of the planner, the synthesizer or the verifier."""
+    """Start and finish the assignment of the planner, the synthesizer or the verifier."""
     if assignment.id in ctx.state.resumed.role_outputs:
         return Output(ctx.state.resumed.role_outputs.pop(assignment.id))
     await ctx.deps.wait_for_readers()

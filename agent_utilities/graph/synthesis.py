@@ -11,6 +11,7 @@ from agent_utilities.graph.steps import LoopContext, perform, role_assignment
 
 
 async def synthesizer_step(ctx: LoopContext) -> Setback | None:
+    """Make the draft answer from the finished steps, or return the setback."""
     state, graph = ctx.state, ctx.state.graph
     answer: Output | Setback
     if SYNTHESIZER not in graph.roles:
@@ -43,7 +44,7 @@ def _from_end_steps(state: GraphState) -> Output | Failure:
 
 
 def _sole_result(state: GraphState) -> Output | None:
-    """The one end step's result, if there is nothing for a model planner to put together or to convert."""
+    """Return the one end step's result, if there is nothing for a model planner to put together or to convert."""
     ends = _finished_ends(state)
     if len(ends) != 1 or len(end_steps(state.plan.steps)) > 1:
         return None
@@ -57,7 +58,7 @@ def _sole_result(state: GraphState) -> Output | None:
 
 
 def _finished_ends(state: GraphState) -> list[str]:
-    """The plan's end steps. One that was optional and failed gives way to those that only it needed."""
+    """Return the ids of the plan's end steps. One that was optional and failed yields to those that only it needed."""
     steps = state.plan.steps
     while failed := set(ends := end_steps(steps)) - state.results.keys():
         steps = [step for step in steps if step.id not in failed]

@@ -11,6 +11,7 @@ from agent_utilities.models.stop import Stop
 
 
 async def verifier_step(ctx: LoopContext) -> Setback | None:
+    """Have the verifier judge the draft, and return its objection or another setback, or None if it passes."""
     state = ctx.state
     assignment = role_assignment(
         state, VERIFIER, instructions=prompts.TO_VERIFY, output_type=Verdict, fault_in=_not_a_verdict
@@ -22,7 +23,10 @@ async def verifier_step(ctx: LoopContext) -> Setback | None:
 
 
 def error_recovery_step(state: GraphState, setback: Setback) -> bool:
-    """Whether to go back to the planner, since another plan could help. A budget stop is always the end."""
+    """Record a setback, and return whether to go back to the planner, since another plan could help.
+
+    A budget stop is always the end.
+    """
     setback = state.stop or setback
     if isinstance(setback, Failure):
         state.failures[setback.step_id] = setback

@@ -8,11 +8,11 @@ from typing import Literal
 from agent_utilities.models import events
 
 MOST_DENIALS = 1_000
-"""How many calls that were turned away are recorded. No cap bounds them, and a loop of them must not fill the disk."""
+"""The most denied calls that are recorded. No cap bounds them, and a loop of them must not fill the disk."""
 
 
 CallKey = tuple[Literal["hold", "external", "tool", "step"], Hashable]
-"""What a start and its end share: their kind, and an id."""
+"""The key that a start and its end share: their kind, and an id."""
 
 
 def key_of(event: events.Event) -> CallKey | None:
@@ -38,7 +38,10 @@ class OpenCalls:
         self.starts: dict[CallKey, events.Event] = {}
 
     def note(self, event: events.Event) -> bool:
-        """Follow an event. Return False for a second end, as from a call that was cut off and has only now returned."""
+        """Track a start or an end, and return whether to pass the event on.
+
+        That is False for a second end, as from a call that was cut off and has only now returned.
+        """
         if (key := key_of(event)) is None:
             return True
         own = event.event if isinstance(event, events.Nested) else event
@@ -51,7 +54,7 @@ class OpenCalls:
         return True
 
     def ends(self, cause: str, now: float, *, is_out_of_time: bool = False) -> list[events.Event]:
-        """Make an end for all that is open, each call before its step. They have yet to be noted."""
+        """Return an end event for all that is open, each call before its step. They have yet to be noted."""
         status: Literal["timeout", "interrupted"] = "timeout" if is_out_of_time else "interrupted"
         inner_first = sorted(self.starts, key=lambda it: ("hold", "external", "tool", "step").index(it[0]))
         return [_end_of(self.starts[key], cause, status, now) for key in inner_first]
@@ -74,7 +77,7 @@ def _end_of(start: events.Event, cause: str, status: Literal["timeout", "interru
 
 
 class DenialLimit:
-    """Leaves out the calls that were turned away, once there have been `MOST_DENIALS` of them."""
+    """Keeps denied calls out of the record, once there have been `MOST_DENIALS` of them."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -82,10 +85,11 @@ class DenialLimit:
 
     @property
     def left_out(self) -> int:
+        """How many denials have been left out."""
         return max(self._count - MOST_DENIALS, 0)
 
     def lets_through(self, event: events.Event) -> bool:
-        """Count the event, and say whether it is to be recorded."""
+        """Count the event if it is a denial, and return whether it is to be recorded."""
         match event:
             case events.Denied():
                 self._count += 1

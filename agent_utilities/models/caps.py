@@ -13,7 +13,7 @@ HeldCap = Literal["total_tokens", "cost_usd"]
 """The caps whose use is known only afterwards, so that a call holds its worst case."""
 Cap = Literal[CountedCap, HeldCap, "duration", "model_requests"]
 Dimension = Cap | Literal["request_input_tokens", "polls", "tenant_quota"]
-"""All that can stop a run."""
+"""Any limit that can stop a run: a cap of its budget, or one that is kept elsewhere."""
 Amount = int | float | Decimal
 
 
@@ -23,7 +23,7 @@ class CapRow:
 
     label: str
     help: str
-    """That of its flag."""
+    """The help text of the cap's command-line flag."""
     unit: Literal["N", "USD", "SECONDS"] = "N"
 
 

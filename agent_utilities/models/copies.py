@@ -1,4 +1,4 @@
-"""Copies data whole, so that changing an input or an answer cannot change what the run keeps."""
+"""Makes deep copies of data, so that changing an input or an answer cannot change what the run keeps."""
 
 import copy
 import dataclasses
@@ -18,7 +18,7 @@ _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 class TooLarge(Exception):
-    """The value has more parts than the caller would wait for."""
+    """Raised by `copy_of` when a value has more than `most_parts` parts, which would take too long to copy."""
 
 
 def copy_of(value: Any, most_parts: float = math.inf) -> Any:
@@ -40,6 +40,8 @@ def copy_of(value: Any, most_parts: float = math.inf) -> Any:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles data, and puts all else in `shared`, to be passed by reference."""
+
     def __init__(self, file: io.BytesIO, shared: list[Any], most_parts: float) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._shared, self._parts_left = shared, most_parts
@@ -55,6 +57,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Loads what `_Pickler` wrote, with the shared objects back in their places."""
+
     def __init__(self, file: io.BytesIO, shared: list[Any]) -> None:
         super().__init__(file)
         self._shared = shared

@@ -10,7 +10,10 @@ from pydantic_core import CoreSchema
 
 
 class Documented(BaseModel):
-    """Reads docstrings only when a schema is wanted. `use_attribute_docstrings` adds a quarter to our import."""
+    """A pydantic model whose JSON Schema describes each field by the docstring under it.
+
+    The docstrings are read only when a schema is wanted: `use_attribute_docstrings` adds a quarter to our import time.
+    """
 
     model_config = ConfigDict(defer_build=True)
 

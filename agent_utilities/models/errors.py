@@ -8,18 +8,18 @@ from agent_utilities.models.stop import Stop
 
 
 class ConfigurationError(ValueError):
-    """The caller's mistake. The message names the fix."""
+    """Raised for a mistake in the caller's arguments or settings. The message names the fix."""
 
     validation: tuple[type[Any], list[Any]] | None = None
-    """For settings, their class and pydantic's errors, from which a graph file or a request can say where."""
+    """The class of the refused settings and pydantic's errors, so that a graph file or a request can say where."""
 
 
 class UnknownPrice(ConfigurationError):
-    """A model has no price, under a cost cap."""
+    """A model has no known price, and a cost cap needs one."""
 
 
 class NoStore(ConfigurationError):
-    """Nothing has been stored there yet."""
+    """There is no store at that location: nothing has been stored there yet."""
 
 
 class StoreUnreachable(ConfigurationError):
@@ -35,7 +35,7 @@ class RunConflict(ConfigurationError):
 
 
 class AlreadyResumed(RunConflict):
-    """A run can be resumed once. To go on further, resume its `successor`."""
+    """The run has been resumed already, which can be done only once. To go on further, resume its `successor`."""
 
     def __init__(self, run_id: str, successor: str) -> None:
         super().__init__(run_id, successor)
@@ -50,7 +50,7 @@ class StoreFailed(RuntimeError):
 
 
 class BudgetExceeded(Exception):
-    """A call was denied. The ledger keeps the stop, so catching this admits nothing more."""
+    """A budget denied a call. The ledger keeps the stop, so catching this admits nothing more."""
 
     def __init__(self, stop: Stop) -> None:
         super().__init__(stop)
@@ -58,11 +58,11 @@ class BudgetExceeded(Exception):
 
 
 class Stalled(Exception):
-    """An agent went round the same calls with the same results."""
+    """An agent kept repeating the same calls with the same results."""
 
 
 class ReplyCut(Exception):
-    """A reply ran into the model's own output limit."""
+    """A reply was cut short by the model's own output limit."""
 
 
 class GatewayError(Exception):
@@ -78,7 +78,7 @@ class ApprovalRefused(GatewayError):
 
 
 class NotWritten(GatewayError):
-    """Raise it in a declared write or in the sender of a `write`, to say that nothing took effect."""
+    """A write had no effect. Raise it in a declared write, or in the sender of a `write`, to say so."""
 
 
 class AmbiguousWrite(GatewayError):
@@ -87,7 +87,7 @@ class AmbiguousWrite(GatewayError):
     def __init__(self, message: str, id: str = "") -> None:
         super().__init__(message)
         self.id = id
-        """That of its entry in `handoff.pending`."""
+        """The id of the write's entry in `handoff.pending`."""
 
 
 class LeftPending(Exception):
@@ -95,7 +95,7 @@ class LeftPending(Exception):
 
 
 class AwaitsApproval(LeftPending):
-    pass
+    """A step cannot go on until a person approves or refuses what it asked."""
 
 
 class UnsettledWrite(AmbiguousWrite, LeftPending):
@@ -103,12 +103,13 @@ class UnsettledWrite(AmbiguousWrite, LeftPending):
 
 
 def cause_of(error: BaseException | Stop) -> str:
-    """In a word that holds nothing of the call's contents."""
+    """Return the stop's dimension or the error's class name: a word that holds nothing of the call's contents."""
     stop = error.stop if isinstance(error, BudgetExceeded) else error
     return stop.dimension if isinstance(stop, Stop) else type(error).__name__
 
 
 def describe(error: BaseException) -> str:
+    """Return an error's message with no final full stop, after its class name unless it is a `GatewayError`."""
     text = str(error) if isinstance(error, GatewayError) else f"{type(error).__name__}: {error}"
     return text.removesuffix(": ").removesuffix(".")
 

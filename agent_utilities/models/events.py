@@ -16,14 +16,19 @@ from agent_utilities.models.stop import Stop
 # The journal stores events by their fields' names, so a new field needs a default and a renamed one a migration.
 
 Metered = Literal["step", "model", "spend", "write", "approval"]
+"""The kinds of action whose denial is reported by a `Denied` event."""
 WorkKind = Literal["function", "agent", "tool", "named"]
-"""A function's step, an agent's step, a tool call, or the sender of a named write."""
+"""The kinds of work: a function's step, an agent's step, a tool call, or the sender of a named write."""
 WriteKind = Literal[WorkKind, Channel]
 WriteStatus = Literal["started", "done", "failed", "declined", "ambiguous", "suspect"]
-"""An approver said no to one that is declined. One that is suspect is done, and work failed after its stored answer."""
+"""How a write stands.
+
+"declined" means that an approver said no. "suspect" means that it is done, and that work failed after being given its
+stored answer.
+"""
 
 Measure = tuple[int, str, int]
-"""The number of a request's texts, their digest, and its tokens."""
+"""A request's size: the number of its texts, their digest, and its tokens."""
 
 
 @dataclass(slots=True)
@@ -31,7 +36,7 @@ class End:
     """The end of a step or of a call. The run's stream has one for every start."""
 
     is_cut_off: bool = field(default=False, kw_only=True)
-    """The run ended, or its process died, before this did."""
+    """Whether the run ended, or its process died, before the step or the call did."""
     start: Any = field(init=False, repr=False, compare=False)
     """The event that began it. The stream sets it, and it is not stored."""
 
@@ -43,6 +48,8 @@ class RunStarted:
 
 @dataclass(slots=True)
 class PlanMade:
+    """The run has a new plan."""
+
     plan: Plan = field(repr=False)
 
 
@@ -51,15 +58,16 @@ class Replanning:
     """The planner is to be asked again."""
 
     failures: dict[str | None, str] = field(repr=False)
+    """The text of each failure, by the id of its step or role."""
     done_over: list[str]
     """The ids of the steps that the new plan may repeat."""
     replans: int = 0
-    """How many have been used, with this one."""
+    """How many replans have been used, including this one."""
 
 
 @dataclass(slots=True)
 class Objected:
-    """The verifier would not pass the draft."""
+    """The verifier rejected the draft answer."""
 
     feedback: str = field(repr=False)
     draft: Any = field(repr=False)
@@ -72,20 +80,22 @@ class StepStarted:
     step_id: str
     path: NodePath
     is_wrap_up: bool = False
-    """That is no transition, and nothing of it is resumed."""
+    """Whether this is the wrap-up, which is not counted as a transition and is never resumed."""
     goes_on: bool = False
-    """It had started on another worker, so this is no transition either."""
+    """Whether the step had started on another worker, and so is not counted as a transition again."""
 
 
 @dataclass(slots=True)
 class StepFinished(End):
+    """A step returned its result."""
+
     step_id: str
     result: Any = field(repr=False)
 
 
 @dataclass(slots=True)
 class RoleFinished(End):
-    """The planner, the synthesizer or the verifier gave its output."""
+    """The planner, the synthesizer, the verifier or the wrap-up returned its output."""
 
     step_id: str
     output: Any = field(repr=False)
@@ -93,21 +103,24 @@ class RoleFinished(End):
 
 @dataclass(slots=True)
 class StepFailed(End):
+    """A step or a role ended with no result."""
+
     step_id: str
     cause: str
     """The cap's dimension, or the class of the error."""
     text: str = field(default="", repr=False)
-    """If it failed by itself, rather than being held up."""
+    """The failure's message. It is set only in a submitted run, for a step that failed rather than was blocked."""
 
 
 @dataclass(slots=True)
 class Nested:
-    """An event of a graph that `step_id` runs."""
+    """An event of a nested run, which the step `step_id` started."""
 
     step_id: str
     graph: str
-    """The id of that run's node."""
+    """The id of the nested run's node."""
     depth: int
+    """How many runs down the event came from; 1 for a run that the step started itself."""
     event: "GraphEvent"
 
 
@@ -124,7 +137,7 @@ class Held:
     output_tokens: int
     cost_usd: Decimal
     block: str | None
-    """The id of its `spend` block."""
+    """The id of the hold's `spend` block, if it has one."""
 
     @property
     def tokens(self) -> int:
@@ -144,6 +157,7 @@ class Spent(End):
     estimated_cost_usd: Decimal
     overage_cost_usd: Decimal
     is_reported: bool
+    """Whether the amounts were reported, rather than assumed."""
     failure: str = ""
     """The class of the error that ended the call."""
 
@@ -154,7 +168,10 @@ class Spent(End):
 
 @dataclass(slots=True)
 class Denied:
-    """It was not admitted. A tool call or an external call says so in its own events."""
+    """A step, a request, a `spend` block, a write or an approval was not admitted.
+
+    A tool call or an external call says so in its own events.
+    """
 
     step_id: str
     channel: Metered
@@ -164,22 +181,23 @@ class Denied:
 
 @dataclass(slots=True)
 class Blocked:
-    """With a store: a stop or a doubt reached this node, so it has not finished even if it returns."""
+    """A stop or a write in doubt reached this node, so it has not finished even if it returns. Only with a store."""
 
     step_id: str
     path: NodePath
     part_of: list[str]
+    """The ids of the declared and named writes around the denied call."""
     by_step: str | None
-    """The step whose own budget it was; None for the stored run's."""
+    """The step whose own budget stopped; None for the stored run's."""
 
 
 @dataclass(slots=True)
 class Replied:
-    """With a store: a model answered an agent, or a direct request."""
+    """A model answered an agent, or a direct request. Only with a store."""
 
     step_id: str
     path: NodePath
-    """It ends with the agent's run and this turn of it."""
+    """The path of the turn's node. It ends with the agent's run and this turn of it."""
     turn: int
     agent_run_id: str
     kept: int
@@ -187,12 +205,12 @@ class Replied:
     messages: Any = field(repr=False)
     reply: Any = field(repr=False)
     measure: Measure | None = field(default=None, repr=False)
-    """The request's size, as its gauge can take it up again."""
+    """The request's size, from which a resumed run restores its token estimator."""
 
 
 @dataclass(slots=True)
 class ReplyRejected:
-    """With a store: the turn's reply was of no use and ended the agent's run, so going on means asking again."""
+    """A turn's reply was of no use and ended the agent's run, so going on means asking again. Only with a store."""
 
     step_id: str
     path: NodePath
@@ -200,11 +218,12 @@ class ReplyRejected:
 
 @dataclass(slots=True)
 class ToolChanged:
-    """With a store: how far a tool call has come. One that `retryable` ended in a manner that lets it start again."""
+    """A tool call began or ended. Only with a store."""
 
     step_id: str
     path: NodePath
     status: Literal["began", "returned", "failed", "retryable"]
+    """How far the call has come. "retryable" means that it ended in a manner that lets it start again."""
     call: str
     """A digest of the tool's name and the arguments."""
     answer: Any = field(default=None, repr=False)
@@ -214,14 +233,17 @@ class ToolChanged:
 
 @dataclass(slots=True)
 class TextWritten:
+    """A model wrote some text, which is kept in case its step does not finish."""
+
     step_id: str
     text: str = field(repr=False)
     complete: bool
+    """Whether the reply is whole, rather than cut short."""
 
 
 @dataclass(slots=True)
 class TextStreamed:
-    """With a reader of text: more of the reply to a request."""
+    """More of the reply to a request has arrived. Only when a reader wants the text."""
 
     step_id: str
     hold_id: int
@@ -230,7 +252,7 @@ class TextStreamed:
 
 @dataclass(slots=True)
 class TextWithdrawn:
-    """With a reader of text: that reply will not be used."""
+    """A reply that was streamed will not be used. Only when a reader wants the text."""
 
     step_id: str
     hold_id: int
@@ -238,6 +260,8 @@ class TextWithdrawn:
 
 @dataclass(slots=True)
 class ToolCallStarted:
+    """A model called a tool. A call that is denied has this event too."""
+
     step_id: str
     attempt_id: int
     agent: str
@@ -245,11 +269,13 @@ class ToolCallStarted:
     args: Any = field(repr=False)
     is_admitted: bool
     at: float
-    """On the event loop's clock."""
+    """When the call began, on the event loop's clock."""
 
 
 @dataclass(slots=True)
 class ToolCallEnded(End):
+    """A tool call returned, failed or was denied."""
+
     step_id: str
     attempt_id: int
     status: ToolStatus
@@ -261,12 +287,12 @@ class ToolCallEnded(End):
     cause: str = ""
     """The gist of a failure, with no text that a model or a tool wrote."""
     reached: Literal["nothing", "validation", "execution"] = "execution"
-    """How far into pydantic-ai's handling of a call it came."""
+    """How far the call came in pydantic-ai's handling of it."""
 
 
 @dataclass(slots=True)
 class ExternalCallStarted:
-    """An attempt is about to leave. One that is denied or replayed starts and ends at once."""
+    """An attempt through the gateway is about to be sent. One that is denied or replayed starts and ends at once."""
 
     step_id: str
     seq: int
@@ -283,6 +309,8 @@ class ExternalCallStarted:
 
 @dataclass(slots=True)
 class ExternalCallEnded(End):
+    """An attempt through the gateway was answered, failed or was denied."""
+
     step_id: str
     seq: int
     status: ExternalStatus
@@ -295,7 +323,7 @@ class ExternalCallEnded(End):
 
 @dataclass(slots=True)
 class DownloadFailed:
-    """The streamed body of an attempt that was answered broke off."""
+    """An attempt was answered, and then its streamed body broke off."""
 
     step_id: str
     seq: int
@@ -306,7 +334,7 @@ class DownloadFailed:
 
 @dataclass(slots=True)
 class CapCounted:
-    """With a store: one more of a counted cap was used, which no other event shows."""
+    """One more of a counted cap was used, which no other event shows. Only with a store."""
 
     step_id: str
     cap: CountedCap = "side_effects"
@@ -323,16 +351,16 @@ class WorkBegan:
     step: str
     """The id of the work of the step around it, or "" if there is none."""
     path: NodePath
-    """With the id of the graph's or the agent's run that started it at the end."""
+    """The work's path, followed by the id of the graph's or the agent's run that started it."""
     turn: str
     labels: list[str]
     maybe_replaces: list[str] = field(default_factory=list)
-    """The ids of the work that it may be in the place of, where that is not certain."""
+    """The ids of the earlier work that this may be replacing, where that is not certain."""
 
 
 @dataclass(slots=True)
 class WorkReturned:
-    """A tool call that is on record gave its result."""
+    """A tool call that is on record returned its result."""
 
     step_id: str
     id: str
@@ -341,7 +369,7 @@ class WorkReturned:
 
 @dataclass(slots=True)
 class WorkGivenUp:
-    """It failed or was rejected, and other work may take its place."""
+    """A piece of work failed or was rejected, and other work may take its place."""
 
     step_id: str
     id: str
@@ -349,7 +377,7 @@ class WorkGivenUp:
 
 @dataclass(slots=True)
 class WorkReplaced:
-    """Its writes and its values now belong to the work that took its place."""
+    """The work `by` took the place of the work `id`, and now has its writes and its values."""
 
     step_id: str
     id: str
@@ -369,7 +397,7 @@ class ValueKept:
     inputs: str
     """A digest of the data that its `compute` closed over."""
     is_inherited: bool = False
-    """It was handed on to reworded work."""
+    """Whether the value was handed on to reworded work."""
 
 
 @dataclass(slots=True)
@@ -385,7 +413,7 @@ class Intent:
     """What a write is, and where it is made."""
 
     key: str
-    """Equal writes share it."""
+    """The write's identity, which equal writes share."""
     kind: WriteKind
     path: NodePath
     within: list[str]
@@ -399,32 +427,38 @@ class Intent:
     seconds: float
     """How long its step had been running."""
     is_retraced: bool
-    """False in a tool or a step that is declared a read."""
+    """Whether work that is done over is expected to make this write again.
+
+    It is False in a tool or a step that is declared a read.
+    """
 
 
 @dataclass(slots=True)
 class WriteChanged:
+    """A write started, or its status changed."""
+
     step_id: str
     id: str
     status: WriteStatus
     operation: str | None
-    """Its name, or that of the named write that it is part of."""
+    """The write's name, or that of the named write that it is part of."""
     summary: str = field(repr=False)
     details: Any = field(repr=False)
     intent: Intent | None = field(default=None, repr=False)
-    """On its first event."""
+    """What the write is and where it is made. Only its first event has this."""
     answer: Any = field(default=None, repr=False)
-    """Once it is done."""
+    """The write's answer, once it is done."""
     may_be_running: bool = True
+    """Whether an ambiguous write could still take effect, so that a lookup that finds nothing does not settle it."""
     note: str = field(default="", repr=False)
-    """For the person who has to decide on it."""
+    """An explanation for the person who has to decide on the write."""
     earlier: list[EarlierWrite] = field(default_factory=list, repr=False)
-    """For one that was held back, the writes that it was held against."""
+    """The earlier writes that this one was held against, if it was held back."""
     is_among_equals: bool = False
-    """It was held back since it could be any of several equal writes."""
+    """Whether it was held back because it could be any of several equal writes."""
 
     def for_a_person(self) -> str:
-        """Say why it is pending."""
+        """Return a sentence that says why the write is pending."""
         if self.status == "suspect":
             return f"{self.summary} has a stored answer, and its work failed after it. {self.note}"
         if self.earlier:
@@ -434,7 +468,7 @@ class WriteChanged:
 
 @dataclass(slots=True)
 class WriteReplayed:
-    """Its answer was given to a repeat of it, whose intent this is."""
+    """A repeat of the write `id` was given that write's stored answer. `intent` is the repeat's."""
 
     step_id: str
     id: str
@@ -443,6 +477,8 @@ class WriteReplayed:
 
 @dataclass(slots=True)
 class ApprovalChanged:
+    """An approval was asked for, granted or refused."""
+
     step_id: str
     id: str
     status: Literal["asked", "approved", "refused"]
@@ -456,7 +492,7 @@ class ApprovalChanged:
 
 @dataclass(slots=True)
 class JobChanged:
-    """A remote job is being polled. It is still running if nobody has seen it end."""
+    """The status or the state of a polled remote job changed. It is still running if nobody has seen it end."""
 
     step_id: str
     id: str
@@ -467,7 +503,7 @@ class JobChanged:
     part_of: list[str]
 
     def update(self, jobs: "dict[tuple[str, str], JobChanged]") -> None:
-        """Enter it in `jobs`, by id and URL. A job keeps its last state until a check gives another."""
+        """Enter this event in `jobs`, by id and URL. A job keeps its last state until a check returns another."""
         earlier = jobs.get((self.id, self.url))
         jobs[self.id, self.url] = (
             replace(self, last_state=earlier.last_state) if earlier and self.last_state is None else self
@@ -497,14 +533,14 @@ class Reopened:
 
 @dataclass(slots=True)
 class Bound:
-    """With a store: digests of the values that a nested run's functions are bound to."""
+    """Records digests of the values that a nested run's functions are bound to. Only with a store."""
 
     step_id: str
     graph: str
     values: dict[str, str | None] = field(repr=False)
-    """As it began, by name. None is for one that cannot be matched."""
+    """The digests as the nested run began, by name. None is for a value that cannot be matched."""
     changed: dict[str, str | None] = field(default_factory=dict, repr=False)
-    """As it ended, those that were different by then."""
+    """The digests that were different by the time that the nested run ended."""
 
     def matches(self, now: Mapping[str, str | None], left: Container[tuple[str, str | None]]) -> bool:
         """Whether each value is as it was. One that the run changed may also be as a nested run has `left` it."""
@@ -516,42 +552,45 @@ class Bound:
 
 @dataclass(slots=True)
 class Tallied:
-    """In a submitted run: where a budget stands, should another worker have to go on with it."""
+    """Records where a budget stands, should another worker have to go on with it. Only in a submitted run."""
 
     node: str
-    """That of a step or a nested run. For the run's own budget it is "", and only `stop` counts."""
+    """The node id of a step or a nested run. For the run's own budget it is "", and only `stop` counts."""
     used: dict[str, int]
     began: float
+    """When the budget was opened, in seconds since the run began."""
     ended: float | None
-    """Both in seconds since the run began."""
+    """When it ended, in seconds since the run began; None while it is open."""
     stop: Stop | None
 
 
 @dataclass(slots=True)
 class Drained:
-    """The worker left the run to another."""
+    """The worker was drained, and left the run to another."""
 
 
 @dataclass(slots=True)
 class TakenOver:
-    """All that was going on before this was cut off."""
+    """A worker took the run over. All that was going on before this was cut off."""
 
     after_a_death: bool
 
 
 @dataclass(slots=True)
 class RunFinished:
+    """The run ended. This is its last event."""
+
     outcome: Outcome
     stop: Stop | None
 
 
 GraphEvent = PlanMade | Replanning | Objected | StepStarted | StepFinished | RoleFinished | StepFailed
 Pendable = WriteChanged | ApprovalChanged | JobChanged
-"""Says how something stands that a run can leave pending."""
+"""An event about something that a run can leave pending: a write, an approval or a job."""
 WriteEvent = (
     WorkBegan | WorkReturned | WorkGivenUp | WorkReplaced | ValueKept | NameDisputed | WriteChanged | WriteReplayed
 )
-"""What the write log is made of."""
+"""The events that the write log is made of."""
 ExternalEvent = ExternalCallStarted | ExternalCallEnded | DownloadFailed | Pendable
 WorkEvent = (
     Held
@@ -576,7 +615,10 @@ Emit = Callable[[Event], None]
 
 
 def followed_by(event: Event) -> NodePath:
-    """The nodes whose work the journal can follow, as `event` shows: they ran a step or an agent, wrote, or polled."""
+    """Return the path of the nodes whose work the journal can follow, as `event` shows.
+
+    Those are nodes that ran a step or an agent, wrote, or polled.
+    """
     match event:
         case Nested():
             return followed_by(event.event)

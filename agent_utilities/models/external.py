@@ -24,20 +24,23 @@ class Repeat(Documented):
     model_config = ConfigDict(frozen=True)
 
     seq: int
-    """The attempt that it repeats."""
+    """The `seq` of the attempt that it repeats."""
     cause: str
+    """What went wrong with that attempt, such as `HTTP 503`."""
     is_ambiguous: bool
-    """An earlier attempt at this write may have taken effect."""
+    """Whether an earlier attempt at this write may have taken effect."""
     delay_seconds: float
+    """How long the gateway waited before trying again."""
 
 
 class ExternalCall(Documented):
-    """One attempt through the gateway."""
+    """One attempt through the gateway: an HTTP request or an SSH command."""
 
     seq: int
+    """The attempt's number in the run, from 1."""
     step_id: str
     operation: str
-    """Shared by a call's retries and redirect hops, and by the checks of one poll."""
+    """An id that is shared by a call's retries and redirect hops, and by the checks of one poll."""
     channel: Channel
     effect: Effect
     method: str
@@ -50,6 +53,7 @@ class ExternalCall(Documented):
     reason: str = ""
     """Why it was denied, or what went wrong."""
     repeats: Repeat | None = None
+    """Which attempt this one repeats, and why; None unless it is a retry."""
     duration_seconds: float = 0
 
 
@@ -60,31 +64,34 @@ class EarlierWrite:
     id: str
     summary: str
     details: Any
-    """Its body, command or arguments. None for a body of over 2,000 bytes."""
+    """The write's body, command or arguments. None for a body of over 2,000 bytes."""
     was_answered: bool
-    """The work made it again, and was given the stored answer."""
+    """Whether the work made this write again, and was given the stored answer."""
 
 
 @dataclass(frozen=True)
 class Requester:
+    """The run, the step and the process that ask for an approval."""
+
     run_id: str
     step_id: str
     process: int
+    """The operating system's id of the process."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ApprovalRequest:
-    """What an approver decides on."""
+    """A request for approval, as an approver is given it."""
 
     id: str
     summary: str
-    """One line, written by the engine, or by the code that called `approve`."""
+    """What is to be approved, in one line. The engine writes it, or the code that called `approve`."""
     target: str
     """The URL, the SSH destination and command, the tool or the hold."""
     cost: Decimal | None
-    """The most that it can cost, if a `spend` block says so. None if that is not known."""
+    """The most that the action can cost in USD, if a `spend` block says so. None if that is not known."""
     usage: Usage
-    """The run's, so far."""
+    """What the run has used so far."""
     requester: Requester
     details: Any
     """The body, the command or the tool's arguments. A model may have written these."""
@@ -92,7 +99,9 @@ class ApprovalRequest:
 
 @dataclass(frozen=True)
 class SshResult:
+    """The exit status and the output of a command that was run over SSH."""
+
     exit_status: int
-    """Negative for a command that was ended by a signal."""
+    """The command's exit status. It is negative for a command that was ended by a signal."""
     stdout: str
     stderr: str

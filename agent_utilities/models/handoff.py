@@ -1,4 +1,4 @@
-"""Where a run that did not end `ok` left things."""
+"""The handoff: where a run that did not end `ok` left things."""
 
 from typing import Any, Literal
 
@@ -15,6 +15,8 @@ _LISTED = 5
 
 
 class _Entry(Documented):
+    """The fields that completed and pending entries share."""
+
     model_config = ConfigDict(frozen=True)
 
     id: str
@@ -25,17 +27,21 @@ class _Entry(Documented):
 
 
 class Completed(_Entry):
+    """A step, a write or a remote job that is done."""
+
     kind: Literal["step", "write", "job"]
 
 
 class Pending(_Entry):
+    """Something that the run left unsettled: a write in doubt, an approval or a remote job."""
+
     kind: Literal["ambiguous_write", "approval", "job"]
     details: Any = None
     """The body, the command or the arguments, with secrets masked. For a job, its URL."""
     last_state: Any = None
     """What a job's last check answered."""
     earlier: list[EarlierWrite] = Field(default_factory=list)
-    """For a write that was held back, the done writes of its work that it was held against."""
+    """The done writes of the same work that this write was held against, if it was held back."""
 
     def __str__(self) -> str:
         state = "" if self.last_state is None else f" Last state: {_short(as_text(self.last_state))}"
@@ -43,20 +49,25 @@ class Pending(_Entry):
 
 
 class Handoff(Documented):
+    """Where a run that did not end `ok` left things, for whoever goes on. `str()` gives a summary."""
+
     model_config = ConfigDict(frozen=True)
 
     objective: str
+    """The run's query, with secrets masked."""
     reason: str
+    """Why the run ended, as in the result's `error`."""
     used: Usage
     remaining: ExecutionBudget
+    """What was left of each cap."""
     completed: list[Completed]
     pending: list[Pending]
     safe: list[str]
     """What can be done next."""
     unsafe: list[str]
-    """What must not be."""
+    """What must not be done next."""
     suggested_budget: ExecutionBudget
-    """The run's own, with more room in the cap that stopped it."""
+    """A budget to go on with: the run's own, with more room in the cap that stopped it."""
 
     def __str__(self) -> str:
         used = self.used

@@ -40,12 +40,13 @@ class Masker:
         self._known: set[str] = set()
 
     def data(self, value: Any) -> Any:
-        """`value` must be plain JSON data."""
+        """Return `value` with its secrets masked. It must be plain JSON data."""
         known = len(self._known)
         masked = self._data(value)
         return self._data(masked) if len(self._known) > known else masked  # A repeat can come before its secret.
 
     def text(self, text: str) -> str:
+        """Return `text` with its secrets masked, and remember those that it finds."""
         if any(map(text.lower().__contains__, _HINTS)):
             for pattern in _SECRETS_IN_TEXT:
                 text = pattern.sub(self._hide_group, text)

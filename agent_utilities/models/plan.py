@@ -52,15 +52,16 @@ class Verdict(Documented):
 
 @dataclass(kw_only=True)
 class StepContext(Generic[DepsT]):
-    """What a function in any role is given."""
+    """The one argument of a function that acts as a specialist, planner, synthesizer or verifier."""
 
     query: str
     """The text of the run's query."""
     task: str
     """The step's task. For the other roles, the query."""
     deps: DepsT
+    """The `deps` that the run was given."""
     inputs: dict[str, Any] = field(default_factory=dict)
-    """Step id to result: a step's `needs`, or every finished step for the other roles."""
+    """Results by step id: those of a step's `needs`, or of every finished step for the other roles."""
     feedback: str | None = None
     """What went wrong so far: failed steps, or the verifier's objection."""
     output: Any = None
@@ -68,3 +69,4 @@ class StepContext(Generic[DepsT]):
     attachments: list[UserContent] = field(default_factory=list)
     """The images and files of the run's query."""
     message_history: list[ModelMessage] = field(default_factory=list)
+    """The earlier messages of the chat, as the run was given them."""

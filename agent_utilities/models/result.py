@@ -18,7 +18,10 @@ from agent_utilities.models.usage import Usage
 OutputT = TypeVar("OutputT", default=Any)
 
 Outcome = Literal["budget_exceeded", "needs_review", "stalled", "error", "unverified", "ok", "cancelled", "running"]
-"""`run_graph` returns neither of the last two. They are read from a store, or from a stream that was left."""
+"""How a run ended, or that it has not.
+
+`run_graph` returns neither "cancelled" nor "running": those are read from a store, or from a stream that was left.
+"""
 ToolStatus = Literal["ok", "error", "timeout", "denied", "interrupted", "replayed"]
 
 # Users' values stay as they are in Python, and can never make the JSON dump fail.
@@ -27,6 +30,8 @@ Value = Annotated[Any, _ALWAYS_DUMPS]
 
 
 class _Record(Documented):
+    """The base of the models that make up a result."""
+
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
 
@@ -34,62 +39,76 @@ class ToolCall(_Record):
     """One attempt to call a tool."""
 
     seq: int
+    """The attempt's number in the run, from 1."""
     step_id: str
     agent: str
     tool_name: str
     args: Value
-    """With secrets masked. Text, if the model sent something that is not a JSON object."""
+    """The arguments, with secrets masked. They are text if the model sent something that is not a JSON object."""
     status: ToolStatus
     result_preview: str = ""
+    """The start of the result or the error, with secrets masked."""
     duration_seconds: float = 0
 
 
 class ToolResult(_Record):
+    """A tool call that succeeded in an unfinished step, with its whole result."""
+
     tool_name: str
     args: Value
     result: Value
 
 
 class Unfinished(_Record):
-    """What a step had when it stopped or failed."""
+    """What a step had done when it stopped or failed."""
 
     text: str = ""
-    """What its models had written, including a reply that was cut short."""
+    """What the step's models had written, including a reply that was cut short."""
     tool_results: list[ToolResult] = []
     partial_results: dict[str, Value] = {}
-    """Finished steps of the graphs that it ran itself."""
+    """The results of the finished steps of the graphs that this step ran itself, by step id."""
 
 
 class Results(_Record, Generic[OutputT]):
+    """A run's answer, and the work of its steps."""
+
     output: Annotated[OutputT | None, _ALWAYS_DUMPS] = None
     """The answer; None unless the outcome is `ok` or `unverified`, or a stop was wrapped up."""
     draft: Value = None
     """The latest answer that was written, if the run then ended without an `output`."""
     partial_results: dict[str, Value] = {}
-    """Step id to result, whole, for every finished step."""
+    """The whole result of every finished step, by step id."""
     unfinished: dict[str, Unfinished] = {}
+    """What each step that started and did not finish had done, by step id."""
 
 
 class Metadata(_Record):
+    """Which run this is, how it ended and what it used."""
+
     run_id: str
     outcome: Outcome
     budget_dimension: Dimension | None = None
     """The cap that tripped first."""
     usage: Usage
+    """What this run used."""
     usage_by_step: dict[str, Usage] = {}
+    """What each step and role used, by its id."""
     total_usage: Usage = Usage()
-    """Of this run and all that it goes on from."""
+    """What this run and all the runs that it resumes used together."""
     root_run_id: str = ""
-    """The first run of the chain; its own id if it resumes none."""
+    """The id of the first run in the chain of resumes; this run's own if it resumes none."""
     resumed_from: str | None = None
+    """The id of the run that this one resumes."""
     resume_reason: str | None = None
+    """The reason that was given for resuming."""
     audit_head: str | None = None
-    """The last hash of its audit log. Keep it where the agent cannot write."""
+    """The last hash of the run's audit log. Keep it where the agent cannot write."""
     tenant: str | None = None
+    """The tenant on whose quota the run drew."""
     quota_resets_at: datetime | None = None
-    """After a stop by `tenant_quota`, unless that is a total."""
+    """When the quota resets, after a stop by `tenant_quota`. None if that quota is a total, which never resets."""
     takeovers: int = 0
-    """How many times it passed from one worker to another."""
+    """How many times the run passed from one worker to another."""
 
 
 class GraphResult(_Record, Generic[OutputT]):
@@ -115,7 +134,7 @@ class GraphResult(_Record, Generic[OutputT]):
         return self._exception
 
     def new_messages(self) -> list[ModelMessage]:
-        """This turn of the chat. Add it to the `message_history` of the next run."""
+        """Return the messages of this turn of the chat. Add them to the `message_history` of the next run."""
         if self._exchange or self._query is None:
             return list(self._exchange or ())
         if self.results.output is None:
@@ -123,7 +142,7 @@ class GraphResult(_Record, Generic[OutputT]):
         return [self._query, ModelResponse([TextPart(as_text(without_files(self.results.output)[0]))])]
 
     def raise_for_outcome(self) -> Self:
-        """Raise `RunFailed` unless the outcome is `ok`."""
+        """Raise `RunFailed` unless the outcome is `ok`, and otherwise return this result."""
         if self.metadata.outcome != "ok":
             raise RunFailed(self) from self._exception
         return self
@@ -136,16 +155,17 @@ def attach(
     query: ModelRequest,
     exchange: list[ModelMessage] | None,
 ) -> None:
-    """Give `result` the parts that stay outside its JSON. `exchange` is a bare agent's own messages."""
+    """Set the parts of `result` that stay outside its JSON. `exchange` is a bare agent's own messages."""
     result._exception, result._stop, result._query, result._exchange = exception, stop, query, exchange
 
 
 def stop_of(result: GraphResult[Any]) -> Stop | None:
+    """Return the stop that `attach` put on `result`, if there was one."""
     return result._stop
 
 
 class RunFailed(Exception):
-    """Raised by `raise_for_outcome`. `result` has the run's finished work."""
+    """Raised by `raise_for_outcome` for a run that did not end `ok`. `result` has the run's finished work."""
 
     def __init__(self, result: GraphResult[Any]) -> None:
         super().__init__(result)

@@ -1,4 +1,4 @@
-"""The base of every limit that a user sets."""
+"""The base class of the limits that a user sets, and the checks and messages that they share."""
 
 import difflib
 import re
@@ -26,7 +26,7 @@ Timeout = Annotated[Seconds, Field(gt=0)]
 
 
 def reason_of(error: ErrorDetails) -> str:
-    """pydantic's message, as the end of a sentence of ours."""
+    """Return pydantic's message, reworded as the end of a sentence of ours."""
     if error["type"] in ("decimal_parsing", "decimal_type"):
         return "it should be a number, such as 0.50"
     reason = error["msg"].removeprefix("Value error, ").removesuffix(".").partition(", unable to")[0]
@@ -34,18 +34,21 @@ def reason_of(error: ErrorDetails) -> str:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to add to a message, or nothing if no known name is close."""
+    """Return a sentence that suggests the closest known name, to add to a message, or "" if none is close."""
     close = difflib.get_close_matches(name[:100], known, n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 class Settings(Documented):
-    """Frozen and strict about names: a cap that is silently ignored is no cap."""
+    """The base class of users' settings, which raises `ConfigurationError` for a bad value.
+
+    It is frozen, and strict about names: a cap that is silently ignored is no cap.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     secret_fields: ClassVar[tuple[str, ...]] = ()
-    """Their values are left out of errors."""
+    """The fields whose values are left out of errors."""
 
     def __init__(self, /, *unnamed: Any, **values: Any) -> None:
         if unnamed:
@@ -61,7 +64,7 @@ class Settings(Documented):
             raise refusal from None
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """Unlike pydantic's own, this checks `update`."""
+        """Return a copy with `update` applied. Unlike pydantic's own, this checks `update`."""
         return type(self)(**{**{name: getattr(self, name) for name in self.model_fields_set}, **(update or {})})
 
     @classmethod
@@ -86,6 +89,7 @@ class Settings(Documented):
 
 
 def checked_tenant(tenant: object) -> str:
+    """Return `tenant` if it is a valid name for one, or raise `ConfigurationError`."""
     # With nothing but ASCII, two names that look the same are the same.
     if not (isinstance(tenant, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,127}", tenant)):
         raise ConfigurationError(

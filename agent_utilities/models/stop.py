@@ -8,6 +8,8 @@ from agent_utilities.models.caps import Amount, Cap, Dimension, field_of, show
 
 @dataclass(frozen=True)
 class QuotaWindow:
+    """The tenant and the period of a quota that stopped a run, and when it resets."""
+
     tenant: str
     per: str
     resets_at: datetime | None
@@ -15,7 +17,7 @@ class QuotaWindow:
 
 @dataclass(frozen=True)
 class Stop:
-    """A denial, as a value. Its message is made from it and never parsed back."""
+    """Why a limit stopped a run or a step, as a value. Its message is made from it and never parsed back."""
 
     dimension: Dimension
     limit: Amount
@@ -23,17 +25,17 @@ class Stop:
     needed: Amount
     """The worst case of the call that was denied; 0 if `used` alone reached or passed the limit."""
     at: float
-    """When, on the event loop's clock."""
+    """When it stopped, on the event loop's clock."""
     step_id: str | None = None
     """The step whose own budget tripped; None for the run's."""
 
     held: Amount = 0
-    """What was in the way and could not be waited for: holds whose own calls were waiting."""
+    """The amount that was in the way and could not be waited for: holds whose own calls were waiting."""
     note: str = ""
     set_aside: Amount = 0
     """The part of `limit` that was kept for the wrap-up."""
     quota: tuple[Cap, QuotaWindow] | None = None
-    """For `tenant_quota`, which of its caps it was."""
+    """The quota's cap that tripped, and its window. Only for `tenant_quota`."""
 
     def __str__(self) -> str:
         if self.dimension == "request_input_tokens":

@@ -18,14 +18,18 @@ FILES = (BinaryContent, ImageUrl, AudioUrl, DocumentUrl, VideoUrl, UploadedFile)
 _SALVAGED_DEPTH = 8
 _SHOWN_BYTES = 100_000
 
+BYTES_PER_TOKEN = 4
+_WORD_BYTES = (string.ascii_letters + " ").encode()
+_OTHER_SCRIPTS = bytes(range(128, 256))
+
 
 def as_json(value: Any) -> Any:
-    """`value` as plain JSON data. What has no JSON form becomes its `repr`."""
+    """Return `value` as plain JSON data. What has no JSON form becomes its `repr`."""
     return _salvage(value, ())
 
 
 def as_text(value: Any) -> str:
-    """Text as it is, and anything else as JSON."""
+    """Return text as it is, and anything else as JSON."""
     if isinstance(value, str):
         return valid_unicode(value)
     try:
@@ -35,7 +39,7 @@ def as_text(value: Any) -> str:
 
 
 def as_sent(value: Any) -> str:
-    """A quicker `as_text`, for a value that is about to be serialised for a provider anyway."""
+    """Return what `as_text` would, but quicker, for a value that is about to be serialised for a provider anyway."""
     if isinstance(value, str):
         return value
     try:
@@ -45,7 +49,7 @@ def as_sent(value: Any) -> str:
 
 
 def without_files(value: Any) -> tuple[Any, list[Any]]:
-    """`value` with a note in place of each image or file, and those files. It looks one level deep."""
+    """Return `value` with a note in place of each image or file, and those files. It looks one level deep."""
     files: list[Any] = []
 
     def note(item: Any) -> Any:
@@ -62,7 +66,7 @@ def without_files(value: Any) -> tuple[Any, list[Any]]:
 
 
 def for_a_person(body: Any, limit: int = _SHOWN_BYTES) -> Any:
-    """Bytes as JSON data if they are that, and otherwise as text."""
+    """Return bytes as JSON data if they are that, and otherwise as text, cut at `limit`. Other values pass through."""
     if not isinstance(body, bytes):
         return body
     if len(body) > limit:
@@ -74,11 +78,12 @@ def for_a_person(body: Any, limit: int = _SHOWN_BYTES) -> Any:
 
 
 def digest(value: Any) -> str:
-    """The same for equal data, in whatever order its keys come."""
+    """Return a SHA-256 digest of `value`. It is the same for equal data, in whatever order its keys come."""
     return hashlib.sha256(json.dumps(as_json(value), sort_keys=True).encode()).hexdigest()
 
 
 def byte_length(text: str) -> int:
+    """Return the length of `text` in UTF-8."""
     return len(text) if text.isascii() else len(text.encode(errors="backslashreplace"))
 
 
@@ -93,6 +98,7 @@ def _dump_sparing_iterators(value: Any) -> bytes:
 
 
 def holds_iterator(value: Any) -> bool:
+    """Whether `value` is or contains an iterator, which serialising would use up."""
     if value is None or isinstance(value, str | int | float):
         return False
     if isinstance(value, list | tuple):
@@ -103,7 +109,7 @@ def holds_iterator(value: Any) -> bool:
 
 
 def _members(value: Any) -> dict[Any, Any] | None:
-    """What serialising `value` would go into."""
+    """Return the members that serialising `value` would go into, or None unless it is a model, dataclass or dict."""
     if isinstance(value, BaseModel):
         hidden = {name for name, field in type(value).model_fields.items() if field.exclude}
         return {name: member for name, member in value if name not in hidden}
@@ -113,7 +119,7 @@ def _members(value: Any) -> dict[Any, Any] | None:
 
 
 def _salvage(value: Any, parents: tuple[int, ...]) -> Any:
-    """If the whole has no JSON form, keep the parts that have."""
+    """Return `value` as JSON data. If the whole has no JSON form, keep the parts that have."""
     if isinstance(value, str):
         return valid_unicode(value)
     try:
@@ -135,13 +141,11 @@ def _describe(value: object) -> str:
         return repr(type(value))
 
 
-BYTES_PER_TOKEN = 4
-_WORD_BYTES = (string.ascii_letters + " ").encode()
-_OTHER_SCRIPTS = bytes(range(128, 256))
-
-
 def likely_tokens(text: str) -> int:
-    """On the high side: Latin words at four bytes a token, other scripts at two, digits and punctuation at one."""
+    """Estimate the tokens in `text`, on the high side.
+
+    Latin words count at four bytes a token, other scripts at two, and digits and punctuation at one.
+    """
     data = text.encode(errors="backslashreplace")
     not_latin = data.translate(None, _WORD_BYTES)
     dense = len(not_latin.translate(None, _OTHER_SCRIPTS))

@@ -13,7 +13,7 @@ _PLACES = 18
 
 
 def _of_bounded_length(usd: Decimal) -> Decimal:
-    """Exact arithmetic on 1e-999999999 would take hours."""
+    """Round an amount up to `_PLACES` decimal places. Exact arithmetic on 1e-999999999 would take hours."""
     if abs(int(usd.as_tuple().exponent)) <= _PLACES:
         return usd
     return usd.quantize(Decimal(f"1e-{_PLACES}"), ROUND_CEILING, Context(prec=40))
@@ -23,24 +23,24 @@ Usd = Annotated[Decimal, Field(ge=0, le=10**15), NUMBER, AfterValidator(_of_boun
 
 
 class ExecutionBudget(Settings):
-    """A run's totals. Zero allows nothing, exactly the cap is allowed, and only `None` lifts a cap."""
+    """The caps on a run's totals. Zero allows nothing, exactly the cap is allowed, and only `None` lifts a cap."""
 
     max_node_transitions: Count | None = 50
-    """Starts of the planner, a step, the verifier or the synthesizer. A fixed `Plan` is free."""
+    """The most starts of the planner, a step, the verifier or the synthesizer. A fixed `Plan` is free."""
     max_tool_calls: Count | None = 200
-    """Attempts, failed and malformed ones too. Output tools do not count."""
+    """The most attempts to call a tool, failed and malformed ones too. Output tools do not count."""
     max_total_tokens: Count | None = 500_000
-    """Input and output, cached and reasoning included."""
+    """The most tokens, input and output together, cached and reasoning tokens included."""
     max_cost_usd: Usd | None = Decimal(10)
-    """Models and `spend` blocks."""
+    """The most money, in USD, for models and `spend` blocks together."""
     max_duration_seconds: Seconds | None = 600
-    """One deadline from the call, over every wait."""
+    """The longest that the run may take. It is one deadline, counted from the call, over every wait."""
     max_model_requests: Count | None = 300
-    """Attempts on the wire, retries and fallbacks too."""
+    """The most requests sent to models, retries and fallbacks too."""
     max_external_attempts: Count | None = 100
-    """Each HTTP request, retry, redirect hop, poll and SSH connection."""
+    """The most attempts through the gateway: each HTTP request, retry, redirect hop, poll and SSH connection."""
     max_side_effects: Count | None = 10
-    """Attempts to change something outside: gateway writes, and tools and steps declared as writes."""
+    """The most attempts to change something outside: gateway writes, and tools and steps declared as writes."""
 
     if TYPE_CHECKING:
         # Money goes in as any number and comes out as a Decimal.
@@ -98,7 +98,7 @@ class Usage(Documented):
     overage_cost_usd: Decimal = Decimal(0)
     """The part of `cost_usd` that `spend` blocks settled above their holds."""
     reserved_cost_usd: Decimal = Decimal(0)
-    """Held right now for calls in flight; not part of `cost_usd`."""
+    """The money that is held right now for calls in flight. It is not part of `cost_usd`."""
     duration_seconds: float = 0
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -107,10 +107,12 @@ class Usage(Documented):
 
 
 def limit_of(budget: ExecutionBudget, cap: Cap) -> Amount | None:
+    """Return the budget's limit for `cap`, or None if it has none."""
     limit: Amount | None = getattr(budget, field_of(cap))
     return limit
 
 
 def use_of(usage: Usage, cap: Cap) -> Amount:
+    """Return how much of `cap` has been used."""
     use: Amount = getattr(usage, field_of(cap).removeprefix("max_"))
     return use

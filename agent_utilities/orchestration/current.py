@@ -29,12 +29,15 @@ T = TypeVar("T")
 
 
 def current_run() -> "CurrentRun":
-    """The run that this tool or step is in."""
+    """Return the run that this tool or step is in. Outside a run, raise `RuntimeError`."""
     return CurrentRun(require_caller())
 
 
 class CurrentRun:
-    """In a `def` tool or step, what would be awaited blocks instead, and gives its result."""
+    """A tool's or a step's access to its run: the budget, metered models, the gateway, writes and approvals.
+
+    In a `def` tool or step, a method that would be awaited blocks instead, and returns its result.
+    """
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
@@ -46,7 +49,7 @@ class CurrentRun:
 
     @property
     def root_run_id(self) -> str:
-        """The same across resumes, so it suits an idempotency key."""
+        """The id of the first run in the chain. It is the same across resumes, so it suits an idempotency key."""
         return self._caller.run.root_id
 
     @property
@@ -56,7 +59,7 @@ class CurrentRun:
 
     @property
     def deadline(self) -> float | None:
-        """On the event loop's clock, as `asyncio.timeout_at` takes it."""
+        """The nearest deadline, or None. It is on the event loop's clock, as `asyncio.timeout_at` takes it."""
         return self._caller.ledger.deadline
 
     @property
@@ -65,27 +68,31 @@ class CurrentRun:
         return self._caller.run.ledger.usage()
 
     def spend(self, name: str, *, max_usd: Decimal | float | None) -> Spend:
-        """Hold the most that an action can cost, for the length of a block. None, for no bound, needs approval."""
+        """Return a block that holds the most that an action can cost. `max_usd=None`, for no bound, needs approval."""
         return Spend(self._caller, name, max_usd)
 
     def model(self, model: Model | str) -> Model:
-        """`model`, metered, for requests without an `Agent` whose replies are to be streamed, kept and journalled."""
+        """Return `model`, metered.
+
+        Use it for requests without an `Agent` whose replies are to be streamed, kept and journalled.
+        """
         metered = meter(infer_model(model), Conversation(self._caller))
         return JournalledModel(metered, self._caller) if self._caller.node else metered
 
     def embedding_model(self, model: EmbeddingModel | str) -> EmbeddingModel:
-        """`model`, metered, for calling its own `embed` or for a thread of your own."""
+        """Return `model`, metered, for calling its own `embed` or for a thread of your own."""
         return MeteredEmbeddingModel(model, self._caller)
 
     @property
     def http(self) -> httpx2.AsyncClient:
-        """A client whose transport is the gateway. In a `def` tool or step it is `http_sync`."""
+        """An HTTP client whose transport is the gateway. In a `def` tool or step it is `http_sync`."""
         if running_loop() is None:
             return cast(httpx2.AsyncClient, self.http_sync)
         return client_of(self._caller)
 
     @property
     def http_sync(self) -> httpx2.Client:
+        """A blocking HTTP client whose transport is the gateway, for code that runs in a thread."""
         return sync_client_of(self._caller)
 
     def poll(
@@ -102,7 +109,7 @@ class CurrentRun:
         calls_back: bool = False,
         headers: Mapping[str, str] | None = None,
     ) -> Awaitable[httpx2.Response]:
-        """GET `url` until `until(response)`, for the job whose id is `operation`.
+        """GET `url` until `until(response)` is true, and return that response. `operation` is the remote job's id.
 
         With no `interval`, the wait between checks grows from 2 to 30 seconds.
         When the checks or `timeout` run out, `cancel` is called, if given, and the run stops with `polls`.
@@ -125,7 +132,7 @@ class CurrentRun:
         return self._portal.awaitable_or_result(write(self._caller.nearest(), as_text(str(operation)), send, lookup))
 
     def once(self, name: str, compute: Callable[[], Awaitable[T] | T]) -> Awaitable[T]:
-        """Give `compute()`, which is called once for this step or tool call, and kept when that is done over.
+        """Return `compute()`, which is called once for this step or tool call, and kept when that is done over.
 
         Use it for what goes into a write and would otherwise change: an id, a time, a list to go through.
         """
@@ -133,11 +140,14 @@ class CurrentRun:
         return self._portal.awaitable_or_result(once(self._caller.nearest(), as_text(str(name)), compute))
 
     def ssh(self, destination: str, command: Sequence[str], *, timeout: float | None = None) -> Awaitable[SshResult]:
-        """Run one command. Each of its words reaches the program as it is."""
+        """Run one command over SSH, through the gateway. Each of its words reaches the program as it is."""
         return self._make(SshCall(destination, command, timeout))
 
     def approve(self, summary: str, *, target: str = "", details: Any = None) -> Awaitable[None]:
-        """Go on only if a person says yes. Put what a model wrote in `details`, not in `summary`."""
+        """Ask for approval, and go on only if a person says yes.
+
+        Put what a model wrote in `details`, not in `summary`.
+        """
         caller = self._caller.nearest()
         target = target or next((it.summary for it in reversed(caller.tries)), caller.step_id)
 

@@ -90,7 +90,7 @@ async def run_with(options: RunOptions, /, graph: Any, query: Query, **arguments
 
 
 async def execute(request: RunRequest, options: RunOptions, parent: Caller | None = None) -> GraphResult[Any]:
-    """Prepare, work until done or stopped, and conclude, even if the caller cancels."""
+    """Prepare a run, work until it is done or stopped, and conclude it, even if the caller cancels."""
     execution = await prepare(request, options, parent)
     with execution.telemetry.span_of_run(execution.ledger):
         try:
@@ -102,7 +102,7 @@ async def execute(request: RunRequest, options: RunOptions, parent: Caller | Non
 
 
 async def prepare(request: RunRequest, options: RunOptions, parent: Caller | None = None) -> Execution:
-    """Raise `ConfigurationError` for all that can be seen beforehand, and then begin the run in its store."""
+    """Wire a run, raise `ConfigurationError` for all that can be seen beforehand, and begin the run in its store."""
     if parent:
         ledger = parent.ledger.child(request.budget)
     else:

@@ -10,7 +10,7 @@ event_logger = logging.getLogger("agent_utilities.events")
 
 
 class EventStream:
-    """Gives every reader the same events in the same order, from whichever thread.
+    """Passes every reader the same events in the same order, whichever thread emits them.
 
     Every start of a step or a call has one end, and `RunFinished` comes last.
     """

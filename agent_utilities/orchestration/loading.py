@@ -16,14 +16,20 @@ from agent_utilities.store.sql.runs import RunRow
 
 
 async def load_run(run_id: str, *, store: Location) -> GraphResult[Any]:
-    """Its values are plain JSON data, since the graph that has their classes is not at hand."""
+    """Return a stored run's result, or what its journal shows if it has not written one.
+
+    Its values are plain JSON data, since the graph that has their classes is not at hand.
+    """
     address, run_id = address_of(store), checked_run_id(run_id)
     result: GraphResult[Any] = await call(lambda: stored_result(load_replay(address, run_id, "read")))
     return result
 
 
 def stored_result(replay: ReplayState, ending: tuple[Outcome, str] | None = None) -> GraphResult[Any]:
-    """`ending` is for a submitted run that is being ended with no worker: the outcome, and why."""
+    """Build the result of the last run in `replay`.
+
+    `ending` is for a submitted run that is being ended with no worker: the outcome, and why.
+    """
     history, recorder = replay.history, Recorder()
     run = history.last
     recorder.carry_over(event for earlier in history.chain[:-1] for event in earlier.events)

@@ -19,15 +19,17 @@ class LoopGuards(Settings):
     """Limits on any single call, for every agent in the run. Only `None` lifts one."""
 
     per_request_input_tokens_limit: Count | None = DEFAULT_PER_REQUEST_INPUT_TOKENS_LIMIT
+    """The most input tokens that one model request may have."""
     count_tokens_before_request: bool = False
-    """Ask the provider's token counter before every request, not only before one that might be denied."""
+    """Whether to ask the provider's token counter before every request, not only before one that might be denied."""
     max_payload_bytes: Annotated[int, Field(ge=1), NUMBER] | None = 32_000
-    """The most of one tool or step result that a model is shown at once. None turns all cutting off."""
+    """The most bytes of one tool or step result that a model is shown at once. None turns all cutting off."""
     tool_timeout_seconds: Timeout | None = None
+    """The longest that one tool call may take."""
     max_repeats: Annotated[int, Field(ge=2), NUMBER] | None = 5
-    """An agent fails once it has made one call this often, with the same result and nothing new in between."""
+    """The number of equal calls at which an agent fails, if each had the same result and nothing new came between."""
     native_tool_allowance_usd: Usd | None = None
-    """What to hold on each request for provider-side tools, such as web search."""
+    """The money to hold on each request for provider-side tools, such as web search."""
 
     if TYPE_CHECKING:
 
@@ -43,7 +45,7 @@ class LoopGuards(Settings):
         ) -> None: ...
 
     def usage_limits(self, given: UsageLimits | None) -> UsageLimits:
-        """The limits for one agent run: those that the user gave it, if any, and the per-request input limit."""
+        """Return the limits for one agent run: those that the user gave it, if any, and the per-request input limit."""
         users = given.users if isinstance(given, _RunLimits) else given or UsageLimits(request_limit=None)
         values = {it.name: getattr(users, it.name) for it in fields(UsageLimits)}
         limits = (self.per_request_input_tokens_limit, users.per_request_input_tokens_limit)
@@ -56,9 +58,10 @@ class LoopGuards(Settings):
 
 @dataclass(kw_only=True, repr=False)
 class _RunLimits(UsageLimits):
-    """Leaves the run's input limit to the meter, which checks it before sending and keeps a reply that is paid for.
+    """Usage limits that leave the run's input limit to the meter.
 
-    pydantic-ai would check it only afterwards, and drop the reply.
+    The meter checks it before sending, and keeps a reply that is paid for. pydantic-ai would check it only afterwards,
+    and drop the reply.
     """
 
     users: UsageLimits
@@ -72,13 +75,17 @@ class _RunLimits(UsageLimits):
 
 @dataclass
 class RepeatDetector:
-    """Notices one agent run going round: A, A, A or A, B, A, B. Any new call or result is progress."""
+    """Notices one agent run repeating its calls: A, A, A or A, B, A, B. Any new call or result is progress."""
 
     max_repeats: int | None
     _seen: set[int] = field(default_factory=set)
     _since_progress: dict[int, int] = field(default_factory=dict)
 
     def observe(self, calls: Iterable[tuple[str, Any, str]]) -> str | None:
+        """Note one turn's calls, each a tool's name, arguments and result.
+
+        Return a warning for the model if it is near `max_repeats`, and raise `Stalled` once it is there.
+        """
         if self.max_repeats is None:
             return None
         tools = {_digest(*call): call[0] for call in calls}  # Twins in one turn count once.

@@ -14,7 +14,7 @@ from agent_utilities.store.codec.identity import bound_traits, name_of, traits_o
 
 
 def pass_up(parent: Caller, graph: str, event: Event) -> None:
-    """Give an event of the nested run `graph` to the run above, for which all of it is the work of one step."""
+    """Pass an event of the nested run `graph` to the run above, for which all of it is the work of one step."""
     if isinstance(event, WorkEvent):
         parent.emit(replace(event, step_id=parent.step_id))
     elif isinstance(event, GraphEvent):

@@ -23,10 +23,11 @@ from agent_utilities.orchestration.wiring import Execution
 CANCELLED = "The run was cancelled by its caller."
 
 _MOST_PENDING_NAMED = 10
+_LARGEST_CAP = 10**15
 
 
 def setback_of(state: GraphState) -> Setback | None:
-    """What kept the run from `ok`. A cap comes before a stall, and a stall before any other failure."""
+    """Return what kept the run from `ok`. A cap comes before a stall, and a stall before any other failure."""
     fault = state.ledger.fault
     setback = state.stop or (Failure(None, StoreFailed(fault)) if fault else state.ended_by)
     if isinstance(setback, Failure) and not fault:
@@ -52,6 +53,7 @@ def outcome_of(setback: Setback | None, pending: PendingLog, was_cancelled: bool
 
 
 def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
+    """Build a run's result from its final state, with a handoff unless it is `ok`."""
     state, recorder, request = execution.state, execution.recorder, execution.request
     setback, usage, before, stored = setback_of(state), state.ledger.usage(), request.runs_before, request.taken_over
     stop = setback if isinstance(setback, Stop) and not was_cancelled else None
@@ -118,13 +120,10 @@ def _usage_by_step(state: GraphState, request: RunRequest) -> dict[str, Usage]:
 
 
 def _exception_of(state: GraphState, setback: Setback | None) -> BaseException | None:
-    """Under a budget stop, that of a step which had failed before it."""
+    """Return the exception behind the setback. Under a budget stop, it is that of a step which had failed before."""
     if isinstance(setback, Stop):
         setback = next(iter(state.failures.values()), None)
     return setback.error if isinstance(setback, Failure) else None
-
-
-_LARGEST_CAP = 10**15
 
 
 def handoff_of(
@@ -137,6 +136,7 @@ def handoff_of(
     *,
     is_stored: bool,
 ) -> Handoff:
+    """Build the handoff of a run that did not end `ok`: what is done, what is pending, and what is safe to do next."""
     masker, pending, outside = recorder.masker, recorder.pending.entries(), recorder.pending.completed()
     steps = [
         Completed(kind="step", id=id, step_id=id, summary=masker.text(as_text(step.task)))
@@ -202,6 +202,7 @@ def _ids(entries: list[Pending] | list[Completed], kind: str) -> str:
 
 
 def with_more_room(budget: ExecutionBudget, stop: Stop | None, *, wraps_up: bool) -> ExecutionBudget:
+    """Return `budget` with the cap that stopped the run at least doubled. Any other stop leaves it as it is."""
     if stop is None or stop.step_id or (name := field_of(stop.dimension)) not in ExecutionBudget.model_fields:
         return budget
     amounts: list[Any] = [stop.limit, stop.used, stop.held, stop.needed]

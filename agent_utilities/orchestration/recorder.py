@@ -16,9 +16,20 @@ from agent_utilities.store.codec.values import Stored
 _PREVIEW_CHARACTERS = 200
 _SCANNED_CHARACTERS = 400  # More than is shown, to catch a secret that the preview cuts through.
 
+# A write that has started and not ended when its step is over is ambiguous, though nobody is left to say so.
+_NEEDING_REVIEW = ("started", "ambiguous", "asked", "awaiting_callback")
+_JOB_SUMMARIES = {
+    "running": 'The job is not known to have ended. Resume to poll it again, or decide "skip" to go on without it.',
+    "awaiting_callback": "The job will call back.",
+    "cancelled": "The job was cancelled.",
+    "done": "The job is done.",
+}
+
 
 @dataclass(slots=True)
 class _Work:
+    """What a step that has not finished has produced so far."""
+
     texts: list[events.TextWritten] = field(default_factory=list)
     tool_results: list[tuple[ToolCall, Any]] = field(default_factory=list)
     nested_results: dict[str, Any] = field(default_factory=dict)
@@ -31,13 +42,13 @@ class Recorder:
         self.masker = Masker()
         self.pending = PendingLog(self.masker)
         self.tool_calls: dict[int, ToolCall] = {}
-        """By the ids of their attempts, in the order in which they began."""
+        """The tool calls by the ids of their attempts, in the order in which they began."""
         self._external: dict[int, events.ExternalCallEnded] = {}
         self._unsent = 0
         self._work: dict[str, _Work] = {}
 
     def read(self, event: events.Event) -> None:
-        """Take an event of the live run."""
+        """Record an event of the live run."""
         if isinstance(event, events.StepFinished):
             self._work.pop(event.step_id, None)
         elif isinstance(event, events.Pendable):
@@ -46,12 +57,12 @@ class Recorder:
             self._record(event)
 
     def read_stored(self, stored: Iterable[events.Event]) -> None:
-        """Take the run's own journal. A finished step's work is kept, since a resume may take the step back."""
+        """Record the run's own journal. A finished step's work is kept, since a resume may reopen the step."""
         for event in stored:
             self._record(event)
 
     def carry_over(self, stored: Iterable[events.Event]) -> None:
-        """Take the unfinished work of earlier runs, but not their calls."""
+        """Record the unfinished work of earlier runs, but not their calls."""
         for event in stored:
             self._record(event)
             if isinstance(event, events.StepStarted) and event.is_wrap_up:
@@ -59,7 +70,7 @@ class Recorder:
         self.tool_calls, self._external, self._unsent = {}, {}, 0
 
     def external_calls(self) -> list[ExternalCall]:
-        """List the attempts through the gateway, masked by all that is known by now."""
+        """List the attempts through the gateway, with every secret that is known by now masked."""
         return [
             ExternalCall(
                 seq=end.seq,
@@ -136,7 +147,7 @@ class Recorder:
 
 
 def _joined(texts: list[events.TextWritten]) -> str:
-    """A cut reply is left out if asking again gave a longer one."""
+    """Join a step's replies into one text. A cut reply is left out if asking again gave a longer one."""
     kept = [
         written.text
         for written, following in zip(texts, [*texts[1:], None], strict=False)
@@ -145,18 +156,8 @@ def _joined(texts: list[events.TextWritten]) -> str:
     return as_text("\n\n".join(kept))
 
 
-# A write that has started and not ended when its step is over is ambiguous, though nobody is left to say so.
-_NEEDING_REVIEW = ("started", "ambiguous", "asked", "awaiting_callback")
-_JOB_SUMMARIES = {
-    "running": 'The job is not known to have ended. Resume to poll it again, or decide "skip" to go on without it.',
-    "awaiting_callback": "The job will call back.",
-    "cancelled": "The job was cancelled.",
-    "done": "The job is done.",
-}
-
-
 class PendingLog:
-    """Keeps how each write, approval and remote job stands."""
+    """Keeps the latest status of each write, approval and remote job."""
 
     def __init__(self, masker: Masker) -> None:
         self._masker = masker
@@ -164,24 +165,28 @@ class PendingLog:
         self._jobs: dict[tuple[str, str], events.JobChanged] = {}
 
     def read(self, event: events.Pendable) -> None:
-        """Take the latest state of a write, an approval or a job."""
+        """Record the latest state of a write, an approval or a job."""
         if isinstance(event, events.JobChanged):
             event.update(self._jobs)
         else:
             self._pendables[event.id] = event
 
     def carry_over(self, earlier: Iterable[events.Pendable]) -> None:
-        """Take what earlier runs left. Only a job that this run finds unfinished again is waited for."""
+        """Record what earlier runs left. Only a job that this run finds unfinished again is waited for."""
         for event in earlier:
             if isinstance(event, events.JobChanged) and event.status == "awaiting_callback":
                 event = replace(event, status="running")
             self.read(event)
 
     def needs_review(self, step_id: str | None = None) -> bool:
-        """In a step that has ended, or in the whole run once all have."""
+        """Whether a write is in doubt, or an approval or a callback is awaited.
+
+        Ask it of a step that has ended, or with None of the whole run once all have.
+        """
         return any(it.status in _NEEDING_REVIEW and step_id in (None, it.step_id) for it in self._all())
 
     def has(self, *statuses: str) -> bool:
+        """Whether any write, approval or job has one of these statuses."""
         return any(it.status in statuses for it in self._all())
 
     def is_unsettled(self, *, would_be_ok: bool) -> bool:
@@ -189,10 +194,12 @@ class PendingLog:
         return self.needs_review() or (would_be_ok and self.has("suspect", "running"))
 
     def writes_of(self, step_id: str) -> list[str]:
+        """Return a masked summary of each write that the step has done."""
         writes = (it for it in self._all() if isinstance(it, events.WriteChanged))
         return [self._text(it.summary) for it in writes if it.status in ("done", "suspect") and it.step_id == step_id]
 
     def completed(self) -> list[Completed]:
+        """List the writes and the jobs that are done, for the handoff."""
         return [
             Completed(
                 kind="write", id=it.id, step_id=it.step_id, summary=self._text(it.summary), operation=it.operation
@@ -204,7 +211,7 @@ class PendingLog:
         ]
 
     def entries(self) -> list[Pending]:
-        """Ambiguous writes first."""
+        """List all that is pending, for the handoff, with ambiguous writes first."""
         entries = [
             self._pending(it)
             for it in self._all()

@@ -1,4 +1,4 @@
-"""What a run is asked to do, checked; and what a stream, a command or a worker adds to that."""
+"""The run request, which is what a run is asked to do, and the run options that a stream or a server adds."""
 
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -35,7 +35,7 @@ class RunRequest:
 
     graph: AgentGraph[Any, Any]
     is_direct: bool
-    """It is one bare agent or function, not a graph."""
+    """Whether the caller gave one bare agent or function, not a graph."""
     prompt: str | list[UserContent]
     context: StepContext[Any]
     """The query, the history and the deps, from which each worker's context is made."""
@@ -49,9 +49,9 @@ class RunRequest:
     tenant: str | None
 
     replay: ReplayState | None = None
-    """What it goes on from."""
+    """The replay state of the stored runs that this one goes on from."""
     is_a_takeover: bool = False
-    """It goes on from its own journal, and keeps its id and its budget."""
+    """Whether the run goes on from its own journal, and keeps its id and its budget."""
     decisions: Sequence[Decided | Reopened] = ()
     reason: str | None = None
     has_new_history: bool = False
@@ -73,6 +73,7 @@ class RunRequest:
         run_id: str | None = None,
         tenant: str | None = None,
     ) -> "RunRequest":
+        """Build a request from the arguments of `run_graph`, or raise `ConfigurationError`."""
         require("budget", budget, ExecutionBudget)
         require("guards", guards, LoopGuards)
         require("gateway", gateway, Gateway)
@@ -104,15 +105,17 @@ class RunRequest:
 
     @property
     def root_id(self) -> str:
+        """The id of the first run in the chain."""
         return self.chain[0].row.id if self.chain else self.run_id
 
     @property
     def taken_over(self) -> StoredRun | None:
-        """This very run, as the store has it."""
+        """This very run as the store has it, in a takeover; otherwise None."""
         return self.chain[-1] if self.is_a_takeover else None
 
     @property
     def runs_before(self) -> list[StoredRun]:
+        """The stored runs that this one resumes, oldest first."""
         return self.chain[:-1] if self.is_a_takeover else self.chain
 
 
@@ -120,7 +123,7 @@ class Watcher(Protocol):
     """Reads a run's events as they come, as a stream does."""
 
     def watch(self, run: Run, budget: ExecutionBudget, state: GraphState, recorder: Recorder) -> Emit:
-        """Return the reader. This comes before the first event."""
+        """Return the function that is to read the run's events. This is called before the first event."""
 
 
 class JournalGuard(Protocol):
@@ -140,28 +143,31 @@ class RunOptions:
     since: float | None = None
     """When the run was asked for, on the event loop's clock. Its deadline counts from then."""
     person: Approver | None = None
-    """Is asked if the gateway has no approver."""
+    """The approver to ask if the gateway has none."""
     origin: dict[str, Any] | None = None
-    """Is stored with the run."""
+    """Where the run was started from, which is stored with it."""
     text: TextWanted = None
     watcher: Watcher | None = None
     drain: JournalGuard | None = None
     on_result: tuple[Callable[[GraphResult[Any]], object], ...] = ()
-    """Each gets the result of a cancelled run too."""
+    """Functions to call with the result, even that of a cancelled run."""
 
 
 def checked_run_id(run_id: object) -> str:
+    """Return `run_id` as valid Unicode, or raise `ConfigurationError` if it is not text."""
     if not isinstance(run_id, str):
         raise ConfigurationError(f"run_id must be of type str, not {type(run_id).__name__}.")
     return as_text(run_id)
 
 
 def require(name: str, value: object, kind: type) -> None:
+    """Raise `ConfigurationError` unless the argument `name` is None or of type `kind`."""
     if not isinstance(value, kind | None):
         raise ConfigurationError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
 
 
 def checked_prices(prices: Mapping[str, Price] | None) -> Mapping[str, Price]:
+    """Return `prices`, or no prices for None. Raise `ConfigurationError` unless each is a `Price`."""
     require("prices", prices, Mapping)
     for name, price in (prices or {}).items():
         if not isinstance(price, Price):
@@ -170,6 +176,7 @@ def checked_prices(prices: Mapping[str, Price] | None) -> Mapping[str, Price]:
 
 
 def prompt_of(query: Any) -> str | list[UserContent]:
+    """Return a query as text or as a list of content, or raise `ConfigurationError` if it is neither."""
     if isinstance(query, str):
         return query
     items = list(query) if isinstance(query, list | tuple) else [query]
@@ -179,6 +186,7 @@ def prompt_of(query: Any) -> str | list[UserContent]:
 
 
 def context_of(prompt: str | list[UserContent], deps: Any, history: Sequence[ModelMessage] | None) -> StepContext[Any]:
+    """Build the context from which each worker's is made, with the prompt split into its text and its files."""
     items: Sequence[UserContent] = [prompt] if isinstance(prompt, str) else prompt
     if not isinstance(history, list | tuple | None) or not all(
         isinstance(message, ModelRequest | ModelResponse) for message in history or ()
@@ -191,6 +199,7 @@ def context_of(prompt: str | list[UserContent], deps: Any, history: Sequence[Mod
 
 
 def as_graph(given: Any, task: str) -> AgentGraph[Any, Any]:
+    """Return a graph as it is, and a bare agent or function as a graph of one step with this task."""
     if isinstance(given, AgentGraph):
         return given
     try:

@@ -1,4 +1,4 @@
-"""Runs the agent or the function behind a job, inside the run's scope."""
+"""Runs the agent or the function behind an assignment, as a caller in the run."""
 
 import asyncio
 import itertools
@@ -42,7 +42,7 @@ class Runner:
 
     def __init__(self, run: Run, node: Node | None, parent: Caller | None, request: RunRequest) -> None:
         self.direct_messages: list[ModelMessage] | None = None
-        """Those of a bare agent, once it has finished."""
+        """The new messages of a bare agent, once it has finished."""
         self._run, self._node, self._parent = run, node, parent
         self._query, self._is_direct = request.prompt, request.is_direct
         self._enclosing = parent.enclosing if parent else Enclosing()
@@ -50,7 +50,7 @@ class Runner:
         self._graph = GraphLabels(id, request.prompt, run.deps, self._enclosing.step)
         self._starts, self._loop = itertools.count(), asyncio.get_running_loop()
         self._work_ids: dict[str, str] = {}
-        """By step, that of its latest start."""
+        """The work id of each step's latest start, by step id."""
 
     def wait_for_readers(self) -> Awaitable[None]:
         return self._run.wait_for_readers("step", self._parent)
@@ -155,7 +155,7 @@ class Runner:
 
 
 async def _copied(value: Any) -> Any:
-    """Copy an input. A large one is copied in a thread, so that it cannot hold up the deadline."""
+    """Copy an input. A large one is copied in a thread, so that it cannot delay the deadline."""
     try:
         return copy_of(value, _MOST_PARTS_COPIED_ON_THE_LOOP)
     except TooLarge:
@@ -163,7 +163,10 @@ async def _copied(value: Any) -> Any:
 
 
 def _output_type(agent: AbstractAgent[Any, Any], assignment: Assignment, payloads: Payloads) -> Any:
-    """None leaves an agent its own, as one with output validators must have."""
+    """Return the output type to run the agent with.
+
+    None leaves it its own, which one with output validators must keep.
+    """
     wanted = assignment.output_type
     if gives(agent, Plan if assignment.id == PLANNER and wanted else wanted):
         return None
@@ -190,10 +193,10 @@ class _OutputCheck(AbstractCapability[Any]):
 
 @dataclass
 class GraphLabels:
-    """Labels the steps of one run of a graph."""
+    """Makes the labels by which the write log recognises the steps of one run of a graph."""
 
     id: str
-    """With a store, it outlasts a resume."""
+    """The id of the graph's run. With a store, it outlasts a resume."""
     query: object
     run_deps: Any
     outer: Try | None
@@ -201,6 +204,7 @@ class GraphLabels:
     _known: dict[tuple[str, str], Labels] = field(default_factory=dict)
 
     def of(self, step_id: str, task: str, deps: Any) -> Labels:
+        """Return a step's labels, from the most exact to the loosest."""
         if (step_id, task) not in self._known:
             asked = [self.query, traits_of(deps, self.run_deps) or self.id] if self.outer else self.id
             exact = [digest([asked, step_id, task]), digest([asked, task])]
@@ -210,7 +214,7 @@ class GraphLabels:
 
 @dataclass(slots=True)
 class StepAsked:
-    """Labels one step, and the steps of its specialist beside it."""
+    """Supplies the labels of one step, and those of its specialist's unfinished steps in the same plan."""
 
     graph: GraphLabels
     assignment: Assignment

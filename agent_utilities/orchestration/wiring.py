@@ -44,7 +44,7 @@ class Execution:
         self.events, self.recorder = EventStream(), Recorder()
         self.telemetry = self._telemetry()
         self.record = self._record()
-        """None for a run that has no store of its own."""
+        """The run's record in its store; None for a run that has no store of its own."""
         self.node = Node([]) if self.record else nesting.nested_node(request, parent) if parent else None
         self.run = self._nested_run(parent.run) if parent else self._outermost_run()
         self.runner = Runner(self.run, self.node, parent, request)
@@ -113,7 +113,7 @@ class Execution:
         )
 
     def _restore(self) -> PlanMade | None:
-        """Put back what the journals show of this graph."""
+        """Restore what the journals show of this graph, and return the event for a fixed plan that has changed."""
         request, run, state = self.request, self.run, self.state
         if self.node is None:
             return None
@@ -163,7 +163,7 @@ class Execution:
         )
 
     def _nested_run(self, above: Run) -> Run:
-        """Make the context of a nested run, which has from the one above whatever it was not given."""
+        """Make the context of a nested run, which inherits from the one above whatever it was not given."""
         request, options, ledger, session = self.request, self.options, self.ledger, above.session
         run = replace(
             above,

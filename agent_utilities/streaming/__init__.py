@@ -1,1 +1,1 @@
-"""A run as its events."""
+"""Streams a run's events to a reader as they happen."""

@@ -1,4 +1,4 @@
-"""`stream_graph` and `stream_resume`: a run as its events."""
+"""`stream_graph` and `stream_resume`, which run a graph and yield its events."""
 
 import asyncio
 import inspect
@@ -38,7 +38,10 @@ class RunStream(Generic[OutputT]):
 
     @property
     def result(self) -> GraphResult[OutputT] | None:
-        """Once the run has ended. If it was left early, its outcome is `cancelled` and it has the finished work."""
+        """The run's result, or None until it has ended.
+
+        If the stream was left early, its outcome is `cancelled` and it has the finished work.
+        """
         return self._results[0] if self._results else None
 
     @property
@@ -91,6 +94,7 @@ class RunStream(Generic[OutputT]):
 
 
 def last_event_of(result: GraphResult[OutputT]) -> RunFinished[OutputT]:
+    """Return the `RunFinished` event that carries `result`."""
     return RunFinished.model_construct(seconds=result.metadata.usage.duration_seconds, result=result)
 
 
@@ -100,7 +104,7 @@ def _cancel(task: asyncio.Task[Any]) -> None:
 
 
 def _cancel_soon(task: asyncio.Task[Any]) -> None:
-    """From whichever thread dropped the stream."""
+    """Cancel the task on its own event loop, from whichever thread dropped the stream."""
     with suppress(RuntimeError):  # Its loop has closed.
         task.get_loop().call_soon_threadsafe(_cancel, task)
 
@@ -112,12 +116,12 @@ def _streaming(
         return RunStream(lambda options: start(options, *args, **kwargs), RunOptions(text="live"))
 
     stream.__name__ = stream.__qualname__ = name
-    stream.__doc__ = f"`{run.__name__}`, as a `RunStream` of its events."
+    stream.__doc__ = f"Do as `{run.__name__}` does, and return a `RunStream` of its events."
     vars(stream)["__signature__"] = inspect.signature(run).replace(return_annotation=RunStream)
     return stream
 
 
 stream_graph = _streaming(run_graph, run_with, "stream_graph")
-"""Takes the arguments of `run_graph`, and gives a `RunStream`."""
+"""Run a graph as `run_graph` does, with the same arguments, and return a `RunStream` of its events."""
 stream_resume = _streaming(resume_graph, resume_with, "stream_resume")
-"""Takes the arguments of `resume_graph`, and gives a `RunStream`."""
+"""Resume a run as `resume_graph` does, with the same arguments, and return a `RunStream` of its events."""

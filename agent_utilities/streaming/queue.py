@@ -22,7 +22,10 @@ _MOST_UNREAD_MIDWAY = 1_000
 
 
 class EventQueue:
-    """Events come from any thread. The reader is on the event loop that made this."""
+    """Queues a run's public events for one reader.
+
+    Events come from any thread. The reader is on the event loop that made the queue.
+    """
 
     def __init__(self) -> None:
         self.ledger: Ledger | None = None
@@ -30,24 +33,25 @@ class EventQueue:
         self._has_news = asyncio.Event()
         self._unread: deque[public.Event] = deque()
         self._unread_text: dict[int, list[str]] = {}
-        """By reply. However many pieces come while the reader is away, they are one event."""
+        """The unread pieces of text, by reply. However many come while the reader is away, they are one event."""
         self._go_ahead: Future[None] | None = None
         self._has_ended = False
 
     def watch(self, run: Run, budget: ExecutionBudget, state: GraphState, recorder: Recorder) -> events.Emit:
-        """Return the reader of the run's events, and hold the run back from here on."""
+        """Return the reader of the run's events, and apply backpressure to the run from here on."""
         self.ledger = run.ledger
         run.backpressure.append(self._backpressure)
         return EventTranslator(run, budget, state, recorder, self._put).read
 
     def end(self) -> None:
+        """Mark the run as ended, and wake the reader and all that waits for it."""
         with self._lock:
             self._has_ended = True
             self._let_go()
         self._has_news.set()
 
     async def take(self) -> public.Event | None:
-        """None once the run has ended and all is read."""
+        """Wait for the next event and return it, or None once the run has ended and all is read."""
         while not self._unread:
             if self._has_ended:
                 return None

@@ -14,7 +14,7 @@ from agent_utilities.orchestration.recorder import Recorder
 
 
 class EventTranslator:
-    """Reads one run's events, after its recorder has, and `put`s the public ones."""
+    """Reads one run's events, after its recorder has, and passes the public ones to `put`."""
 
     def __init__(
         self,
@@ -27,28 +27,28 @@ class EventTranslator:
         self._run, self._budget, self._state, self._recorder, self._put = run, budget, state, recorder, put
 
     def read(self, event: events.Event) -> None:
-        """Put the public events for one of the run's own, if it has any."""
+        """Translate one of the run's own events, and `put` the public events for it, if it has any."""
         match event:
             case events.RunStarted():
                 self._start_run()
             case events.PlanMade():
-                self._say(public.PlanMade, plan=event.plan)
+                self._publish(public.PlanMade, plan=event.plan)
             case events.StepStarted():
-                self._say(public.StepStarted, step_id=event.step_id)
+                self._publish(public.StepStarted, step_id=event.step_id)
             case events.StepFinished(step_id, result) | events.RoleFinished(step_id, result):
-                self._say(public.StepFinished, step_id=step_id, result=result)
+                self._publish(public.StepFinished, step_id=step_id, result=result)
             case events.StepFailed():
-                self._say(public.StepFailed, step_id=event.step_id, cause=event.cause)
+                self._publish(public.StepFailed, step_id=event.step_id, cause=event.cause)
             case events.Objected():
-                self._say(public.DraftRejected, feedback=as_text(event.feedback))
+                self._publish(public.DraftRejected, feedback=as_text(event.feedback))
             case events.TextStreamed():
-                self._say(public.TextDelta, step_id=event.step_id, reply=event.hold_id, text=as_text(event.text))
+                self._publish(public.TextDelta, step_id=event.step_id, reply=event.hold_id, text=as_text(event.text))
             case events.TextWithdrawn():
-                self._say(public.TextDiscarded, step_id=event.step_id, reply=event.hold_id)
+                self._publish(public.TextDiscarded, step_id=event.step_id, reply=event.hold_id)
             case events.ToolCallStarted():
                 call = self._recorder.tool_calls[event.attempt_id]
                 args = copy_of(call.args)
-                self._say(
+                self._publish(
                     public.ToolCallStarted, step_id=call.step_id, seq=call.seq, tool_name=call.tool_name, args=args
                 )
             case events.ToolCallEnded():
@@ -59,28 +59,28 @@ class EventTranslator:
                 self._end_call(event)
             case events.ApprovalChanged(step_id, id, status):
                 summary = self._text(event.summary)
-                self._say(public.ApprovalChanged, step_id=step_id, id=id, status=status, summary=summary)
+                self._publish(public.ApprovalChanged, step_id=step_id, id=id, status=status, summary=summary)
             case events.Held():
-                self._say(public.Held, **_amounts_of(event))
+                self._publish(public.Held, **_amounts_of(event))
             case events.Spent():
                 usage = self._run.ledger.usage()
-                self._say(public.Spent, **_amounts_of(event), is_estimated=not event.is_reported, usage=usage)
+                self._publish(public.Spent, **_amounts_of(event), is_estimated=not event.is_reported, usage=usage)
             case events.Denied():
                 self._deny(event.step_id, event.channel, event.on, event.cause)
 
     def _start_run(self) -> None:
         """Announce the run, and the plan and the results that it has from the run that it resumes."""
-        self._say(public.RunStarted, run_id=self._run.id, budget=self._budget)
+        self._publish(public.RunStarted, run_id=self._run.id, budget=self._budget)
         if self._state.plan.steps:
-            self._say(public.PlanMade, plan=self._state.plan)
+            self._publish(public.PlanMade, plan=self._state.plan)
             for step_id, result in self._state.results.items():
-                self._say(public.StepFinished, step_id=step_id, result=result, is_carried_over=True)
+                self._publish(public.StepFinished, step_id=step_id, result=result, is_carried_over=True)
 
     def _end_tool(self, event: events.ToolCallEnded) -> None:
         call = self._recorder.tool_calls[event.attempt_id]
         if call.status == "denied":
             self._deny(call.step_id, "tool", call.tool_name, event.cause)
-        self._say(
+        self._publish(
             public.ToolCallEnded,
             step_id=call.step_id,
             seq=call.seq,
@@ -91,7 +91,7 @@ class EventTranslator:
         )
 
     def _start_call(self, event: events.ExternalCallStarted) -> None:
-        self._say(
+        self._publish(
             public.ExternalCallStarted,
             step_id=event.step_id,
             seq=event.seq,
@@ -105,15 +105,15 @@ class EventTranslator:
         start, step_id = event.start, event.step_id
         if event.status == "denied":
             self._deny(step_id, start.channel, f"{start.method} {start.target}", event.cause)
-        self._say(public.ExternalCallEnded, step_id=step_id, seq=event.seq, status=event.status, code=event.code)
+        self._publish(public.ExternalCallEnded, step_id=step_id, seq=event.seq, status=event.status, code=event.code)
 
     def _deny(self, step_id: str, what: str, name: str, cause: str) -> None:
-        self._say(public.Denied, step_id=step_id, what=what, name=self._text(name), cause=cause)
+        self._publish(public.Denied, step_id=step_id, what=what, name=self._text(name), cause=cause)
 
     def _text(self, text: str) -> str:
         return self._recorder.masker.text(as_text(text))
 
-    def _say(self, kind: type[public.Event], **fields: Any) -> None:
+    def _publish(self, kind: type[public.Event], **fields: Any) -> None:
         self._put(kind.model_construct(seconds=self._run.ledger.seconds_open, **fields))
 
 
