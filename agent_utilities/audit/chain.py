@@ -14,32 +14,37 @@ canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 class Broken(ValueError):
-    """The message names the first bad record."""
+    """Raised when an audit log fails its check. The message names the first bad record."""
 
 
 @dataclass(frozen=True)
 class Checked:
+    """The records of an export whose hash chain is whole."""
+
     records: list[AuditRecord]
     vouched: int
-    """How many of them the head covers."""
+    """The number of records that the head covers. 0 if no head was given."""
 
     @property
     def has_ended(self) -> bool:
+        """Whether the log reaches the run's end."""
         return bool(self.records[-1].get("last"))
 
 
 def link(record: AuditRecord) -> tuple[str, str]:
-    """A record's hash, and its line. It must have `run_id`, `seq` and `prev`."""
+    """Return a record's hash, and its line of the log. The record must have `run_id`, `seq` and `prev`."""
     text = canonical(record)
     digest = hashlib.sha256(text.encode()).hexdigest()
     return digest, f'{text[:-1]},"hash":"{digest}"}}'
 
 
 def hash_in(line: str) -> str:
+    """Return the hash that a line of the log states."""
     return str(json.loads(line)["hash"])
 
 
 def check(export: bytes, head: str | None = None) -> Checked:
+    """Verify an export's hash chain, and that it has `head` if one is given. Raise `Broken` if not."""
     records: list[AuditRecord] = []
     for number, line in _lines(export):
         try:
@@ -85,7 +90,7 @@ def _next_record(line: str, previous: AuditRecord | None) -> AuditRecord:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> AuditRecord:
-    """A person would read the first of two values, and the hash cover the second."""
+    """Build a JSON object, refusing a repeated name: a person would read the first value, the hash cover the second."""
     if len(record := dict(pairs)) < len(pairs):
         raise ValueError("A name is repeated.")
     return record

@@ -32,12 +32,12 @@ def _checked_key(pem: str) -> str:
 
 
 class Audit(Settings):
-    """Every stored run has an audit log. This protects it further."""
+    """Settings that further protect the audit log, which every stored run has."""
 
     public_key: Annotated[str, AfterValidator(_checked_key)] | None = None
     """The text of the recipient's key. Records are sealed so that only its private half opens them."""
     on_head: HeadHook | None = None
-    """Gets the run's id, and the number and hash of its latest committed record, as the run goes."""
+    """A hook that gets the run's id, and the number and hash of its latest committed record, as the run goes."""
 
     secret_fields = ("public_key",)
 
@@ -47,10 +47,10 @@ class Audit(Settings):
 
 
 class AuditLog:
-    """`RunRecord` does the locking."""
+    """Stamps, seals and chains one live run's audit records. `RunRecord` does the locking."""
 
     def __init__(self, run_id: str, ledger: Ledger, public_key: str | None, last_line: str | None) -> None:
-        """It goes on from `last_line`, which another worker wrote."""
+        """Start a log, or go on from `last_line`, which another worker wrote."""
         last: AuditRecord = json.loads(last_line) if last_line else {"hash": chain.START, "seq": 0}
         self.head: str = last["hash"]
         self._run_id, self._ledger = run_id, ledger
@@ -58,7 +58,7 @@ class AuditLog:
         self._seal = _sealer(public_key) if public_key else None
 
     def add(self, record: AuditRecord, *, is_last: bool) -> tuple[int, str]:
-        """Gives its number and its line."""
+        """Chain a record to the log, and return its number and its line."""
         contents = record | self._stamp()
         envelope: AuditRecord = {"run_id": self._run_id, "seq": next(self._numbers), "prev": self.head}
         if is_last:
@@ -97,7 +97,10 @@ logger = logging.getLogger("agent_utilities")
 
 
 class HeadPublisher:
-    """One call at a time, with the latest head. So a slow hook skips heads, and never holds the run up."""
+    """Passes the audit log's head to the `on_head` hook as records are committed.
+
+    It makes one call at a time, with the latest head. So a slow hook skips heads, and never blocks the run.
+    """
 
     def __init__(self, run_id: str, hook: HeadHook | None) -> None:
         self._run_id, self._hook = run_id, hook
@@ -109,16 +112,18 @@ class HeadPublisher:
 
     @property
     def committed(self) -> str | None:
+        """The hash of the latest committed record, if there is one."""
         return hash_in(self._latest[1]) if self._latest else None
 
     def move(self, seq: int, line: str) -> None:
-        """From the writer's thread."""
+        """Note a newly committed head, and have the hook called. The store's thread calls this."""
         self._latest = seq, line
         if self._hook is not None:
             with suppress(RuntimeError):  # The run's loop has closed.
                 self._loop.call_soon_threadsafe(self._start, context=self._context)
 
     async def finish(self, seconds: float) -> None:
+        """Wait up to `seconds` for the hook to take the latest head, and then cancel it."""
         if self._hook is not None:
             self._start()
         if self._shipping and not (await asyncio.wait([self._shipping], timeout=seconds))[0]:

@@ -20,6 +20,8 @@ _DESTINATIONS = {"model": "model_provider", "spend": "paid_service", "approval":
 
 
 class Auditor:
+    """Turns one run's events into audit records, and pairs each outcome with its decision."""
+
     def __init__(self, mask: Callable[[str], str]) -> None:
         self._name = lru_cache(maxsize=256)(lambda name: fit_to_show(name, mask))
         self._open: dict[Hashable, AuditRecord] = {}
@@ -124,7 +126,10 @@ class Auditor:
         return decision
 
     def _not_admitted(self, decision: AuditRecord) -> AuditRecord | None:
-        """The event that ends it says why, and makes its one record."""
+        """Withhold the decision on a call that was not admitted.
+
+        The event that ends it says why, and makes its one record.
+        """
         decision["outcome"] = None
         return None
 
@@ -140,10 +145,12 @@ class Auditor:
 
 
 def of_run(phase: str, outcome: str, reason: str, **more: Any) -> AuditRecord:
+    """Return an audit record about the run as a whole."""
     return _record(phase, "run", "", outcome) | {"reason": reason, **more}
 
 
 def of_open_hold(hold: events.Held, run_id: str) -> AuditRecord:
+    """Return the record that charges in full a hold which the run `run_id` left open when it died."""
     amounts = dict.fromkeys(("reserved_usd", "settled_usd", "estimated_usd"), usd(hold.cost_usd))
     return _record("outcome", hold.channel, hold.hold_id, "estimated") | amounts | {"reason": f"left open by {run_id}"}
 
@@ -164,11 +171,15 @@ def _record(phase: str, channel: str, id: object, outcome: str) -> AuditRecord:
 
 
 def usd(amount: Decimal) -> str:
+    """Format an amount as plain decimal text, with no exponent."""
     return f"{amount:f}"
 
 
 def fit_to_show(name: str, mask: Callable[[str], str]) -> str:
-    """A model can write a step's id, a tool's name or a job's id, so only what looks like a name is shown."""
+    """Return `name` if it looks like a name and has no secret, and otherwise its digest.
+
+    A model can write a step's id, a tool's name or a job's id.
+    """
     is_a_name = _NAME.fullmatch(name) and name.count(" ") < 3 and mask(name) == name
     return name if is_a_name or not name else f"sha256:{_sha256(name)}"
 

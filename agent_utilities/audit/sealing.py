@@ -15,13 +15,14 @@ _PEM = serialization.Encoding.PEM
 
 
 def new_keys() -> tuple[bytes, bytes]:
-    """The private key and the public one, as PEM."""
+    """Generate a key pair, and return the private key and the public one, as PEM."""
     key = X25519PrivateKey.generate()
     private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     return private, key.public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
 
 
 def public_key(pem: str) -> X25519PublicKey:
+    """Parse an X25519 public key, or raise `ValueError`."""
     if "PRIVATE KEY" in pem:
         raise ValueError("it is a private key, which the writer must never have")
     key = _loaded(serialization.load_pem_public_key, pem)
@@ -31,6 +32,7 @@ def public_key(pem: str) -> X25519PublicKey:
 
 
 def private_key(pem: str) -> X25519PrivateKey:
+    """Parse an X25519 private key, or raise `ValueError`."""
     key = _loaded(lambda data: serialization.load_pem_private_key(data, None), pem)
     if not isinstance(key, X25519PrivateKey):
         raise ValueError("it is not a private key from `agent-utilities audit keygen`")
@@ -38,10 +40,12 @@ def private_key(pem: str) -> X25519PrivateKey:
 
 
 def seal(contents: AuditRecord, envelope: AuditRecord, key: X25519PublicKey) -> str:
+    """Encrypt a record's contents to `key`, bound to the place in the log that `envelope` gives. Return base64."""
     return base64.b64encode(_SUITE.encrypt(canonical(contents).encode(), key, _place(envelope))).decode()
 
 
 def unsealed(record: AuditRecord, key: X25519PrivateKey) -> AuditRecord:
+    """Return a record with its contents decrypted, or raise `Broken`. One that is not sealed is returned as it is."""
     if "sealed" not in record:
         return record
     try:
@@ -52,7 +56,7 @@ def unsealed(record: AuditRecord, key: X25519PrivateKey) -> AuditRecord:
 
 
 def _place(envelope: AuditRecord) -> bytes:
-    """So that a sealed record opens nowhere else."""
+    """Return the bytes that bind a sealed record to its place in the log, so that it opens nowhere else."""
     return canonical(["agent-utilities audit", envelope["run_id"], envelope["seq"], envelope["prev"]]).encode()
 
 

@@ -22,11 +22,14 @@ _ANSWERS = {"y": True, "yes": True, "n": False, "no": False, "l": None, "later":
 
 
 class Person:
+    """The person at the terminal, who is asked for one approval at a time."""
+
     def __init__(self, console: Console, view: LiveView | None) -> None:
         self._console, self._view, self._one_at_a_time = console, view, asyncio.Lock()
         self._line: Future[bytes] | None = None
 
     async def decide(self, request: ApprovalRequest) -> bool | None:
+        """Show a request and ask about it. Return True for yes, False for no, and None for later or no input."""
         async with self._one_at_a_time:
             with self._view.paused() if self._view else nullcontext():
                 self._forget_what_was_typed()
@@ -39,7 +42,7 @@ class Person:
                         return _ANSWERS[answer] if line else None
 
     def _forget_what_was_typed(self) -> None:
-        """An answer to a question that timed out must not approve this one."""
+        """Discard pending input, since an answer to a question that timed out must not approve this one."""
         if self._line and self._line.done():
             self._line = None
         if sys.platform != "win32":
@@ -61,7 +64,7 @@ class Person:
 
 
 def _panel(request: ApprovalRequest) -> Panel:
-    """All of it, with nothing cut or invisible: it is what is being approved."""
+    """Lay out a whole request, with nothing cut or invisible: it is what is being approved."""
     details = as_json(request.details)
     facts = {
         "What": request.summary,

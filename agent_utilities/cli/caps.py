@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from agent_utilities.targets.setup import Setup
 
 Flags = Mapping[str, Any]
-"""By field name, only those that were given. None lifts a cap."""
+"""The cap flags that were given, by field name. None lifts a cap."""
 
 _FLAGS = {field_of(cap): row for cap, row in CAPS.items()} | {
     INPUT_LIMIT: CapRow("input tokens", "Input tokens of any one request.")
@@ -23,7 +23,7 @@ _FLAGS = {field_of(cap): row for cap, row in CAPS.items()} | {
 
 
 def with_cap_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Turns the command's parameter `caps` into the flags."""
+    """Replace a command's parameter `caps` with a flag for each cap."""
 
     @functools.wraps(command)
     def flagged(**arguments: Any) -> None:
@@ -41,6 +41,7 @@ def with_cap_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def with_caps(setup: "Setup[Any, Any]", flags: Flags) -> "Setup[Any, Any]":
+    """Return `setup` with the flags' caps in place of its own."""
     from dataclasses import replace
 
     from agent_utilities.models.usage import ExecutionBudget
@@ -55,7 +56,7 @@ def with_caps(setup: "Setup[Any, Any]", flags: Flags) -> "Setup[Any, Any]":
 
 @contextmanager
 def naming_flags(flags: Flags) -> Iterator[None]:
-    """In the errors of settings that are made from them."""
+    """Reword the errors of settings that are made from `flags`, so that they name the flags."""
     try:
         yield
     except ConfigurationError as error:

@@ -45,12 +45,14 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def fail(message: object, code: int) -> NoReturn:
+    """Print an error to standard error, and exit with `code`."""
     for line in valid_unicode(str(message)).split("\n"):
         print(f"Error: {one_line(line)}", file=sys.stderr)
     raise typer.Exit(code)
 
 
 def print_lines(lines: Iterable[str]) -> None:
+    """Print lines to standard output, or fail if it cannot be written."""
     try:
         sys.stdout.writelines(f"{line}\n" for line in lines)
         sys.stdout.flush()
@@ -62,6 +64,7 @@ def print_lines(lines: Iterable[str]) -> None:
 
 @contextmanager
 def misuse(price_hint: str = _PRICE_HINT) -> Iterator[None]:
+    """Turn a `ConfigurationError` or Ctrl-C in the block into an error message and an exit code."""
     try:
         _check_otel_variables()
         yield
@@ -72,7 +75,10 @@ def misuse(price_hint: str = _PRICE_HINT) -> Iterator[None]:
 
 
 def _check_otel_variables() -> None:
-    """OpenTelemetry reads some as it is imported, which our dependencies would do with a traceback."""
+    """Raise `ConfigurationError` for bad `OTEL_*` variables.
+
+    OpenTelemetry reads some as it is imported, which our dependencies would do with a traceback.
+    """
     if any(name.startswith("OTEL_") for name in os.environ):
         try:
             import_module("opentelemetry.propagate")
@@ -82,12 +88,14 @@ def _check_otel_variables() -> None:
 
 
 def store_address(store: str | None) -> Address:
+    """Return the address that `--store` gives, or else that of the default store in the user's data folder."""
     import platformdirs
 
     return platformdirs.user_data_path("agent-utilities", False) / "runs.db" if store is None else address_of(store)
 
 
 def stored_runs(store: str | None) -> Address:
+    """Return the address of a store to read runs from. Raise if it is the default one, and is not there yet."""
     path = store_address(store)
     if store is None and isinstance(path, Path) and not path.exists():
         raise UnknownRun(f"No run has been stored in {path} yet. For another store, give --store.")
@@ -96,11 +104,13 @@ def stored_runs(store: str | None) -> Address:
 
 @contextmanager
 def opened(store: str | None, access: OpenMode = "read") -> Iterator[Database]:
+    """Open the store of a command, and report its errors as misuse."""
     with misuse(), as_callers_mistake(path := stored_runs(store)), open_store(path, access) as database:
         yield database
 
 
 def replay_of(run_id: str, store: str | None) -> "ReplayState":
+    """Load a stored run and all that it goes on from, or exit as misuse."""
     from agent_utilities.resume.replay import load_replay
 
     with misuse():
@@ -108,5 +118,6 @@ def replay_of(run_id: str, store: str | None) -> "ReplayState":
 
 
 def require_extra(extra: str, *modules: str) -> None:
+    """Exit with advice to install `extra`, unless all its `modules` are there."""
     if not all(map(find_spec, modules)):
         fail(f"That needs the {extra} extra. From a checkout: pip install '.[{extra}]'", MISUSE)

@@ -25,7 +25,7 @@ _PRETEND_PRICE = Price(input_mtok=2.5, output_mtok=10)
 
 
 def run_demo(root: Path, model_name: str | None, price: Price | None) -> bool:
-    """False if the first run did not reach an answer."""
+    """Survey a folder within budget, and then into a cap. Return False if the first run did not reach an answer."""
     folder = Folder(root)
     if not folder.sizes:
         raise ConfigurationError(f"{root} has no files to survey. Name a folder that has some.")
@@ -82,7 +82,7 @@ def _survey(folder: Folder, model: Model) -> AgentGraph[None, Any]:
 
 
 def _too_small_for(usage: Usage) -> ExecutionBudget:
-    """The same job, with too little of something that it needed."""
+    """Return a budget for the same job, with too little of something that it needed."""
     if usage.tool_calls > 1:
         return _BUDGET.model_copy(update={"max_tool_calls": usage.tool_calls // 2})
     return _BUDGET.model_copy(update={"max_node_transitions": max(usage.node_transitions - 1, 0)})

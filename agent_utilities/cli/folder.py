@@ -18,7 +18,10 @@ _GENERATED = {"__pycache__", "node_modules", "venv"}
 
 
 class Folder:
-    """Hidden files and links are left out, and only a file that was listed can be read."""
+    """The files that the demo surveys.
+
+    Hidden files and links are left out, and only a file that was listed can be read.
+    """
 
     def __init__(self, root: Path) -> None:
         found = list(itertools.islice(_walk(root), MOST_FILES))

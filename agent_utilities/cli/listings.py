@@ -106,7 +106,7 @@ def _tally(counts: Counter[str]) -> str:
 
 
 def _print_table(lines: list[list[str]], *, has_figures: bool = False) -> None:
-    """Not a Rich table, which would cut an id short to fit."""
+    """Print lines in aligned columns. It is not a Rich table, which would cut an id short to fit."""
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     for head, *cells in lines:
         typer.echo(

@@ -32,6 +32,8 @@ _MOST_COLUMNS = 110
 
 @dataclass
 class _Step:
+    """What the view shows of one step."""
+
     state: _State = "waiting"
     doing: str = ""
     text: str = ""
@@ -41,7 +43,10 @@ class _Step:
 
 
 class LiveView:
-    """Rich draws it from a thread of its own, so a slow terminal does not hold the run up."""
+    """Shows a run's steps and caps in the terminal as it goes.
+
+    Rich draws it from a thread of its own, so a slow terminal does not block the run.
+    """
 
     def __init__(self, name: str, console: Console) -> None:
         self._name, self._console = name, console
@@ -54,6 +59,7 @@ class LiveView:
 
     @contextmanager
     def showing(self, stream: RunStream[Any]) -> Iterator[None]:
+        """Show the view during the block, and print its last frame afterwards."""
         self._stream = stream
         self._show()
         try:
@@ -70,6 +76,7 @@ class LiveView:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Hide the view during the block, as while a person is asked something."""
         self._hide()
         try:
             yield
@@ -87,6 +94,7 @@ class LiveView:
             self._live.stop()
 
     def read(self, event: events.Event[Any]) -> None:
+        """Update the view with the run's next event."""
         match event:
             case events.RunStarted():
                 self._started = event
@@ -186,7 +194,7 @@ class LiveView:
 
 
 def _bar(used: Amount, held: Amount, limit: Amount | None, cells: int, style: str) -> Text:
-    """What is spent, then what is held for calls in flight, then what is free."""
+    """Draw a gauge's bar: what is spent, then what is held for calls in flight, then what is free."""
 
     def filled(amount: float) -> int:
         return min(max(round(cells * amount / float(limit)), amount > 0), cells) if limit else 0

@@ -12,11 +12,13 @@ from agent_utilities.targets.loading import Origin, Target, load_target
 
 
 def loaded(target: str, *, needs_models: bool = True) -> Target:
+    """Load a target, sending whatever its code prints to standard error."""
     with only_to_standard_error():
         return load_target(target, needs_models=needs_models)
 
 
 def for_new_run(target: str, flags: Flags, *, needs_models: bool = True) -> tuple[Target, Origin]:
+    """Load a target with the flags' caps, and return it with the origin to store."""
     found = loaded(target, needs_models=needs_models)
     origin = found.origin(flags)
     assert origin is not None
@@ -24,6 +26,10 @@ def for_new_run(target: str, flags: Flags, *, needs_models: bool = True) -> tupl
 
 
 def for_resume(before: Opening, target: str | None, flags: Flags, *, needs_models: bool) -> tuple[Target, Origin]:
+    """Load the target of a run to resume, with its earlier flags under the new ones, and return it with its origin.
+
+    Unless `target` is given, this changes to the folder in which that run began.
+    """
     if before.origin is None:
         if target is None:
             raise ConfigurationError("No command started that run, so name its graph with --target.")

@@ -20,7 +20,10 @@ _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"
 
 @contextmanager
 def telemetry() -> Iterator[None]:
-    """A target that has set its own providers up, as `logfire.configure()` does, keeps them."""
+    """Export traces and metrics during the block, and flush them after it.
+
+    A target that has set its own providers up, as `logfire.configure()` does, keeps them.
+    """
     is_ours = isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
     if not is_ours or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         yield
@@ -91,9 +94,11 @@ def _resource() -> Any:
 
 
 def _log_briefly() -> None:
-    """A collector that is down is worth a line, not a traceback."""
+    """Log OpenTelemetry's errors as one line each. A collector that is down is worth a line, not a traceback."""
 
     class Brief(logging.Formatter):
+        """Formats a record as its message alone, with no traceback."""
+
         def format(self, record: logging.LogRecord) -> str:
             return f"OpenTelemetry: {record.getMessage()}"
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 
 @contextmanager
 def only_to_standard_error() -> Iterator[None]:
-    """What a user's code or its subprocesses print is not the answer."""
+    """Send standard output to standard error: what a user's code or its subprocesses print is not the answer."""
     sys.stdout.flush()
     original = os.dup(1)
     os.dup2(2, 1)
@@ -35,5 +35,6 @@ def cancel_on(*names: str) -> None:
 
 
 def tune_for_many_runs() -> None:
-    gc.freeze()  # Each full collection would go through all that was imported, and hold every deadline up.
+    """Tune the garbage collector and thread switching for a server or a worker."""
+    gc.freeze()  # Each full collection would go through all that was imported, and delay every deadline.
     sys.setswitchinterval(0.0005)  # The store's thread needs the interpreter back from a busy loop after every row.

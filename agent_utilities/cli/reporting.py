@@ -1,4 +1,4 @@
-"""`report`."""
+"""The work of the `report` command."""
 
 import os
 import re
@@ -12,6 +12,7 @@ _PRIVATE = 0o600  # A page has the run's prompts and results, as the store has.
 
 
 def report(run_id: str, output: str | None, store: str | None) -> None:
+    """Write a stored run's page to a file that only its owner can read, or to standard output for `-`."""
     page = page_of(replay_of(run_id, store), store_address(store) if store else None).encode()
     if output == "-":
         sys.stdout.buffer.write(page)

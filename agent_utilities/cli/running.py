@@ -1,4 +1,4 @@
-"""`run` and `resume`."""
+"""The work of the `run` and `resume` commands."""
 
 import asyncio
 import json
@@ -58,6 +58,7 @@ def run(
     *,
     as_json: bool,
 ) -> NoReturn:
+    """Run a target here or on workers, print the result, and exit with its code."""
     text, (found, origin) = _query_of(query), for_new_run(target, flags, needs_models=not workers)
     address, given = store_address(store), cast(dict[str, Any], {"run_id": run_id, "tenant": tenant})
     setup = found.setup
@@ -80,6 +81,7 @@ def resume(
     *,
     as_json: bool,
 ) -> NoReturn:
+    """Resume a stored run here or on workers, print the result, and exit with its code."""
     row, before = load_opening(address := stored_runs(store), run_id)
     found, origin = for_resume(before, target, flags, needs_models=not workers)
     given: dict[str, Any] = {"decisions": _decisions_of(decisions), "reason": reason, "new_run_id": new_run_id}
@@ -93,6 +95,8 @@ def resume(
 
 @dataclass
 class _Command:
+    """One `run` or `resume` command, with its target loaded."""
+
     setup: Setup[Any, Any]
     origin: Origin
     address: Address
@@ -101,6 +105,7 @@ class _Command:
     console: Console = field(default_factory=lambda: Console(file=sys.stderr, highlight=False))
 
     def perform(self, start: _Start) -> NoReturn:
+        """Do the run in this process, print its result, and exit."""
         with otel.telemetry():
             with only_to_standard_error():
                 result = run_blocking(_watch(start, as_graph(self.setup.graph, "").name, self.origin, self.console))
@@ -110,6 +115,7 @@ class _Command:
             self._end_with(result)
 
     def submit(self, submit: Callable[[Any], Awaitable[str]], workers: Submission) -> NoReturn:
+        """Send the run to workers, print its result or, if it is detached, its id, and exit."""
         from agent_utilities.cli.working import submitted
 
         waits = not workers.is_detached
@@ -141,7 +147,7 @@ def _queue_of(target: Target) -> str:
 
 
 def _limits_of(setup: Setup[Any, Any]) -> dict[str, Any]:
-    """With every cap set, so that a run has the same on a worker as it would here."""
+    """Return the budget and guards to submit, with every cap set, so that a worker's own caps do not apply."""
     return {"budget": ExecutionBudget(**dict(setup.budget or ExecutionBudget())), "guards": setup.guards}
 
 

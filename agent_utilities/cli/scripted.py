@@ -27,6 +27,7 @@ _LARGEST_TASK = _PLAN.steps[-1].task
 
 
 def scripted_model() -> FunctionModel:
+    """Return the model that plays the demo's planner, reader and synthesizer."""
     return FunctionModel(_reply, model_name="scripted")
 
 

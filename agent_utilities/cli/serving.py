@@ -1,4 +1,4 @@
-"""`serve`."""
+"""The work of the `serve` command."""
 
 import asyncio
 import logging
@@ -39,6 +39,7 @@ def serve(
     capacity: Capacity,
     max_body_bytes: int,
 ) -> None:
+    """Check a target, and serve it over HTTP until a signal stops the server."""
     if not (is_loopback(address[0]) or access.token or access.tenants is not None or access.behind_auth):
         raise ConfigurationError(
             f"On {address[0]!r}, anyone who can reach the port could spend your money. Set AGENT_UTILITIES_TOKEN, or "
@@ -69,6 +70,7 @@ def serve(
 
 
 def tenants_of(pairs: list[str] | None) -> dict[str, list[str]] | None:
+    """Parse `TENANT=TOKEN` pairs into each tenant's tokens. Return None if the server is to have no tenants."""
     if not pairs and "AGENT_UTILITIES_TENANT_TOKENS" not in os.environ:  # An empty one must not open the server.
         return None
     tenants: dict[str, list[str]] = {}
@@ -81,12 +83,16 @@ def tenants_of(pairs: list[str] | None) -> dict[str, list[str]] | None:
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that drains its runs when it is told to stop."""
+
     def __init__(self, config: uvicorn.Config, capacity: Capacity) -> None:
         super().__init__(config)
         self._capacity, self._loop = capacity, asyncio.get_running_loop()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Runs get a moment to finish, which a second signal cuts short. The rest are cancelled, and stored.
+        """Begin to shut down.
+
+        Runs get a moment to finish, which a second signal cuts short. The rest are cancelled, and stored.
 
         Uvicorn's own handler would end the process by the same signal, before the last spans were sent.
         """
@@ -96,7 +102,7 @@ class _Server(uvicorn.Server):
 
 
 def _warn_of_missing_quotas(tenants: Collection[str], store: Address) -> None:
-    """One tenant is no reason to keep the others waiting."""
+    """Warn of tenants that have no quota. It does not fail: one tenant is no reason to keep the others waiting."""
     with in_transaction(store, "read") as database:
         missing = set(tenants) - {it.tenant for it in quotas.read(database)} if tenants else ()
     if missing:

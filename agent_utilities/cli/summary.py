@@ -23,6 +23,7 @@ from agent_utilities.store.sql.address import Address
 
 
 def print_result(console: Console, result: GraphResult[Any], budget: ExecutionBudget) -> None:
+    """Print a run's outcome, answer, spend and kept work."""
     outcome, results = result.metadata.outcome, result.results
     console.print(Text.assemble("Outcome: ", (outcome, "bold green" if outcome == "ok" else "bold yellow")))
     if result.error:
@@ -40,7 +41,7 @@ def print_result(console: Console, result: GraphResult[Any], budget: ExecutionBu
 
 
 def plain(text: str, style: str = "") -> Text:
-    """As text and nothing else: neither Rich's markup nor a terminal's control codes act."""
+    """Return `text` as text and nothing else: neither Rich's markup nor a terminal's control codes act."""
     return Text("\n".join(map(one_line, as_text(text).split("\n"))), style)
 
 
@@ -73,7 +74,10 @@ _DETAIL_CHARACTERS = 500
 def print_ending(
     console: Console, result: GraphResult[Any], budget: ExecutionBudget, store: Address | None, *via: str
 ) -> None:
-    """`via` are the flags that sent the run to a worker."""
+    """Print a run's outcome and cost, and the commands to go on with.
+
+    `via` are the flags that sent the run to a worker.
+    """
     metadata, handoff = result.metadata, result.handoff
 
     def say(*parts: Text | str | tuple[str, str]) -> None:
@@ -107,7 +111,7 @@ def _in_the_commands_words(result: GraphResult[Any]) -> str:
 
 
 def _program() -> list[str]:
-    """As it has to be typed."""
+    """Return the words that start this program, as they have to be typed."""
     name, started_as = "agent-utilities", sys.argv[0]
     if Path(started_as).name == "__main__.py" and Path(started_as).parent.name == "agent_utilities":
         return [sys.executable, "-m", "agent_utilities"]

@@ -1,4 +1,4 @@
-"""`worker`, `cancel`, and the runs that `run` and `resume` submit."""
+"""The work of the `worker` and `cancel` commands, and of `run` and `resume` when they submit to workers."""
 
 import asyncio
 import logging
@@ -25,6 +25,7 @@ from agent_utilities.temporal.connection import connected
 
 
 def work(target: str, temporal: str, store: str | None, queue: str | None, max_runs: int, grace_seconds: float) -> None:
+    """Run a worker for a target until a signal stops it."""
     setup, address = loaded(target).setup, store_address(store)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
 
@@ -52,7 +53,10 @@ def work(target: str, temporal: str, store: str | None, queue: str | None, max_r
 async def submitted(
     submit: Callable[[Client], Awaitable[str]], temporal: str, address: Address, origin: Origin, *, waits: bool
 ) -> GraphResult[Any] | str:
-    """Its result, or else its id. Ctrl-C cancels it; any other end of this process leaves it going."""
+    """Submit a run, and return its result if it `waits`, or else its id.
+
+    Ctrl-C cancels the run; any other end of this process leaves it going.
+    """
     with _with_our_log_only():
         client = await Client.connect(temporal, store=address)
         client.origin = origin
@@ -68,6 +72,8 @@ async def submitted(
 
 
 def cancel(run_id: str, temporal: str, store: str | None) -> GraphResult[Any]:
+    """Cancel a submitted run, and return its result."""
+
     async def connect_and_cancel() -> GraphResult[Any]:
         load_row(address := stored_runs(store), run_id)  # A wrong id or store is misuse.
         return await _cancelled(Client(await connected(temporal, lazily=True), address), run_id)
@@ -85,7 +91,7 @@ async def _cancelled(client: Client, run_id: str) -> GraphResult[Any]:
 
 @contextmanager
 def _with_our_log_only() -> Iterator[None]:
-    """Temporal's own log would go to standard output, with a line for each retry."""
+    """Show our log, and silence Temporal's, which would go to standard output with a line for each retry."""
     Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)), error_if_already_set=False)
     logger, handler = logging.getLogger("agent_utilities"), logging.StreamHandler()
     level = logger.level

@@ -1,4 +1,4 @@
-"""`set_quota` and `load_quota`."""
+"""The public functions for tenants' quotas: `set_quota` and `load_quota`."""
 
 from decimal import Decimal
 from types import EllipsisType
@@ -34,7 +34,7 @@ async def set_quota(
 
 
 async def load_quota(tenant: str, *, store: Location) -> Quota:
-    """A tenant's limits, with what it has used and holds in the current window."""
+    """Return a tenant's limits, with what it has used and holds in the current window."""
     address, tenant = address_of(store), checked_tenant(tenant)
 
     def read() -> Quota:

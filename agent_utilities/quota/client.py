@@ -20,7 +20,7 @@ from agent_utilities.store.writer import Outbox
 
 
 class QuotaClient:
-    """One run's link to its tenant. Its ledger calls `confirm`, and the store's thread calls the rest.
+    """One run's link to its tenant's quota. Its ledger calls `confirm`, and the store's thread calls the rest.
 
     Asks travel in the transaction that renews the run's lease, so a process that has lost its run cannot reserve.
     """

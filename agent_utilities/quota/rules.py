@@ -17,12 +17,12 @@ Amounts = Mapping[HeldCap, int]
 
 @dataclass(frozen=True, slots=True)
 class Ask:
-    """A call that its run has admitted, and that asks its tenant next."""
+    """A request for room in a tenant's quota, for a call that its own run has admitted."""
 
     id: str
     claim: Claim
     is_holder: bool = False
-    """It is inside a hold, so those ahead of it may be waiting for it."""
+    """Whether the call is inside a hold, so that those ahead of it may be waiting for it."""
     stuck: Collection[str] = ()
     """The ids of its run's holds that cannot be settled while the calls inside them wait."""
 
@@ -33,7 +33,7 @@ class Grant:
 
     output: int
     if_cut: Stop | None = None
-    """If the quota lowered the output cap, the stop for a reply that needs more."""
+    """The stop for a reply that needs more, if the quota lowered the output cap."""
 
 
 QuotaAnswer = Grant | Stop
@@ -41,37 +41,43 @@ QuotaAnswer = Grant | Stop
 
 @dataclass
 class TenantTotals:
+    """A tenant's row of `quotas`: its terms, what it has spent in each kind of window, and what it holds."""
+
     tenant: str
     terms: QuotaTerms
     began: dict[Per, float] = field(default_factory=dict)
     spent: dict[Per, dict[str, int]] = field(default_factory=dict)
-    """Tokens and picodollars, and the part of those that is estimated."""
+    """The tokens and picodollars spent in each window, and the part of the money that is estimated."""
     held: dict[HeldCap, int] = field(default_factory=lambda: dict.fromkeys(HELD_CAPS, 0))
-    """Whenever they were made, holds count against the current window."""
+    """The amounts held for calls in flight. Whenever they were made, holds count against the current window."""
     has_queue: bool = False
 
     @classmethod
     def of(cls, row: tuple[str, str, str], now: float) -> Self:
+        """Decode a row of `quotas`, with its windows moved on to `now`."""
         tenant, terms, totals = row
         return cls(tenant, QuotaTerms(**json.loads(terms)), **json.loads(totals)).moved_on_to(now)
 
     @property
     def row(self) -> tuple[str, str, str]:
+        """These totals as a row of `quotas`."""
         totals = {name: it for name, it in vars(self).items() if name not in ("tenant", "terms")}
         return self.tenant, self.terms.model_dump_json(), json.dumps(totals)
 
     def moved_on_to(self, now: float) -> Self:
+        """Start afresh each window that has ended by `now`, and return these same totals."""
         for per in get_args(Per):
             if (began := window_at(per, now)[0]) > self.began.get(per, -1):  # A clock that steps back refills nothing.
                 self.began[per], self.spent[per] = began, dict.fromkeys((*HELD_CAPS, "estimated"), 0)
         return self
 
     def hold(self, amounts: Amounts, times: int = 1) -> None:
+        """Add amounts to what is held, or release them with `times=-1`."""
         for cap, amount in amounts.items():
             self.held[cap] += times * amount
 
     def charge(self, amounts: Amounts, estimated: int, *, as_of: float | None = None, times: int = 1) -> None:
-        """A window that began after `as_of` is spared."""
+        """Add amounts to what is spent, or refund them with `times=-1`. A window that began after `as_of` is spared."""
         for per, spent in self.spent.items():
             if as_of is None or as_of >= self.began[per]:
                 for name, amount in (*amounts.items(), ("estimated", estimated)):
@@ -79,6 +85,7 @@ class TenantTotals:
 
     @property
     def window(self) -> QuotaWindow:
+        """The current window of the kind that the terms limit."""
         per = self.terms.per
         return QuotaWindow(self.tenant, per, window_at(per, self.began[per])[1])
 
@@ -126,13 +133,15 @@ class AsksAndBills:
 
 @dataclass(frozen=True)
 class HoldRow:
+    """A row of `holds`: an ask that waits, a hold that was granted, or one charged after its run's lease lapsed."""
+
     id: str
     tenant: str
     run_id: str
     holder: str
     since: float
     ask: Ask | None = None
-    """While it waits."""
+    """The ask, while it waits. None once it is granted."""
     output: int = 0
     amounts: dict[HeldCap, int] = field(default_factory=dict)
     missed_at: float | None = None
@@ -142,6 +151,7 @@ class HoldRow:
 
     @classmethod
     def of(cls, *columns: Any) -> Self:
+        """Decode a row of `holds`."""
         *keys, data = columns
         fields = json.loads(data)
         if ask := fields.get("ask"):
@@ -156,16 +166,21 @@ class HoldRow:
 
     @property
     def is_open(self) -> bool:
+        """Whether the hold has been granted, and not charged."""
         return self.ask is None and self.charged_at is None
 
 
 class Holds:
-    """Each method can be repeated to no effect, as it is after a commit whose answer was lost."""
+    """A tenant's holds and totals, as one transaction changes them.
+
+    Each method can be repeated to no effect, as it is after a commit whose answer was lost.
+    """
 
     def __init__(self, totals: TenantTotals, rows: Sequence[HoldRow], now: float) -> None:
         self.totals, self.rows, self._now = totals, {row.id: row for row in rows}, now
 
     def settle(self, id: str, bill: Bill) -> None:
+        """Replace a hold, or the charge that was assumed for it, with its bill. An ask that still waits is dropped."""
         row = self.rows.pop(id, None)
         if row is None or row.ask:
             return
@@ -177,7 +192,10 @@ class Holds:
         self.totals.charge(amounts, bill.estimated_cost, as_of=row.charged_at)
 
     def charge_the_dead(self, leases: Mapping[str, float | None], *, at_once: bool = False) -> None:
-        """Unknown is not free. `leases` are by holder, with None for one that has lost its run."""
+        """Charge in full the holds of runs whose leases have lapsed, since unknown is not free, and drop their asks.
+
+        `leases` are by holder, with None for one that has lost its run.
+        """
         for id, row in list(self.rows.items()):
             lease = leases[row.holder]
             if lease is not None and lease >= self._now:
@@ -222,6 +240,8 @@ class Holds:
 
 @dataclass(eq=False, slots=True)
 class _QueuedAsk(Demand):
+    """An ask as a demand in the queue for holds."""
+
     ask: Ask
 
 

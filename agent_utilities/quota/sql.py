@@ -18,7 +18,10 @@ _HOLDS_WITH_LEASES = """
 
 
 def set_terms(address: Address, tenant: str, given: Mapping[str, object]) -> Quota:
-    """Terms that are not `given` stay as they are, and so does what the tenant has used. It waits on the store."""
+    """Create or change a tenant's quota, and return it.
+
+    Terms that are not `given` stay as they are, and so does what the tenant has used. It waits on the store.
+    """
     missing = [name for name, field in QuotaTerms.model_fields.items() if field.is_required() and name not in given]
     too_few = ConfigurationError(f"The tenant {tenant!r} has no quota yet. Give its {' and '.join(missing)} too.")
     try:
@@ -39,7 +42,7 @@ def set_terms(address: Address, tenant: str, given: Mapping[str, object]) -> Quo
 
 
 def read(database: Database, tenant: str | None = None) -> list[Quota]:
-    """Inside a transaction. One tenant's, or else all."""
+    """Return one tenant's quota, or else all tenants'. Call it inside a transaction."""
     where, values = ("ORDER BY tenant", ()) if tenant is None else ("WHERE tenant = ?", (tenant,))
     rows = database.rows(f"SELECT * FROM quotas {where}", *values) if "quotas" in database.tables() else []
     if tenant is not None and not rows:
@@ -53,11 +56,13 @@ def read(database: Database, tenant: str | None = None) -> list[Quota]:
 
 
 def require(database: Database, tenant: str | None) -> None:
+    """Raise `ConfigurationError` if a tenant is named and has no quota."""
     if tenant is not None and not database.rows("SELECT 1 FROM quotas WHERE tenant = ?", tenant):
         raise no_quota(tenant)
 
 
 def no_quota(tenant: str) -> ConfigurationError:
+    """Return the error for a tenant that has no quota."""
     return ConfigurationError(
         f"The tenant {tenant!r} has no quota in this store. Give it one with `agent-utilities quota set`, or set_quota."
     )
@@ -114,6 +119,6 @@ def _locked(database: Database, tenants: Collection[str]) -> list[TenantTotals]:
 
 
 def _all_holds(database: Database, totals: TenantTotals) -> tuple[Holds, dict[str, float | None]]:
-    """With their holders' leases."""
+    """Load all of a tenant's holds, with their holders' leases."""
     found = [(lease, HoldRow.of(*columns)) for lease, *columns in database.rows(_HOLDS_WITH_LEASES, totals.tenant)]
     return Holds(totals, [row for _, row in found], database.now()), {row.holder: lease for lease, row in found}

@@ -1,4 +1,4 @@
-"""What all of a tenant's runs may use together, and what they have."""
+"""A quota's terms and windows: what all of a tenant's runs may use together, and what they have used."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
@@ -15,6 +15,8 @@ Per = Literal["day", "month", "total"]
 
 
 class QuotaTerms(Settings):
+    """The limits of a tenant's quota, and the kind of window that they apply to."""
+
     max_cost_usd: Usd
     max_total_tokens: Count | None = None
     per: Per
@@ -25,7 +27,7 @@ class QuotaTerms(Settings):
 
 
 def checked_terms(given: Mapping[str, object]) -> dict[str, object]:
-    """Some of a quota's terms. Call it before the store is opened for the rest."""
+    """Validate some of a quota's terms, and return them. Call it before the store is opened for the rest."""
     whole = QuotaTerms(**{"max_cost_usd": 0, "max_total_tokens": None, "per": "total", **given})
     return {name: getattr(whole, name) for name in given}
 
@@ -52,7 +54,7 @@ class Quota(Documented):
 
 
 def window_at(per: Per, time: float) -> tuple[float, datetime | None]:
-    """When the window that has `time` in it began, and when the next does."""
+    """Return when the window that has `time` in it began, and when the next does, which is None for a total."""
     if per == "total":
         return 0, None
     day = datetime.fromtimestamp(time, UTC).replace(hour=0, minute=0, second=0, microsecond=0)

@@ -15,19 +15,20 @@ Points = list[tuple[float, float]]
 
 @dataclass
 class Chart:
-    """Heights and widths are percentages."""
+    """The drawing of one cap's use over time. Heights and widths are percentages."""
 
     cap: Cap
     used: Amount
     limit: Amount | None
     spent: str
-    """An SVG path."""
+    """The SVG path of what was spent."""
     held: str | None
-    """The same for what was spent and held together."""
+    """The SVG path of what was spent and held together. None for a cap that is never held."""
     ceiling: float | None
 
 
 def charts_of(run: StoredRun, seconds: float) -> list[Chart]:
+    """Return a chart for each cap, over a time axis of `seconds`."""
     spent, held = _series(run)
     charts = []
     for cap in CAPS:

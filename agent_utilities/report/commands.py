@@ -11,13 +11,16 @@ from agent_utilities.store.sql.address import Address, PostgresUrl
 
 
 def command_for(name: str, run_id: str, store: Address | None, *flags: str) -> list[str]:
-    """`store` is None for the commands' own."""
+    """Return the words of the command `name` for a run. `store` is None for the commands' default store."""
     options = [*flags, *_naming(store)]
     return [name, *options, "--", run_id] if run_id.startswith("-") else [name, run_id, *options]
 
 
 def resume_command(result: GraphResult[Any], budget: ExecutionBudget, store: Address | None, *flags: str) -> list[str]:
-    """With more room than `budget` in what stopped the run, and a place for each decision."""
+    """Return the words of a command that resumes a run.
+
+    It has more room than `budget` in what stopped the run, and a place for each decision.
+    """
     assert result.handoff is not None
     more_room = [word for name, cap in raised_limits(result, budget).items() for word in (flag_of(name), cap)]
     undecided = (it.id for it in result.handoff.pending if it.kind != "job")
@@ -26,7 +29,7 @@ def resume_command(result: GraphResult[Any], budget: ExecutionBudget, store: Add
 
 
 def raised_limits(result: GraphResult[Any], budget: ExecutionBudget) -> dict[str, str]:
-    """By field, each as it is typed."""
+    """Return the limits that a resume should raise, by field, each as it is typed on the command line."""
     suggested = result.handoff.suggested_budget if result.handoff else budget
     raised = {name: cap for name, cap in suggested if cap != getattr(budget, name)}
     if result.metadata.budget_dimension == "request_input_tokens":
@@ -37,6 +40,9 @@ def raised_limits(result: GraphResult[Any], budget: ExecutionBudget) -> dict[str
 
 
 def _naming(store: Address | None) -> list[str]:
-    """A URL is printed without its password, which the variable still has."""
+    """Return the `--store` flag, if one is needed.
+
+    A URL is printed without its password, so the flag is left out when the environment variable has the whole URL.
+    """
     is_in_the_variable = isinstance(store, PostgresUrl) and store.whole == os.environ.get("AGENT_UTILITIES_STORE")
     return ["--store", str(store)] if store and not is_in_the_variable else []

@@ -25,7 +25,7 @@ _MOST_CALLS_LISTED = 2_000
 
 
 def page_of(replay: ReplayState, store: Address | None) -> str:
-    """`store` is for the command that it offers, and None for the commands' own."""
+    """Render a stored run as HTML. `store` is for the resume command on the page, and None for the default store."""
     history = replay.history
     run, result, masker = history.last, stored_result(replay), Masker()
     timeline = Timeline(run, masker)

@@ -15,6 +15,8 @@ _MOST_ROWS_TO_CENTRE_IN = 5
 
 @dataclass
 class Box:
+    """A step, and where its top left corner is in the drawing."""
+
     step: Step
     x: int
     y: int
@@ -22,15 +24,17 @@ class Box:
 
 @dataclass
 class Drawing:
+    """A plan laid out as boxes and arrows."""
+
     boxes: list[Box]
     arrows: list[str]
-    """SVG paths."""
+    """An SVG path from each step to each that needs it."""
     width: int
     height: int
 
 
 def drawing_of(replay: ReplayState) -> Drawing:
-    """The last plan, and the steps of earlier plans that had been started."""
+    """Lay out the last plan, and the steps of earlier plans that had been started."""
     plans = [event.plan for event in replay.history.events if isinstance(event, PlanMade)]
     progress = replay.graphs.get("")
     steps = (progress.started if progress else {}) | {step.id: step for step in (plans[-1].steps if plans else ())}

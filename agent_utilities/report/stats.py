@@ -13,6 +13,8 @@ from agent_utilities.store.sql.database import Database
 
 @dataclass(frozen=True)
 class Spread:
+    """The median, the 95th percentile and the maximum of one cap's use."""
+
     p50: Amount
     p95: Amount
     max: Amount
@@ -20,18 +22,20 @@ class Spread:
 
 @dataclass(frozen=True)
 class Stats:
+    """Statistics of stored runs: their graphs, their outcomes, and what they used."""
+
     graphs: Counter[str]
     outcomes: Counter[str]
     stops: Counter[str]
-    """By dimension."""
+    """The number of runs that each dimension stopped."""
     with_estimates: int
-    """The runs that were charged a whole hold for some call."""
+    """The number of runs that were charged a whole hold for some call."""
     use: dict[Cap, Spread]
-    """Empty if there are no runs."""
+    """The spread of each cap's use. Empty if there are no runs."""
 
 
 def stats_of(database: Database, graph: str | None, limit: int) -> Stats:
-    """Of the newest runs that ended by themselves."""
+    """Return the statistics of the newest `limit` runs that ended by themselves, of one graph or of all."""
     graphs, outcomes, stops, usages = Counter[str](), Counter[str](), Counter[str](), list[Usage]()
     for run_id in runs.ended(database):
         run = summary_of(database, run_id)
@@ -47,5 +51,5 @@ def stats_of(database: Database, graph: str | None, limit: int) -> Stats:
 
 
 def _spread(amounts: list[Amount]) -> Spread:
-    """By nearest rank, so that each figure is one that a run really used."""
+    """Return the spread of sorted amounts, by nearest rank, so that each figure is one that a run really used."""
     return Spread(*(amounts[math.ceil(len(amounts) * percent / 100) - 1] for percent in (50, 95, 100)))

@@ -20,6 +20,8 @@ _MOST_LANES = 8
 
 @dataclass
 class Span:
+    """A step or a call on the timeline, with its start and end in seconds since the run began."""
+
     kind: Kind
     step_id: str
     name: str
@@ -31,23 +33,26 @@ class Span:
 
     @property
     def state(self) -> str:
-        """Of a step."""
+        """The word to show for a step, such as finished, stopped or failed."""
         if self.status == "interrupted" or is_blocking(self.cause):
             return "stopped"
         return "finished" if self.status == "ok" else self.status
 
     @property
     def is_fine(self) -> bool:
+        """Whether it ended well."""
         return self.status in ("ok", "answered", "replayed", "approved")
 
 
 @dataclass
 class TimelineRow:
+    """A step's span, and its calls in lanes below it."""
+
     step: Span
     lanes: list[list[Span]] = field(default_factory=list)
 
     def add(self, call: Span) -> None:
-        """Calls that overlap go in lanes of their own."""
+        """Put a call in the first lane that is free, so that calls that overlap go in lanes of their own."""
         lane = next((it for it in self.lanes if it[-1].end <= call.start), None)
         if lane is None and len(self.lanes) < _MOST_LANES:
             self.lanes.append(lane := [])
@@ -55,12 +60,17 @@ class TimelineRow:
 
 
 def timed(run: StoredRun) -> Iterator[tuple[float, events.Event]]:
-    """A run of format 1 has no times, so its events are spread evenly over its duration."""
+    """Yield each of a run's events with its time.
+
+    A run of format 1 has no times, so its events are spread evenly over its duration.
+    """
     for number, (seconds, event) in enumerate(zip(run.times, run.events, strict=True)):
         yield run.usage.duration_seconds * number / len(run.events) if seconds is None else seconds, event
 
 
 class Timeline:
+    """A stored run's steps and calls as spans of time, with a row for each start of a step."""
+
     def __init__(self, run: StoredRun, masker: Masker) -> None:
         self.seconds = max([run.usage.duration_seconds, *filter(None, run.times), 1e-6])
         self.rows: list[TimelineRow] = []

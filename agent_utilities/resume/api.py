@@ -109,6 +109,7 @@ async def resume_with(
 
 
 def required_budget(budget: object) -> ExecutionBudget:
+    """Return `budget`, or raise `ConfigurationError` if a resume was given none."""
     if not isinstance(budget, ExecutionBudget):
         raise ConfigurationError(
             "resume_graph needs budget=ExecutionBudget(...), since nothing is topped up by itself. "
@@ -170,7 +171,7 @@ def request_after(
 
 
 def decided(replay: ReplayState, decisions: Decisions | None) -> list[Decided | Reopened]:
-    """Give the events with which the new run begins, and tell `replay` of them."""
+    """Check `decisions`, apply them to `replay`, and return them as the events with which the new run begins."""
     require("decisions", decisions, Mapping)
     choices = _choices(replay)
     given = [_checked(id, it, choices, replay.history.last.row.id) for id, it in (decisions or {}).items()]
@@ -184,7 +185,10 @@ def decided(replay: ReplayState, decisions: Decisions | None) -> list[Decided | 
 
 
 async def _wait_for_lease(address: Address, run_id: str, ledger: Ledger) -> None:
-    """A live run soon renews its lease, and a dead one's soon lapses. Watching tells which it is."""
+    """Wait for a run's lease to lapse, or raise if it is still running.
+
+    A live run soon renews its lease, and a dead one's soon lapses. Watching tells which it is.
+    """
     first = row = await call(load_row, address, run_id)
     while row.is_alive:
         left = row.lease_until - row.read_at

@@ -10,33 +10,38 @@ from agent_utilities.writes.log import Write
 
 @dataclass(eq=False)
 class EarlierApproval:
+    """An approval that an earlier run asked for, and what has become of it."""
+
     event: events.ApprovalChanged
     was_granted: bool = False
-    """Its caller has gone on with it. A decision that no run has used yet is not that."""
+    """Whether its caller has gone on with a yes. A decision that no run has used yet does not count."""
     covered: Write | None = None
-    """The write that came next."""
+    """The write that came next after the yes."""
     is_used_up: bool = False
     agent: str | None = None
-    """If its turn was taken back, the agent whose new turns can come to it."""
+    """The agent whose new turns can come to it, if its own turn was taken back."""
     is_reached: bool = False
     ask_again: Callable[[], Awaitable[object]] | None = None
-    """Set once this run has taken the old yes, on trust that `covered` is what follows."""
+    """Asks the question anew. It is set once this run has taken the old yes, on trust that `covered` follows."""
 
     def is_around(self, path: NodePath) -> bool:
+        """Whether it was asked in the node at `path`, or in one around that."""
         return self.event.path == path[: len(self.event.path)]
 
 
 class EarlierApprovals(dict[str, EarlierApproval]):
-    """By id, in the order in which they were asked."""
+    """The approvals of a chain's earlier runs, by id, in the order in which they were asked."""
 
     def __init__(self) -> None:
         self._awaiting_a_write: list[EarlierApproval] = []
 
     @property
     def last_number(self) -> int:
+        """The highest number in any approval's id, or 0."""
         return max((int(id.rpartition("-")[2]) for id in self), default=0)
 
     def read(self, event: events.ApprovalChanged) -> None:
+        """Apply a journalled change to an approval."""
         approval = self.setdefault(event.id, EarlierApproval(event))
         approval.event, approval.agent = event, None
         if event.status == "approved" and not approval.was_granted:
@@ -44,11 +49,13 @@ class EarlierApprovals(dict[str, EarlierApproval]):
             self._awaiting_a_write.append(approval)
 
     def decide(self, event: events.Decided) -> EarlierApproval:
+        """Apply a person's decision to its approval, and return that."""
         approval = self[event.id]
         approval.event = replace(approval.event, status="approved" if event.decision == "approve" else "refused")
         return approval
 
     def note_write(self, write: Write) -> None:
+        """Use up a write's own approval, and mark it as what followed each yes around it that had no write yet."""
         if own := self.get(write.intent.approval or ""):
             own.is_used_up = True
         for approval in self._awaiting_a_write:
@@ -57,7 +64,7 @@ class EarlierApprovals(dict[str, EarlierApproval]):
         self._awaiting_a_write = [it for it in self._awaiting_a_write if it.covered is None]
 
     def note_resend(self, write: Write) -> None:
-        """A person who has a write sent again has approved of it."""
+        """Make a write's approval usable again: a person who has it sent again has approved of it."""
         if own := self.get(write.intent.approval or ""):
             own.is_used_up, own.covered = False, None
 
@@ -70,7 +77,7 @@ class EarlierApprovals(dict[str, EarlierApproval]):
                 approval.ask_again = None
 
     def take(self, question: str, path: NodePath, *, only_unused: bool) -> EarlierApproval | None:
-        """What became of this question, the next time that it was asked at this point."""
+        """Return the next earlier approval of this question at this point, if any, and mark it as reached."""
         for approval in self._at(path):
             if approval.event.question == question and not (only_unused and approval.was_granted):
                 approval.is_reached = True
@@ -78,7 +85,7 @@ class EarlierApprovals(dict[str, EarlierApproval]):
         return None
 
     def passed_over(self, summary: str, path: NodePath) -> str | None:
-        """The id of a yes that was for a call like this one, and not for this."""
+        """Return the id of an unused yes that was for a call like this one, and not for this, if there is one."""
         unused = (it.event for it in self._at(path) if it.event.status == "approved" and not it.was_granted)
         return next((it.id for it in unused if it.summary == summary), None)
 

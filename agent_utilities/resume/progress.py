@@ -11,13 +11,13 @@ from agent_utilities.store.codec.values import Stored
 
 @dataclass
 class SpentBudget:
-    """What a graph has had of its current budget, besides the caps."""
+    """What a graph has used of its current budget, besides the caps."""
 
     starts: set[str] = field(default_factory=set)
     """The nodes of the steps whose transitions are counted."""
     replans: int = 0
     failures: dict[str, events.StepFailed] = field(default_factory=dict)
-    """Those of the current plan's steps. Nobody has asked for them to be tried again."""
+    """The failures of the current plan's steps. Nobody has asked for those steps to be tried again."""
     wrap_up: Stored | None = None
 
     def read(self, event: events.GraphEvent) -> None:
@@ -34,16 +34,18 @@ class SpentBudget:
 
 @dataclass
 class Progress:
+    """How far one graph had come: its plan, the steps that began or finished, and its roles' outputs."""
+
     plan: Plan | None = None
     replanning: events.Replanning | None = None
-    """If the planner's turn had come again."""
+    """The event that sent the run back to its planner, if no new plan has followed."""
     started: dict[str, Step] = field(default_factory=dict)
     nodes: dict[str, str] = field(default_factory=dict)
-    """Of the steps that finished, and of the steps and roles that can go on."""
+    """The node ids, by step id, of the steps that finished and of the steps and roles that can go on."""
     results: dict[str, Stored] = field(default_factory=dict)
     reopened: set[str] = field(default_factory=set)
     role_outputs: dict[str, Stored] = field(default_factory=dict)
-    """Those that nothing has made stale."""
+    """The roles' outputs that nothing has made stale."""
     objection: events.Objected | None = None
     rejected: set[str] = field(default_factory=set)
     spent: SpentBudget = field(default_factory=SpentBudget)
@@ -51,6 +53,7 @@ class Progress:
     _roles: set[str] = field(default_factory=set)
 
     def read(self, event: events.GraphEvent) -> None:
+        """Apply the graph's next event."""
         self.spent.read(event)
         match event:
             case events.PlanMade():

@@ -25,10 +25,11 @@ class ReplayState:
     def __init__(self, history: History | None = None) -> None:
         self.history = history = history or History([])
         self.graphs: dict[str, Progress] = {}
-        """By the ids of their nodes. The run's own is at ""."""
+        """Each graph's progress, by the id of its node. The run's own is at ""."""
         self.bound: dict[str, events.Bound] = {}
+        """What each nested run's functions were bound to."""
         self.left_bound: set[tuple[str, str | None]] = set()
-        """By nested run, what its functions were bound to; and all that such runs have changed those values into."""
+        """All that nested runs have changed their bound values into, as names and digests."""
         self.turns: dict[str, list[events.Replied]] = {}
         self.tools: dict[str, events.ToolChanged] = {}
         self.writes, self.approvals, self.bars = WriteLog(), EarlierApprovals(), Bars()
@@ -37,13 +38,13 @@ class ReplayState:
         )
         self.jobs: dict[tuple[str, str], events.JobChanged] = {}
         self.charged: dict[str, Decimal] = {}
-        """To each `spend` block."""
+        """The money charged to each `spend` block, by its id."""
 
         self._followed: set[str] = set()
-        """Units whose work the journal can follow."""
+        """The nodes whose work the journal can follow."""
         self._blocked: list[events.Blocked | events.JobChanged] = []
         self._taken_back: dict[str, list[events.ToolChanged]] = {}
-        """By agent, the calls that had returned in turns that it has to make anew."""
+        """The tool calls that had returned in turns that have to be made anew, by agent."""
         self._holds: dict[int, events.Held] = {}
         for run in history.chain:
             self.renew_budget()
@@ -60,13 +61,13 @@ class ReplayState:
     # Asking
 
     def was_cut_off_unseen(self, tool: Node) -> bool:
-        """It began and never ended, in code of its own that may have done anything."""
+        """Whether a tool call began and never ended, in code of its own that may have done anything."""
         event = self.tools.get(tool.id)
         waiting = (it for it in self.approvals.values() if tool.id in it.event.path and not it.was_granted)
         return bool(event and event.status == "began" and tool.id not in self._followed and not any(waiting))
 
     def take_twin(self, call: str, here: NodePath) -> events.ToolChanged | None:
-        """An equal tool call that had returned, in a turn that was taken back."""
+        """Remove and return an equal tool call that had returned in a turn that was taken back, if there is one."""
         for calls in filter(None, map(self._taken_back.get, here)):
             if twin := next((it for it in calls if it.call == call), None):
                 calls.remove(twin)
@@ -74,7 +75,7 @@ class ReplayState:
         return None
 
     def pendables(self) -> list[events.Pendable]:
-        """Each write, approval and job as it stands."""
+        """List each write, approval and job as it stands."""
         writes = (it.event for it in self.writes.writes.values())
         return [*writes, *(it.event for it in self.approvals.values()), *self.jobs.values()]
 
@@ -87,6 +88,7 @@ class ReplayState:
     # Reading
 
     def read(self, stored: events.Event) -> None:
+        """Apply the chain's next event, upgrading it first if it is of an old format."""
         for event in self.old_writes.upgrade(stored):
             self._read(event)
 
@@ -132,7 +134,10 @@ class ReplayState:
                 self.end_run(has_died=True)
 
     def end_run(self, *, has_died: bool) -> None:
-        """Work that caught a stop, and returned with part of it undone, has not finished."""
+        """Mark the end of a run, or of a worker's attempt at it, and reopen the work that was blocked.
+
+        Work that caught a stop, and returned with part of it undone, has not finished.
+        """
         for event in self._blocked:
             self._reopen(event.path, event.part_of)
         self._blocked.clear()
@@ -164,7 +169,7 @@ class ReplayState:
             self._reopen(path, part_of, by_decision=True)
 
     def _reopen(self, path: NodePath, part_of: list[str], *, by_decision: bool = False) -> None:
-        """Work that went on without a call goes back to that point."""
+        """Take work that went on without a call back to that call, at `path`."""
         for graph in ("", *path):
             if progress := self.graphs.get(graph):
                 progress.reopen(path)
@@ -180,7 +185,10 @@ class ReplayState:
         self.writes.reopen(path, part_of, by_decision=by_decision)
 
     def _take_back(self, agent: str, turns: set[str]) -> None:
-        """What was done in these turns must not be done or asked again, should the model come to it anew."""
+        """Take back an agent's turns.
+
+        What they did must not be done or asked again, should the model come to it anew.
+        """
         returned = (it for id, it in self.tools.items() if it.status == "returned" and id not in self._followed)
         self._taken_back.setdefault(agent, []).extend(it for it in returned if not turns.isdisjoint(it.path))
         self.writes.give_up(turns)
@@ -203,23 +211,29 @@ BARRED = (
 
 
 class Bars:
-    """A bar is lifted for a step once another of its tool calls has finished."""
+    """The tool calls that must not be repeated now, since they were cut off and may have taken effect.
+
+    A bar is lifted for a step once another of its tool calls has finished.
+    """
 
     def __init__(self) -> None:
         self._lifted_for: dict[str, set[str]] = {}
-        """The ids of those steps, by the barred call's key."""
+        """The ids of the steps for which a bar is lifted, by the barred call's key."""
 
     def __bool__(self) -> bool:
         return bool(self._lifted_for)
 
     def add(self, keys: Iterable[str]) -> None:
+        """Bar the calls with these keys, in every step."""
         self._lifted_for |= {key: set() for key in keys}
 
     def drop(self, keys: Iterable[str]) -> None:
+        """Remove the bars on these keys, for every step."""
         for key in keys:
             self._lifted_for.pop(key, None)
 
     def lift(self, step_id: str) -> None:
+        """Lift every current bar for one step."""
         for steps in list(self._lifted_for.values()):
             steps.add(step_id)
 
@@ -228,6 +242,7 @@ class Bars:
         return any(step_id not in self._lifted_for.get(key, [step_id]) for key in keys)
 
     def read(self, event: ToolChanged) -> None:
+        """Add or lift bars as a journalled tool call did."""
         if event.bars:
             self.add(event.bars)
         elif event.status in ("returned", "failed"):

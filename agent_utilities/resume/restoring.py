@@ -21,7 +21,7 @@ WorkerKinds = Mapping[str, list[str]]
 
 
 def workers_of(graph: AgentGraph[Any, Any]) -> dict[str, list[str]]:
-    """For each specialist, what it is and what it says it gives."""
+    """Return for each specialist whether it is an agent or a function, and the name of its declared output type."""
     return {
         name: [
             "an agent" if isinstance(it.worker, AbstractAgent) else "a function",
@@ -105,7 +105,7 @@ def _restore_roles(state: GraphState, progress: Progress, classes: Classes) -> N
 
 
 def _check_steps(graph: AgentGraph[Any, Any], plan: Plan, progress: Progress, workers_before: WorkerKinds) -> None:
-    """A fixed plan may change where nothing of it has started."""
+    """Raise if the graph no longer fits the stored steps. A fixed plan may change where nothing of it has started."""
     begun = {id: step for id, step in progress.started.items() if id in progress.nodes}
     planned, workers = {step.id: step for step in plan.steps}, workers_of(graph)
     if isinstance(graph.planner, Plan):
@@ -127,7 +127,10 @@ def _check_steps(graph: AgentGraph[Any, Any], plan: Plan, progress: Progress, wo
 
 
 def _checked(value: Any, graph: AgentGraph[Any, Any], step: Step, workers_before: WorkerKinds) -> Any:
-    """An annotation that was wrong all along is no reason to refuse, so only one that has changed is tried."""
+    """Return a step's restored result, or raise `SchemaMismatch` if its specialist now declares another type.
+
+    An annotation that was wrong all along is no reason to refuse, so only one that has changed is tried.
+    """
     declared = declared_output(graph.team[step.specialist].worker)
     before = workers_before.get(step.specialist, ["", ""])[1]
     if before != _name_of(declared) and not fits(value, declared):
@@ -136,7 +139,10 @@ def _checked(value: Any, graph: AgentGraph[Any, Any], step: Step, workers_before
 
 
 def _is_still_read(id: str, state: GraphState, progress: Progress) -> bool:
-    """By code, or by a step that a planner may yet add. A model is only ever shown the description."""
+    """Whether a step's result may yet be read by code, or by a step that a planner may add.
+
+    A model is only ever shown the description.
+    """
     steps, roles = state.plan.steps, state.graph.roles
     return (
         any(id in step.needs and step.id not in progress.results for step in steps)
@@ -150,6 +156,7 @@ def _is_still_read(id: str, state: GraphState, progress: Progress) -> bool:
 
 
 def _was_spared(step: Step, state: GraphState, progress: Progress) -> bool:
+    """Whether a step is an optional one that the run went on without."""
     if (
         not step.optional
         or step.id not in progress.started

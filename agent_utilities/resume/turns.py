@@ -18,14 +18,14 @@ from agent_utilities.writes.identity import tool_key
 
 
 class Turns:
-    """Those of one agent run, or the one of a direct request."""
+    """Journals and restores the turns of one agent run, or the single turn of a direct request."""
 
     def __init__(self, caller: Caller, *, is_the_steps_own: bool = False) -> None:
         assert caller.node is not None
         self.measure: Measure | None = None
-        """That of the request whose reply was recalled."""
+        """The measure of the request whose reply was replayed."""
         self.classes = Classes([])
-        """Those that the agent's tools name."""
+        """The classes that the agent's tools name, to restore their results with."""
         self._caller, self._outer = caller, caller.node
         self._is_the_steps_own = is_the_steps_own
         self._agent: Node | None = None
@@ -40,7 +40,10 @@ class Turns:
     def begin(
         self, asked: Callable[[], list[str]], model: str, ctx: RunContext[Any] | None
     ) -> list[ModelMessage] | None:
-        """On the first request. Gives the conversation that this one had before, up to its last reply."""
+        """Give the agent its node, and return any conversation that it had in an earlier run, up to its last reply.
+
+        Call it on the first request.
+        """
         if self._is_the_steps_own:
             self._agent = self._outer.next_child("agent")
         else:  # Its reply may be reused only if it is asked the very same thing.
@@ -65,7 +68,10 @@ class Turns:
     async def keep(
         self, history: list[ModelMessage], reply: ModelResponse, agent_run_id: str = "", measure: Measure | None = None
     ) -> None:
-        """Only what is new goes in, so that the journal grows with the conversation and not with its square."""
+        """Journal a turn, and wait for its commit.
+
+        Only what is new goes in, so that the journal grows with the conversation and not with its square.
+        """
         assert self._agent is not None
         pairs = enumerate(zip(history, self._journalled, strict=False))
         common = min(len(history), len(self._journalled))
@@ -78,11 +84,15 @@ class Turns:
         await self._caller.run.committed()
 
     def reject(self) -> None:
+        """Journal that the last reply was rejected."""
         if self._turn:
             self._caller.emit(ReplyRejected(self._caller.step_id, self._turn.path))
 
     def node_of(self, call: ToolCallPart) -> Node:
-        """A call that no reply of this run made, as from a history, belongs to what is around the agent."""
+        """Return a tool call's node.
+
+        A call that no reply of this run made, as from a history, belongs to what is around the agent.
+        """
         return (self._turn or self._outer).child_named("tool", call.tool_call_id, call.tool_name, call.args)
 
 
@@ -91,22 +101,26 @@ def _is_same(now: ModelMessage, then: ModelMessage) -> bool:
 
 
 class ToolJournal:
+    """Journals an agent's tool calls, and answers those that finished in an earlier run."""
+
     def __init__(self, caller: Caller, turns: Turns) -> None:
         self.replay = caller.run.replay
         self._caller, self._turns = caller, turns
 
     def is_finished(self, call: ToolCallPart) -> bool:
+        """Whether the call returned or failed in an earlier run."""
         earlier = self.replay.tools.get(self._turns.node_of(call).id)
         return earlier is not None and earlier.status in ("returned", "failed")
 
     def answer_of(self, call: ToolCallPart) -> Any:
+        """Return a finished call's stored result, or raise its stored failure."""
         earlier = self.replay.tools[self._turns.node_of(call).id]
         if earlier.status == "failed":
             raise ToolFailed(earlier.answer)
         return load_result(earlier.answer, self._turns.classes)
 
     def twin_of(self, call: ToolCallPart, node: Node) -> list[Any]:
-        """The result of an equal call in a turn that was taken back, if there was one."""
+        """Return a list with the result of an equal call in a turn that was taken back, or an empty one."""
         twin = self.replay.take_twin(_digest(call), node.path)
         return [load_result(twin.answer, self._turns.classes)] if twin else []
 
@@ -114,6 +128,7 @@ class ToolJournal:
         return self._turns.node_of(call)
 
     async def begin(self, call: ToolCallPart) -> None:
+        """Journal that the call begins, and wait until that is in the store."""
         self._report(call, "began")
         try:
             await self._caller.before_acting()
@@ -122,15 +137,19 @@ class ToolJournal:
             raise
 
     def returned(self, call: ToolCallPart, result: Any) -> None:
+        """Journal the call's result."""
         self._report(call, "returned", dump_result(result))
 
     def failed(self, call: ToolCallPart, text: str, bars: list[str]) -> None:
+        """Journal the call's failure, with the keys of any calls that it bars."""
         self._report(call, "failed", text, bars)
 
     def barred(self, call: ToolCallPart, bars: list[str]) -> None:
+        """Journal the bars of a call that an earlier run left cut off."""
         self._report(call, "began", bars=bars)
 
     def retryable(self, call: ToolCallPart) -> None:
+        """Journal that the call ended in a way that lets it start again."""
         self._report(call, "retryable")
 
     def _report(

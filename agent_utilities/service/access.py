@@ -19,6 +19,8 @@ _SHORTEST_TENANT_TOKEN = 16
 
 
 class Access:
+    """The rules for who may call the service, and which decisions a tenant may make."""
+
     def __init__(
         self,
         token: str | None,
@@ -42,7 +44,7 @@ class Access:
         self.named_tenants = list(tenants) if isinstance(tenants, Mapping) else []
 
     async def check(self, request: Request) -> None:
-        """It leaves the caller's tenant, if it has one, in `request.state.tenant`."""
+        """Authenticate a request, or raise a 401 or a 403. Leave its tenant, or None, in `request.state.tenant`."""
         self._refuse_web_pages(request)
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         given, request.state.tenant = given.strip() if scheme.lower() == "bearer" else "", None
@@ -57,7 +59,10 @@ class Access:
             raise HTTPException(403, "This server has no token, so it answers only on localhost or 127.0.0.1.")
 
     def check_decisions(self, decisions: Mapping[str, object]) -> None:
-        """An approval guards against what a tenant asks for, and its word on a write would be taken for the truth."""
+        """Raise a 403 if a tenant sends any decision but a refusal, unless tenants may decide.
+
+        An approval guards against what a tenant asks for, and its word on a write would be taken for the truth.
+        """
         if self.tenants is not None and not self._tenants_decide and any(it != "refuse" for it in decisions.values()):
             raise HTTPException(
                 403,
@@ -66,14 +71,20 @@ class Access:
             )
 
     def _refuse_web_pages(self, request: Request) -> None:
-        """A browser names the page's origin on every POST, and sends a proxy's cookies with it."""
+        """Raise a 403 for a request from a web page whose origin is not allowed.
+
+        A browser names the page's origin on every POST, and sends a proxy's cookies with it.
+        """
         origin = request.headers.get("origin")
         if origin is not None and origin not in self.allowed_origins:
             raise HTTPException(403, "Requests from web pages are refused, unless the server allows their origin.")
 
 
 def _by_token(tenants: Mapping[str, str | Collection[str]]) -> Callable[[str], Awaitable[str | None]]:
-    """By digest, so that the time of a lookup says nothing of a token."""
+    """Check tenants' tokens, and return a function from a token to its tenant.
+
+    It looks them up by digest, so that the time of a lookup says nothing of a token.
+    """
     if not isinstance(tenants, Mapping) or not tenants:
         raise ConfigurationError("Give at least one tenant its token.")
     known: dict[bytes, str] = {}
@@ -107,7 +118,10 @@ def is_loopback(host: str) -> bool:
 
 
 def _is_local(request: Request) -> bool:
-    """The name counts too: a web page can point its own at 127.0.0.1. And a proxy on this machine is not the caller."""
+    """Whether a request comes straight from this machine.
+
+    The host name counts too: a web page can point its own at 127.0.0.1. And a proxy on this machine is not the caller.
+    """
     try:
         named = urlsplit(f"//{request.headers.get('host', '')}").hostname or ""
     except ValueError:

@@ -1,4 +1,4 @@
-"""`create_app`: the routes."""
+"""`create_app`, and the service's routes."""
 
 import os
 import time
@@ -58,12 +58,15 @@ def create_app(
 
 
 class Service:
+    """Runs, resumes and reads one target's runs for HTTP callers."""
+
     def __init__(self, target: Target, store: Address | None, origin: Origin | None) -> None:
         if target.setup.audit and store is None:
             raise ConfigurationError("The audit log is kept in the store, so audit= needs store= too.")
         self._target, self._setup, self._store, self._origin = target, target.setup, store, origin
 
     def app(self, access: Access, capacity: Capacity, max_body_bytes: int) -> FastAPI:
+        """Build the FastAPI app with the service's routes."""
         if access.tenants is not None and self._store is None:
             raise ConfigurationError("Quotas are kept in the store, so tenants= needs store= too.")
         settings = ServerSettings(self._setup.budget or ExecutionBudget(), capacity, max_body_bytes, self._origin)
@@ -140,7 +143,7 @@ class Service:
             raise store_is_down(error) from None
 
     async def _find(self, tenant: str | None, run_id: str) -> tuple[Address, str]:
-        """Its store and its id there. Another tenant's or graph's run is answered as one that is not there."""
+        """Return a run's store and its id there, or raise a 404, as for another tenant's or graph's run too."""
         if self._store is None:
             raise HTTPException(404, "This server keeps no runs, since it has no store.")
         for id in dict.fromkeys(map(as_text, (_own_id(tenant, run_id), run_id))):
@@ -151,7 +154,7 @@ class Service:
 
 
 def _own_id(tenant: str | None, run_id: str | None) -> str | None:
-    """So that no tenant can take an id from another, or learn that it is taken."""
+    """Prefix a run's id with its tenant, so that no tenant can take an id from another, or learn that it is taken."""
     return f"{tenant}:{run_id.removeprefix(f'{tenant}:')}" if tenant and run_id else run_id
 
 
@@ -160,7 +163,10 @@ def _no_such_run(run_id: str) -> HTTPException:
 
 
 def _takes(model: type[Body]) -> dict[str, Any]:
-    """The body is read by hand, to bound it, so FastAPI does not know its schema."""
+    """Return the OpenAPI entry for a request's body.
+
+    The body is read by hand, to bound it, so FastAPI does not know its schema.
+    """
     schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
     del schema["$defs"]  # The result has a budget too.
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

@@ -1,4 +1,4 @@
-"""What callers send."""
+"""The bodies of the service's requests, and how they are read and checked."""
 
 import asyncio
 import json
@@ -49,6 +49,7 @@ BodyT = TypeVar("BodyT", bound=Body)
 
 
 def check_headers(request: Request, most_bytes: int) -> None:
+    """Raise a 415 unless the body is declared as JSON, or a 413 if its declared length is too large."""
     # A web page can send the other types with no preflight.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "Send the body as JSON, with Content-Type: application/json.")
@@ -58,6 +59,7 @@ def check_headers(request: Request, most_bytes: int) -> None:
 
 
 async def read(request: Request, model: type[BodyT], most_bytes: int) -> BodyT:
+    """Read a request's body as `model`, within limits of size and time, or raise an `HTTPException`."""
     content = bytearray()
     try:
         async with asyncio.timeout(_SECONDS_TO_SEND):
@@ -81,6 +83,7 @@ async def read(request: Request, model: type[BodyT], most_bytes: int) -> BodyT:
 
 
 def lowered(most: ExecutionBudget, asked: ExecutionBudget | None) -> ExecutionBudget:
+    """Return the server's budget with the caps that a request asked for, or raise a 422 if it would raise one."""
     caps = asked.model_dump(exclude_unset=True) if asked else {}
     for name, cap in caps.items():
         if (limit := getattr(most, name)) is not None and (cap is None or cap > limit):
@@ -89,7 +92,7 @@ def lowered(most: ExecutionBudget, asked: ExecutionBudget | None) -> ExecutionBu
 
 
 def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The last of two caps would silently win."""
+    """Build a JSON object, refusing a repeated key: the last of two caps would silently win."""
     members: dict[str, Any] = {}
     for key, value in pairs:
         if key in members:

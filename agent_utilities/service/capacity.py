@@ -11,19 +11,24 @@ from agent_utilities.models.errors import ConfigurationError
 
 
 class Capacity:
+    """A server's room for requests: `max_runs` have a turn to run, and `max_queued` more may wait for one."""
+
     def __init__(self, max_runs: int, max_queued: int) -> None:
         if max_runs < 1 or max_queued < 0:
             raise ConfigurationError("max_runs must be at least 1, and max_queued at least 0.")
         self.taken = 0
         self.idle_since = time.time()
         self.closing = asyncio.Event()
-        """Set when the server is going down, and can wait for its runs no longer."""
+        """An event that is set when the server is going down, and can wait for its runs no longer."""
         self._is_draining = False
         self._most, self._turns = max_runs + max_queued, asyncio.Semaphore(max_runs)
 
     @contextmanager
     def place(self) -> Iterator[None]:
-        """For a request, from before its body is read until it is answered."""
+        """Hold a place for a request, from before its body is read until it is answered.
+
+        Raise a 429 if none is free.
+        """
         if self.taken >= self._most:
             raise HTTPException(429, "The server is full. Try again shortly.", {"Retry-After": "1"})
         self.taken += 1
@@ -35,7 +40,10 @@ class Capacity:
 
     @asynccontextmanager
     async def turn(self, deadline: float | None) -> AsyncIterator[None]:
-        """At its deadline a run goes on without a turn, since all that is left for it is to say so."""
+        """Wait for a turn to run, and hold it for the block. Raise a 503 if the server is draining.
+
+        At its deadline a run goes on without a turn, since all that is left for it is to say so.
+        """
         has_turn, loop = False, asyncio.get_running_loop()
         while not has_turn and (deadline is None or loop.time() < deadline):  # A timer can fire a tick early.
             with suppress(TimeoutError):
@@ -56,4 +64,5 @@ class Capacity:
 
 
 def going_down() -> HTTPException:
+    """Return the 503 for a run that was not started because the server is shutting down."""
     return HTTPException(503, "The server is shutting down, and did not start the run.", {"Connection": "close"})

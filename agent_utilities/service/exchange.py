@@ -43,7 +43,7 @@ _EVENT_HEADERS = [
 
 @dataclass(frozen=True)
 class ServerSettings:
-    """What holds for every run of one server."""
+    """The settings that hold for every run of one server."""
 
     budget: ExecutionBudget
     capacity: Capacity
@@ -52,7 +52,10 @@ class ServerSettings:
 
 
 class Exchange(Response, Generic[BodyT]):
-    """A response, so that one block holds the request's place, watches its connection and ends its run."""
+    """Reads a request, runs its graph, and answers with JSON or server-sent events.
+
+    It is a response, so that one block holds the request's place, watches its connection and ends its run.
+    """
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class Exchange(Response, Generic[BodyT]):
         self._status_of_a_mistake, self._arrived_at = status_of_a_mistake, asyncio.get_running_loop().time()
         self._result: GraphResult[Any] | None = None
         self._unsent = bytearray()
-        """What a write that was cancelled had left of its event."""
+        """The bytes still to send, such as what a cancelled write had left of its event."""
         self._is_streaming = self._has_stalled = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -113,7 +116,7 @@ class Exchange(Response, Generic[BodyT]):
             raise HTTPException(self._status_of_a_mistake, str(error)) from None
 
     async def _send_events(self, stream: RunStream[Any], send: Send) -> None:
-        """All but the last, which has the result."""
+        """Send all of a run's events but the last, which has the result."""
         async with stream:
             event = await anext(stream)  # Before the status is sent, since the run may be refused.
             self._is_streaming = True
@@ -128,7 +131,10 @@ class Exchange(Response, Generic[BodyT]):
                 event = following.result()
 
     async def _write(self, send: Send, text: str, *, is_last: bool = False) -> bool:
-        """In pieces, so that little is buffered for a caller that has stopped reading. False once it has."""
+        """Send text, and return False once the caller has stopped reading.
+
+        It goes in pieces, so that little is buffered for such a caller.
+        """
         self._unsent += text.encode()
         try:
             while self._unsent and not self._has_stalled:
@@ -146,18 +152,20 @@ class Exchange(Response, Generic[BodyT]):
 
 
 def as_response(result: GraphResult[Any]) -> Response:
+    """Return a result as a JSON response, without what callers must not see."""
     return Response(
         _json_of(_for_callers(result)), media_type="application/json", headers={"Cache-Control": "no-store"}
     )
 
 
 def store_is_down(error: StoreUnreachable) -> HTTPException:
+    """Log that the store is out of reach, and return the 503 for it."""
     logger.warning("%s", error)
     return HTTPException(503, "The server cannot reach its store. Try again shortly.", {"Retry-After": "5"})
 
 
 async def _unless(work: Coroutine[Any, Any, T], *ends: Coroutine[Any, Any, Any]) -> T | None:
-    """Cancel `work`, and wait for it to unwind, if one of `ends` comes first."""
+    """Return the result of `work`. If one of `ends` comes first, cancel it, wait for it to unwind, and return None."""
     task = asyncio.create_task(work)
     tasks = [task, *map(asyncio.create_task, ends)]
     try:
@@ -168,9 +176,10 @@ async def _unless(work: Coroutine[Any, Any, T], *ends: Coroutine[Any, Any, Any])
 
 
 def _for_callers(result: GraphResult[Any]) -> GraphResult[Any]:
-    """Without what a stopped step's tools and nested runs gave it, which a caller could get at by lowering a cap.
+    """Return a result without what a stopped step's tools and nested runs gave it.
 
-    To mask these would miss the secrets that only the run's own masker had learnt.
+    A caller could get at those by lowering a cap. To mask them would miss the secrets that only the run's own masker
+    had learnt.
     """
     masker = Masker()
     unfinished = {id: Unfinished(text=masker.text(it.text)) for id, it in result.results.unfinished.items()}
@@ -182,7 +191,7 @@ def _frame(event: Event[Any]) -> str:
 
 
 def _json_of(model: BaseModel) -> str:
-    """In ASCII, since some clients also break lines at Unicode's separators."""
+    """Dump a model as JSON in ASCII, since some clients also break lines at Unicode's separators."""
     return json.dumps(model.model_dump(mode="json"), separators=(",", ":"))
 
 

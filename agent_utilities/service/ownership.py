@@ -10,7 +10,10 @@ from agent_utilities.targets.loading import NO_NAMES, Origin, Target
 
 
 def is_served(store: Address, run_id: str, tenant: str | None, target: Target, origin: Origin | None) -> bool:
-    """It reads the disk, so call it in a thread."""
+    """Whether a stored run belongs to this tenant and this server's graph.
+
+    It reads the disk, so call it in a thread.
+    """
     row, opening = load_opening(store, run_id)
     if row.tenant != tenant:
         return False

@@ -32,21 +32,21 @@ class StoredRun:
     row: runs.RunRow
     opening: Opening
     closing: Closing | None
-    """None if it is still running, or its process died."""
+    """The journal's last entry, with the result. None if the run is still going, or its process died."""
     last_record: str | None
-    """Of its audit log. None until a worker has had a submitted run."""
+    """The last line of its audit log. None until a worker has had a submitted run."""
     entries: int
-    """How many its journal has."""
+    """The number of entries in its journal."""
     events: list[Event] = field(default_factory=list)
-    """With an end for every start, unless the run is alive."""
+    """Its events, with an end for every start unless the run is alive."""
     times: list[float | None] = field(default_factory=list)
     """For each event, the seconds since the run began."""
     left_open: list[Event] = field(default_factory=list)
     """The starts that have no end in the journal."""
     missing_ends: list[Event] = field(default_factory=list)
-    """Their ends, should the run go no further."""
+    """The events that end those in `left_open`, should the run go no further."""
     has_died: bool = False
-    """For a submitted run that nobody has: its last worker was lost, rather than drained."""
+    """Whether its last worker was lost, rather than drained. It applies to a submitted run that nobody has."""
 
     def read(self, journal: Sequence[tuple[Event, float | None]]) -> None:
         """Take the journal's events, and end what a death or a takeover cut off."""
@@ -75,6 +75,7 @@ class StoredRun:
 
     @property
     def audit_head(self) -> str | None:
+        """The hash of its last audit record, if it has one."""
         return hash_in(self.last_record) if self.last_record else None
 
     @property
@@ -83,10 +84,12 @@ class StoredRun:
 
     @property
     def open_holds(self) -> list[Held]:
+        """The holds that its journal never settles."""
         return [start for start in self.left_open if isinstance(start, Held)]
 
     @cached_property
     def usage(self) -> Usage:
+        """What the run used: as its result says, or else summed from its events."""
         if self.closing:
             return Usage.model_validate(self.closing.result["metadata"]["usage"])
         until = self.row.read_at if self.row.is_queued else self.row.lease_until - runs.LEASE_SECONDS
@@ -95,6 +98,7 @@ class StoredRun:
 
     @cached_property
     def usage_by_step(self) -> dict[str, Usage]:
+        """What each step used, apart from time."""
         used: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for event in self.events:
             if amounts := use_in(event):
@@ -117,6 +121,8 @@ class StoredRun:
 
 @dataclass(frozen=True)
 class Summary:
+    """What statistics need of a run that has ended."""
+
     graph: str
     outcome: str
     budget_dimension: str | None
@@ -128,7 +134,7 @@ class History:
     """A run and all that it goes on from."""
 
     chain: list[StoredRun]
-    """Oldest first."""
+    """The runs, oldest first. Each resumes the one before."""
 
     @property
     def first(self) -> StoredRun:
@@ -148,7 +154,7 @@ class History:
 
 
 def load_history(address: Address, run_id: str, access: OpenMode) -> History:
-    """It reads the disk, so call it in a thread."""
+    """Load a run and all that it goes on from. It reads the disk, so call it in a thread."""
     wait_for_endings(address)
     with (
         as_callers_mistake(address),
@@ -160,19 +166,21 @@ def load_history(address: Address, run_id: str, access: OpenMode) -> History:
 
 
 def load_row(address: Address, run_id: str) -> runs.RunRow:
+    """Load a run's row of the `runs` table. It reads the disk, so call it in a thread."""
     wait_for_endings(address)
     with in_transaction(address, "read") as database:
         return runs.row(database, run_id)
 
 
 def load_opening(address: Address, run_id: str) -> tuple[runs.RunRow, Opening]:
+    """Load a run's row and its journal's first entry. It reads the disk, so call it in a thread."""
     wait_for_endings(address)
     with in_transaction(address, "read") as database, reading_journal_of(run_id):
         return runs.row(database, run_id), _item_in(runs.first_entry(database, run_id), Opening)
 
 
 def summary_of(database: Database, run_id: str) -> Summary:
-    """Of a run that has ended. It reads only the two ends of the journal."""
+    """Summarize a run that has ended. It reads only the two ends of the journal."""
     with reading_journal_of(run_id):
         opening = _item_in(runs.first_entry(database, run_id), Opening)
         metadata = _item_in(runs.last_entry(database, run_id), Closing).result["metadata"]
@@ -182,6 +190,7 @@ def summary_of(database: Database, run_id: str) -> Summary:
 
 @contextmanager
 def reading_journal_of(run_id: str) -> Iterator[None]:
+    """Turn an error in decoding a run's journal into a `DatabaseError` that says it is damaged."""
     try:
         yield
     except (ValueError, TypeError, LookupError, AssertionError, AttributeError) as error:
@@ -210,6 +219,7 @@ def _load(database: Database, row: runs.RunRow) -> StoredRun:
 
 
 def use_in(event: events.Event) -> dict[str, int]:
+    """Return what an event adds to a run's usage, by field of `Usage`. Money is in picodollars."""
     match event:
         case events.Nested():
             return use_in(event.event)

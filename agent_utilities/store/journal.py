@@ -19,21 +19,23 @@ _PREVIEW_CHARACTERS = 400
 
 
 class Entry(NamedTuple):
+    """One row of a journal: the kind of its item, and the item's fields as JSON."""
+
     kind: str
     data: str
 
 
 @dataclasses.dataclass
 class Opening:
-    """A journal's first entry."""
+    """A journal's first entry: what the run was asked, and its settings."""
 
     query: str
     prompt: Any
-    """None in a resumed run."""
+    """The whole prompt, with any files. None in a resumed run."""
     history: Any
-    """None in a resumed run that was not given another."""
+    """The encoded message history. None in a resumed run that was not given another."""
     workers: dict[str, list[str]]
-    """For each specialist, what it is and what it says it gives."""
+    """For each specialist, whether it is an agent or a function, and the name of its declared output type."""
     budget: ExecutionBudget
     guards: dict[str, Any]
     prices: dict[str, Price]
@@ -45,7 +47,7 @@ class Opening:
     origin: dict[str, Any] | None = None
     """For a run that a command started, what the command needs in order to resume it."""
     unset_caps: list[str] = dataclasses.field(default_factory=list)
-    """Of a submitted run that no worker has had yet: those that are to be the worker's."""
+    """The caps that are to be the worker's own, in a submitted run that no worker has had yet."""
 
 
 @dataclasses.dataclass
@@ -53,8 +55,12 @@ class Closing:
     """The last entry of a run that lived to write one."""
 
     result: Any
-    """Without the kept work. That is in the journal already, and can be too large to dump again at a deadline."""
+    """The run's result as JSON data, without the kept work.
+
+    That is in the journal already, and can be too large to dump again at a deadline.
+    """
     finished: list[str]
+    """The ids of the steps that finished."""
 
     @classmethod
     def of(cls, result: GraphResult[Any]) -> "Closing":
@@ -157,13 +163,13 @@ _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def entry_of(item: Item, seconds: float) -> Entry | None:
-    """None for an event that neither a resumed run nor a report has a use for."""
+    """Encode an item as an entry, or return None for an event that neither a resumed run nor a report needs."""
     kind = _KINDS.get(type(item))
     return Entry(kind, _dumps({"us": int(seconds * 1e6), **_fields_of(item)})) if kind else None
 
 
 def item_of(entry: Entry) -> tuple[Item, float | None]:
-    """With the seconds since its run began, which format 1 did not keep."""
+    """Decode an entry. Return its item, and the seconds since its run began, which format 1 did not keep."""
     fields = json.loads(entry.data)
     microseconds = fields.pop("us", None)
     return cast(Item, _item(entry.kind, fields)), None if microseconds is None else microseconds / 1e6

@@ -29,7 +29,7 @@ from agent_utilities.writes.identity import name_key, step_key, tool_key
 from agent_utilities.writes.log import WriteLog
 
 KINDS = ("write", "write_replayed", "write_blocked_another", "decided")
-"""Those of the journal's entries that only these formats have."""
+"""The kinds of journal entry that only formats 1 to 3 have."""
 
 _IGNORED_HEADERS = re.compile(rb"^(cookie|content-(type|length)|baggage)$|date$|trace|request-id|retry-count|timeout")
 _IGNORED_FROM_0_6 = (b"user-agent", b"accept-encoding")
@@ -38,6 +38,8 @@ _TOO_THIN = "An earlier version took it for failed, without recording that nothi
 
 @dataclass(slots=True)
 class _Write(events.WriteChanged):
+    """A change to a write, as the old formats recorded it."""
+
     traits: dict[str, Any] | None = None
     is_looked_up: bool = False
     instead_of: list[str] = field(default_factory=list)
@@ -45,18 +47,20 @@ class _Write(events.WriteChanged):
 
 @dataclass(slots=True)
 class _Replayed(events.WriteReplayed):
+    """A write that was answered from the journal, as the old formats recorded it."""
+
     path: NodePath = field(default_factory=list)
     blocks: list[list[str]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class _Blocked(events.WriteReplayed):
-    """An ambiguous write kept a model from sending another."""
+    """An old record that an ambiguous write kept a model from sending another."""
 
 
 @dataclass(slots=True)
 class _Decided(events.Decided):
-    pass
+    """A person's decision, as the old formats recorded it."""
 
 
 def event_of(kind: str, fields: dict[str, Any]) -> events.Event:
@@ -79,11 +83,11 @@ class OldWrites:
         self._written_in = {node for it in stored if isinstance(it, _Write | _Replayed) for node in _path_of(it)}
         self._replied = {it.path[-2] for it in stored if isinstance(it, events.Replied)} if self._is_needed else set()
         self._work: dict[str, events.WorkBegan] = {}
-        """By the id of its node."""
+        """The work that the old events imply, by the id of its node."""
         self._step_keys: dict[str, str] = {}
         self._planned: dict[tuple[str, str], Step] = {}
         self._nodes: dict[tuple[str, str], str] = {}
-        """Both by graph and step."""
+        """The id of each step's work. Like `_planned`, it is keyed by graph and step."""
         self._tool_names: dict[str, str] = {}
         self._blocked_others: set[str] = set()
 
@@ -220,7 +224,7 @@ def _too_thin(stored: Sequence[events.Event]) -> set[str]:
     thin: dict[str, _Write] = {}
     sent: dict[str, _Write] = {}
     named: set[str] = set()
-    explained: set[str] = set()  # Sent again since, held up, or judged by the writes inside them.
+    explained: set[str] = set()  # Sent again since, blocked, or judged by the writes inside them.
     for before, event in pairwise(stored):
         match event:
             case _Write(traits=dict(traits), status="started"):

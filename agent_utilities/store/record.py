@@ -53,7 +53,10 @@ class RunRecord:
         on_head: HeadHook | None,
         mask: Callable[[str], str],
     ) -> None:
-        """`resumes` is the run before this one, and `takes_over` is this very run, if it was submitted."""
+        """Set up the record.
+
+        `resumes` is the run before this one, and `takes_over` is this very run, if it was submitted.
+        """
         self.tenant = tenant
         self._ledger, self._opening, self._mask = ledger, opening, mask
         self._resumed, self._stored = resumes, takes_over
@@ -71,7 +74,7 @@ class RunRecord:
         self.outbox = Outbox(address, run_id, holder, start, ledger.fail, self._heads.move)
 
     async def open(self, decisions: Iterable[events.Event] = ()) -> None:
-        """Begin the run in the store, or take it up. If this raises, nothing of it has started."""
+        """Begin the run in the store, or take it over. If this raises, nothing of it has started."""
         if self._stored is None:
             self._put(self._opening, self._starting_records())
             for decision in decisions:
@@ -89,7 +92,7 @@ class RunRecord:
                 raise StoreUnreachable(f"The store {store!r} was still locked at the deadline, or out of reach.")
             opened.result()
         except BaseException:
-            if self._stored:  # It may be taken up yet, and the next worker must not read that as a death.
+            if self._stored:  # It may be taken over yet, and the next worker must not read that as a death.
                 self._note_drain()
             self.outbox.close(None)
             raise
@@ -100,7 +103,7 @@ class RunRecord:
         self._put(event, [record] if record else [])
 
     def blocked(self, step_id: str, node: Node, part_of: list[str], stop: Stop | None) -> events.Blocked | None:
-        """The event for a denial in `node`. None if it is a nested run's own, or there has been one here already."""
+        """Return the event for a denial in `node`, or None if it is a nested run's own or is not the first here."""
         is_the_runs, here = self._ledger.stop or self._ledger.fault, (node.id, *part_of)
         if here in self._blocked or not (is_the_runs or (stop and stop.step_id)):
             return None
@@ -108,7 +111,7 @@ class RunRecord:
         return events.Blocked(step_id, node.path, part_of, stop.step_id if stop and not is_the_runs else None)
 
     async def before_acting(self, ledger: Ledger) -> None:
-        """Wait until all so far is committed, under a lease that still holds. Or raise `StoreFailed`."""
+        """Wait until all so far is committed, under a lease that still holds. Raise `StoreFailed` if it cannot be."""
         while True:
             await self.committed()
             if self.outbox.fault:
@@ -119,13 +122,16 @@ class RunRecord:
                 return
 
     async def committed(self) -> None:
-        """For work that is done, and must be kept even if the store has failed."""
+        """Wait until all so far is committed, or the store has failed.
+
+        It does not raise, since it is for work that is done and must be kept even then.
+        """
         committed = asyncio.get_running_loop().create_future()
         self.outbox.commit(partial(_wake, committed))
         await committed
 
     async def close(self, result_now: Callable[[], GraphResult[Any]], denials_left_out: int = 0) -> GraphResult[Any]:
-        """Store the result. It is made again if the store fails only now."""
+        """Store the run's result and return it. `result_now` is called again if the store fails only now."""
         self._put(None, self._auditor.writes_left_open())
         had_fault, result = self.outbox.fault, result_now()
         outcome, cause = result.metadata.outcome, "StoreFailed" if had_fault else result.metadata.budget_dimension
@@ -182,11 +188,12 @@ class RunRecord:
 
 
 def objective_of(query: str, mask: Callable[[str], str]) -> str:
+    """Return the start of a query as one masked line, for listings of runs."""
     return one_line(mask(as_text(query[: 2 * _OBJECTIVE_CHARACTERS])))[:_OBJECTIVE_CHARACTERS]
 
 
 def _wake(waiting: asyncio.Future[None]) -> None:
-    """From any thread."""
+    """Resolve a future from any thread."""
     with suppress(RuntimeError):  # Its loop has closed.
         waiting.get_loop().call_soon_threadsafe(lambda: None if waiting.done() else waiting.set_result(None))
 

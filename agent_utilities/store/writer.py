@@ -46,7 +46,7 @@ class Participant(Protocol):
 
 @dataclass(eq=False)
 class Outbox:
-    """Safe to call from any thread."""
+    """What one live run has queued for the store's thread to commit. It is safe to call from any thread."""
 
     address: Address
     run_id: str
@@ -54,14 +54,14 @@ class Outbox:
     start: NewRun | Takeover
     on_fault: Callable[[str], None]
     on_audit: Callable[[int, str], None]
-    """Gets the number and the line of the last record of each commit."""
+    """A callback that gets the number and the line of the last audit record of each commit."""
 
     participant: Participant | None = None
     opened: Future[None] = field(default_factory=new_alarm)
     closed: Future[None] = field(default_factory=new_alarm)
     fault: str | None = None
     renewed_at: float = 0
-    """By the wall clock, which goes on while the machine sleeps."""
+    """When the lease was last renewed, by the wall clock, which goes on while the machine sleeps."""
     journal: list[tuple[int, Entry]] = field(default_factory=list)
     audit: list[tuple[int, str]] = field(default_factory=list)
     waiters: list[Waiter] = field(default_factory=list)
@@ -71,14 +71,16 @@ class Outbox:
 
     @property
     def holds_lease(self) -> bool:
-        """With time to spare for a call to leave."""
+        """Whether the run's lease holds, with time to spare for a call to leave."""
         return time.time() - self.renewed_at < LEASE_SECONDS / 2
 
     @property
     def is_abandoned(self) -> bool:
+        """Whether a new run was closed with no ending, and so is to be erased."""
         return self.is_closing and self.ending is None and isinstance(self.start, NewRun)
 
     def put(self, journal: list[tuple[int, Entry]], audit: list[tuple[int, str]]) -> None:
+        """Queue numbered journal entries and audit lines, without waiting for their commit."""
         with lock:
             self.journal += journal
             self.audit += audit
@@ -86,7 +88,7 @@ class Outbox:
                 self.writer.wake(self, is_urgent=False)
 
     def wake_writer(self, *, is_urgent: bool) -> None:
-        """Have the writer come for what the participant has."""
+        """Wake the store's thread to do the participant's outstanding work."""
         with lock:
             if self.writer and not self.fault:
                 self.writer.wake(self, is_urgent=is_urgent)
@@ -101,9 +103,10 @@ class Outbox:
         waiter()
 
     def close(self, ending: tuple[str, str] | None) -> Future[None]:
-        """With no `ending`, a submitted run is left to another worker, and any other never started and leaves nothing.
+        """Ask for the run's last commit, and return a future that is done once the writer has let the run go.
 
-        After a fault, this tries once more.
+        `ending` is the outcome and the cost. With none, a submitted run is left to another worker, and any other never
+        started and leaves nothing. After a fault, this tries once more.
         """
         with lock:
             self.is_closing, self.ending = True, ending
@@ -112,6 +115,7 @@ class Outbox:
         return self.closed
 
     def batch(self) -> Batch:
+        """Return a copy of all that is queued and not yet committed."""
         with lock:
             return Batch(self.run_id, self.holder, list(self.journal), list(self.audit), self.is_closing, self.ending)
 
@@ -128,7 +132,7 @@ _writers: dict[tuple[int, Address], "_Writer"] = {}
 
 
 def open_outbox(outbox: Outbox) -> Future[None]:
-    """Done once its run is in the store."""
+    """Give an outbox to its store's writer, and return a future that is done once its run is in the store."""
     with lock:
         key = (os.getpid(), outbox.address)  # A forked child has none of its parent's threads.
         writer = outbox.writer = _writers[key] = _writers.get(key) or _Writer(key)
@@ -138,6 +142,8 @@ def open_outbox(outbox: Outbox) -> Future[None]:
 
 
 class _Writer:
+    """The thread that commits this process's outboxes to one store. It ends when the last of them closes."""
+
     def __init__(self, key: tuple[int, Address]) -> None:
         self.outboxes: set[Outbox] = set()
         self._key = key
@@ -146,15 +152,16 @@ class _Writer:
         self._is_urgent = self._is_asleep = False
         self._renew_at = time.monotonic() + RENEWAL_SECONDS
         self._queued: set[Outbox] = set()
-        """Those with a call that waits for its tenant, and has to ask again."""
+        """The outboxes with a call that waits for its tenant's quota, and has to ask again."""
         self._ask_at = 0.0
         self._database: Database | None = None
         self._lost_at: float | None = None
         self._in_doubt: set[Outbox] = set()
-        """Those whose last commit may have been made, though it failed."""
+        """The outboxes whose last commit may have been made, though it failed."""
         threading.Thread(target=self._work, name="agent-utilities-store", daemon=True).start()
 
     def wake(self, outbox: Outbox, *, is_urgent: bool) -> None:
+        """Mark an outbox as due for a commit. Call it with `lock` held."""
         if outbox in self.outboxes:
             self._due[outbox] = None
             self._is_urgent |= is_urgent
@@ -171,7 +178,7 @@ class _Writer:
             self._commit([it for it in due if it in self.outboxes and not it.is_abandoned])
 
     def _wait_for_work(self) -> list[Outbox]:
-        """Empty when the last run has left."""
+        """Wait until some outboxes are due, and return them. The list is empty when the last run has left."""
         with lock:
             if not self.outboxes:
                 del _writers[self._key]
@@ -262,7 +269,10 @@ class _Writer:
             self._committed(outbox, batch, began_at, waiting)
 
     def _transact(self, outboxes: list[Outbox], work: Callable[[Database], T]) -> tuple[T, float]:
-        """Gives when the transaction began too. It rides out a restart of the database, while the runs wait."""
+        """Do `work` in a transaction, and return its result and when the transaction began.
+
+        It rides out a restart of the database, while the runs wait.
+        """
         assert self._database is not None
         while True:
             began_at, tried_at = time.time(), time.monotonic()
@@ -334,7 +344,7 @@ def _opened_for(outbox: Outbox) -> Database:
 
 
 def wait_for_endings(address: Address | None = None, seconds: float | None = None) -> None:
-    """A run that met its deadline can return before its last commit."""
+    """Wait for the last commits of this process's closing runs. One that met its deadline can return before that."""
     with lock:
         ours = [writer for (pid, of), writer in _writers.items() if pid == os.getpid() and address in (None, of)]
         endings = [it.closed for writer in ours for it in writer.outboxes if it.is_closing]

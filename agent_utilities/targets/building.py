@@ -23,11 +23,13 @@ from agent_utilities.targets.setup import Setup
 
 
 def setup_of(document: Document, path: Path, *, needs_models: bool) -> Setup[Any, Any]:
-    """Without `needs_models`, no provider is set up, so no API key is needed."""
+    """Build the `Setup` of a graph file. Without `needs_models`, no provider is set up, so no API key is needed."""
     return _Builder(document, path.absolute(), needs_models).setup()
 
 
 class _Builder:
+    """Builds the parts of one graph file, and reports each mistake at its place in the file."""
+
     def __init__(self, document: Document, path: Path, needs_models: bool) -> None:
         self._document, self._path, self._folder, self._needs_models = document, path, path.parent, needs_models
 
@@ -86,7 +88,10 @@ class _Builder:
         return self._model(spec, *place)
 
     def _model(self, given: Any, *place: str) -> Any:
-        """A model's name has a colon too, so a `Model` of the user's own has to be named by its file."""
+        """Import a model that is given as `file.py:name`, and return anything else as it is.
+
+        A model's name has a colon too, so a `Model` of the user's own has to be named by its file.
+        """
         if not isinstance(given, str) or ".py:" not in given:
             return given
         if not isinstance(model := self._import(given, *place), Model):

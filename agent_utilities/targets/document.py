@@ -35,6 +35,8 @@ _TEXT_TAG = "tag:yaml.org,2002:str"
 
 
 class Document:
+    """A parsed YAML file, whose `data` has the environment's variables put in."""
+
     def __init__(self, path: Path, shown_as: str) -> None:
         self._name, self._secrets, self._count = shown_as, set[str](), 0
         self.overridden: set[str] = set()
@@ -58,6 +60,7 @@ class Document:
             raise ConfigurationError(f"{shown_as} is not YAML: {str(error).splitlines()[0]}.") from None
 
     def error(self, *problems: tuple[KeyPath, str]) -> ConfigurationError:
+        """Return an error that lists each problem with its line, and hides secrets from the environment."""
         message = "\n".join(dict.fromkeys(self._describe(*problem) for problem in problems))
         for secret in sorted(self._secrets, key=len, reverse=True):
             message = message.replace(secret, "***")
@@ -69,7 +72,7 @@ class Document:
         return f"{self._name}, line {line}: {path}: {problem}" if path else f"{self._name}: {problem}"
 
     def _line_of(self, place: KeyPath) -> int:
-        """Of as much of `place` as is there."""
+        """Return the line number of as much of `place` as is in the file."""
         node, line = self._root, 0
         for key in place:
             if isinstance(node, SequenceNode) and isinstance(key, int) and key < len(node.value):
@@ -107,7 +110,10 @@ class Document:
         return str(value) if isinstance(value, date) else value
 
     def _check_keys(self, node: Node | None, place: KeyPath, seen: set[int]) -> None:
-        """On the file as it is written, before merges and aliases hide what it says twice or leaves blank."""
+        """Refuse keys that are repeated, blank or not text, and drop those that may be blank.
+
+        It works on the file as it is written, before merges and aliases hide what it says twice or leaves blank.
+        """
         if id(node) in seen:
             return
         seen.add(id(node))
@@ -146,7 +152,7 @@ class Document:
 
 
 def _is_blank(node: Node) -> bool:
-    """YAML reads a key with nothing after it as null, which would lift a cap or drop an approval."""
+    """Whether a key has nothing after it. YAML reads that as null, which would lift a cap or drop an approval."""
     return isinstance(node, ScalarNode) and not node.value and str(node.tag).endswith(":null")
 
 

@@ -14,7 +14,10 @@ from agent_utilities.models.settings import did_you_mean
 
 
 def imported(reference: str, folder: Path) -> Any:
-    """A file is looked for in `folder`, and a module there first, as it would be by a script in that folder."""
+    """Import and return the object that `module:name` or `file.py:name` names.
+
+    A file is looked for in `folder`, and a module there first, as it would be by a script in that folder.
+    """
     source, _, name = reference.rpartition(":")
     if not source or not all(map(str.isidentifier, name.split("."))):
         raise ConfigurationError(f"{reference!r} names no Python object. Write module:name or file.py:name.")
@@ -41,7 +44,7 @@ def _module(source: str, folder: Path) -> ModuleType:
 
 
 def _from_file(path: Path) -> ModuleType:
-    """Under its own name if that is free, so that its neighbours' imports of it get the same module."""
+    """Import a file, under its own name if that is free, so that its neighbours' imports get the same module."""
     name = path.stem.replace(".", "_")
     if (known := _origin_of(name)) and Path(known).resolve() != path:
         name = f"{name}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"

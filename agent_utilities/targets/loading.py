@@ -16,10 +16,10 @@ from agent_utilities.targets.imports import imported
 from agent_utilities.targets.setup import Setup
 
 Origin = dict[str, Any]
-"""Is stored with a run, so that `resume` can load the same thing again."""
+"""How a run's target was loaded. It is stored with the run, so that `resume` can load the same thing again."""
 
 NO_NAMES = (AgentGraph.name, "<lambda>")
-"""Any number of graphs go by these."""
+"""The default names, which any number of graphs go by."""
 
 
 def load_setup(target: str | os.PathLike[str]) -> Setup[Any, Any]:
@@ -32,19 +32,22 @@ def load_setup(target: str | os.PathLike[str]) -> Setup[Any, Any]:
 
 @dataclass(frozen=True)
 class Target:
+    """A loaded `Setup`, and where it came from."""
+
     setup: Setup[Any, Any]
     has_own_name: bool
-    """Its author named the graph. A name taken from a file or a function can be another folder's too."""
+    """Whether its author named the graph. A name taken from a file or a function can be another folder's too."""
     reference: str | None = None
-    """None if it was given as an object."""
+    """The path or `module:name` that it was loaded by. None if it was given as an object."""
     variables: Collection[str] = ()
-    """Those without which its graph file would quietly read otherwise."""
+    """The environment variables without which its graph file would quietly read otherwise."""
 
     @property
     def name(self) -> str:
         return as_graph(self.setup.graph, "").name
 
     def origin(self, flags: Mapping[str, Any]) -> Origin | None:
+        """Return what to store with a run to load this target again, or None if it was given as an object."""
         if self.reference is None:
             return None
         variables = sorted(self.variables)
@@ -52,6 +55,7 @@ class Target:
 
 
 def as_target(given: Setup[Any, Any] | Runnable[Any, Any] | str | os.PathLike[str]) -> Target:
+    """Load a target that is given by its path or name, or wrap one that is given as an object."""
     if isinstance(given, str | os.PathLike):
         return load_target(os.fspath(given))
     setup = given if isinstance(given, Setup) else Setup(given)
@@ -59,6 +63,7 @@ def as_target(given: Setup[Any, Any] | Runnable[Any, Any] | str | os.PathLike[st
 
 
 def load_target(target: str, *, needs_models: bool = True) -> Target:
+    """Load a graph file, `module:name` or `file.py:name`. Without `needs_models`, a graph file needs no API key."""
     if target.lower().endswith((".yaml", ".yml", ".json")):
         from agent_utilities.targets.building import setup_of  # Slow to import.
         from agent_utilities.targets.document import Document
@@ -90,7 +95,7 @@ def _own_name(setup: Setup[Any, Any]) -> str | None:
 
 
 def _named(setup: Setup[Any, Any], name: str) -> Setup[Any, Any]:
-    """So that its runs can be told from other targets'."""
+    """Name a graph or an agent that has no name, so that its runs can be told from other targets'."""
     if isinstance(setup.graph, AgentGraph) and setup.graph.name == AgentGraph.name:
         return replace(setup, graph=replace(setup.graph, name=name))
     if isinstance(setup.graph, AbstractAgent) and setup.graph.name is None:

@@ -10,7 +10,7 @@ from agent_utilities.models.plan import Plan
 
 
 def mermaid(graph: AgentGraph[Any, Any]) -> str:
-    """A fixed plan as its steps, and any other as the planner and its specialists."""
+    """Return a graph's flowchart: a fixed plan as its steps, and any other as the planner and its specialists."""
     lines = ["query([query])"]
     if isinstance(graph.planner, Plan):
         steps = graph.planner.steps

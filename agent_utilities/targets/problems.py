@@ -17,6 +17,8 @@ _MOST_KEYS_LISTED = 20
 
 
 class UnknownKey(ValueError):
+    """Raised for a key that does not belong. The message suggests a known key, or lists them."""
+
     def __init__(self, key: str, known: Collection[str]) -> None:
         listed = f" The keys are {', '.join(sorted(known))}." if 0 < len(known) <= _MOST_KEYS_LISTED else ""
         super().__init__(f"there is no such key here.{did_you_mean(key.lower(), known) or listed}")
@@ -24,12 +26,15 @@ class UnknownKey(ValueError):
 
 
 class _Problem(NamedTuple):
+    """One mistake in the data: its place, whether it is unknown, missing or wrong, and a sentence on it."""
+
     place: KeyPath
     kind: str
     text: str
 
 
 def problems_in(model: type[BaseModel], errors: Sequence[ErrorDetails], data: Any) -> list[tuple[KeyPath, str]]:
+    """Return the place in `data` and a sentence for each real mistake among a model's validation errors."""
     found = list(_flattened(model, errors[: 5 * MOST_PROBLEMS], data, ()))
     # A key that is missing beside an unknown one is most likely that one, misspelt.
     unknown = {it.place[:-1] for it in found if it.kind == "unknown"}
@@ -62,7 +67,10 @@ def _flattened(model: Any, errors: Sequence[ErrorDetails], data: Any, outer: Key
 
 
 def _follow(data: Any, location: KeyPath) -> tuple[KeyPath, Any]:
-    """Leaves out what is not in the data: pydantic also names the members of unions."""
+    """Follow an error's location into `data`, and return the place and the value there.
+
+    It leaves out what is not in the data: pydantic also names the members of unions.
+    """
     place: list[str | int] = []
     for key in location:
         if (isinstance(data, dict) and key in data) or (isinstance(data, list) and key in range(len(data))):
@@ -72,7 +80,7 @@ def _follow(data: Any, location: KeyPath) -> tuple[KeyPath, Any]:
 
 
 def _keys_at(kind: Any, place: KeyPath) -> set[str]:
-    """Of any model that can stand at `place` in a `kind`."""
+    """Return the keys of any model that can stand at `place` in a `kind`."""
     if isinstance(kind, type) and issubclass(kind, BaseModel):
         fields = {field.alias or name: field.annotation for name, field in kind.model_fields.items()}
         return _keys_at(fields.get(str(place[0])), place[1:]) if place else set(fields)

@@ -12,6 +12,8 @@ _QUOTED_OR_FROM_THE_ENVIRONMENT = {"type": "string", "pattern": r"^\s*[-+]?[\d.]
 
 
 class _OnlyData(GenerateJsonSchema):
+    """A schema generator that describes as text whatever has no JSON Schema."""
+
     ignored_warning_kinds = {*GenerateJsonSchema.ignored_warning_kinds, "non-serializable-default"}  # noqa: RUF012
 
     def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> JsonSchemaValue:
@@ -42,7 +44,10 @@ def _allow_text(holder: dict[str, Any], key: str) -> None:
 
 
 def _loosened(part: Any) -> Any:
-    """A number can be quoted, and kinds of entry that the loader tells apart by a key can overlap."""
+    """Return a schema that accepts what the loader does.
+
+    A number can be quoted, and kinds of entry that the loader tells apart by a key can overlap.
+    """
     if isinstance(part, list):
         return [_loosened(item) for item in part]
     if not isinstance(part, dict):

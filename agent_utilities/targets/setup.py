@@ -38,7 +38,7 @@ class Setup(Generic[DepsT, OutputT]):
 
     @property
     def options(self) -> dict[str, Any]:
-        """As in `run_graph(setup.graph, query, **setup.options)`."""
+        """The keyword arguments to run the graph with, as in `run_graph(setup.graph, query, **setup.options)`."""
         return {it.name: getattr(self, it.name) for it in fields(self) if it.name != "graph"}
 
 

@@ -101,7 +101,7 @@ class AgentEntry(AgentSpec, BaseModel):
     @field_validator("model_settings")
     @classmethod
     def _check_settings(cls, settings: dict[str, Any] | None) -> dict[str, Any] | None:
-        """pydantic-ai ignores a setting that it does not know, and `max_tokens` is a cap."""
+        """Refuse unknown model settings: pydantic-ai would ignore them, and `max_tokens` is a cap."""
         if settings is None:
             return None
         for key in settings:
@@ -115,7 +115,7 @@ _MODEL_SETTINGS = TypeAdapter(tuple[ModelSettings], config=ConfigDict(arbitrary_
 
 
 def _settings_like(key: str) -> set[str]:
-    """Those of every model, and those of the provider that `key` starts with."""
+    """Return the names of every model's settings, and of those of the provider that `key` starts with."""
     known = set(ModelSettings.__annotations__)
     if key not in known:
         with suppress(ImportError):

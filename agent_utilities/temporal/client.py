@@ -39,7 +39,11 @@ _SECONDS_FOR_A_WORKER_TO_END_IT = 0.5
 
 
 class Client:
-    """Runs go into the store, and Temporal gets only their ids. Any client of the same two can await or cancel one."""
+    """Submits runs to workers, waits for them and cancels them.
+
+    Runs go into the store, and Temporal gets only their ids. Any client of the same store and Temporal can await or
+    cancel one.
+    """
 
     def __init__(self, temporal: temporalio.client.Client, store: Location) -> None:
         self._temporal, self._address = temporal, address_of(store)
@@ -47,7 +51,7 @@ class Client:
 
     @classmethod
     async def connect(cls, temporal: Temporal, *, store: Location) -> Self:
-        """`temporal` is an address, or a `temporalio` client of your own."""
+        """Connect to Temporal and prepare the store. `temporal` is an address, or a `temporalio` client of your own."""
         address = address_of(store)
         client = cls(await connected(temporal), address)
         await call(prepare_store, address)
@@ -64,7 +68,7 @@ class Client:
         run_id: str | None = None,
         tenant: str | None = None,
     ) -> str:
-        """Queue a run, and give its id. Its deadline counts from now.
+        """Queue a run, and return its id. Its deadline counts from now.
 
         What is set in `budget` and `guards` takes the place of the worker's own, and the rest stays the worker's.
         """
@@ -85,7 +89,7 @@ class Client:
         queue: str | None = None,
         new_run_id: str | None = None,
     ) -> str:
-        """Queue a new run that goes on from `run_id`, as `resume_graph` would, and give its id.
+        """Queue a new run that goes on from `run_id`, as `resume_graph` would, and return its id.
 
         `queue` is that run's own by default, and must be given if it was never on one.
         """
@@ -97,7 +101,7 @@ class Client:
         return await self._queue(run)
 
     async def result(self, run_id: str) -> GraphResult[Any]:
-        """Wait for the run to end, and give what `load_run` would. To give up waiting does not cancel it."""
+        """Wait for the run to end, and return what `load_run` would. To give up waiting does not cancel it."""
         looks = 0
         while True:
             run, seconds_left = await self._look(run_id)
@@ -118,7 +122,7 @@ class Client:
                     await self._end(run, *ending)
 
     async def cancel(self, run_id: str) -> GraphResult[Any]:
-        """Stop the run, and give its result with the work that was finished. One that has ended stays as it is."""
+        """Stop the run, and return its result with the work that was finished. One that has ended stays as it is."""
         run, _ = await self._look(run_id)
         if not run.is_over:
             try:
@@ -155,7 +159,7 @@ class Client:
         )
 
     async def _workflows_end(self, run: RunRow) -> tuple[Outcome, str] | None:
-        """Gives how to end the run, should its workflow have been given up."""
+        """Wait for a run's workflow to end. If it was given up, return the outcome and reason to end the run with."""
         try:
             await self._handle(run).result()
         except temporalio.client.WorkflowFailureError as failure:
@@ -177,13 +181,13 @@ class Client:
         return None
 
     async def _end(self, run: RunRow, outcome: Outcome, reason: str = "") -> None:
-        """Unless a worker does so first."""
+        """End a run in the store and terminate its workflow, unless a worker ends the run first."""
         with suppress(RunConflict, StoreUnreachable, RPCError, RuntimeError):
             if await end(self._address, run.ticket, outcome, reason):
                 await self._handle(run).terminate(reason=outcome, rpc_timeout=_CALL_TIMEOUT)
 
     async def _look(self, run_id: str) -> tuple[RunRow, float | None]:
-        """With the time to its deadline, if that is known."""
+        """Return a submitted run's row, and the seconds to its deadline if that is known."""
         loop = asyncio.get_running_loop()
         given_up_at = loop.time() + _OUTAGE_SECONDS
         while True:

@@ -11,7 +11,10 @@ Temporal = str | temporalio.client.Client
 
 
 async def connected(temporal: Temporal, *, lazily: bool = False) -> temporalio.client.Client:
-    """The namespace, TLS and an API key come from Temporal's own `TEMPORAL_*` variables and profile."""
+    """Return a client for an address, or the client that was given.
+
+    The namespace, TLS and an API key come from Temporal's own `TEMPORAL_*` variables and profile.
+    """
     if isinstance(temporal, temporalio.client.Client):
         return temporal
     if not isinstance(temporal, str) or not temporal.strip():
@@ -25,12 +28,13 @@ async def connected(temporal: Temporal, *, lazily: bool = False) -> temporalio.c
 
 
 def gist_of(error: BaseException) -> str:
-    """The SDK's text is often a dump of Rust's structures."""
+    """Return an SDK error's message as one sentence. Its own text is often a dump of Rust's structures."""
     messages = re.findall(r'(?:message|error): "([^"]+)"', str(error))
     return f"{(messages[-1] if messages else str(error)).rstrip('.')}."
 
 
 def task_queue_of(queue: str) -> str:
+    """Check a queue's name, and return the name of its task queue in Temporal."""
     if not (isinstance(queue, str) and 0 < len(queue) <= 200 and queue.isprintable()):
         raise ConfigurationError(f"A queue is named by one line of text, as its graph is, not by {queue!r:.200}.")
     return f"agent-utilities/{queue}"

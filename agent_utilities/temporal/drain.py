@@ -20,12 +20,15 @@ _LOOK_SECONDS = 0.02
 
 
 class Drain:
-    """A run that has one is left to another worker when it is cancelled, unless it `is_called_off`."""
+    """Brings one run to rest, so that its worker can let it go.
+
+    A run that has one is left to another worker when it is cancelled, unless it `is_called_off`.
+    """
 
     def __init__(self) -> None:
         self.is_called_off = False
         self._is_tainted = False
-        """Work has ended without a call that was parked inside it, so nothing that follows is a result."""
+        """Whether work has ended without a call that was parked inside it, so that nothing that follows is a result."""
         self._lock, self._never = threading.Lock(), Parking()
         self._never.set_running_or_notify_cancel()
         self._ledger: Ledger | None = None
@@ -33,15 +36,15 @@ class Drain:
         self._leaves_at = 0.0
         self._parks_agents = self._parks_code = self._is_leaving = False
         self._steps: dict[CallKey | None, str] = {}
-        """The nodes of those that are running."""
+        """The nodes of the steps that are running."""
         self._tools: set[str] = set()
         self._parked: set[str] = set()
         self._followed: set[str] = set()
-        """Units whose work the journal can follow. Any other tool but a read is barred if it is cut off."""
+        """The nodes whose work the journal can follow. Any other tool but a read is barred if it is cut off."""
         self._writes_in_flight: set[str] = set()
 
     def guard(self, journal: events.Emit, run: Run, stream: EventStream) -> events.Emit:
-        """Return the reader that takes the place of the run's `journal`."""
+        """Attach this drain to a run, and return the reader of events that takes the place of its `journal`."""
         run.backpressure.append(self._backpressure)
         ledger = self._ledger = run.ledger
         self._stream = stream
@@ -50,14 +53,17 @@ class Drain:
             with self._lock:
                 self._followed.update(events.followed_by(event))
                 self._follow(event)
-            # Code that catches the handover's cancellation and returns has not finished.
+            # Code that catches the drain's cancellation and returns has not finished.
             if not ((self._is_tainted or (self._is_leaving and ledger.is_closed)) and _finishes_work(event)):
                 journal(event)
 
         return read
 
     async def come_to_rest(self, work: asyncio.Task[Any], seconds: float) -> None:
-        """Functions and tools would start again from the top, so they get half the time before they are parked too."""
+        """Park the run's calls, and wait up to `seconds` for it to come to rest or end.
+
+        Functions and tools would start again from the top, so they get half the time before they are parked too.
+        """
         loop = asyncio.get_running_loop()
         self._leaves_at, self._parks_agents = loop.time() + seconds, True
         try:
@@ -72,7 +78,7 @@ class Drain:
         return (is_cut_short or self._is_tainted) and not self.is_called_off
 
     def release(self) -> None:
-        """Once the run is over, so that no thread stays parked."""
+        """Let every parked call go. Call it once the run is over, so that no thread stays parked."""
         self._parks_agents = False
         self._never.set_result(None)
 

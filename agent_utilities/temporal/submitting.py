@@ -1,4 +1,4 @@
-"""Puts a run in the store for a worker to take up."""
+"""Puts a run in the store for a worker to take over."""
 
 import asyncio
 import uuid
@@ -38,6 +38,7 @@ async def submit(
     tenant: str | None,
     origin: dict[str, Any] | None = None,
 ) -> RunRow:
+    """Store a new run for the workers of `queue`, and return its row. Temporal is not told here."""
     require("budget", budget, ExecutionBudget)
     prompt, tenant = prompt_of(query), None if tenant is None else checked_tenant(tenant)
     request = context_of(prompt, None, message_history)
@@ -59,6 +60,7 @@ async def submit_resume(
     new_run_id: str | None,
     origin: dict[str, Any] | None = None,
 ) -> RunRow:
+    """Store a run that goes on from `run_id` for workers, and return its row. Temporal is not told here."""
     require("reason", reason, str)
     replay = await resumable(
         address, checked_run_id(run_id), required_budget(budget), asyncio.get_running_loop().time()
@@ -73,7 +75,7 @@ async def submit_resume(
 
 
 async def withdraw(address: Address, run: RunRow) -> bool:
-    """It could not be queued. False if a worker has it all the same."""
+    """Erase a run that could not be queued. Return False if a worker has it all the same."""
 
     def erase() -> bool:
         with in_transaction(address, "write") as database:
@@ -85,7 +87,7 @@ async def withdraw(address: Address, run: RunRow) -> bool:
 def _asking_for(
     opening: Opening, budget: ExecutionBudget, guards: LoopGuards | None, origin: dict[str, Any] | None
 ) -> Opening:
-    """Its first worker fills in the rest."""
+    """Return `opening` with the caps and guards that the submitter set. The run's first worker fills in the rest."""
     require("guards", guards, LoopGuards)
     return replace(
         opening,

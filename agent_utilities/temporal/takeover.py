@@ -50,7 +50,10 @@ async def take_over(
     gateway: Gateway | None,
     audit: Audit | None,
 ) -> None:
-    """The keywords are the worker's own. Whether the run has ended after this is for the store to say."""
+    """Go on with a submitted run from wherever it is, once no other worker has it.
+
+    The keywords are the worker's own. Whether the run has ended after this is for the store to say.
+    """
     if not (found := await _unheld(address, ticket, seconds_to_evict)):
         return
     replay, since = found
@@ -68,7 +71,10 @@ async def take_over(
 
 
 async def end(address: Address, ticket: Ticket, outcome: Outcome, reason: str = "", audit: Audit | None = None) -> bool:
-    """With no graph at hand. `budget_exceeded` is for a deadline that has passed. False if it was over already."""
+    """End a submitted run with `outcome`, with no graph at hand. Return False if it was over already.
+
+    `budget_exceeded` is for a deadline that has passed.
+    """
     if not (found := await _unheld(address, ticket, SECONDS_TO_EVICT)):
         return False
     replay, since = found
@@ -102,7 +108,10 @@ async def end(address: Address, ticket: Ticket, outcome: Outcome, reason: str = 
 
 
 async def _unheld(address: Address, ticket: Ticket, seconds_to_evict: float) -> tuple[ReplayState, float] | None:
-    """Wait until nobody has the run. Gives it, and when it was submitted by the loop's clock; None if it is over."""
+    """Wait until nobody has the run.
+
+    Return its replay state and when it was submitted, by the loop's clock, or None if it is over.
+    """
     loop, run_id = asyncio.get_running_loop(), ticket.run_id
     evict_at = loop.time() + seconds_to_evict
     while True:

@@ -46,7 +46,8 @@ async def run_worker(
 ) -> None:
     """Run what is submitted to `queue`, which is the graph's name by default, until this is cancelled.
 
-    It then takes no more, and hands its runs over within `grace_seconds`. `on_ready` is given the queue's name.
+    It then takes no more, and drains its runs to other workers within `grace_seconds`. `on_ready` is given the queue's
+    name.
     """
     setup, address = as_target(target).setup, address_of(store)
     if not (isinstance(max_runs, int) and max_runs >= 1 and 0 <= grace_seconds <= 86_400):
@@ -54,7 +55,7 @@ async def run_worker(
     task_queue = task_queue_of(queue := _default_queue(setup) if queue is None else queue)
     await check(setup, address)
     client, activities = await connected(temporal), _Activities(setup, address, grace_seconds)
-    # Two, since a cancellation reaches a run through its workflow, and must while this hands its runs over.
+    # Two, since a cancellation reaches a run through its workflow, and must while this drains its runs.
     workers = (
         Worker(
             client,
@@ -106,7 +107,10 @@ async def _shut_down(workers: Sequence[Worker], tasks: Sequence[asyncio.Task[Non
 
 
 class _Activities:
-    """No text of a run may get into what these return or raise, since Temporal keeps that."""
+    """A worker's Temporal activities.
+
+    No text of a run may get into what these return or raise, since Temporal keeps that.
+    """
 
     def __init__(self, setup: Setup[Any, Any], address: Address, grace_seconds: float) -> None:
         self._setup, self._address, self._grace_seconds = setup, address, grace_seconds
@@ -114,15 +118,17 @@ class _Activities:
 
     @activity.defn(name=WORK)
     async def work(self, ticket: Ticket) -> None:
+        """Take a run over, and work on it until it ends or is drained."""
         drain = Drain()
         await self._attend(ticket, self._work(ticket, drain), drain)
 
     @activity.defn(name=CALL_OFF)
     async def call_off(self, ticket: Ticket) -> None:
+        """End a run as cancelled, unless it is over already."""
         await self._attend(ticket, end(self._address, ticket, "cancelled", audit=self._setup.audit), Drain())
 
     async def _work(self, ticket: Ticket, drain: Drain) -> None:
-        # Its last worker may still be handing it over.
+        # Its last worker may still be draining it.
         patience = max(SECONDS_TO_EVICT, self._grace_seconds + 2 * _SECONDS_TO_STORE)
         try:
             await take_over(self._setup.graph, self._address, ticket, drain, patience, **self._setup.options)
@@ -135,7 +141,10 @@ class _Activities:
             await end(self._address, ticket, "error", f"Its worker could not take it up: {error}", self._setup.audit)
 
     async def _attend(self, ticket: Ticket, work: Coroutine[Any, Any, object], drain: Drain) -> None:
-        """Return only if the store says that the run is over. Otherwise Temporal is to deliver it again."""
+        """Await `work` while sending heartbeats.
+
+        Return only if the store says that the run is over, and otherwise raise, for Temporal to deliver it again.
+        """
         beating = asyncio.create_task(_beat())
         try:
             if self.is_stopping.is_set():

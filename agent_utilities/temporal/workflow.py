@@ -20,8 +20,11 @@ _SILENCE_SECONDS = 7
 
 @workflow.defn(name="agent-utilities-run", sandboxed=False)
 class RunWorkflow:
+    """The workflow of one submitted run."""
+
     @workflow.run
     async def run(self, ticket: Ticket) -> None:
+        """Have workers work on the run until it is over, or call it off if the workflow is cancelled."""
         try:
             await _until_done(WORK, ticket)
         except (asyncio.CancelledError, ActivityError) as error:
@@ -32,7 +35,10 @@ class RunWorkflow:
 
 
 async def _until_done(activity: str, ticket: Ticket) -> None:
-    """The run keeps its own deadline, and counts the workers that die with it."""
+    """Run an activity, with no limit on its retries and in effect none on its time.
+
+    The run keeps its own deadline, and counts the workers that die with it.
+    """
     await workflow.execute_activity(
         activity,
         ticket,

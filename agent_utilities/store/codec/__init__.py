@@ -1,1 +1,1 @@
-"""Users' values and messages as JSON, and back."""
+"""Encodes users' values and messages as JSON, and decodes them again."""

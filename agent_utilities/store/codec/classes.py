@@ -25,7 +25,10 @@ _ALWAYS = (*FILES, TextContent, CachePoint, ToolReturn, Plan, Verdict, SshResult
 
 
 def classes_named_by(*sources: object) -> Classes:
-    """`sources` are types, agents and functions. A class brings those of its fields, and its subclasses."""
+    """Collect the restorable classes that `sources` name, which are types, agents and functions.
+
+    A class brings those of its fields, and its subclasses.
+    """
     seen: dict[int, object] = {}
     queue: list[object] = [*_ALWAYS, *sources]
     while queue:
@@ -37,12 +40,12 @@ def classes_named_by(*sources: object) -> Classes:
 
 
 def restored(kept: Any, *sources: object) -> Any:
-    """Give a value of this run as it is, and one from the journal with the classes that `sources` name."""
+    """Restore a value from the journal with the classes that `sources` name. Return one of this run as it is."""
     return kept.restored(_OnDemand(sources)) if isinstance(kept, Stored) else kept
 
 
 class _OnDemand(Classes):
-    """Finding them takes milliseconds, and most values have no class to look up."""
+    """Classes that are collected only at the first lookup. That takes milliseconds, and most values need none."""
 
     def __init__(self, sources: tuple[object, ...]) -> None:
         self._sources = sources
@@ -61,12 +64,12 @@ _classes_named_by_classes = lru_cache(maxsize=64)(classes_named_by)
 
 @cache
 def classes_of_prompts() -> Classes:
-    """Finding them takes longer than the rest of starting a run."""
+    """Return the classes that any prompt may hold. Cached, since finding them is most of the time to start a run."""
     return classes_named_by()
 
 
 def declared_output(worker: object) -> Any:
-    """None if it declares none."""
+    """Return an agent's output type or a function's return annotation, or None if it declares none."""
     if isinstance(worker, AbstractAgent):
         return getattr(worker.output_type, "outputs", getattr(worker.output_type, "output", worker.output_type))
     return hints_of(_function_of(worker)).get("return")
@@ -106,7 +109,10 @@ def _named_by_class(kind: type) -> Iterator[object]:
 
 @lru_cache(maxsize=1_024)
 def _field_types_of(kind: Hashable) -> tuple[object, ...]:
-    """Resolving those of pydantic-ai's classes would block the event loop for 50 ms at every resume."""
+    """Return the types of a class's fields.
+
+    Cached, since resolving those of pydantic-ai's classes would block the event loop for 50 ms at every resume.
+    """
     return tuple(hints_of(kind).values())
 
 

@@ -20,7 +20,7 @@ _PICKLE_PROTOCOL = 4
 
 
 def traits_of(value: Any, shared: Any, most_values: int = _MOST_VALUES) -> str | None:
-    """Digest a value, or give None if it is too large or holds what is no data, such as a lock or a connection.
+    """Digest a value, or return None if it is too large or holds what is not data, such as a lock or a connection.
 
     The run's own `shared` deps count as one thing, since tools change them.
     """
@@ -61,7 +61,7 @@ def _differ(one: Any, other: Any) -> bool:
 
 
 def name_of(worker: Any) -> str:
-    """Give what a specialist's function or agent is known by. Its code may change."""
+    """Return the name that identifies a specialist's function or agent across runs, even if its code changes."""
     if isinstance(worker, AbstractAgent):
         return worker.description or ""
     return (
@@ -72,7 +72,7 @@ def name_of(worker: Any) -> str:
 
 
 def bound_to(function: Any) -> dict[str, Any]:
-    """Give the values that a callable brings along, by name: its object, its defaults and its closure."""
+    """Return the values that a callable brings along, by name: its object, its defaults and its closure."""
     if isinstance(function, partial):
         return (
             bound_to(function.func)
@@ -102,6 +102,8 @@ def bound_traits(functions: Mapping[str, Any], shared: Any) -> dict[str, str | N
 
 
 class _Describer:
+    """Turns a value into plain data to digest. It raises `OverflowError` after `most_values` values."""
+
     def __init__(self, shared: Any, most_values: int) -> None:
         self._shared, self._left = shared, most_values
         self._seen: dict[int, tuple[int, object]] = {}
@@ -130,7 +132,7 @@ class _Describer:
 
 
 def _members(value: Any) -> Mapping[Any, Any]:
-    """Give all that makes up an object, as `copy` would take it apart. Raises for one that it cannot."""
+    """Return all that makes up an object, as `copy` would take it apart. Raise if it cannot be taken apart."""
     if isinstance(value, dict):
         return value
     if inspect.isfunction(value) or inspect.ismethod(value):

@@ -1,4 +1,4 @@
-"""pydantic-ai's messages in the journal. They are kept in its own format, which it goes on reading."""
+"""Stores pydantic-ai's messages in the journal. They are kept in its own format, which it goes on reading."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,10 +21,12 @@ from agent_utilities.store.codec.values import Classes, NotKept, Stored, encode
 
 
 def dump_messages(messages: Sequence[ModelMessage]) -> list[Any]:
+    """Encode messages as JSON data for the journal."""
     return [_dump(message) for message in messages]
 
 
 def load_messages(data: list[Any], classes: Classes) -> list[ModelMessage]:
+    """Decode what `dump_messages` made, restoring the types of tools' values where `classes` allows."""
     messages = ModelMessagesTypeAdapter.validate_python([it["message"] for it in data])
     for message, stored in zip(messages, data, strict=True):
         for index, name, value in stored.get("typed", ()):
@@ -34,6 +36,7 @@ def load_messages(data: list[Any], classes: Classes) -> list[ModelMessage]:
 
 
 def dump_result(result: Any) -> dict[str, Any]:
+    """Encode a tool's result, bare or in a `ToolReturn`, as JSON data for the journal."""
     whole = result if isinstance(result, ToolReturn) else ToolReturn(result)
     value = as_json(whole.return_value) if holds_iterator(whole.return_value) else whole.return_value
     parts: list[Any] = [ToolReturnPart("", value, "", metadata=whole.metadata)]
@@ -42,6 +45,7 @@ def dump_result(result: Any) -> dict[str, Any]:
 
 
 def load_result(data: dict[str, Any], classes: Classes) -> Any:
+    """Decode what `dump_result` made."""
     parts: Any = load_messages([data["message"]], classes)[0].parts
     if not data["is_wrapped"]:
         return parts[0].content
@@ -50,7 +54,7 @@ def load_result(data: dict[str, Any], classes: Classes) -> Any:
 
 
 def _dump(message: ModelMessage) -> dict[str, Any]:
-    """That format has tools' values as plain JSON, so those that were more than that are kept beside it."""
+    """Encode one message. pydantic-ai's format has tools' values as plain JSON, so richer ones are kept beside it."""
     dumped = _as_json(message)
     typed = [
         [index, name, encoded]

@@ -18,18 +18,20 @@ from agent_utilities.graph.checks import OutputType, WrongOutputType
 from agent_utilities.models.errors import ConfigurationError
 
 Members = dict[str, Any]
-"""The fields, under "v", and whatever else it takes to restore them."""
+"""An object taken apart: its fields, under "v", and whatever else it takes to restore them."""
 
 
 class SchemaMismatch(ValueError):
-    """The value's class is not among those offered, or has other fields now."""
+    """Raised when a stored value cannot be restored: its class is not among those offered, or has other fields now."""
 
 
 def is_restorable(kind: type) -> bool:
+    """Whether a class is a pydantic model, an enum, a dataclass or a named tuple."""
     return issubclass(kind, BaseModel | Enum) or dataclasses.is_dataclass(kind) or _is_a_named_tuple(kind)
 
 
 def members_of(value: Any) -> Members:
+    """Take an instance of a restorable class apart."""
     kind: Any = type(value)
     if isinstance(value, Enum):
         return {"v": value.value}
@@ -49,7 +51,7 @@ def members_of(value: Any) -> Members:
 
 
 def as_shown(parts: Members) -> Any:
-    """For a reader who does not have the class."""
+    """Return an object's visible fields as plain data, for a reader who does not have the class."""
     fields = parts["v"]
     if "shape" not in parts:
         return fields
@@ -59,6 +61,7 @@ def as_shown(parts: Members) -> Any:
 
 
 def rebuilt(kind: Any, parts: Members) -> Any:
+    """Build an instance of `kind` from its members, or raise `SchemaMismatch` if they no longer fit it."""
     fields = parts["v"]
     if issubclass(kind, Enum) == ("shape" in parts):
         raise SchemaMismatch(f"{kind.__name__} is now another kind of class")
@@ -93,7 +96,7 @@ def rebuilt(kind: Any, parts: Members) -> Any:
 
 @lru_cache(maxsize=1_024)
 def annotations_of(kind: Any) -> dict[str, Any]:
-    """Of its fields."""
+    """Return the annotations of a class's fields, by name."""
     if issubclass(kind, BaseModel):
         return {name: field.annotation for name, field in kind.model_fields.items()}
     names = kind._fields if _is_a_named_tuple(kind) else [field.name for field in dataclasses.fields(kind)]
@@ -102,6 +105,7 @@ def annotations_of(kind: Any) -> dict[str, Any]:
 
 
 def hints_of(annotated: object) -> dict[str, Any]:
+    """Return the type hints of a class or a function. If they cannot be resolved, leave out those that are strings."""
     try:
         return typing.get_type_hints(annotated)
     except Exception:  # Such as a name that is imported only for type checkers.
@@ -109,6 +113,7 @@ def hints_of(annotated: object) -> dict[str, Any]:
 
 
 def fits(value: Any, annotation: Any) -> bool:
+    """Whether a value strictly matches an annotation. One that cannot be checked matches anything."""
     try:
         OutputType(annotation).conform(value, strict=True)
     except WrongOutputType:
@@ -120,7 +125,10 @@ def fits(value: Any, annotation: Any) -> bool:
 
 @lru_cache(maxsize=1_024)
 def _shape_of(kind: Any) -> int:
-    """Annotations can be wrong all along, so values are held to them only once they have changed."""
+    """Return a checksum of a class's fields and their annotations.
+
+    Annotations can be wrong all along, so values are held to them only once they have changed.
+    """
     return zlib.crc32(repr(annotations_of(kind)).replace(kind.__module__, "").encode())
 
 

@@ -1,4 +1,4 @@
-"""Stores values as JSON and gives them back with their types.
+"""Stores values as JSON and restores them with their types.
 
 Anything that JSON lacks becomes `{"$": tag, "v": data}`. A class must be one that the caller offers, or a data
 class that is loaded already: nothing is imported.
@@ -31,11 +31,13 @@ from agent_utilities.store.codec.objects import SchemaMismatch, as_shown, is_res
 
 @dataclass(frozen=True)
 class Form:
+    """How values of one type that JSON lacks are stored and restored."""
+
     tag: str
     simplify: Callable[[Any], Any]
     restore: Callable[[Any], Any]
     show: Callable[[Any], Any] | None = None
-    """In place of `restore` when the members are plain data, which may not be hashable."""
+    """Replaces `restore` when decoding with no classes: the members are then plain data, which may not be hashable."""
 
 
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, Decimal, Counter)}
@@ -119,11 +121,14 @@ _LARGEST_PLAIN_INT = 2**63
 
 
 class NotKept(ValueError):
-    """The value had no form as data."""
+    """Raised on restoring a value that had no form as data, so that only a description of it was stored."""
 
 
 class Classes:
-    """Those to prefer. They can be local to a function, or in a module that has another name now."""
+    """The classes to restore values with, in preference to those of loaded modules.
+
+    They can be local to a function, or in a module that has another name now.
+    """
 
     def __init__(self, classes: Iterable[type]) -> None:
         self._named: dict[str, list[type]] = {}
@@ -131,6 +136,7 @@ class Classes:
             self._named.setdefault(kind.__qualname__, []).append(kind)
 
     def find(self, name: str, module: str) -> type:
+        """Return the class with this qualified name, or raise `SchemaMismatch`."""
         # A script's module is `__main__` in one process and has a name in the next, so the module only breaks ties.
         named = self._named.get(name, [])
         found = next((kind for kind in named if kind.__module__ == module), named[0] if len(named) == 1 else None)
@@ -158,7 +164,7 @@ class Stored:
     shown: Any = None
 
     def restored(self, classes: Classes) -> Any:
-        """Raises `SchemaMismatch` or `NotKept`, and nothing else."""
+        """Return the value with its types. Raise `SchemaMismatch` or `NotKept` if that fails, and nothing else."""
         try:
             return decode(self.data, classes)
         except (SchemaMismatch, NotKept):
@@ -168,15 +174,16 @@ class Stored:
 
     @property
     def is_whole(self) -> bool:
+        """Whether all of the value was stored as data, and no part only as a description."""
         return _is_whole(self.data)
 
     def plain(self) -> Any:
-        """As JSON data, for a reader who has no classes."""
+        """Return the value as JSON data, for a reader who has no classes."""
         return as_json(decode(self.data, None)) if self.shown is None else self.shown
 
 
 def encode(value: Any) -> Any:
-    """Never fails. What cannot be restored is kept as a description."""
+    """Encode a value as JSON data. It never fails: what cannot be restored is kept as a description."""
     try:
         return _encode(value)
     except Exception:
@@ -184,7 +191,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(data: Any, classes: Classes | None) -> Any:
-    """With no `classes`, objects come back as dicts of what they would show in JSON."""
+    """Decode what `encode` made. With no `classes`, objects come back as dicts of what they would show in JSON."""
     if isinstance(data, list):
         return [decode(item, classes) for item in data]
     if not isinstance(data, dict):

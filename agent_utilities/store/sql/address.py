@@ -19,9 +19,11 @@ _KINDS = "the path of a SQLite file or a postgresql:// URL"
 
 @dataclass(frozen=True, repr=False)
 class PostgresUrl:
+    """The URL of a PostgreSQL store, which prints without its password."""
+
     whole: str
     shown: str
-    """With no password."""
+    """The URL with no password."""
 
     def __str__(self) -> str:
         return self.shown
@@ -34,6 +36,7 @@ Location = str | os.PathLike[str] | PostgresUrl
 
 
 def address_of(location: Location) -> Address:
+    """Turn a `store=` argument into an absolute path or a URL, or raise `ConfigurationError`."""
     if isinstance(location, PostgresUrl):
         return location
     if not isinstance(location, str | os.PathLike):
@@ -63,6 +66,7 @@ def _url_of(text: str) -> PostgresUrl:
 
 
 def bad_url() -> ConfigurationError:
+    """Return the error for a URL that is not valid. It does not quote the URL, which may hold a password."""
     return ConfigurationError(
         "The store's URL is not valid. Write it with no quotes, as in postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
         "with libpq's options after a ?, and percent-encode any @, /, ?, % or space in the password."

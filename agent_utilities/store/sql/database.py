@@ -11,27 +11,27 @@ BUSY_SECONDS = 15
 
 
 class DatabaseError(Exception):
-    """The store could not be read or written. The message names the cause."""
+    """Raised when the store cannot be read or written. The message names the cause."""
 
 
 class Missing(DatabaseError):
-    """No store has been made there yet."""
+    """Raised when no store has been made at an address yet."""
 
 
 class Busy(DatabaseError):
-    """Another process has kept the lock."""
+    """Raised when another process has kept the lock for too long."""
 
 
 class Unreachable(DatabaseError):
-    """There is no connection. A commit that was under way may or may not have been made."""
+    """Raised when there is no connection. A commit that was under way may or may not have been made."""
 
 
 class Database(ABC):
-    """Use it from one thread."""
+    """A connection to a store's database. Use it from one thread."""
 
     name: str
     for_update = ""
-    """Ends a SELECT whose rows are to stay as they are until the transaction is over."""
+    """The suffix for a SELECT whose rows are to stay as they are until the transaction is over."""
 
     def __enter__(self) -> Self:
         return self
@@ -47,39 +47,41 @@ class Database(ABC):
 
     @abstractmethod
     def prepare_to_write(self) -> None:
-        """Call it once this is known to be a store, or empty."""
+        """Set the database up for writing. Call it once this is known to be a store, or empty."""
 
     @abstractmethod
     def prepare_to_migrate(self) -> None:
-        """Inside a transaction. Keeps every other process from migrating until that is over."""
+        """Keep every other process from migrating until the transaction is over. Call it inside one."""
 
     @abstractmethod
     def leave_no_trace(self) -> None:
-        """Of deleted rows, as far as that is in a client's hands."""
+        """Wipe what is left of deleted rows, as far as that is in a client's hands."""
 
     @abstractmethod
     def now(self) -> float:
-        """Inside a transaction. The time by which leases, deadlines and quotas are kept."""
+        """Return the time by which leases, deadlines and quotas are kept. Call it inside a transaction."""
 
     @abstractmethod
     def transaction(self, *, writes: bool = True) -> AbstractContextManager[None]:
-        """One that only reads sees one state throughout."""
+        """Run a block as one transaction. One that only reads sees one state throughout."""
 
     @abstractmethod
-    def rows(self, sql: str, *values: object) -> list[Any]: ...
+    def rows(self, sql: str, *values: object) -> list[Any]:
+        """Run a query, and return all its rows."""
 
     @abstractmethod
     def change(self, sql: str, *values: object) -> int:
-        """Inside a transaction. Gives the number of rows."""
+        """Run a statement, and return the number of rows that it changed. Call it inside a transaction."""
 
     def queue_change(self, sql: str, *values: object) -> None:
-        """A change whose count nobody waits for, so that it can travel with the next statement."""
+        """Make a change whose count nobody waits for, so that it can travel with the next statement."""
         self.change(sql, *values)
 
     @abstractmethod
     def insert(self, table: str, rows: Sequence[Sequence[object]], on_conflict: str = "") -> None:
-        """Inside a transaction. Like `queue_change`, it may fail only with the next statement."""
+        """Insert rows, inside a transaction. Like `queue_change`, it may fail only with the next statement."""
 
 
 def marks(values: Sized) -> str:
+    """Return a placeholder for each value, as in `(?, ?, ?)`."""
     return f"({', '.join('?' * len(values))})"

@@ -11,7 +11,10 @@ from agent_utilities.store.sql.sqlite import Sqlite
 
 
 def open_store(address: Address, access: OpenMode, migrations: Sequence[Migration] = MIGRATIONS) -> Database:
-    """In the newest format, unless it is only to be read. One that is refused is left as it was."""
+    """Open a store, and migrate it to the newest format unless it is only to be read.
+
+    One that is refused is left as it was.
+    """
     database = _postgres(address) if isinstance(address, PostgresUrl) else Sqlite(address, access)
     try:
         with database.transaction(writes=False):
@@ -30,7 +33,10 @@ def open_store(address: Address, access: OpenMode, migrations: Sequence[Migratio
 
 @contextmanager
 def as_callers_mistake(address: Address) -> Iterator[None]:
-    """Before a run starts, a store that will not do is for the caller to mend."""
+    """Turn a `DatabaseError` into a `ConfigurationError`.
+
+    Before a run starts, a store that will not do is for the caller to mend.
+    """
     try:
         yield
     except DatabaseError as error:
@@ -40,7 +46,7 @@ def as_callers_mistake(address: Address) -> Iterator[None]:
 
 @contextmanager
 def in_transaction(address: Address, access: OpenMode) -> Iterator[Database]:
-    """It waits on the store, so use it in a thread."""
+    """Open a store for one transaction. It waits on the store, so use it in a thread."""
     with (
         as_callers_mistake(address),
         open_store(address, access) as database,
@@ -50,7 +56,7 @@ def in_transaction(address: Address, access: OpenMode) -> Iterator[Database]:
 
 
 def prepare_store(address: Address) -> None:
-    """Make it, or fail now on what would fail every run."""
+    """Create or migrate a store, so as to fail now on what would fail every run."""
     with as_callers_mistake(address):
         open_store(address, "create").close()
 

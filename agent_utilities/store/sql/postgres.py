@@ -1,7 +1,7 @@
 """A store in PostgreSQL, in a schema of its own.
 
 Each statement goes as one message, with no COPY and no pipeline. A process that is paused is then always idle in its
-transaction, which the server soon ends, so its locks hold nobody up. All settings are local to a transaction.
+transaction, which the server soon ends, so its locks block nobody. All settings are local to a transaction.
 """
 
 import atexit
@@ -45,7 +45,10 @@ _SETTINGS = (
 
 
 class _Connection(psycopg.Connection[Any]):
-    """A proxy can keep a connection alive and pass nothing on, and no setting of libpq's bounds that wait."""
+    """A connection that waits only so long for an answer.
+
+    A proxy can keep a connection alive and pass nothing on, and no setting of libpq's bounds that wait.
+    """
 
     seconds_to_answer: float = _SECONDS_TO_WRITE
 
@@ -60,7 +63,10 @@ class _Connection(psycopg.Connection[Any]):
 
 @dataclass
 class _Pool:
-    """psycopg's own pool connects in the background, so a wrong password would reach the caller as a timeout."""
+    """A process's connections to one database.
+
+    psycopg's own pool connects in the background, so a wrong password would reach the caller as a timeout.
+    """
 
     places: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_MOST_CONNECTIONS))
     idle: list[_Connection] = field(default_factory=list)
@@ -70,7 +76,7 @@ _pools: dict[tuple[int, PostgresUrl], _Pool] = {}
 
 
 class Postgres(Database):
-    """It connects again by itself, at the start of a transaction."""
+    """A store's database in PostgreSQL. It reconnects by itself, at the start of a transaction."""
 
     for_update = " FOR UPDATE"
 
@@ -195,7 +201,7 @@ class Postgres(Database):
 
 
 def _gist(error: psycopg.Error) -> str:
-    """The lines after the first can quote the statement, with a run's contents in it."""
+    """Return an error's first line. The rest can quote the statement, with a run's contents in it."""
     return " ".join(str(error).partition("\n")[0].split()).removesuffix(".")
 
 

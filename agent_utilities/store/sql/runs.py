@@ -16,7 +16,7 @@ _ROWS = "SELECT next.id, run.* FROM runs run LEFT JOIN runs next ON next.resumed
 
 @dataclass(frozen=True)
 class Ticket:
-    """Names a submitted run. Its id alone could be given to another, once it is deleted."""
+    """The identity of a submitted run. Its id alone could be given to another, once it is deleted."""
 
     run_id: str
     submitted_at: float
@@ -24,6 +24,8 @@ class Ticket:
 
 @dataclass(frozen=True)
 class RunRow:
+    """A run's row of the `runs` table, with when it was read and which run resumed it."""
+
     read_at: float
     resumed_as: str | None
 
@@ -33,26 +35,28 @@ class RunRow:
     resumed_from: str | None
     started_at: float
     holder: str | None
-    """Who may append to it, until it has an outcome. Each process that has a run has a token of its own."""
+    """The token of whoever may append to the run, until it has an outcome. Each process that has a run has its own."""
     lease_until: float
     objective: str
     outcome: str | None
     cost_usd: str | None
     tenant: str | None = None
     queue: str | None = None
-    """That of the workers to which it was submitted."""
+    """The queue of the workers to which it was submitted, if it was."""
 
     @property
     def is_alive(self) -> bool:
+        """Whether the run had no outcome and a lease that still held, when the row was read."""
         return self.holder is not None and self.outcome is None and self.lease_until > self.read_at
 
     @property
     def is_queued(self) -> bool:
-        """For its first worker, or for the next."""
+        """Whether the run is waiting for its first worker, or for the next."""
         return self.queue is not None and not (self.outcome or self.resumed_as or self.is_alive)
 
     @property
     def is_over(self) -> bool:
+        """Whether the run is neither alive nor waiting for a worker."""
         return not (self.is_alive or self.is_queued)
 
     @property
@@ -61,6 +65,7 @@ class RunRow:
 
     @property
     def state(self) -> str:
+        """The word for the run in listings: its outcome, or else running, queued, moved or died."""
         if self.outcome or self.is_alive:
             return self.outcome or "running"
         return "queued" if self.is_queued else "moved" if self.queue else "died"
@@ -68,9 +73,11 @@ class RunRow:
 
 @dataclass(frozen=True)
 class NewRun:
+    """A run that is to be added to the store."""
+
     id: str
     holder: str | None
-    """None for one that is submitted."""
+    """The token of the process that runs it. None for a run that is submitted to workers."""
     objective: str
     resumes: RunRow | None
     tenant: str | None
@@ -79,16 +86,18 @@ class NewRun:
 
 @dataclass(frozen=True)
 class Takeover:
-    """Of a run that was submitted."""
+    """A new holder's claim to a submitted run that is in the store already."""
 
     row: RunRow
     holder: str
     opening: Entry | None
-    """From its first worker, which knows the graph."""
+    """The entry to replace the journal's first. It comes from the run's first worker, which knows the graph."""
 
 
 @dataclass(frozen=True)
 class Batch:
+    """One run's numbered journal entries and audit lines for one commit."""
+
     run_id: str
     holder: str
     journal: Sequence[tuple[int, Entry]]
@@ -99,7 +108,7 @@ class Batch:
 
 
 def begin(database: Database, run: NewRun) -> None:
-    """Inside a transaction. Of two that resume one run, the second is refused."""
+    """Add a run's row, inside a transaction. Of two that resume one run, the second is refused."""
     if old := run.resumes:
         # Taking the holder away fences off a process that is only paused.
         is_ours = _change_holder(database, old, None)
@@ -122,7 +131,7 @@ def begin(database: Database, run: NewRun) -> None:
 
 
 def take_over(database: Database, run: Takeover) -> None:
-    """Inside a transaction."""
+    """Give a submitted run its new holder, or raise if it was written to or resumed. Call it inside a transaction."""
     id = run.row.id
     if not _change_holder(database, run.row, run.holder) and not _is_held(database, id, run.holder):
         raise still_running(id)
@@ -132,14 +141,17 @@ def take_over(database: Database, run: Takeover) -> None:
 
 
 def evict(database: Database, run: RunRow) -> None:
-    """Inside a transaction. The process that held `run` when it was read can do nothing more."""
+    """Take a run from the process that held it when it was read, which can then do nothing more.
+
+    Call it inside a transaction.
+    """
     database.change("UPDATE runs SET holder = NULL WHERE id = ? AND holder = ?", run.id, run.holder)
 
 
 def append(database: Database, batches: Sequence[Batch], *, may_repeat: bool = False) -> set[str]:
-    """Inside a transaction. It renews the leases, and gives the holders that still have their runs.
+    """Write the batches and renew their leases, inside a transaction. Return the holders that still have their runs.
 
-    Nothing is written for the others. A commit whose answer was lost `may_repeat`.
+    Nothing is written for the others. Set `may_repeat` after a commit whose answer was lost.
     """
     ids, holders = [it.run_id for it in batches], [it.holder for it in batches]
     held = f"id IN {marks(ids)} AND holder IN {marks(holders)}"
@@ -164,21 +176,27 @@ def append(database: Database, batches: Sequence[Batch], *, may_repeat: bool = F
 
 
 def erase(database: Database, run_id: str) -> None:
-    """Inside a transaction."""
+    """Delete a run's row, journal and audit log, with no checks. Call it inside a transaction."""
     database.change("DELETE FROM journal WHERE run_id = ?", run_id)
     database.change("DELETE FROM audit WHERE run_id = ?", run_id)
     database.change("DELETE FROM runs WHERE id = ?", run_id)
 
 
 def erase_if_untouched(database: Database, run: RunRow) -> bool:
-    """Inside a transaction."""
+    """Erase a run unless it was written to since it was read, and return whether it was erased.
+
+    Call it inside a transaction.
+    """
     if is_untouched := _change_holder(database, run, None):
         erase(database, run.id)
     return is_untouched
 
 
 def delete(database: Database, run_id: str, *, with_its_chain: bool) -> list[str]:
-    """A chain goes whole: a later run reads the earlier journals, and an earlier one could be resumed twice."""
+    """Delete a run that is over, in a transaction of its own, and return the ids of all that were deleted.
+
+    A chain goes whole: a later run reads the earlier journals, and an earlier one could be resumed twice.
+    """
     with database.transaction():
         root_id = row(database, run_id).root_id
         database.rows(f"SELECT id FROM runs WHERE root_id = ?{database.for_update}", root_id)
@@ -200,6 +218,7 @@ def delete(database: Database, run_id: str, *, with_its_chain: bool) -> list[str
 
 
 def row(database: Database, run_id: str) -> RunRow:
+    """Return a run's row, or raise `UnknownRun`."""
     found = _rows(database, "WHERE run.id = ?", run_id)
     if not found:
         raise UnknownRun(f"The store {database.name!r} has no run {run_id!r}.")
@@ -207,22 +226,24 @@ def row(database: Database, run_id: str) -> RunRow:
 
 
 def latest(database: Database, limit: int) -> list[RunRow]:
+    """Return the rows of the newest runs, the newest first."""
     return _rows(database, "ORDER BY run.started_at DESC, run.id LIMIT ?", limit)
 
 
 def ended(database: Database) -> list[str]:
-    """The ids of those that were not cancelled, the newest first."""
+    """Return the ids of the runs that have ended and were not cancelled, the newest first."""
     sql = "SELECT id FROM runs WHERE outcome <> 'cancelled' ORDER BY started_at DESC, id"
     return [it for (it,) in database.rows(sql)]
 
 
 def leading_to(database: Database, run_id: str) -> list[RunRow]:
-    """The run, after all that it goes on from."""
+    """Return the rows of all the runs that a run goes on from, oldest first, and then its own."""
     chain = _chain(database, row(database, run_id).root_id)
     return chain[: [it.id for it in chain].index(run_id) + 1]
 
 
 def journal(database: Database, run_id: str) -> list[Entry]:
+    """Return a run's journal entries, in order."""
     return [Entry(*it) for it in database.rows(_ENTRIES, run_id)]
 
 
@@ -235,6 +256,7 @@ def last_entry(database: Database, run_id: str) -> Entry:
 
 
 def audit(database: Database, run_id: str, *, only_last: bool = False) -> list[str]:
+    """Return the lines of a run's audit log, in order."""
     order = "DESC LIMIT 1" if only_last else ""
     return [it for (it,) in database.rows(f"SELECT record FROM audit WHERE run_id = ? ORDER BY seq {order}", run_id)]
 
@@ -245,17 +267,21 @@ def require_not_resumed(run: RunRow) -> None:
 
 
 def still_running(run_id: str) -> ConfigurationError:
+    """Return the error for a run that a process still holds."""
     return RunConflict(f"Run {run_id!r} is still running. Wait for it to end, or stop its process.")
 
 
 def _change_holder(database: Database, run: RunRow, holder: str | None) -> bool:
-    """Only if nobody has written to the run since it was read, which would have changed its lease."""
+    """Set a run's holder, and return whether that was done.
+
+    It is done only if nobody has written to the run since it was read, which would have changed its lease.
+    """
     sql = "UPDATE runs SET holder = ? WHERE id = ? AND lease_until = ? AND COALESCE(holder, '') = ?"
     return bool(database.change(sql, holder, run.id, run.lease_until, run.holder or ""))
 
 
 def _is_held(database: Database, run_id: str, holder: str | None) -> bool:
-    """By a commit whose answer was lost."""
+    """Whether `holder` has the run already, as after a commit whose answer was lost."""
     return bool(database.rows("SELECT 1 FROM runs WHERE id = ? AND holder = ?", run_id, holder))
 
 

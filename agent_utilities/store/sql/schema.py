@@ -59,6 +59,7 @@ MIGRATIONS: Sequence[Migration] = [
 
 
 def format_of(database: Database, newest: int) -> int:
+    """Return a store's format, or 0 for an empty database. Raise if it is no store, or is newer than `newest`."""
     tables = database.tables()
     if not tables:
         return 0
@@ -74,6 +75,7 @@ def format_of(database: Database, newest: int) -> int:
 
 
 def migrate(database: Database, migrations: Sequence[Migration]) -> None:
+    """Apply the migrations that a store has not had yet."""
     with database.transaction():  # All or nothing. Another process may have got there first.
         database.prepare_to_migrate()
         for migration in migrations[format_of(database, len(migrations)) :]:

@@ -16,7 +16,10 @@ _LOG_PAGES = 100  # A short log is soon written over, which syncs faster than on
 
 
 class Sqlite(Database):
-    """Opening it changes nothing, except that it makes a file that is not there."""
+    """A store's database in a SQLite file.
+
+    Opening it changes nothing, except that it makes a file that is not there.
+    """
 
     def __init__(self, path: Path, access: OpenMode) -> None:
         self.name = str(path)
