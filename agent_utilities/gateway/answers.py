@@ -16,7 +16,10 @@ _DECODED = httpx2.Client(transport=httpx2.BaseTransport()).headers["accept-encod
 
 
 class _NotFollowed(httpx2.Response):
-    """A 301 to a write. Following it would make a GET of the write, whose 200 would pass for the write's."""
+    """A 301 in answer to a write, which the client must not follow.
+
+    Following it would make a GET of the write, whose 200 would pass for the write's.
+    """
 
     @property
     def has_redirect_location(self) -> bool:
@@ -25,19 +28,22 @@ class _NotFollowed(httpx2.Response):
 
 @dataclass(slots=True)
 class Answer:
+    """A server's answer to an HTTP request, in a form that the write log can keep."""
+
     status: int
     headers: list[tuple[bytes, bytes]]
     extensions: dict[str, Any]
     body: "bytes | Download"
 
     def response(self, *, to_a_write: bool) -> httpx2.Response:
+        """Return it as an httpx2 response. A 301 to a write is marked as not to be followed."""
         stream = httpx2.ByteStream(self.body) if isinstance(self.body, bytes) else self.body
         kind = _NotFollowed if to_a_write and self.status == 301 else httpx2.Response
         return kind(self.status, headers=self.headers, stream=stream, extensions=self.extensions)
 
     @classmethod
     def restored(cls, kept: Any) -> Any:
-        """Make the kept answer of a write, or what a person gave for it, ready for use."""
+        """Restore the kept answer of a write, or what a person gave for it. Raise `ValueError` if it was streamed."""
         answer = restored(kept, cls)
         if isinstance(answer, cls) and not isinstance(answer.body, bytes):
             raise ValueError("it was streamed")
@@ -45,7 +51,7 @@ class Answer:
 
     @classmethod
     def standing_in(cls, given: Any, note: str) -> "Answer":
-        """For a write that a person has settled."""
+        """Make the answer for a write that a person has settled, from what they gave or else from `note`."""
         if not isinstance(given, httpx2.Response):
             given = httpx2.Response(200, json={"note": note} if given is None else as_json(given))
         return cls(given.status_code, given.headers.raw, {}, given.content)
@@ -54,6 +60,10 @@ class Answer:
 async def read_answer(
     attempts: Attempts[Any], method: str, response: httpx2.Response, limit: int | None, *, is_streamed: bool
 ) -> Answer:
+    """Read a response into an `Answer`: decompressed, scrubbed of secrets, and no longer than `limit`.
+
+    With `is_streamed`, the body of a successful response is left to be read later.
+    """
     status, headers, scrubber = response.status_code, response.headers.raw, attempts.caller.run.session.gateway.scrubber
     body, named = bodies.Bounded(limit, bodies.answer_too_large), {it[0].lower(): it[1] for it in headers}
     has_body = method != "HEAD" and status not in (204, 304)

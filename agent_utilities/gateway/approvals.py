@@ -1,4 +1,4 @@
-"""Asks a person, for the calls that need one."""
+"""Asks a person to approve the calls that need it."""
 
 import asyncio
 import logging
@@ -32,9 +32,10 @@ async def ask(
     details: Any = None,
     covers: Literal["call", "next write", "once"] = "call",
 ) -> str:
-    """Return its id, only on a yes that came in time. It covers the one call that is waiting for it.
+    """Ask for approval, and return the approval's id on a yes that came in time.
 
-    When that call starts again in a resumed run, the yes holds by its `covers`.
+    Raise `ApprovalRefused` on a no, and `AwaitsApproval` if nobody decides. A yes covers the one call that is waiting
+    for it. When that call starts again in a resumed run, the yes holds by its `covers`.
     """
     await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
     await caller.run.wait_for_readers("call", caller)
@@ -97,6 +98,7 @@ async def _wait_for_decision(request: ApprovalRequest, caller: Caller) -> bool:
 
 @contextmanager
 def _waiting(tries: Sequence[Try]) -> Iterator[None]:
+    """Mark the tries as waiting for a person during the block, and note a cancellation that ends the wait."""
     for work in tries:
         work.approvals_awaited += 1
     try:
@@ -111,7 +113,7 @@ def _waiting(tries: Sequence[Try]) -> Iterator[None]:
 
 
 async def _decision(approver: Approver, request: ApprovalRequest, caller: Caller) -> bool | None:
-    """None if there is none, or the run stops first."""
+    """Return the approver's decision. None if there is none, or the run stops first."""
     answer, stop = asyncio.create_task(call(approver, request)), asyncio.create_task(caller.ledger.pause(None))
     try:
         await asyncio.wait([answer, stop], return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""Bodies on their way through the gateway: bounded, told apart, and scrubbed."""
+"""Bounds, fingerprints and scrubs bodies on their way through the gateway."""
 
 import hashlib
 import io
@@ -15,26 +15,29 @@ from agent_utilities.gateway.credentials import Scrubber
 from agent_utilities.models.errors import GatewayError, ScopeDenied
 
 LARGE_BYTES = 64_000
-"""The fingerprint of a body up to this size takes a few milliseconds at most."""
+"""The size above which a body is fingerprinted in a thread. Up to it, that takes a few milliseconds at most."""
 
 
 class Bounded:
-    """Gathers a body, up to a limit."""
+    """Gathers a body, and raises the `too_large` error once it passes a limit."""
 
     def __init__(self, limit: int | None, too_large: Callable[[int], GatewayError]) -> None:
         self._limit, self._too_large, self._size = limit, too_large, 0
         self._chunks: list[bytes] = []
 
     def expect(self, content_length: bytes | None) -> Self:
+        """Raise at once if the announced `Content-Length` is over the limit."""
         if content_length and content_length.isdigit():
             self._check(int(content_length))
         return self
 
     def count(self, chunk: bytes) -> None:
+        """Count a chunk against the limit, without keeping it."""
         self._size += len(chunk)
         self._check(self._size)
 
     def add(self, chunk: bytes) -> None:
+        """Count a chunk against the limit, and keep it."""
         self.count(chunk)
         self._chunks.append(chunk)
 
@@ -55,7 +58,10 @@ def answer_too_large(limit: int) -> GatewayError:
 
 
 def fingerprint(body: bytes, content_type: str) -> str:
-    """The same for bodies that differ only in layout: the order of keys, white space, a multipart boundary."""
+    """Return a hash that is the same for bodies that differ only in layout.
+
+    Layout is the order of keys, white space, or a multipart boundary.
+    """
     if boundary := re.search(r'boundary="?([^";\s]+)', content_type):
         body = body.replace(boundary[1].encode(), b"")
     elif "x-www-form-urlencoded" in content_type:
@@ -71,9 +77,10 @@ def _tidy_json(body: bytes) -> bytes:
 
 
 def _tidy_json_in_steps(body: bytes) -> bytes:
-    """The same as `_tidy_json`, for a thread. That one runs in C, and keeps the interpreter's lock from end to end.
+    """Return the same as `_tidy_json`, without blocking the event loop from a thread.
 
-    Here the hooks and `iterencode` are Python code, in which the event loop can take its turn.
+    That one runs in C, and keeps the interpreter's lock from end to end. Here the hooks and `iterencode` are Python
+    code, in which the event loop can take its turn.
     """
     value = json.loads(body, parse_float=_number, parse_int=lambda text: int(text), object_hook=lambda it: it)
     text = io.StringIO()
@@ -87,7 +94,7 @@ def _number(text: str) -> float:
 
 
 async def streamed(response: httpx2.Response, bound: Bounded, scrubber: Scrubber) -> AsyncGenerator[bytes]:
-    """A response's body, decompressed, as it arrives."""
+    """Yield a response's body as it arrives: decompressed, bounded and scrubbed."""
     withheld = b""
     async with aclosing(response.aiter_bytes()) as chunks:
         async for chunk in chunks:

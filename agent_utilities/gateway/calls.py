@@ -27,21 +27,24 @@ U = TypeVar("U")
 
 @dataclass(slots=True)
 class Operation:
-    """What a call's retries and redirect hops share."""
+    """One logical operation: the state that a call's retries and redirect hops share."""
 
     id: str | None = None
     write: Outgoing | None = None
     """Its last hop that was a write."""
     is_moved: bool = False
-    """That was answered 307 or 308, so the next hop is the same write."""
+    """Whether that write was answered 307 or 308, so that the next hop is the same write."""
 
 
 @dataclass(slots=True)
 class Reply(Generic[T]):
+    """The answer to one attempt, with what is needed to record it and to decide on a retry."""
+
     value: T
     code: int
+    """The HTTP status, or the command's exit status."""
     outcome: WriteOutcome
-    """What it means for a write."""
+    """What the answer means for a write: done, refused or in doubt."""
     http_status: int | None = None
     retry_after: float | None = None
 
@@ -53,14 +56,14 @@ class Call(ABC, Generic[T]):
     channel: ClassVar[Channel]
     method: str
     target: str
-    """These two go on record, so they hold no secret."""
+    """Where the call goes. It and `method` go on record, so they hold no secret."""
     effect: Effect = "write"
     reach: Reach = "out_of_scope"
     timeout: float | None = None
-    """For one attempt."""
+    """The seconds that one attempt may take."""
     has_idempotency_key: bool = False
     approval: tuple[str, str] | None = None
-    """The summary and the target to ask a person about."""
+    """The summary and the target to ask a person about. None if the call needs no approval."""
     details: Any = None
     """The body or the command, for a person to see."""
 
@@ -94,7 +97,7 @@ class Attempts(Generic[T]):
     def __init__(self, caller: Caller, call: Call[T], operation: Operation | None = None) -> None:
         self.caller, self._call, self._operation = caller, call, operation or Operation()
         self.number = 0
-        """That of the attempt in flight, or of the last, from 1."""
+        """The number of the attempt in flight, or of the last, from 1."""
         self.deadline: float | None = None
         self.may_have_arrived = False
         """Whether the other side may have received that attempt."""
@@ -285,6 +288,7 @@ class Attempts(Generic[T]):
         )
 
     def _end(self, status: ExternalStatus, code: int | None = None, reason: str = "", cause: str = "") -> None:
+        """Record how the attempt ended. If that is on record already, record that its streamed body then failed."""
         step_id, now = self.caller.step_id, self._now()
         if self._has_ended:
             self.caller.emit(DownloadFailed(step_id, self._seq, status, reason, now))

@@ -17,7 +17,7 @@ from agent_utilities.gateway.urls import Prefix
 from agent_utilities.models.settings import Settings
 
 _SHORTEST_SECRET = 6  # A shorter one would be found in ordinary text.
-# These travel with a key, and their values are in ordinary answers.
+# Headers and parameters that travel with a key but are no secret: their values are in ordinary answers.
 _NO_SECRET = re.compile(r"(?i)(version|beta|accept|content-type|user-agent|organization|project|tenant|region)$")
 
 
@@ -30,11 +30,14 @@ def _trimmed(secret: SecretStr) -> SecretStr:
 
 
 class Credential(Settings):
-    """Headers or query parameters to add to every request under `url`."""
+    """Secret headers or query parameters that the gateway adds to every request under `url`."""
 
     url: Annotated[str, AfterValidator(checked_prefix)]
+    """The URL prefix of the requests that get the credential. It must name a host."""
     headers: Mapping[str, Annotated[SecretStr, AfterValidator(_trimmed)]] = {}
+    """The headers to add, by name. Each replaces a request's own header of that name."""
     params: Mapping[str, Annotated[SecretStr, AfterValidator(_trimmed)]] = {}
+    """The query parameters to add, by name. Each replaces a request's own parameter of that name."""
 
     secret_fields = ("headers", "params")
 
@@ -60,10 +63,11 @@ class Credential(Settings):
 
     @property
     def secrets(self) -> list[SecretStr]:
+        """The values to scrub from answers: all but those that are no secret by their name, such as an API version."""
         return [value for name, value in (*self.headers.items(), *self.params.items()) if not _NO_SECRET.search(name)]
 
     def added_to(self, url: httpx2.URL) -> httpx2.URL:
-        """With `params`. The rest of the query stays byte for byte, since it may be signed."""
+        """Return `url` with `params` added. The rest of the query stays byte for byte, since it may be signed."""
         kept = [it for it in url.query.decode().split("&") if it and unquote(it.partition("=")[0]) not in self.params]
         added = urlencode({name: value.get_secret_value() for name, value in self.params.items()})
         return url.copy_with(query="&".join([*kept, added]).encode())
@@ -86,10 +90,11 @@ class Scrubber:
         return data
 
     def text(self, text: str) -> str:
+        """Return `text` with its secrets overwritten, as `scrub` does for bytes."""
         return self.scrub(text.encode(errors="backslashreplace")).decode()
 
     def split(self, data: bytes) -> tuple[bytes, bytes]:
-        """Part of a stream, scrubbed, and apart from it an end that could be the start of a secret."""
+        """Scrub part of a stream. Return what can be passed on, and an end that could be the start of a secret."""
         data = self.scrub(data)
         for start in range(max(len(data) - len(self._secrets[0]), 0), len(data)):
             end = data[start:]
@@ -99,6 +104,7 @@ class Scrubber:
 
 
 def _forms_of(value: str) -> Iterator[bytes]:
+    """Yield the forms in which a server could echo a secret: as it is, without its scheme, and JSON- or URL-escaped."""
     secrets = [value]
     if with_scheme := re.fullmatch(r"([A-Za-z-]+) +(\S+)", value):
         secrets.append(with_scheme[2])

@@ -1,4 +1,4 @@
-"""What a user defines: a gateway."""
+"""`Gateway`: the settings with which a user says what a run may reach."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property
@@ -17,6 +17,7 @@ from agent_utilities.models.external import ApprovalRequest, Effect
 from agent_utilities.models.settings import Count, Settings, Timeout
 
 Approver = Callable[[ApprovalRequest], Awaitable[bool | None] | bool | None]
+"""A function that decides on a request for approval: True for yes, False for no, None to leave it pending."""
 
 
 def _as_scope(given: Any) -> Any:
@@ -52,36 +53,46 @@ _Scope = Annotated[UrlScope, BeforeValidator(_as_scope)]
 
 
 class Gateway(Settings):
-    """What a run may reach. It holds no state of a run, so runs can share it."""
+    """The URLs and SSH commands that a run may reach, and the credentials, approvals and limits that apply.
+
+    It holds no state of a run, so runs can share it.
+    """
 
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     read: tuple[Annotated[_Scope, AfterValidator(_only_reads)], ...] = ()
-    """Prefixes for GET, HEAD and OPTIONS. A `UrlScope` that names POST makes those POSTs reads."""
+    """URL prefixes allowed for GET, HEAD and OPTIONS. A `UrlScope` that names POST makes those POSTs reads."""
     write: tuple[Annotated[_Scope, AfterValidator(_only_writes)], ...] = ()
-    """Prefixes for the other methods."""
+    """URL prefixes allowed for the methods that write, such as POST, PUT, PATCH and DELETE."""
     approve: tuple[_Scope, ...] = ()
-    """Parts of `read` and `write` that need a person too."""
+    """URL prefixes within `read` and `write` whose requests also need a person's approval."""
     ask: tuple[_Scope, ...] = ()
-    """Prefixes outside `read` and `write` that a person may allow, call by call."""
+    """URL prefixes outside `read` and `write` that a person may allow, call by call."""
     approver: Approver | None = None
+    """The function that decides on approvals. It returns True, False, or None to leave one pending."""
     credentials: Mapping[str, Credential] = {}
+    """The secrets to add to requests, each under a name of your choice. They are scrubbed from answers."""
     ssh: Annotated[tuple[SshScope, ...], AfterValidator(_one_for_each_destination)] = ()
+    """The SSH destinations that may be reached, each with the commands allowed there."""
 
     timeout_seconds: Timeout | None = 60
-    """For the whole of one HTTP attempt, unless the request has a timeout of its own."""
+    """The time limit for the whole of one HTTP attempt, unless the request has a timeout of its own."""
     max_request_bytes: Count | None = 10_000_000
+    """The largest request body that is sent."""
     max_response_bytes: Count | None = 50_000_000
-    """After decompression. It also holds for each output of an SSH command."""
+    """The largest response body, after decompression. It also holds for each output of an SSH command."""
 
     read_retry: Annotated[Retry, AfterValidator(lambda it: it.over(READ_RETRY))] = READ_RETRY
+    """How reads are retried."""
     idempotent_retry: Annotated[Retry, AfterValidator(lambda it: it.over(IDEMPOTENT_RETRY))] = IDEMPOTENT_RETRY
+    """How writes with an `Idempotency-Key` header are retried."""
     write_retry: Annotated[Retry, AfterValidator(_never_doubling)] = WRITE_RETRY
+    """How other writes are retried. One that may have taken effect is never sent again."""
 
     transport: InstanceOf[httpx2.AsyncBaseTransport] | None = Field(default=None, repr=False)
-    """What sends the requests that were admitted: for a proxy, a private CA or a test. It is never closed."""
+    """The transport that sends admitted requests: for a proxy, a private CA or a test. It is never closed."""
     resolver: Resolver = Field(default=system_resolver, repr=False)
-    """Finds the addresses of open-web hosts."""
+    """The function that finds the addresses of open-web hosts."""
 
     secret_fields = ("credentials", "ssh")
 
@@ -109,7 +120,7 @@ class Gateway(Settings):
 
     @model_validator(mode="after")
     def _check_marks(self) -> Self:
-        """A mark with a slip in it would let its requests go unapproved."""
+        """Refuse an `approve` entry that matches nothing allowed. A slip in one would let requests go unapproved."""
         allowed = (*self.read, *self.write, *self.ask)
         named = {*HTTPMethod.__members__, "QUERY", *(method for it in allowed for method in it.methods or ())}
         for index, mark in enumerate(self.approve):
@@ -118,7 +129,10 @@ class Gateway(Settings):
         return self
 
     def effect_of(self, method: str, place: NormalUrl) -> Effect:
-        """Say whether a request only asks. A POST does if a read scope names it, and no write scope is as narrow."""
+        """Return whether a request reads or writes.
+
+        A POST reads if a read scope names it, and no write scope is as narrow.
+        """
         if method in READ_METHODS:
             return "read"
         if not (asking := closest((it for it in self.read if it.methods), method, place)):
@@ -128,10 +142,11 @@ class Gateway(Settings):
 
     @cached_property
     def credentials_in_order(self) -> list[Credential]:
-        """The narrowest last, so that its headers win."""
+        """The credentials with the narrowest last, so that its headers win."""
         return sorted(self.credentials.values(), key=lambda it: it.prefix.precision)
 
     @cached_property
     def scrubber(self) -> Scrubber:
+        """The scrubber for the secrets of the credentials, and for SSH passwords."""
         secrets = [value for it in self.credentials.values() for value in it.secrets]
         return Scrubber([*secrets, *(scope.password for scope in self.ssh if scope.password)])

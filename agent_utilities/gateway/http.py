@@ -31,8 +31,13 @@ from agent_utilities.writes.tries import Outgoing
 _NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _MOST_NAMED_SCOPES = 10
 
+OPERATION = "agent_utilities.operation"
+"""The request extension that names a request's logical operation."""
+
 
 class HttpCall(Call[Answer]):
+    """One HTTP request, or one redirect hop, as a call through the gateway."""
+
     channel = "http"
 
     def __init__(self, run: Run, operation: Operation, request: httpx2.Request, *, is_streamed: bool) -> None:
@@ -40,7 +45,7 @@ class HttpCall(Call[Answer]):
         self._run, self._operation, self._request, self._is_streamed = run, operation, request, is_streamed
         self._body = b""
         self._address: str | Exception | None = None
-        """For the open web: the public address that was checked, or why there is none."""
+        """The public address that was checked for an open-web host, or the error that says why there is none."""
 
     def check_scope(self, gateway: Gateway) -> None:
         request = self._request
@@ -71,7 +76,7 @@ class HttpCall(Call[Answer]):
         self._named = {name.lower(): value for name, value in request.headers.raw}
         limit = _first_set(scope.max_request_bytes, gateway.max_request_bytes)
         self.upload = bodies.Bounded(limit, bodies.request_too_large).expect(self._named.get(b"content-length"))
-        """The body is gathered whole, since what is approved and repeated must not change."""
+        """The request's body. It is gathered whole, since what is approved and repeated must not change."""
 
     async def read_request(self) -> None:
         """Take the body from `upload`, once all of it is there, and the request's timeout and idempotency key."""
@@ -84,7 +89,7 @@ class HttpCall(Call[Answer]):
         self._phases = {phase: seconds for phase, seconds in phases.items() if seconds != self.timeout}
         if self.effect == "write":
             fingerprint = partial(bodies.fingerprint, body, self._named.get(b"content-type", b"").decode("latin-1"))
-            # A large one would hold up the event loop and the deadline.
+            # A large one would block the event loop and the deadline.
             self._fingerprint = await call(fingerprint) if len(body) > bodies.LARGE_BYTES else fingerprint()
             self.has_idempotency_key = bool(self._named.get(b"idempotency-key", b"").strip())
 
@@ -140,7 +145,7 @@ class HttpCall(Call[Answer]):
         return kind(f"No whole answer came within {self.timeout:g} seconds.")
 
     def _with_credentials(self, attempts: Attempts[Answer]) -> httpx2.Request:
-        """A copy, so that nothing the caller can reach ever has a credential."""
+        """Return the request to send, with credentials. It is a copy, so nothing the caller can reach ever has one."""
         place, body = self._place, self._body
         url, headers = place.url, self._headers
         extensions: dict[str, Any] = {"timeout": self._phases}
@@ -175,10 +180,6 @@ async def _follow(attempts: Attempts[Answer], event: str, info: object) -> None:
     """Track whether a write has left. One that is cut off while it connects has not."""
     if event.endswith(("connect_tcp.started", "send_request_headers.started")):
         attempts.may_have_arrived = not event.startswith("connection.")
-
-
-OPERATION = "agent_utilities.operation"
-"""The request extension that names a request's logical operation."""
 
 
 @dataclass(slots=True)
@@ -220,7 +221,10 @@ class _Transport(httpx2.AsyncBaseTransport, httpx2.BaseTransport):
 
 
 class AsyncClient(httpx2.AsyncClient):
-    """Closing it does nothing, since an SDK may: the connections are the run's, and close with it."""
+    """An httpx2 client whose requests all go through the run's gateway.
+
+    Closing it does nothing, since an SDK may: the connections are the run's, and close with it.
+    """
 
     def __init__(self, caller: Caller) -> None:
         super().__init__(**_options(caller.run.session))
@@ -241,7 +245,7 @@ class AsyncClient(httpx2.AsyncClient):
 
 
 class SyncClient(httpx2.Client):
-    """`AsyncClient`, for a thread."""
+    """The synchronous form of `AsyncClient`, for code in a thread."""
 
     def __init__(self, caller: Caller) -> None:
         super().__init__(**_options(caller.run.session))
@@ -280,6 +284,7 @@ def _options(session: Session) -> dict[str, Any]:
 
 @contextmanager
 def _sending(caller: Caller, request: httpx2.Request, is_streamed: bool) -> Iterator[None]:
+    """Tell the transport whose request this is. If a redirect fails after a write was done, say so in the error."""
     operation = Operation(request.extensions.get(OPERATION))
     token = _now_sending.set(_Sending(caller, operation, is_streamed))
     try:

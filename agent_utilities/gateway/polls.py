@@ -24,22 +24,28 @@ from agent_utilities.models.text import for_a_person
 logger = logging.getLogger("agent_utilities")
 
 Until = Callable[[httpx2.Response], Awaitable[bool] | bool]
+"""A function that says, from a status response, whether the job has ended."""
 Estimate = float | datetime | Callable[[httpx2.Response], float | datetime | None]
+"""When a job should end: in seconds from now, as a time, or as a function of the last status response."""
 
 _KEPT_STATE_BYTES = 2_000
 
-# With no interval given. The default 30 checks then span 475 s of the default deadline's 600.
+# The backoff when no interval is given. The default 30 checks then span 475 s of the default deadline's 600.
 _FIRST_INTERVAL_SECONDS, _LONGEST_INTERVAL_SECONDS, _GROWTH = 2, 30, 1.15
 _GROWING_CHECKS = 20
 
 
 class PollLimits(Settings):
+    """The validated limits of one poll: the seconds between checks, the most checks, and the seconds in all."""
+
     interval: Seconds | None
     max_checks: Annotated[int, Field(ge=1), NUMBER]
     timeout: Timeout | None
 
 
 class Poll:
+    """Checks a remote job's status URL through the gateway, and records the job's state."""
+
     def __init__(self, caller: Caller, url: str, operation: str, headers: Mapping[str, str] | None) -> None:
         self._caller, self._client, self._ledger = caller, AsyncClient(caller), caller.ledger
         self._url, self._operation, self._headers = url, operation, headers
@@ -50,7 +56,7 @@ class Poll:
         return self._caller.run.session.memory.checks[self._operation, self._url]
 
     async def check_once(self, until: Until) -> httpx2.Response:
-        """For a job that calls back."""
+        """Check once on a job that calls back. Return the response if it is done, or else raise `LeftPending`."""
         self._report("running")
         response, is_done = await self._check(until)
         if is_done:
@@ -61,6 +67,10 @@ class Poll:
     async def wait(
         self, until: Until, limits: PollLimits, estimate: Estimate | None, cancel: Callable[[], Any] | None
     ) -> httpx2.Response:
+        """Check on the job until `until` accepts a response, and return that response.
+
+        If `limits` run out first, call `cancel` and stop the run.
+        """
         with self._caller.reporting_denial():
             return await self._wait(until, limits, estimate, cancel)
 
@@ -89,7 +99,7 @@ class Poll:
     async def _check_until(
         self, until: Until, limits: PollLimits, estimate: Estimate | None, deadline: float | None
     ) -> httpx2.Response | None:
-        """None if the checks or the poll's own time ran out."""
+        """Return the response that shows the job done, or None if the checks or the poll's own time ran out."""
         was_waited_for = (self._operation, self._url) in self._caller.run.replay.jobs
         wait = 0 if callable(estimate) or was_waited_for else _seconds_until(estimate)
         while self._checks < limits.max_checks:

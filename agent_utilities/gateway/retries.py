@@ -15,12 +15,12 @@ from agent_utilities.models.settings import NUMBER, Seconds, Settings
 
 
 class Retry(Settings):
-    """The retries of one class of call. In a `Gateway`, a field that is not set keeps that class's default."""
+    """How one class of call is retried. In a `Gateway`, a field that is not set keeps that class's default."""
 
     attempts: Annotated[int, Field(ge=1), NUMBER] = 3
-    """In all, the first one included."""
+    """The most attempts in all, the first one included."""
     delays: Annotated[Sequence[Seconds], Field(min_length=1), AfterValidator(tuple)] = (2, 8)
-    """Seconds before each repeat, give or take a quarter. The last one serves for any more."""
+    """The seconds to wait before each retry, give or take a quarter. The last one serves for any more."""
     statuses: Annotated[Sequence[Annotated[int, Field(ge=400, le=599)]], AfterValidator(tuple)] = (
         408,
         429,
@@ -28,11 +28,14 @@ class Retry(Settings):
         503,
         504,
     )
+    """The HTTP statuses after which to retry."""
 
     def over(self, defaults: Self) -> Self:
+        """Return `defaults`, overridden by the fields that were set on this."""
         return defaults.model_copy(update=self.model_dump(exclude_unset=True))
 
     def delay_after(self, attempts: int) -> float:
+        """Return the seconds to wait after this many attempts, with jitter."""
         return self.delays[min(attempts, len(self.delays)) - 1] * random.uniform(0.75, 1.25)
 
 
@@ -42,7 +45,7 @@ WRITE_RETRY = Retry(attempts=1, statuses=(429, 503))
 
 
 def retry_after(headers: httpx2.Headers) -> float | None:
-    """`Retry-After` in seconds, from either of its forms. None if it is missing or unreadable."""
+    """Return `Retry-After` in seconds, from either of its forms. None if it is missing or unreadable."""
     value = headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
         return float(value)

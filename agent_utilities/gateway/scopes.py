@@ -1,4 +1,4 @@
-"""Which HTTP requests a gateway allows, and which addresses the open web has."""
+"""Which HTTP requests a gateway allows, and which addresses count as the open web."""
 
 import asyncio
 import re
@@ -26,12 +26,14 @@ _OVERRIDES = frozenset(
 
 
 def checked_prefix(text: str) -> str:
+    """Return `text`, or raise `ValueError` if it is no valid URL prefix."""
     Prefix.parse(text)
     return text
 
 
 @lru_cache(maxsize=32)
 def checked_method(method: str) -> str:
+    """Return `method` in upper case, or raise `ValueError` if the gateway never sends it."""
     # CONNECT opens a tunnel that nothing could count, and TRACE echoes credentials.
     if not TOKEN.fullmatch(method) or method.upper() in ("CONNECT", "TRACE"):
         raise ValueError("the gateway sends no such method")
@@ -39,16 +41,18 @@ def checked_method(method: str) -> str:
 
 
 class UrlScope(Settings):
-    """A URL prefix with limits of its own. Where none are needed, the prefix alone will do."""
+    """A URL prefix with methods or size limits of its own. Where none are needed, the prefix as a string will do."""
 
     url: Annotated[str, AfterValidator(checked_prefix)]
+    """The URL prefix, matched by whole path segments. `*` can stand for the host or for its first label."""
     methods: Annotated[Sequence[Annotated[str, AfterValidator(checked_method)]], AfterValidator(tuple)] | None = Field(
         default=None, min_length=1
     )
+    """The HTTP methods that it applies to. By default, all those of the gateway's list that it is in."""
     max_request_bytes: Count | None = None
-    """In place of the gateway's."""
+    """The largest request body under this prefix, in place of the gateway's limit."""
     max_response_bytes: Count | None = None
-    """In place of the gateway's."""
+    """The largest response body under this prefix, in place of the gateway's limit."""
 
     @cached_property
     def prefix(self) -> Prefix:
@@ -62,13 +66,16 @@ class UrlScope(Settings):
 
 
 def closest(scopes: Iterable[UrlScope], method: str, place: NormalUrl) -> UrlScope | None:
-    """The narrowest scope that allows a request. Its limits are those that apply."""
+    """Return the narrowest scope that allows a request, if any does. Its limits are those that apply."""
     covering = [scope for scope in scopes if scope.prefix.covers(place) and scope.has_method(method)]
     return covering[0] if len(covering) == 1 else max(covering, key=lambda it: it.prefix.precision, default=None)
 
 
 def checked_headers(headers: httpx2.Headers, place: NormalUrl) -> list[tuple[bytes, bytes]]:
-    """Those to send, except the body's length. Raises `ValueError` for one that would be more than a header."""
+    """Return the headers to send, except the body's length.
+
+    Raise `ValueError` for one that is malformed, or would change the request's method, URL, host or protocol.
+    """
     kept = []
     for name, value in headers.raw:
         key = _checked_name(name)
@@ -100,11 +107,13 @@ _NOT_PUBLIC = [ip_network(it) for it in ("192.0.0.0/24", "192.88.99.0/24", "168.
 
 
 async def system_resolver(host: str, port: int) -> list[str]:
+    """Return a host's addresses, as the operating system resolves them."""
     found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     return [str(entry[4][0]) for entry in found]
 
 
 async def public_addresses(host: str, port: int, resolver: Resolver) -> list[str]:
+    """Return a host's addresses, or raise `ScopeDenied` if any of them is not public."""
     try:
         addresses = [ip_address(host)]
     except ValueError:

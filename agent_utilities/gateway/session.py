@@ -25,9 +25,9 @@ class GatewayMemory:
     seqs: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     approval_numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     idempotency_keys: dict[tuple[object, ...], str] = field(default_factory=dict)
-    """The fingerprint of the body that each was first sent with."""
+    """The fingerprint of the body that each idempotency key was first sent with."""
     checks: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """Of unfinished jobs, by id and URL: polling one again does not start its count anew."""
+    """The checks made of each unfinished job, by id and URL: polling one again does not start its count anew."""
     undecided: dict[str, str] = field(default_factory=dict)
     """The ids of pending approvals, by what was asked."""
 
@@ -36,7 +36,7 @@ class Session:
     """A gateway, with one run's connections, cookies and approver."""
 
     def __init__(self, gateway: Gateway, person: Approver | None, memory: GatewayMemory) -> None:
-        """`person` is whoever is at the terminal, and is asked if the gateway has no approver."""
+        """Start a session. `person` is whoever is at the terminal, and is asked if the gateway has no approver."""
         self.gateway, self.person, self.memory = gateway, person, memory
         self.approver = person if gateway.approver is None else gateway.approver
         self._pool: httpx2.AsyncHTTPTransport | None = None
@@ -47,6 +47,7 @@ class Session:
 
     @property
     def transport(self) -> httpx2.AsyncBaseTransport:
+        """The gateway's own transport if it has one, or else the run's connection pool, made on first use."""
         if self.gateway.transport is not None:
             return self.gateway.transport
         if self._pool is None:

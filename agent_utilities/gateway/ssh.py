@@ -1,4 +1,4 @@
-"""One command over SSH. Each attempt has a connection of its own."""
+"""Runs one command over SSH. Each attempt has a connection of its own."""
 
 import asyncio
 import shlex
@@ -19,10 +19,14 @@ from agent_utilities.writes.tries import Outgoing
 
 
 class SshLimits(Settings):
+    """The validated timeout of one SSH command."""
+
     timeout: Timeout | None
 
 
 class SshCall(Call[SshResult]):
+    """One SSH command, as a call through the gateway."""
+
     channel = "ssh"
 
     def __init__(self, destination: str, command: Sequence[str], timeout: float | None) -> None:

@@ -16,7 +16,7 @@ from agent_utilities.models.printing import decoded
 from agent_utilities.models.settings import Settings, Timeout
 
 _DESTINATION = re.compile(r"([\w.@-]+)@(?:([a-zA-Z0-9_][a-zA-Z0-9_.-]*)|\[([0-9a-fA-F:.]+)\])(?::([0-9]{1,5}))?")
-# They run whatever their arguments say.
+# Programs that run whatever their arguments say.
 _RUNNERS = re.compile(
     r"(ba|da|a|z|k|c|tc|fi|pw)?sh|powershell|cmd|busybox|eval|exec|command|source|\.|env|sudo|doas|su|runuser|ssh"
     r"|xargs|nohup|nice|time|timeout|watch|chroot|[gm]?awk|python[0-9.]*|perl|ruby|node|php"
@@ -25,12 +25,15 @@ _RUNNERS = re.compile(
 
 @dataclass(frozen=True)
 class Destination:
+    """The user, host and port of an SSH destination."""
+
     user: str
     host: str
     port: int
 
     @classmethod
     def parse(cls, text: str) -> "Destination":
+        """Parse `user@host` or `user@host:port`, or raise `ValueError`."""
         found = _DESTINATION.fullmatch(text)
         if not found or not 0 < int(found[4] or 22) < 65_536:
             raise ValueError("it must be user@host or user@host:port")
@@ -39,6 +42,8 @@ class Destination:
 
 @dataclass(frozen=True)
 class Family:
+    """A family of allowed commands: the words that they start with, and whether they read or write."""
+
     words: tuple[str, ...]
     effect: Effect
 
@@ -67,20 +72,28 @@ _Families = Annotated[Sequence[Annotated[str, AfterValidator(_checked_family)]],
 
 
 class SshScope(Settings):
-    """One destination, and the families of commands allowed there. A family is a command's first words."""
+    """One SSH destination, and the families of commands allowed there. A family is a command's first words."""
 
     destination: Annotated[str, AfterValidator(_checked_destination)]
+    """Where to connect, as `user@host` or `user@host:port`."""
     read: _Families = ()
+    """The families of commands that only read, such as `systemctl status`."""
     write: _Families = ()
+    """The families of commands that change something, such as `systemctl restart`."""
     approve: _Families = ()
-    """Commands of `read` or `write` that need a person too."""
+    """The commands of `read` or `write` that also need a person's approval."""
     options: Annotated[Sequence[str], AfterValidator(tuple)] = ()
     """The arguments starting with `-` that may follow a family."""
     client_key: Path | None = None
+    """The path of the private key to log in with. This or `password` is required."""
     passphrase: SecretStr | None = None
+    """The passphrase of `client_key`, if it has one."""
     password: SecretStr | None = None
+    """The password to log in with."""
     known_hosts: Path = Path("~/.ssh/known_hosts")
+    """The path of the file of trusted host keys. Nothing is run on a host whose key is not in it."""
     timeout_seconds: Timeout = 60
+    """The time limit for one attempt at a command, unless the call has a timeout of its own."""
 
     secret_fields = ("passphrase", "password", "client_key")
 
@@ -122,6 +135,7 @@ class SshScope(Settings):
 
     @cached_property
     def host_keys(self) -> Any:
+        """The trusted host keys, read from `known_hosts`."""
         import asyncssh
 
         try:
@@ -131,6 +145,7 @@ class SshScope(Settings):
 
     @cached_property
     def client_keys(self) -> Any:
+        """The private key read from `client_key`, in a list as asyncssh takes it. None if there is none."""
         import asyncssh
 
         if self.client_key is None:
@@ -144,7 +159,10 @@ class SshScope(Settings):
             raise ValueError(f"client_key cannot be read: {error}") from None
 
     def family_of(self, command: Sequence[str]) -> Family:
-        """The longest that fits; a write, if it is declared as both. Raises `ValueError` if none allows `command`."""
+        """Return the longest family that `command` starts with, or raise `ValueError` if none allows it.
+
+        A family that is declared as both a read and a write is a write.
+        """
         fitting = _fitting([*self.read, *self.write], command)
         if not fitting:
             raise ValueError(f"the commands allowed there start with: {', '.join([*self.read, *self.write])}")
@@ -162,11 +180,12 @@ class SshScope(Settings):
 
 
 def _fitting(families: Sequence[str], command: Sequence[str]) -> list[tuple[str, ...]]:
+    """Return the families that `command` starts with."""
     return [words for words in map(tuple, map(shlex.split, families)) if tuple(command[: len(words)]) == words]
 
 
 def _among(families: Sequence[str], command: Sequence[str]) -> list[list[str]]:
-    """The families whose words are all in `command`, wherever they stand."""
+    """Return the families whose words are all in `command`, wherever they stand."""
     return [words for words in map(shlex.split, families) if set(words) <= set(command)]
 
 

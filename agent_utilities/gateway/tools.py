@@ -1,4 +1,4 @@
-"""Ready tools with which a model reaches the gateway's scope."""
+"""Ready-made tools with which a model makes HTTP requests within the gateway's scope."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,7 +21,9 @@ _FAILURES = (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError)
 def gateway_tools(
     *, headers: Mapping[str, str] | None = None, poll_interval: float | None = None, max_checks: int = 30
 ) -> FunctionToolset[Any]:
-    """`http_fetch`, `http_request` and `http_poll`. Each is offered only if the run's gateway has a scope for it.
+    """Return a toolset of `http_fetch`, `http_request` and `http_poll`.
+
+    Each is offered only if the run's gateway has a scope for it.
 
     `headers` go with every request. A model cannot set any: an `Idempotency-Key` that it made up would get a write
     repeated to a server that ignores the key.
@@ -97,6 +99,7 @@ def gateway_tools(
 
 
 async def _with_scope(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinition | None:
+    """Add the allowed URL prefixes to a tool's description, or hide the tool if there are none."""
     gateway = require_caller().run.session.gateway
     asking = [it for it in gateway.read if it.methods and "POST" in it.methods]
     scopes = [*gateway.write, *asking] if tool.name == "http_request" else gateway.read
@@ -106,6 +109,7 @@ async def _with_scope(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefinit
 
 
 def _shown(response: httpx2.Response) -> dict[str, Any]:
+    """Return a response as a model sees it: its status, a few headers, and its body as text."""
     headers = {name: response.headers[name] for name in _SHOWN_HEADERS if name in response.headers}
     is_text = b"\0" not in response.content[:1_024] or (response.charset_encoding or "").startswith("utf-16")
     try:

@@ -23,21 +23,23 @@ _STAND_IN = "wildcard"
 
 @dataclass(slots=True)
 class NormalUrl:
-    """A URL, normalised."""
+    """A normalised URL, in the parts by which it is matched against prefixes."""
 
     url: httpx2.URL
-    """To be sent: what was matched is what goes out."""
+    """The URL to send, so that what was matched is what goes out."""
     scheme: str
     host: str
     port: int
     segments: tuple[bytes, ...]
+    """The path's segments, read strictly."""
     lenient: tuple[str, ...]
+    """The path's segments, as the most lenient server would read them."""
     label: str
-    """For records and messages. It has no user info and no query, which can hold secrets."""
+    """The URL for records and messages. It has no user info and no query, which can hold secrets."""
 
     @classmethod
     def of(cls, url: httpx2.URL) -> "NormalUrl":
-        """Raises `ValueError` for what no scope can allow."""
+        """Normalise `url`, or raise `ValueError` if no scope could allow it."""
         scheme, host = url.scheme, _host(url)
         port = _DEFAULT_PORTS.get(scheme) if url.port is None else url.port
         if scheme not in _DEFAULT_PORTS:
@@ -60,17 +62,18 @@ class NormalUrl:
 
 @dataclass(frozen=True, slots=True)
 class Prefix:
-    """A scheme, a host, a port, and whole path segments."""
+    """A parsed URL prefix: a scheme, a host, a port, and whole path segments."""
 
     origins: tuple[tuple[str, int], ...]
-    """Schemes, each with its port."""
+    """The schemes that it covers, each with its port."""
     host: str
-    """A name, `*.example.com`, or `*`."""
+    """The host: a name, `*.example.com`, or `*`."""
     segments: tuple[bytes, ...] = ()
     lenient: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, text: str) -> "Prefix":
+        """Parse a prefix as a user writes it, or raise `ValueError` with what is wrong."""
         if text == "*":
             return cls(tuple(_DEFAULT_PORTS.items()), "*")
         plain, wildcards = _WILDCARD.subn(rf"\g<1>{_STAND_IN}", text)
@@ -97,16 +100,19 @@ class Prefix:
 
     @property
     def precision(self) -> tuple[bool, int, int]:
+        """A sort key that is greater for a narrower prefix."""
         return not self.host.startswith("*"), len(self.host), len(self.segments)
 
     def covers(self, place: NormalUrl) -> bool:
+        """Whether `place` is under this prefix, with its path read strictly."""
         return place.segments[: len(self.segments)] == self.segments and self._has_origin_of(place)
 
     def may_cover(self, place: NormalUrl) -> bool:
-        """Whether any server could take `place` to be under this."""
+        """Whether any server could take `place` to be under this prefix."""
         return place.lenient[: len(self.lenient)] == self.lenient and self._has_origin_of(place)
 
     def overlaps(self, other: "Prefix") -> bool:
+        """Whether some URL could be under both prefixes."""
         return (
             not set(self.origins).isdisjoint(other.origins)
             and (self._has_host(other.host) or other._has_host(self.host))
@@ -121,6 +127,7 @@ class Prefix:
 
 
 def label_of(url: httpx2.URL) -> str:
+    """Return `url` for records and messages: without its user info and query, which can hold secrets."""
     origin = f"{url.scheme}://{url.netloc.decode()}" if url.scheme else ""
     return f"{origin}{url.raw_path.partition(b'?')[0].decode()}"
 

@@ -1,1 +1,1 @@
-"""All that touches pydantic-ai's seams: each model request and tool call asks the ledger here."""
+"""Meters model requests and tool calls: the patches and hooks on pydantic-ai through which each asks the ledger."""

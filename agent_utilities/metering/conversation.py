@@ -1,4 +1,4 @@
-"""What metering remembers between the requests of one agent run, and of each model that it uses."""
+"""What metering remembers between the requests of one agent run, and the limits and price of each model it uses."""
 
 from dataclasses import dataclass, field
 
@@ -29,7 +29,7 @@ _take_one_cap_field: set[tuple[str, str | None]] = set()
 
 @dataclass(slots=True)
 class RetryState:
-    """How one request has fared so far."""
+    """The failures and the cut reply that one request has had so far, over its attempts."""
 
     failures: int = 0
     cut_at: int | None = None
@@ -37,7 +37,10 @@ class RetryState:
 
 
 class ModelLimits:
-    """Under a fallback a conversation has several, and each counts differently."""
+    """One model's output limits, tariff, quirks and token estimator, within one conversation.
+
+    Under a fallback a conversation has several, since each model counts differently.
+    """
 
     def __init__(self, model: Model, key: tuple[str, str | None], caller: Caller) -> None:
         window = model.context_window or ASSUMED_CONTEXT_WINDOW
@@ -46,18 +49,23 @@ class ModelLimits:
         self.quirks = quirks = quirks_of(model)
         self.estimator = TokenEstimator(model.model_name, window, quirks)
         self.usual_output = min(max(window // 8, USEFUL_OUTPUT), _MOST_USUAL_OUTPUT)
+        """The output cap to ask for when the user has set none."""
         self.most_output = min(window, _MOST_OUTPUT)
+        """The output cap to go up to after a reply was cut short."""
         limits = (_stated_output_limits.get(key), quirks.output_limit)
         self.output_limit = min((limit for limit in limits if limit is not None), default=None)
         """The largest cap that the model takes, if that is known."""
         self.cut_stream: RetryState | None = None
+        """The retry state of a streamed reply that our cap cut, kept for the request that asks for it again."""
         self.needs_both_cap_fields = key not in _take_one_cap_field and quirks.ignores_newer_cap_field
 
     def note_that_it_takes_one_cap_field(self) -> None:
+        """Stop sending this model the output cap in both fields, for the rest of the process."""
         self.needs_both_cap_fields = False
         _take_one_cap_field.add(self._key)
 
     def lower_output_limit(self, cap: LowerCap) -> None:
+        """Lower the output limit after a rejection. One that the provider named is kept for the whole process."""
         self.output_limit = cap.tokens
         if cap.is_models_limit:
             _stated_output_limits[self._key] = cap.tokens
@@ -65,18 +73,21 @@ class ModelLimits:
 
 @dataclass(eq=False)
 class Conversation:
+    """The metering state of one agent run, or of the direct requests to one model."""
+
     caller: Caller
     owner: AgentRun | None = None
-    """Marks this agent run, for code that runs inside its stream. None for direct requests."""
+    """The agent run, by which code that runs inside its stream is recognised. None for direct requests."""
     is_private: bool = False
-    """Its replies are neither streamed to the run's reader nor kept as unfinished text."""
+    """Whether its replies are neither streamed to the run's reader nor kept as unfinished text."""
     estimator: TokenEstimator = field(default_factory=lambda: TokenEstimator("", ASSUMED_CONTEXT_WINDOW, Quirks()))
-    """That of the model last used."""
+    """The token estimator of the model last used."""
     earlier: Measure | None = None
-    """In a resumed run, that of the last request before it."""
+    """In a resumed run, the measured size of the last request before the resume."""
     has_cut_stream: bool = False
-    """The last reply was streamed and cut by our cap, and has not been asked for again."""
+    """Whether the last reply was streamed and cut by our cap, and has not been asked for again."""
     text: LiveText | None = field(init=False)
+    """Where replies' text is passed on to the run's reader. None if it is not to be shown."""
     _limits: dict[tuple[str, str | None], ModelLimits] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -84,12 +95,14 @@ class Conversation:
         self.text = LiveText(self.caller, is_an_agents=self.owner is not None) if is_shown else None
 
     def limits(self, model: Model) -> ModelLimits:
+        """Return this conversation's limits for `model`, making them on first use."""
         key = (model.model_id, model.base_url)
         if key not in self._limits:
             self._limits[key] = ModelLimits(model, key, self.caller)
         return self._limits[key]
 
     def raise_if_stream_was_cut(self) -> None:
+        """Raise `ReplyCut` if our cap cut the last streamed reply, and it has not been asked for again."""
         if self.has_cut_stream:
             raise ReplyCut(
                 "A streamed reply was cut short by its output cap, and this way of streaming cannot ask for it again. "
@@ -98,6 +111,7 @@ class Conversation:
 
 
 def tariff_for(model: Model | EmbeddingModel, run: Run, *, has_cost_cap: bool) -> Tariff:
+    """Return a model's tariff. One with no known price is free, or raises `UnknownPrice` under a cost cap."""
     key = (model.model_name, model.system, model.base_url)
     if key not in run.tariffs:
         run.tariffs[key] = _find(model, run)

@@ -1,4 +1,4 @@
-"""What a tool says of its effect, and what its failure says of what it did."""
+"""Reads whether a tool declares a read or a write, and what its failure says of what it did."""
 
 import asyncio
 import sys
@@ -14,7 +14,7 @@ from agent_utilities.writes import outcomes
 
 
 def effect_of(tool: ToolDefinition | Tool[Any]) -> Effect | None:
-    """None for a tool that does not say."""
+    """Return whether a tool reads or writes, by its metadata or annotations. None for a tool that does not say."""
     if tool.metadata and "effect" in tool.metadata:
         effect = tool.metadata["effect"]
         if effect not in ("read", "write"):
@@ -31,13 +31,14 @@ def effect_of(tool: ToolDefinition | Tool[Any]) -> Effect | None:
 
 
 def check_effects(toolset: AbstractToolset[Any]) -> None:
+    """Raise `ConfigurationError` if a function tool in `toolset` declares an invalid effect."""
     if isinstance(toolset, FunctionToolset):
         for tool in toolset.tools.values():
             effect_of(tool)
 
 
 def as_raised(error: BaseException) -> BaseException:
-    """Give a tool's own `ModelRetry` or `ToolFailed` in place of what pydantic-ai raises from it."""
+    """Return a tool's own `ModelRetry` or `ToolFailed` in place of what pydantic-ai raises from it."""
     is_a_report = isinstance(error, ToolRetryError | ToolFailedError | ToolRetriesExceeded)
     return (is_a_report and error.__cause__) or error
 
@@ -56,20 +57,21 @@ def says_not_written(tool: ToolDefinition, error: BaseException, handled_outside
 
 
 def timed_out(error: BaseException) -> bool:
-    """By the tool's own `timeout=`, which pydantic-ai reports as a retry, or by an MCP client's."""
+    """Whether a tool timed out: by its own `timeout=`, which pydantic-ai reports as a retry, or an MCP client's."""
     if isinstance(error, ModelRetry) and isinstance(error.__context__, TimeoutError):
         return True
     return _is_mcp_error(error, "RequestTimeoutError")
 
 
 def was_cut_off(error: BaseException) -> bool:
+    """Whether a tool was cancelled, timed out or lost its MCP connection, so that what it did is unknown."""
     return (
         isinstance(error, asyncio.CancelledError) or timed_out(error) or _is_mcp_error(error, "ConnectionClosedError")
     )
 
 
 def _is_from_mcp(tool: ToolDefinition | Tool[Any]) -> bool:
-    """`MCPToolset` keeps the server's annotations in the metadata."""
+    """Whether an MCP server provides the tool. `MCPToolset` keeps the server's annotations in the metadata."""
     return bool(tool.metadata and "annotations" in tool.metadata)
 
 
@@ -80,6 +82,7 @@ def _is_mcp_error(error: BaseException, name: str) -> bool:
 
 
 def refuse_sampling(toolset: AbstractToolset[Any]) -> None:
+    """Raise `ConfigurationError` if an MCP toolset has a sampling model, which its server could call unmetered."""
     if getattr(toolset, "sampling_model", None) is not None:
         raise ConfigurationError(
             f"{toolset.label} has a sampling_model, which its server can call outside any budget. Remove it."

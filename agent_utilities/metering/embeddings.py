@@ -1,4 +1,4 @@
-"""The metered route for embedding models."""
+"""Meters the requests of embedding models."""
 
 import asyncio
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ _TOKENS_PER_INPUT = 16
 
 
 class MeteredEmbeddingModel(WrapperEmbeddingModel):
+    """Wraps an embedding model, so that each attempt is held on the caller's ledger and then settled."""
+
     def __init__(self, wrapped: EmbeddingModel | str, caller: Caller) -> None:
         super().__init__(wrapped.wrapped if isinstance(wrapped, MeteredEmbeddingModel) else wrapped)
         self.wrapped = without_sdk_retries(self.wrapped)

@@ -36,19 +36,32 @@ from agent_utilities.models.text import BYTES_PER_TOKEN, FILES, as_sent, as_text
 # Stands for the JSON that a provider puts around each tool's name and schema.
 _TOOL_FRAME = " " * 100
 
+_TEXT_TOKENS_PER_PDF_PAGE = 5_000  # A page goes in both as text and as a picture.
+_AUDIO_BYTES_PER_TOKEN = 20  # 32 tokens a second, at 6 kbit/s.
+_VIDEO_BYTES_PER_TOKEN = 2  # 300 tokens a second, of a still picture.
+
+# Tokens that providers add of their own: roles and separators, a chat template, instructions on tool use.
+_PER_TEXT = 12
+_PER_REQUEST = 128
+
+_ENOUGH_BYTES_TO_JUDGE_DENSITY = 4_000
+
 
 @dataclass(slots=True)
 class Contents:
+    """The texts and files of a request: all that counts towards its input tokens."""
+
     texts: list[str] = field(default_factory=list)
     files: list[Any] = field(default_factory=list)
     cache_points: list[CachePoint] = field(default_factory=list)
     hidden_reasoning_tokens: int = 0
-    """Reasoning that goes back by reference or encrypted, and is billed as input at its full length."""
+    """The tokens of reasoning that goes back by reference or encrypted, and is billed as input at its full length."""
     has_tools: bool = False
     preamble: int = 0
     """How many of `texts` are instructions and schemas, ahead of the messages."""
 
     def add_messages(self, messages: Iterable[ModelMessage], replies: "Replies | None" = None) -> None:
+        """Add the texts and files of `messages`. Those in `replies` are not taken apart again."""
         texts = self.texts
         for message in messages:
             if replies and (known := replies.get(id(message.parts))):
@@ -95,13 +108,16 @@ class Contents:
 
 
 Replies = dict[int, tuple[object, Contents]]
-"""Replies that were taken apart before, by the id of their parts, which are kept so that the id stays theirs."""
+"""A cache of replies' contents, by the id of their parts. The parts are kept so that the id stays theirs."""
 
 
 def contents_of(
     messages: Sequence[ModelMessage], parameters: ModelRequestParameters, replies: Replies | None = None
 ) -> Contents:
-    """Old requests are read again every time: a tool that returns one growing list changes them."""
+    """Collect the texts and files of a request: tools, instructions and output schema first, then the messages.
+
+    Old requests are read again every time: a tool that returns one growing list changes them.
+    """
     tools = [*parameters.function_tools, *parameters.output_tools]
     texts = [_tool_text(tool) for tool in tools]
     if parameters.instruction_parts is not None:
@@ -117,7 +133,7 @@ def contents_of(
 
 
 def split_result(content: Any) -> tuple[str, Sequence[Any]]:
-    """A tool result's text, and its files."""
+    """Split a tool result into its text and its files."""
     if isinstance(content, str):
         return content, ()
     items = content if isinstance(content, list | tuple) else [content]
@@ -131,13 +147,11 @@ def _tool_text(tool: ToolDefinition) -> str:
     return f"{_TOOL_FRAME}{tool.name}{tool.description or ''}{as_sent(tool.parameters_json_schema)}{returns}"
 
 
-_TEXT_TOKENS_PER_PDF_PAGE = 5_000  # A page goes in both as text and as a picture.
-_AUDIO_BYTES_PER_TOKEN = 20  # 32 tokens a second, at 6 kbit/s.
-_VIDEO_BYTES_PER_TOKEN = 2  # 300 tokens a second, of a still picture.
-
-
 def file_tokens(file: Any, image: int, context_window: int) -> int:
-    """What cannot be measured here, such as a document behind a URL, could fill the context window."""
+    """Return the most input tokens that a file can cost, where one picture costs `image`.
+
+    What cannot be measured here, such as a document behind a URL, could fill the context window.
+    """
     if isinstance(file, ImageUrl):
         return image
     if not isinstance(file, BinaryContent):
@@ -168,23 +182,18 @@ def _pages(pdf: bytes) -> int | None:
         return None  # The provider may still be able to read it.
 
 
-# Tokens that providers add of their own: roles and separators, a chat template, instructions on tool use.
-_PER_TEXT = 12
-_PER_REQUEST = 128
-
-_ENOUGH_BYTES_TO_JUDGE_DENSITY = 4_000
-
-
 @dataclass(slots=True)
 class InputSize:
+    """A request's input tokens, as an upper bound and as an estimate."""
+
     bound: int
-    """What it cannot pass. Holds rest on this."""
+    """The most that the input can be. Holds rest on this."""
     estimate: int
-    """With new text at four bytes a token. The per-request limit is judged by this."""
+    """The likely size, with new text at four bytes a token. The per-request limit is judged by this."""
 
 
 class TokenEstimator:
-    """One conversation with one model."""
+    """Sizes the requests of one conversation with one model, learning from the usage that the provider reports."""
 
     def __init__(self, model_name: str, context_window: int, quirks: Quirks) -> None:
         self._model_name, self._quirks = model_name, quirks
@@ -199,10 +208,11 @@ class TokenEstimator:
 
     @property
     def reported(self) -> int:
-        """The tokens of the last request and its reply."""
+        """The tokens that the provider reported for the last request and its reply."""
         return self._sent_tokens + self._reply_tokens
 
     def learn(self, sent: Contents, input_tokens: int, reply: ModelResponse) -> None:
+        """Remember a request's reported size and its reply, as the base from which to size the next."""
         self._sent, self._sent_tokens = sent, input_tokens
         self._reply, self._reply_tokens = Contents(), reply.usage.output_tokens
         self.longest_reply = max(self.longest_reply or 0, self._reply_tokens)
@@ -211,7 +221,7 @@ class TokenEstimator:
         self._known_density = None
 
     def measure(self) -> Measure | None:
-        """The last request, in a form that the gauge of a resumed run can check against its own."""
+        """Return the last request's size, in a form that a resumed run's estimator can check against its own."""
         texts = self._sent.texts
         return (len(texts), digest([self._model_name, texts]), self._sent_tokens) if self._sent_tokens else None
 
@@ -222,6 +232,7 @@ class TokenEstimator:
             self._sent, self._sent_tokens = Contents(contents.texts[:count], has_tools=contents.has_tools), tokens
 
     def size(self, contents: Contents) -> InputSize:
+        """Return a request's input size: what was reported for the last one, adjusted for what has changed."""
         new, gone = self._changes(contents)
         new_bytes = byte_length("".join(new))
         estimate = self._kept_tokens(gone) + new_bytes // BYTES_PER_TOKEN
@@ -242,15 +253,16 @@ class TokenEstimator:
         return InputSize(min(bound, self._bound_from_scratch(contents)) if gone else bound, estimate)
 
     def likely(self, contents: Contents) -> int:
-        """A cautious guess, by which old results make way before the limit is reached."""
+        """Return a cautious guess at a request's tokens, by which old results make way before the limit is reached."""
         new, gone = self._changes(contents)
         return self._kept_tokens(gone) + sum(map(self.likely_of, new))
 
     def likely_of(self, text: str) -> int:
+        """Return a cautious guess at the tokens of one text."""
         return max(likely_tokens(text), self.known_size_of(text))
 
     def known_size_of(self, text: str) -> int:
-        """At the density that the provider has reported so far."""
+        """Return the tokens of `text` at the density (tokens per byte) that the provider has reported so far."""
         return int(byte_length(text) * self._density())
 
     def _density(self) -> float:
@@ -261,7 +273,7 @@ class TokenEstimator:
         return self._known_density
 
     def _changes(self, contents: Contents) -> tuple[list[str], list[str]]:
-        """The texts that are new since the last report, and those that are gone."""
+        """Return the texts that are new since the last report, and those that are gone."""
         before, now = self._sent.texts, contents.texts
         if now[: len(before)] == before:
             return now[len(before) :], []

@@ -31,6 +31,7 @@ _LEAST_MODEL_LIMIT = 1_024
 
 
 def may_be_billed(error: BaseException) -> bool:
+    """Whether the provider may bill a request that failed with `error`. True unless it is known not to."""
     if isinstance(error, ModelAPIError) and error.in_stream:
         return True
     if isinstance(error, ModelHTTPError):
@@ -43,14 +44,17 @@ def may_be_billed(error: BaseException) -> bool:
 
 
 def _kept_it_from_leaving(error: BaseException) -> bool:
-    """As a base URL with no scheme does, or a key with a line break in it."""
+    """Whether `error` kept the request from being sent, as a URL with no scheme or a key with a line break does."""
     if isinstance(error, httpx2.LocalProtocolError):  # Over HTTP/2, it can also come while the reply is read.
         return str(error).startswith("Illegal header")
     return isinstance(error, httpx2.UnsupportedProtocol | httpx2.InvalidURL)
 
 
 async def waited_to_retry(error: BaseException, failures: int, ledger: Ledger) -> bool:
-    """False, at once, if sending again would not help or the wait would pass the deadline."""
+    """Wait until a failed request may be sent again, and return True.
+
+    Return False, at once, if sending again would not help or the wait would pass the deadline.
+    """
     delay = _retry_delay(error, failures)
     if delay is None or not ledger.has_time_for(delay):
         return False
@@ -74,13 +78,15 @@ def _retry_delay(error: BaseException, failures: int) -> float | None:
 
 @dataclass(frozen=True)
 class LowerCap:
+    """An output cap to try after the provider has rejected a larger one."""
+
     tokens: int
     is_models_limit: bool
-    """The provider named it. Otherwise it is a guess, or depends on how full the context is."""
+    """Whether the provider named it as the model's limit. If not, it is a guess or depends on the context's size."""
 
 
 def lower_cap(error: BaseException, cap: int) -> LowerCap | None:
-    """What to try instead, if `error` rejects `cap` as too large. Providers say that only in words."""
+    """Return the cap to try instead, if `error` rejects `cap` as too large. Providers say that only in words."""
     if not isinstance(error, ModelHTTPError) or error.status_code not in (400, 413, 422, 429):
         return None
     text = str(error.body)

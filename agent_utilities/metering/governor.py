@@ -41,6 +41,7 @@ class Governor(AbstractCapability[Any]):
         self, conversation: Conversation, agent_name: str | None, payloads: Payloads, journal: ToolJournal | None = None
     ) -> None:
         self.is_new = True
+        """Whether its agent run has yet to start. A second copy of our patch then adds no other governor."""
         self._caller = caller = conversation.caller
         self._conversation = conversation
         self._attempts = ToolAttempts(self._conversation, agent_name or caller.step_id)
@@ -104,7 +105,7 @@ class Governor(AbstractCapability[Any]):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults:
-        """The approvals that no handler of the agent's own has decided."""
+        """Decide the approvals that no handler of the agent's own has decided."""
         decisions = {
             call.tool_call_id: await self._runner.decide(ctx, call, requests.validated_args.get(call.tool_call_id))
             for call in requests.approvals
@@ -112,6 +113,7 @@ class Governor(AbstractCapability[Any]):
         return requests.build_results(approvals=decisions)
 
     def close(self, error: BaseException | None) -> None:
+        """Finish the agent run's records. Raise `ReplyCut` if it ended on a streamed reply that our cap cut."""
         self._attempts.close(error)
         if isinstance(error, Exception) and self._conversation.text:
             self._conversation.text.give_up()
@@ -120,7 +122,10 @@ class Governor(AbstractCapability[Any]):
             self._conversation.raise_if_stream_was_cut()
 
     def _check_toolsets(self, ctx: RunContext[Any]) -> None:
-        """Again whenever there are new tools, since toolsets can be made as the agent runs."""
+        """Refuse toolsets that could spend unmetered.
+
+        It checks again whenever there are new tools, since toolsets can be made as the agent runs.
+        """
         manager = ctx.tool_manager
         if manager and manager.tools and not self._checked_tools.issuperset(manager.tools):
             self._checked_tools.update(manager.tools)
@@ -128,7 +133,10 @@ class Governor(AbstractCapability[Any]):
 
 
 class JournallingGovernor(Governor):
-    """For a run with a store. A class of its own, since every hook costs time even when it does nothing."""
+    """A governor that also journals the agent's turns and restores them on a resume, for a run with a store.
+
+    It is a class of its own, since every hook costs time even when it does nothing.
+    """
 
     def __init__(self, conversation: Conversation, agent_name: str | None, payloads: Payloads, turns: Turns) -> None:
         self._turns, self._tools = turns, ToolJournal(conversation.caller, turns)
@@ -159,9 +167,8 @@ class JournallingGovernor(Governor):
         assert isinstance(reply, ModelResponse)
         ctx.messages[:] = earlier
         self._conversation.earlier = self._turns.measure
-        self._truncator.fit(
-            earlier, parameters, self._conversation.estimator
-        )  # The reply may page through what was cut.
+        # The reply may page through what was cut.
+        self._truncator.fit(earlier, parameters, self._conversation.estimator)
         self._attempts.expect(reply, parameters)
         self._attempts.pass_over(self._tools.is_finished)
         return reply

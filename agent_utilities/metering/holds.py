@@ -10,7 +10,7 @@ from agent_utilities.models.events import Held, Metered, Spent
 
 
 async def reserve(caller: Caller, claim: Claim, owners: Owners, *, is_tentative: bool = False) -> Hold:
-    """Hold a call's worst case on the caller's ledger. It cannot be settled while any of its `owners` waits."""
+    """Hold a call's worst case on the caller's ledger. The hold cannot be settled while any of its `owners` waits."""
     here = current_caller() or caller
     if here is not caller:  # A model or a block can be used further in than where it was made.
         here = replace(here, enclosing=caller.enclosing.around(here.enclosing))

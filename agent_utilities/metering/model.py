@@ -33,10 +33,10 @@ from agent_utilities.resume.turns import Turns
 
 
 def meter(model: Model, conversation: Conversation) -> Model:
-    """Wrap each model that really sends, so that a fallback's every attempt is seen."""
+    """Return `model` with each underlying model metered, so that a fallback's every attempt is seen."""
 
-    def wrap(sender: Model) -> Model:
-        bare = sender.wrapped if isinstance(sender, MeteredModel) else quirks_of(sender).adapt(sender)
+    def wrap(underlying: Model) -> Model:
+        bare = underlying.wrapped if isinstance(underlying, MeteredModel) else quirks_of(underlying).adapt(underlying)
         return MeteredModel(bare, conversation)
 
     # An agent that is given `current_run().model` journals its replies itself.
@@ -44,6 +44,8 @@ def meter(model: Model, conversation: Conversation) -> Model:
 
 
 class MeteredModel(WrapperModel):
+    """Wraps one underlying model, so that each attempt is held on the ledger, capped in output, and settled."""
+
     def __init__(self, wrapped: Model, conversation: Conversation) -> None:
         super().__init__(wrapped)
         self._conversation = conversation
@@ -91,19 +93,22 @@ class MeteredModel(WrapperModel):
     async def _send_streaming(
         self, quote: Quote, text: LiveText, messages: list[ModelMessage], parameters: ModelRequestParameters
     ) -> ModelResponse:
-        """Only the run's reader sees a stream. The agent gets a whole reply, so it behaves as with no reader."""
-        model, call = self.wrapped, MeteredRequest(self.wrapped, self._conversation, quote)
+        """Send a request as a stream if the model allows, pass its text on, and return the whole reply.
+
+        Only the run's reader sees a stream. The agent gets a whole reply, so it behaves as with no reader.
+        """
+        model, request = self.wrapped, MeteredRequest(self.wrapped, self._conversation, quote)
 
         def whole_reply() -> Awaitable[ModelResponse]:
-            return self._send(quote, lambda sent: model.request(messages, sent, parameters), call.tries)
+            return self._send(quote, lambda sent: model.request(messages, sent, parameters), request.tries)
 
         if not streams.can_stream(model, may_try=self._conversation.caller.run.text == "live"):
             return await whole_reply()
         with streams.trying(model):
             while True:
-                hold, stream, has_events = await call.reserve(), None, False
+                hold, stream, has_events = await request.reserve(), None, False
                 try:
-                    async with model.request_stream(messages, call.settings_for(hold), parameters) as stream:
+                    async with model.request_stream(messages, request.settings_for(hold), parameters) as stream:
                         async for event in stream:
                             has_events = True
                             text.read(hold, event)
@@ -111,33 +116,34 @@ class MeteredModel(WrapperModel):
                         raise _cut_off(model)
                 except BaseException as error:
                     if stream:
-                        call.forfeit(hold, stream.get(), error)
+                        request.forfeit(hold, stream.get(), error)
                     else:
-                        call.fail(hold, error)
+                        request.fail(hold, error)
                     if not has_events and streams.may_not_stream(error):
                         with streams.falling_back(model, error):
                             return await whole_reply()
-                    if not await call.retries_after(error, hold):
+                    if not await request.retries_after(error, hold):
                         raise
                 else:
                     streams.note_stream(model, reply)
-                    if call.accepts(hold, reply):
+                    if request.accepts(hold, reply):
                         return reply
 
     async def _send(
         self, quote: Quote, send: Callable[[ModelSettings], Awaitable[ModelResponse]], tries: RetryState | None = None
     ) -> ModelResponse:
-        call = MeteredRequest(self.wrapped, self._conversation, quote, tries)
+        """Send a request until a reply is accepted, with a hold for each attempt."""
+        request = MeteredRequest(self.wrapped, self._conversation, quote, tries)
         while True:
-            hold = await call.reserve()
+            hold = await request.reserve()
             try:
-                reply = await send(call.settings_for(hold))
+                reply = await send(request.settings_for(hold))
             except BaseException as error:
-                call.fail(hold, error)
-                if not await call.retries_after(error, hold):
+                request.fail(hold, error)
+                if not await request.retries_after(error, hold):
                     raise
             else:
-                if call.accepts(hold, reply):
+                if request.accepts(hold, reply):
                     return reply
 
     @asynccontextmanager
@@ -150,41 +156,41 @@ class MeteredModel(WrapperModel):
     ) -> AsyncGenerator[StreamedResponse]:
         model, conversation = self.wrapped, self._conversation
         quote = Quote(model, conversation, self._limits, messages, model_settings, model_request_parameters)
-        call = MeteredRequest(model, conversation, quote, self._limits.cut_stream)
+        request = MeteredRequest(model, conversation, quote, self._limits.cut_stream)
         self._limits.cut_stream = None
         if conversation.text:
             conversation.text.begin(messages)
 
         async with AsyncExitStack() as stack:
             while True:
-                hold = await call.reserve(is_stream=True)
+                hold = await request.reserve(is_stream=True)
                 try:
-                    settings = call.settings_for(hold)
+                    settings = request.settings_for(hold)
                     opening = model.request_stream(messages, settings, model_request_parameters, run_context)
                     stream = await stack.enter_async_context(opening)
                     break
                 except BaseException as error:
-                    call.fail(hold, error)
-                    if not await call.retries_after(error, hold):
+                    request.fail(hold, error)
+                    if not await request.retries_after(error, hold):
                         raise
             try:
                 yield stream
             except BaseException:
-                call.forfeit(hold, stream.get())  # Not sent again: its reader has had part of it.
+                request.forfeit(hold, stream.get())  # Not sent again: its reader has had part of it.
                 raise
             reply = stream.get()
             # An agent reads to the end unless it is interrupted. A direct reader may simply leave.
             if reply.state == "interrupted" or (reply.state == "incomplete" and conversation.owner is None):
-                call.forfeit(hold, reply)
+                request.forfeit(hold, reply)
             elif reply.state == "incomplete" or _ended_early(reply, self._limits.quirks):
-                call.forfeit(hold, reply)
+                request.forfeit(hold, reply)
                 raise _cut_off(model)
-            elif not call.accepts(hold, reply):
+            elif not request.accepts(hold, reply):
                 conversation.has_cut_stream = True
                 if conversation.owner is None:
                     conversation.raise_if_stream_was_cut()
                 # Only an agent can discard what was streamed and ask again, so this is left for its governor.
-                self._limits.cut_stream = call.tries
+                self._limits.cut_stream = request.tries
 
     async def batch_encode(self, request: Any) -> NoReturn:
         refuse_batches()
@@ -198,7 +204,7 @@ def _cut_off(model: Model) -> ModelConnectionError:
 
 
 def _ended_early(reply: ModelResponse, quirks: Quirks) -> bool:
-    """Whether a stream was closed cleanly midway, which can pass for complete."""
+    """Whether a stream was closed cleanly midway, which can pass for a complete reply."""
     if not quirks.gives_finish_reason:
         return False
     is_doubtful = reply.finish_reason is None or reply.usage.unmeasured_requests > 0
@@ -206,6 +212,8 @@ def _ended_early(reply: ModelResponse, quirks: Quirks) -> bool:
 
 
 class JournalledModel(WrapperModel):
+    """Wraps a model for direct requests, so that replies are journalled and a resumed run gets them back unsent."""
+
     def __init__(self, wrapped: Model, caller: Caller) -> None:
         super().__init__(wrapped)
         self._caller = caller
@@ -249,4 +257,5 @@ class JournalledModel(WrapperModel):
 
 
 def refuse_batches() -> NoReturn:
+    """Raise `ConfigurationError` for a batch request, whose bill can outlive the run."""
     raise ConfigurationError("A batch is billed after the run that sent it may have ended. Remove BatchModelRequests.")

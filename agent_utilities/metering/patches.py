@@ -47,11 +47,11 @@ _is_probing: ContextVar[bool] = ContextVar("agent_utilities_probe", default=Fals
 
 
 class _Reached(Exception):
-    pass
+    """Raised by the patch on `Agent.iter` during the probe, to show that agents run through it."""
 
 
 async def install() -> None:
-    """Put the wrapper in place, and refuse to go on unless agents really run through it."""
+    """Put the patches in place, and raise `ConfigurationError` unless agents really run through them."""
     global _checked
     with _lock:
         if _checked == (Agent.run, getattr(Agent, "iter", None)):
@@ -139,11 +139,11 @@ async def _governed(
 
 
 def _metered_model(model: Model, caller: Caller) -> Model:
-    """What came from `current_run().model` is left as it is."""
+    """Return `model` metered for a direct request. What came from `current_run().model` is left as it is."""
     conversation = Conversation(caller, is_private=True)
 
-    def metered(sender: Model) -> Model:
-        return sender if isinstance(sender, MeteredModel) else meter(sender, conversation)
+    def metered(underlying: Model) -> Model:
+        return underlying if isinstance(underlying, MeteredModel) else meter(underlying, conversation)
 
     return map_underlying(model, metered, stop_at=MeteredModel)
 
@@ -157,7 +157,7 @@ def _metered_embedder(model: EmbeddingModel, caller: Caller) -> EmbeddingModel:
     return model if runs_locally(model) else MeteredEmbeddingModel(model, caller)
 
 
-# The last that `pydantic_ai.direct` and `Embedder` do with a model before they use it.
+# The last functions that `pydantic_ai.direct` and `Embedder` pass a model through before they use it.
 _PATCHES = (
     (instrumented, "instrument_model", _metered_model),
     (embeddings, "instrument_embedding_model", _metered_embedder),
@@ -187,7 +187,10 @@ def _meter_before(module: object, name: str, metered: Callable[[Any, Caller], An
 
 
 def _carry_the_caller_into_pools() -> None:
-    """A pool's task belongs to whoever submits it. A bare thread is left alone, since it may serve other runs too."""
+    """Patch `ThreadPoolExecutor.submit`, so that a pool's task runs as the caller that submitted it.
+
+    A bare thread is left alone, since it may serve other runs too.
+    """
     original: Callable[..., Any] = ThreadPoolExecutor.submit
 
     @functools.wraps(original)

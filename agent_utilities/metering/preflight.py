@@ -21,6 +21,10 @@ from agent_utilities.models.plan import Plan, Verdict
 
 
 async def check(graph: AgentGraph[Any, Any], run: Run, deps: Any) -> None:
+    """Raise `ConfigurationError` if a role, or a specialist that may be used, cannot be metered.
+
+    Also raise it if a role's agent cannot be given the output type that the role needs.
+    """
     has_cost_cap = run.ledger.has_cost_cap
     output_types = {PLANNER: Plan, VERIFIER: Verdict, SYNTHESIZER: graph.output_type}
     for name, role in graph.roles.items():
@@ -63,14 +67,19 @@ def _check_model(model: Model | None, agent: AbstractAgent[Any, Any], run: Run, 
         raise ConfigurationError("It has no model.")
     tools = [tool for tool in agent.root_capability.get_native_tools() if isinstance(tool, AbstractNativeTool)]
     settings = getattr(agent, "model_settings", None)
-    for sender in underlying_models(model):
-        options = RequestSettings(sender, quirks_of(sender), settings if isinstance(settings, dict) else None)  # type: ignore[arg-type]
-        tariff = tariff_for(sender, run, has_cost_cap=has_cost_cap)
-        NativeTools.of(sender, tools, options, tariff, run.guards.native_tool_allowance_usd, has_cost_cap=has_cost_cap)
+    for underlying in underlying_models(model):
+        options = RequestSettings(underlying, quirks_of(underlying), settings if isinstance(settings, dict) else None)  # type: ignore[arg-type]
+        tariff = tariff_for(underlying, run, has_cost_cap=has_cost_cap)
+        NativeTools.of(
+            underlying, tools, options, tariff, run.guards.native_tool_allowance_usd, has_cost_cap=has_cost_cap
+        )
 
 
 async def dry_run(agent: AbstractAgent[Any, Any], deps: Any, output_type: Any = None) -> Model:
-    """Start a run and break it off. Only that shows which model an `agent.override` or a name comes to."""
+    """Return the model that an agent would use, by starting a run and breaking it off.
+
+    Only that shows which model an `agent.override` or a name comes to.
+    """
     try:
         async with agent.iter("", deps=deps, output_type=output_type, capabilities=[_Peek()], infer_name=False):
             raise AssertionError("A run resolves its capabilities before it starts.")
@@ -79,9 +88,11 @@ async def dry_run(agent: AbstractAgent[Any, Any], deps: Any, output_type: Any = 
 
 
 class _Found(Exception):
-    pass
+    """Breaks off a dry run, and carries the model that it found."""
 
 
 class _Peek(AbstractCapability[Any]):
+    """A capability that ends a run as soon as its model is known."""
+
     async def for_run(self, ctx: RunContext[Any]) -> NoReturn:
         raise _Found(ctx.model)

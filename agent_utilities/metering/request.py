@@ -28,7 +28,10 @@ _NOTE_ON_FILES = "Most of that is the worst case of attached files or stored inp
 
 
 class Quote:
-    """Raises `ConfigurationError` for a request whose cost nothing bounds."""
+    """Prices one model request: its worst case before it is sent, and its bill afterwards.
+
+    Making one raises `ConfigurationError` for a request whose cost nothing bounds.
+    """
 
     def __init__(
         self,
@@ -68,12 +71,15 @@ class Quote:
 
     @property
     def output_ceiling(self) -> int:
-        """The largest cap worth sending, budget aside."""
+        """The largest output cap worth sending, budget aside."""
         wanted = self.options.users_output_cap or self.limits.most_output
         return min(wanted, self.limits.output_limit or wanted)
 
     def claim(self, cut_at: int | None = None) -> Claim:
-        """After a reply was cut at `cut_at`, the claim is for all the room there is, if that is more."""
+        """Return what to hold on the ledger for one attempt.
+
+        After a reply was cut at `cut_at`, the claim is for all the room there is, if that is more.
+        """
         options, ceiling, usual = self.options, self.output_ceiling, self.limits.usual_output
         least = options.least_output
         # A large thinking budget must leave room for the answer too.
@@ -119,7 +125,7 @@ class Quote:
         self.input = InputSize(max(counted, min(bound, self.input.bound)), estimate=counted)
 
     def bill(self, reply: ModelResponse) -> Bill | None:
-        """What `reply` reports; None if it reports nothing."""
+        """Return the bill for the usage that `reply` reports, and learn from it. None if it reports nothing."""
         usage = reply.usage
         if usage.unmeasured_requests or not (usage.input_tokens or is_test_model(self._model)):
             return None
@@ -132,7 +138,10 @@ class Quote:
         return Bill(usage.input_tokens, usage.output_tokens, cost + assumed, assumed)
 
     def read_more_than_once(self, reply: ModelResponse) -> bool:
-        """If so, the reported input is a sum over several readings, and not the request's size."""
+        """Whether the model read its input several times, as with provider-side tools or compaction.
+
+        If so, the reported input is a sum over several readings, and not the request's size.
+        """
         return any(isinstance(part, _REREADING) for part in reply.parts)
 
     def _rates(self, input_tokens: int) -> Rates:
@@ -140,6 +149,8 @@ class Quote:
 
 
 class MeteredRequest:
+    """One model request over all its attempts: holds and settles each, and decides whether to send another."""
+
     def __init__(self, model: Model, conversation: Conversation, quote: Quote, tries: RetryState | None = None) -> None:
         self.tries = tries or RetryState()
         self._model, self._conversation, self._quote = model, conversation, quote
@@ -155,6 +166,7 @@ class MeteredRequest:
         return hold
 
     async def _hold(self, is_stream: bool) -> Hold:
+        """Reserve the next attempt. Ask the provider's counter first if that is required, or the bound won't fit."""
         quote, caller, cut_at = self._quote, self._caller, self.tries.cut_at
         if cut_at is not None and quote.output_ceiling <= cut_at:
             raise self._cut_by_model(cut_at)
@@ -166,7 +178,7 @@ class MeteredRequest:
             try:
                 return await holds.reserve(caller, quote.claim(cut_at), owners, is_tentative=True)
             except NoRoom:
-                pass  # By its bytes. The provider's count may be lower.
+                pass  # There is no room going by its bytes. The provider's count may be lower.
 
         caller.raise_if_over()
         await quote.ask_counter()
@@ -175,10 +187,15 @@ class MeteredRequest:
         return await holds.reserve(caller, quote.claim(cut_at), owners)
 
     def settings_for(self, hold: Hold) -> ModelSettings:
+        """Return the settings to send, with the output cap that `hold` allows."""
         return self._quote.options.to_send(hold.output_cap, in_both_fields=self._sends_both_fields)
 
     def accepts(self, hold: Hold, reply: ModelResponse) -> bool:
-        """Settle a reply. False if our cap cut it and it is to be asked for again, with more room."""
+        """Settle a reply, and return whether it stands.
+
+        False if our cap cut it and it is to be asked for again, with more room. Raise if it was cut and more room
+        cannot be had.
+        """
         if self._quote.limits.needs_both_cap_fields and not self._sends_both_fields:
             self._quote.limits.note_that_it_takes_one_cap_field()  # Only now, since the error may have been another.
         bill = None
@@ -211,7 +228,7 @@ class MeteredRequest:
         return False
 
     def forfeit(self, hold: Hold, so_far: ModelResponse, error: BaseException | None = None) -> None:
-        """Settle a stream that did not reach its end."""
+        """Settle a stream that did not reach its end, at its whole hold."""
         whole, usage = hold.whole_bill(), so_far.usage
         self._settle(hold, replace(whole, input_tokens=max(whole.input_tokens, usage.input_tokens)), error)
         self._keep_text(so_far, complete=False)
@@ -219,10 +236,11 @@ class MeteredRequest:
             self._conversation.text.withdraw(hold.id)
 
     def fail(self, hold: Hold, error: BaseException) -> None:
+        """Settle an attempt that raised: at its whole hold if it may be billed, and otherwise at nothing."""
         self._settle(hold, hold.whole_bill() if failures.may_be_billed(error) else Bill(), error)
 
     async def retries_after(self, error: BaseException, hold: Hold) -> bool:
-        """Whether to send again. If so, this has waited until it is time."""
+        """Whether to send again after `error`. If so, this has waited until it is time."""
         quote = self._quote
         if hold.output_cap != quote.options.users_output_cap and (lower := failures.lower_cap(error, hold.output_cap)):
             if lower.tokens < quote.options.least_output:
@@ -250,6 +268,7 @@ class MeteredRequest:
             self._caller.emit(TextWritten(self._caller.step_id, text, complete))
 
     def _too_large(self, tokens: int, limit: int) -> BudgetExceeded:
+        """Stop the guarded run for a request over the input limit, and return the error to raise."""
         return self._caller.run.guarded.stop_with(Stop("request_input_tokens", limit, tokens, 0, self._ledger.clock()))
 
     def _cut_by_model(self, tokens: int) -> ReplyCut:

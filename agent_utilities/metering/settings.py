@@ -26,9 +26,19 @@ _LEAST_OUTPUT = 256
 _OUTPUT_CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
 _STORED_INPUT = object()
 
+# Provider-side tools with no fee: the client runs them, or they only reveal tools that the input bound has counted.
+_UNBILLED = ("memory", "computer", "tool_search")
+_BODY_FIELDS = ("web_search_options", "search_parameters", "plugins", "tools", "mcp_servers")
+
+_TOKENS_PER_SEARCH = 15_000
+_MOST_TOKENS_FOR_ALLOWANCE = 100_000
+
 
 class RequestSettings:
-    """Raises `ConfigurationError` for settings under which a request cannot be metered."""
+    """What a request's settings mean for its bill, and the settings to send in their place.
+
+    Making one raises `ConfigurationError` for settings under which a request cannot be metered.
+    """
 
     def __init__(self, model: Model, quirks: Quirks, settings: ModelSettings | None) -> None:
         self._model, self.quirks = model, quirks
@@ -38,7 +48,7 @@ class RequestSettings:
         self.body: Mapping[str, Any] = body if isinstance(body, Mapping) else {}
         self.users_output_cap: int | None = None
         self.least_output = _LEAST_OUTPUT
-        """The smallest cap that leaves room for a valid reply."""
+        """The smallest output cap that leaves room for a valid reply."""
         self.passes = 1
         """How many times input and output can be billed: compaction inside a request is a pass of its own."""
         self.choices = 1
@@ -60,14 +70,16 @@ class RequestSettings:
 
     @property
     def thinking_budget(self) -> int:
+        """The output tokens that are set aside for thinking."""
         return self.least_output - _LEAST_OUTPUT
 
     @property
     def most_retries(self) -> int:
+        """How often a failed request may be sent again. The user's `max_retries` can only lower it."""
         return min(int(self.settings.get("max_retries", MOST_RETRIES)), MOST_RETRIES)
 
     def add_to(self, contents: Contents) -> None:
-        """Input that the settings bring in."""
+        """Add to `contents` the input that the settings bring in."""
         if self.body:
             contents.texts.insert(0, as_text(self.body))
             contents.preamble += 1
@@ -77,12 +89,16 @@ class RequestSettings:
             contents.files.append(_STORED_INPUT)  # Of unknown size, like a file behind a URL.
 
     def terms(self, contents: Contents, parameters: ModelRequestParameters) -> PriceTerms:
+        """Return what the request's rates depend on: service tier and speed, cache writes, files and image output."""
         return PriceTerms(
             self._price_options, self._cache_writes(contents), bool(contents.files), parameters.allow_image_output
         )
 
     def _read_price_options(self) -> dict[str, str]:
-        """A provider's own setting, with its longer name, beats the common one."""
+        """Return the service tier and the speed.
+
+        A provider's own setting, with its longer name, beats the common one.
+        """
         return {
             option: value
             for name, value in (*sorted(self.settings.items(), key=lambda it: len(it[0])), *self.body.items())
@@ -104,6 +120,7 @@ class RequestSettings:
             )
 
     def to_send(self, output_cap: int | None, *, in_both_fields: bool = False) -> ModelSettings:
+        """Return the settings for one attempt: with `output_cap`, and with the SDK's own retries turned off."""
         changes: dict[str, Any] = {"max_retries": 0}
         if output_cap is not None:
             changes["max_tokens"] = output_cap
@@ -133,20 +150,14 @@ def _thinking_budgets(settings: Mapping[str, Any], names: Container[str]) -> Ite
             yield max(value, 0)
 
 
-# The client runs these, or they only reveal tools that the input bound has counted.
-_UNBILLED = ("memory", "computer", "tool_search")
-_BODY_FIELDS = ("web_search_options", "search_parameters", "plugins", "tools", "mcp_servers")
-
-_TOKENS_PER_SEARCH = 15_000
-_MOST_TOKENS_FOR_ALLOWANCE = 100_000
-
-
 @dataclass(frozen=True, slots=True)
 class NativeTools:
     """What to hold for a request's provider-side tools."""
 
     searches: int = 0
+    """The most web searches that the request can make."""
     allowance: int = 0
+    """The user's allowance for these tools on each request, in picodollars."""
 
     @classmethod
     def of(
@@ -159,6 +170,10 @@ class NativeTools:
         *,
         has_cost_cap: bool,
     ) -> "NativeTools | None":
+        """Return what to hold for these tools, or None if none is billed.
+
+        Under a cost cap, raise `ConfigurationError` for a tool whose cost nothing bounds.
+        """
         if not (tools or options.settings):
             return None
         sent = [tool for tool in tools if tool.kind not in _UNBILLED and _is_sent(tool, model)]
@@ -184,17 +199,22 @@ class NativeTools:
         return cls(searches=searches)
 
     def rereads(self, input_tokens: int) -> int:
-        """After each search, the model reads the request and all results so far again."""
+        """Return the extra input tokens that the searches can cost.
+
+        After each search, the model reads the request and all results so far again.
+        """
         return self.searches * input_tokens + _TOKENS_PER_SEARCH * self.searches * (self.searches + 1) // 2
 
     def allowance_tokens(self, rates: Rates) -> int:
+        """Return the input tokens to hold for the allowance: as many as it would buy, up to a limit."""
         return min(self.allowance // max(rates.input_token, 1), _MOST_TOKENS_FOR_ALLOWANCE)
 
     def fees(self, rates: Rates) -> int:
+        """Return the allowance plus the fees of all the searches, in picodollars."""
         return self.allowance + self.searches * (rates.web_search or 0)
 
     def unreported_fees(self, reply: ModelResponse, rates: Rates) -> int:
-        """The whole allowance, if a tool ran whose fee is not in the reported usage."""
+        """Return the whole allowance if a tool ran whose fee is not in the reported usage, and otherwise 0."""
         priced = {"web_fetch", *_UNBILLED}
         if rates.web_search and getattr(reply.usage, "web_searches", 0):
             priced.add("web_search")

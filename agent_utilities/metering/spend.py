@@ -22,7 +22,10 @@ _USD = TypeAdapter[Decimal](Usd)
 
 
 class Spend(SpendBlock):
-    """`async with` it, or `with` it in a sync tool or step. Leaving it unsettled charges the whole hold."""
+    """A block that holds money from the budget for something other than a model, until `settle` books its cost.
+
+    Enter it with `async with`, or with `with` in a sync tool or step. Leaving it unsettled charges the whole hold.
+    """
 
     def __init__(self, caller: Caller, name: str, max_usd: Decimal | float | None) -> None:
         super().__init__(name, secrets.token_hex(8), None if max_usd is None else to_usd(_picos("max_usd", max_usd)))
@@ -38,7 +41,7 @@ class Spend(SpendBlock):
         self._book(Bill(cost=cost, overage=min(overage, cost)))
 
     def enlarge(self, *, max_usd: Decimal | float) -> Awaitable[None]:
-        """Hold `max_usd` in all. It needs approval, and room in the budget."""
+        """Raise the hold to `max_usd` in all. That needs approval, and room in the budget."""
         return self._caller.run.portal.awaitable_or_result(self._enlarge(to_usd(_picos("max_usd", max_usd))))
 
     async def __aenter__(self) -> Self:
@@ -110,14 +113,14 @@ class Spend(SpendBlock):
             self.max_usd = usd
 
     async def _ask(self, summary: str, cost: Decimal | None, picos: int) -> None:
-        """An approval never raises a cap, so nobody is asked about what could not fit."""
+        """Ask for approval of a hold. An approval never raises a cap, so nobody is asked about what could not fit."""
         if not self._ledger.could_admit(claim := _claim(picos)):
             with self._caller.reporting_denial("spend", self.name):
                 raise self._ledger.deny(claim)
         await approvals.ask(self._caller, summary, self.name, cost=cost, covers="once")
 
     def _not_yet_charged(self, picos: int) -> int:
-        """A block whose write was made before the run was resumed was charged then."""
+        """Return `picos`, less what was charged for this block's writes before the run was resumed."""
         charged = (self._caller.run.replay.charged.get(id, Decimal(0)) for id in self.repeats)
         return max(picos - sum(map(to_picos, charged)), 0)
 

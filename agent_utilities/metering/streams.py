@@ -15,9 +15,16 @@ from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.underlying import is_test_model
 from agent_utilities.models.events import TextStreamed, TextWithdrawn
 
+_ABOUT_STREAMS = re.compile(r"(?<![\w-])stream(s|ed|ing|_options)?\b", re.IGNORECASE)
+
+_verdicts: dict[tuple[str, str | None], Literal["streams", "on trial", "does not"]] = {}
+
 
 class LiveText:
-    """That of one agent run, or of one model's direct requests."""
+    """Shows the run's reader the text of one agent run, or of one model's direct requests, as it is written.
+
+    Text whose reply does not stand is withdrawn.
+    """
 
     def __init__(self, caller: Caller, *, is_an_agents: bool) -> None:
         self._caller, self._is_an_agents = caller, is_an_agents
@@ -25,17 +32,21 @@ class LiveText:
         self._last: tuple[int, ModelResponse] | None = None
 
     def begin(self, messages: list[ModelMessage]) -> None:
-        """An agent that makes another request has either used its last reply, or is asking for it again."""
+        """Start a request, and withdraw the last reply's text unless `messages` go on from it.
+
+        An agent that makes another request has either used its last reply, or is asking for it again.
+        """
         if self._last and not _goes_on_from(self._last[1], messages):
             self.withdraw(self._last[0])
         self._last = None
 
     def give_up(self) -> None:
-        """The agent failed. If its last reply was meant as the answer, that was turned down."""
+        """Withdraw the last reply's text if it was meant as the answer: the agent failed, so it was turned down."""
         if self._last and not self._last[1].tool_calls:
             self.withdraw(self._last[0])
 
     def read(self, hold: Hold, event: object) -> None:
+        """Show the text that a stream's event carries, if any."""
         match event:
             case PartStartEvent(part=TextPart(content=text)):
                 # As `ModelResponse.text` joins them.
@@ -45,6 +56,7 @@ class LiveText:
                 self._show(hold, text)
 
     def end(self, hold: Hold, reply: ModelResponse, *, stands: bool) -> None:
+        """Finish a reply: withdraw its text if it does not stand, or else show it if it was not streamed."""
         if not stands:
             self.withdraw(hold.id)
             return
@@ -54,6 +66,7 @@ class LiveText:
             self._last = hold.id, reply
 
     def withdraw(self, hold_id: int) -> None:
+        """Tell the reader to discard the text of this hold's reply, if any was shown."""
         if hold_id in self._shown:
             self._shown.remove(hold_id)
             self._caller.emit(TextWithdrawn(self._caller.step_id, hold_id))
@@ -65,6 +78,7 @@ class LiveText:
 
 
 def _goes_on_from(reply: ModelResponse, messages: list[ModelMessage]) -> bool:
+    """Whether `messages` continue from `reply`, rather than ask for it again."""
     if reply.state == "suspended":
         return True
     calls = {call.tool_call_id for call in reply.tool_calls}
@@ -72,13 +86,11 @@ def _goes_on_from(reply: ModelResponse, messages: list[ModelMessage]) -> bool:
     return last is not None and any(call.tool_call_id in calls for call in last.tool_calls)
 
 
-_ABOUT_STREAMS = re.compile(r"(?<![\w-])stream(s|ed|ing|_options)?\b", re.IGNORECASE)
-
-_verdicts: dict[tuple[str, str | None], Literal["streams", "on trial", "does not"]] = {}
-
-
 def can_stream(model: Model, *, may_try: bool) -> bool:
-    """A subclass with a `request` of its own does something there that a stream would skip."""
+    """Whether `model` can be asked for a stream in place of a whole reply. `may_try` allows an untried server.
+
+    A subclass with a `request` of its own cannot, since it does something there that a stream would skip.
+    """
     owner = next(it for it in (model, *type(model).__mro__) if vars(it).keys() & {"request", "request_stream"})
     if "request_stream" not in vars(owner) or getattr(model, "stream_function", True) is None:
         return False
@@ -87,7 +99,10 @@ def can_stream(model: Model, *, may_try: bool) -> bool:
 
 @contextmanager
 def trying(model: Model) -> Iterator[None]:
-    """A stream with no usage costs its whole hold, so a server that may send one is tried by one request at a time."""
+    """Mark an untried model as on trial during the block, so that other requests do not stream from it meanwhile.
+
+    A stream with no usage costs its whole hold, so a server that may send one is tried by one request at a time.
+    """
     key = _key(model)
     is_trial = not _is_known(model) and key not in _verdicts
     if is_trial:
@@ -100,13 +115,17 @@ def trying(model: Model) -> Iterator[None]:
 
 
 def note_stream(model: Model, reply: ModelResponse) -> None:
+    """Remember whether the model's stream reported its usage, and so whether to stream from it again."""
     if not is_test_model(model):
         _verdicts[_key(model)] = "does not" if reply.usage.unmeasured_requests else "streams"
 
 
 @contextmanager
 def falling_back(model: Model, error: BaseException) -> Iterator[None]:
-    """Around the request for a whole reply. If that is turned down too, streaming was not the trouble."""
+    """Wrap the request for a whole reply after a stream was refused, and remember a model that does not stream.
+
+    If that request is turned down too, streaming was not the trouble.
+    """
     key = _key(model)
     if isinstance(error, ModelHTTPError) or _verdicts.get(key) == "on trial":
         _verdicts[key] = "does not"
@@ -118,7 +137,10 @@ def falling_back(model: Model, error: BaseException) -> Iterator[None]:
 
 
 def may_not_stream(error: BaseException) -> bool:
-    """Providers say only in words that a model, or an account, may not. Some servers just send a whole reply."""
+    """Whether `error` suggests that the model cannot stream, so that a whole reply is worth asking for.
+
+    Providers say only in words that a model, or an account, may not. Some servers just send a whole reply.
+    """
     if isinstance(error, UnexpectedModelBehavior | NotImplementedError):
         return True
     if not isinstance(error, ModelHTTPError) or error.status_code not in (400, 403, 422, 501):

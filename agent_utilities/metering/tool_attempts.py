@@ -19,12 +19,14 @@ from agent_utilities.store.codec.identity import traits_of
 from agent_utilities.writes.identity import tool_key
 from agent_utilities.writes.tries import Labels
 
-# For calls that never reached their tool, by what the model was told of them.
+# The status of a call that never reached its tool, by what the model was told of it.
 _STATUS_OF_OUTCOME: dict[str, ToolStatus] = {"success": "ok", "failed": "error", "retried": "error", "denied": "denied"}
 
 
 @dataclass(slots=True)
 class ToolAttempt:
+    """One tool call that a model has asked for, and how far it has got."""
+
     id: int
     call: ToolCallPart
     args: Any
@@ -34,7 +36,7 @@ class ToolAttempt:
     was_deferred: bool = False
     reached: Literal["nothing", "validation", "execution"] = "nothing"
     is_barred: bool = False
-    """It was cut off, and is not to be made again at once."""
+    """Whether it was cut off, and so is not to be made again at once."""
 
 
 class ToolAttempts:
@@ -56,6 +58,7 @@ class ToolAttempts:
         self._failure: BaseException | None = None
 
     def expect(self, reply: ModelResponse, parameters: ModelRequestParameters) -> None:
+        """Start a turn with the tool calls in `reply`, apart from output tools. They are counted later."""
         self.turn_number += 1
         outputs = {tool.name for tool in parameters.output_tools}
         calls, self._offered = reply.tool_calls, parameters.function_tools
@@ -63,10 +66,11 @@ class ToolAttempts:
         self._has_output = len(self._expected) < len(calls)
 
     def pass_over(self, is_finished: Callable[[ToolCallPart], bool]) -> None:
-        """Calls that an earlier run finished are no attempts of this one."""
+        """Drop the expected calls that an earlier run finished, since they are no attempts of this one."""
         self._expected = [call for call in self._expected if not is_finished(call)]
 
     def attempt_for(self, call: ToolCallPart) -> ToolAttempt:
+        """Return the attempt for `call`, after counting the turn's calls if that has not been done."""
         self._conversation.raise_if_stream_was_cut()
         self._admit_expected()
         return self._find(call.tool_call_id) or self._admit(call)
@@ -76,6 +80,7 @@ class ToolAttempts:
         return [it for it in self._turn if it.call.tool_name == tool_name and it.status is None]
 
     def end(self, attempt: ToolAttempt, status: ToolStatus, result: Any, error: BaseException | None = None) -> None:
+        """Record how an attempt ended, unless it has ended already."""
         if attempt.status is not None:
             return
         caller = self._caller
@@ -88,7 +93,7 @@ class ToolAttempts:
         caller.emit(ToolCallEnded(caller.step_id, attempt.id, status, result, text, seconds, cause, reached))
 
     def end_turn(self, answers: Sequence[ModelMessage]) -> list[tuple[str, Any, str]]:
-        """Account for the calls that reached no tool. Gives each call's tool, arguments and result."""
+        """End the turn, accounting for calls that reached no tool. Return each call's tool, arguments and result."""
         if answers or not self._has_output:
             self._admit_expected()
         turn, self._turn, self._expected = self._turn, [], []
@@ -101,6 +106,7 @@ class ToolAttempts:
         return [(attempt.call.tool_name, attempt.args, attempt.text) for attempt in turn]
 
     def close(self, error: BaseException | None) -> None:
+        """End the last turn, as the agent's run ends."""
         # A malformed call that uses up the last retry ends the agent's run with no answer to it.
         if isinstance(error, ToolRetriesExceeded) and not any(attempt.started_at for attempt in self._turn):
             self._failure = error
@@ -153,7 +159,7 @@ def _arguments(call: ToolCallPart) -> Any:
 
 @dataclass(slots=True)
 class CallAsked:
-    """Labels one tool call, and the calls of its tool beside it."""
+    """Labels one tool call, and the calls of its tool beside it, so that they can be paired with earlier work."""
 
     attempt: ToolAttempt
     attempts: ToolAttempts

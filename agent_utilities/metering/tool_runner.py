@@ -38,18 +38,23 @@ _Tool = Callable[[], Awaitable[Any]]
 
 
 class ToolRunner:
+    """Runs the tool calls of one agent run, and records how each ends."""
+
     def __init__(self, agent: Caller, attempts: ToolAttempts, journal: ToolJournal | None) -> None:
         self.left_pending: LeftPending | None = None
-        """Why the agent cannot go on past this turn."""
+        """The error that keeps the agent from going on past this turn, if a call has left something pending."""
         self._agent, self._attempts, self._journal = agent, attempts, journal
         self._replayed: tuple[str, ...] = ()
         self._id = secrets.token_hex(8)
-        """Stands in for the id of the agent's node where there is no store."""
+        """A stand-in for the id of the agent's node, where there is no store."""
 
     async def run(
         self, ctx: RunContext[Any], call: ToolCallPart, definition: ToolDefinition, args: dict[str, Any], tool: _Tool
     ) -> Any:
-        """A denial reaches the agent as a failed call, since an exception would cancel the calls beside it."""
+        """Run one tool call, or answer it from the journal or the write log.
+
+        A denial reaches the agent as a failed call, since an exception would cancel the calls beside it.
+        """
         journal = self._journal
         if journal and journal.is_finished(call):
             return journal.answer_of(call)
@@ -108,7 +113,7 @@ class ToolRunner:
         return result
 
     def take_note(self) -> str | None:
-        """What the model must know of the turn's results."""
+        """Return and clear the note that tells the model which of the turn's results were replayed, if any were."""
         if not self._replayed:
             return None
         replayed, self._replayed = self._replayed, ()
@@ -120,7 +125,7 @@ class ToolRunner:
     async def decide(
         self, ctx: RunContext[Any], call: ToolCallPart, args: dict[str, Any] | None
     ) -> Literal[True] | ToolDenied:
-        """Ask about a call that needs approval."""
+        """Ask about a call that needs approval. Return True to let it run, or else the denial for the model."""
         journal = self._journal
         if journal and journal.is_finished(call):
             return True  # It is answered from the journal, and does not run.
@@ -152,7 +157,7 @@ class ToolRunner:
             doubts.raise_if_stopped(caller)
 
     async def _do(self, caller: Caller, attempt: ToolAttempt, definition: ToolDefinition, execute: _Tool) -> Any:
-        """Make the call as work of the write log's."""
+        """Make the call as a piece of work in the write log, and as one write if its tool declares that it writes."""
         writes, work = caller.run.writes, caller.tries[-1]
         if stored := writes.stored_result(caller, writes.begin(caller)):
             return _for_a_model(stored[0])
@@ -178,7 +183,7 @@ class ToolRunner:
     async def _failed(
         self, attempt: ToolAttempt, caller: Caller, args: Any, error: BaseException, *, has_expired: bool
     ) -> str | None:
-        """Record a failure. Gives what to tell the model, or None if the error is to go its own way."""
+        """Record a failure. Return what to tell the model, or None if the error is to be raised as it is."""
         agent, work, bars = self._agent, caller.tries[-1], caller.run.bars
         if attempt.started_at is None:
             self._attempts.end(attempt, "denied" if isinstance(error, Exception) else "interrupted", str(error), error)
@@ -217,7 +222,10 @@ class ToolRunner:
     def _journal_failure(
         self, journal: ToolJournal, attempt: ToolAttempt, args: Any, error: BaseException, for_the_model: str | None
     ) -> None:
-        """A failure that is the call's own answer is kept like one. After any other, the call is made again."""
+        """Journal a failed call.
+
+        A failure that is the call's own answer is kept like one. After any other, the call is made again.
+        """
         if attempt.started_at is None or not isinstance(error, Exception):
             return
         is_told = for_the_model or isinstance(error, ToolRetryError | ToolFailedError)
@@ -262,12 +270,15 @@ class ToolRunner:
 
 
 def _spellings(attempt: ToolAttempt, validated: Any) -> list[str]:
-    """Key a call twice. Validated arguments are the same however they are spelt, but the tool can change them."""
+    """Return two keys for a call: by its arguments as the model wrote them, and as validated.
+
+    Validated arguments are the same however they are spelt, but the tool can change them.
+    """
     return [digest(("tool", attempt.call.tool_name, it)) for it in (attempt.args, validated)]
 
 
 def _for_a_model(kept: Any) -> Any:
-    """Restore a tool's result, or else give its JSON, which is all that a model reads."""
+    """Restore a tool's stored result, or else return its JSON, which is all that a model reads."""
     try:
         return restored(kept)
     except ValueError:

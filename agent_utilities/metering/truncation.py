@@ -31,7 +31,7 @@ _LIKELY_FILE_TOKENS = 1_000
 
 
 class Truncator:
-    """One agent run's view of its tool results. What was cut once stays cut."""
+    """Cuts one agent run's tool results to fit their size limit and the input limit. What was cut once stays cut."""
 
     def __init__(self, payloads: Payloads, input_limit: int | None) -> None:
         self._payloads = payloads
@@ -42,6 +42,7 @@ class Truncator:
     def fit(
         self, messages: list[ModelMessage], parameters: ModelRequestParameters, estimator: TokenEstimator
     ) -> list[ModelMessage]:
+        """Return `messages` as the model is to see them: large results cut, and room made near the input limit."""
         if self._payloads.max_bytes is None:
             return messages
         new_bytes = 0
@@ -62,7 +63,7 @@ class Truncator:
         return view
 
     def _make_room(self, messages: list[ModelMessage], tokens: int, limit: int, estimator: TokenEstimator) -> None:
-        """The oldest results give way to markers. If that is not enough, the newest share what is left."""
+        """Replace the oldest results with markers. If that is not enough, have the newest share what is left."""
         for part in _results(messages[:-1]):
             if tokens <= limit * _ROOMY:
                 return
@@ -111,15 +112,18 @@ def _key(part: ToolReturnPart) -> tuple[str, datetime]:
 
 
 class _Arguments(TypedDict):
+    """The arguments of the paging tool."""
+
     key: str
     offset: int
 
 
 @dataclass
 class WithPaging(WrapperToolset[Any]):
-    """An agent always has the tool, since its tools are settled before a request is cut to fit.
+    """Adds to a toolset the paging tool, with which a model reads on in a text that was cut.
 
-    The model is shown it only once something has been cut.
+    An agent always has the tool, since its tools are settled before a request is cut to fit. The model is shown it only
+    once something has been cut.
     """
 
     payloads: Payloads
@@ -143,14 +147,20 @@ class WithPaging(WrapperToolset[Any]):
 
 
 def offer_if_needed(parameters: ModelRequestParameters, model: Model, payloads: Payloads) -> ModelRequestParameters:
+    """Return `parameters` with the paging tool only if something has been cut and the model can take tools."""
     tools = [tool for tool in parameters.function_tools if tool.name != PAGING_TOOL]
-    if payloads.has_cuts and (tools or all(_takes_tools(sender, parameters) for sender in underlying_models(model))):
+    if payloads.has_cuts and (
+        tools or all(_takes_tools(underlying, parameters) for underlying in underlying_models(model))
+    ):
         tools.append(_DEFINITION)
     return replace(parameters, function_tools=tools)
 
 
 def _cut_extra_content(result: Any, payloads: Payloads) -> Any:
-    """A `ToolReturn`'s content becomes a user message, which could not be told from the user's own later."""
+    """Cut the extra content of a `ToolReturn`, as soon as the tool returns it.
+
+    It becomes a user message, which could not be told from the user's own later.
+    """
     if not isinstance(result, ToolReturn) or not result.content:
         return result
     if isinstance(result.content, str):

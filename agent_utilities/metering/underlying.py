@@ -1,4 +1,4 @@
-"""Finds the models that really send, inside wrappers and fallback chains."""
+"""Finds the underlying models, those that really send, inside wrappers and fallback chains."""
 
 import copy
 from collections.abc import Callable
@@ -11,7 +11,10 @@ _TEST_MODULES = ("pydantic_ai.models.function", "pydantic_ai.models.test")
 
 
 def map_underlying(model: Model, change: Callable[[Model], Model], *, stop_at: type[Model] | None = None) -> Model:
-    """`model` with each leaf changed. The user's own wrappers are copied, since other runs share them."""
+    """Return `model` with `change` applied to each underlying model, or to a wrapper of the type `stop_at`.
+
+    The user's own wrappers are copied, since other runs share them.
+    """
     if not isinstance(model, WrapperModel | FallbackModel) or type(model) is stop_at:
         return change(model)
     changed = copy.copy(model)
@@ -27,22 +30,25 @@ def map_underlying(model: Model, change: Callable[[Model], Model], *, stop_at: t
 
 
 def underlying_models(model: Model) -> list[Model]:
+    """List the models that really send, inside any wrappers and fallback chains."""
     found: list[Model] = []
 
-    def note(sender: Model) -> Model:
-        found.append(sender)
-        return sender
+    def note(underlying: Model) -> Model:
+        found.append(underlying)
+        return underlying
 
     map_underlying(model, note)
     return found
 
 
 def is_test_model(model: object) -> bool:
+    """Whether `model` is pydantic-ai's `TestModel` or `FunctionModel`, or a subclass of one."""
     # By module, since FunctionModel's is slow to import.
     return any(it.__module__ in _TEST_MODULES for it in type(model).__mro__)
 
 
 def has_native_output(model: Model) -> bool:
+    """Whether every underlying model supports output by JSON schema, and is no test model."""
     return all(
         it.profile.get("supports_json_schema_output") and not is_test_model(it) for it in underlying_models(model)
     )

@@ -23,6 +23,10 @@ _computing: ContextVar[tuple[str, ...]] = ContextVar("agent_utilities_once", def
 
 
 async def write(caller: Caller, name: str, send: Callable[[], Any], lookup: Callable[[str], Any] | None) -> Any:
+    """Make the write called `name` by calling `send`, and return its answer: the earlier one, if it is done already.
+
+    If it ends in doubt, `lookup` is asked whether it took effect.
+    """
     writes = caller.run.writes
     key, summary = name_key(name), f"The operation {name!r}"
     outgoing = Outgoing("named", key, summary, restore=lambda kept: restored(kept, send, lookup), name=name)
@@ -42,6 +46,8 @@ async def write(caller: Caller, name: str, send: Callable[[], Any], lookup: Call
 
 
 async def once(caller: Caller, name: str, compute: Callable[[], Any]) -> Any:
+    """Return the value that the caller's work keeps under `name`, calling `compute` only if it has none yet."""
+
     async def computed() -> Any:
         token = _computing.set((*_computing.get(), name))
         try:
@@ -57,7 +63,7 @@ async def once(caller: Caller, name: str, compute: Callable[[], Any]) -> Any:
         return copy.deepcopy(value)  # It may be the caller's own list.
 
     def fits(other: ValueKept) -> bool:
-        """Whether reworded work can be lent it. One that names a write would pass that off as this work's."""
+        """Whether reworded work can be lent `other`. A value in a write's name would pass that off as this work's."""
         return other.inputs == inputs and not writes.names.has_one_with(str(own_copy(other.value)))
 
     def own_copy(kept: Any) -> Any:

@@ -17,7 +17,7 @@ def choices(log: WriteLog) -> dict[str, tuple[Decision, ...]]:
 
 
 def decide(log: WriteLog, write: Write, decision: Decision, given: Any) -> bool:
-    """Settle a write. Say whether its work has to go back to it."""
+    """Apply a person's decision to a write, with any answer `given`. Return whether its work has to go back to it."""
     for work in write.owners:
         work.decided.append(write)
     write.given = write.given if given is None else given
@@ -33,7 +33,7 @@ def decide(log: WriteLog, write: Write, decision: Decision, given: Any) -> bool:
 
 
 def _decide_again(log: WriteLog, write: Write, decision: Decision) -> bool:
-    """Let a done write's answer stand, or void it. Say whether the work that had that answer is the latest."""
+    """Let a done write's answer stand, or void it. Return whether the work that had that answer is the latest."""
     is_awaited = write.event.status != "suspect" and write.is_awaited
     if decision != "skip":
         write.decision = decision

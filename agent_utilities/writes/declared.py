@@ -23,6 +23,7 @@ from agent_utilities.writes.writer import Writes, was_stopped
 
 T = TypeVar("T")
 SaysNotWritten = Callable[[BaseException, BaseException | None], bool]
+"""A test of whether an error says that nothing took effect, given what was being handled when the write began."""
 
 
 async def make(
@@ -90,6 +91,7 @@ async def make_named(
 
 
 def _doubts_in(writes: Writes, outgoing: Outgoing) -> list[Write]:
+    """List the ambiguous writes among `outgoing` and its parts."""
     if outgoing.was_replayed or not outgoing.id:
         return []
     with writes.log.lock:
@@ -100,7 +102,10 @@ def _doubts_in(writes: Writes, outgoing: Outgoing) -> list[Write]:
 def _outcome_of_raising(
     writes: Writes, caller: WriteSite, work: Try, error: BaseException, *, is_refusal: bool
 ) -> WriteOutcome:
-    """Judge a declared write or a sender that raised. "refused" lets it start again, and retrace its parts."""
+    """Return the outcome of a declared write or a sender that raised.
+
+    "refused" lets it start again, and retrace its parts.
+    """
     parts = [it.state for it in writes.log.parts_of(work.write_id or "")]
     is_about_approval = any(isinstance(it, AwaitsApproval | ApprovalRefused) for it in causes(error))
     may_start_again = (
@@ -116,7 +121,7 @@ def _outcome_of_raising(
 
 
 def _outcome_of_sender(writes: Writes, work: Try, answer: Any) -> WriteOutcome:
-    """Judge a sender that returned: by its writes through the gateway, or else by the response that it gives."""
+    """Return the outcome of a sender that returned: by its writes through the gateway, or else by its response."""
     parts = [it.state for it in writes.log.parts_of(work.write_id or "")]
     if work.last_write_was_refused or "ambiguous" in parts:
         return "refused"

@@ -1,4 +1,4 @@
-"""Rule 5: finds the ambiguous writes that stop a piece of work, and asks their lookups to settle them."""
+"""Finds the ambiguous writes that stop a piece of work, and asks their lookups to settle them (rule 5)."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -26,9 +26,11 @@ _looking_up: ContextVar[tuple[str, ...]] = ContextVar("agent_utilities_lookups",
 
 
 class Doubts:
+    """Stops work at a doubt, a write that may or may not have taken effect, and tries to settle it by its lookup."""
+
     def __init__(self, log: WriteLog) -> None:
         self.lookups: dict[str, Callable[[str], Any]] = {}
-        """By the names of the writes that this run has come to."""
+        """The lookups of the named writes that this run has come to, by name."""
         self.reasons: dict[str, str] = {}
         """Why each write of this run is ambiguous, by its id."""
         self._log = log
@@ -49,7 +51,7 @@ class Doubts:
                 await self._look_up(caller, write, whole)
 
     async def explain(self, caller: WriteSite) -> str | None:
-        """Tell a model what became of the ambiguous writes of a call that has failed, after asking their lookups."""
+        """Return what to tell a model of a failed call's ambiguous writes, after asking their lookups. None if none."""
         if not (own := [it for it in self.stopping(caller) if caller.tries[-1].id in it.intent.within]):
             return None
         await self.settle(caller)
@@ -64,6 +66,7 @@ class Doubts:
         return f"{lost}, but a lookup shows that it took effect: {text[:_SHOWN_CHARACTERS]}"
 
     def raise_if_stopped(self, caller: WriteSite, key: str = "") -> None:
+        """Raise `AmbiguousWrite` if a doubt stops the caller or a write with this key, and record it as blocked."""
         if stopping := self.stopping(caller, key):
             # What catches this has left a write out, so a resume must start it again.
             if caller.path and (place := (*caller.path, *caller.part_of)) not in self._blocked:
@@ -74,7 +77,7 @@ class Doubts:
             raise self.error_for(stopping[0])
 
     def error_for(self, write: Write) -> AmbiguousWrite:
-        """Give the error for a doubt. A model is told of one that arose in this run, and stops at any other."""
+        """Return the error for a doubt. A model is told of one that arose in this run, and stops at any other."""
         if write.id not in self.reasons:
             return reviews.unsettled(write)
         return AmbiguousWrite(
@@ -97,6 +100,7 @@ class Doubts:
         return next((it for it in wholes if it.intent.kind == "named" and it.event.operation in self.lookups), None)
 
     async def _look_up(self, caller: WriteSite, write: Write, whole: Write) -> None:
+        """Ask the lookup of the named write `whole`, and record what it shows of `write`."""
         name = whole.event.operation or ""
         if name in _looking_up.get():  # The lookup's own calls must not start it again.
             return
@@ -129,7 +133,7 @@ class Doubts:
 
 
 def _verdict(found: Any, name: str) -> bool | str:
-    """Say whether the lookup found the write, or else what it gave that says neither."""
+    """Return whether the lookup found the write, or else a description of what it returned that says neither."""
     if found is None or found is False:
         return False
     if not isinstance(found, httpx2.Response):
@@ -149,6 +153,6 @@ def _bounds_of(write: Write) -> set[object]:
 
 
 def _bounds(around: Sequence[tuple[events.WorkKind, str, str, str]], key: str) -> set[object]:
-    """Give all that a doubt here would stop. `around` has each work's kind, id, name and step."""
+    """Return all that a doubt here would stop. `around` has each work's kind, id, name and step."""
     works = {id for index, (kind, id, _, _) in enumerate(around, 1) if kind != "agent" or index == len(around)}
     return {*works, *((step, name) for kind, _, name, step in around if kind == "tool"), *filter(None, [key])}

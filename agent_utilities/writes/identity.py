@@ -15,7 +15,10 @@ _NOT_CONTENT = frozenset((*_CREDENTIALS, *_TRACING, *_ENCODING, b"date", b"user-
 
 
 def request_key(target: object, headers: Mapping[bytes, bytes]) -> str:
-    """Key an HTTP request. `target` has its method, URL and body, and the names of `headers` are in lower case."""
+    """Return the key of an HTTP request, which ignores credentials, tracing and encoding.
+
+    `target` has its method, URL and body, and the names of `headers` are in lower case.
+    """
     content = sorted(header for header in headers.items() if header[0] not in _NOT_CONTENT)
     return hashlib.sha256(ascii((target, content)).encode()).hexdigest()
 
@@ -37,7 +40,7 @@ def name_key(name: str) -> str:
 
 
 def code_of(sender: Callable[..., Any]) -> object:
-    """Give what two senders share if they are written alike, wherever they stand."""
+    """Return a value that two senders share if they are written alike, wherever they stand."""
     if isinstance(sender, partial):
         return code_of(sender.func)
     function = inspect.unwrap(getattr(sender, "__func__", sender))

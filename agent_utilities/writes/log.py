@@ -1,4 +1,7 @@
-"""The state of a chain's writes, read from their events. A live run and a journal feed it alike."""
+"""The state of the writes of a chain (a run and its resumes), read from their events.
+
+A live run and a journal feed it alike.
+"""
 
 import threading
 from collections import defaultdict
@@ -10,7 +13,7 @@ from agent_utilities.models import events
 from agent_utilities.models.external import Decision
 
 State = Literal["started", "done", "refused", "ambiguous", "void"]
-"""A void write was done, and a person has since said that its answer is not to be given again."""
+"""How a write stands. A void one was done, and a person has since said that its answer is not to be given again."""
 
 _STATE_OF: dict[events.WriteStatus, State] = {
     "started": "started",
@@ -25,24 +28,24 @@ _KEPT_BODY_BYTES = 2_000
 
 @dataclass(eq=False, slots=True)
 class Work:
-    """What all the tries at one step, tool call or named write have left behind."""
+    """The record of one step, tool call or named write: what all the tries at it have left behind."""
 
     began: events.WorkBegan
     writes: dict["Write", None] = field(default_factory=dict)
     ever_had: dict["Write", None] = field(default_factory=dict)
     """Its writes, and those that other work has taken over since."""
     values: dict[str, events.ValueKept] = field(default_factory=dict)
-    """Those of `once`, by name."""
+    """The values of its `once` calls, by name."""
     decided: list["Write"] = field(default_factory=list)
-    """What a person has decided on since the work last sent anything."""
+    """The writes that a person has decided on since the work last sent anything."""
     waived: set["Write"] = field(default_factory=set)
     """The earlier writes that a person has said it will not make again."""
     successors: dict["Work", None] = field(default_factory=dict)
     """Other work that has made its writes again, and so taken them over."""
     result: tuple[Any] | None = None
-    """What it returned, if it is a tool call."""
+    """What it returned, in a tuple of one, if it is a tool call."""
     is_given_up: bool = False
-    """Other work may take its place."""
+    """Whether other work may take its place."""
     is_replaced: bool = False
 
     @property
@@ -51,6 +54,7 @@ class Work:
 
     @property
     def has_written(self) -> bool:
+        """Whether any of its writes is done or in flight."""
         return any(it.may_be_done for it in self.writes)
 
     def all_successors(self) -> list["Work"]:
@@ -71,7 +75,7 @@ class Write:
     details: Any
     """Its body or its arguments, if they are small."""
     within: list[Work] = field(default_factory=list)
-    """Outermost first."""
+    """The work around it, outermost first."""
     state: State = "started"
     answer: tuple[Any] | None = None
     decision: Decision | None = None
@@ -79,9 +83,9 @@ class Write:
     """The answer that came with the decision."""
     is_looked_up: bool = False
     is_awaited: bool = False
-    """A review has shown it as one that its work has yet to make again."""
+    """Whether a review has shown it as one that its work has yet to make again."""
     stands_for: "Write | None" = None
-    """Once it is decided on, the write whose answer it gets even if its content has changed by then."""
+    """The write whose answer it gets once it is decided on, even if its content has changed by then."""
 
     @property
     def id(self) -> str:
@@ -89,6 +93,7 @@ class Write:
 
     @property
     def may_be_done(self) -> bool:
+        """Whether it is done or in flight."""
         return self.state in ("done", "started")
 
     @property
@@ -98,6 +103,7 @@ class Write:
 
     @property
     def is_review(self) -> bool:
+        """Whether it was held back for a person to compare with earlier writes."""
         return bool(self.event.earlier)
 
     @property
@@ -107,10 +113,13 @@ class Write:
 
     @property
     def owners(self) -> list[Work]:
+        """The work around it that has to retrace it when done over."""
         return owners_among(self.within) if self.intent.is_retraced else []
 
 
 class _OfAKind(Protocol):
+    """Anything with a kind of work: a `Work` or a `Try`."""
+
     @property
     def kind(self) -> events.WorkKind: ...
 
@@ -135,7 +144,7 @@ class WriteLog:
         self.writes: dict[str, Write] = {}
         self.works: dict[str, Work] = {}
         self.by_step: defaultdict[str, list[Work]] = defaultdict(list)
-        """The tool calls and the nested steps in each step. The run's own steps are at ""."""
+        """The tool calls and the nested steps in each step. The run's own steps are under the empty string."""
         self.in_doubt: dict[Write, None] = {}
         self.disputed_names: set[str] = set()
         self._last_number = 0
@@ -152,22 +161,25 @@ class WriteLog:
         return list(self._parts.get(id, ()))
 
     def wholes_of(self, write: Write) -> list[Write]:
+        """List the declared and named writes that `write` was made inside, outermost first."""
         return [self.writes[id] for id in write.intent.part_of if id in self.writes]
 
     def has_its_own_answer(self, write: Write) -> bool:
-        """Whether it has an answer to give, other than as part of a declared write that gives one for all."""
+        """Whether `write` has an answer to give, other than as part of a declared write that gives one for all."""
         return write.may_be_done and not any(it.state == "done" for it in self.wholes_of(write))
 
     def new_id(self) -> str:
-        """Give the id for the next write. Record its first event before releasing the lock."""
+        """Return the id for the next write. Record its first event before releasing the lock."""
         return f"write-{self._last_number + 1}"
 
     def record(self, event: events.WriteEvent, emit: events.Emit) -> None:
+        """Apply an event to the log and emit it, under the lock."""
         with self.lock:
             self.read(event)
             emit(event)
 
     def read(self, event: events.WriteEvent) -> None:
+        """Apply an event to the log, without emitting it."""
         # An id can be unknown to the journal of a stored run that was nested in a run with no store.
         match event:
             case events.WorkBegan():
@@ -197,6 +209,7 @@ class WriteLog:
                 self._inherited.add(event.id)
 
     def set_status(self, write: Write, status: events.WriteStatus) -> None:
+        """Set a write's status, and with it its state and whether it is in doubt. A skipped write counts as done."""
         if write.event.status != status:
             write.event = replace(write.event, status=status)
         write.state = "done" if write.decision == "skip" else _STATE_OF[status]

@@ -1,4 +1,7 @@
-"""Refuses a name that is used for two different writes. Calling a sender to see what it sends could send it."""
+"""Refuses a name that is used for two different writes.
+
+Senders are compared by their code and data, since calling one to see what it sends could send it.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +20,7 @@ Snapshot = Callable[[Any], Any]
 
 @dataclass(slots=True)
 class Use:
-    """One call of `write`."""
+    """One use of a name in a call of `write`: where it was made, and its sender's code and data."""
 
     tries: Sequence[Try]
     """The work around it, outermost first."""
@@ -25,7 +28,7 @@ class Use:
     bound: dict[str, Any]
     """What its sender closes over, by variable."""
     snapshots: dict[str, Any] = field(default_factory=dict)
-    """What each bound value held, since it can be changed in place."""
+    """A snapshot of what each bound value held, since it can be changed in place."""
 
 
 class Names:
@@ -69,6 +72,7 @@ class Names:
             return any(all(it not in work.ever_had for work in works) for it in done)
 
     def _difference(self, first: Use, second: Use, differ: Differ, snapshot: Snapshot) -> str | None:
+        """Return how two uses of a name differ, in words, or None if they can be the same write."""
         if first.code != second.code:
             return "its sender has other code"
         parting = next(((a, b) for a, b in zip(first.tries, second.tries, strict=False) if a is not b), None)

@@ -15,14 +15,17 @@ class Doubt:
 
     reason: str
     may_be_running: bool = True
-    """The other side may still be at it, so finding no trace of it proves nothing."""
+    """Whether the other side may still be at it, so that finding no trace of it proves nothing."""
 
 
 WriteOutcome = Literal["done", "refused"] | Doubt
 
 
 def of_status(status: int, headers: httpx2.Headers) -> WriteOutcome:
-    """Read an HTTP status. A 307 or 308 asks for the request to be made elsewhere, so this one was refused."""
+    """Return a write's outcome by its HTTP status.
+
+    A 307 or 308 asks for the request to be made elsewhere, so this one was refused.
+    """
     if 200 <= status < 300 or status in (302, 303):
         return "done"
     is_turned_away = (400 <= status < 500 and status != 408) or (status == 503 and "retry-after" in headers)
@@ -33,14 +36,14 @@ def of_status(status: int, headers: httpx2.Headers) -> WriteOutcome:
 
 
 def of_error(error: BaseException) -> Doubt:
-    """Describe a write that raised. Only a dropped connection shows that the other side has stopped."""
+    """Return the doubt about a write that raised. Only a dropped connection shows that the other side has stopped."""
     was_dropped = isinstance(error, ConnectionError | httpx2.NetworkError | httpx2.RemoteProtocolError)
     reason = f"it ended with {describe(error)}" if isinstance(error, Exception) else "it was cut off"
     return Doubt(reason, may_be_running=not was_dropped)
 
 
 def after(before: WriteOutcome, attempt: WriteOutcome) -> WriteOutcome:
-    """Give a write's outcome after another attempt. Being turned away says nothing of an earlier one."""
+    """Return a write's outcome after another attempt. Being turned away says nothing of an earlier one."""
     if attempt == "done" or not isinstance(before, Doubt):
         return attempt
     return attempt if isinstance(attempt, Doubt) and attempt.may_be_running else before

@@ -15,7 +15,7 @@ from agent_utilities.writes.tries import Redo, Try
 
 
 def begin(log: WriteLog, work: Try) -> Work | None:
-    """Give a try what it has to retrace. Return the work that it is sure to take the place of, if any."""
+    """Set `work.redo` to what a try has to retrace. Return the work that it is sure to take the place of, if any."""
     redo = work.redo = Redo()
     own, replaced = log.works.get(work.id), None
     if own:
@@ -76,17 +76,18 @@ class _Match:
 
     @property
     def is_one_to_one(self) -> bool:
+        """Whether exactly one piece of old work and one of new work have the label."""
         return len(self.old) == self.heirs == 1
 
     def certain(self) -> Work | None:
-        """Give the work that was asked the very same, if it is the only such, or a tool call that returned."""
+        """Return the work that was asked the very same, if it is the only such, or a tool call that returned."""
         if self.is_reworded:
             return None
         return next((it for it in self.old if it.result), self.old[0] if self.is_one_to_one else None)
 
 
 def _pair(work: Try, redo: Redo, old: list[Work]) -> Work | None:
-    """Give the old work that a try is sure to replace, and put any that it may replace in `redo`."""
+    """Return the old work that a try is sure to replace, and put any that it may replace in `redo`."""
     if not old:
         return None
     matches = _matches(work, old)
@@ -125,11 +126,11 @@ def _matches(work: Try, old: list[Work]) -> Iterator[_Match]:
 
 
 Fits = Callable[[ValueKept], bool]
-"""Whether a value that other work computed could be this work's too."""
+"""A test of whether a value that other work computed could be this work's too."""
 
 
 def find_value(log: WriteLog, work: Try, name: str, fits: Fits) -> ValueKept | None:
-    """Give the value that a try has under `name`, or that it is lent. None means that it has to compute one."""
+    """Return the value that a try has under `name`, or that it is lent. None means that it has to compute one."""
     found = work.put_on_record(log).values.get(name)
     if not (redo := work.redo):
         return found

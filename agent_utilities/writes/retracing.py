@@ -1,4 +1,7 @@
-"""Rule 4: work that is done over makes its done writes again, and gets their answers, before it sends anything new."""
+"""Matches the writes of work that is done over with those that it made before (rule 4).
+
+Such work has to retrace its done writes: it makes them again, and gets their answers, before it sends anything new.
+"""
 
 import asyncio
 from collections.abc import Iterable, Iterator
@@ -16,7 +19,7 @@ _LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 2, 30
 
 
 class Retrace:
-    """Holds one write against the earlier writes of the work around it. Use it with the log's lock held."""
+    """Compares one write with the earlier writes of the work around it. Use it with the log's lock held."""
 
     def __init__(self, log: WriteLog, caller: WriteSite, outgoing: Outgoing) -> None:
         self._log, self._caller, self._outgoing, self._key = log, caller, outgoing, outgoing.key
@@ -25,7 +28,7 @@ class Retrace:
         self._equal = log.having(self._key)
         self._quiet_since, self._last_count = caller.ledger.clock(), 0
         self.is_quiet = False
-        """At the last glance, its work had no call in flight."""
+        """Whether its work had no call in flight, when that was last checked."""
 
     def note_name(self) -> None:
         """Note the other work that had a write of this one's name, which shows that it was about the same thing."""
@@ -34,7 +37,7 @@ class Retrace:
             redo.shares_a_name_with.update(old for old in others if any(it in old.ever_had for it in self._equal))
 
     def equal_write(self) -> Write | None:
-        """Find the earlier write that this one repeats. Raises for review if it could be either of two."""
+        """Find the earlier write that this one repeats. Raise for review if it could be either of two."""
         for work, _ in self._redos:
             if equal := [it for it in self._equal if it.state == "done" and _expecting(self._log, work, it)]:
                 self._raise_if_in_review()
@@ -48,7 +51,7 @@ class Retrace:
         return None
 
     def missing(self) -> list[Write]:
-        """List the earlier writes that must come before this new one. Raises for review if it equals one that came."""
+        """List the earlier writes that must come before this new one. Raise for review if it equals one that came."""
         answered = (it for _, redo in self._redos for it in self._equal if it in redo.answered)
         if any(it.intent.kind != "named" and not self._was_reviewed(it) for it in answered):
             self._raise_for_review("equal", [])
@@ -95,7 +98,7 @@ class Retrace:
                 redo.waiting.discard(self)
 
     def raise_if_declined(self) -> None:
-        """Repeat an approver's no, so that the work takes the way that it took before."""
+        """Raise `ApprovalRefused` if an approver refused this write before, so that the work takes the same way."""
         works = {self._log.works.get(work.id) for work, _ in self._redos}
         if any(it.event.status == "declined" and not works.isdisjoint(it.owners) for it in self._equal):
             raise ApprovalRefused(
@@ -115,6 +118,7 @@ class Retrace:
         return waited < min(_LEAST_PATIENCE_SECONDS + took, _MOST_PATIENCE_SECONDS)
 
     def hold_back(self, missing: list[Write]) -> Exception:
+        """Open a review of this write, which came before the `missing` ones. Return the error to raise."""
         likeliest_first = sorted(missing, key=lambda it: it.event.summary != self._outgoing.summary)
         return reviews.hold_back(self._log, self._caller, self._outgoing, "another first", likeliest_first)
 
@@ -150,6 +154,7 @@ class Retrace:
         return any(_expecting(self._log, work, write) for work, _ in self._redos)
 
     def _owed(self, work: Try, redo: Redo) -> Iterable[Write]:
+        """Yield the earlier writes that a try has to make again before it may send a new one."""
         others = redo.drew_on if redo.drew_on and redo.replaces_one else candidates(self._log, work)
         yield from _still_owed(self._log, redo, [*others, *redo.borrowed_from])
         # It has taken a value or an answer from work that it has yet to show that it is.
@@ -175,7 +180,7 @@ def _was_a_new_write(write: Write) -> bool:
 def answer_call(log: WriteLog, caller: WriteSite) -> list[Write]:
     """Count the writes of a tool call that had returned as made by the equal call in its place, and list them.
 
-    None are if any is in question. The tool then has to run, and meets the review.
+    None are counted if any is in question. The tool then has to run, and meets the review.
     """
     *around, call = caller.tries
     if not call.redo:
@@ -245,7 +250,7 @@ def suspect_answers(log: WriteLog, caller: WriteSite, writes: Iterable[Write]) -
 
 
 def _expecting(log: WriteLog, work: Try, write: Write) -> Work | None:
-    """Give the work on whose behalf a try expects `write`: its own, or one that it may be in the place of."""
+    """Return the work on whose behalf a try expects `write`: its own, or one that it may be in the place of."""
     if work.redo and write in work.redo.expected:
         return log.works[work.id]
     return next((it for it in candidates(log, work) if write in it.writes), None)

@@ -47,6 +47,7 @@ LOOKED_UP = "The lookup of its `write` has not found it, which proves nothing wh
 
 
 def how_to_avoid_doubt(*, is_named: bool, is_declared: bool) -> str:
+    """Return the advice that a person gets with an ambiguous write."""
     remedy = "give its `write` a lookup" if is_named else "give it to `write` with a lookup"
     other = "have your own code raise NotWritten when nothing took effect" if is_declared else f"use {_READ_SCOPE}"
     return f"To avoid this, {remedy}, or {other}."
@@ -55,7 +56,7 @@ def how_to_avoid_doubt(*, is_named: bool, is_declared: bool) -> str:
 def hold_back(
     log: WriteLog, caller: WriteSite, outgoing: Outgoing, reason: Reason, expected: Sequence[Write], fault: object = ""
 ) -> UnsettledWrite:
-    """Open a review of `outgoing`, against the old writes that were `expected`. Give the error to raise."""
+    """Open a review of `outgoing`, against the old writes that were `expected`. Return the error to raise."""
     answered = {it: None for work in caller.tries if work.redo for it in work.redo.answered if it not in expected}
     old = expected or [it for it in answered if it.intent.key == outgoing.key] or list(answered)
     note = _REASONS[reason].format(old=_listed(old), fault=fault)
@@ -72,6 +73,7 @@ def hold_back(
 
 
 def unsettled(write: Write) -> UnsettledWrite:
+    """Return the error that says a person has to decide on `write`."""
     why = "was held back" if write.is_review else "may or may not have taken effect"
     return UnsettledWrite(f"{write.event.summary} {why}. A person has to decide on it ({write.id}).", write.id)
 

@@ -14,7 +14,7 @@ from agent_utilities.writes.log import Work, Write, WriteLog
 from agent_utilities.writes.outcomes import WriteOutcome
 
 Labels = Sequence[str]
-"""What the work was asked, said ever more loosely.
+"""The labels by which work is paired with earlier work: what it was asked, said ever more loosely.
 
 For a step: its id and task, its task, its id, its graph, nothing. For a tool call: its arguments, its agent, nothing.
 """
@@ -26,33 +26,35 @@ class Asked(Protocol):
     def labels(self) -> Labels: ...
 
     def beside(self) -> Iterable[Labels]:
-        """Label the unfinished work of its name in the same plan or turn, itself included."""
+        """Return the labels of the unfinished work of its name in the same plan or turn, itself included."""
 
 
 @dataclass(eq=False, slots=True)
 class Redo:
-    """What a try that does work over has yet to make again."""
+    """The state of a try that does work over: which earlier writes it has made again, and which it has yet to."""
 
     expected: dict[Write, None] = field(default_factory=dict)
     """The work's earlier writes that this try has not come to."""
     required: dict[Write, None] = field(default_factory=dict)
-    """Those of them that must come before anything new."""
+    """The expected writes that must come before anything new."""
     answered: dict[Write, None] = field(default_factory=dict)
+    """The earlier writes that this try has made again, and got the answers of."""
     decided: list[Write] = field(default_factory=list)
+    """The writes of its work that a person has decided on, from `Work.decided`."""
     waived: set[Write] = field(default_factory=set)
-    """These two are its work's."""
+    """The earlier writes that a person has said its work will not make again. It is the same set as `Work.waived`."""
     maybe_replaces: list[Work] = field(default_factory=list)
     """Work that this try may be in the place of, where that is not certain."""
     successors: list[Work] = field(default_factory=list)
     """Work that had taken its place, before a resume went back to it."""
     drew_on: dict[Work, None] = field(default_factory=dict)
-    """The part of all that work whose writes it has made."""
+    """The work in `maybe_replaces` and `successors` whose writes this try has made again."""
     shares_a_name_with: set[Work] = field(default_factory=set)
-    """The part that had made or attempted one of its named writes."""
+    """The work in `maybe_replaces` and `successors` that had made or attempted one of this try's named writes."""
     replaces_one: bool = False
-    """There is as much new work as old, so a try that has retraced one piece owes nothing to the rest."""
+    """Whether there is as much new work as old, so that a try which has retraced one piece owes nothing to the rest."""
     is_the_only_heir: bool = False
-    """It is the one step that a plan has put in the place of one step, and so may not end without that one's writes."""
+    """Whether it is the one step that a plan put in the place of one step, and so may not end without its writes."""
     borrowed_from: dict[Work, None] = field(default_factory=dict)
     """Work whose `once` values it was given before any write had shown that it is that work."""
     lacks_values_of: dict[Work, None] = field(default_factory=dict)
@@ -69,13 +71,13 @@ class Redo:
 
 @dataclass(eq=False, slots=True)
 class Try:
-    """A step, a tool call or a named write's sender, as it runs. One can be inside another."""
+    """One start of a step, a tool call or a named write's sender, as it runs. One can be inside another."""
 
     kind: events.WorkKind
     id: str
-    """That of its work. A resume starts the work again under the same id."""
+    """The id of its work. A resume starts the work again under the same id."""
     name: str
-    """The specialist's, the tool's or the write's."""
+    """The name of the specialist, the tool or the write."""
     summary: str
     step_id: str
     emit: events.Emit
@@ -87,28 +89,35 @@ class Try:
     above: Container[str] = ()
     """The ids of the agents' runs that it is a delegate's call for. It is no retry of their calls."""
     turn: str = ""
-    """A model makes the calls of one turn before it sees any fail, so none is another's retry."""
+    """The id of the turn that a tool call belongs to.
+
+    A model makes the calls of one turn before it sees any fail, so none is another's retry.
+    """
     plan: object = None
     """The plan that it is a step of."""
     asked: Asked | None = None
-    """A named write needs none."""
+    """What it was asked, by which it is paired with earlier work. A named write needs none."""
     effect: Effect | None = None
     task: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
 
     began_at: float = 0
     redo: Redo | None = None
+    """What it has to retrace. None unless it does earlier work over."""
     parents_inside: set[str] | None = None
-    """The agents and the graphs that it has started or resumed. What others left in this step is being done over."""
+    """The ids of the agents' and graphs' runs that it has started or resumed.
+
+    What others left in this step is being done over.
+    """
     replayed: tuple[str, ...] = ()
-    """The summaries of what it was answered in the place of other work."""
+    """The summaries of the writes and calls for which it got the answers of other work."""
 
     write_id: str | None = None
     """The id of the write that it is, while it runs as a declared or a named one."""
     last_write_was_refused: bool = False
     has_prepaid_effect: bool = False
-    """It was counted as a side effect, which also covers the first write inside it."""
+    """Whether it was counted as a side effect, and that count still covers the first write inside it."""
     has_failed: bool = False
-    """It raised or was cut off, and a thread that it left behind can spend nothing more."""
+    """Whether it raised or was cut off, so that a thread which it left behind can spend nothing more."""
     approvals_awaited: int = 0
     approvals_granted: int = 0
     cancelled_wait: BaseException | None = None
@@ -118,7 +127,7 @@ class Try:
         return self.approvals_awaited > 0 or any(it is self.cancelled_wait for it in causes(error, implicit=True))
 
     def put_on_record(self, log: WriteLog) -> Work:
-        """Record its work if that has not been done, and give it. Most work never writes, and is never recorded."""
+        """Record its work if that has not been done, and return it. Most work never writes, and is never recorded."""
         if self.id not in log.works:
             step = self.step.put_on_record(log).began.id if self.step else ""
             path, labels = [*self.path, self.parent], list(self.asked.labels() if self.asked else ())
@@ -128,6 +137,7 @@ class Try:
         return log.works[self.id]
 
     def note_parent(self, id: str) -> None:
+        """Note that this step has started or resumed the agent's or the graph's run with this id."""
         self.parents_inside = self.parents_inside or set()
         self.parents_inside.add(id)
 
@@ -140,7 +150,7 @@ class WriteSite(Protocol):
 
     @property
     def tries(self) -> Sequence[Try]:
-        """Outermost first."""
+        """The work around the write, outermost first."""
 
     @property
     def step(self) -> Try | None: ...
@@ -169,22 +179,24 @@ class Outgoing:
     key: str
     summary: str
     details: Any = None
-    """For a person who has to settle it. Bytes are a request's body."""
+    """The body or the arguments, for a person who has to settle it. Bytes are a request's body."""
     restore: Callable[[Any], Any] = lambda answer: answer
-    """Makes a kept answer ready for use, or raises `ValueError` with the reason that it cannot."""
+    """A function that makes a kept answer ready for use, or raises `ValueError` with the reason that it cannot."""
     stand_in: Callable[[Any, str], Any] = lambda given, note: given
-    """Makes an answer from what a person gave, if anything, and a note on why the write was not sent."""
+    """A function that makes an answer from what a person gave, if anything, and a note on why nothing was sent."""
     name: str | None = None
     is_counted: bool = False
+    """Whether it has been counted as a side effect already."""
 
     id: str = ""
-    """Empty until it is admitted or answered."""
+    """The write's id in the log. Empty until it is admitted or answered."""
     was_replayed: bool = False
     outcome: WriteOutcome = "refused"
-    """What it would be if the write ended now."""
+    """The outcome that it would have if the write ended now."""
     approval: str | None = None
 
     def intent(self, caller: WriteSite) -> events.Intent:
+        """Return the record of which write this is, and where `caller` makes it."""
         tries = caller.tries
         declared = self.kind == "named" or next((it.effect for it in reversed(tries) if it.effect), None)
         return events.Intent(
@@ -200,6 +212,7 @@ class Outgoing:
         )
 
     def changed(self, caller: WriteSite, status: events.WriteStatus, **more: Any) -> events.WriteChanged:
+        """Return the event that gives this write a new `status`."""
         name = self.name or caller.operation
         details = self.details if status in ("started", "ambiguous") else None  # A run keeps the last event.
         return events.WriteChanged(caller.step_id, self.id, status, name, self.summary, details, **more)

@@ -1,4 +1,4 @@
-"""Makes a run's writes, and runs its work, under the five rules."""
+"""Makes a run's writes, and runs its work, under the five rules in this package's docstring."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -25,7 +25,7 @@ from agent_utilities.writes.tries import Outgoing, Redo, Try, WriteSite
 
 T = TypeVar("T")
 
-_GLANCE_SECONDS = 0.05
+_RECHECK_SECONDS = 0.05
 _MOST_SECONDS_TO_END = 30
 _NOT_SENT = {
     "happened": "This was not sent again: it is confirmed to have taken effect, but its answer was lost.",
@@ -45,7 +45,7 @@ class Writes:
     # Work
 
     def begin(self, caller: WriteSite) -> Work | None:
-        """Start the caller's innermost try. Give the work that it takes the place of, if any."""
+        """Start the caller's innermost try. Return the work that it takes the place of, if any."""
         work = caller.tries[-1]
         work.began_at = caller.ledger.clock()
         if work.step:
@@ -83,7 +83,7 @@ class Writes:
         return result
 
     def stored_result(self, caller: WriteSite, replaced: Work | None) -> tuple[Any] | None:
-        """Give a tool call that has begun the result of the equal call that it `replaced`, if that wrote."""
+        """Return the result of the equal call that a begun tool call has `replaced`, if that call wrote."""
         if not (replaced and replaced.result):
             return None
         with self.log.lock:
@@ -110,7 +110,7 @@ class Writes:
     async def once(
         self, caller: WriteSite, name: str, compute: Callable[[], Awaitable[Any]], inputs: str, fits: pairing.Fits
     ) -> Any:
-        """Give the value that the caller's work keeps under `name`, as it is kept."""
+        """Return the value that the caller's work keeps under `name`, in its kept form. Compute it if there is none."""
         work = caller.tries[-1]
         async with self._turn(f"{work.id}/{name}"):
             with self.log.lock:
@@ -183,6 +183,7 @@ class Writes:
                 self._add(caller, outgoing, "started")
 
     def require_room(self, caller: WriteSite, *caps: CountedCap) -> None:
+        """Raise unless the budget has room for one more side effect, and for one more of each of `caps`."""
         caller.ledger.require(*caps, *(() if _payer_in(caller) else ("side_effects",)))
 
     def report(self, caller: WriteSite, outgoing: Outgoing, answer: Any = None) -> None:
@@ -212,7 +213,10 @@ class Writes:
 
     @asynccontextmanager
     async def _turn(self, key: str | None) -> AsyncIterator[None]:
-        """Wait for an equal write to end. Two at once would both be sent before either could turn out ambiguous."""
+        """Wait for an equal write to end, and keep others waiting during the block.
+
+        Two at once would both be sent before either could turn out ambiguous.
+        """
         if key is None:
             yield
             return
@@ -253,7 +257,7 @@ class Writes:
                     if has_waited:
                         raise retrace.hold_back(missing)
                 try:
-                    await caller.ledger.pause(_GLANCE_SECONDS)
+                    await caller.ledger.pause(_RECHECK_SECONDS)
                 except asyncio.CancelledError:
                     # A timeout that only this wait has caused must not pass for the work's own failure.
                     if retrace.is_quiet and not (caller.ledger.is_closed or caller.ledger.stop):
@@ -263,6 +267,7 @@ class Writes:
                 caller.raise_if_over()
 
     def _replay(self, caller: WriteSite, outgoing: Outgoing, earlier: Write) -> Any:
+        """Return the answer of `earlier` for `outgoing`, and record that. Raise for review if it cannot be given."""
         with self.log.lock:
             try:
                 answer = self.answer_of(earlier, outgoing)
@@ -278,7 +283,7 @@ class Writes:
         return answer
 
     def answer_of(self, write: Write, outgoing: Outgoing) -> Any:
-        """Give a done write's answer: the one that a person gave, the one that it got, or else a stand-in."""
+        """Return a done write's answer: the one that a person gave, the one that it got, or else a stand-in."""
         note = _NOT_SENT["skip" if write.decision == "skip" else "happened"]
         if write.given is not None:
             return outgoing.stand_in(outgoing.restore(write.given), note)
@@ -320,4 +325,5 @@ def was_stopped(caller: WriteSite, error: BaseException) -> bool:
 
 
 def _payer_in(caller: WriteSite) -> Try | None:
+    """Return the innermost try whose own count as a side effect can still cover a write, if there is one."""
     return next((it for it in reversed(caller.tries) if it.has_prepaid_effect), None)

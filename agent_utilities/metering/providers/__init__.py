@@ -13,7 +13,7 @@ _PROVIDERS = (qwen, openai, bedrock, google, anthropic)
 
 
 def quirks_of(model: Model) -> Quirks:
-    """Describe a model that really sends, rather than a wrapper or a fallback."""
+    """Return the quirks of an underlying model: one that really sends, rather than a wrapper or a fallback."""
     quirks = Quirks()
     for provider in _PROVIDERS:
         provider.describe(model, quirks)

@@ -1,4 +1,4 @@
-"""Anthropic's API, and Claude wherever it is served."""
+"""The quirks of Anthropic's API, and of Claude wherever it is served."""
 
 from pydantic_ai.models import Model
 
@@ -6,6 +6,7 @@ from agent_utilities.metering.providers.quirks import Quirks
 
 
 def describe(model: Model, quirks: Quirks) -> None:
+    """Add Anthropic's setting names to `quirks`, and correct them if `model` is Claude or served by Anthropic."""
     quirks.compaction_settings.append("anthropic_context_management")
     quirks.thinking_budget_settings.append("budget_tokens")
     if isinstance(limit := model.profile.get("anthropic_max_output_tokens"), int):

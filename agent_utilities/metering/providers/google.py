@@ -1,4 +1,4 @@
-"""Google's APIs, and Gemini wherever it is served."""
+"""The quirks of Google's APIs, and of Gemini wherever it is served."""
 
 import copy
 import sys
@@ -11,6 +11,7 @@ from agent_utilities.metering.providers.quirks import Quirks
 
 
 def describe(model: Model, quirks: Quirks) -> None:
+    """Add Google's setting names to `quirks`, and correct them if `model` is Gemini or served by Google."""
     quirks.stored_input_settings.append("google_cached_content")
     quirks.thinking_budget_settings.append("thinking_budget")
     quirks.mixes_tools = model.profile.get("google_supports_tool_combination") is not False
@@ -41,7 +42,7 @@ def _with_single_hop_client(model_type: Any) -> Any:
 
 
 class _SingleHop:
-    """Stands in for the client, and for its `aio.models`."""
+    """Stands in for the SDK's client and for its `aio.models`, and turns automatic continuation off in each call."""
 
     def __init__(self, real: Any) -> None:
         self._real = real

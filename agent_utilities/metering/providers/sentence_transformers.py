@@ -1,4 +1,4 @@
-"""Embedding models that run in this process."""
+"""Recognises embedding models that run in this process."""
 
 from pydantic_ai.embeddings import EmbeddingModel
 
