@@ -93,10 +93,10 @@ class Run:
         """Make the step's span the current one, if the run is traced."""
         return self.tracing.in_step(step_id) if self.tracing else nullcontext()
 
-    async def committed(self) -> None:
+    async def wait_for_commit(self) -> None:
         """Wait until all so far is in the store, if there is one. It is for finished work, and never raises."""
         if self.record:
-            await self.record.committed()
+            await self.record.wait_for_commit()
 
     async def wait_for_readers(self, action: Action, caller: "Caller | None") -> None:
         """Wait out any backpressure. It comes before admission, so it holds nothing and leaves no write in doubt."""
@@ -118,7 +118,7 @@ class SpendBlock:
     name: str
     id: str
     max_usd: Decimal | None
-    repeats: set[str] = field(default_factory=set)
+    paid_in: set[str] = field(default_factory=set)
     """The ids of the blocks in which earlier runs were charged for this block's writes."""
 
 
@@ -271,7 +271,7 @@ class Caller:
     def note_charged(self, blocks: list[list[str]]) -> None:
         """Tell the `spend` blocks around a write that it was paid for before, in these blocks."""
         for block in self.enclosing.blocks:
-            block.repeats.update(id for name, id in blocks if name == block.name and id != block.id)
+            block.paid_in.update(id for name, id in blocks if name == block.name and id != block.id)
 
     def report_denial(self, error: BaseException, channel: Metered | None = None, on: str = "") -> None:
         """Record `error` if it is a denial. With no `channel`, the call has an event of its own that says so."""

@@ -36,7 +36,7 @@ class Auditor:
 
     def _read(self, event: events.Event, key: Hashable) -> AuditRecord | None:
         match event:
-            case events.End(is_cut_off=True):
+            case events.EndEvent(is_cut_off=True):
                 return self._cut_off(key, "interrupted")
             case events.StepStarted():
                 return self._admit(key, event, "step", event.path[-1], event.step_id)

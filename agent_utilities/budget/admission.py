@@ -112,7 +112,7 @@ class Admission(HoldQueue[HoldRequest]):
 
     def refusal(self, chain: Chain) -> Exception | None:
         """Return why nothing at all can be admitted on `chain`, if that is so."""
-        if stop := self.stop_of(chain):
+        if stop := self.outermost_stop(chain):
             return BudgetExceeded(stop)
         for account in chain:
             if account.fault:
@@ -124,7 +124,7 @@ class Admission(HoldQueue[HoldRequest]):
                 )
         return None
 
-    def stop_of(self, chain: Chain) -> Stop | None:
+    def outermost_stop(self, chain: Chain) -> Stop | None:
         """Return the outermost stop on `chain`. A deadline that has passed trips here."""
         for account in reversed(chain):
             if account.stop is None and account.seconds is not None and account.ended_at is None:

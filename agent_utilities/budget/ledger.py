@@ -52,7 +52,7 @@ class Ledger:
         """Stop the clock and give up the fair share."""
         with self._lock:
             if self.account.ended_at is None:
-                self.admission.stop_of(self.chain)  # Work that ran past its deadline is over budget.
+                self.admission.outermost_stop(self.chain)  # Work that ran past its deadline is over budget.
                 self.account.ended_at = self.clock()
                 for account in self.chain[1:]:
                     account.sharers -= 1
@@ -124,7 +124,7 @@ class Ledger:
     def stop(self) -> Stop | None:
         """Why nothing more is admitted: a denial, a bill that passed a cap, or the deadline."""
         with self._lock:
-            return self.admission.stop_of(self.chain)
+            return self.admission.outermost_stop(self.chain)
 
     @property
     def fault(self) -> str | None:

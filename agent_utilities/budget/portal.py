@@ -33,7 +33,7 @@ class Portal:
                 raise self._ledger.deny_wait(0) from None
             raise
 
-    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+    def run_from_thread(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` on the run's event loop, and block until it is done. Call it from another thread."""
         if running_loop() is self._loop:
             work.close()
@@ -53,7 +53,7 @@ class Portal:
 
         In a thread, an approval that is never awaited would let the action go ahead.
         """
-        return work if running_loop() else cast(Awaitable[T], self.wait_for(work))
+        return work if running_loop() else cast(Awaitable[T], self.run_from_thread(work))
 
     def close(self) -> None:
         """Cancel the work that other threads have submitted. Call it once the ledger is closed."""

@@ -103,9 +103,9 @@ def stored_runs(store: str | None) -> Address:
 
 
 @contextmanager
-def opened(store: str | None, access: OpenMode = "read") -> Iterator[Database]:
+def opened(store: str | None, mode: OpenMode = "read") -> Iterator[Database]:
     """Open the store of a command, and report its errors as misuse."""
-    with misuse(), as_callers_mistake(path := stored_runs(store)), open_store(path, access) as database:
+    with misuse(), as_callers_mistake(path := stored_runs(store)), open_store(path, mode) as database:
         yield database
 
 

@@ -54,18 +54,18 @@ def run(
     store: str | None,
     run_id: str | None,
     tenant: str | None,
-    workers: Submission | None,
+    submission: Submission | None,
     *,
     as_json: bool,
 ) -> NoReturn:
     """Run a target here or on workers, print the result, and exit with its code."""
-    text, (found, origin) = _query_of(query), for_new_run(target, flags, needs_models=not workers)
+    text, (found, origin) = _query_of(query), for_new_run(target, flags, needs_models=not submission)
     address, given = store_address(store), cast(dict[str, Any], {"run_id": run_id, "tenant": tenant})
     setup = found.setup
     command = _Command(setup, origin, address, address if store else None, as_json)
-    if workers:
-        queue = workers.queue or _queue_of(found)
-        command.submit(lambda client: client.submit(queue, text, **given, **_limits_of(setup)), workers)
+    if submission:
+        queue = submission.queue or _queue_of(found)
+        command.submit(lambda client: client.submit(queue, text, **given, **_limits_of(setup)), submission)
     command.perform(partial(run_with, graph=setup.graph, query=text, store=address, **given, **setup.options))
 
 
@@ -77,19 +77,19 @@ def resume(
     reason: str | None,
     store: str | None,
     new_run_id: str | None,
-    workers: Submission | None,
+    submission: Submission | None,
     *,
     as_json: bool,
 ) -> NoReturn:
     """Resume a stored run here or on workers, print the result, and exit with its code."""
     row, before = load_opening(address := stored_runs(store), run_id)
-    found, origin = for_resume(before, target, flags, needs_models=not workers)
+    found, origin = for_resume(before, target, flags, needs_models=not submission)
     given: dict[str, Any] = {"decisions": _decisions_of(decisions), "reason": reason, "new_run_id": new_run_id}
     setup = found.setup
     command = _Command(setup, origin, address, address if store else None, as_json)
-    if workers:
-        queue = workers.queue or row.queue or _queue_of(found)
-        command.submit(lambda client: client.resume(run_id, queue=queue, **given, **_limits_of(setup)), workers)
+    if submission:
+        queue = submission.queue or row.queue or _queue_of(found)
+        command.submit(lambda client: client.resume(run_id, queue=queue, **given, **_limits_of(setup)), submission)
     command.perform(partial(resume_with, graph=setup.graph, run_id=run_id, store=address, **given, **setup.options))
 
 
@@ -114,16 +114,16 @@ class _Command:
                 raise typer.Exit(FAILED)
             self._end_with(result)
 
-    def submit(self, submit: Callable[[Any], Awaitable[str]], workers: Submission) -> NoReturn:
+    def submit(self, submit: Callable[[Any], Awaitable[str]], submission: Submission) -> NoReturn:
         """Send the run to workers, print its result or, if it is detached, its id, and exit."""
         from agent_utilities.cli.working import submitted
 
-        waits = not workers.is_detached
-        ending = run_blocking(submitted(submit, workers.temporal, self.address, self.origin, waits=waits))
+        waits = not submission.is_detached
+        ending = run_blocking(submitted(submit, submission.temporal, self.address, self.origin, waits=waits))
         if isinstance(ending, str):
             print_lines([json.dumps({"run_id": ending}) if self.wants_json else one_line(ending)])
             raise typer.Exit
-        self._end_with(ending, "--temporal", workers.temporal)
+        self._end_with(ending, "--temporal", submission.temporal)
 
     def _end_with(self, result: GraphResult[Any], *via: str) -> NoReturn:
         try:

@@ -99,7 +99,7 @@ class Download(httpx2.AsyncByteStream, httpx2.SyncByteStream):
             yield chunk
 
     def __iter__(self) -> Iterator[bytes]:
-        while (chunk := self._run.portal.wait_for(self._next())) is not None:
+        while (chunk := self._run.portal.run_from_thread(self._next())) is not None:
             yield chunk
 
     async def aclose(self) -> None:
@@ -108,7 +108,7 @@ class Download(httpx2.AsyncByteStream, httpx2.SyncByteStream):
 
     def close(self) -> None:
         if not self._run.ledger.is_closed:
-            self._run.portal.wait_for(self._close())
+            self._run.portal.run_from_thread(self._close())
 
     async def _next(self) -> bytes | None:
         return await self._attempts.read_on(lambda: anext(self._chunks, None))

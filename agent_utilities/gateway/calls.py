@@ -128,7 +128,7 @@ class Attempts(Generic[T]):
                 self._start()
                 self._end("replayed")
             if not caller.operation:  # A named write is committed whole, as it ends.
-                await run.committed()
+                await run.wait_for_commit()
             return answer
         except Exception as error:
             await self.refuse(error)

@@ -215,9 +215,9 @@ class _Transport(httpx2.AsyncBaseTransport, httpx2.BaseTransport):
             for chunk in cast(Iterable[bytes], request.stream):
                 call.upload.add(chunk)
         except GatewayError as denial:
-            run.portal.wait_for(attempts.refuse(denial))
+            run.portal.run_from_thread(attempts.refuse(denial))
             raise
-        return run.portal.wait_for(_make(call, attempts))
+        return run.portal.run_from_thread(_make(call, attempts))
 
 
 class AsyncClient(httpx2.AsyncClient):

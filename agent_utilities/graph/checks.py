@@ -11,7 +11,7 @@ from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.plan import Plan, Step
 
 
-def fault_in(
+def problem_in(
     plan: Plan, *, specialists: Collection[str], reserved: Collection[str], finished: Mapping[str, Step]
 ) -> str | None:
     """Return why `plan` cannot run and how to mend it, in words for a person or a model, or None if it can run."""

@@ -12,7 +12,7 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.models import Model
 from typing_extensions import TypeForm
 
-from agent_utilities.graph.checks import OutputType, fault_in
+from agent_utilities.graph.checks import OutputType, problem_in
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.external import Effect
 from agent_utilities.models.plan import DepsT, Plan, Step, StepContext, Verdict
@@ -189,8 +189,8 @@ class AgentGraph(Generic[DepsT, OutputT]):
             raise ConfigurationError("The fixed plan has no steps. Add one.")
         if not plan.final:
             raise ConfigurationError("A fixed plan cannot be consulted again. Drop final=False, or use a function.")
-        if fault := fault_in(plan, specialists=self.team, reserved=self.reserved_ids, finished={}):
-            raise ConfigurationError(f"The fixed plan is invalid. {fault}")
+        if problem := problem_in(plan, specialists=self.team, reserved=self.reserved_ids, finished={}):
+            raise ConfigurationError(f"The fixed plan is invalid. {problem}")
 
 
 def _is_worker(candidate: object) -> bool:

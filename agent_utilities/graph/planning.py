@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field, create_model
 
 from agent_utilities.graph import prompts
-from agent_utilities.graph.checks import fault_in
+from agent_utilities.graph.checks import problem_in
 from agent_utilities.graph.definition import PLANNER
 from agent_utilities.graph.endings import Output, Setback
 from agent_utilities.graph.state import GraphState, Resumed
@@ -46,10 +46,10 @@ def _replan(ctx: LoopContext) -> None:
 def _planning(state: GraphState) -> Assignment:
     graph = state.graph
 
-    def fault(plan: object) -> str | None:
+    def problem(plan: object) -> str | None:
         if not isinstance(plan, Plan):
             return f"A planner must return a Plan, not {type(plan).__name__}."
-        reason = fault_in(plan, specialists=graph.team, reserved=graph.reserved_ids, finished=state.finished)
+        reason = problem_in(plan, specialists=graph.team, reserved=graph.reserved_ids, finished=state.finished)
         return reason and f"The plan is invalid. {reason}"
 
     return role_assignment(
@@ -58,7 +58,7 @@ def _planning(state: GraphState) -> Assignment:
         left_undone=[step for step in state.plan.steps if step.id not in state.finished],
         instructions=prompts.to_plan(graph.team, state.ledger.left("node_transitions")),
         output_type=_plan_type(tuple(graph.team)),
-        fault_in=fault,
+        problem_in=problem,
     )
 
 

@@ -53,7 +53,7 @@ class Assignment:
     """What a model or an agent is told of its role."""
     output_type: Any = None
     """The type that a model or an agent must return; None for its own type."""
-    fault_in: Callable[[Any], str | None] | None = None
+    problem_in: Callable[[Any], str | None] | None = None
     """Returns why an output will not do, or None. A model is asked again with the reason; a function fails."""
 
 
@@ -131,7 +131,7 @@ async def finish(ctx: LoopContext, assignment: Assignment, started: Start) -> Ou
     if stop := ledger.account.stop or ctx.state.ledger.stop:
         ctx.state.emit(StepFailed(assignment.id, stop.dimension))
         return stop
-    assert ending is not None, "Only a deadline cuts a job off, and that leaves a stop."
+    assert ending is not None, "Only a deadline cuts a step off, and that leaves a stop."
     is_expected = isinstance(ending.error, Stalled | ReplyCut | LeftPending | AmbiguousWrite | StoreFailed)
     logger.warning("%s", ending, exc_info=None if is_expected else ending.error)
     cause = cause_of(ending.error)

@@ -14,7 +14,7 @@ async def verifier_step(ctx: LoopContext) -> Setback | None:
     """Have the verifier judge the draft, and return its objection or another setback, or None if it passes."""
     state = ctx.state
     assignment = role_assignment(
-        state, VERIFIER, instructions=prompts.TO_VERIFY, output_type=Verdict, fault_in=_not_a_verdict
+        state, VERIFIER, instructions=prompts.TO_VERIFY, output_type=Verdict, problem_in=_not_a_verdict
     )
     ending = await perform(ctx, assignment)
     if not isinstance(ending, Output):

@@ -116,7 +116,7 @@ class Governor(AbstractCapability[Any]):
         """Finish the agent run's records. Raise `ReplyCut` if it ended on a streamed reply that our cap cut."""
         self._attempts.close(error)
         if isinstance(error, Exception) and self._conversation.text:
-            self._conversation.text.give_up()
+            self._conversation.text.withdraw_answer()
         # `run_stream` cannot ask again, and says so with a `UserError`.
         if error is None or isinstance(error, UserError):
             self._conversation.raise_if_stream_was_cut()

@@ -100,7 +100,7 @@ class MeteredModel(WrapperModel):
         model, request = self.wrapped, MeteredRequest(self.wrapped, self._conversation, quote)
 
         def whole_reply() -> Awaitable[ModelResponse]:
-            return self._send(quote, lambda sent: model.request(messages, sent, parameters), request.tries)
+            return self._send(quote, lambda sent: model.request(messages, sent, parameters), request.retry_state)
 
         if not streams.can_stream(model, may_try=self._conversation.caller.run.text == "live"):
             return await whole_reply()
@@ -119,7 +119,7 @@ class MeteredModel(WrapperModel):
                         request.forfeit(hold, stream.get(), error)
                     else:
                         request.fail(hold, error)
-                    if not has_events and streams.may_not_stream(error):
+                    if not has_events and streams.refuses_streams(error):
                         with streams.falling_back(model, error):
                             return await whole_reply()
                     if not await request.retries_after(error, hold):
@@ -130,10 +130,13 @@ class MeteredModel(WrapperModel):
                         return reply
 
     async def _send(
-        self, quote: Quote, send: Callable[[ModelSettings], Awaitable[ModelResponse]], tries: RetryState | None = None
+        self,
+        quote: Quote,
+        send: Callable[[ModelSettings], Awaitable[ModelResponse]],
+        retry_state: RetryState | None = None,
     ) -> ModelResponse:
         """Send a request until a reply is accepted, with a hold for each attempt."""
-        request = MeteredRequest(self.wrapped, self._conversation, quote, tries)
+        request = MeteredRequest(self.wrapped, self._conversation, quote, retry_state)
         while True:
             hold = await request.reserve()
             try:
@@ -190,7 +193,7 @@ class MeteredModel(WrapperModel):
                 if conversation.owner is None:
                     conversation.raise_if_stream_was_cut()
                 # Only an agent can discard what was streamed and ask again, so this is left for its governor.
-                self._limits.cut_stream = request.tries
+                self._limits.cut_stream = request.retry_state
 
     async def batch_encode(self, request: Any) -> NoReturn:
         refuse_batches()

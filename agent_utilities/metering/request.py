@@ -151,8 +151,10 @@ class Quote:
 class MeteredRequest:
     """One model request over all its attempts: holds and settles each, and decides whether to send another."""
 
-    def __init__(self, model: Model, conversation: Conversation, quote: Quote, tries: RetryState | None = None) -> None:
-        self.tries = tries or RetryState()
+    def __init__(
+        self, model: Model, conversation: Conversation, quote: Quote, retry_state: RetryState | None = None
+    ) -> None:
+        self.retry_state = retry_state or RetryState()
         self._model, self._conversation, self._quote = model, conversation, quote
         self._caller = conversation.caller
         self._sends_both_fields = quote.limits.needs_both_cap_fields
@@ -167,7 +169,7 @@ class MeteredRequest:
 
     async def _hold(self, is_stream: bool) -> Hold:
         """Reserve the next attempt. Ask the provider's counter first if that is required, or the bound won't fit."""
-        quote, caller, cut_at = self._quote, self._caller, self.tries.cut_at
+        quote, caller, cut_at = self._quote, self._caller, self.retry_state.cut_at
         if cut_at is not None and quote.output_ceiling <= cut_at:
             raise self._cut_by_model(cut_at)
         # A model of the user's own can make a request inside this one, and a stream's reader anything at all.
@@ -220,11 +222,11 @@ class MeteredRequest:
         if cap >= self._quote.output_ceiling:
             raise self._cut_by_model(cap)
         wanted = self._quote.claim(cut_at=cap)
-        if self.tries.cut_at is not None or not self._ledger.could_admit(wanted):
+        if self.retry_state.cut_at is not None or not self._ledger.could_admit(wanted):
             denial = self._ledger.deny(wanted, after=hold)
             self._caller.report_denial(denial, "model", self._model.model_name)
             raise denial
-        self.tries.cut_at = cap
+        self.retry_state.cut_at = cap
         return False
 
     def forfeit(self, hold: Hold, so_far: ModelResponse, error: BaseException | None = None) -> None:
@@ -252,8 +254,8 @@ class MeteredRequest:
             self._sends_both_fields = False
             return True
 
-        earlier = self.tries.failures
-        self.tries.failures += 1
+        earlier = self.retry_state.failures
+        self.retry_state.failures += 1
         return earlier < quote.options.most_retries and await failures.waited_to_retry(error, earlier, self._ledger)
 
     def _settle(self, hold: Hold, bill: Bill, failure: BaseException | None = None) -> None:

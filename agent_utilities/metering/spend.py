@@ -51,13 +51,13 @@ class Spend(SpendBlock):
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
         if not self._ledger.is_closed:
-            await self._caller.run.committed()
+            await self._caller.run.wait_for_commit()
 
     def __enter__(self) -> Self:
         if running_loop():
             raise RuntimeError("In async code use `async with run.spend(...)`: waiting here would block the run.")
         if self.max_usd is None:  # Its approver belongs on the run's loop.
-            self._caller.run.portal.wait_for(self._open())
+            self._caller.run.portal.run_from_thread(self._open())
         else:  # Not on the run's loop, which may be waiting for this thread.
             run_on_a_spare_loop(self._open())
         return self._enter()
@@ -121,7 +121,7 @@ class Spend(SpendBlock):
 
     def _not_yet_charged(self, picos: int) -> int:
         """Return `picos`, less what was charged for this block's writes before the run was resumed."""
-        charged = (self._caller.run.replay.charged.get(id, Decimal(0)) for id in self.repeats)
+        charged = (self._caller.run.replay.charged.get(id, Decimal(0)) for id in self.paid_in)
         return max(picos - sum(map(to_picos, charged)), 0)
 
     def _held(self) -> int:

@@ -40,7 +40,7 @@ class LiveText:
             self.withdraw(self._last[0])
         self._last = None
 
-    def give_up(self) -> None:
+    def withdraw_answer(self) -> None:
         """Withdraw the last reply's text if it was meant as the answer: the agent failed, so it was turned down."""
         if self._last and not self._last[1].tool_calls:
             self.withdraw(self._last[0])
@@ -136,7 +136,7 @@ def falling_back(model: Model, error: BaseException) -> Iterator[None]:
         raise
 
 
-def may_not_stream(error: BaseException) -> bool:
+def refuses_streams(error: BaseException) -> bool:
     """Whether `error` suggests that the model cannot stream, so that a whole reply is worth asking for.
 
     Providers say only in words that a model, or an account, may not. Some servers just send a whole reply.

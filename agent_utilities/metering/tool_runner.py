@@ -68,7 +68,7 @@ class ToolRunner:
         await agent.run.wait_for_readers("tool", agent)
         if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
             ledger.require()
-        caller = self._caller(ctx, attempt, node, effects.effect_of(definition))
+        caller = self._caller_for(ctx, attempt, node, effects.effect_of(definition))
         work = caller.tries[-1]
         if journal and node and work.effect is None and journal.replay.was_cut_off_unseen(node):
             bars.add(_spellings(attempt, args))
@@ -133,7 +133,7 @@ class ToolRunner:
         if attempt.status is None:
             tools = ctx.tool_manager.tools if ctx.tool_manager else None
             effect = effects.effect_of(tools[call.tool_name].tool_def) if tools and call.tool_name in tools else None
-            caller = self._caller(ctx, attempt, journal.node_of(call) if journal else None, effect)
+            caller = self._caller_for(ctx, attempt, journal.node_of(call) if journal else None, effect)
             try:
                 await self._check(caller, attempt, attempt.args if args is None else args)
                 if effect == "write" and not attempt.was_deferred:
@@ -149,7 +149,7 @@ class ToolRunner:
     async def _check(self, caller: Caller, attempt: ToolAttempt, args: Any) -> None:
         """Raise if the call was cut off just before, or if a write of its tool has become ambiguous in this run."""
         bars, doubts = caller.run.bars, caller.run.writes.doubts
-        if bars and bars.stop(_spellings(attempt, args), caller.step_id):
+        if bars and bars.is_barred(_spellings(attempt, args), caller.step_id):
             raise GatewayError(BARRED)
         # A doubt from an earlier run stops only the writes, since the tool has to run to give its lookup.
         if any(it.id in doubts.reasons for it in doubts.stopping(caller)):
@@ -236,7 +236,9 @@ class ToolRunner:
         elif not attempt.is_barred:
             journal.retryable(attempt.call)
 
-    def _caller(self, ctx: RunContext[Any], attempt: ToolAttempt, node: Node | None, effect: Effect | None) -> Caller:
+    def _caller_for(
+        self, ctx: RunContext[Any], attempt: ToolAttempt, node: Node | None, effect: Effect | None
+    ) -> Caller:
         """Return the caller that is inside a new try at this call."""
         run, name, path = self._agent.run, attempt.call.tool_name, path_of(node)
         around = (current_caller() or self._agent).enclosing

@@ -45,7 +45,7 @@ class OpenCalls:
         if (key := key_of(event)) is None:
             return True
         own = event.event if isinstance(event, events.Nested) else event
-        if not isinstance(own, events.End):
+        if not isinstance(own, events.EndEvent):
             self.starts[key] = event
             return True
         if (start := self.starts.pop(key, None)) is None:

@@ -1,6 +1,7 @@
 """The table of caps. Accounts, flags, gauges, charts, spans and messages are all made from it.
 
-A new cap takes a name and a row here, its fields in `usage.py`, and a `Ledger.count` where it is used.
+A new cap takes a name and a row here, its fields in `usage.py`, and where it is used a `Ledger.count` and a
+`CapCounted` event.
 """
 
 from dataclasses import dataclass

@@ -32,7 +32,7 @@ Measure = tuple[int, str, int]
 
 
 @dataclass(slots=True)
-class End:
+class EndEvent:
     """The end of a step or of a call. The run's stream has one for every start."""
 
     is_cut_off: bool = field(default=False, kw_only=True)
@@ -86,7 +86,7 @@ class StepStarted:
 
 
 @dataclass(slots=True)
-class StepFinished(End):
+class StepFinished(EndEvent):
     """A step returned its result."""
 
     step_id: str
@@ -94,7 +94,7 @@ class StepFinished(End):
 
 
 @dataclass(slots=True)
-class RoleFinished(End):
+class RoleFinished(EndEvent):
     """The planner, the synthesizer, the verifier or the wrap-up returned its output."""
 
     step_id: str
@@ -102,7 +102,7 @@ class RoleFinished(End):
 
 
 @dataclass(slots=True)
-class StepFailed(End):
+class StepFailed(EndEvent):
     """A step or a role ended with no result."""
 
     step_id: str
@@ -145,7 +145,7 @@ class Held:
 
 
 @dataclass(slots=True)
-class Spent(End):
+class Spent(EndEvent):
     """A hold was settled."""
 
     step_id: str
@@ -273,7 +273,7 @@ class ToolCallStarted:
 
 
 @dataclass(slots=True)
-class ToolCallEnded(End):
+class ToolCallEnded(EndEvent):
     """A tool call returned, failed or was denied."""
 
     step_id: str
@@ -308,7 +308,7 @@ class ExternalCallStarted:
 
 
 @dataclass(slots=True)
-class ExternalCallEnded(End):
+class ExternalCallEnded(EndEvent):
     """An attempt through the gateway was answered, failed or was denied."""
 
     step_id: str
@@ -457,7 +457,7 @@ class WriteChanged:
     is_among_equals: bool = False
     """Whether it was held back because it could be any of several equal writes."""
 
-    def for_a_person(self) -> str:
+    def why_pending(self) -> str:
         """Return a sentence that says why the write is pending."""
         if self.status == "suspect":
             return f"{self.summary} has a stored answer, and its work failed after it. {self.note}"

@@ -239,7 +239,7 @@ class PendingLog:
             kind="ambiguous_write",
             id=id,
             step_id=step_id,
-            summary=self._text(pendable.for_a_person()),
+            summary=self._text(pendable.why_pending()),
             details=details,
             operation=pendable.operation,
             earlier=[

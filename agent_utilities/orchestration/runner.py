@@ -120,14 +120,16 @@ class Runner:
         if context.output is not None:
             context.output = await _copied(context.output)
         result = await call(worker, context)
-        if assignment.fault_in and (fault := assignment.fault_in(result)):
-            raise ValueError(fault)
+        if assignment.problem_in and (problem := assignment.problem_in(result)):
+            raise ValueError(problem)
         return result
 
     async def _run_agent(self, agent: AbstractAgent[Any, Any], assignment: Assignment, caller: Caller) -> Any:
         payloads = caller.payloads = Payloads(self._run.guards.max_payload_bytes)
         history = assignment.context.message_history
-        capabilities: list[AbstractCapability[Any]] = [_OutputCheck(assignment.fault_in)] if assignment.fault_in else []
+        capabilities: list[AbstractCapability[Any]] = (
+            [_OutputCheck(assignment.problem_in)] if assignment.problem_in else []
+        )
         if history:  # With a history, pydantic-ai takes the system prompt from it, and it may be another agent's.
             capabilities.append(ReinjectSystemPrompt(replace_existing=not self._is_direct))
         prompt = self._query if self._is_direct else self._prompt(assignment, payloads)
@@ -183,11 +185,11 @@ def _output_type(agent: AbstractAgent[Any, Any], assignment: Assignment, payload
 class _OutputCheck(AbstractCapability[Any]):
     """Sends an output that will not do back to the model, with the reason."""
 
-    fault_in: Callable[[Any], str | None]
+    problem_in: Callable[[Any], str | None]
 
     async def after_output_process(self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any) -> Any:
-        if not ctx.partial_output and (fault := self.fault_in(output)):
-            raise ModelRetry(fault)
+        if not ctx.partial_output and (problem := self.problem_in(output)):
+            raise ModelRetry(problem)
         return output
 
 

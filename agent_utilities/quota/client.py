@@ -166,7 +166,7 @@ class _QuotaReservation:
 
     def _is_too_late(self) -> bool:
         """Whether the run's time is up. Another call's denial is no reason: a call that was admitted finishes."""
-        stop = self._admission.stop_of(self._chain)
+        stop = self._admission.outermost_stop(self._chain)
         return bool(stop and stop.dimension == "duration") or self._is_over()
 
     def _is_in_a_holders_way(self) -> bool:

@@ -106,7 +106,7 @@ class Timeline:
                 span.detail = " → ".join(filter(None, [span.detail, self._text(detail)]))
 
         match event:
-            case events.End(is_cut_off=True):
+            case events.EndEvent(is_cut_off=True):
                 end("interrupted")
             case events.StepStarted(step_id):
                 self.rows.append(TimelineRow(begin("step", step_id)))

@@ -191,7 +191,7 @@ class ReplayState:
         """
         returned = (it for id, it in self.tools.items() if it.status == "returned" and id not in self._followed)
         self._taken_back.setdefault(agent, []).extend(it for it in returned if not turns.isdisjoint(it.path))
-        self.writes.give_up(turns)
+        self.writes.give_up_turns(turns)
         for approval in self.approvals.values():
             if not turns.isdisjoint(approval.event.path):
                 approval.agent = agent
@@ -237,7 +237,7 @@ class Bars:
         for steps in list(self._lifted_for.values()):
             steps.add(step_id)
 
-    def stop(self, keys: Iterable[str], step_id: str) -> bool:
+    def is_barred(self, keys: Iterable[str], step_id: str) -> bool:
         """Whether a call with these keys is barred in that step."""
         return any(step_id not in self._lifted_for.get(key, [step_id]) for key in keys)
 

@@ -81,7 +81,7 @@ class Turns:
         path, step_id = self._turn.path, self._caller.step_id
         self._caller.emit(Replied(step_id, path, self._count, agent_run_id, kept, messages, dumped, measure))
         self._count += 1
-        await self._caller.run.committed()
+        await self._caller.run.wait_for_commit()
 
     def reject(self) -> None:
         """Journal that the last reply was rejected."""

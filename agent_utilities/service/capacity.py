@@ -11,7 +11,7 @@ from agent_utilities.models.errors import ConfigurationError
 
 
 class Capacity:
-    """A server's room for requests: `max_runs` have a turn to run, and `max_queued` more may wait for one."""
+    """A server's room for requests: `max_runs` have a slot to run, and `max_queued` more may wait for one."""
 
     def __init__(self, max_runs: int, max_queued: int) -> None:
         if max_runs < 1 or max_queued < 0:
@@ -21,7 +21,7 @@ class Capacity:
         self.closing = asyncio.Event()
         """An event that is set when the server is going down, and can wait for its runs no longer."""
         self._is_draining = False
-        self._most, self._turns = max_runs + max_queued, asyncio.Semaphore(max_runs)
+        self._most, self._slots = max_runs + max_queued, asyncio.Semaphore(max_runs)
 
     @contextmanager
     def place(self) -> Iterator[None]:
@@ -39,28 +39,28 @@ class Capacity:
             self.idle_since = time.time()
 
     @asynccontextmanager
-    async def turn(self, deadline: float | None) -> AsyncIterator[None]:
-        """Wait for a turn to run, and hold it for the block. Raise a 503 if the server is draining.
+    async def slot(self, deadline: float | None) -> AsyncIterator[None]:
+        """Wait for a slot to run, and hold it for the block. Raise a 503 if the server is draining.
 
-        At its deadline a run goes on without a turn, since all that is left for it is to say so.
+        At its deadline a run goes on without a slot, since all that is left for it is to say so.
         """
-        has_turn, loop = False, asyncio.get_running_loop()
-        while not has_turn and (deadline is None or loop.time() < deadline):  # A timer can fire a tick early.
+        has_slot, loop = False, asyncio.get_running_loop()
+        while not has_slot and (deadline is None or loop.time() < deadline):  # A timer can fire a tick early.
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):
-                    has_turn = await self._turns.acquire()
+                    has_slot = await self._slots.acquire()
         try:
             if self._is_draining:
                 raise going_down()
             yield
         finally:
-            if has_turn:
-                self._turns.release()
+            if has_slot:
+                self._slots.release()
 
     def drain(self) -> None:
         """Start no more runs."""
         self._is_draining = True
-        self._turns.release()  # Each that waits is refused, and passes the turn on.
+        self._slots.release()  # Each that waits is refused, and passes the slot on.
 
 
 def going_down() -> HTTPException:

@@ -102,7 +102,7 @@ class Exchange(Response, Generic[BodyT]):
             r"text/event-stream(?! *; *q=0(\.0*)? *(,|$))", self._request.headers.get("accept", "")
         )
         try:
-            async with self._settings.capacity.turn(None if seconds is None else self._arrived_at + seconds):
+            async with self._settings.capacity.slot(None if seconds is None else self._arrived_at + seconds):
                 if accepts_events if body.stream is None else body.stream:
                     await self._send_events(RunStream(start, replace(options, text="live")), send)
                 else:

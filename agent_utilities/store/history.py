@@ -55,7 +55,7 @@ class StoredRun:
         def add(event: Event, seconds: float | None) -> None:
             if calls.note(event):
                 self.events.append(event)
-                is_cut_off = isinstance(event, events.End) and event.is_cut_off  # Its entry can be much later.
+                is_cut_off = isinstance(event, events.EndEvent) and event.is_cut_off  # Its entry can be much later.
                 self.times.append(self.times[-1] if is_cut_off and self.closing is None else seconds)
             elif isinstance(event, events.ExternalCallEnded):  # Formats 1 to 3 say this by a second end.
                 add(events.DownloadFailed(event.step_id, event.seq, event.status, event.reason, event.at), seconds)
@@ -153,12 +153,12 @@ class History:
         return sum((run.usage for run in self.chain), Usage())
 
 
-def load_history(address: Address, run_id: str, access: OpenMode) -> History:
+def load_history(address: Address, run_id: str, mode: OpenMode) -> History:
     """Load a run and all that it goes on from. It reads the disk, so call it in a thread."""
     wait_for_endings(address)
     with (
         as_callers_mistake(address),
-        open_store(address, access) as database,
+        open_store(address, mode) as database,
         database.transaction(writes=False),
         reading_journal_of(run_id),
     ):

@@ -54,7 +54,7 @@ class _Replayed(events.WriteReplayed):
 
 
 @dataclass(slots=True)
-class _Blocked(events.WriteReplayed):
+class _StoppedAnother(events.WriteReplayed):
     """An old record that an ambiguous write kept a model from sending another."""
 
 
@@ -69,7 +69,7 @@ def event_of(kind: str, fields: dict[str, Any]) -> events.Event:
         fields["answer"] = Stored(fields["answer"])
     if fields.get("traits"):
         fields["traits"] = fields["traits"]["v"]
-    event: events.Event = dict(zip(KINDS, (_Write, _Replayed, _Blocked, _Decided), strict=True))[kind](**fields)
+    event: events.Event = dict(zip(KINDS, (_Write, _Replayed, _StoppedAnother, _Decided), strict=True))[kind](**fields)
     return event
 
 
@@ -101,7 +101,7 @@ class OldWrites:
                 within = self._within(event.path, write.intent.part_of)
                 intent = replace(write.intent, path=event.path, within=within, blocks=event.blocks)
                 yield events.WriteReplayed(event.step_id, event.id, intent)
-            case _Blocked():
+            case _StoppedAnother():
                 self._blocked_others.add(event.id)
             case _:
                 yield event

@@ -113,7 +113,7 @@ class RunRecord:
     async def before_acting(self, ledger: Ledger) -> None:
         """Wait until all so far is committed, under a lease that still holds. Raise `StoreFailed` if it cannot be."""
         while True:
-            await self.committed()
+            await self.wait_for_commit()
             if self.outbox.fault:
                 raise StoreFailed(self.outbox.fault)
             if ledger.is_closed:  # Its deadline passed during the wait.
@@ -121,7 +121,7 @@ class RunRecord:
             if self.outbox.holds_lease:  # A process that was paused since its commit has to ask again.
                 return
 
-    async def committed(self) -> None:
+    async def wait_for_commit(self) -> None:
         """Wait until all so far is committed, or the store has failed.
 
         It does not raise, since it is for work that is done and must be kept even then.

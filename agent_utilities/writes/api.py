@@ -41,7 +41,7 @@ async def write(caller: Caller, name: str, send: Callable[[], Any], lookup: Call
         if lookup:
             writes.doubts.lookups[name] = lookup
         answer = await declared.make_named(writes, caller, outgoing, work, in_its_work)
-    await caller.run.committed()
+    await caller.run.wait_for_commit()
     return answer
 
 

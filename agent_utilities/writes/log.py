@@ -238,7 +238,7 @@ class WriteLog:
         for id in intent.part_of:
             self._parts[id][write] = None
 
-    def give_up(self, turns: set[str]) -> None:
+    def give_up_turns(self, turns: set[str]) -> None:
         """Let other calls take the place of those in these turns, which an agent is to make anew."""
         for work in self.works.values():
             if not turns.isdisjoint(work.began.path):

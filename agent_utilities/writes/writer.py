@@ -112,7 +112,7 @@ class Writes:
     ) -> Any:
         """Return the value that the caller's work keeps under `name`, in its kept form. Compute it if there is none."""
         work = caller.tries[-1]
-        async with self._turn(f"{work.id}/{name}"):
+        async with self._one_at_a_time(f"{work.id}/{name}"):
             with self.log.lock:
                 kept = pairing.find_value(self.log, work, name, fits)
             if not kept:
@@ -146,7 +146,7 @@ class Writes:
         """Answer a write from the log, or make it. `send` must `admit` each attempt, and keep the outcome current."""
         tries = caller.tries
         is_inside_itself = any(self.log.writes[id].intent.key == outgoing.key for id in caller.part_of)
-        async with self._turn(None if is_inside_itself else outgoing.key):
+        async with self._one_at_a_time(None if is_inside_itself else outgoing.key):
             try:
                 with self.log.lock:
                     for work in tries:
@@ -212,7 +212,7 @@ class Writes:
             work.redo.expected[self.log.writes[id]] = None
 
     @asynccontextmanager
-    async def _turn(self, key: str | None) -> AsyncIterator[None]:
+    async def _one_at_a_time(self, key: str | None) -> AsyncIterator[None]:
         """Wait for an equal write to end, and keep others waiting during the block.
 
         Two at once would both be sent before either could turn out ambiguous.

@@ -10,18 +10,18 @@ from agent_utilities.store.sql.schema import MIGRATIONS, Migration, format_of, m
 from agent_utilities.store.sql.sqlite import Sqlite
 
 
-def open_store(address: Address, access: OpenMode, migrations: Sequence[Migration] = MIGRATIONS) -> Database:
+def open_store(address: Address, mode: OpenMode, migrations: Sequence[Migration] = MIGRATIONS) -> Database:
     """Open a store, and migrate it to the newest format unless it is only to be read.
 
     One that is refused is left as it was.
     """
-    database = _postgres(address) if isinstance(address, PostgresUrl) else Sqlite(address, access)
+    database = _postgres(address) if isinstance(address, PostgresUrl) else Sqlite(address, mode)
     try:
         with database.transaction(writes=False):
             version = format_of(database, len(migrations))
-        if version == 0 and access != "create":
+        if version == 0 and mode != "create":
             raise Missing("it is empty")
-        if access != "read":
+        if mode != "read":
             database.prepare_to_write()
             if version < len(migrations):
                 migrate(database, migrations)
@@ -45,12 +45,12 @@ def as_callers_mistake(address: Address) -> Iterator[None]:
 
 
 @contextmanager
-def in_transaction(address: Address, access: OpenMode) -> Iterator[Database]:
+def in_transaction(address: Address, mode: OpenMode) -> Iterator[Database]:
     """Open a store for one transaction. It waits on the store, so use it in a thread."""
     with (
         as_callers_mistake(address),
-        open_store(address, access) as database,
-        database.transaction(writes=access != "read"),
+        open_store(address, mode) as database,
+        database.transaction(writes=mode != "read"),
     ):
         yield database
 

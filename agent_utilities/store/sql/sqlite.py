@@ -21,11 +21,11 @@ class Sqlite(Database):
     Opening it changes nothing, except that it makes a file that is not there.
     """
 
-    def __init__(self, path: Path, access: OpenMode) -> None:
+    def __init__(self, path: Path, open_mode: OpenMode) -> None:
         self.name = str(path)
         self._path = path
         with _explained():
-            if access == "create" and not path.exists():
+            if open_mode == "create" and not path.exists():
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 path.touch(_PRIVATE)  # SQLite gives the files beside it the same mode.
             if not path.is_file():
@@ -34,7 +34,7 @@ class Sqlite(Database):
             if self._identity.st_size == 1:  # SQLite would take it for empty, and write over it.
                 raise DatabaseError("it is not a store")
             is_read_only = not (os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK))
-            if is_read_only and access != "read":
+            if is_read_only and open_mode != "read":
                 raise DatabaseError("it or its folder is read-only")
             # A reader must otherwise be able to make the files of the write-ahead log.
             is_at_rest = is_read_only and not Path(f"{path.resolve()}-wal").exists()
