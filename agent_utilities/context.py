@@ -38,6 +38,8 @@ Action = Literal["step", "hold", "tool", "call"]
 Backpressure = Callable[[Action, "Caller | None"], Future[None] | None]
 """A function that returns the future an action must wait for, as when a reader is behind or a worker is draining."""
 
+_UNTRACED = nullcontext()
+
 
 class Parking(Future[None]):
     """A backpressure wait that only the end of the run cancels, so that no timeout of the caller's can see it."""
@@ -91,7 +93,7 @@ class Run:
 
     def in_step(self, step_id: str) -> AbstractContextManager[object]:
         """Make the step's span the current one, if the run is traced."""
-        return self.tracing.in_step(step_id) if self.tracing else nullcontext()
+        return self.tracing.in_step(step_id) if self.tracing else _UNTRACED
 
     async def wait_for_commit(self) -> None:
         """Wait until all so far is in the store, if there is one. It is for finished work, and never raises."""

@@ -107,7 +107,9 @@ class Ledger:
     def count(self, *caps: CountedCap) -> None:
         """Use one of each cap, or use none and raise `BudgetExceeded`."""
         with self._lock:
-            self.require(*caps)
+            if denial := self.admission.denial(self.chain, dict.fromkeys(caps, 1)):
+                self.admission.serve()
+                raise denial
             for account in self.chain:
                 for cap in caps:
                     account.spent[cap] += 1
