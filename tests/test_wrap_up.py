@@ -1,6 +1,7 @@
 """After a stop, one request inside the caps writes the best answer from the partial results."""
 
 import asyncio
+from contextlib import suppress
 from decimal import Decimal
 
 import pytest
@@ -33,6 +34,7 @@ from tests.helpers import (
     searcher,
     statuses,
     step,
+    turns,
 )
 from tests.provider import WIRES, Refuse, Say
 from tests.site import API, HANG, Remote
@@ -305,3 +307,20 @@ def test_a_graph_that_cannot_be_wrapped_up_is_refused(make, message):
 async def test_an_unpriced_model_is_refused_before_anything_is_spent(provide):
     with pytest.raises(ConfigurationError, match=r"wrap-up.*no known price"):
         await run_graph(graph_of(done, wrap_up=provide(runaway()).model(name="house-model")), "go")
+
+
+@virtual_clock
+async def test_a_tool_that_returns_during_the_wrap_up_keeps_its_result():
+    async def slow() -> str:
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(99)
+        await asyncio.sleep(0.15)
+        return "precious"
+
+    specialists = {"quick": done, "slow": Agent(turns(("slow", {})).model, tools=[slow])}
+    writer = Scripted(lambda turn: "Best effort.", seconds=0.3)
+    graph = AgentGraph(specialists, plan(step("a", "quick"), step("b", "slow")), wrap_up=writer.model)
+    result = await run_graph(graph, "go", budget=ExecutionBudget(max_duration_seconds=3))
+    assert dimension(result) == "duration"
+    assert statuses(result) == ["ok"]
+    assert [it.result for it in result.results.unfinished["b"].tool_results] == ["precious"]

@@ -82,9 +82,10 @@ class Auditor:
         for decision in self._open.values():
             decision.pop("digest", None)  # The journal has only a likeness of what it was made of.
 
-    def writes_left_open(self) -> list[AuditRecord]:
-        """Return the outcomes of the writes that were still in flight when the run or its worker ended."""
-        return [record for key in list(self._open) if (record := self._cut_off(key, "ambiguous"))]
+    def left_open(self) -> list[AuditRecord]:
+        """Return outcomes for the decisions that no event has ended: writes in flight, and a drained run's steps."""
+        outcomes = {key: "ambiguous" if it["channel"] == "write" else "interrupted" for key, it in self._open.items()}
+        return [record for key, outcome in outcomes.items() if (record := self._cut_off(key, outcome))]
 
     def _cut_off(self, key: Hashable, outcome: str) -> AuditRecord | None:
         held = self._open.get(key, {}).get("reserved_usd")

@@ -1,6 +1,5 @@
 """Makes deep copies of data, so that changing an input or an answer cannot change what the run keeps."""
 
-import copy
 import dataclasses
 import io
 import logging
@@ -15,16 +14,18 @@ logger = logging.getLogger("agent_utilities")
 
 _CONTAINERS = frozenset({list, tuple, dict, set, bytearray, deque, defaultdict, OrderedDict, Counter})
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+_MOST_SPLITS = 8
 
 
 class TooLarge(Exception):
     """Raised by `copy_of` when a value has more than `most_parts` parts, which would take too long to copy."""
 
 
-def copy_of(value: Any, most_parts: float = math.inf) -> Any:
+def copy_of(value: Any, most_parts: float = math.inf, depth: int = 0) -> Any:
     """Copy all the containers, pydantic models and dataclasses in a value. A connection, a lock or a client is shared.
 
-    `deepcopy` cannot be told what to share, so the value goes through `pickle`, in memory.
+    `deepcopy` cannot be told what to share, so the value goes through `pickle`, in memory. Raise `TooLarge` if it
+    has over `most_parts` parts.
     """
     if not _is_data(value):
         return value
@@ -34,9 +35,13 @@ def copy_of(value: Any, most_parts: float = math.inf) -> Any:
         return _Unpickler(io.BytesIO(buffer.getvalue()), shared).load()
     except TooLarge:
         raise
-    except Exception as error:  # It is nested hundreds deep, or one of its classes forbids it.
-        logger.warning("A %s could not be copied whole, so its parts are shared: %s", type(value).__name__, error)
-        return copy.copy(value) if type(value) in _CONTAINERS else value
+    except Exception as error:  # Some part is nested hundreds deep, or its class forbids it. Copy the others.
+        if type(value) is dict and depth < _MOST_SPLITS:
+            return {key: copy_of(it, most_parts, depth + 1) for key, it in value.items()}
+        if type(value) in (list, tuple) and depth < _MOST_SPLITS:
+            return type(value)(copy_of(it, most_parts, depth + 1) for it in value)
+        logger.warning("A %s could not be copied, so it is shared: %s", type(value).__name__, error)
+        return value
 
 
 class _Pickler(pickle.Pickler):
@@ -72,8 +77,8 @@ def _is_data(value: Any) -> bool:
     kind: Any = type(value)
     if kind in _CONTAINERS or kind in _SCALARS:
         return kind in _CONTAINERS
-    # An exception's own `__reduce__` calls its constructor again, and a copy's `__del__` would end the original.
-    if kind.__reduce__ is not object.__reduce__ or hasattr(kind, "__del__"):
+    # Copying an exception calls its constructor again, and a copy's `__del__` would end the original.
+    if isinstance(value, BaseException) or hasattr(kind, "__del__"):
         return False
     if isinstance(value, BaseModel):
         return not value.__pydantic_private__

@@ -133,7 +133,6 @@ async def _work(execution: Execution) -> None:
     await run_to_deadline(_run_loop(execution), execution.ledger)
     if execution.wrap_up and state.stop and not state.wrapped_up:
         with events.lock:  # A thread that was left behind can still emit.
-            _end_open_calls(execution, was_cancelled=False)
             unfinished = recorder.unfinished(state.results)
         await execution.wrap_up.write(unfinished, recorder.pending.entries())
 

@@ -284,5 +284,7 @@ class _QuotaQueue(HoldQueue[_QueuedAsk]):
         self._answers.append((demand.ask, answer))
 
     def _stop(self, claim: Claim, room: Room, output: int) -> Stop:
-        _, stop = Demand((self._account,), claim).shortfall(room, output, 0)
+        demand = Demand((self._account,), claim)
+        demand.limits.sort(key=lambda it: it[1] != "cost_usd")  # Of two caps that are as short, name the money.
+        _, stop = demand.shortfall(room, output, 0)
         return replace(stop, dimension="tenant_quota", quota=(cast(Cap, stop.dimension), self._window))

@@ -132,7 +132,7 @@ class RunRecord:
 
     async def close(self, result_now: Callable[[], GraphResult[Any]], denials_left_out: int = 0) -> GraphResult[Any]:
         """Store the run's result and return it. `result_now` is called again if the store fails only now."""
-        self._put(None, self._auditor.writes_left_open())
+        self._put(None, self._auditor.left_open())
         had_fault, result = self.outbox.fault, result_now()
         outcome, cause = result.metadata.outcome, "StoreFailed" if had_fault else result.metadata.budget_dimension
         end = of_run("outcome", outcome, cause or "", denials_left_out=denials_left_out)
@@ -177,7 +177,7 @@ class RunRecord:
         for end in run.missing_ends:
             self.read(end)
         start = of_run("decision", "taken_over", "its worker was lost" if run.has_died else "")
-        self._put(events.TakenOver(run.has_died), [*self._auditor.writes_left_open(), start])
+        self._put(events.TakenOver(run.has_died), [*self._auditor.left_open(), start])
 
     def _put(self, item: Item | None, records: list[AuditRecord], *, is_last: bool = False) -> None:
         entry = entry_of(item, self._ledger.seconds_open) if item else None

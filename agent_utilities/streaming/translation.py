@@ -7,6 +7,7 @@ from agent_utilities import events as public
 from agent_utilities.context import Run
 from agent_utilities.graph.state import GraphState
 from agent_utilities.models import events
+from agent_utilities.models.calls import OpenCalls
 from agent_utilities.models.copies import copy_of
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
@@ -25,9 +26,19 @@ class EventTranslator:
         put: Callable[[public.Event], None],
     ) -> None:
         self._run, self._budget, self._state, self._recorder, self._put = run, budget, state, recorder, put
+        self._open = OpenCalls()
 
     def read(self, event: events.Event) -> None:
         """Translate one of the run's own events, and `put` the public events for it, if it has any."""
+        ledger = self._run.ledger
+        if isinstance(event, events.StepStarted) and event.is_wrap_up and (stop := ledger.stop):
+            # A reader is shown all other work as over. The result still takes what ends during the wrap-up.
+            for end in self._open.ends(stop.dimension, ledger.clock(), is_out_of_time=stop.dimension == "duration"):
+                self.read(end)
+        if self._open.note(event):
+            self._translate(event)
+
+    def _translate(self, event: events.Event) -> None:
         match event:
             case events.RunStarted():
                 self._start_run()
@@ -78,16 +89,16 @@ class EventTranslator:
 
     def _end_tool(self, event: events.ToolCallEnded) -> None:
         call = self._recorder.tool_calls[event.attempt_id]
-        if call.status == "denied":
+        if event.status == "denied":
             self._deny(call.step_id, "tool", call.tool_name, event.cause)
         self._publish(
             public.ToolCallEnded,
             step_id=call.step_id,
             seq=call.seq,
             tool_name=call.tool_name,
-            status=call.status,
+            status=event.status,
             result_preview=call.result_preview,
-            duration_seconds=call.duration_seconds,
+            duration_seconds=event.duration_seconds,
         )
 
     def _start_call(self, event: events.ExternalCallStarted) -> None:

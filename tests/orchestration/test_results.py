@@ -214,17 +214,17 @@ async def test_a_large_input_is_copied_whole():
     assert result.results.partial_results["load"] == await load(None)
 
 
-async def test_an_input_that_is_too_deep_to_copy_is_handed_on_with_a_warning(caplog):
+async def test_a_part_that_is_too_deep_to_copy_is_shared_with_a_warning_and_the_rest_is_copied(caplog):
     async def load(ctx):
-        return functools.reduce(lambda inner, _: [inner], range(20_000), [])
+        return {"rows": [1], "deep": functools.reduce(lambda inner, _: [inner], range(20_000), [])}
 
     async def take(ctx):
-        return len(ctx.inputs["load"].pop())
+        return ctx.inputs["load"]["rows"].pop()
 
     result = await run_graph(chain(load=load, take=take), "go")
     assert output(result) == 1
-    assert len(result.results.partial_results["load"]) == 1
-    assert "A list could not be copied whole" in caplog.text
+    assert result.results.partial_results["load"]["rows"] == [1]
+    assert "A list could not be copied, so it is shared" in caplog.text
 
 
 async def test_secrets_are_masked_in_the_log_and_its_tracebacks(caplog):

@@ -103,6 +103,12 @@ class TestADenial:
         assert "of 3,000 tokens in all" in result.error
         assert "never resets. Raise its max_total_tokens." in result.error
 
+    async def test_names_the_money_if_tokens_are_short_too(self, acme, provide):
+        await acme.may_use(0.000001, "total", max_total_tokens=10)
+        result = await acme.run(Agent(provide(lambda seen: Say("Hi.")).model()))
+        assert dimension(result) == "tenant_quota"
+        assert "Raise its max_cost_usd." in result.error
+
     async def test_follows_a_reply_that_the_quota_cut(self, acme, provide):
         await acme.may_use(0.02)
         provider = provide(lambda seen: Say("word " * 8_000))
