@@ -38,7 +38,7 @@ __all__ = [
 class _Event(Documented):
     """The base of the public events."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     seconds: float
     """The seconds since the run began."""

@@ -23,7 +23,7 @@ from agent_utilities.gateway.retries import retry_after
 from agent_utilities.gateway.scopes import READ_METHODS, checked_headers, checked_method, closest, public_addresses
 from agent_utilities.gateway.session import Session
 from agent_utilities.gateway.urls import NormalUrl, label_of
-from agent_utilities.models.errors import GatewayError, ScopeDenied, describe
+from agent_utilities.models.errors import GatewayError, ScopeDenied, causes, describe
 from agent_utilities.writes import outcomes
 from agent_utilities.writes.identity import request_key
 from agent_utilities.writes.tries import Outgoing
@@ -124,8 +124,11 @@ class HttpCall(Call[Answer]):
         attempts.may_have_arrived = True
         try:
             response = await self._run.session.transport.handle_async_request(request)
-        except _NEVER_LEFT:
+        except _NEVER_LEFT as error:
             attempts.may_have_arrived = False
+            *_, root = causes(error, implicit=True)
+            if isinstance(root, OSError) and str(root) not in str(error):  # httpx2 says only that all attempts failed.
+                error.args = (f"{error}: {root}",)
             raise
         attempts.may_have_arrived, status = True, response.status_code
         try:

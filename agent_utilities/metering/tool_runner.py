@@ -199,7 +199,8 @@ class ToolRunner:
             status, text = "timeout", f"Timed out after {agent.run.guards.tool_timeout_seconds:g} seconds."
         else:
             shown = cause if is_reported else ours or cause
-            status, text = self._status_of(shown), f"{type(shown).__name__}: {shown}".removesuffix(": ")
+            detail = "" if isinstance(shown, asyncio.CancelledError) else shown  # anyio's names our files.
+            status, text = self._status_of(shown), f"{type(shown).__name__}: {detail}".removesuffix(": ")
         # A call that the write log has followed can be done over with its step, as it is in a resume.
         is_followed = not isinstance(error, Exception) and work.id in caller.run.writes.log.works
         was_cut_off = (has_expired or effects.was_cut_off(cause)) and not (is_followed or work.was_only_waiting(error))
@@ -266,6 +267,8 @@ class ToolRunner:
         if isinstance(error, asyncio.CancelledError):
             stop = self._agent.ledger.stop
             return "timeout" if stop and self._agent.ledger.seconds_left == 0 else "interrupted"
+        if isinstance(error, BudgetExceeded) and error.stop.dimension == "duration" and not error.stop.needed:
+            return "timeout"  # The timer of a call inside it fired before the run's own.
         if isinstance(error, BudgetExceeded | LeftPending | StoreFailed):
             return "interrupted"
         return "timeout" if effects.timed_out(error) else "error"

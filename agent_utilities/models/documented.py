@@ -4,7 +4,7 @@ import inspect
 import textwrap
 from functools import lru_cache
 
-from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler
+from pydantic import BaseModel, GetJsonSchemaHandler
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema
 
@@ -14,8 +14,6 @@ class Documented(BaseModel):
 
     The docstrings are read only when a schema is wanted: `use_attribute_docstrings` adds a quarter to our import time.
     """
-
-    model_config = ConfigDict(defer_build=True)
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:

@@ -17,7 +17,7 @@ _LISTED = 5
 class _Entry(Documented):
     """The fields that completed and pending entries share."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     id: str
     step_id: str
@@ -51,7 +51,7 @@ class Pending(_Entry):
 class Handoff(Documented):
     """Where a run that did not end `ok` left things, for whoever goes on. `str()` gives a summary."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     objective: str
     """The run's query, with secrets masked."""

@@ -32,7 +32,7 @@ Value = Annotated[Any, _ALWAYS_DUMPS]
 class _Record(Documented):
     """The base of the models that make up a result."""
 
-    model_config = ConfigDict(arbitrary_types_allowed=True)
+    model_config = ConfigDict(arbitrary_types_allowed=True, defer_build=True)
 
 
 class ToolCall(_Record):

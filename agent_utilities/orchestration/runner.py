@@ -22,7 +22,7 @@ from agent_utilities.graph.state import Payloads
 from agent_utilities.graph.steps import Assignment, Start
 from agent_utilities.metering.estimate import contents_of
 from agent_utilities.metering.underlying import has_native_output
-from agent_utilities.models.copies import TooLarge, copy_of
+from agent_utilities.models.copies import CopyAbandoned, copy_of
 from agent_utilities.models.events import TextWithdrawn
 from agent_utilities.models.nodes import Node, path_of
 from agent_utilities.models.plan import Plan
@@ -34,7 +34,7 @@ from agent_utilities.writes import declared
 from agent_utilities.writes.identity import step_key
 from agent_utilities.writes.tries import Labels, Outgoing, Try
 
-_MOST_PARTS_COPIED_ON_THE_LOOP = 5_000
+_MOST_BYTES_COPIED_ON_THE_LOOP = 60_000
 
 
 class Runner:
@@ -49,6 +49,7 @@ class Runner:
         id = (node.id or run.root_id) if node else run.id
         self._graph = GraphLabels(id, request.prompt, run.deps, self._enclosing.step)
         self._starts, self._loop = itertools.count(), asyncio.get_running_loop()
+        self._copying = asyncio.Lock()
         self._work_ids: dict[str, str] = {}
         """The work id of each step's latest start, by step id."""
 
@@ -116,13 +117,21 @@ class Runner:
             return await self._run_agent(worker, assignment, caller)
         context = assignment.context
         for id, result in context.inputs.items():
-            context.inputs[id] = await _copied(result)
+            context.inputs[id] = await self._copied(result, caller.ledger)
         if context.output is not None:
-            context.output = await _copied(context.output)
+            context.output = await self._copied(context.output, caller.ledger)
         result = await call(worker, context)
         if assignment.problem_in and (problem := assignment.problem_in(result)):
             raise ValueError(problem)
         return result
+
+    async def _copied(self, value: Any, ledger: Ledger) -> Any:
+        """Copy an input. Large ones are copied in a thread, one at a time, so that they cannot hold up the deadline."""
+        try:
+            return copy_of(value, lambda size: size > _MOST_BYTES_COPIED_ON_THE_LOOP)
+        except CopyAbandoned:
+            async with self._copying:
+                return await call(copy_of, value, lambda _: ledger.is_closed)
 
     async def _run_agent(self, agent: AbstractAgent[Any, Any], assignment: Assignment, caller: Caller) -> Any:
         payloads = caller.payloads = Payloads(self._run.guards.max_payload_bytes)
@@ -154,14 +163,6 @@ class Runner:
         text, files = brief(assignment, payloads, room)
         query = self._query if context.attachments else []  # As it is, so that each file stays by its words.
         return [*query, text, *files] if query or files else text
-
-
-async def _copied(value: Any) -> Any:
-    """Copy an input. A large one is copied in a thread, so that it cannot delay the deadline."""
-    try:
-        return copy_of(value, _MOST_PARTS_COPIED_ON_THE_LOOP)
-    except TooLarge:
-        return await call(copy_of, value)
 
 
 def _output_type(agent: AbstractAgent[Any, Any], assignment: Assignment, payloads: Payloads) -> Any:

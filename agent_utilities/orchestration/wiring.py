@@ -33,7 +33,7 @@ from agent_utilities.wrap_up import WrapUp
 from agent_utilities.writes.writer import Writes
 
 DEFAULT_BUDGET, _DEFAULT_GUARDS = ExecutionBudget(), LoopGuards()
-_NOTHING_IN_SCOPE = Gateway.model_construct()  # Its validator is slow to build, and many programs never need it.
+_NOTHING_IN_SCOPE = Gateway()
 
 
 class Execution:

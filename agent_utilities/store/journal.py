@@ -186,7 +186,14 @@ def _fields_of(item: Item) -> dict[str, Any]:
         fields["shown"] = as_json(item.result)  # Only its class knows how it dumps to JSON.
     if isinstance(item, events.ToolChanged) and item.status == "retryable":
         fields["status"] = _RETRYABLE
-    return {_STORED_FIELDS.get(name, name): data for name, data in fields.items()}
+    return _renamed(fields, _STORED_FIELDS)
+
+
+def _renamed(fields: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    """Rename an event's fields, and those of its intent."""
+    if intent := fields.get("intent"):
+        fields = fields | {"intent": intent | {"v": _renamed(intent["v"], names)}}
+    return {names.get(name, name): data for name, data in fields.items()}
 
 
 def _is_same(data: Any, value: Any) -> bool:
@@ -197,7 +204,7 @@ def _is_same(data: Any, value: Any) -> bool:
 
 
 def _item(kind: str, stored: dict[str, Any]) -> Any:
-    fields = {_FIELDS.get(name, name): data for name, data in stored.items()}
+    fields = _renamed(stored, _FIELDS)
     if fields.get("status") == _RETRYABLE:
         fields["status"] = "retryable"
     if kind in old_formats.KINDS:

@@ -13,7 +13,19 @@ from pydantic_ai import Agent, Tool
 
 from agent_utilities import ConfigurationError, ExecutionBudget, current_run, run_graph, run_graph_sync
 from tests.clock import now, virtual_clock
-from tests.helpers import PRICES, Scripted, calls_then_answers, chain, dimension, done, fan, in_turn, output, statuses
+from tests.helpers import (
+    PRICES,
+    Scripted,
+    calls_then_answers,
+    chain,
+    dimension,
+    done,
+    fan,
+    in_turn,
+    output,
+    statuses,
+    turns,
+)
 from tests.provider import Say
 
 pytestmark = pytest.mark.anyio
@@ -209,3 +221,12 @@ async def test_a_tool_queued_in_an_abandoned_thread_does_not_start_after_the_run
     assert dimension(result) == "duration"
     assert len(result.tool_calls) == 2
     assert sent == []
+
+
+async def test_a_tool_that_is_cut_off_shows_none_of_our_files():
+    async def hang() -> str:
+        await asyncio.sleep(99)
+
+    agent = Agent(turns(("hang", {})).model, tools=[hang])
+    result = await run_graph(agent, "go", budget=ExecutionBudget(max_duration_seconds=0.3))
+    assert [call.result_preview for call in result.tool_calls] == ["CancelledError"]

@@ -1,6 +1,7 @@
 """Requests through `current_run().http`, against servers on loopback."""
 
 import asyncio
+import errno
 import gzip
 import io
 import itertools
@@ -520,3 +521,22 @@ async def test_a_nested_run_takes_the_gateway_and_reports_to_its_parent(serve):
     assert output(result) == 1
     assert result.metadata.usage.side_effects == 1
     assert [(call.step_id, call.code) for call in result.external_calls] == [("a", 200)]
+
+
+async def test_a_refused_connection_says_why():
+    with socket.socket() as bound:  # It is ours, and does not listen.
+        bound.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{bound.getsockname()[1]}"
+        result = await in_a_step(lambda run: run.http.get(url), Gateway(read=[url], read_retry={"attempts": 1}))
+    assert f"[Errno {errno.ECONNREFUSED}]" in result.external_calls[0].reason
+
+
+async def test_a_tool_whose_request_the_deadline_ends_has_timed_out(serve):
+    site = serve(HANG)
+
+    async def fetch() -> str:
+        return (await current_run().http.get(site.url, timeout=None)).text
+
+    agent, budget = Agent(turns(("fetch", {})).model, tools=[fetch]), ExecutionBudget(max_duration_seconds=0.5)
+    result = await run_graph(agent, "go", gateway=site.gateway(), budget=budget)
+    assert statuses(result) == ["timeout"]

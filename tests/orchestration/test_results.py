@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import threading
+from typing import Generic, NamedTuple, TypeVar
 
 import pytest
 from pydantic import BaseModel, field_validator
@@ -237,3 +238,24 @@ async def test_secrets_are_masked_in_the_log_and_its_tracebacks(caplog):
     assert "Traceback" in caplog.text
     assert "RuntimeError: GET https://example.test/?api_key=*** failed" in caplog.text.splitlines()
     assert secret not in caplog.text
+
+
+async def test_named_tuples_and_generic_dataclasses_are_copied_too():
+    T = TypeVar("T")
+
+    @dataclasses.dataclass
+    class Page(Generic[T]):
+        rows: list[T]
+
+    class Found(NamedTuple):
+        page: Page
+
+    async def load(ctx):
+        return Found(Page[int]([1, 2]))
+
+    async def clear(ctx):
+        ctx.inputs["load"].page.rows.clear()
+
+    result = await run_graph(chain(load=load, clear=clear), "go")
+    assert result.metadata.outcome == "ok"
+    assert result.results.partial_results["load"].page.rows == [1, 2]
