@@ -14,6 +14,7 @@ from benchmarks.measuring import Work, compare, machine
 
 REQUESTS = 100
 ROUNDS = 101
+TARGET = 1.40
 BUDGET = ExecutionBudget(max_external_attempts=REQUESTS, max_side_effects=REQUESTS)
 AUTHORIZATION = {"Authorization": "Bearer 0123456789abcdef"}
 BODY = json.dumps([{"id": n, "state": "running"} for n in range(32)]).encode()
@@ -67,29 +68,29 @@ def pair(url: str, method: str, *, is_sync: bool = False) -> tuple[Work, Work]:
     return governed, bare
 
 
-async def row(title: str, work: Work, baseline: Work) -> str:
+async def row(title: str, work: Work, baseline: Work, *, at_most: float | None = TARGET) -> str:
     it = await compare(work, baseline, rounds=ROUNDS)
     ours, theirs = it.ours / REQUESTS * 1e6, it.theirs / REQUESTS * 1e6
-    return f"| {title} | {ours:,.0f} µs | {theirs:,.0f} µs | **{it.ratio:.2f}** | {it.middle_half} |"
+    target = "" if at_most is None else f"{at_most:.2f}{' **missed**' if it.ratio > at_most else ''}"
+    return f"| {title} | {ours:,.0f} µs | {theirs:,.0f} µs | **{it.ratio:.2f}** | {it.middle_half} | {target} |"
 
 
 async def report(url: str) -> None:
     rows = [
         await row("GET", *pair(url, "GET")),
         await row("POST", *pair(url, "POST")),
-        await row("GET from a `def` step, against `httpx2.Client`", *pair(url, "GET", is_sync=True)),
+        await row("GET from a `def` step, against `httpx2.Client`", *pair(url, "GET", is_sync=True), at_most=None),
     ]
     table = "\n".join(rows)
     print(f"""\
 # The gateway's cost
 
-| Request | Gateway | Bare httpx2 | Ratio | Middle half of the ratios |
-|---|---|---|---|---|
+| Request | Gateway | Bare httpx2 | Ratio | Middle half of the ratios | At most |
+|---|---|---|---|---|---|
 {table}
 
-The target is 1.40 for the first two rows. Both sides use httpx2's own transport. A POST also pays for its key and its
-entry in the write log. A `def` step hands each request to the run's event loop, where it can be timed and cancelled, and
-pays for the change of thread.
+Both sides use httpx2's own transport. A POST also pays for its key and its entry in the write log. A `def` step hands
+each request to the run's event loop, where it can be timed and cancelled, and pays for the change of thread.
 
 ## Method
 
