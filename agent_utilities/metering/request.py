@@ -48,6 +48,8 @@ class Quote:
         has_cost_cap = caller.ledger.has_cost_cap
         self.options = RequestSettings(model, limits.quirks, settings)
         self.obeys_cap = obeys_cap and "max_tokens" not in model.unsupported_settings
+        if not self.obeys_cap:
+            self.options.users_output_cap = None  # A cap that the model ignores must not shrink the hold.
         self._model = model
         self._messages, self._parameters = messages, parameters
         self.limits = limits
