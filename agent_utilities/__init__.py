@@ -35,11 +35,18 @@ _HOMES = {
     "orchestration.engine": ["run_graph"],
     "orchestration.loading": ["load_run"],
     "orchestration.loop_guards": ["LoopGuards"],
-    "quota.api": ["load_quota", "set_quota"],
+    "quota.api": ["adjust_quota", "load_quota", "set_quota"],
     "quota.terms": ["Quota"],
     "resume.api": ["resume_graph"],
     "streaming.api": ["RunStream", "stream_graph", "stream_resume"],
-    "sync": ["load_quota_sync", "load_run_sync", "resume_graph_sync", "run_graph_sync", "set_quota_sync"],
+    "sync": [
+        "adjust_quota_sync",
+        "load_quota_sync",
+        "load_run_sync",
+        "resume_graph_sync",
+        "run_graph_sync",
+        "set_quota_sync",
+    ],
     "targets.loading": ["load_setup"],
     "targets.setup": ["Setup"],
 }
@@ -76,7 +83,7 @@ if TYPE_CHECKING:
     from agent_utilities.orchestration.engine import run_graph as run_graph
     from agent_utilities.orchestration.loading import load_run as load_run
     from agent_utilities.orchestration.loop_guards import LoopGuards as LoopGuards
-    from agent_utilities.quota.api import load_quota as load_quota, set_quota as set_quota
+    from agent_utilities.quota.api import adjust_quota as adjust_quota, load_quota as load_quota, set_quota as set_quota
     from agent_utilities.quota.terms import Quota as Quota
     from agent_utilities.resume.api import resume_graph as resume_graph
     from agent_utilities.streaming.api import (
@@ -85,6 +92,7 @@ if TYPE_CHECKING:
         stream_resume as stream_resume,
     )
     from agent_utilities.sync import (
+        adjust_quota_sync as adjust_quota_sync,
         load_quota_sync as load_quota_sync,
         load_run_sync as load_run_sync,
         resume_graph_sync as resume_graph_sync,

@@ -8,7 +8,7 @@ from agent_utilities.budget.threads import run_blocking, running_loop
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.orchestration.engine import run_graph
 from agent_utilities.orchestration.loading import load_run
-from agent_utilities.quota.api import load_quota, set_quota
+from agent_utilities.quota.api import adjust_quota, load_quota, set_quota
 from agent_utilities.resume.api import resume_graph
 
 P = ParamSpec("P")
@@ -37,5 +37,7 @@ load_run_sync = _blocking(load_run)
 """Run `load_run` on an event loop of its own, and block until it returns."""
 set_quota_sync = _blocking(set_quota)
 """Run `set_quota` on an event loop of its own, and block until it returns."""
+adjust_quota_sync = _blocking(adjust_quota)
+"""Run `adjust_quota` on an event loop of its own, and block until it returns."""
 load_quota_sync = _blocking(load_quota)
 """Run `load_quota` on an event loop of its own, and block until it returns."""

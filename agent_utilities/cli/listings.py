@@ -99,6 +99,14 @@ def print_quotas(quotas: Sequence[Quota], *, as_json: bool) -> None:
             [it.tenant, it.per, *money, *tokens, f"{it.resets_at:%Y-%m-%d %H:%M}" if it.resets_at else "never"]
         )
     _print_table(lines, has_figures=True)
+    adjusted = [
+        [quota.tenant, f"{it.at:%Y-%m-%d %H:%M}", f"{it.cost_usd:+,f}", f"{it.total_tokens:+,}", one_line(it.reason)]
+        for quota in quotas
+        for it in quota.adjustments
+    ]
+    if adjusted:
+        typer.echo()
+        _print_table([["TENANT", "ADJUSTED (UTC)", "USD", "TOKENS", "REASON"], *adjusted])
 
 
 def _tally(counts: Counter[str]) -> str:

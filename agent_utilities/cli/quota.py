@@ -1,4 +1,4 @@
-"""The commands that set and show tenants' quotas."""
+"""The commands that set, adjust and show tenants' quotas."""
 
 from typing import Annotated, Literal
 
@@ -7,7 +7,7 @@ import typer
 from agent_utilities.cli.common import MISUSE, AsJson, Store, fail, misuse, store_address
 from agent_utilities.models.errors import NoStore
 
-app = typer.Typer(no_args_is_help=True, help="Set and show what a tenant's runs may use together.")
+app = typer.Typer(no_args_is_help=True, help="Set, adjust and show what a tenant's runs may use together.")
 
 
 @app.command("set")
@@ -35,6 +35,31 @@ def set_quota(
         with naming_flags(given):
             tenant, terms = checked_tenant(tenant), checked_terms(given)
         quota = quotas.set_terms(store_address(store), tenant, terms)
+    listings.print_quotas([quota], as_json=as_json)
+
+
+@app.command("adjust")
+def adjust_quota(
+    tenant: Annotated[str, typer.Argument(metavar="TENANT", show_default=False)],
+    *,
+    cost_usd: Annotated[str, typer.Option(metavar="USD", help="Money to add; negative to give back.")] = "0",
+    total_tokens: Annotated[str, typer.Option(metavar="N", help="Tokens to add; negative to give back.")] = "0",
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, for the record.", show_default=False)],
+    store: Store = None,
+    as_json: AsJson = False,
+) -> None:
+    """Correct what a tenant has spent. The correction is kept, with its reason."""
+    from agent_utilities.cli import listings
+    from agent_utilities.cli.caps import naming_flags
+    from agent_utilities.models.settings import checked_tenant
+    from agent_utilities.quota import sql as quotas
+    from agent_utilities.quota.terms import Correction
+
+    given = {"cost_usd": cost_usd, "total_tokens": total_tokens, "reason": reason}
+    with misuse():
+        with naming_flags(given):
+            tenant, correction = checked_tenant(tenant), Correction(**given)
+        quota = quotas.adjust(store_address(store), tenant, correction)
     listings.print_quotas([quota], as_json=as_json)
 
 

@@ -12,14 +12,14 @@ from agent_utilities.models.settings import NUMBER, Count, Seconds, Settings
 _PLACES = 18
 
 
-def _of_bounded_length(usd: Decimal) -> Decimal:
+def of_bounded_length(usd: Decimal) -> Decimal:
     """Round an amount up to `_PLACES` decimal places. Exact arithmetic on 1e-999999999 would take hours."""
     if abs(int(usd.as_tuple().exponent)) <= _PLACES:
         return usd
     return usd.quantize(Decimal(f"1e-{_PLACES}"), ROUND_CEILING, Context(prec=40))
 
 
-Usd = Annotated[Decimal, Field(ge=0, le=10**15), NUMBER, AfterValidator(_of_bounded_length)]
+Usd = Annotated[Decimal, Field(ge=0, le=10**15), NUMBER, AfterValidator(of_bounded_length)]
 
 
 class ExecutionBudget(Settings):
@@ -90,6 +90,10 @@ class Usage(Documented):
     external_attempts: int = 0
     side_effects: int = 0
     input_tokens: int = 0
+    cache_read_tokens: int = 0
+    """The part of `input_tokens` that was read from a provider's prompt cache."""
+    cache_write_tokens: int = 0
+    """The part of `input_tokens` that was written to a provider's prompt cache."""
     output_tokens: int = 0
     total_tokens: int = 0
     cost_usd: Decimal = Decimal(0)

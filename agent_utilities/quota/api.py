@@ -1,4 +1,4 @@
-"""The public functions for tenants' quotas: `set_quota` and `load_quota`."""
+"""The public functions for tenants' quotas: `set_quota`, `adjust_quota` and `load_quota`."""
 
 from decimal import Decimal
 from types import EllipsisType
@@ -6,7 +6,7 @@ from types import EllipsisType
 from agent_utilities.budget.threads import call
 from agent_utilities.models.settings import checked_tenant
 from agent_utilities.quota import sql as quotas
-from agent_utilities.quota.terms import Per, Quota, checked_terms
+from agent_utilities.quota.terms import Correction, Per, Quota, checked_terms
 from agent_utilities.store.sql.address import Location, address_of
 from agent_utilities.store.sql.opening import in_transaction
 from agent_utilities.store.writer import wait_for_endings
@@ -30,6 +30,19 @@ async def set_quota(
     terms = {"max_cost_usd": max_cost_usd, "max_total_tokens": max_total_tokens, "per": per}
     given = checked_terms({name: value for name, value in terms.items() if value is not ...})
     quota: Quota = await call(quotas.set_terms, address, tenant, given)
+    return quota
+
+
+async def adjust_quota(
+    tenant: str, *, cost_usd: Decimal | float = 0, total_tokens: int = 0, reason: str, store: Location
+) -> Quota:
+    """Add to what a tenant has spent, or give some back with a negative amount.
+
+    The correction is kept in the store with its `reason`. No run's own usage changes.
+    """
+    address, tenant = address_of(store), checked_tenant(tenant)
+    correction = Correction(cost_usd=cost_usd, total_tokens=total_tokens, reason=reason)
+    quota: Quota = await call(quotas.adjust, address, tenant, correction)
     return quota
 
 

@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self, cast, get_args
 
 from agent_utilities.budget.account import Account
-from agent_utilities.budget.claim import Bill, Claim, to_picos, to_usd
+from agent_utilities.budget.claim import Bill, Claim, from_units, to_picos, to_usd
 from agent_utilities.budget.queue import Demand, HoldQueue, Room
-from agent_utilities.models.caps import HELD_CAPS, Cap, HeldCap
+from agent_utilities.models.caps import HELD_CAPS, Cap, HeldCap, show
+from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.stop import QuotaWindow, Stop
-from agent_utilities.quota.terms import Per, Quota, QuotaTerms, window_at
+from agent_utilities.quota.terms import Adjustment, Correction, Per, Quota, QuotaTerms, window_at
 
 Amounts = Mapping[HeldCap, int]
 
@@ -81,7 +82,19 @@ class TenantTotals:
         for per, spent in self.spent.items():
             if as_of is None or as_of >= self.began[per]:
                 for name, amount in (*amounts.items(), ("estimated", estimated)):
-                    spent[name] += times * amount
+                    spent[name] = max(spent[name] + times * amount, 0)
+
+    def correct(self, correction: Correction) -> None:
+        """Apply a correction to every window. What is given back comes first from the part that was estimated."""
+        amounts: Amounts = {"cost_usd": to_picos(correction.cost_usd), "total_tokens": correction.total_tokens}
+        for cap, amount in amounts.items():
+            if -amount > (spent := self.spent[self.terms.per][cap]):
+                raise ConfigurationError(
+                    f"{cap}={getattr(correction, cap)} would give back more than the "
+                    f"{show(cap, from_units(cap, spent))} that {self.tenant!r} has used in its current window. To give "
+                    "it more room, raise its quota."
+                )
+        self.charge(amounts, min(amounts["cost_usd"], 0))
 
     @property
     def window(self) -> QuotaWindow:
@@ -104,7 +117,7 @@ class TenantTotals:
         wanted = {cap: sum(it.claim.amount(cap, it.claim.most_output) for it in asks) for cap in HELD_CAPS}
         return all(amount <= account.free(cap) for cap, amount in wanted.items() if cap in account.caps)
 
-    def as_quota(self) -> Quota:
+    def as_quota(self, adjustments: list[Adjustment]) -> Quota:
         spent = self.spent[self.terms.per]
         return Quota(
             **dict(self.terms) | asdict(self.window),
@@ -113,6 +126,7 @@ class TenantTotals:
             reserved_cost_usd=to_usd(self.held["cost_usd"]),
             total_tokens=spent["total_tokens"],
             reserved_tokens=self.held["total_tokens"],
+            adjustments=adjustments,
         )
 
 

@@ -1,14 +1,17 @@
 """The SQL of quotas. A tenant's row in `quotas` is the lock on all that is the tenant's."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from datetime import UTC, datetime
 
 from agent_utilities.models.errors import ConfigurationError, NoStore
 from agent_utilities.quota.rules import AsksAndBills, HoldRow, Holds, QuotaAnswer, TenantTotals
-from agent_utilities.quota.terms import Quota, QuotaTerms
+from agent_utilities.quota.terms import Adjustment, Correction, Quota, QuotaTerms
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.database import Database, DatabaseError, marks
 from agent_utilities.store.sql.opening import in_transaction
+from agent_utilities.store.writer import wait_for_endings
 
 _HOLDS_WITH_LEASES = """
     SELECT run.lease_until, hold.* FROM holds hold
@@ -41,6 +44,21 @@ def set_terms(address: Address, tenant: str, given: Mapping[str, object]) -> Quo
         raise
 
 
+def adjust(address: Address, tenant: str, correction: Correction) -> Quota:
+    """Correct what a tenant has spent, put that on record, and return its quota. It waits on the store."""
+    wait_for_endings(address)
+    with in_transaction(address, "write") as database:
+        require(database, tenant)
+        [totals] = _locked(database, [tenant])
+        holds, leases = _all_holds(database, totals)
+        before = dict(holds.rows)
+        holds.charge_the_dead(leases, at_once=True)  # As `read` shows them, so that those charges can be given back.
+        totals.correct(correction)
+        _write(database, [totals], before, holds.rows)
+        database.insert("adjustments", [(tenant, database.now(), correction.model_dump_json())])
+        return totals.as_quota(_adjustments(database, totals))
+
+
 def read(database: Database, tenant: str | None = None) -> list[Quota]:
     """Return one tenant's quota, or else all tenants'. Call it inside a transaction."""
     where, values = ("ORDER BY tenant", ()) if tenant is None else ("WHERE tenant = ?", (tenant,))
@@ -52,7 +70,15 @@ def read(database: Database, tenant: str | None = None) -> list[Quota]:
         if any(totals.held.values()):
             holds, leases = _all_holds(database, totals)
             holds.charge_the_dead(leases, at_once=True)
-    return [totals.as_quota() for totals in tenants_totals]
+    return [totals.as_quota(_adjustments(database, totals)) for totals in tenants_totals]
+
+
+def _adjustments(database: Database, totals: TenantTotals) -> list[Adjustment]:
+    """List the corrections in a tenant's current window. A store of an older format has none."""
+    sql = "SELECT made_at, data FROM adjustments WHERE tenant = ? AND made_at >= ? ORDER BY made_at"
+    has_any = "adjustments" in database.tables()
+    rows = database.rows(sql, totals.tenant, totals.began[totals.terms.per]) if has_any else []
+    return [Adjustment(at=datetime.fromtimestamp(at, UTC), **json.loads(data)) for at, data in rows]
 
 
 def require(database: Database, tenant: str | None) -> None:
@@ -99,14 +125,20 @@ def settle_and_reserve(
             holds.charge_the_dead(leases)
         answers.update(holds.serve(own))
         after |= holds.rows
+    _write(database, tenants_totals, before, after)
+    return answers
 
+
+def _write(
+    database: Database, tenants_totals: list[TenantTotals], before: dict[str, HoldRow], after: dict[str, HoldRow]
+) -> None:
+    """Write tenants' totals, and those of their holds that have changed."""
     if stale := [id for id, row in before.items() if after.get(id) is not row]:
         database.queue_change(f"DELETE FROM holds WHERE id IN {marks(stale)}", *stale)
     database.insert("holds", [row.columns for id, row in after.items() if before.get(id) is not row])
     database.insert(
         "quotas", [it.row for it in tenants_totals], "ON CONFLICT (tenant) DO UPDATE SET tally = excluded.tally"
     )
-    return answers
 
 
 def _locked(database: Database, tenants: Collection[str]) -> list[TenantTotals]:

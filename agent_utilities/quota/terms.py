@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import ConfigDict
+from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model_validator
 
 from agent_utilities.models.documented import Documented
-from agent_utilities.models.settings import Count, Settings
-from agent_utilities.models.usage import Usd
+from agent_utilities.models.settings import NUMBER, Count, Settings
+from agent_utilities.models.usage import Usd, of_bounded_length
 
 Per = Literal["day", "month", "total"]
 
@@ -32,6 +32,35 @@ def checked_terms(given: Mapping[str, object]) -> dict[str, object]:
     return {name: getattr(whole, name) for name in given}
 
 
+class Correction(Settings):
+    """An amount to add to what a tenant has spent, and why."""
+
+    cost_usd: Annotated[Decimal, Field(ge=-(10**15), le=10**15), NUMBER, AfterValidator(of_bounded_length)]
+    total_tokens: Annotated[int, NUMBER]
+    reason: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1_000)]
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, cost_usd: object, total_tokens: object, reason: object) -> None: ...
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if not (self.cost_usd or self.total_tokens):
+            raise ValueError("give a cost_usd or a total_tokens to add, or a negative one to give back")
+        return self
+
+
+class Adjustment(Documented):
+    """A correction that was made to a tenant's total. Negative amounts were given back."""
+
+    model_config = ConfigDict(frozen=True)
+
+    at: datetime
+    cost_usd: Decimal
+    total_tokens: int
+    reason: str
+
+
 class Quota(Documented):
     """A tenant's limits, and its use in the current window."""
 
@@ -51,6 +80,8 @@ class Quota(Documented):
     """Held right now for calls in flight; not part of `total_tokens`."""
     resets_at: datetime | None
     """In UTC. None for a total."""
+    adjustments: list[Adjustment]
+    """The corrections that were made in the current window, oldest first."""
 
 
 def window_at(per: Per, time: float) -> tuple[float, datetime | None]:

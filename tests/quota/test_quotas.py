@@ -19,6 +19,7 @@ from agent_utilities import (
     ConfigurationError,
     ExecutionBudget,
     Gateway,
+    adjust_quota,
     current_run,
     load_quota,
     load_quota_sync,
@@ -513,3 +514,42 @@ def test_the_commands_set_show_and_draw_on_a_quota(store, write):
     day_and_time = shown["resets_at"][len("YYYY-MM") :]
     assert day_and_time == "-01T00:00:00Z"
     assert command("quota", "show", "initech", "--store", store).exit_code == 2
+
+
+class TestAdjusting:
+    async def test_what_is_given_back_can_be_spent_again_and_is_on_record(self, acme):
+        assert output(await acme.run(buying(0.9)))
+        quota = await adjust_quota("acme", cost_usd=-0.5, total_tokens=7, reason=" Never billed ", store=acme.store)
+
+        assert quota == await load_quota("acme", store=acme.store)
+        assert await acme.use() == (0.4, 0.4, 0)
+        [made] = quota.adjustments
+        assert (made.cost_usd, made.total_tokens, made.reason) == (Decimal("-0.5"), 7, "Never billed")
+        assert abs((made.at - datetime.now(UTC)).total_seconds()) < 60
+        assert output(await acme.run(buying(0.6)))
+
+    async def test_what_is_added_counts_in_every_kind_of_window(self, acme):
+        shown = command(
+            "quota", "adjust", "acme", "--cost-usd", "0.75", "--reason", "Invoice\x1b[2J", "--store", acme.store
+        )
+        assert "+0.75" in shown.stdout
+        assert "\x1b" not in shown.stdout
+        await acme.may_use(1, per="total")
+        assert dimension(await acme.run(buying(0.5))) == "tenant_quota"
+
+    @pytest.mark.parametrize(
+        ("given", "message"),
+        [
+            ({"cost_usd": -0.01}, r"more than the \$0.00"),
+            ({"total_tokens": -1}, "more than the 0"),
+            ({}, "give a cost_usd or a total_tokens"),
+            ({"cost_usd": float("nan")}, "cost_usd=nan"),
+            ({"cost_usd": 1, "reason": " "}, "reason="),
+            ({"cost_usd": 1, "tenant": "nobody"}, "has no quota"),
+        ],
+    )
+    async def test_a_bad_correction_is_refused_and_changes_nothing(self, acme, given, message):
+        before = await load_quota("acme", store=acme.store)
+        with pytest.raises(ConfigurationError, match=message):
+            await adjust_quota(**{"tenant": "acme", "reason": "why", "store": acme.store} | given)
+        assert await load_quota("acme", store=acme.store) == before

@@ -54,7 +54,10 @@ MIGRATIONS: Sequence[Migration] = [
         )""",
         "CREATE INDEX holds_by_tenant ON holds (tenant)",
     ],
-    [],  # The journal has the write log's entries.
+    [  # The journal also has the write log's entries.
+        "CREATE TABLE adjustments (tenant TEXT NOT NULL, made_at DOUBLE PRECISION NOT NULL, data TEXT NOT NULL)",
+        "CREATE INDEX adjustments_by_tenant ON adjustments (tenant, made_at)",
+    ],
 ]
 
 
