@@ -8,7 +8,7 @@ nav:
   - tutorial.md
   - limits.md
   - Define and run: [graphs.md, graph-files.md, commands.md, results.md, streaming.md, testing.md]
-  - Bound: [budgets.md, any-code.md, guards.md, wrap-up.md, quotas.md]
+  - Bound: [budgets.md, any-code.md, guards.md, caching.md, wrap-up.md, quotas.md]
   - Reach outside: [gateway.md, writes.md, polling.md, approvals.md, ssh.md]
   - Keep and inspect: [resuming.md, store.md, reports.md, tracing.md, audit.md]
   - Serve: [service.md, deployment.md, workers.md, operating.md]

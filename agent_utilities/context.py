@@ -5,6 +5,7 @@ One context variable has the caller. Only `with caller` and `detached` set it.
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,6 +23,7 @@ from agent_utilities.budget.portal import Portal
 from agent_utilities.budget.prices import Tariff
 from agent_utilities.budget.threads import task_or_thread
 from agent_utilities.gateway.session import Session
+from agent_utilities.graph.sharing import Brief
 from agent_utilities.graph.state import Payloads
 from agent_utilities.models.errors import HOW_TO_DETACH, BudgetExceeded, StoreFailed, cause_of
 from agent_utilities.models.events import Denied, Emit, Event, Metered
@@ -77,6 +79,10 @@ class Run:
     guarded: Ledger
     """The ledger that a guard's denial stops: that of the run on which the guards were set."""
     tool_call_ids: Iterator[int]
+    tool_uses: Counter[str] = field(default_factory=Counter)
+    """How often each tool has been called, for those that have a `max_calls`."""
+    sent_ahead: dict[int, Future[None]] = field(default_factory=dict)
+    """For each prefix that steps share, a future that is done once it can be read from the provider's cache."""
 
     session: Session
     writes: Writes
@@ -204,6 +210,8 @@ class Caller:
     enclosing: Enclosing = field(default_factory=Enclosing)
     payloads: Payloads | None = None
     """What was cut from the step's prompt. It is set only until the step's own agent starts, and takes it over."""
+    brief: Brief | None = None
+    """The step's prompt, for the same time."""
     http: httpx2.AsyncClient | None = None
     http_sync: httpx2.Client | None = None
     _outer: "Caller | None" = field(init=False, repr=False)

@@ -25,7 +25,7 @@ from agent_utilities.models.calls import CallKey, key_of
 from agent_utilities.models.caps import CAPS
 from agent_utilities.models.masking import Masker
 from agent_utilities.models.result import GraphResult, Metadata
-from agent_utilities.models.usage import ExecutionBudget, limit_of, use_of
+from agent_utilities.models.usage import ExecutionBudget, Usage, limit_of, use_of
 
 _CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
@@ -106,6 +106,7 @@ class Telemetry:
         self._root.set_attributes(
             _ours(outcome=metadata.outcome, budget_dimension=metadata.budget_dimension)
             | _ours(estimated_cost_usd=usage.estimated_cost_usd)
+            | _cache_use(usage)
             | _ours(**{f"budget.{cap}.limit": limit_of(self._budget, cap) for cap in CAPS})
             | _ours(**{f"budget.{cap}.consumed": use_of(usage, cap) for cap in CAPS})
         )
@@ -133,7 +134,7 @@ class Telemetry:
             case events.Spent():
                 tokens = _ours(input_tokens=event.input_tokens, output_tokens=event.output_tokens)
                 cost = _ours(cost_usd=event.cost_usd, estimated_cost_usd=event.estimated_cost_usd)
-                self._end(key, tokens | cost, event.failure)
+                self._end(key, tokens | _cache_use(event) | cost, event.failure)
             case events.Denied(step_id, channel, on, cause):
                 self._note_denial(step_id, channel, on, cause)
             case events.ToolCallEnded(is_cut_off=False):
@@ -223,6 +224,10 @@ class _InstrumentedOnce(AbstractCapability[Any]):
             include_model_request_parameters=content,
         )
         return await Instrumentation(settings).for_run(ctx)
+
+
+def _cache_use(usage: Usage | events.Spent) -> dict[str, Any]:
+    return _ours(cache_read_tokens=usage.cache_read_tokens, cache_write_tokens=usage.cache_write_tokens)
 
 
 def _captures_content() -> bool:

@@ -8,6 +8,7 @@ import uuid
 import pytest
 
 from agent_utilities.store.writer import wait_for_endings
+from tests.caching_provider import CachingProvider
 from tests.databases import sql
 from tests.kills import processes
 from tests.provider import Provider
@@ -74,6 +75,11 @@ def _servers(kind):
 @pytest.fixture
 def provide():
     yield from _servers(Provider)
+
+
+@pytest.fixture
+def provide_caching():
+    yield from _servers(CachingProvider)
 
 
 @pytest.fixture

@@ -61,6 +61,8 @@ class Account:
 
     def charge(self, bill: Bill) -> None:
         self.spent["input_tokens"] += bill.input_tokens
+        self.spent["cache_read_tokens"] += bill.cache_read_tokens
+        self.spent["cache_write_tokens"] += bill.cache_write_tokens
         self.spent["output_tokens"] += bill.output_tokens
         self.spent["total_tokens"] += bill.tokens
         self.spent["cost_usd"] += bill.cost

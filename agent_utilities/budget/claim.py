@@ -12,7 +12,7 @@ PICOS_PER_USD = 10**12
 _EXACT = Context(prec=40)
 
 USEFUL_OUTPUT = 4_096
-"""The smallest useful output cap, in tokens. A cap goes below this only when that is all the budget has."""
+"""The smallest useful output cap, in tokens, for an agent whose replies are not known yet."""
 
 
 def to_picos(usd: Decimal, *, per: int = 1) -> int:
@@ -36,6 +36,8 @@ class Claim:
     least_output: int = 0
     most_output: int = 0
     cost_per_output: int = 0
+    useful_output: int = USEFUL_OUTPUT
+    """The output cap that is worth waiting for. It can change while the claim waits, as replies come in."""
     replies: int = 1
     """How many times the output cap can be billed."""
     takes_all_room: bool = False
@@ -76,6 +78,8 @@ class Bill:
     is_reported: bool = True
     overage: int = 0
     """The part of a `spend` block's `cost` that it had not held."""
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
 
     @property
     def tokens(self) -> int:

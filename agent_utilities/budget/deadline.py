@@ -32,8 +32,11 @@ async def run_to_deadline(work: Coroutine[Any, Any, T], ledger: Ledger) -> T | N
         if not task.done():
             await asyncio.wait([task], timeout=left)
     except asyncio.CancelledError:
-        ledger.close()
-        await cancel_and_wait([task], _GRACE_ON_CANCEL_SECONDS)
+        ledger.shut()
+        try:
+            await cancel_and_wait([task], _GRACE_ON_CANCEL_SECONDS)
+        finally:
+            ledger.close()
         raise
     try:
         if not task.done():

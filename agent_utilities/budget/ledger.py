@@ -57,6 +57,12 @@ class Ledger:
                 for account in self.chain[1:]:
                     account.sharers -= 1
 
+    def shut(self) -> None:
+        """Admit nothing more, and leave the calls in flight to settle as they are cancelled."""
+        with self._lock:
+            self.account.is_closed = True
+            self.admission.serve()
+
     def close(self) -> None:
         """End, admit nothing more, and charge every call still in flight its whole hold."""
         with self._lock:
@@ -230,14 +236,18 @@ class Ledger:
         left = self.seconds_left
         return left is None or seconds < left
 
-    async def pause(self, seconds: float | None) -> None:
-        """Sleep for `seconds`, or with no limit if that is None, but wake as soon as nothing more can be admitted."""
+    async def pause(self, seconds: float | None, *, until: Future[None] | None = None) -> None:
+        """Sleep for `seconds`, or with no limit if that is None.
+
+        Wake as soon as nothing more can be admitted, or `until` is done.
+        """
         alarm = new_alarm()
         with self._lock:
             self.admission.alarms[alarm] = partial(self.admission.refusal, self.chain)
             self.admission.serve()
         try:
-            await asyncio.wait([asyncio.wrap_future(alarm)], timeout=seconds)
+            alarms = [asyncio.wrap_future(it) for it in (alarm, until) if it]
+            await asyncio.wait(alarms, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             with self._lock:
                 del self.admission.alarms[alarm]
@@ -269,6 +279,14 @@ class Ledger:
         """Whether `claim` fits once the calls in flight are out of the way, should they cost nothing."""
         with self._lock:
             return Demand(self.chain, claim).can_ever_fit()
+
+    def would_queue(self, claim: Claim) -> bool:
+        """Whether `claim` would have to wait for other calls' holds."""
+        with self._lock:
+            if not self.admission.holds:
+                return False
+            demand = Demand(self.chain, claim)
+            return demand.can_ever_fit() and bool(self.admission.waiting or demand.short_at())
 
     def remaining(self) -> ExecutionBudget:
         """Return what is left of every cap, under all the budgets of the chain."""

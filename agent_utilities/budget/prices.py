@@ -113,6 +113,10 @@ class Tariff(ABC):
         rates = self.dearest(usage.input_tokens, terms)
         self._least = self._least.at_least(Rates(request=rates.request + cost - rates.of(usage)))
 
+    def prices_cache(self, use: Literal["read", "write"]) -> bool:
+        """Whether it has a rate of its own for the tokens that are read from a cache, or written to one."""
+        return False
+
     def has_price_for(self, option: str, value: str) -> bool:
         """Whether its rates hold for a request with this service tier, speed or region."""
         return True
@@ -134,6 +138,10 @@ class FlatTariff(Tariff):
 
         self._input, self._output = per_token(price.input_mtok), per_token(price.output_mtok)
         self._read, self._write = per_token(price.cache_read_mtok), per_token(price.cache_write_mtok)
+        self._price = price
+
+    def prices_cache(self, use: Literal["read", "write"]) -> bool:
+        return getattr(self._price, f"cache_{use}_mtok") is not None
 
     def _dearest(self, input_tokens: int, terms: PriceTerms) -> Rates:
         return Rates(max(self._input, self._read, self._write), self._output)
@@ -170,6 +178,9 @@ class ListedTariff(Tariff):
         """Return the tariff of a model, or None if the price list has no token price for it."""
         model = _look_up(name, provider, url)
         return cls(model, provider, url, surcharges) if model else None
+
+    def prices_cache(self, use: Literal["read", "write"]) -> bool:
+        return vars(self._model.get_prices(datetime.now(UTC))).get(f"cache_{use}_mtok") is not None
 
     def has_price_for(self, option: str, value: str) -> bool:
         is_listed = self._options(PriceTerms({option: value})) or (option, value) in self._surcharges

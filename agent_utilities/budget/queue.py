@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from agent_utilities.budget.account import Account
-from agent_utilities.budget.claim import USEFUL_OUTPUT, Claim
+from agent_utilities.budget.claim import Claim
 from agent_utilities.models.caps import HELD_CAPS, HeldCap
 from agent_utilities.models.stop import Stop
 
@@ -53,7 +53,7 @@ class Demand:
         most = self.output_within(Account.unspent)
         if self.claim.takes_all_room:
             return most
-        return min(most, max(self.output_within(Account.fair_share), USEFUL_OUTPUT, self.claim.least_output))
+        return min(most, max(self.output_within(Account.fair_share), self.claim.useful_output, self.claim.least_output))
 
     def short_at(self) -> set[Account]:
         """Return the accounts at which other calls' holds are in its way."""

@@ -13,7 +13,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from agent_utilities.models.caps import CAPS, INPUT_LIMIT, field_of, flag_of, show
+from agent_utilities.models.caps import CAPS, INPUT_LIMIT, field_of, flag_of, show, show_cache_use
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_text
@@ -54,6 +54,8 @@ def _spend(result: GraphResult[Any], budget: ExecutionBudget) -> Table:
         note = "[yellow]stopped the run" if cap == result.metadata.budget_dimension else ""
         if cap == "cost_usd" and usage.estimated_cost_usd:
             note = f"{show(cap, usage.estimated_cost_usd)} of it estimated {note}"
+        if cap == "total_tokens" and (cached := show_cache_use(usage.cache_read_tokens, usage.cache_write_tokens)):
+            note = f"{cached} {note}"
         table.add_row(cap, show(cap, used), "none" if limit is None else show(cap, limit), note)
     return table
 

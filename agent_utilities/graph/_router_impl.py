@@ -3,8 +3,11 @@
 import asyncio
 from collections import Counter, deque
 
+from pydantic_ai.agent import AbstractAgent
+
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.graph.endings import Failure, Output, Setback
+from agent_utilities.graph.sharing import Layout, SharedInputs
 from agent_utilities.graph.state import GraphState
 from agent_utilities.graph.steps import Assignment, LoopContext, Start, finish, start
 from agent_utilities.models.caps import Cap
@@ -49,7 +52,7 @@ def check_caps(state: GraphState) -> Stop | None:
     any other cap ends the run here too.
     """
     denial = state.ledger.check(ENFORCED_CAPS)
-    return state.stop if isinstance(denial, BudgetExceeded) else None
+    return state.unspared_stop if isinstance(denial, BudgetExceeded) else None
 
 
 class _Dispatch:
@@ -58,6 +61,7 @@ class _Dispatch:
     def __init__(self, ctx: LoopContext) -> None:
         self.running: dict[str, asyncio.Task[None]] = {}
         self._ctx, self._state, self._schedule = ctx, ctx.state, _Schedule(ctx.state)
+        self._shared: dict[int, SharedInputs] = {}
         self._ended: list[str] = []
         self._has_ended = asyncio.Event()
 
@@ -67,12 +71,14 @@ class _Dispatch:
         while schedule.ready and self._has_room():
             await ctx.deps.wait_for_readers()
             step = schedule.ready.popleft()
-            assignment = _assignment_for(step, self._state)
+            assignment = _assignment_for(step, self._state, self._layout_of(step))
             started = start(ctx, assignment)
             if isinstance(started, Start):
                 self.running[step.id] = loop.create_task(self._run(step, assignment, started))
                 continue
-            schedule.record(step, started, is_within_budget=False)
+            schedule.record(
+                step, started, is_within_budget=not (isinstance(started, Stop) and started.step_id == step.id)
+            )
             if self._state.ledger.stop:
                 return
 
@@ -86,11 +92,21 @@ class _Dispatch:
                 task.result()
 
     def setback(self) -> Setback | None:
-        """Return what keeps the plan from being done, besides a stop of the whole run."""
+        """Return what keeps the plan from being done."""
         state = self._state
-        if setback := min(state.step_stops, key=lambda it: it.at, default=None) or self._schedule.first_failure:
+        if setback := state.unspared_stop or self._schedule.first_failure:
             return setback
         return Failure(None, StoreFailed(state.ledger.fault)) if state.ledger.fault else None
+
+    def _layout_of(self, step: Step) -> Layout | None:
+        """Return the layout of a step's prompt, if its specialist is an agent."""
+        team = self._state.graph.team
+        if not isinstance(agent := team[step.specialist].worker, AbstractAgent):
+            return None
+        if id(agent) not in self._shared:
+            steps = [it for it in self._schedule.to_run if team[it.specialist].worker is agent]
+            self._shared[id(agent)] = SharedInputs(steps)
+        return self._shared[id(agent)].layout_of(step)
 
     def _has_room(self) -> bool:
         state = self._state
@@ -108,7 +124,7 @@ class _Dispatch:
             self._has_ended.set()
 
 
-def _assignment_for(step: Step, state: GraphState) -> Assignment:
+def _assignment_for(step: Step, state: GraphState, layout: Layout | None) -> Assignment:
     specialist = state.graph.team[step.specialist]
     request, inputs, notes = state.request, {}, [str(state.objection)] if state.objection else []
     for need in step.needs:
@@ -135,6 +151,7 @@ def _assignment_for(step: Step, state: GraphState) -> Assignment:
         specialist.caps,
         specialist.effect,
         state.plan.steps,
+        layout=layout,
     )
 
 
@@ -142,8 +159,9 @@ class _Schedule:
     """Tracks which of the plan's unfinished steps are ready. Those behind a failed step never are."""
 
     def __init__(self, state: GraphState) -> None:
-        steps, spared = [*state.plan.steps, *state.resumed.reopened], state.resumed.spared
+        steps, spared = [*state.plan.steps, *state.resumed.reopened], state.resumed.spared | state.spared
         to_run = {step.id: step for step in steps if step.id not in state.finished and step.id not in spared}
+        self.to_run = to_run.values()
         self.ready: deque[Step] = deque()
         self.first_failure: Failure | None = None
         self._state = state
@@ -162,6 +180,8 @@ class _Schedule:
         state = self._state
         # Going on without a step that a person may yet settle would build on a guess.
         can_be_spared = step.optional and not state.outside.needs_review(step.id)
+        if can_be_spared and not is_within_budget:
+            state.spared.add(step.id)
         if isinstance(ending, Output):
             state.finished[step.id], state.results[step.id] = step, ending.value
             state.resumed.forget(state.graph.roles)

@@ -40,7 +40,7 @@ class Synthesizer(BaseNode[GraphState, StepRunner, None]):
     async def run(self, ctx: LoopContext) -> "Verifier | Recovery | End[None]":
         if setback := await synthesizer_step(ctx):
             return Recovery(setback)
-        return Verifier() if VERIFIER in ctx.state.graph.roles else End(None)
+        return Verifier() if VERIFIER in ctx.state.graph.roles else _answered(ctx.state)
 
 
 class Verifier(BaseNode[GraphState, StepRunner, None]):
@@ -49,7 +49,7 @@ class Verifier(BaseNode[GraphState, StepRunner, None]):
     async def run(self, ctx: LoopContext) -> "Recovery | End[None]":
         if setback := await verifier_step(ctx):
             return Recovery(setback)
-        return End(None)
+        return _answered(ctx.state)
 
 
 @dataclass
@@ -61,6 +61,11 @@ class Recovery(BaseNode[GraphState, StepRunner, None]):
     async def run(self, ctx: LoopContext) -> Planner | End[None]:
         replans = error_recovery_step(ctx.state, self.setback)
         return Planner() if replans else End(None)
+
+
+def _answered(state: GraphState) -> End[None]:
+    state.is_answered = True
+    return End(None)
 
 
 async def run_loop(state: GraphState, workers: StepRunner) -> None:

@@ -52,11 +52,16 @@ def _planning(state: GraphState) -> Assignment:
         reason = problem_in(plan, specialists=graph.team, reserved=graph.reserved_ids, finished=state.finished)
         return reason and f"The plan is invalid. {reason}"
 
+    def budget_note() -> str:
+        used = {id: it for id, it in state.used_by_step().items() if id not in graph.roles}
+        return prompts.budget_for_a_planner(state.ledger.remaining(), used)
+
     return role_assignment(
         state,
         PLANNER,
         left_undone=[step for step in state.plan.steps if step.id not in state.finished],
-        instructions=prompts.to_plan(graph.team, state.ledger.left("node_transitions")),
+        instructions=prompts.to_plan(graph.team),
+        budget_note=budget_note,
         output_type=_plan_type(tuple(graph.team)),
         problem_in=problem,
     )

@@ -1,7 +1,7 @@
 """A run's state, and the cutting of payloads that are too large for a prompt."""
 
 import hashlib
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from agent_utilities.models.nodes import Node
 from agent_utilities.models.plan import Plan, Step, StepContext
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import byte_length, likely_tokens
+from agent_utilities.models.usage import Usage
 
 PAGING_TOOL = "read_cut_text"
 MARKER_BYTES = 200
@@ -76,7 +77,15 @@ class GraphState:
     """An id and a ledger for each time that a step or a role was started."""
     step_stops: list[Stop] = field(default_factory=list)
     """The stops of specialists' own budgets."""
+    spared: set[str] = field(default_factory=set)
+    """The optional steps among those, which the run goes on without."""
+    used_before: Callable[[], Iterable[Mapping[str, Usage]]] = tuple
+    """Returns what each step used in each earlier run of the chain, and on earlier workers."""
+    consulted: set[str] = field(default_factory=set)
+    """The roles that have had a turn."""
     draft: Output | None = None
+    is_answered: bool = False
+    """Whether the loop came to its end, so that the draft is the answer."""
     objection: Objection | None = None
     rejected: set[str] = field(default_factory=set)
     """The steps that had finished when the verifier last objected."""
@@ -97,6 +106,25 @@ class GraphState:
         return min(filter(None, stops), key=lambda stop: stop.at, default=None)
 
     @property
+    def unspared_stop(self) -> Stop | None:
+        """The first stop that the run cannot go on from."""
+        stops = [*(it for it in self.step_stops if it.step_id not in self.spared), self.ledger.stop]
+        return min(filter(None, stops), key=lambda stop: stop.at, default=None)
+
+    @property
+    def has_an_answer_despite_stops(self) -> bool:
+        """Whether the answer was written in full, and every stop was that of a step which could be spared."""
+        return self.is_answered and bool(self.spared) and not (self.unspared_stop or self.ledger.fault)
+
+    def used_by_step(self) -> dict[str, Usage]:
+        """Return what each step and role has used, over all its starts and the whole chain."""
+        used: dict[str, Usage] = {}
+        here = ((id, ledger.usage(only_here=True)) for id, ledger in self.step_ledgers)
+        for id, usage in (*(it for run in self.used_before() for it in run.items()), *here):
+            used[id] = used[id] + usage if id in used else usage
+        return used
+
+    @property
     def to_be_done_over(self) -> list[str]:
         """The steps that a new plan may repeat: those that failed, and those behind a rejected answer."""
         return [*filter(None, self.failures), *sorted(self.rejected)]
@@ -109,7 +137,10 @@ class GraphState:
             for step_id in self.to_be_done_over
             if (writes := self.outside.writes_of(step_id))
         ]
-        return "\n".join(map(str, filter(None, [self.objection, *self.failures.values(), *done]))) or None
+        spared = (
+            f"Step {it!r} ran out of budget, and is left out." for it in sorted(self.spared - self.results.keys())
+        )
+        return "\n".join(map(str, filter(None, [self.objection, *self.failures.values(), *spared, *done]))) or None
 
 
 class Payloads:

@@ -12,6 +12,7 @@ from agent_utilities.budget.deadline import run_to_deadline
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph.definition import Role
 from agent_utilities.graph.endings import Failure, Output
+from agent_utilities.graph.sharing import Layout
 from agent_utilities.graph.state import GraphState
 from agent_utilities.models.errors import (
     AmbiguousWrite,
@@ -49,6 +50,10 @@ class Assignment:
     """All the steps of the plan, if this is a step."""
     left_undone: Sequence[Step] = ()
     """The steps of the last plan that did not finish, if this is the planner."""
+    layout: Layout | None = None
+    """How its prompt is laid out, if other prompts share a part of it."""
+    budget_note: Callable[[], str] | None = None
+    """Returns what a model or an agent is told of the budget."""
     instructions: str | None = None
     """What a model or an agent is told of its role."""
     output_type: Any = None
@@ -88,7 +93,11 @@ def role_assignment(state: GraphState, role: str, **details: Any) -> Assignment:
     """Return an assignment for the planner, the synthesizer or the verifier, which each see all that is finished."""
     draft = state.draft.value if state.draft else None
     context = replace(state.request, inputs=dict(state.results), feedback=state.feedback, output=draft)
-    return Assignment(role, state.graph.roles[role], context, state.finished, **details)
+    # A role that is consulted again is likely to be once more, with the same results and perhaps others after them.
+    is_again = role in state.consulted
+    state.consulted.add(role)
+    layout = Layout(list(state.results), [len(state.results)]) if is_again else None
+    return Assignment(role, state.graph.roles[role], context, state.finished, layout=layout, **details)
 
 
 def start(ctx: LoopContext, assignment: Assignment) -> Start | Stop | Failure:

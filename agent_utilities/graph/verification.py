@@ -7,7 +7,6 @@ from agent_utilities.graph.state import GraphState
 from agent_utilities.graph.steps import LoopContext, perform, role_assignment
 from agent_utilities.models.events import Objected
 from agent_utilities.models.plan import Verdict
-from agent_utilities.models.stop import Stop
 
 
 async def verifier_step(ctx: LoopContext) -> Setback | None:
@@ -25,9 +24,9 @@ async def verifier_step(ctx: LoopContext) -> Setback | None:
 def error_recovery_step(state: GraphState, setback: Setback) -> bool:
     """Record a setback, and return whether to go back to the planner, since another plan could help.
 
-    A budget stop is always the end.
+    After a budget stop, even of a step that was spared, no setback is replanned.
     """
-    setback = state.stop or setback
+    setback = state.unspared_stop or setback
     if isinstance(setback, Failure):
         state.failures[setback.step_id] = setback
     elif isinstance(setback, Objection):
@@ -37,7 +36,7 @@ def error_recovery_step(state: GraphState, setback: Setback) -> bool:
     has_planner = PLANNER in state.graph.roles and PLANNER not in state.failures
     # A new plan could send an ambiguous write again in other words, or go round an approval.
     can_replan = has_planner and state.replans < state.graph.max_replans and not state.outside.needs_review()
-    if isinstance(setback, Stop) or state.ledger.fault or not can_replan:
+    if state.stop or state.ledger.fault or not can_replan:
         state.ended_by = setback
         return False
     state.replans += 1

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
+from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.usage import RequestUsage
 
 from agent_utilities.budget.admission import Hold, Owners
@@ -11,6 +12,8 @@ from agent_utilities.budget.claim import Bill, Claim
 from agent_utilities.budget.threads import task_or_thread
 from agent_utilities.context import Caller, Enclosing, OpenRequest, current_caller
 from agent_utilities.metering import holds
+from agent_utilities.metering.sending_ahead import SendingAhead
+from agent_utilities.metering.throttle import Turn
 
 
 @dataclass(slots=True)
@@ -49,14 +52,27 @@ class Attempt(OpenRequest):
     denial: Exception | None = None
     """Why a retry was not admitted. The SDK may have turned that into another error."""
     is_settled: bool = False
+    turn: Turn | None = None
+    ahead: SendingAhead | None = None
+    stream_opened_at: float | None = None
+    """When it was sent, if it asks for a stream."""
 
     @classmethod
     async def admit(
-        cls, caller: Caller, claim: Claim, model_name: str, *, waiters: Owners = (), is_blocking: bool
+        cls,
+        caller: Caller,
+        claim: Claim,
+        model_name: str,
+        *,
+        waiters: Owners = (),
+        is_tentative: bool = False,
+        is_blocking: bool,
     ) -> "Attempt":
         """Hold a claim and put that on record, or raise its denial."""
         with caller.reporting_denial("model", model_name):
-            hold = await holds.reserve(caller, claim, (task_or_thread(),), waiters=waiters, is_blocking=is_blocking)
+            hold = await holds.reserve(
+                caller, claim, (task_or_thread(),), waiters=waiters, is_tentative=is_tentative, is_blocking=is_blocking
+            )
         await holds.announce(caller, hold, model_name, is_blocking=is_blocking)
         return cls(caller, hold, model_name)
 
@@ -96,16 +112,34 @@ class Attempt(OpenRequest):
         booked.settle(booked.hold.whole_bill() if failed.may_be_billed else Bill(), failed.error)
         self.retries += 1
 
+    def explain(self, error: BaseException) -> BaseException:
+        """Return the error that the reply itself named, where an SDK makes little of one inside a 200."""
+        seen = self.receipt and self.receipt.error
+        is_vaguer = isinstance(error, Exception) and not isinstance(error, ModelHTTPError)
+        return seen if isinstance(seen, ModelHTTPError) and is_vaguer else error
+
+    def note_stream_began(self) -> None:
+        """Let the steps go that wait to read its prefix from the cache."""
+        if self.ahead:
+            self.ahead.end(has_written=True)
+
     def settle(self, bill: Bill, failure: BaseException | None = None) -> None:
         """Book its bill."""
         self.is_settled = True
+        if self.turn:
+            self.turn.end(failure and self.explain(failure))
+        if self.ahead:
+            self.ahead.end(has_written=failure is None)
         holds.settle(self.caller, self.hold, bill, self.model_name, failure)
 
-    def fail(self, error: BaseException, *, may_be_billed: bool) -> None:
-        """Settle it after `error`, at its whole hold or at nothing. The transport knows better which, if it saw."""
+    def fail(self, error: BaseException, *, may_be_billed: bool, at_most: Bill | None = None) -> None:
+        """Settle it after `error`: at `at_most`, by default its whole hold, or at nothing.
+
+        The transport knows better which, if it saw.
+        """
         if self.receipts:
             may_be_billed = any(it.may_be_billed for it in self.receipts)
-        self.settle(self.hold.whole_bill() if may_be_billed else Bill(), error)
+        self.settle((at_most or self.hold.whole_bill()) if may_be_billed else Bill(), error)
 
     def correct(self, usage: RequestUsage) -> None:
         """Correct the usage that an SDK reports by the reply's own total, and add the cost that the reply names."""

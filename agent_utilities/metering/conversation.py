@@ -1,24 +1,32 @@
 """What metering remembers between the requests of one agent run, and the limits and price of each model it uses."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
+from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.embeddings import EmbeddingModel, TestEmbeddingModel
 from pydantic_ai.models import Model
 
 from agent_utilities.budget.claim import USEFUL_OUTPUT
 from agent_utilities.budget.prices import FlatTariff, ListedTariff, NoTariff, Tariff
 from agent_utilities.context import AgentRun, Caller, Run
+from agent_utilities.graph.sharing import Brief
 from agent_utilities.metering.estimate import TokenEstimator
 from agent_utilities.metering.failures import LowerCap
+from agent_utilities.metering.memory import Memory
 from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.providers.quirks import Quirks
+from agent_utilities.metering.reply_sizes import ReplySizes
+from agent_utilities.metering.retries import Retries
 from agent_utilities.metering.streams import LiveText
+from agent_utilities.metering.throttle import throttle_of
+from agent_utilities.metering.tokenizer import LocalCounter
 from agent_utilities.metering.underlying import is_test_model
 from agent_utilities.models.errors import ReplyCut, UnknownPrice
 from agent_utilities.models.events import Measure
 
 ASSUMED_CONTEXT_WINDOW = 128_000
-_MOST_USUAL_OUTPUT = 32_768
+_MOST_ROOMY_OUTPUT = 32_768
 _MOST_OUTPUT = 128_000
 _MOST_LEARNED_OVERHEAD = 10_000
 
@@ -27,15 +35,7 @@ _stated_output_limits: dict[tuple[str, str | None], int] = {}
 _reject_the_older_cap_field: set[tuple[str, str | None]] = set()
 # The input that servers have added of their own, where it was more than we had allowed for.
 _overheads: dict[tuple[str, str | None], int] = {}
-
-
-@dataclass(slots=True)
-class RetryState:
-    """The failures and the cut reply that one request has had so far, over its attempts."""
-
-    failures: int = 0
-    cut_at: int | None = None
-    """The output cap that cut its reply."""
+_reply_sizes: Memory[dict[tuple[str, str | None], ReplySizes]] = Memory(lambda: defaultdict(ReplySizes))
 
 
 class ModelLimits:
@@ -44,23 +44,28 @@ class ModelLimits:
     Under a fallback a conversation has several, since each model counts differently.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, asker: object = None) -> None:
         window = model.context_window or ASSUMED_CONTEXT_WINDOW
         self._key = key = (model.model_id, model.base_url)
         self.quirks = quirks = quirks_of(model)
         self.extra_overhead = _overheads.get(key, 0)
         """The tokens that its server has been seen to add to a request, beyond what the quirks allow for."""
         self.estimator = TokenEstimator(model.model_name, window, quirks)
-        self.usual_output = min(max(window // 8, USEFUL_OUTPUT), _MOST_USUAL_OUTPUT)
-        """The output cap to ask for when the user has set none."""
+        self.tokenizer = LocalCounter(quirks.tokenizer, key)
+        self.throttle = throttle_of(model)
+        self.reply_sizes = ReplySizes() if asker is None else _reply_sizes.of(asker)[key]
+        """How long the replies to `asker` have been: an agent, or a run whose code asks by itself."""
+        self.is_an_agents = isinstance(asker, AbstractAgent)
+        self.roomy_output = min(max(window // 8, USEFUL_OUTPUT), _MOST_ROOMY_OUTPUT)
+        """The output cap to ask for if a long reply is expected, or a cut one could not be asked for again."""
         self.most_output = min(window, _MOST_OUTPUT)
         """The output cap to go up to after a reply was cut short."""
         limits = (_stated_output_limits.get(key), quirks.output_limit)
         self.output_limit = min((limit for limit in limits if limit is not None), default=None)
         """The largest cap that the model takes, if that is known."""
         self.is_output_limit_a_guess = False
-        self.cut_stream: RetryState | None = None
-        """The retry state of a streamed reply that our cap cut, kept for the request that asks for it again."""
+        self.cut_stream: Retries | None = None
+        """The retries of a streamed reply that our cap cut, kept for the request that asks for it again."""
         self.needs_older_cap_field = key not in _reject_the_older_cap_field and quirks.ignores_newer_cap_field
 
     def uncapped_output(self, run: Run) -> int:
@@ -90,6 +95,11 @@ class Conversation:
     caller: Caller
     owner: AgentRun | None = None
     """The agent run, by which code that runs inside its stream is recognised. None for direct requests."""
+    agent: object = None
+    brief: Brief | None = None
+    """The prompt of the step whose own agent this is."""
+    has_fallback: bool = False
+    """Whether a capability of the agent's has another model to turn to."""
     is_private: bool = False
     """Whether its replies are neither streamed to the run's reader nor kept as unfinished text."""
     estimator: TokenEstimator = field(default_factory=lambda: TokenEstimator("", ASSUMED_CONTEXT_WINDOW, Quirks()))
@@ -99,7 +109,8 @@ class Conversation:
     has_cut_stream: bool = False
     """Whether the last reply was streamed and cut by our cap, and has not been asked for again."""
     has_edits: bool = False
-    """Whether we have changed something that the model was sent before: its tools, a result or a warning."""
+    """Whether we have changed something that the model was sent before, to make room."""
+    has_just_made_room: bool = False
     text: LiveText | None = field(init=False)
     """Where replies' text is passed on to the run's reader. None if it is not to be shown."""
     _limits: dict[tuple[str, str | None], ModelLimits] = field(default_factory=dict)
@@ -112,7 +123,7 @@ class Conversation:
         """Return this conversation's limits for `model`, making them on first use."""
         key = (model.model_id, model.base_url)
         if key not in self._limits:
-            self._limits[key] = ModelLimits(model)
+            self._limits[key] = ModelLimits(model, self.agent or self.caller.run)
         return self._limits[key]
 
     def raise_if_stream_was_cut(self) -> None:

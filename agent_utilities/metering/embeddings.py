@@ -1,19 +1,25 @@
 """Meters requests for embeddings."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 from pydantic_ai.embeddings import EmbeddingModel, EmbeddingResult, EmbeddingSettings, WrapperEmbeddingModel
 from pydantic_ai.embeddings.result import EmbedInputType
-from pydantic_ai.exceptions import ModelAPIError
 from pydantic_ai.models import Model
 from pydantic_ai.usage import RequestUsage
 
+from agent_utilities.budget.admission import NoRoom
 from agent_utilities.budget.claim import Bill, Claim, to_picos
 from agent_utilities.budget.prices import PriceTerms
 from agent_utilities.context import Caller
 from agent_utilities.metering.attempts import Attempt
 from agent_utilities.metering.conversation import tariff_for
-from agent_utilities.metering.failures import MOST_RETRIES, may_be_billed, waited_to_retry
+from agent_utilities.metering.failures import may_be_billed
+from agent_utilities.metering.providers.openai import vocabulary_of
+from agent_utilities.metering.retries import Retries, retries_of_client
+from agent_utilities.metering.throttle import throttle_of
+from agent_utilities.metering.tokenizer import LocalCounter, counted
 from agent_utilities.models.text import byte_length
 
 _TOKENS_PER_INPUT = 16
@@ -21,27 +27,54 @@ _TERMS = PriceTerms()
 
 
 class EmbeddingRequest:
-    """One request for embeddings, whichever client sends it. `sizes` are its inputs' sizes, in bytes or tokens."""
+    """One request for embeddings, whichever client sends it. Each input is a text, or a number of tokens."""
 
-    def __init__(self, caller: Caller, model: Model | EmbeddingModel, sizes: list[int], *, needs_a_bound: bool) -> None:
+    def __init__(
+        self, caller: Caller, model: Model | EmbeddingModel, inputs: Sequence[str | int], *, needs_a_bound: bool
+    ) -> None:
+        self.throttle = throttle_of(model)
         self._caller, self._model_name = caller, model.model_name
         self._tariff = tariff_for(model, caller.run, needs_a_price=needs_a_bound)
-        self._tokens = sum(sizes) + _TOKENS_PER_INPUT * len(sizes)
+        self._tokenizer = LocalCounter(vocabulary_of(model.model_name), (model.model_name, model.base_url))
+        self._texts = [it for it in inputs if isinstance(it, str)]
+        self._other_tokens = sum(it for it in inputs if isinstance(it, int)) + _TOKENS_PER_INPUT * len(inputs)
+        self._bytes = sum(map(byte_length, self._texts))
 
     async def reserve(self, *, is_blocking: bool = False) -> Attempt:
-        """Hold the worst case of the next attempt, and put that on record."""
-        caller, tokens = self._caller, self._tokens
-        rates = self._tariff.dearest(tokens, _TERMS)
-        claim = Claim(tokens, tokens * rates.input_token + rates.request, is_model_request=True)
-        attempt = await Attempt.admit(caller, claim, self._model_name, is_blocking=is_blocking)
-        attempt.is_one_request = False
+        """Wait for the next attempt's turn, hold its worst case, and put that on record."""
+        with self._caller.reporting_denial("model", self._model_name):
+            turn = await self.throttle.turn(self._caller.ledger, is_blocking=is_blocking)
+        try:
+            attempt = await self._admit(is_blocking)
+        except BaseException as error:
+            turn.end(error)
+            raise
+        attempt.is_one_request, attempt.turn = False, turn
         return attempt
+
+    async def _admit(self, is_blocking: bool) -> Attempt:
+        """Hold the texts at a token a byte, or by the model's tokenizer if that would be denied or queued."""
+        admit = partial(Attempt.admit, self._caller, model_name=self._model_name, is_blocking=is_blocking)
+        claim = self._claim(self._bytes)
+        if not self._tokenizer.can_count(self._bytes):
+            return await admit(claim)
+        if not self._caller.ledger.would_queue(claim):
+            with suppress(NoRoom):
+                return await admit(claim, is_tentative=True)
+        tokens = await counted(partial(self._tokenizer.most_tokens, self._texts), self._bytes, is_blocking=is_blocking)
+        return await admit(self._claim(tokens))
+
+    def _claim(self, text_tokens: int) -> Claim:
+        rates = self._tariff.dearest(tokens := text_tokens + self._other_tokens, _TERMS)
+        return Claim(tokens, tokens * rates.input_token + rates.request, is_model_request=True)
 
     def settle(self, attempt: Attempt, usage: RequestUsage | None, served_by: str | None) -> None:
         """Book an attempt at the usage that its reply reports, or at its whole hold if that is none."""
         bill = attempt.hold.whole_bill()
         try:
             if usage and usage.input_tokens:
+                if usage.input_tokens > bill.input_tokens:
+                    self._tokenizer.distrust()
                 bill = Bill(usage.input_tokens, cost=self._tariff.cost(usage, _TERMS, served_by, {}))
                 if usage.cost is not None:
                     bill.cost = to_picos(usage.cost)
@@ -60,9 +93,9 @@ class MeteredEmbeddingModel(WrapperEmbeddingModel):
     async def embed(
         self, inputs: str | Sequence[str], *, input_type: EmbedInputType, settings: EmbeddingSettings | None = None
     ) -> EmbeddingResult:
-        ledger, failures = self._caller.ledger, 0
-        sizes = list(map(byte_length, [inputs] if isinstance(inputs, str) else inputs))
-        request = EmbeddingRequest(self._caller, self.wrapped, sizes, needs_a_bound=ledger.has_cost_cap)
+        ledger, retries = self._caller.ledger, Retries(retries_of_client(self.wrapped))
+        texts = [inputs] if isinstance(inputs, str) else inputs
+        request = EmbeddingRequest(self._caller, self.wrapped, texts, needs_a_bound=ledger.has_cost_cap)
         while True:
             attempt = await request.reserve()
             try:
@@ -72,11 +105,9 @@ class MeteredEmbeddingModel(WrapperEmbeddingModel):
                 attempt.fail(error, may_be_billed=may_be_billed(error))
                 if attempt.denial:
                     raise attempt.denial from None
-                failures += attempt.retries
-                may_retry = isinstance(error, ModelAPIError) and failures < MOST_RETRIES
-                if not (may_retry and await waited_to_retry(error, failures, ledger)):
+                retries.failed += attempt.retries
+                if not await retries.waited_after(error, request.throttle, ledger):
                     raise
-                failures += 1
             else:
                 request.settle(attempt, result.usage, result.model_name)
                 return result

@@ -3,7 +3,7 @@
 import io
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,7 +40,8 @@ _TEXT_TOKENS_PER_PDF_PAGE = 5_000  # A page goes in both as text and as a pictur
 _AUDIO_BYTES_PER_TOKEN = 20  # 32 tokens a second, at 6 kbit/s.
 _VIDEO_BYTES_PER_TOKEN = 2  # 300 tokens a second, of a still picture.
 
-_PER_TEXT = 12  # For its role and its separators.
+PER_TEXT = 12
+"""The most tokens for a text's role and its separators."""
 BUILT_IN_TOOL_TOKENS = 2_000
 """The most tokens for the definition of a tool that the provider has built in, which no request spells out."""
 
@@ -200,6 +201,14 @@ class InputSize:
     """The likely size, with new text at four bytes a token. The per-request limit is judged by this."""
 
 
+TokenBound = Callable[[list[str]], int]
+"""A function that returns the most tokens that some texts can be."""
+
+
+def _bytes_in(texts: list[str]) -> int:
+    return byte_length("".join(texts))
+
+
 class TokenEstimator:
     """Sizes the requests of one conversation with one model, learning from the usage that the provider reports."""
 
@@ -245,25 +254,38 @@ class TokenEstimator:
         """Return the files of the last request if `texts` go on from it, and otherwise None."""
         return self._sent.files if self._sent_tokens and texts[: len(self._sent.texts)] == self._sent.texts else None
 
-    def size(self, contents: Contents) -> InputSize:
-        """Return a request's input size: what was reported for the last one, adjusted for what has changed."""
-        new, gone = self._changes(contents)
-        new_bytes = byte_length("".join(new))
-        estimate = self._kept_tokens(gone) + new_bytes // BYTES_PER_TOKEN
-        if not self._sent_tokens:
-            return InputSize(self._bound_from_scratch(contents), estimate)
+    def is_mostly_kept_in(self, contents: Contents) -> bool:
+        """Whether `contents` begin with at least half of the last request's messages, or none has been reported."""
+        before, now, preamble = self._sent.texts, contents.texts, self._sent.preamble
+        if now[: len(before)] == before:
+            return True
+        same = next((at for at, (old, new) in enumerate(zip(before, now, strict=False)) if old != new), len(now))
+        return 2 * _bytes_in(before[preamble:same]) >= _bytes_in(before[preamble:])
 
-        bound = self._sent_tokens + new_bytes + _PER_TEXT * len(new) + self._files_bound(contents, self._sent)
+    def bears_out(self, most_tokens: TokenBound) -> bool:
+        """Whether the last request was reported at no more than `most_tokens` would have held for it."""
+        return self._sent_tokens <= self._bound_from_scratch(self._sent, most_tokens)
+
+    def size(self, contents: Contents, tokenizer: TokenBound | None = None) -> InputSize:
+        """Return a request's input size: what was reported for the last one, adjusted for what has changed."""
+        (new, gone), most_tokens = self._changes(contents), tokenizer or _bytes_in
+        new_bytes = _bytes_in(new)
+        new_tokens = tokenizer(new) if tokenizer else new_bytes
+        estimate = self._kept_tokens(gone) + min(new_bytes // BYTES_PER_TOKEN, new_tokens)
+        if not self._sent_tokens:
+            return InputSize(new_tokens + self._bound_besides_text(contents), estimate)
+
+        bound = self._sent_tokens + new_tokens + PER_TEXT * len(new) + self._files_bound(contents, self._sent)
         hidden = max(contents.hidden_reasoning_tokens - self._sent.hidden_reasoning_tokens, 0)
         reply = self._reply.texts
         if reply and new[: len(reply)] == reply:
             # The reply's length is known too, though it may not split into quite the same tokens as input.
-            written = byte_length("".join(reply))
-            bound += min(self._reply_tokens * 11 // 10 + _PER_TEXT * len(reply) - written, hidden)
+            written = most_tokens(reply)
+            bound += min(self._reply_tokens * 11 // 10 + PER_TEXT * len(reply) - written, hidden)
         else:
             bound += hidden
         bound += max(self._overhead(contents) - self._overhead(self._sent), 0)
-        return InputSize(min(bound, self._bound_from_scratch(contents)) if gone else bound, estimate)
+        return InputSize(min(bound, self._bound_from_scratch(contents, most_tokens)) if gone else bound, estimate)
 
     def likely(self, contents: Contents) -> int:
         """Return a cautious guess at a request's tokens, by which old results make way before the limit is reached."""
@@ -302,10 +324,12 @@ class TokenEstimator:
     def _kept_tokens(self, gone: list[str]) -> int:
         return max(self._sent_tokens - self.known_size_of("".join(gone)), 0) if gone else self._sent_tokens
 
-    def _bound_from_scratch(self, contents: Contents) -> int:
-        text = sum(map(byte_length, contents.texts)) + _PER_TEXT * len(contents.texts)
+    def _bound_from_scratch(self, contents: Contents, most_tokens: TokenBound) -> int:
+        return most_tokens(contents.texts) + self._bound_besides_text(contents)
+
+    def _bound_besides_text(self, contents: Contents) -> int:
         hidden = self._overhead(contents) + contents.hidden_reasoning_tokens
-        return text + hidden + self._files_bound(contents, Contents())
+        return PER_TEXT * len(contents.texts) + hidden + self._files_bound(contents, Contents())
 
     def _overhead(self, contents: Contents) -> int:
         return self._quirks.overhead + contents.overhead + (self._quirks.tools_overhead if contents.has_tools else 0)

@@ -11,6 +11,7 @@ from pydantic_ai.exceptions import (
     ModelAPIError,
     ModelConnectionError,
     ModelHTTPError,
+    ModelOverloadedError,
     ModelQuotaExceededError,
     ModelRateLimitError,
     ModelRequestRejectedError,
@@ -19,16 +20,16 @@ from pydantic_ai.exceptions import (
     UserError,
 )
 
-from agent_utilities.budget.ledger import Ledger
 from agent_utilities.models.errors import causes
 
 MOST_RETRIES = 2
-_FIRST_DELAY_SECONDS = 0.5
+_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.5, 30
 
 _NUMBER = re.compile(r"(?<![\w.-])(\d+)(?![\w-]|\.\d)( \(exclusive\))?")
 _CAP_FIELD = re.compile(r"max(imum)?[_ ]?(completion_?|output_?|new_?)?tokens", re.IGNORECASE)
 _DEPENDS_ON_INPUT = re.compile(r"context (length|limit|size)|max_model_len|inputs?\W+tokens|prompt", re.IGNORECASE)
 _OVER_RATE_LIMIT = re.compile(r"too large.{0,200}Limit (\d{1,9}), Requested (\d{1,9})")
+_NEVER_PASSES = re.compile(r"insufficient_quota|too large.{0,200}Limit \d+, Requested")
 _OVER_CREDIT = re.compile(r"can only afford (\d{1,9})")
 _LEAST_MODEL_LIMIT = 1_024
 _MESSAGE_FIELDS = ("error", "errors", "message", "msg", "detail", "param", "loc", "code", "metadata", "raw")
@@ -74,30 +75,31 @@ def _kept_it_from_leaving(error: BaseException) -> bool:
     return isinstance(error, httpx2.UnsupportedProtocol | httpx2.InvalidURL)
 
 
-async def waited_to_retry(error: BaseException, failures: int, ledger: Ledger) -> bool:
-    """Wait until a failed request may be sent again, and return True.
-
-    Return False, at once, if sending again would not help or the wait would pass the deadline.
-    """
-    delay = _retry_delay(error, failures)
-    if delay is None or not ledger.has_time_for(delay):
+def is_rate_limit(error: BaseException) -> bool:
+    """Whether `error` says that the provider gets too many requests for now, so that sending fewer will help."""
+    is_one = isinstance(error, ModelRateLimitError | ModelOverloadedError)
+    if not (is_one or (isinstance(error, ModelHTTPError) and error.status_code in (429, 529))):
         return False
-    if ledger.left("model_requests") != 0:  # Otherwise the denial may as well come now.
-        await ledger.pause(delay)
-    return True
+    return not (isinstance(error, ModelQuotaExceededError) or _NEVER_PASSES.search(message_of(error)))
 
 
-def _retry_delay(error: BaseException, failures: int) -> float | None:
-    if isinstance(error, ModelQuotaExceededError) or not isinstance(error, ModelAPIError):
-        return None
-    is_transient = isinstance(error, ModelConnectionError | ModelRateLimitError | ModelServerError)
-    if isinstance(error, ModelHTTPError):
-        is_transient = is_transient or error.status_code in (200, 408, 429) or error.status_code >= 500
-    if not (is_transient or isinstance(error, ModelUnavailableError)):
-        return None
-    if error.retry_after is not None:
-        return error.retry_after
-    return _FIRST_DELAY_SECONDS * 2.0**failures * random.uniform(0.5, 1)
+def is_transient(error: BaseException) -> bool:
+    """Whether the same request may succeed if it is sent again."""
+    if is_rate_limit(error) or isinstance(error, ModelConnectionError | ModelServerError | ModelUnavailableError):
+        return True
+    return isinstance(error, ModelHTTPError) and (error.status_code in (200, 408) or error.status_code >= 500)
+
+
+def back_off(error: BaseException, failures: int) -> float:
+    """Return the seconds to wait after `error`, which followed this many failures.
+
+    The provider's own `Retry-After` is taken at its word until it has twice proved too short.
+    """
+    asked: float | None = getattr(error, "retry_after", None)
+    if asked is not None and (failures < MOST_RETRIES or not is_rate_limit(error)):
+        return asked
+    delay = min(_FIRST_DELAY_SECONDS * 2.0 ** min(failures, 10), _LONGEST_DELAY_SECONDS)
+    return max(delay * random.uniform(0.5, 1), asked or 0)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The capability that puts one agent run under the ledger."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,7 @@ from pydantic_ai.capabilities import (
     WrapModelRequestHandler,
     WrapToolExecuteHandler,
 )
-from pydantic_ai.messages import ModelRequest, ModelResponse, ToolCallPart, UserPromptPart
+from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 
@@ -28,9 +27,10 @@ from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.effects import refuse_sampling
 from agent_utilities.metering.estimate import texts_of
 from agent_utilities.metering.model import meter
+from agent_utilities.metering.paging import Paging, PagingOffer
 from agent_utilities.metering.tool_attempts import ToolAttempts
 from agent_utilities.metering.tool_runner import ToolRunner
-from agent_utilities.metering.truncation import Paging, Truncator, offer_if_needed
+from agent_utilities.metering.truncation import Truncator
 from agent_utilities.resume.turns import ToolJournal, Turns
 
 
@@ -48,12 +48,10 @@ class Governor(AbstractCapability[Any]):
         self._conversation = conversation
         self._attempts = ToolAttempts(self._conversation, agent_name or caller.step_id)
         self._runner = ToolRunner(caller, self._attempts, journal)
-        self._payloads = payloads
+        self._offer = PagingOffer(payloads)
         self._truncator = Truncator(payloads, caller.run.guards.per_request_input_tokens_limit)
         self._repeats = caller.run.guards.repeat_detector()
         self._checked_tools: set[str] = set()
-        self._has_warned = False
-        self._had_cuts: bool | None = None
         self._metered: tuple[Model, Model] | None = None
 
     __eq__ = object.__eq__
@@ -76,15 +74,16 @@ class Governor(AbstractCapability[Any]):
         if self._runner.left_pending:
             raise self._runner.left_pending
         self._check_toolsets(ctx)
-        warning = "\n".join(filter(None, [self._runner.take_note(), self._repeats.observe(last_turn)]))
+        if note := "\n".join(filter(None, [self._runner.take_note(), self._repeats.observe(last_turn)])):
+            self._truncator.add_note(request.messages, note)
 
-        messages = self._truncator.fit(request.messages, request.model_request_parameters, self._conversation.estimator)
-        self._note_edits(has_warning=bool(warning))
-        if warning and isinstance(last := messages[-1], ModelRequest):
-            messages = [*messages[:-1], replace(last, parts=[*last.parts, UserPromptPart(warning)])]
+        conversation, truncator = self._conversation, self._truncator
+        messages = truncator.fit(request.messages, request.model_request_parameters, conversation.estimator)
+        parameters = self._offer.apply(request.model_request_parameters, request.model)
+        conversation.has_just_made_room = truncator.has_just_made_room
+        conversation.has_edits |= truncator.has_just_made_room or self._offer.came_midway
         if self._metered is None or self._metered[0] is not request.model:
-            self._metered = request.model, meter(request.model, self._conversation)
-        parameters = offer_if_needed(request.model_request_parameters, request.model, self._payloads)
+            self._metered = request.model, meter(request.model, conversation)
         request.model, request.messages, request.model_request_parameters = self._metered[1], messages, parameters
         return request
 
@@ -125,13 +124,6 @@ class Governor(AbstractCapability[Any]):
         # `run_stream` cannot ask again, and says so with a `UserError`.
         if error is None or isinstance(error, UserError):
             self._conversation.raise_if_stream_was_cut()
-
-    def _note_edits(self, *, has_warning: bool) -> None:
-        """Note if this request changes what was sent: by the paging tool, a marker, or a warning that is gone."""
-        has_cuts = self._payloads.has_cuts
-        gains_a_tool = has_cuts and self._had_cuts is False
-        self._conversation.has_edits |= gains_a_tool or self._has_warned or self._truncator.has_made_room
-        self._has_warned, self._had_cuts = has_warning, has_cuts
 
     def _check_toolsets(self, ctx: RunContext[Any]) -> None:
         """Refuse toolsets that could spend unmetered.
@@ -181,6 +173,7 @@ class JournallingGovernor(Governor):
         self._conversation.earlier = self._turns.measure
         # The reply may page through what was cut.
         self._truncator.fit(earlier, parameters, self._conversation.estimator)
+        self._conversation.has_edits = self._truncator.has_just_made_room
         self._attempts.expect(reply, parameters)
         self._attempts.pass_over(self._tools.is_finished)
         return reply

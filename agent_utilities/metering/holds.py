@@ -98,4 +98,5 @@ def _report(caller: Caller, hold: Hold, bill: Bill, on: str, failure: BaseExcept
     cost, estimated, overage = (to_usd(it) for it in (bill.cost, bill.estimated_cost, bill.overage))
     tokens, cause = (bill.input_tokens, bill.output_tokens), cause_of(failure) if failure else ""
     caller.note_in_flight(hold, has_ended=True)
-    caller.emit(Spent(caller.step_id, hold.id, on, *tokens, cost, estimated, overage, bill.is_reported, cause))
+    cached = bill.cache_read_tokens, bill.cache_write_tokens
+    caller.emit(Spent(caller.step_id, hold.id, on, *tokens, cost, estimated, overage, bill.is_reported, cause, *cached))

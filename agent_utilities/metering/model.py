@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import AgentRunError, ModelAPIError, ModelConnectionError, ModelHTTPError, UserError
@@ -17,14 +17,17 @@ from pydantic_ai.models import (
     ModelRequestParameters,
     StreamedResponse,
 )
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from agent_utilities.context import Caller
 from agent_utilities.metering import streams
 from agent_utilities.metering.attempts import Attempt
+from agent_utilities.metering.caching import PromptCache
 from agent_utilities.metering.conversation import Conversation, ModelLimits
 from agent_utilities.metering.estimate import contents_of, texts_of
+from agent_utilities.metering.fallbacks import PassingOver
 from agent_utilities.metering.native_tools import paid_tools
 from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.providers.checked import warn_if_unchecked
@@ -36,15 +39,30 @@ from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.resume.turns import Turns
 
 
-def meter(model: Model, conversation: Conversation) -> Model:
-    """Return `model` with each underlying model metered, so that a fallback's every attempt is seen."""
+def meter(model: Model, conversation: Conversation, *, keeps_metered: bool = False) -> Model:
+    """Return `model` with each underlying model metered, so that a fallback's every attempt is seen.
+
+    With `keeps_metered`, one that is metered already stays in the conversation that it has.
+    """
 
     def wrap(underlying: Model) -> Model:
-        bare = underlying.wrapped if isinstance(underlying, MeteredModel) else quirks_of(underlying).adapt(underlying)
-        return MeteredModel(bare, conversation)
+        if not isinstance(underlying, MeteredModel):
+            return MeteredModel(quirks_of(underlying).adapt(underlying), conversation)
+        return underlying if keeps_metered else MeteredModel(underlying.wrapped, conversation)
 
-    # An agent that is given `current_run().model` journals its replies itself.
-    return map_underlying(model.wrapped if isinstance(model, JournalledModel) else model, wrap, stop_at=MeteredModel)
+    if isinstance(model, JournalledModel) and not keeps_metered:  # An agent journals its replies itself.
+        model = model.wrapped
+    return map_underlying(model, wrap, stop_at=MeteredModel, around_fallbacks=_passing_over)
+
+
+def _passing_over(chain: FallbackModel) -> Model:
+    def note_successor(model: Model) -> Model:
+        cast(MeteredModel, model).has_successor = True
+        return model
+
+    for model in chain.models[:-1]:
+        map_underlying(model, note_successor, stop_at=MeteredModel)
+    return PassingOver(chain)
 
 
 class MeteredModel(WrapperModel):
@@ -52,11 +70,21 @@ class MeteredModel(WrapperModel):
 
     def __init__(self, wrapped: Model, conversation: Conversation) -> None:
         super().__init__(wrapped)
+        self.has_successor = False
+        """Whether it is in a fallback, ahead of another model."""
         self._conversation = conversation
 
     @cached_property
     def _limits(self) -> ModelLimits:
         return self._conversation.limits(self.wrapped)
+
+    @cached_property
+    def _cache(self) -> PromptCache | None:
+        """The planner of its caching. A direct request has none, since nothing says what will follow it."""
+        conversation, limits = self._conversation, self._limits
+        if conversation.owner is None or not conversation.caller.run.guards.prompt_caching:
+            return None
+        return None if is_test_model(self.wrapped) else PromptCache(conversation, self.wrapped, limits)
 
     # Not `async def`, which pydantic-ai would wrap in the timing and clean-up that the wrapped model has already.
     def request(
@@ -66,7 +94,8 @@ class MeteredModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> Coroutine[Any, Any, ModelResponse]:
         model, conversation, parameters = self.wrapped, self._conversation, model_request_parameters
-        request = MeteredRequest(conversation, self._quote(conversation, messages, model_settings, parameters))
+        quote = self._quote(conversation, messages, model_settings, parameters)
+        request = MeteredRequest(conversation, quote, has_successor=self.has_successor)
         options = request.quote.options
         if conversation.text:
             conversation.text.begin(messages)
@@ -75,7 +104,7 @@ class MeteredModel(WrapperModel):
         is_wanted = conversation.text or streams_bare
         if is_wanted and streams.can_stream(model, may_try=streams_bare or conversation.caller.run.text == "live"):
             return self._send_streaming(request, messages, parameters)
-        return self._send(request, lambda sent: model.request(messages, sent, parameters))
+        return self._send_whole(request, messages, parameters)
 
     async def compact_messages(
         self, request_context: ModelRequestContext, *, instructions: str | None = None
@@ -109,6 +138,7 @@ class MeteredModel(WrapperModel):
         options.add_to(contents)
         if conversation.earlier and not estimator.reported:
             estimator.restore(conversation.earlier, contents)
+        cache = self._cache if conversation is self._conversation else None
 
         async def count() -> int | None:
             try:
@@ -126,18 +156,28 @@ class MeteredModel(WrapperModel):
             needs_a_bound=caller.ledger.has_cost_cap,
             tools=paid_tools(model, limits.quirks, parameters),
             wants_images=parameters.allow_image_output,
+            cache=cache.plan(messages, parameters, options, contents) if cache else None,
+            own_tools=parameters.function_tools,
         )
 
     def _settings_for(self, request: MeteredRequest, attempt: Attempt) -> ModelSettings:
         """Return the settings to send, with the output cap that the attempt's hold allows."""
-        cap = None if request.quote.uncapped_output else attempt.hold.output_cap
-        return request.quote.options.to_send(
-            cap, in_both_fields=request.sends_older_cap_field, has_edits=self._conversation.has_edits
+        quote = request.quote
+        settings = quote.options.to_send(
+            None if quote.uncapped_output else attempt.hold.output_cap,
+            in_both_fields=request.sends_older_cap_field,
+            has_edits=self._conversation.has_edits,
         )
+        return cast(ModelSettings, settings | quote.cache.settings) if quote.cache else settings
 
     def _sending(self, attempt: Attempt) -> AbstractContextManager[None]:
         # A test model sends nothing and is free, so a request that its function makes is not its own.
         return nullcontext() if is_test_model(self.wrapped) else attempt.sending()
+
+    def _send_whole(
+        self, request: MeteredRequest, messages: list[ModelMessage], parameters: ModelRequestParameters
+    ) -> Coroutine[Any, Any, ModelResponse]:
+        return self._send(request, lambda sent: self.wrapped.request(_marked(messages, request), sent, parameters))
 
     async def _send(
         self, request: MeteredRequest, send: Callable[[ModelSettings], Awaitable[ModelResponse]]
@@ -166,12 +206,13 @@ class MeteredModel(WrapperModel):
         model, text = self.wrapped, self._conversation.text
         with streams.trying(model):
             while True:
-                attempt, stream, has_events = await request.reserve(), None, False
+                attempt, stream, has_events = await request.reserve(is_a_stream=True), None, False
                 try:
                     with self._sending(attempt):
                         async with model.request_stream(
-                            messages, self._settings_for(request, attempt), parameters
+                            _marked(messages, request), self._settings_for(request, attempt), parameters
                         ) as stream:
+                            attempt.note_stream_began()
                             async for event in stream:
                                 has_events = True
                                 if text:
@@ -180,7 +221,8 @@ class MeteredModel(WrapperModel):
                         raise _cut_off(model)
                 except BaseException as error:
                     if stream:
-                        request.forfeit(attempt, stream.get(), error)
+                        settle = request.forfeit if isinstance(error, Exception) else request.close
+                        settle(attempt, stream.get(), error)
                     else:
                         request.fail(attempt, error)
                     has_error_event = (
@@ -188,7 +230,7 @@ class MeteredModel(WrapperModel):
                     )
                     if not (has_events or has_error_event) and streams.refuses_streams(error):
                         with streams.falling_back(model, error):
-                            return await self._send(request, lambda sent: model.request(messages, sent, parameters))
+                            return await self._send_whole(request, messages, parameters)
                     if not await request.retries_after(error, attempt):
                         raise
                 else:
@@ -206,7 +248,8 @@ class MeteredModel(WrapperModel):
     ) -> AsyncGenerator[StreamedResponse]:
         model, conversation = self.wrapped, self._conversation
         quote = self._quote(conversation, messages, model_settings, model_request_parameters)
-        request = MeteredRequest(conversation, quote, self._limits.cut_stream)
+        quote.can_ask_again = False  # Some ways of streaming can, but which this is cannot be seen from here.
+        request = MeteredRequest(conversation, quote, self._limits.cut_stream, has_successor=self.has_successor)
         self._limits.cut_stream = None
         if conversation.text:
             conversation.text.begin(messages)
@@ -215,26 +258,32 @@ class MeteredModel(WrapperModel):
         readers = (asyncio.current_task(), conversation.owner, *(it.task for it in conversation.caller.tries[-1:]))
         async with AsyncExitStack() as stack:
             while True:
-                attempt = await request.reserve(tuple(filter(None, readers)))
+                attempt = await request.reserve(tuple(filter(None, readers)), is_a_stream=True)
                 try:
-                    settings = self._settings_for(request, attempt)
+                    sent, settings = _marked(messages, request), self._settings_for(request, attempt)
                     with self._sending(attempt):
-                        opening = model.request_stream(messages, settings, model_request_parameters, run_context)
+                        opening = model.request_stream(sent, settings, model_request_parameters, run_context)
                         stream = await stack.enter_async_context(opening)
                     break
                 except BaseException as error:
                     request.fail(attempt, error)
                     if not await request.retries_after(error, attempt):
                         raise
+            attempt.note_stream_began()
+            if attempt.turn:  # Its reader may ask the same model.
+                attempt.turn.end()
             try:
                 yield stream
-            except BaseException as error:  # Not sent again: its reader has had part of it.
-                request.forfeit(attempt, stream.get(), error if isinstance(error, ModelAPIError) else None)
+            except ModelAPIError as error:  # Not sent again: its reader has had part of it.
+                request.forfeit(attempt, stream.get(), error)
+                raise
+            except BaseException:
+                request.close(attempt, stream.get())
                 raise
             reply = stream.get()
             # An agent reads to the end unless it is interrupted. A direct reader may simply leave.
             if reply.state == "interrupted" or (reply.state == "incomplete" and conversation.owner is None):
-                request.forfeit(attempt, reply)
+                request.close(attempt, reply)
             elif reply.state == "incomplete" or self._ended_early(attempt, reply):
                 request.forfeit(attempt, reply)
                 raise _cut_off(model)
@@ -243,7 +292,7 @@ class MeteredModel(WrapperModel):
                 if conversation.owner is None:
                     conversation.raise_if_stream_was_cut()
                 # Only an agent can discard what was streamed and ask again, so this is left for its governor.
-                self._limits.cut_stream = request.retry_state
+                self._limits.cut_stream = request.retries
 
     def _ended_early(self, attempt: Attempt, reply: ModelResponse) -> bool:
         """Whether a stream was closed cleanly midway, which can pass for a complete reply."""
@@ -258,6 +307,11 @@ class MeteredModel(WrapperModel):
 
     async def batch_create(self, requests: Any) -> NoReturn:
         refuse_batches()
+
+
+def _marked(messages: list[ModelMessage], request: MeteredRequest) -> list[ModelMessage]:
+    """Return the messages to send, with the breakpoints that we add."""
+    return (request.quote.cache and request.quote.cache.messages) or messages
 
 
 def _cut_off(model: Model) -> ModelConnectionError:

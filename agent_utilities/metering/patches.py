@@ -18,7 +18,7 @@ from types import MethodType
 from typing import Any
 
 from pydantic_ai import Agent, UserError, embeddings
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import AbstractCapability, ModelFallback
 from pydantic_ai.embeddings import EmbeddingModel, WrapperEmbeddingModel
 from pydantic_ai.models import Model, instrumented
 
@@ -28,10 +28,9 @@ from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
 from agent_utilities.metering.governor import Governor, JournallingGovernor
-from agent_utilities.metering.model import MeteredModel, meter
+from agent_utilities.metering.model import meter
+from agent_utilities.metering.paging import Paging
 from agent_utilities.metering.providers.sentence_transformers import runs_locally
-from agent_utilities.metering.truncation import Paging
-from agent_utilities.metering.underlying import map_underlying
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.resume.turns import Turns
 
@@ -118,18 +117,19 @@ async def _governed(
     guards, is_delegate = outer.run.guards, outer.payloads is None
     ledger = outer.ledger.child() if is_delegate else outer.ledger
     this_run = AgentRun(asyncio.current_task())
-    caller = replace(
-        outer, ledger=ledger, enclosing=outer.enclosing.around(Enclosing(agents=(this_run,))), payloads=None
-    )
-    conversation, payloads = Conversation(caller, this_run), outer.payloads or Payloads(guards.max_payload_bytes)
+    enclosing = outer.enclosing.around(Enclosing(agents=(this_run,)))
+    caller = replace(outer, ledger=ledger, enclosing=enclosing, payloads=None, brief=None)
+    given = [*(kwargs.get("capabilities") or ())]
+    others = [*given, *_capabilities_of(agent)]
+    conversation = Conversation(caller, this_run, agent, outer.brief, has_fallback=_has_fallback(others))
+    payloads = outer.payloads or Payloads(guards.max_payload_bytes)
     if caller.node:
         turns = Turns(caller, is_the_steps_own=not is_delegate)
         governor: Governor = JournallingGovernor(conversation, agent.name, payloads, turns)
     else:
         governor = Governor(conversation, agent.name, payloads)
     spans = [outer.run.tracing.for_agent()] if outer.run.tracing else []
-    given = [*(kwargs.get("capabilities") or ())]
-    if payloads.max_bytes and (given or kwargs.get("spec") or _has_capabilities(agent)):
+    if payloads.max_bytes and (others or kwargs.get("spec")):
         given.insert(0, Paging(payloads))
     elif payloads.max_bytes:  # Nothing can come between it and the model, and one capability fewer is quicker.
         governor.paging = Paging(payloads)
@@ -150,19 +150,22 @@ async def _governed(
         governor.close(error)
 
 
-def _has_capabilities(agent: Agent[Any, Any]) -> bool:
-    """Whether an agent has any capability besides those that pydantic-ai gives to all."""
-    return any(type(it).__name__ not in _BUILT_IN for it in agent.effective_root_capability.capabilities)
+def _capabilities_of(agent: Agent[Any, Any]) -> list[AbstractCapability[Any]]:
+    """List an agent's capabilities, besides those that pydantic-ai gives to all."""
+    return [it for it in agent.effective_root_capability.capabilities if type(it).__name__ not in _BUILT_IN]
+
+
+def _has_fallback(capabilities: list[Any]) -> bool:
+    found: list[AbstractCapability[Any]] = []
+    for it in capabilities:
+        if isinstance(it, AbstractCapability):
+            it.apply(found.append)
+    return any(isinstance(it, ModelFallback) for it in found)
 
 
 def _metered_model(model: Model, caller: Caller) -> Model:
     """Return `model` metered for a direct request. What came from `current_run().model` is left as it is."""
-    conversation = Conversation(caller, is_private=True)
-
-    def metered(underlying: Model) -> Model:
-        return underlying if isinstance(underlying, MeteredModel) else meter(underlying, conversation)
-
-    return map_underlying(model, metered, stop_at=MeteredModel)
+    return meter(model, Conversation(caller, is_private=True), keeps_metered=True)
 
 
 def _metered_embedder(model: EmbeddingModel, caller: Caller) -> EmbeddingModel:

@@ -16,6 +16,7 @@ from agent_utilities.metering.model import refuse_batches
 from agent_utilities.metering.native_tools import NativeTools, paid_tools
 from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.settings import RequestSettings
+from agent_utilities.metering.tool_limits import check_limits
 from agent_utilities.metering.underlying import underlying_models
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.plan import Plan, Verdict
@@ -52,6 +53,7 @@ async def _check_worker(label: str, worker: Role, run: Run, deps: Any, has_cost_
         for toolset in agent.toolsets:
             toolset.apply(refuse_sampling)
             toolset.apply(check_effects)
+            toolset.apply(check_limits)
         if agent.root_capability.get_model() is not None:
             return  # It is chosen as the agent runs, and checked then.
         try:

@@ -1,22 +1,34 @@
 """Prices one model request: its worst case before it is sent, and its bill afterwards."""
 
+import copy
+import math
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from fractions import Fraction
 
+from pydantic_ai import ToolDefinition
 from pydantic_ai.messages import CompactionPart, ModelResponse, NativeToolCallPart
 from pydantic_ai.models import Model
+from pydantic_ai.usage import RequestUsage
 
 from agent_utilities.budget.claim import USEFUL_OUTPUT, Bill, Claim, to_picos, to_usd
+from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.prices import NoTariff, Rates
 from agent_utilities.context import Caller
 from agent_utilities.metering.attempts import Attempt
+from agent_utilities.metering.caching import CachePlan
 from agent_utilities.metering.conversation import ModelLimits, tariff_for
 from agent_utilities.metering.estimate import Contents, InputSize
 from agent_utilities.metering.native_tools import NativeTools, PaidTool
 from agent_utilities.metering.settings import RequestSettings
+from agent_utilities.metering.tokenizer import counted
 from agent_utilities.metering.underlying import is_test_model
 from agent_utilities.models.text import byte_length
 
+_FIRST_OUTPUT = 8_192
 _LEAST_AFTER_SHORT_REPLIES = 64
+_MOST_TOKENS_A_SECOND = 500
+_WRITE_PREMIUM = Fraction(1, 4)
 _REREADING = (NativeToolCallPart, CompactionPart)
 _NOTE_ON_FILES = "Most of that is the worst case of attached files or stored input, which could not be counted first."
 _NOTE_ON_UNCAPPED = (
@@ -46,6 +58,8 @@ class Quote:
         needs_a_bound: bool,
         tools: Sequence[PaidTool] = (),
         wants_images: bool = False,
+        cache: CachePlan | None = None,
+        own_tools: Sequence[ToolDefinition] = (),
     ) -> None:
         self.model, self.limits, self.options = model, limits, options
         self._contents, self._estimator = contents, limits.estimator
@@ -57,18 +71,27 @@ class Quote:
         self._other_tariffs = [tariff_for(it, run, needs_a_price=needs_a_bound) for it in options.fallbacks]
         contents.overhead += limits.extra_overhead
 
-        self.has_one_try = False
-        """Whether a cut reply cannot be asked for again, so that it is better to wait for room than to share."""
+        self.can_ask_again = True
+        """Whether a reply that our cap cuts can be asked for again, at no more cost than its tokens."""
+        self.takes_all_room = False
+        """Whether to wait for all the room there is, rather than settle for a fair share."""
         self.uncapped_output: int | None = None
         """The output to hold, if no cap that is sent would bound it."""
         if not options.obeys_cap:
             self.uncapped_output = limits.uncapped_output(run)
-        self._terms = options.terms(contents, wants_images=wants_images)
+        self.cache, self._own_tools = cache, own_tools
+        self._users_terms = self._terms = options.terms(contents, wants_images=wants_images)
+        self._assumes_premium = bool(cache and cache.writes and not self._tariff.prices_cache("write"))
+        if cache and cache.writes and self._terms.cache_writes == "none":
+            self._terms = replace(self._terms, cache_writes="short")
         self.input = self._estimator.size(contents)
+        self._is_counted = self._is_counted_locally = False
         allowance = run.guards.native_tool_allowance_usd
         self._native = NativeTools.of(
             model, tools, contents.files, options, self._tariff, allowance, needs_a_bound=needs_a_bound
         )
+        if self._native:  # The provider would run its tools again.
+            self.can_ask_again = False
 
     @property
     def output_ceiling(self) -> int:
@@ -76,9 +99,14 @@ class Quote:
         wanted = self.options.users_output_cap or self.limits.most_output
         return min(wanted, self.limits.output_limit or wanted)
 
+    @property
+    def follows_replies(self) -> bool:
+        """Whether its part of a tight budget goes by what its agent has replied before."""
+        return self.can_ask_again and self.limits.is_an_agents
+
     def hold_for_a_summary(self) -> None:
         """Hold for a compaction that takes no output cap. What it writes is no longer than what it reads."""
-        self.uncapped_output = max(self.limits.usual_output, self.input.bound)
+        self.uncapped_output = max(self.limits.roomy_output, self.input.bound)
 
     def is_our_cap(self, output_cap: int) -> bool:
         """Whether an attempt that holds this much output is sent a cap of our choosing."""
@@ -104,8 +132,9 @@ class Quote:
             least_output=least,
             most_output=most,
             cost_per_output=rates.output_token,
+            useful_output=self.limits.reply_sizes.useful_output if self.follows_replies else USEFUL_OUTPUT,
             replies=options.choices * options.passes,
-            takes_all_room=cut_at is not None or self.has_one_try,
+            takes_all_room=cut_at is not None or self.takes_all_room,
             note=_NOTE_ON_FILES if is_mostly_files else _NOTE_ON_UNCAPPED if is_mostly_output else "",
         )
 
@@ -113,25 +142,67 @@ class Quote:
         """Return the least and the most output to hold."""
         if self.uncapped_output is not None:
             return self.uncapped_output, self.uncapped_output
-        options, ceiling, usual = self.options, self.output_ceiling, self.limits.usual_output
+        options, ceiling, usual = self.options, self.output_ceiling, self.limits.roomy_output
         if cut_at is not None:
             return min(cut_at + 1, ceiling), ceiling
-        least = options.least_output
+        least, longest = options.least_output, self._estimator.longest_reply
+        if self.can_ask_again and not options.thinks_heavily:
+            usual = min(usual, _FIRST_OUTPUT)
+        usual = max(usual, self.limits.reply_sizes.enough or 0, 2 * (longest or 0))
         # A large thinking budget must leave room for the answer too.
         most = options.users_output_cap or (max(usual, least + USEFUL_OUTPUT) if least > usual // 2 else usual)
-        if (longest := self._estimator.longest_reply) is not None and not options.thinking_budget:
+        if longest is not None and not options.thinking_budget:
             least = min(least, max(2 * longest, _LEAST_AFTER_SHORT_REPLIES))  # Or a small cap would go partly unused.
         return min(least, ceiling), min(most, ceiling)
+
+    def leaves_a_second_try(self, claim: Claim, ledger: Ledger) -> bool:
+        """Whether the budget could pay for a longer reply, after one that `claim` let be cut."""
+        if claim.most_output >= self.limits.roomy_output or self.options.users_output_cap:
+            return True  # It would hold no more if it knew otherwise.
+        tokens, cost, output = 2 * claim.input_tokens, 2 * claim.fixed_cost, 2 * claim.most_output + 1
+        both = replace(claim, input_tokens=tokens, fixed_cost=cost, least_output=output, most_output=output)
+        return ledger.left("model_requests") != 1 and ledger.could_admit(both)
+
+    @property
+    def pays_to_cache(self) -> bool:
+        """Whether the caching that we ask for makes its hold larger."""
+        return self._assumes_premium or self._terms is not self._users_terms
+
+    def drop_caching(self) -> None:
+        """Ask nothing of the cache."""
+        self.cache, self._terms, self._assumes_premium = None, self._users_terms, False
+
+    @property
+    def can_count_locally(self) -> bool:
+        """Whether the input has yet to be counted, and the model's tokenizer can do that."""
+        return not self._is_counted and self.limits.tokenizer.can_count(self.input.bound)
+
+    async def count_locally(self, *, is_blocking: bool) -> None:
+        """Tighten the input's size with the model's tokenizer, unless its server's last bill belies that."""
+        if not self.can_count_locally:
+            return
+        tokenizer, estimator = self.limits.tokenizer, self._estimator
+
+        def count() -> InputSize | None:
+            is_reliable = estimator.bears_out(tokenizer.most_tokens)
+            return estimator.size(self._contents, tokenizer.most_tokens) if is_reliable else None
+
+        size, self._is_counted = await counted(count, self.input.bound, is_blocking=is_blocking), True
+        if size is None:
+            tokenizer.distrust()
+        elif size.bound < self.input.bound:
+            self.input, self._is_counted_locally = size, True
 
     async def ask_counter(self) -> None:
         """Tighten the input's size with the provider's own count, if it has a counter that works."""
         counter, self._counter = self._counter, None
-        if not (counter and (counted := await counter())):
+        if not (counter and (count := await counter())):
             return
-        bound = counted + counted // 50 + 16  # Providers call their count an estimate.
+        self._is_counted, self._is_counted_locally = True, False
+        bound = count + count // 50 + 16  # Providers call their count an estimate.
         if self.limits.quirks.counter_skips_preamble:
             bound += sum(map(byte_length, self._contents.texts[: self._contents.preamble]))
-        self.input = InputSize(max(counted, min(bound, self.input.bound)), estimate=counted)
+        self.input = InputSize(max(count, min(bound, self._estimator.size(self._contents).bound)), estimate=count)
 
     def bill(self, attempt: Attempt, reply: ModelResponse) -> Bill | None:
         """Return the bill for the usage that `reply` reports, and learn from it. None if it reports nothing."""
@@ -146,13 +217,52 @@ class Quote:
             self._tariff.learn(usage, self._terms, cost - (self._native.allowance if self._native else 0))
         elif not isinstance(self._tariff, NoTariff):  # Otherwise pydantic-ai may know a price, for its own limit.
             assumed = self._native.unreported_fees(reply, self._rates(0)) if self._native else 0
+            assumed += self._premium_on(usage)
             usage.cost = to_usd(cost + assumed)  # So that pydantic-ai's own totals agree with ours.
         if not self.read_more_than_once(reply):
-            if usage.input_tokens > self.input.bound and not (is_a_test or self._contents.files or self._native):
-                self.limits.raise_overhead(usage.input_tokens - self.input.bound)
+            if usage.input_tokens > self.input.bound and not is_a_test:
+                self._allow_for(usage.input_tokens - self.input.bound)
             self._estimator.learn(self._contents, usage.input_tokens, reply)
             self.input = InputSize(usage.input_tokens, usage.input_tokens)
-        return Bill(usage.input_tokens, usage.output_tokens, cost + assumed, assumed)
+            if reply.finish_reason == "length" or not self._calls_a_tool(reply):  # Those say little of an answer.
+                self.limits.reply_sizes.note((self._estimator.longest_reply or 0) // self.options.choices)
+        return _bill_of(usage, cost + assumed, assumed)
+
+    def bill_if_closed(self, attempt: Attempt, so_far: RequestUsage, bytes_seen: int) -> Bill | None:
+        """Return the most that a stream can have cost, which we close now. None if the provider may write on.
+
+        Reasoning is not shown, so that is all the model could have written in the time, or all that was seen.
+        """
+        hold, since = attempt.hold, attempt.stream_opened_at
+        if since is None or self._native or self._other_tariffs or not self.limits.quirks.stops_with_its_stream:
+            return None
+        written = max(int((attempt.caller.ledger.clock() - since) * _MOST_TOKENS_A_SECOND), bytes_seen)
+        written = max(written, so_far.output_tokens) + _MOST_TOKENS_A_SECOND  # It takes a moment to notice.
+        claim, output = hold.request.claim, min(written, hold.output_cap)
+        usage, cost = RequestUsage(input_tokens=claim.input_tokens), claim.amount("cost_usd", output)
+        if so_far.input_tokens and self.options.passes == 1:
+            usage = copy.copy(so_far)
+            usage.output_tokens = output * claim.replies
+            cost = self._tariff.cost(usage, self._terms, None, attempt.receipt.details if attempt.receipt else {})
+            cost += self._premium_on(usage)
+        return replace(_bill_of(usage, cost, cost), output_tokens=output * claim.replies, is_reported=False)
+
+    def _calls_a_tool(self, reply: ModelResponse) -> bool:
+        return any(call.tool_name == tool.name for call in reply.tool_calls for tool in self._own_tools)
+
+    def _allow_for(self, excess: int) -> None:
+        """Have later holds allow for a server that has reported more input than was held."""
+        if self._is_counted_locally:
+            self.limits.tokenizer.distrust()
+        elif not (self._contents.files or self._native):
+            self.limits.raise_overhead(excess)
+
+    def _premium_on(self, usage: RequestUsage) -> int:
+        """Return what to add for the writes that we asked for, where the model's price leaves them out."""
+        if not self._assumes_premium:
+            return 0
+        rate = self._tariff.dearest(usage.input_tokens, self._terms).input_token
+        return math.ceil(usage.cache_write_tokens * rate * _WRITE_PREMIUM)
 
     def read_more_than_once(self, reply: ModelResponse) -> bool:
         """Whether the model read its input several times, as with provider-side tools or compaction.
@@ -165,4 +275,18 @@ class Quote:
         rates = self._tariff.dearest(input_tokens, self._terms)
         for tariff in self._other_tariffs:
             rates = rates.at_least(tariff.dearest(input_tokens, self._terms))
+        if self._assumes_premium:
+            rates = replace(rates, input_token=math.ceil(rates.input_token * (1 + _WRITE_PREMIUM)))
         return rates
+
+
+def _bill_of(usage: RequestUsage, cost: int, estimated_cost: int) -> Bill:
+    read, written = usage.cache_read_tokens, usage.cache_write_tokens
+    return Bill(
+        usage.input_tokens,
+        usage.output_tokens,
+        cost,
+        estimated_cost,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+    )

@@ -1,61 +1,119 @@
 """One model request, over all its attempts: reserve, settle, and decide whether to send it again."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ModelResponse
+from pydantic_ai.usage import RequestUsage
 
 from agent_utilities.budget.admission import Hold, NoRoom, Owners
 from agent_utilities.budget.claim import Bill
 from agent_utilities.budget.threads import task_or_thread
 from agent_utilities.metering import failures, holds
 from agent_utilities.metering.attempts import Attempt
-from agent_utilities.metering.conversation import Conversation, RetryState
+from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.estimate import Contents
+from agent_utilities.metering.fallbacks import PassedOver
 from agent_utilities.metering.providers.openai import rejects_the_field
 from agent_utilities.metering.quote import Quote
+from agent_utilities.metering.retries import Retries
+from agent_utilities.metering.sending_ahead import SendingAhead
+from agent_utilities.metering.throttle import Turn
 from agent_utilities.models.errors import BudgetExceeded, ReplyCut
 from agent_utilities.models.events import TextWritten
 from agent_utilities.models.stop import Stop
-from agent_utilities.models.text import as_text
+from agent_utilities.models.text import as_text, byte_length
+
+_PATIENCE_SECONDS = 2  # For a rate limit, when there is another model to turn to.
 
 
 class MeteredRequest:
     """One model request over all its attempts: holds and settles each, and decides whether to send another."""
 
-    def __init__(self, conversation: Conversation, quote: Quote, retry_state: RetryState | None = None) -> None:
-        self.quote, self.retry_state = quote, retry_state or RetryState()
+    def __init__(
+        self, conversation: Conversation, quote: Quote, retries: Retries | None = None, *, has_successor: bool = False
+    ) -> None:
+        self.quote, self.retries = quote, retries or Retries()
         self.sends_older_cap_field = quote.limits.needs_older_cap_field
         """Whether the cap is to go in `max_tokens`, which OpenAI has replaced and many servers still need."""
         self.input_limit = conversation.caller.run.guards.per_request_input_tokens_limit
         self._conversation, self._model_name = conversation, quote.model.model_name
         self._caller, self._ledger = conversation.caller, conversation.caller.ledger
+        self._has_successor, self._has_fallback = has_successor, has_successor or conversation.has_fallback
 
-    async def reserve(self, owners: Owners = (), *, is_blocking: bool = False) -> Attempt:
-        """Hold the worst case of the next attempt, and put that on record. By default the hold is this task's."""
-        with self._caller.reporting_denial("model", self._model_name):
-            hold = await self._hold(owners or (task_or_thread(),), is_blocking)
-        await holds.announce(self._caller, hold, self._model_name, is_blocking=is_blocking)
-        return Attempt(self._caller, hold, self._model_name)
+    async def reserve(self, owners: Owners = (), *, is_blocking: bool = False, is_a_stream: bool = False) -> Attempt:
+        """Wait for the next attempt's turn, hold its worst case, and put that on record.
+
+        By default the hold is this task's.
+        """
+        caller, quote, turn = self._caller, self.quote, None
+        ahead = SendingAhead(caller, quote.cache.shared) if quote.cache and quote.cache.shared else None
+        try:
+            with caller.reporting_denial("model", self._model_name):
+                if ahead:
+                    await ahead.wait()
+                turn = await self._turn(is_blocking)
+                hold = await self._hold(owners or (task_or_thread(),), is_blocking)
+            await holds.announce(caller, hold, self._model_name, is_blocking=is_blocking)
+        except BaseException as error:
+            if turn:
+                turn.end(error)
+            if ahead:
+                ahead.end(has_written=False)
+            raise
+        opened_at = self._ledger.clock() if is_a_stream else None
+        return Attempt(caller, hold, self._model_name, turn=turn, ahead=ahead, stream_opened_at=opened_at)
+
+    async def _turn(self, is_blocking: bool) -> Turn:
+        if (is_quicker := self._is_fallback_quicker()) and self._has_successor:
+            raise PassedOver(self._model_name, "It is rate limited.")
+        return await self.quote.limits.throttle.turn(self._ledger, may_wait=not is_quicker, is_blocking=is_blocking)
+
+    def _is_fallback_quicker(self) -> bool:
+        return self._has_fallback and self.quote.limits.throttle.pause_left(self._ledger) > _PATIENCE_SECONDS
 
     async def _hold(self, owners: Owners, is_blocking: bool) -> Hold:
-        """Reserve the next attempt. Ask the provider's counter first if that is required, or the bound won't fit."""
-        quote, caller, cut_at = self.quote, self._caller, self.retry_state.cut_at
+        """Reserve the next attempt. Before it is denied, count its input, drop its caching, or pass it over."""
+        quote, cut_at, limit = self.quote, self.retries.cut_at, self.input_limit
         if cut_at is not None and quote.output_ceiling <= cut_at:
             raise self._cut_by_model(cut_at)
-        limit = self.input_limit
-        if not caller.run.guards.count_tokens_before_request and (limit is None or quote.input.bound <= limit):
-            try:
-                return await holds.reserve(
-                    caller, quote.claim(cut_at), owners, is_tentative=True, is_blocking=is_blocking
-                )
-            except NoRoom:
-                pass  # There is no room going by its bytes. The provider's count may be lower.
+        if self._caller.run.guards.count_tokens_before_request or (limit is not None and quote.input.bound > limit):
+            await self._count(is_blocking, has_room=True)
+        if quote.can_count_locally and self._ledger.would_queue(quote.claim(cut_at)):
+            await quote.count_locally(is_blocking=is_blocking)
 
-        caller.raise_if_over()
+        with suppress(NoRoom):
+            return await self._ask(owners, is_blocking, is_tentative=True)
+        await self._count(is_blocking, has_room=False)
+        with suppress(NoRoom):
+            return await self._ask(owners, is_blocking, is_tentative=quote.pays_to_cache or self._has_successor)
+        if quote.pays_to_cache:
+            quote.drop_caching()
+            with suppress(NoRoom):
+                return await self._ask(owners, is_blocking, is_tentative=self._has_successor)
+        raise PassedOver(self._model_name, "The budget has no room for its hold.")
+
+    async def _count(self, is_blocking: bool, *, has_room: bool) -> None:
+        """Count the input, by the provider's counter or else, if it would be denied, by the model's tokenizer."""
+        quote, limit = self.quote, self.input_limit
+        self._caller.raise_if_over()
         await quote.ask_counter()
+        if not has_room or (limit is not None and quote.input.estimate > limit):
+            await quote.count_locally(is_blocking=is_blocking)
         if limit is not None and quote.input.estimate > limit:
             raise self._too_large(quote.input.estimate, limit)
-        return await holds.reserve(caller, quote.claim(cut_at), owners, is_blocking=is_blocking)
+
+    async def _ask(self, owners: Owners, is_blocking: bool, *, is_tentative: bool) -> Hold:
+        quote, cut_at, waiting = self.quote, self.retries.cut_at, self.quote.limits.reply_sizes.waiting
+        claim = quote.claim(cut_at)
+        if not quote.leaves_a_second_try(claim, self._ledger):
+            claim.most_output = min(quote.limits.roomy_output, quote.output_ceiling)
+        if quote.follows_replies:
+            waiting[id(claim)] = claim
+        try:
+            return await holds.reserve(self._caller, claim, owners, is_tentative=is_tentative, is_blocking=is_blocking)
+        finally:
+            waiting.pop(id(claim), None)
 
     def accepts(self, attempt: Attempt, reply: ModelResponse) -> bool:
         """Settle a reply, and return whether it stands.
@@ -88,21 +146,33 @@ class MeteredRequest:
         if cap >= quote.output_ceiling:
             raise self._cut_by_model(cap)
         wanted = quote.claim(cut_at=cap)
-        if self.retry_state.cut_at is not None or not self._ledger.could_admit(wanted):
+        has_no_more_room = self.retries.cut_at is not None or not self._ledger.could_admit(wanted)
+        if has_no_more_room and not self._has_successor:  # Otherwise the next attempt passes this model over.
             denial = self._ledger.deny(wanted, after=hold)
             self._caller.report_denial(denial, "model", self._model_name)
             raise denial
-        self.retry_state.cut_at = cap
+        self.retries.cut_at = cap
         return False
 
-    def forfeit(self, attempt: Attempt, so_far: ModelResponse, error: BaseException | None = None) -> None:
+    def close(
+        self, attempt: Attempt, so_far: ModelResponse, error: BaseException | None = None, bytes_seen: int = 0
+    ) -> None:
+        """Settle a stream that we close before its end, at what it can have cost."""
+        seen = Contents()
+        seen.add_messages([so_far])
+        bill = self.quote.bill_if_closed(attempt, so_far.usage, bytes_seen + sum(map(byte_length, seen.texts)))
+        self.forfeit(attempt, so_far, error, at_most=bill)
+
+    def forfeit(
+        self, attempt: Attempt, so_far: ModelResponse, error: BaseException | None = None, at_most: Bill | None = None
+    ) -> None:
         """Settle a stream that did not reach its end: at its whole hold, unless it failed before the model began."""
         whole, usage, receipt = attempt.hold.whole_bill(), so_far.usage, attempt.receipt
         has_begun = so_far.parts or usage.input_tokens or (receipt and receipt.has_begun)
         if not has_begun and (failures.is_busy(error) or (receipt and not receipt.may_be_billed)):
             attempt.settle(Bill(), error)
         else:
-            attempt.settle(replace(whole, input_tokens=max(whole.input_tokens, usage.input_tokens)), error)
+            attempt.settle(at_most or replace(whole, input_tokens=max(whole.input_tokens, usage.input_tokens)), error)
         self._keep_text(so_far, complete=False)
         if self._conversation.text:
             self._conversation.text.withdraw(attempt.hold.id)
@@ -111,7 +181,8 @@ class MeteredRequest:
         """Settle an attempt that raised: at its whole hold if it may be billed, and otherwise at nothing."""
         # After a cancellation, the SDK's thread may be about to send.
         never_left = self.quote.limits.quirks.is_always_seen and isinstance(error, Exception)
-        attempt.fail(error, may_be_billed=failures.may_be_billed(error) and not never_left)
+        at_most = None if isinstance(error, Exception) else self.quote.bill_if_closed(attempt, RequestUsage(), 0)
+        attempt.fail(error, may_be_billed=failures.may_be_billed(error) and not never_left, at_most=at_most)
 
     def mends_after(self, error: BaseException, attempt: Attempt) -> bool:
         """Whether `error` rejects the output cap that we chose, and the next attempt will send a better one."""
@@ -120,6 +191,9 @@ class MeteredRequest:
             if lower.tokens < quote.options.least_output:
                 return False
             quote.limits.lower_output_limit(lower)
+            return True
+        if quote.cache and quote.cache.is_rejected_by(error):
+            quote.drop_caching()
             return True
         if self.sends_older_cap_field and rejects_the_field(error, "max_tokens"):
             self.sends_older_cap_field = False
@@ -130,15 +204,14 @@ class MeteredRequest:
         """Whether to send again after `error`. If so, this has waited until it is time."""
         if attempt.denial:
             raise attempt.denial
-        seen = attempt.receipt and attempt.receipt.error
-        if isinstance(seen, ModelHTTPError) and isinstance(error, Exception) and not isinstance(error, ModelHTTPError):
-            error = seen  # An SDK makes little of an error inside a reply of status 200.
+        error, retries = attempt.explain(error), self.retries
         if self.mends_after(error, attempt):
             return True
-        earlier = self.retry_state.failures + attempt.retries
-        self.retry_state.failures = earlier + 1
-        most = self.quote.options.most_retries
-        return earlier < most and await failures.waited_to_retry(error, earlier, self._ledger)
+        retries.most = self.quote.options.most_retries
+        if retries.most is None and self._has_fallback:
+            retries.most = 0 if self._is_fallback_quicker() else failures.MOST_RETRIES
+        retries.failed += attempt.retries
+        return await retries.waited_after(error, self.quote.limits.throttle, self._ledger)
 
     def _keep_text(self, reply: ModelResponse, *, complete: bool) -> None:
         if self._conversation.is_private:

@@ -1,6 +1,6 @@
 """Reads what bears on the bill from a request's settings, and writes in the output cap."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Literal, cast
 
@@ -9,15 +9,19 @@ from pydantic_ai.settings import ModelSettings
 
 from agent_utilities.budget.prices import PriceTerms, Tariff
 from agent_utilities.metering.estimate import STORED_INPUT, Contents
-from agent_utilities.metering.failures import MOST_RETRIES
 from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.providers.checked import settings_prefix
 from agent_utilities.metering.providers.quirks import Quirks
+from agent_utilities.metering.retries import retries_of_client
 from agent_utilities.metering.underlying import named_model
 from agent_utilities.models.errors import ConfigurationError, UnknownPrice
 from agent_utilities.models.text import as_text
 
 _LEAST_OUTPUT = 256
+
+_HEAVY_THINKING = (True, "medium", "high", "xhigh")  # Claude's budget for each is 10,000 tokens or more.
+_EFFORT_SETTINGS = ("effort", "thinking_level", "thinkingLevel", "reasoning_mode")
+_HIGH_EFFORTS = ("high", "xhigh", "max", "pro", "thinkinglevel.high")
 
 # In a setting such as `extra_body`, which is merged into the request last, these would override the cap.
 OUTPUT_CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
@@ -58,7 +62,8 @@ class RequestSettings:
         caps = (*map(body.get, OUTPUT_CAP_FIELDS), settings.get("max_tokens"))
         self.users_output_cap = next((cap for cap in caps if isinstance(cap, int) and cap > 0), None)
         least_thinking = quirks.least_thinking(settings["thinking"]) if settings.get("thinking") else 0
-        self.least_output += max([*_thinking_budgets(settings, quirks.thinking_budget_settings), least_thinking])
+        budgets = (it for name, it in _leaves(settings) if name in quirks.thinking_budget_settings)
+        self.least_output += max([*(it for it in budgets if isinstance(it, int)), least_thinking])
         self.passes += any("compact" in as_text(everything[it]) for it in self.among(quirks.compaction_settings))
         self.choices = max((int(everything[it]) for it in self.among(quirks.choice_settings)), default=1)
         listed = (it for name in self.among(quirks.fallback_settings) for it in everything[name])
@@ -75,9 +80,23 @@ class RequestSettings:
         return self.least_output - _LEAST_OUTPUT
 
     @property
-    def most_retries(self) -> int:
-        """How often a failed request may be sent again. The user's `max_retries` can only lower it."""
-        return min(int(self.settings.get("max_retries", MOST_RETRIES)), MOST_RETRIES)
+    def thinks_heavily(self) -> bool:
+        """Whether they ask for so much thinking that a long reply is to be expected."""
+        if not self._all:
+            return False
+        efforts = (it for name, it in _leaves(self._all) if name.endswith(_EFFORT_SETTINGS))
+        return self._all.get("thinking") in _HEAVY_THINKING or any(str(it).lower() in _HIGH_EFFORTS for it in efforts)
+
+    @property
+    def most_retries(self) -> int | None:
+        """The user's `max_retries`, from the settings or else from an SDK's client. None if it was not set."""
+        if (given := self.settings.get("max_retries")) is not None:
+            return int(given)
+        return retries_of_client(self._model)
+
+    def has_any(self, names: Iterable[str]) -> bool:
+        """Whether any of `names` is set, if only to False."""
+        return any(it in self._all for it in names)
 
     @property
     def obeys_cap(self) -> bool:
@@ -176,9 +195,10 @@ def _takes_max_retries(model: Model) -> bool:
     return hasattr(type(getattr(model, "client", None)), "with_options")
 
 
-def _thinking_budgets(settings: Mapping[str, Any], names: Container[str]) -> Iterator[int]:
+def _leaves(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each setting with its name, at any depth."""
     for name, value in settings.items():
         if isinstance(value, Mapping):
-            yield from _thinking_budgets(value, names)
-        elif name in names and isinstance(value, int):
-            yield max(value, 0)
+            yield from _leaves(value)
+        else:
+            yield str(name), value

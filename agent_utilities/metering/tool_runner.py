@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from agent_utilities.context import Caller, current_caller
 from agent_utilities.gateway import approvals
 from agent_utilities.metering import effects
 from agent_utilities.metering.tool_attempts import CallAsked, ToolAttempt, ToolAttempts
+from agent_utilities.metering.tool_limits import limits_of
 from agent_utilities.models.errors import (
     AmbiguousWrite,
     BudgetExceeded,
@@ -69,7 +71,7 @@ class ToolRunner:
         if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
             ledger.require()
         caller = self._caller_for(ctx, attempt, node, effects.effect_of(definition))
-        work = caller.tries[-1]
+        work, limits = caller.tries[-1], limits_of(definition)
         if journal and node and work.effect is None and journal.replay.was_cut_off_unseen(node):
             bars.add(_spellings(attempt, args))
             journal.barred(call, _spellings(attempt, args))
@@ -79,9 +81,9 @@ class ToolRunner:
                 [result], work.replayed = twin, (work.summary,)
             else:
                 await self._check(caller, attempt, args)
-                result = await self._do(
-                    caller, attempt, definition, partial(self._execute, caller, attempt, timer, tool)
-                )
+                async with limits.using(attempt, caller) if limits else nullcontext(caller) as inside:
+                    execute = partial(self._execute, inside, attempt, timer, tool)
+                    result = await self._do(inside, attempt, definition, execute)
         except (ApprovalRequired, CallDeferred):
             attempt.started_at, attempt.was_deferred = None, True  # It may yet run, as this same attempt.
             if journal:
@@ -132,14 +134,17 @@ class ToolRunner:
         attempt = self._attempts.attempt_for(call)
         if attempt.status is None:
             tools = ctx.tool_manager.tools if ctx.tool_manager else None
-            effect = effects.effect_of(tools[call.tool_name].tool_def) if tools and call.tool_name in tools else None
+            definition = tools[call.tool_name].tool_def if tools and call.tool_name in tools else None
+            effect, limits = (effects.effect_of(definition), limits_of(definition)) if definition else (None, None)
             caller = self._caller_for(ctx, attempt, journal.node_of(call) if journal else None, effect)
             try:
                 await self._check(caller, attempt, attempt.args if args is None else args)
                 if effect == "write" and not attempt.was_deferred:
                     caller.run.writes.require_room(caller)
-                summary = f"Call the tool {call.tool_name!r}"
-                await approvals.ask(caller, summary, call.tool_name, cost=caller.max_usd, details=as_json(attempt.args))
+                if limits:
+                    limits.require_a_call_left(call.tool_name, caller)
+                summary, cost = f"Call the tool {call.tool_name!r}", (limits and limits.cost_usd) or caller.max_usd
+                await approvals.ask(caller, summary, call.tool_name, cost=cost, details=as_json(attempt.args))
                 return True
             except (GatewayError, LeftPending, BudgetExceeded, StoreFailed) as denial:
                 self.left_pending = denial if isinstance(denial, LeftPending) else self.left_pending

@@ -1,58 +1,62 @@
-"""Cuts tool results on their way to the model, and gives it a tool to read the rest.
+"""What a model is shown of its conversation: large results cut, room made near the input limit, and our notes added.
 
-The agent's own history keeps them whole.
+The agent's own history stays whole. Between one making of room and the next, what the model is shown only grows.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from pydantic import TypeAdapter
-from pydantic_ai import RunContext, ToolDefinition, ToolFailed, ToolReturn
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-from pydantic_ai.messages import ModelMessage, ModelRequest, ToolReturnPart
-from pydantic_ai.models import Model, ModelRequestParameters
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
-from pydantic_core import SchemaValidator
-from typing_extensions import TypedDict
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, ToolCallPart, ToolReturnPart, UserPromptPart
+from pydantic_ai.models import ModelRequestParameters
 
-from agent_utilities.graph.state import PAGING_TOOL, Payloads
+from agent_utilities.graph.state import MARKER_BYTES, PAGING_TOOL, Payloads
 from agent_utilities.metering.estimate import TokenEstimator, contents_of, split_result
-from agent_utilities.metering.providers import quirks_of
-from agent_utilities.metering.underlying import underlying_models
-from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.text import byte_length, likely_tokens
+from agent_utilities.models.text import as_sent, byte_length, likely_tokens
 
-# Making room changes the prompt's prefix and so misses the provider's cache. Make plenty at a time.
-_FULL = 0.95
-_ROOMY = 0.75
+# Shares of the input limit. Making room changes the prefix and so misses the provider's cache, so it is made in large
+# batches. They are whole ones, so that a chat's next turn makes the same room.
+_FULL, _BATCH = 0.95, 0.45
+_FOR_NEW_RESULTS = 0.85
 
 _LIKELY_FILE_TOKENS = 1_000
+_MOST_BYTES_OF_KEPT_ARGUMENTS = 300
+
+_Key = tuple[str, datetime]
 
 
 class Truncator:
-    """Cuts one agent run's tool results to fit their size limit and the input limit. What was cut once stays cut."""
+    """Fits one agent run's tool results and tool arguments to their limits. What was cut once stays cut."""
 
     def __init__(self, payloads: Payloads, input_limit: int | None) -> None:
-        self.has_made_room = False
-        """Whether it has replaced a result that the model was shown before."""
+        self.has_just_made_room = False
+        """Whether its last `fit` replaced something that the model was shown before."""
         self._payloads = payloads
         self._limit = input_limit
-        self._shown: dict[tuple[str, datetime], ToolReturnPart] = {}
+        self._results: dict[_Key, ToolReturnPart] = {}
+        self._replies: dict[_Key, ModelResponse] = {}
+        self._notes: dict[_Key, UserPromptPart] = {}
         self._has_seen_history = False
+
+    def add_note(self, messages: list[ModelMessage], text: str) -> None:
+        """Show the model `text` after the results that `messages` end with, from now on."""
+        for part in _results(messages[-1:])[:1]:
+            self._notes[_key(part)] = UserPromptPart(text)
 
     def fit(
         self, messages: list[ModelMessage], parameters: ModelRequestParameters, estimator: TokenEstimator
     ) -> list[ModelMessage]:
-        """Return `messages` as the model is to see them: large results cut, and room made near the input limit."""
+        """Return `messages` as the model is to see them."""
+        self.has_just_made_room = False
         if self._payloads.max_bytes is None:
-            return messages
+            return self._view(messages)
         new_bytes = 0
         for part in _results(messages[-1:] if self._has_seen_history else messages):
             text = split_result(part.content)[0]
             new_bytes += (size := byte_length(text))
-            if size > self._payloads.max_bytes and part.tool_name != PAGING_TOOL and _key(part) not in self._shown:
+            if size > self._payloads.max_bytes and part.tool_name != PAGING_TOOL and _key(part) not in self._results:
                 self._show(part, self._payloads.cut(text))
         self._has_seen_history = True
 
@@ -66,43 +70,71 @@ class Truncator:
         return view
 
     def _make_room(self, messages: list[ModelMessage], tokens: int, limit: int, estimator: TokenEstimator) -> None:
-        """Replace the oldest results with markers. If that is not enough, have the newest share what is left."""
-        for part in _results(messages[:-1]):
-            if tokens <= limit * _ROOMY:
-                return
-            text, files = split_result(self._as_shown(part).content)
-            marker = self._payloads.cut(split_result(part.content)[0], 0) + "\n[Files left out.]" * bool(files)
-            if files or len(marker) < len(text):
-                self._shown[_key(part)], self.has_made_room = replace(part, content=marker), True
-                tokens -= estimator.known_size_of(text) + _LIKELY_FILE_TOKENS * len(files) - likely_tokens(marker)
+        """Replace the oldest results and arguments with markers. If that is not enough, cut the newest too."""
+        full, batch = limit * _FULL, max(limit * _BATCH, 1)
+        wanted = tokens - math.ceil((tokens - full) / batch) * batch
+        for index, message in enumerate(messages[:-1]):
+            if isinstance(message, ModelRequest):
+                for part in _results([message]):
+                    tokens -= self._replace_result(part, estimator) if tokens > wanted else 0
+            elif tokens > (full if index == len(messages) - 2 else wanted):
+                tokens -= self._replace_arguments(message, estimator)
 
         newest = _results(messages[-1:])
         shown = [split_result(self._as_shown(part).content)[0] for part in newest]
         size = sum(map(estimator.likely_of, shown))
-        if size and tokens > limit * _FULL:
-            share_kept = (size - tokens + limit * (_FULL + _ROOMY) / 2) / size
+        if size and tokens > full:
+            share_kept = (size - tokens + limit * _FOR_NEW_RESULTS) / size
             room = int(sum(map(likely_tokens, shown)) * share_kept)
             texts = self._payloads.share([split_result(part.content)[0] for part in newest], room)
             for part, text in zip(newest, texts, strict=True):
                 self._show(part, text)
 
+    def _replace_result(self, part: ToolReturnPart, estimator: TokenEstimator) -> int:
+        """Show a marker in place of a result, if that is shorter. Return the tokens that it frees."""
+        text, files = split_result(self._as_shown(part).content)
+        marker = self._payloads.cut(split_result(part.content)[0], 0) + "\n[Files left out.]" * bool(files)
+        if not files and len(marker) >= len(text):
+            return 0
+        self._results[_key(part)], self.has_just_made_room = replace(part, content=marker), True
+        return estimator.known_size_of(text) + _LIKELY_FILE_TOKENS * len(files) - likely_tokens(marker)
+
+    def _replace_arguments(self, reply: ModelResponse, estimator: TokenEstimator) -> int:
+        """Show markers in place of the long arguments of a reply's tool calls. Return the tokens that it frees."""
+        if not reply.tool_calls or _key_of_reply(reply) in self._replies:
+            return 0
+        parts, freed = list[Any](reply.parts), 0
+        for index, part in enumerate(parts):
+            if (
+                type(part) is ToolCallPart
+                and len(text := as_sent(part.args)) > _MOST_BYTES_OF_KEPT_ARGUMENTS + MARKER_BYTES
+            ):
+                # Under a name of its own, so that a model which imitates it makes an invalid call, not a wrong one.
+                args = _short_arguments(part) | {"arguments_left_out": self._payloads.cut(text, 0)}
+                parts[index] = replace(part, args=args)
+                freed += estimator.known_size_of(text) - likely_tokens(as_sent(args))
+        if freed <= 0:
+            return 0
+        self._replies[_key_of_reply(reply)], self.has_just_made_room = replace(reply, parts=parts), True
+        return freed
+
     def _show(self, part: ToolReturnPart, text: str) -> None:
         whole, files = split_result(part.content)
         if text != whole:
-            self._shown[_key(part)] = replace(part, content=[text, *files] if files else text)
+            self._results[_key(part)] = replace(part, content=[text, *files] if files else text)
 
     def _as_shown(self, part: ToolReturnPart) -> ToolReturnPart:
-        return self._shown.get(_key(part), part)
+        return self._results.get(_key(part), part)
 
     def _view(self, messages: list[ModelMessage]) -> list[ModelMessage]:
-        if not self._shown:
-            return messages
-        return [
-            replace(message, parts=[self._as_shown(p) if type(p) is ToolReturnPart else p for p in message.parts])
-            if isinstance(message, ModelRequest)
-            else message
-            for message in messages
-        ]
+        return list(map(self._view_of, messages)) if self._results or self._replies or self._notes else messages
+
+    def _view_of(self, message: ModelMessage) -> ModelMessage:
+        if isinstance(message, ModelResponse):
+            return self._replies.get(_key_of_reply(message), message) if self._replies else message
+        parts = [self._as_shown(it) if type(it) is ToolReturnPart else it for it in message.parts]
+        notes = (self._notes.get(_key(it)) for it in _results([message])) if self._notes else ()
+        return replace(message, parts=[*parts, *filter(None, notes)])
 
 
 def _results(messages: Sequence[ModelMessage]) -> list[ToolReturnPart]:
@@ -110,95 +142,18 @@ def _results(messages: Sequence[ModelMessage]) -> list[ToolReturnPart]:
     return [part for message in messages for part in message.parts if type(part) is ToolReturnPart]
 
 
-def _key(part: ToolReturnPart) -> tuple[str, datetime]:
+def _key(part: ToolReturnPart) -> _Key:
     return part.tool_call_id, part.timestamp  # Some models use one id again and again.
 
 
-class _Arguments(TypedDict):
-    """The arguments of the paging tool."""
-
-    key: str
-    offset: int
+def _key_of_reply(reply: ModelResponse) -> _Key:
+    return " ".join(it.tool_call_id for it in reply.tool_calls), reply.timestamp
 
 
-class Paging(AbstractCapability[Any]):
-    """Gives an agent the paging tool, outside all its own capabilities, so that none renames, wraps or sees it."""
-
-    def __init__(self, payloads: Payloads) -> None:
-        self._payloads = payloads
-
-    def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(position="outermost")
-
-    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _WithPaging(toolset, self._payloads)
-
-
-@dataclass
-class _WithPaging(WrapperToolset[Any]):
-    """Adds to a toolset the paging tool, with which a model reads on in a text that was cut.
-
-    An agent always has the tool, since its tools are settled before a request is cut to fit. The model is shown it only
-    once something has been cut.
-    """
-
-    payloads: Payloads
-
-    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        tools = await self.wrapped.get_tools(ctx)
-        if PAGING_TOOL in tools:
-            raise ConfigurationError(f"The tool name {PAGING_TOOL!r} is taken by a built-in tool. Rename yours.")
-        paging = ToolsetTool(toolset=self, tool_def=_PLACEHOLDER, max_retries=3, args_validator=_VALIDATOR)
-        return {**tools, PAGING_TOOL: paging}
-
-    async def call_tool(
-        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
-    ) -> Any:
-        if name != PAGING_TOOL:
-            return _cut_extra_content(await self.wrapped.call_tool(name, tool_args, ctx, tool), self.payloads)
-        page = self.payloads.page(tool_args["key"], tool_args["offset"])
-        if page is None:
-            raise ToolFailed("There is no such text. Take the key and the offset from a marker.")
-        return page
-
-
-def offer_if_needed(parameters: ModelRequestParameters, model: Model, payloads: Payloads) -> ModelRequestParameters:
-    """Return `parameters` with the paging tool only if something has been cut and the model can take tools."""
-    tools = [tool for tool in parameters.function_tools if tool.name != PAGING_TOOL]
-    if payloads.has_cuts and (
-        tools or all(_takes_tools(underlying, parameters) for underlying in underlying_models(model))
-    ):
-        tools.append(_DEFINITION)
-    return replace(parameters, function_tools=tools)
-
-
-def _cut_extra_content(result: Any, payloads: Payloads) -> Any:
-    """Cut the extra content of a `ToolReturn`, as soon as the tool returns it.
-
-    It becomes a user message, which could not be told from the user's own later.
-    """
-    if not isinstance(result, ToolReturn) or not result.content:
-        return result
-    if isinstance(result.content, str):
-        return replace(result, content=payloads.cut(result.content))
-    return replace(result, content=[payloads.cut(it) if isinstance(it, str) else it for it in result.content])
-
-
-def _takes_tools(model: Model, parameters: ModelRequestParameters) -> bool:
-    if not quirks_of(model).mixes_tools and (parameters.output_mode == "native" or parameters.native_tools):
-        return False
-    return model.profile.get("supports_tools", True)
-
-
-_VALIDATOR = SchemaValidator(TypeAdapter(_Arguments).core_schema)
-_PLACEHOLDER = ToolDefinition(name=PAGING_TOOL, parameters_json_schema={})  # pydantic-ai copies schemas on every turn.
-_DEFINITION = ToolDefinition(
-    name=PAGING_TOOL,
-    description="Read on in a text that was truncated. Its marker gives the key and the offset.",
-    parameters_json_schema={
-        "type": "object",
-        "properties": {"key": {"type": "string"}, "offset": {"type": "integer"}},
-        "required": ["key", "offset"],
-        "additionalProperties": False,
-    },
-)
+def _short_arguments(call: ToolCallPart) -> dict[str, Any]:
+    """Return those of a call's arguments that are short enough to keep, such as a path or an id."""
+    kept, room = {}, _MOST_BYTES_OF_KEPT_ARGUMENTS
+    for name, value in call.args_as_dict().items():
+        if (size := len(name) + len(as_sent(value))) <= room:
+            kept[name], room = value, room - size
+    return kept

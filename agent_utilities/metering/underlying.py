@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 from pydantic_ai.models import Model
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
+
+from agent_utilities.metering.fallbacks import PassingOver
 
 _TEST_MODULES = ("pydantic_ai.models.function", "pydantic_ai.models.test")
 
@@ -39,23 +41,32 @@ named_model = lru_cache(maxsize=256)(NamedModel)
 """Return a `NamedModel`. Each is kept, since its profile is slow to look up."""
 
 
-def map_underlying(model: Model, change: Callable[[Model], Model], *, stop_at: type[Model] | None = None) -> Model:
+def map_underlying(
+    model: Model,
+    change: Callable[[Model], Model],
+    *,
+    stop_at: type[Model] | None = None,
+    around_fallbacks: Callable[[FallbackModel], Model] | None = None,
+) -> Model:
     """Return `model` with `change` applied to each underlying model, or to a wrapper of the type `stop_at`.
 
     The user's own wrappers are copied, since other runs share them.
     """
     if not isinstance(model, WrapperModel | FallbackModel) or type(model) is stop_at:
         return change(model)
+    inside = partial(map_underlying, change=change, stop_at=stop_at, around_fallbacks=around_fallbacks)
+    if around_fallbacks and isinstance(model, PassingOver):
+        return inside(model.models[0])
     changed = copy.copy(model)
     # Not only `wrapped` and `models`: a wrapper that routes keeps its other models under names of its own.
     for name, value in vars(model).items():
         if isinstance(value, Model):
-            vars(changed)[name] = map_underlying(value, change, stop_at=stop_at)
+            vars(changed)[name] = inside(value)
         elif isinstance(value, list | tuple) and value and all(isinstance(item, Model) for item in value):
-            vars(changed)[name] = [map_underlying(item, change, stop_at=stop_at) for item in value]
+            vars(changed)[name] = list(map(inside, value))
         elif isinstance(value, dict) and value and all(isinstance(item, Model) for item in value.values()):
-            vars(changed)[name] = {key: map_underlying(item, change, stop_at=stop_at) for key, item in value.items()}
-    return changed
+            vars(changed)[name] = {key: inside(item) for key, item in value.items()}
+    return around_fallbacks(changed) if around_fallbacks and isinstance(changed, FallbackModel) else changed
 
 
 def underlying_models(model: Model) -> list[Model]:

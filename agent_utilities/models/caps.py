@@ -64,3 +64,8 @@ def show(dimension: Dimension, amount: Amount) -> str:
         dollars, _, fraction = f"{amount:,.6f}".partition(".")
         return f"${dollars}.{fraction.rstrip('0'):0<2}"
     return f"{round(amount, 3):,g} s" if dimension == "duration" else f"{amount:,}"
+
+
+def show_cache_use(read: int, written: int) -> str:
+    """Format the tokens that were read from a prompt cache and written to it, or return "" if there were none."""
+    return f"{read:,} read from the cache, {written:,} written to it" if read or written else ""

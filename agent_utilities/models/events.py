@@ -160,6 +160,8 @@ class Spent(EndEvent):
     """Whether the amounts were reported, rather than assumed."""
     failure: str = ""
     """The class of the error that ended the call."""
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
 
     @property
     def tokens(self) -> int:

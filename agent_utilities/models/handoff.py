@@ -67,7 +67,7 @@ class Handoff(Documented):
     unsafe: list[str]
     """What must not be done next."""
     suggested_budget: ExecutionBudget
-    """A budget to go on with: the run's own, with more room in the cap that stopped it."""
+    """A budget to go on with: the run's own, with room in every cap for what is known to be left."""
 
     def __str__(self) -> str:
         used = self.used

@@ -131,7 +131,7 @@ async def _work(execution: Execution) -> None:
     if execution.changed_plan:
         events.emit(execution.changed_plan)
     await run_to_deadline(_run_loop(execution), execution.ledger)
-    if execution.wrap_up and state.stop and not state.wrapped_up:
+    if execution.wrap_up and state.stop and not (state.wrapped_up or state.has_an_answer_despite_stops):
         with events.lock:  # A thread that was left behind can still emit.
             unfinished = recorder.unfinished(state.results)
         await execution.wrap_up.write(unfinished, recorder.pending.entries())

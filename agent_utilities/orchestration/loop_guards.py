@@ -32,6 +32,8 @@ class LoopGuards(Settings):
     """The money to hold on each request for provider-side tools, such as web search."""
     uncapped_output_tokens: Annotated[int, Field(ge=1), NUMBER] | None = None
     """The output to hold for each request to a model that no output cap bounds. None holds all that it can write."""
+    prompt_caching: bool = True
+    """Whether to have providers cache what is likely to be sent again. False leaves caching to your own settings."""
 
     if TYPE_CHECKING:
 
@@ -45,6 +47,7 @@ class LoopGuards(Settings):
             max_repeats: int | None = ...,
             native_tool_allowance_usd: Decimal | float | None = ...,
             uncapped_output_tokens: int | None = ...,
+            prompt_caching: bool = ...,
         ) -> None: ...
 
     def usage_limits(self, given: UsageLimits | None) -> UsageLimits:

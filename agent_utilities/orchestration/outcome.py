@@ -1,14 +1,12 @@
 """Reads a run's outcome from its final state, and writes the handoff of one that did not end `ok`."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic_ai.messages import ModelRequest, UserPromptPart
 
 from agent_utilities.graph.endings import Failure, Objection, Setback
 from agent_utilities.graph.state import GraphState
-from agent_utilities.models.caps import field_of
 from agent_utilities.models.errors import Stalled, StoreFailed
 from agent_utilities.models.handoff import Completed, Handoff, Pending
 from agent_utilities.models.plan import Step
@@ -18,12 +16,13 @@ from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Usage
 from agent_utilities.orchestration.recorder import PendingLog, Recorder
 from agent_utilities.orchestration.request import RunRequest
+from agent_utilities.orchestration.suggestions import other_limits, suggested_budget
 from agent_utilities.orchestration.wiring import Execution
 
 CANCELLED = "The run was cancelled by its caller."
 
 _MOST_PENDING_NAMED = 10
-_LARGEST_CAP = 10**15
+_MOST_FAILURES_SHOWN, _MOST_STEPS_NAMED = 3, 5
 
 
 def setback_of(state: GraphState) -> Setback | None:
@@ -60,7 +59,8 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
     pending = recorder.pending
     outcome = outcome_of(setback, pending, was_cancelled)
     answer = state.draft.value if state.draft else None
-    has_output = outcome in ("ok", "unverified")
+    is_only_short_of_spared = stop and state.has_an_answer_despite_stops and not pending.is_unsettled(would_be_ok=True)
+    has_output = outcome in ("ok", "unverified") or is_only_short_of_spared
     wrap_up = state.wrapped_up.value if state.wrapped_up else None
     result: GraphResult = GraphResult(
         metadata=Metadata(
@@ -89,7 +89,7 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
     )
     if outcome != "ok":
         remaining = state.ledger.remaining()
-        suggested = with_more_room(execution.budget, state.stop, wraps_up=state.graph.wrap_up_role is not None)
+        suggested = suggested_budget(execution.budget, state, execution.run.guards)
         query, is_stored = state.request.query, request.store is not None
         result.handoff = handoff_of(
             result,
@@ -101,6 +101,7 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
             is_stored=is_stored,
             is_a_block=request.is_a_block,
         )
+        result.handoff.safe[-1:-1] = map(recorder.masker.text, other_limits(state))
     asked = ModelRequest([UserPromptPart(request.prompt)])
     attach(result, _exception_of(state, setback), state.stop, asked, execution.runner.direct_messages)
     return result
@@ -109,7 +110,11 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
 def _error_of(state: GraphState, setback: Setback | None, outcome: Outcome, pending: PendingLog) -> str:
     causes: list[object] = [CANCELLED if outcome == "cancelled" else setback]
     if isinstance(causes[0], Failure):  # A planner that fails while replanning must not hide why it was asked.
-        causes += [*state.failures.values(), state.objection]
+        causes = [*_in_brief([causes[0], *state.failures.values()]), state.objection]
+    if isinstance(causes[0], Stop) and state.spared:  # The first stop may not be what ended the run.
+        left_out = sorted(state.spared - state.results.keys())
+        causes += [left_out and f"The run went on without the optional {_steps(left_out)}."]
+        causes += [state.unspared_stop, state.ended_by]
     if state.ledger.fault:
         causes.append(Failure(None, StoreFailed(state.ledger.fault)))
     if pending.is_unsettled(would_be_ok=setback is None) or pending.has("suspect"):
@@ -118,6 +123,28 @@ def _error_of(state: GraphState, setback: Setback | None, outcome: Outcome, pend
         named = " ".join(map(str, entries[:_MOST_PENDING_NAMED]))
         causes.insert(outcome != "needs_review", f"Needs review: {named}{more}")
     return "\n".join(dict.fromkeys(map(str, filter(None, causes))))
+
+
+def _in_brief(failures: Iterable[Failure]) -> list[str]:
+    """Describe failures in a few lines: one for each of the first kinds of error, with the steps that share it."""
+    kinds: dict[object, list[Failure]] = {}
+    distinct = list({str(it): it for it in failures}.values())
+    for failure in distinct:
+        is_one_of_many = len(distinct) > _MOST_FAILURES_SHOWN and failure.step_id is not None
+        kinds.setdefault(type(failure.error) if is_one_of_many else id(failure), []).append(failure)
+    groups, lines = list(kinds.values()), []
+    for first, *alike in groups[:_MOST_FAILURES_SHOWN]:
+        lines += [
+            str(first),
+            *([f"The same kind of error ended {_steps([it.step_id for it in alike])}."] if alike else []),
+        ]
+    others = [it.step_id for group in groups[_MOST_FAILURES_SHOWN:] for it in group]
+    return [*lines, f"Other errors ended {_steps(others)}."] if others else lines
+
+
+def _steps(ids: Sequence[str | None]) -> str:
+    names, more = ", ".join(map(repr, ids[:_MOST_STEPS_NAMED])), len(ids) - _MOST_STEPS_NAMED
+    return f"step{'s' * (len(ids) > 1)} {names}" + (f" and {more:,} more" if more > 0 else "")
 
 
 def _usage_by_step(state: GraphState, request: RunRequest) -> dict[str, Usage]:
@@ -210,15 +237,3 @@ def _unsafe(pending: list[Pending], completed: list[Completed], result: GraphRes
 
 def _ids(entries: list[Pending] | list[Completed], kind: str) -> str:
     return ", ".join(it.id for it in entries if it.kind == kind)
-
-
-def with_more_room(budget: ExecutionBudget, stop: Stop | None, *, wraps_up: bool) -> ExecutionBudget:
-    """Return `budget` with the cap that stopped the run at least doubled. Any other stop leaves it as it is."""
-    if stop is None or stop.step_id or (name := field_of(stop.dimension)) not in ExecutionBudget.model_fields:
-        return budget
-    amounts: list[Any] = [stop.limit, stop.used, stop.held, stop.needed]
-    needed = sum(amounts[1:])
-    room = max(2 * amounts[0], 2 * needed if wraps_up else needed)  # A wrap-up holds back half a cap at most.
-    if stop.dimension == "duration":
-        room = math.ceil(min(room, _LARGEST_CAP))
-    return budget.model_copy(update={name: min(room, _LARGEST_CAP) or getattr(ExecutionBudget(), name)})

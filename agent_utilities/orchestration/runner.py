@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_ai import ModelRetry, NativeOutput, RunContext
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, OutputContext, ReinjectSystemPrompt
-from pydantic_ai.messages import ModelMessage, UserContent
+from pydantic_ai.messages import ModelMessage
 from pydantic_ai.models import Model, ModelRequestParameters
 
 from agent_utilities.budget.ledger import Ledger
@@ -18,6 +18,7 @@ from agent_utilities.budget.threads import call
 from agent_utilities.context import Caller, Enclosing, Run
 from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, ModelRole, gives
 from agent_utilities.graph.prompts import brief
+from agent_utilities.graph.sharing import Brief
 from agent_utilities.graph.state import Payloads
 from agent_utilities.graph.steps import Assignment, Start
 from agent_utilities.metering.estimate import contents_of
@@ -141,9 +142,9 @@ class Runner:
         )
         if history:  # With a history, pydantic-ai takes the system prompt from it, and it may be another agent's.
             capabilities.append(ReinjectSystemPrompt(replace_existing=not self._is_direct))
-        prompt = self._query if self._is_direct else self._prompt(assignment, payloads)
+        caller.brief = None if self._is_direct else self._brief(assignment, payloads)
         result = await agent.run(
-            prompt,
+            caller.brief.content if caller.brief else self._query,
             deps=assignment.context.deps,
             message_history=history or None,
             instructions=assignment.instructions,
@@ -155,14 +156,12 @@ class Runner:
             self.direct_messages = result.new_messages()
         return result.output
 
-    def _prompt(self, assignment: Assignment, payloads: Payloads) -> str | list[UserContent]:
+    def _brief(self, assignment: Assignment, payloads: Payloads) -> Brief:
         context, room = assignment.context, self._run.guards.per_request_input_tokens_limit
         if room is not None:
             history = contents_of(context.message_history, ModelRequestParameters()).texts
             room -= sum(map(byte_length, [assignment.instructions or "", *history])) // BYTES_PER_TOKEN
-        text, files = brief(assignment, payloads, room)
-        query = self._query if context.attachments else []  # As it is, so that each file stays by its words.
-        return [*query, text, *files] if query or files else text
+        return brief(assignment, payloads, room, self._query if context.attachments else ())
 
 
 def _output_type(agent: AbstractAgent[Any, Any], assignment: Assignment, payloads: Payloads) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
@@ -53,6 +54,8 @@ class Execution:
             request.graph, request.context, ledger, self.events.emit, self.recorder.pending, self.node
         )
         self.state.logs_failures = not request.is_a_block  # Its caller gets the exception.
+        stored = [*request.runs_before, *filter(None, [request.taken_over])]
+        self.state.used_before = lambda: [it.timed_usage_by_step() for it in stored]
         self.changed_plan = self._restore()
         """The event to emit if the fixed plan has changed since the run that this one goes on from."""
         self.wrap_up: WrapUp | None = None
@@ -154,6 +157,7 @@ class Execution:
             guards=request.guards or _DEFAULT_GUARDS,
             guarded=ledger,
             tool_call_ids=tallies.numbers_after("attempt_id") if tallies else itertools.count(1),
+            tool_uses=tallies.tool_uses() if tallies else Counter(),
             session=Session(request.gateway or _NOTHING_IN_SCOPE, options.person, memory),
             writes=Writes(replay.writes),
             bars=replay.bars,

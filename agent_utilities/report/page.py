@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from agent_utilities.models.caps import CAPS, show
+from agent_utilities.models.caps import CAPS, show, show_cache_use
 from agent_utilities.models.masking import Masker
 from agent_utilities.models.printing import readable, without_controls
 from agent_utilities.models.result import GraphResult
@@ -60,6 +60,7 @@ def page_of(replay: ReplayState, store: Address | None) -> str:
         most_calls=_MOST_CALLS_LISTED,
         labels={cap: row.label for cap, row in CAPS.items()},
         show=show,
+        show_cache_use=show_cache_use,
     )
     return without_controls(as_text(page))
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from agent_utilities.models import events
 from agent_utilities.models.calls import key_of
-from agent_utilities.models.caps import show
+from agent_utilities.models.caps import show, show_cache_use
 from agent_utilities.models.errors import is_blocking
 from agent_utilities.models.masking import Masker
 from agent_utilities.models.text import as_json, as_text
@@ -119,7 +119,8 @@ class Timeline:
                 return begin(event.channel, event.on, f"held {_amounts(event)}")
             case events.Spent():
                 verb = "spent" if event.is_reported else "charged, as estimated,"
-                end(event.failure or "ok", f"{verb} {_amounts(event)}")
+                cached = show_cache_use(event.cache_read_tokens, event.cache_write_tokens)
+                end(event.failure or "ok", f"{verb} {_amounts(event)}" + (cached and f" ({cached})"))
             case events.ToolCallStarted():
                 return begin("tool", event.tool_name, event.args)
             case events.ToolCallEnded():

@@ -28,6 +28,18 @@ class Tallies:
         """Count on from the highest value that a field has in the run's events."""
         return itertools.count(max((getattr(event, name, 0) for event in self._run.events), default=0) + 1)
 
+    def tool_uses(self) -> Counter[str]:
+        """Count each tool's calls on earlier workers. One that was cut off may have run, and counts."""
+        own = (it.event if isinstance(it, events.Nested) else it for it in self._run.events)
+        uses: Counter[str] = Counter()
+        names: dict[int, str] = {}
+        for event in own:
+            if isinstance(event, events.ToolCallStarted):
+                names[event.attempt_id] = event.tool_name
+            elif isinstance(event, events.ToolCallEnded) and event.status not in ("denied", "replayed"):
+                uses[names[event.attempt_id]] += event.reached == "execution" or event.is_cut_off
+        return uses
+
     def carry_over(self) -> None:
         """Restore the run's own ledger. Call it once a wrap-up has set aside its share of the whole budget."""
         used = {name: to_units(name, it) for name, it in self._run.usage if name != "duration_seconds"}

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from agent_utilities.graph.definition import PLANNER, WRAP_UP
 from agent_utilities.models import events
+from agent_utilities.models.caps import is_dimension
 from agent_utilities.models.nodes import NodePath
 from agent_utilities.models.plan import Plan, Step
 from agent_utilities.store.codec.values import Stored
@@ -18,6 +19,8 @@ class SpentBudget:
     replans: int = 0
     failures: dict[str, events.StepFailed] = field(default_factory=dict)
     """The failures of the current plan's steps. Nobody has asked for those steps to be tried again."""
+    stopped: set[str] = field(default_factory=set)
+    """The steps that a cap has ended."""
     wrap_up: Stored | None = None
 
     def read(self, event: events.GraphEvent) -> None:
@@ -28,6 +31,8 @@ class SpentBudget:
                 self.replans, self.failures = event.replans, {}
             case events.StepFailed() if event.text:
                 self.failures[event.step_id] = event
+            case events.StepFailed() if is_dimension(event.cause):
+                self.stopped.add(event.step_id)
             case events.RoleFinished() if event.step_id == WRAP_UP:
                 self.wrap_up = event.output
 
@@ -43,6 +48,8 @@ class Progress:
     nodes: dict[str, str] = field(default_factory=dict)
     """The node ids, by step id, of the steps that finished and of the steps and roles that can go on."""
     results: dict[str, Stored] = field(default_factory=dict)
+    stopped: set[str] = field(default_factory=set)
+    """The steps whose last start was ended by a cap, under any budget."""
     reopened: set[str] = field(default_factory=set)
     role_outputs: dict[str, Stored] = field(default_factory=dict)
     """The roles' outputs that nothing has made stale."""
@@ -69,10 +76,13 @@ class Progress:
                 self.objection, self.rejected = event, set(self.results)
             case events.StepStarted(is_wrap_up=False):
                 self.nodes[event.step_id] = event.path[-1]
+                self.stopped.discard(event.step_id)
                 if event.step_id in self._planned:
                     self.started[event.step_id] = self._planned[event.step_id]
                 elif event.step_id not in self.started:
                     self._roles.add(event.step_id)
+            case events.StepFailed() if is_dimension(event.cause):
+                self.stopped.add(event.step_id)
             case events.StepFinished():
                 self.results[event.step_id] = event.result
                 self.reopened.discard(event.step_id)

@@ -162,10 +162,12 @@ def _was_spared(step: Step, state: GraphState, progress: Progress) -> bool:
         or step.id not in progress.started
         or step.id in state.finished
         or step.id in progress.reopened
+        or step.id in progress.spent.stopped  # It meets the same stop again, which is then this worker's too.
     ):
         return False
     begun = (it for id, it in progress.started.items() if id in progress.nodes)
-    return bool(progress.role_outputs) or any(step.id in it.needs for it in begun)
+    was_answered_without = bool(progress.role_outputs) and step.id not in progress.stopped  # More room may finish it.
+    return was_answered_without or any(step.id in it.needs for it in begun)
 
 
 def _name_of(declared: Any) -> str:

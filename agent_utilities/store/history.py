@@ -231,6 +231,8 @@ def use_in(event: events.Event) -> dict[str, int]:
             money = ("cost_usd", "estimated_cost_usd", "overage_cost_usd")
             tokens = {
                 "input_tokens": event.input_tokens,
+                "cache_read_tokens": event.cache_read_tokens,
+                "cache_write_tokens": event.cache_write_tokens,
                 "output_tokens": event.output_tokens,
                 "total_tokens": event.tokens,
             }

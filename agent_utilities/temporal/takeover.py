@@ -17,8 +17,9 @@ from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.engine import execute
 from agent_utilities.orchestration.loading import stored_result
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.orchestration.outcome import CANCELLED, with_more_room
+from agent_utilities.orchestration.outcome import CANCELLED
 from agent_utilities.orchestration.request import RunOptions
+from agent_utilities.orchestration.suggestions import with_more_room
 from agent_utilities.resume.api import request_after
 from agent_utilities.resume.budgets import Tallies
 from agent_utilities.resume.replay import ReplayState, load_replay

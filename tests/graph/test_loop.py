@@ -344,11 +344,12 @@ class TestWhatWorkersAreGiven:
         assert seen == [("What is this?", [image])]
         messages, _ = scripted.requests[0]
         prompt = messages[0].parts[0]
-        words, first, brief, second = prompt.content
+        words, first, brief, second, task = prompt.content
         assert words == "What is this?"
         assert first == image
         assert second == chart
         assert '{"chart":"(an attached file)"}' in brief
+        assert "Your task" in task
 
     @pytest.mark.parametrize("is_bare", [True, False])
     async def test_a_chat_carries_on_and_each_agent_keeps_its_system_prompt(self, is_bare):

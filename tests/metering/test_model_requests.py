@@ -71,16 +71,6 @@ def usd(amount):
     return ExecutionBudget(max_cost_usd=amount)
 
 
-@pytest.mark.parametrize(
-    ("name", "settings", "cap"),
-    [("gpt-4o", {}, 16_000), ("gpt-4", {}, 4_096), ("gpt-5.2", {}, 32_768), ("gpt-4o", {"max_tokens": 100}, 100)],
-)
-async def test_the_output_cap_starts_from_the_users_or_an_eighth_of_the_window(provide, name, settings, cap):
-    provider = provide(in_turn(Say("hi")))
-    await run_graph(Agent(provider.model(name=name), model_settings=settings), "go")
-    assert provider.requests[0].cap == cap
-
-
 async def test_the_models_own_settings_count_under_a_fallback(provide):
     provider = provide(in_turn(Say("hi")))
     await run_graph(Agent(FallbackModel(provider.model(settings={"max_tokens": 300}))), "go")
@@ -89,8 +79,8 @@ async def test_the_models_own_settings_count_under_a_fallback(provide):
 
 async def test_agents_side_by_side_each_get_a_fair_share(provide):
     provider = provide(in_turn(Say("hi")))
-    assert output(await run_graph(fan(Agent(provider.model()), 4), "go", budget=usd(0.40)))
-    assert 9_500 < min(seen.cap for seen in provider.requests) < 10_000
+    assert output(await run_graph(fan(Agent(provider.model()), 4), "go", budget=usd(0.24)))
+    assert 5_500 < min(seen.cap for seen in provider.requests) < 6_500
 
 
 async def test_a_reply_cut_by_the_users_own_cap_is_theirs_to_judge(provide):
@@ -134,12 +124,12 @@ async def test_a_cut_stream_that_a_step_reads_itself_is_no_result(provide):
 @pytest.mark.parametrize(
     ("message", "caps"),
     [
-        ("max_tokens is too large: {cap}. This model supports at most 4096 completion tokens.", [16_000, 4_096, 4_096]),
-        ("max_tokens: {cap} > 4096, the most output tokens for model-20250929", [16_000, 4_096, 4_096]),
-        ("maxOutputTokens is {cap} but the range is from 1 (inclusive) to 4097 (exclusive)", [16_000, 4_096, 4_096]),
-        ("Invalid max_tokens value, the valid range of max_tokens is [1, 4096]", [16_000, 4_096, 4_096]),
-        ("The maximum context length is 5000 tokens, but you asked for {cap} more", [16_000, 8_000, 4_000] * 2),
-        ("`inputs` tokens + `max_new_tokens` must be <= 8192. Given: 3000 and {cap}", [16_000, 8_000, 4_000] * 2),
+        ("max_tokens is too large: {cap}. This model supports at most 4096 completion tokens.", [8_192, 4_096, 4_096]),
+        ("max_tokens: {cap} > 4096, the most output tokens for model-20250929", [8_192, 4_096, 4_096]),
+        ("maxOutputTokens is {cap} but the range is from 1 (inclusive) to 4097 (exclusive)", [8_192, 4_096, 4_096]),
+        ("Invalid max_tokens value, the valid range of max_tokens is [1, 4096]", [8_192, 4_096, 4_096]),
+        ("The maximum context length is 5000 tokens, but you asked for {cap} more", [8_192, 4_096] * 2),
+        ("`inputs` tokens + `max_new_tokens` must be <= 8192. Given: 3000 and {cap}", [8_192, 4_096] * 2),
     ],
 )
 async def test_a_rejected_cap_is_lowered_and_a_stated_limit_is_remembered(provide, message, caps):
@@ -183,7 +173,6 @@ async def test_a_bill_above_the_hold_is_booked_in_full_and_the_run_is_not_ok(pro
     ("refusal", "attempts", "is_charged"),
     [
         (Refuse(408), 3, False),
-        (Refuse(429), 3, False),
         (Refuse(500), 3, False),
         (Refuse(504), 3, True),
         (Refuse(400), 1, False),
@@ -259,12 +248,12 @@ async def test_a_stop_ends_the_wait_for_a_retry():
 
 
 async def test_a_fallback_on_any_error_cannot_swallow_a_denial(provide):
-    first, second = provide(search_forever), provide(in_turn(Say("hi")))
+    first, second = provide(search_forever), provide(search_forever)
     model = FallbackModel(first.model(), second.model(name="gpt-4o-mini"), fallback_on=(Exception,))
-    result = await run_graph(searcher(model), "go", budget=usd(0.01))
+    result = await run_graph(searcher(model), "go", budget=usd(0.004))
     assert dimension(result) == "cost_usd"
-    assert second.requests == []
-    assert 0.01 - first.usd() > 0.0005  # Enough for the cheaper model.
+    assert second.requests
+    assert first.usd() + second.usd(0.15, 0.6) <= 0.004
 
 
 async def test_a_hook_that_answers_in_place_of_an_error_cannot_either(provide):
@@ -701,7 +690,7 @@ async def test_each_retry_of_an_embedder_is_a_request(provide):
 async def test_a_cap_that_passes_a_rate_limit_by_itself_is_lowered(provide):
     message = "Request too large for gpt-4.1 on tokens per min (TPM): Limit 30000, Requested {}."
     provider = provide(lambda seen: Refuse(429, message.format(seen.cap + 5)) if seen.cap > 29_995 else Say("hi"))
-    assert output(await run_graph(Agent(provider.model(name="gpt-4.1")), "go")) == "hi"
+    assert output(await run_graph(Agent(provider.model(name="gpt-4.1"), model_settings={"thinking": True}), "go"))
     assert [seen.cap for seen in provider.requests] == [32_768, 16_384]
 
 
@@ -730,7 +719,7 @@ async def test_a_faulty_model_leaves_no_hold_open(fault):
     assert output(await run_graph(graph, "go", budget=usd(100), prices=PRICES)) == 0
 
 
-async def test_a_cut_direct_stream_does_not_bear_on_the_next(provide):
+async def test_a_cut_direct_stream_is_not_asked_for_again_and_the_next_has_more_room(provide):
     provider = provide(in_turn(Say("word " * 30_000), Say("hi")))
 
     async def read_twice(ctx):
@@ -742,7 +731,7 @@ async def test_a_cut_direct_stream_does_not_bear_on_the_next(provide):
                         pass
 
     await run_graph(read_twice, "go")
-    assert [seen.cap for seen in provider.requests] == [16_000, 16_000]
+    assert [seen.cap for seen in provider.requests] == [16_000, 32_000]
 
 
 async def test_a_base_url_that_no_request_can_be_sent_to_costs_nothing():

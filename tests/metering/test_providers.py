@@ -274,13 +274,13 @@ async def test_throttling_as_the_first_event_of_a_bedrock_stream_is_free(serve):
 
 
 async def test_the_limit_that_bedrock_names_is_used_and_the_year_in_its_headers_is_not(serve):
-    too_large = invalid("The maximum tokens you requested exceeds the model limit of 10000.")
+    too_large = invalid("The maximum tokens you requested exceeds the model limit of 5000.")
     site = serve(invalid("max_tokens is wrong in some other way."), too_large, CONVERSE)
 
     assert (await run(bedrock(site))).metadata.outcome == "error"
     output(await run(bedrock(site)))
 
-    assert [body_of(it)["inferenceConfig"]["maxTokens"] for it in site.hits] == [32_768, 32_768, 10_000]
+    assert [body_of(it)["inferenceConfig"]["maxTokens"] for it in site.hits] == [8_192, 8_192, 5_000]
 
 
 async def test_on_bedrock_the_cap_has_room_for_the_whole_thinking_budget_or_nothing_is_sent(serve):
@@ -403,7 +403,7 @@ async def test_an_overload_as_the_first_event_is_free_and_one_later_is_not(provi
     async def estimated_after(*events):
         site = serve(events_page(*events), events_page(start, *rest))
         model = type(provide(None)).model(site, "anthropic", "claude-sonnet-4-6")
-        return (await run(model, streamed=streamed)).metadata.usage.estimated_cost_usd
+        return (await run(model, {"max_tokens": 32_000}, streamed=streamed)).metadata.usage.estimated_cost_usd
 
     assert (await estimated_after(overloaded), await estimated_after(start, overloaded) > 0) == (0, True)
 
@@ -432,11 +432,15 @@ async def test_claude_with_a_timeout_is_streamed_whenever_it_would_be_bare(provi
 @pytest.mark.parametrize(
     ("result", "page"),
     [("word " * 10_000, lambda it: it), ("same", lambda it: 1), ("short", lambda it: it)],
-    ids=["cut", "warned", "plain"],
+    ids=["room is made", "warned", "plain"],
 )
 async def test_claude_may_drop_thinking_that_is_bound_to_a_history_which_we_changed(provide, settings, result, page):
     provider = provide(
-        lambda seen: Say("Done.") if seen.number > 4 else Say(calls=[("search", {"page": page(seen.number)})])
+        lambda seen: (
+            Say("Done.")
+            if seen.number > (8 if len(result) > 5 else 4)
+            else Say(calls=[("search", {"page": page(seen.number)})])
+        )
     )
 
     output(
@@ -445,7 +449,7 @@ async def test_claude_may_drop_thinking_that_is_bound_to_a_history_which_we_chan
 
     first, *_, last = (it.body for it in provider.requests)
     binding = last.get("thinking", {}).pop("block_binding", None)
-    assert binding == (None if result == "short" else {"prefix_mismatch_behavior": "drop_block"})
+    assert binding == (None if len(result) <= 5 else {"prefix_mismatch_behavior": "drop_block"})
     assert last.get("output_config") == first.get("output_config")
     assert first.get("thinking", {}).items() <= last.get("thinking", {}).items()
 
@@ -508,12 +512,12 @@ async def test_the_dearest_model_that_openrouter_may_answer_with_is_held_for(ser
 
 
 async def test_a_cap_that_the_account_cannot_afford_is_lowered(serve):
-    words = "This request requires more credits, or fewer max_tokens. You can only afford 9000."
+    words = "This request requires more credits, or fewer max_tokens. You can only afford 7000."
     site = serve(Page(402, {"error": {"message": words, "code": 402}}, JSON), chat_page())
 
     output(await run(openrouter(site, "openai/gpt-4o")))
 
-    assert cap_of(site.hits[1]) == 9_000
+    assert cap_of(site.hits[1]) == 7_000
 
 
 @pytest.mark.parametrize(
@@ -687,7 +691,7 @@ async def test_a_capability_that_renames_tools_neither_shows_nor_renames_the_pag
     output(await run_graph(searcher(provider.model(), text="word " * 10_000, capabilities=[Prefixed()]), "go"))
 
     names = [[tool["function"]["name"] for tool in it.body.get("tools", [])] for it in provider.requests]
-    assert names == [[], ["shop_search"], ["shop_search", "read_cut_text"]]
+    assert names == [[], *[["shop_search", "read_cut_text"]] * 2]
 
 
 async def test_a_reported_fee_on_a_tiny_request_is_not_taken_for_the_price_of_its_tokens(serve):

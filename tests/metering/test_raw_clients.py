@@ -291,16 +291,16 @@ async def test_a_stream_that_does_not_end_is_charged_whole_and_fails_as_it_would
     assert governed == await outcome()
 
 
-async def test_a_stream_that_the_client_closes_midway_is_charged_whole_at_once(serve):
+async def test_a_stream_that_the_client_closes_midway_is_charged_what_it_can_have_cost_at_once(serve):
     text = wires.chat(wires.Written("gpt-4o", "Hi.", [], False, 20, 5, 0, 0, 0, True, {}))[1][0]
     site = serve(Page(200, slowly(*[text] * 500, pause=0.01), EVENTS))
 
     async with budgeted() as run:
-        with gpt(site).chat.completions.create(**CHAT, stream=True, max_tokens=1_000) as stream:
+        with gpt(site).chat.completions.create(**CHAT, stream=True, max_tokens=10_000) as stream:
             next(stream)
 
         assert run.usage.reserved_cost_usd == 0
-        assert run.usage.estimated_cost_usd > Decimal("0.01")
+        assert Decimal("0.005") < run.usage.estimated_cost_usd < Decimal("0.05")
 
 
 async def test_each_of_an_sdks_own_retries_is_a_request(provide):
@@ -862,7 +862,7 @@ async def test_a_cap_that_a_server_rejected_is_not_sent_again_in_that_run(provid
         for number in range(4):
             await ask("httpx2", provider, messages=[{"role": "user", "content": str(number)}])
 
-    assert [it.cap for it in provider.requests] == [16_000, 8_000, 4_000, 4_000, 4_000, 4_000]
+    assert [it.cap for it in provider.requests] == [8_192, 4_096, 4_096, 4_096, 4_096]
 
 
 async def test_a_request_that_only_warms_the_cache_is_given_no_output(provide):

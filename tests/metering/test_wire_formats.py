@@ -123,12 +123,9 @@ async def test_the_counter_is_asked_only_when_the_bound_would_deny_the_call(prov
     assert provider.counted == []
 
     result = await run_graph(agent, prose, budget=ExecutionBudget(max_total_tokens=8_000))
-    if wire == "chat":  # It has no counter.
-        assert dimension(result) == "total_tokens"
-    else:
-        assert output(result) == "read"
-        assert len(provider.counted) == 1
-        assert result.metadata.usage.model_requests == 1
+    assert output(result) == "read"
+    assert len(provider.counted) == (0 if wire == "chat" else 1)  # Chat has none, and its tokenizer counts instead.
+    assert result.metadata.usage.model_requests == 1
 
 
 async def test_the_counter_can_be_asked_every_time(provide, wire):
@@ -142,19 +139,19 @@ async def test_a_cut_result_can_be_paged(provide, wire):
     provider = provide(in_turn(Say(calls=[("search", {"page": 1})]), Say("found")))
     result = await run_graph(searcher(provider.model(wire), text="long " * 20_000), "go")
     assert output(result) == "found"
-    assert ["read_cut_text" in seen.tools for seen in provider.requests] == [False, True]
+    assert ["read_cut_text" in seen.tools for seen in provider.requests] == [True, True]
 
 
 async def test_a_call_that_waited_for_room_is_counted_before_it_is_denied(provide, wire):
     provider = provide(in_turn(Say("read")))
     agent = Agent(provider.model(wire), instructions="plain words " * 1_700)
     result = await run_graph(fan(agent, 3), "go", budget=ExecutionBudget(max_total_tokens=24_000))
-    # Chat has no counter, and Gemini's leaves instructions out.
-    assert result.metadata.outcome == ("budget_exceeded" if wire in ("chat", "google") else "ok")
+    # Gemini's counter leaves instructions out.
+    assert result.metadata.outcome == ("budget_exceeded" if wire == "google" else "ok")
 
 
 @pytest.mark.parametrize("how", ["leaves", "cancels", "leaves a direct stream"])
-async def test_a_reader_may_leave_a_stream_and_is_charged_its_hold(provide, wire, how):
+async def test_a_reader_may_leave_a_stream_and_is_charged_an_estimate(provide, wire, how):
     model = provide(in_turn(Say("half"))).model(wire)
 
     async def peek(ctx):

@@ -459,7 +459,7 @@ class TestInsideAnAgent:
         whole, broken = provide(script), provide(script)
         await run_graph(searcher(whole.model(wire), streamed=streamed), "go")
         runs = Chain(searcher(broken.model(wire), streamed=streamed), store)
-        await runs.run(max_model_requests=2)
+        await runs.run(max_tool_calls=1)
         assert output(await runs.resume()) == "found"
         assert [it.body for it in broken.requests] == [it.body for it in whole.requests]
 

@@ -1,16 +1,17 @@
-"""A run that is called off while its worker drains. Temporal cannot be made to time that, so this plays the worker."""
+"""Runs whose worker drains at a chosen moment. Temporal cannot be made to time that, so this plays the worker."""
 
 import asyncio
 
 import pytest
+from pydantic_ai import Agent, Tool
 
-from agent_utilities import Setup, load_run
+from agent_utilities import AgentGraph, ExecutionBudget, Setup, Specialist, load_run
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.store.sql.address import address_of
 from agent_utilities.temporal.drain import Drain
 from agent_utilities.temporal.submitting import submit
 from agent_utilities.temporal.takeover import take_over
-from tests.helpers import audit_of, chain, soon
+from tests.helpers import audit_of, chain, dimension, plan, soon, step, turns
 
 pytestmark = pytest.mark.anyio
 
@@ -32,3 +33,28 @@ async def test_its_step_is_audited_as_interrupted(store):
 
     records = audit_of(await load_run("one", store=store), store)
     assert [(it["channel"], it["outcome"]) for it in records[-2:]] == [("step", "interrupted"), ("run", "cancelled")]
+
+
+async def test_the_next_worker_knows_of_a_spared_step_and_of_a_tools_calls(store):
+    began, called = asyncio.Event(), []
+
+    async def hang_once(ctx):
+        if not began.is_set():
+            began.set()
+            await asyncio.sleep(99)
+
+    tool = Tool(lambda page: called.append(page), name="search", metadata={"max_calls": 2})
+    agent = Agent(turns(*(("search", {"page": it}) for it in range(3))).model, tools=[tool])
+    team = {"dig": Specialist(agent, budget=ExecutionBudget(max_tool_calls=1)), "hang": hang_once, "rest": agent}
+    steps = plan(step("a", "dig", optional=True), step("b", "hang", "a"), step("c", "rest", "b"))
+    address, setup, drain = address_of(store), Setup(AgentGraph(team, steps)), Drain()
+    row = await submit(address, "queue", "go", None, None, None, "one", None)
+    work = asyncio.create_task(take_over(setup.graph, address, row.ticket, drain, **setup.options))
+    await soon(began.is_set)
+    await drain.come_to_rest(work, 0.1)
+    await cancel_and_wait([work])
+
+    await take_over(setup.graph, address, row.ticket, Drain(), **setup.options)
+    result = await load_run("one", store=store)
+    assert (dimension(result), result.results.output) == ("tool_calls", "answer")
+    assert called == [0, 0]

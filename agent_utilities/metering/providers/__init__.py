@@ -21,7 +21,7 @@ def quirks_of(model: Model) -> Quirks:
 
 
 def _described(model: Model) -> Quirks:
-    quirks = Quirks()
+    quirks = Quirks(takes_breakpoints=model.profile.get("supports_cache", False))
     for provider in _PROVIDERS:
         provider.describe(model, quirks)
     return quirks

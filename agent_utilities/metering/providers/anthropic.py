@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_ai.models import Model
 
-from agent_utilities.metering.providers.quirks import Quirks, Settings, is_a
+from agent_utilities.metering.providers.quirks import Quirks, Settings, cache_settings_of, is_a
 
 _LEAST_THINKING = 1_024
 _MOST_OUTPUT_UNSTREAMED = 21_333
@@ -19,6 +19,7 @@ def describe(model: Model, quirks: Quirks) -> None:
     quirks.thinking_budget_settings.append("budget_tokens")
     quirks.native_tool_settings.append("mcp_servers")
     quirks.fallback_settings.append("fallbacks")
+    quirks.cache_settings += ["anthropic_cache", *cache_settings_of("anthropic")]
     if isinstance(limit := model.profile.get("anthropic_max_output_tokens"), int):
         quirks.output_limit = limit
     if "claude" in model.model_name.lower():
@@ -30,11 +31,18 @@ def describe(model: Model, quirks: Quirks) -> None:
         quirks.surcharges["service_tier", "priority"] = Fraction(1)  # It is prepaid.
     if model.system == "anthropic":
         quirks.caps_compaction = quirks.bounds_searches = True
+        quirks.stops_with_its_stream = _is_first_party(model)
         quirks.caches_unasked = False
     if is_a(model, "AnthropicModel"):
         quirks.streams_uncapped = partial(_streams_uncapped, model)
         if model.profile.get("anthropic_binds_thinking_blocks"):
             quirks.allowing_edits = _dropping_stale_thinking
+
+
+def _is_first_party(model: Model) -> bool:
+    """Whether `model` is Claude, and is not reached through a cloud that Anthropic's SDK can also call."""
+    client = type(getattr(model, "client", None)).__name__
+    return model.model_name.startswith("claude") and client in ("AsyncAnthropic", "NoneType")
 
 
 def _least_thinking(model: Model, level: Any) -> int:

@@ -4,11 +4,12 @@ from fractions import Fraction
 
 from pydantic_ai.models import Model
 
-from agent_utilities.metering.providers.quirks import Quirks, is_a
+from agent_utilities.metering.providers.quirks import Quirks, cache_settings_of, is_a
 
 
 def describe(model: Model, quirks: Quirks) -> None:
-    """Correct `quirks` if Bedrock serves `model`, or it is Nova."""
+    """Add Bedrock's setting names to `quirks`, and correct them if Bedrock serves `model`, or it is Nova."""
+    quirks.cache_settings += cache_settings_of("bedrock")
     if "nova-" in model.model_name.lower():
         quirks.tools_overhead = 1_000
     if model.system.startswith(("bedrock", "aws")):

@@ -19,6 +19,7 @@ def describe(model: Model, quirks: Quirks) -> None:
     quirks.mixes_tools = model.profile.get("google_supports_tool_combination") is not False
     if "gemini" in model.model_name.lower():
         quirks.image_tokens = 5_000
+        quirks.takes_breakpoints = False  # It caches for nothing, and a router's breakpoint would rent it storage.
     if model.system.startswith("google"):
         quirks.counter_skips_preamble = quirks.streams_usage = quirks.gives_finish_reason = True
     if is_a(model, "GoogleModel"):

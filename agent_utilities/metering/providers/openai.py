@@ -14,6 +14,10 @@ from agent_utilities.metering.underlying import NamedModel
 # The most tokens for one image, by the first of these that the model's name matches. From GPT-5.6 it keeps its size.
 _IMAGE_TOKENS = {r"4o-mini": 50_000, r"gpt-4": 5_000, r"gpt-5(?!\.([6-9]|\d\d))|gpt-oss": 16_500, r"gpt-": 36_000}
 _OWN_MODEL = re.compile(r"(ft:|openai/)?(gpt-(?!oss)|chatgpt-|o\d)")
+_VOCABULARIES = {
+    r"(chat)?gpt-(4o|4\.[15]|5)|o[134](-|$)": "o200k_base",
+    r"gpt-(4|3\.?5)(-|$)|text-embedding-(3-|ada-002)": "cl100k_base",
+}
 _SEARCH_MODEL = re.compile(r"-search-(api|preview)|-deep-research")
 _PRO_MODE_TOKENS = 2_000
 
@@ -29,6 +33,7 @@ def describe(model: Model, quirks: Quirks) -> None:
     quirks.compaction_settings.append("openai_context_management")
     quirks.native_tool_settings += ["openai_native_tools", "web_search_options", "tools"]
     quirks.background_settings += ["openai_background", "background"]
+    quirks.cache_settings += ["openai_cache_instructions", "openai_prompt_cache_options", "prompt_cache_options"]
     quirks.overhead_of = _overhead_of
     name = model.model_name.lower()
     if "gpt-" in name:
@@ -40,6 +45,18 @@ def describe(model: Model, quirks: Quirks) -> None:
     quirks.ignores_newer_cap_field = _is_only_compatible(model)
     quirks.gives_finish_reason |= model.system.startswith(("openai", "azure"))
     quirks.streams_usage |= "//api.openai.com/" in str(model.base_url)
+    quirks.tokenizer = vocabulary_of(name)
+    if model.system in ("openai", "azure") and _OWN_MODEL.match(name):
+        quirks.stops_with_its_stream = True
+        quirks.cache_key_setting = "openai_prompt_cache_key"
+    if quirks.takes_breakpoints and model.system in ("openai", "azure"):
+        quirks.caching_only_breakpoints = {"openai_prompt_cache_options": {"mode": "explicit"}}
+
+
+def vocabulary_of(model_name: str) -> str | None:
+    """Return the name of the vocabulary that OpenAI has published for a model, if it has."""
+    name = model_name.removeprefix("openai/").removeprefix("ft:")
+    return next((it for pattern, it in _VOCABULARIES.items() if re.match(pattern, name)), None)
 
 
 def rejects_the_field(error: BaseException, field: str) -> bool:

@@ -29,6 +29,16 @@ class Quirks:
     """Whether it takes function tools beside native output and provider-side tools."""
     allowing_edits: Callable[[Settings], Settings] = lambda _: {}
     """A function that returns the settings under which the model takes a history whose earlier part has changed."""
+    tokenizer: str | None = None
+    """The name of its vocabulary, if that is published."""
+
+    # Caching
+    takes_breakpoints: bool = False
+    """Whether pydantic-ai's `cache` setting and `CachePoint` tell it what to cache."""
+    cache_key_setting: str | None = None
+    """The setting for a key that routes requests with the same prefix to the same cache."""
+    caching_only_breakpoints: Settings = field(default_factory=dict)
+    """The settings that keep it from writing to its cache unasked, at a premium."""
 
     # Output
     obeys_cap: bool = True
@@ -67,11 +77,15 @@ class Quirks:
     """A function that says whether pydantic-ai streams a request with these settings, if they have no output cap."""
     gives_finish_reason: bool = False
     """Whether it always says why a reply ended, so that a stream which does not was cut off."""
+    stops_with_its_stream: bool = False
+    """Whether it is documented to stop writing, and billing, when the client closes a stream."""
 
     # The names of settings, and of fields in a request's body. They hold for every model, since the models of a
     # fallback share their settings.
     body_settings: list[str] = field(default_factory=lambda: ["extra_body"])
     """The settings whose fields go into the request as they are, over any others."""
+    cache_settings: list[str] = field(default_factory=lambda: ["cache_control"])
+    """The providers' own settings that say what to cache."""
     stored_input_settings: list[str] = field(default_factory=list)
     """The settings that bring in input of unknown size."""
     compaction_settings: list[str] = field(default_factory=list)
@@ -93,3 +107,8 @@ class Quirks:
 def is_a(model: Model, class_name: str) -> bool:
     """Whether `model` is an instance of the class of this name, whose module may need an extra."""
     return any(it.__name__ == class_name for it in type(model).__mro__)
+
+
+def cache_settings_of(provider: str) -> list[str]:
+    """List the cache settings that pydantic-ai has for each provider with breakpoints, by this provider's names."""
+    return [f"{provider}_cache_{it}" for it in ("instructions", "messages", "tool_definitions")]

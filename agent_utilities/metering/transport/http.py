@@ -44,8 +44,8 @@ class HttpRequest(ABC, Generic[ResponseT]):
         """Send it, and return the library's response with its body unread."""
 
     @abstractmethod
-    def head_of(self, response: ResponseT) -> tuple[int, str]:
-        """Return a response's status and content type."""
+    def head_of(self, response: ResponseT) -> tuple[int, Mapping[str, str]]:
+        """Return a response's status and headers."""
 
     @abstractmethod
     def never_left(self, error: BaseException) -> bool:
@@ -92,11 +92,11 @@ async def send_within(
     try:
         with detached():  # Or a patch further down would meter it again.
             response = await request.send(Changes(body, seconds=ledger.seconds_to_wait, watch=(attempt, reply)))
-        status, content_type = request.head_of(response)
+        status, headers = request.head_of(response)
         if status >= 300:
             words = await request.read(response, ledger) if tap else b""
-            reply.note_status(status, fields_of(words) or words.decode(errors="replace"))
-        elif tap and "json" in content_type:
+            reply.note_status(status, fields_of(words) or words.decode(errors="replace"), headers)
+        elif tap and "json" in headers.get("content-type", ""):
             reply.read_json(await request.read(response, ledger))
         elif tap:
             request.tap(response, tap(reply))

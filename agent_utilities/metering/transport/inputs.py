@@ -11,7 +11,7 @@ from agent_utilities.metering.estimate import BUILT_IN_TOOL_TOKENS, STORED_INPUT
 from agent_utilities.metering.native_tools import PaidTool
 from agent_utilities.metering.transport.apis import Api
 from agent_utilities.metering.transport.replies import Json, Reply
-from agent_utilities.models.text import as_sent, byte_length
+from agent_utilities.models.text import as_sent
 
 _IMAGE = ImageUrl("image.png")
 _ELSEWHERE = DocumentUrl("document.pdf")  # Stands for a file that is given by its id or its URL.
@@ -96,12 +96,12 @@ class Input:
         return {name: self._without_files(it) if name in _HOLDERS else it for name, it in kept}
 
 
-def embedding_sizes(api: Api, body: Json) -> list[int]:
-    """List the size of each input that is to be embedded: its bytes, or its tokens if it is given as those."""
+def to_embed(api: Api, body: Json) -> list[str | int]:
+    """List each input that is to be embedded: its text, or the number of its tokens if it is given as those."""
     inputs = _listed(body.get(api.input) or body.get("content"))
     if inputs and isinstance(inputs[0], int):
         return [len(inputs)]
-    return [len(it) if isinstance(it, list) else byte_length(as_sent(it)) for it in inputs]
+    return [len(it) if isinstance(it, list) else as_sent(it) for it in inputs]
 
 
 def _listed(value: Any) -> list[Any]:

@@ -30,9 +30,10 @@ from agent_utilities.metering.transport.http import Changes, HttpRequest, Respon
 from agent_utilities.metering.transport.replies import Json, Reply, Tap
 from agent_utilities.metering.underlying import named_model
 from agent_utilities.models.endpoints import ApiName
-from agent_utilities.models.errors import ReplyCut
+from agent_utilities.models.errors import BudgetExceeded, ReplyCut
 
 _COUNT = re.compile(rb'"(?:input_tokens|totalTokens)"\s*:\s*(\d+)')
+_WRITTEN = re.compile(rb'"(?:content|text|delta|thinking|arguments|partial_json)"\s*:\s*"((?:[^"\\]|\\.)*+)"')
 _MOST_CONVERSATIONS = 32
 
 _conversations: WeakKeyDictionary[Run, deque[tuple[Model, ModelLimits]]] = WeakKeyDictionary()
@@ -71,6 +72,10 @@ class RawRequest(Generic[ResponseT]):
         return next(priced, models[0])
 
     @property
+    def _is_a_stream(self) -> bool:
+        return bool(self._body.get("stream")) or "stream" in self._http.path.rpartition(":")[2]
+
+    @property
     def _adds_usage(self) -> bool:
         """Whether it is a Chat stream that reports its usage only because we ask for that."""
         body = self._body
@@ -90,7 +95,7 @@ class RawRequest(Generic[ResponseT]):
         if "per_request_input_tokens_limit" not in self._caller.run.guards.model_fields_set:
             request.input_limit = None  # An agent's input is cut to fit the default. This would only be stopped.
         while True:
-            attempt = await request.reserve(owners=(self,), is_blocking=http.is_blocking)
+            attempt = await request.reserve((self,), is_blocking=http.is_blocking, is_a_stream=self._is_a_stream)
             reply = self._api.reply(self._model.model_name)
             tap = partial(_MeteringTap, self, request, attempt, hides_usage=self._adds_usage)
             try:
@@ -141,7 +146,9 @@ class RawRequest(Generic[ResponseT]):
             tools=given.paid_tools,
             wants_images="image" in model.model_name,
         )
-        quote.has_one_try = bool(self._body.get("stream")) or "stream" in self._http.path.rpartition(":")[2]
+        quote.takes_all_room = self._is_a_stream
+        if self._is_a_stream or self._body.get("conversation"):
+            quote.can_ask_again = False
         if self._api_name == "compaction":
             quote.hold_for_a_summary()
         elif self._api_name == "messages" and self._body.get("max_tokens") == 0:  # It only warms the cache.
@@ -160,9 +167,9 @@ class RawRequest(Generic[ResponseT]):
                     known.remove((self._model, limits))
                     contents.files[: len(files)] = files
                     return limits
-        limits = ModelLimits(self._model)
+        limits = ModelLimits(self._model, self._caller.run)
         for last in earlier[-1:]:  # Or a server that rejects our usual cap would be sent it every time.
-            limits.usual_output = min(last.usual_output, last.output_limit or last.usual_output)
+            limits.roomy_output = min(last.roomy_output, last.output_limit or last.roomy_output)
         return limits
 
     def _conversations(self) -> deque[tuple[Model, ModelLimits]]:
@@ -201,8 +208,8 @@ class RawRequest(Generic[ResponseT]):
         return int(count[1]) if count and self._http.head_of(response)[0] == 200 else None
 
     async def _embed(self) -> ResponseT:
-        sizes, reply = inputs.embedding_sizes(self._api, self._body), self._api.reply(self._model.model_name)
-        request = EmbeddingRequest(self._caller, self._model, sizes, needs_a_bound=self._needs_a_bound)
+        given, reply = inputs.to_embed(self._api, self._body), self._api.reply(self._model.model_name)
+        request = EmbeddingRequest(self._caller, self._model, given, needs_a_bound=self._needs_a_bound)
         attempt = await request.reserve(is_blocking=self._http.is_blocking)
         try:
             response, _ = await send_within(attempt, self._http, reply)
@@ -227,9 +234,11 @@ class _MeteringTap(Tap):
         super().__init__(reply)
         self._raw, self._request, self._attempt = raw, request, attempt
         self._hides_usage, self._held_back = hides_usage, b""
+        self._seen: list[bytes] = []
 
     def passing(self, event: bytes, data: Any) -> Iterator[bytes]:
         reply, ledger = self.reply, self._attempt.caller.ledger
+        self._seen.append(event)
         # A client that did not ask for the usage may not expect an event with no choices.
         if not (self._hides_usage and isinstance(data, dict) and data.get("usage") and not data.get("choices")):
             self._held_back += event
@@ -248,9 +257,14 @@ class _MeteringTap(Tap):
             yield passed
 
     def close(self, error: BaseException | None = None) -> None:
-        if not self._attempt.is_settled:
-            failure = error if isinstance(error, Exception) else None
-            self._request.forfeit(self._attempt, self.reply.as_response(), failure)
+        attempt, reply, failure = self._attempt, self.reply, error if isinstance(error, Exception) else None
+        if attempt.is_settled:
+            return
+        if reply.is_over or (failure and not isinstance(failure, BudgetExceeded)):
+            self._request.forfeit(attempt, reply.as_response(), failure)
+        else:
+            written = sum(map(len, _WRITTEN.findall(b"".join(self._seen))))
+            self._request.close(attempt, reply.as_response(), failure, written)
 
 
 def _cut_for_good(attempt: Attempt) -> ReplyCut:

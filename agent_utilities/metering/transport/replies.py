@@ -79,9 +79,9 @@ class Reply(Receipt):
                 self.may_be_billed |= self.has_usage
         return parsed
 
-    def note_status(self, status: int, body: object = None) -> None:
+    def note_status(self, status: int, body: object = None, headers: Mapping[str, str] | None = None) -> None:
         """Note that the request failed with this status."""
-        self.error = ModelHTTPError(status, self.model_name, body)
+        self.error = ModelHTTPError(status, self.model_name, body, headers=headers)
         self.may_be_billed = self.has_begun or may_be_billed(self.error)
 
     def note_error(self, error: Any) -> None:

@@ -1,7 +1,7 @@
 """Patches the session of aiohttp, by adding a middleware to each request to a paid endpoint."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
@@ -57,8 +57,8 @@ class _Request(HttpRequest[Any]):
         async with asyncio.timeout(changes.seconds):
             return await self._handler(request)
 
-    def head_of(self, response: Any) -> tuple[int, str]:
-        return response.status, response.headers.get("content-type", "")
+    def head_of(self, response: Any) -> tuple[int, Mapping[str, str]]:
+        return response.status, response.headers
 
     def never_left(self, error: BaseException) -> bool:
         return isinstance(error, self._aiohttp.ClientConnectorError | self._aiohttp.ConnectionTimeoutError)

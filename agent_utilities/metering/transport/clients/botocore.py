@@ -1,7 +1,7 @@
 """Patches the HTTP session of botocore, to count its retries and to refuse raw calls to Bedrock."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
@@ -37,8 +37,8 @@ class _Request(HttpRequest[Any]):
     async def send(self, changes: Changes) -> Any:
         return self._send(self._session, self._request)
 
-    def head_of(self, response: Any) -> tuple[int, str]:
-        return response.status_code, ""
+    def head_of(self, response: Any) -> tuple[int, Mapping[str, str]]:
+        return response.status_code, {}
 
     def never_left(self, error: BaseException) -> bool:
         errors = sys.modules["botocore.exceptions"]

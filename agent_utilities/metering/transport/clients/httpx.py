@@ -1,7 +1,7 @@
 """Patches the transports of httpx and of httpx2, which have one interface."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -63,8 +63,8 @@ class _Request(HttpRequest[Any]):
         response = self._send(self._transport, request)
         return response if self.is_blocking else await response
 
-    def head_of(self, response: Any) -> tuple[int, str]:
-        return response.status_code, response.headers.get("content-type", "")
+    def head_of(self, response: Any) -> tuple[int, Mapping[str, str]]:
+        return response.status_code, response.headers
 
     def never_left(self, error: BaseException) -> bool:
         httpx = self._httpx

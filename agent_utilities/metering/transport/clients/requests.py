@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -56,8 +56,8 @@ class _Request(HttpRequest[Any]):
             adapter = _with_counted_retries(adapter, *changes.watch)
         return self._send(adapter, request, **self._options | {"timeout": timeout})
 
-    def head_of(self, response: Any) -> tuple[int, str]:
-        return response.status_code, response.headers.get("content-type", "")
+    def head_of(self, response: Any) -> tuple[int, Mapping[str, str]]:
+        return response.status_code, response.headers
 
     def never_left(self, error: BaseException) -> bool:
         return _never_left(getattr(error.args[0], "reason", None) if error.args else None)

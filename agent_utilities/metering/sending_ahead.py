@@ -1,0 +1,37 @@
+"""Sends one of several steps that share a prefix ahead, so that the others read it from the provider's cache."""
+
+from agent_utilities.budget.threads import new_alarm
+from agent_utilities.context import Caller
+
+# An entry can be read once the reply has begun, which takes seconds even if the reply is not streamed.
+_LONGEST_WAIT_SECONDS = 10
+_SHARE_OF_THE_TIME_LEFT = 10
+
+
+class SendingAhead:
+    """One attempt's part in that: it waits for the one that went ahead, or else goes ahead itself."""
+
+    def __init__(self, caller: Caller, prefix: int) -> None:
+        self._ledger, self._sent_ahead, self._prefix = caller.ledger, caller.run.sent_ahead, prefix
+        self._has_begun = new_alarm()
+
+    async def wait(self) -> None:
+        """Wait until the prefix can be read, unless this is the first to send it or the deadline is near."""
+        ledger, left = self._ledger, self._ledger.seconds_left
+        if left is not None and left < _LONGEST_WAIT_SECONDS:
+            return
+        until = ledger.clock() + min(_LONGEST_WAIT_SECONDS, (left or float("inf")) / _SHARE_OF_THE_TIME_LEFT)
+        while (ahead := self._sent_ahead.setdefault(self._prefix, self._has_begun)) is not self._has_begun:
+            if ahead.done() or ledger.clock() >= until:
+                return
+            await ledger.pause(until - ledger.clock(), until=ahead)
+            if not ahead.done():
+                return
+
+    def end(self, *, has_written: bool) -> None:
+        """Let the others go. If nothing was written, the next of them goes ahead."""
+        if self._has_begun.done():
+            return
+        if not has_written and self._sent_ahead.get(self._prefix) is self._has_begun:
+            del self._sent_ahead[self._prefix]
+        self._has_begun.set_result(None)

@@ -1,0 +1,87 @@
+"""A tool's own `max_calls` and `cost_usd`."""
+
+import asyncio
+from decimal import Decimal
+
+import pytest
+from pydantic_ai import Agent, ModelRetry, Tool
+
+from agent_utilities import ConfigurationError, ExecutionBudget, Gateway, run_graph
+from tests.helpers import Chain, dimension, fan, output, statuses, turns
+
+pytestmark = pytest.mark.anyio
+
+
+def search_tool(pages, *, requires_approval=False, **metadata):
+    async def search(page: int) -> str:
+        pages.append(page)
+        await asyncio.sleep(0)
+        if page < 0:
+            raise ModelRetry("There is no such page.")
+        return "found"
+
+    return Tool(search, metadata=metadata, requires_approval=requires_approval)
+
+
+def calls(*pages):
+    return [("search", {"page": it}) for it in pages]
+
+
+@pytest.mark.parametrize("effect", ["read", "write"])
+async def test_a_tool_that_is_used_up_says_so_and_the_run_goes_on(effect):
+    pages, model = [], turns(calls(1), calls(2, 3, 4), calls(5))
+    tool = search_tool(pages, max_calls=2, cost_usd=0.25, effect=effect)
+    result = await run_graph(Agent(model.model, tools=[tool]), "go")
+    assert output(result) == "answer"
+    assert pages == [1, 2]
+    assert statuses(result) == ["ok", "ok", "denied", "denied", "denied"]
+    assert "'search' is used up" in model.shown()
+    assert (result.metadata.usage.cost_usd, result.metadata.usage.estimated_cost_usd) == (Decimal("0.5"), 0)
+
+
+async def test_the_limit_is_for_all_of_a_runs_steps_and_for_no_other_run():
+    pages = []
+    graph = fan(Agent(turns(calls(1)).model, tools=[search_tool(pages, max_calls=3)]), 8)
+    for _ in range(2):
+        assert output(await run_graph(graph, "go"))
+    assert len(pages) == 6
+
+
+async def test_a_call_that_fails_is_charged_and_a_malformed_one_is_not():
+    agent = Agent(turns(calls("one"), calls(-1)).model, tools=[search_tool([], cost_usd=1, max_calls=1)], retries=3)
+    usage = (await run_graph(agent, "go")).metadata.usage
+    assert usage.cost_usd == usage.estimated_cost_usd == 1
+
+
+async def test_a_price_that_does_not_fit_stops_the_run_and_a_resume_pays_only_for_the_rest(store):
+    pages = []
+    runs = Chain(Agent(turns(calls(1, 2, 3)).model, tools=[search_tool(pages, cost_usd=1)]), store)
+    assert dimension(await runs.run(max_cost_usd=2.5)) == "cost_usd"
+    assert len(pages) == 2
+    assert (await runs.resume()).metadata.total_usage.cost_usd == len(pages) == 3
+
+
+async def test_a_model_request_inside_a_priced_tool_does_not_wait_for_the_tools_own_hold():
+    inner = Agent(turns().model)
+
+    async def search(page: int) -> str:
+        return (await inner.run("go")).output
+
+    agent = Agent(turns(calls(1)).model, tools=[Tool(search, metadata={"cost_usd": 1})])
+    assert output(await run_graph(agent, "go", budget=ExecutionBudget(max_cost_usd=1, max_duration_seconds=5)))
+
+
+async def test_nobody_is_asked_to_approve_a_tool_that_is_used_up():
+    asked, tool = [], search_tool([], requires_approval=True, max_calls=1, cost_usd=2)
+    gateway = Gateway(approver=lambda request: asked.append(request) or True)
+    result = await run_graph(Agent(turns(calls(1), calls(2)).model, tools=[tool]), "go", gateway=gateway)
+    assert statuses(result) == ["ok", "denied"]
+    assert len(asked) == 1
+
+
+@pytest.mark.parametrize(
+    "metadata", [{"max_calls": -1}, {"max_calls": True}, {"cost_usd": "cheap"}, {"cost_usd": float("nan")}]
+)
+async def test_a_bad_limit_is_refused_before_the_run(metadata):
+    with pytest.raises(ConfigurationError, match=f"Tool 'search': in its metadata, {next(iter(metadata))}="):
+        await run_graph(Agent(turns().model, tools=[search_tool([], **metadata)]), "go")
