@@ -81,6 +81,8 @@ class Run:
     tool_call_ids: Iterator[int]
     tool_uses: Counter[str] = field(default_factory=Counter)
     """How often each tool has been called, for those that have a `max_calls`."""
+    shared_prefixes: dict[int, int] = field(default_factory=dict)
+    """For each part of a prompt that steps share, the key of all that went before it in the first step to send it."""
     sent_ahead: dict[int, Future[None]] = field(default_factory=dict)
     """For each prefix that steps share, a future that is done once it can be read from the provider's cache."""
 
@@ -135,6 +137,8 @@ class SpendBlock:
     max_usd: Decimal | None
     paid_in: set[str] = field(default_factory=set)
     """The ids of the blocks in which earlier runs were charged for this block's writes."""
+    is_a_price: bool = False
+    """Whether it holds a tool's flat price, which cannot stand in for a model's."""
 
 
 @dataclass(eq=False, slots=True)

@@ -77,6 +77,14 @@ async def test_a_run_is_one_tree(spans, provide, serve):
     assert named(spans(), "invoke_workflow survey")[0].status.is_ok
 
 
+async def test_what_the_cache_served_is_on_the_attempt_and_the_run(spans, provide):
+    provider = provide(lambda seen: Say("hi", input=900, cache_read=700, cache_write=100))
+    await run_graph(Agent(provider.model("anthropic")), "go")
+    names = ("agent_utilities.cache_read_tokens", "agent_utilities.cache_write_tokens")
+    found = [tuple(it.attributes[name] for name in names) for it in spans() if names[0] in it.attributes]
+    assert found == [(700, 100)] * 2
+
+
 async def test_a_stop_is_an_error_with_the_limit_and_use_of_each_cap(spans):
     agent, budget = (
         searcher(turns(*[("search", {"page": n}) for n in range(3)]).model),

@@ -11,7 +11,7 @@ from agent_utilities.budget.admission import Admission, Hold, HoldRequest, Owner
 from agent_utilities.budget.claim import Bill, Claim, from_units
 from agent_utilities.budget.queue import Chain, Demand
 from agent_utilities.budget.threads import new_alarm
-from agent_utilities.models.caps import CAPS, Cap, CountedCap, field_of
+from agent_utilities.models.caps import CAPS, Amount, Cap, CountedCap, HeldCap, field_of
 from agent_utilities.models.errors import BudgetExceeded
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.usage import ExecutionBudget, Usage
@@ -24,6 +24,9 @@ class QuotaProtocol(Protocol):
 
     async def confirm(self, hold: Hold) -> bool:
         """Get a pending hold granted, or raise its denial. Return False if it was withdrawn, to be asked for again."""
+
+    async def left(self) -> Mapping[HeldCap, Amount]:
+        """Return what is not spent of each cap, or nothing if that cannot be read now."""
 
 
 class Ledger:
@@ -274,6 +277,11 @@ class Ledger:
         with self._lock:
             free = [it.free(cap) for it in self.chain if cap in it.caps]
         return max(min(free), 0) if free else None
+
+    def unspent(self, cap: Cap) -> int | None:
+        """Return what is not spent, whatever is held, or None if there is no such cap."""
+        with self._lock:
+            return min((it.unspent(cap) for it in self.chain if cap in it.caps), default=None)
 
     def could_admit(self, claim: Claim) -> bool:
         """Whether `claim` fits once the calls in flight are out of the way, should they cost nothing."""

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from agent_utilities.budget.account import Account
-from agent_utilities.budget.claim import Claim
+from agent_utilities.budget.claim import USEFUL_OUTPUT, Claim
 from agent_utilities.models.caps import HELD_CAPS, HeldCap
 from agent_utilities.models.stop import Stop
 
@@ -53,7 +53,9 @@ class Demand:
         most = self.output_within(Account.unspent)
         if self.claim.takes_all_room:
             return most
-        return min(most, max(self.output_within(Account.fair_share), self.claim.useful_output, self.claim.least_output))
+        share, useful = self.output_within(Account.fair_share), max(self.claim.useful_output, self.claim.least_output)
+        # A cap this small may cut the reply, which wastes all of it. So it is no larger than is known to be useful.
+        return min(most, useful if share < min(most, USEFUL_OUTPUT) else max(share, useful))
 
     def short_at(self) -> set[Account]:
         """Return the accounts at which other calls' holds are in its way."""

@@ -99,6 +99,9 @@ def print_ending(
     say((metadata.outcome, "bold yellow" if handoff else "bold green"), f": spent {cost}{kept}.")
     if handoff:
         say(plain(_in_the_commands_words(result)))
+        if metadata.budget_dimension != "request_input_tokens":  # The command below raises that one.
+            for advice in handoff.other_limits:
+                say(plain(advice))
         for it in (it for it in handoff.pending if it.kind in _CHOICES):
             details = "" if it.details is None else f" It holds: {as_text(it.details)[:_DETAIL_CHARACTERS]}"
             say(plain(f"Decide on {it.id}: {_CHOICES[it.kind]}.{details}"))

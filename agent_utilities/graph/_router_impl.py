@@ -104,7 +104,11 @@ class _Dispatch:
         if not isinstance(agent := team[step.specialist].worker, AbstractAgent):
             return None
         if id(agent) not in self._shared:
-            steps = [it for it in self._schedule.to_run if team[it.specialist].worker is agent]
+            steps = [
+                it
+                for it in (*self._state.plan.steps, *self._state.resumed.reopened)
+                if team[it.specialist].worker is agent
+            ]
             self._shared[id(agent)] = SharedInputs(steps)
         return self._shared[id(agent)].layout_of(step)
 
@@ -159,9 +163,8 @@ class _Schedule:
     """Tracks which of the plan's unfinished steps are ready. Those behind a failed step never are."""
 
     def __init__(self, state: GraphState) -> None:
-        steps, spared = [*state.plan.steps, *state.resumed.reopened], state.resumed.spared | state.spared
+        steps, spared = [*state.plan.steps, *state.resumed.reopened], {*state.resumed.spared, *state.spared}
         to_run = {step.id: step for step in steps if step.id not in state.finished and step.id not in spared}
-        self.to_run = to_run.values()
         self.ready: deque[Step] = deque()
         self.first_failure: Failure | None = None
         self._state = state
@@ -181,7 +184,7 @@ class _Schedule:
         # Going on without a step that a person may yet settle would build on a guess.
         can_be_spared = step.optional and not state.outside.needs_review(step.id)
         if can_be_spared and not is_within_budget:
-            state.spared.add(step.id)
+            state.spared[step.id] = step
         if isinstance(ending, Output):
             state.finished[step.id], state.results[step.id] = step, ending.value
             state.resumed.forget(state.graph.roles)

@@ -1,18 +1,22 @@
 """The planner's turn."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from pydantic import Field, create_model
+from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.graph import prompts
 from agent_utilities.graph.checks import problem_in
-from agent_utilities.graph.definition import PLANNER
+from agent_utilities.graph.definition import PLANNER, ModelRole
 from agent_utilities.graph.endings import Output, Setback
 from agent_utilities.graph.state import GraphState, Resumed
 from agent_utilities.graph.steps import Assignment, LoopContext, perform, role_assignment
+from agent_utilities.models.caps import CAPS, Amount, Cap, HeldCap
 from agent_utilities.models.events import PlanMade, Replanning
 from agent_utilities.models.plan import Plan, Step
+from agent_utilities.models.usage import limit_of
 
 
 async def planner_step(ctx: LoopContext) -> Setback | None:
@@ -26,7 +30,7 @@ async def planner_step(ctx: LoopContext) -> Setback | None:
     else:
         if state.plan.steps or state.failures:
             _replan(ctx)
-        ending = await perform(ctx, _planning(state))
+        ending = await perform(ctx, _planning(state, await _left_of_quota(state)))
         if not isinstance(ending, Output):
             return ending
         state.plan = Plan(steps=ending.value.steps, final=ending.value.final)
@@ -43,18 +47,29 @@ def _replan(ctx: LoopContext) -> None:
     state.resumed = Resumed(nodes={role: node for role, node in state.resumed.nodes.items() if role == PLANNER})
 
 
-def _planning(state: GraphState) -> Assignment:
+async def _left_of_quota(state: GraphState) -> Mapping[HeldCap, Amount]:
+    """Return what is left of the tenant's quota, if there is one and the planner has a prompt to be told in."""
+    has_a_prompt = isinstance(state.graph.roles[PLANNER], ModelRole | AbstractAgent)
+    return await state.ledger.quota.left() if state.ledger.quota and has_a_prompt else {}
+
+
+def _planning(state: GraphState, left_of_quota: Mapping[HeldCap, Amount]) -> Assignment:
     graph = state.graph
 
     def problem(plan: object) -> str | None:
         if not isinstance(plan, Plan):
             return f"A planner must return a Plan, not {type(plan).__name__}."
         reason = problem_in(plan, specialists=graph.team, reserved=graph.reserved_ids, finished=state.finished)
+        if reused := next((it for it in plan.steps if state.spared.get(it.id, it) != it), None):
+            reason = reason or f"Step {reused.id!r} ran out of budget, and is not run again. Use a new id for new work."
         return reason and f"The plan is invalid. {reason}"
 
     def budget_note() -> str:
         used = {id: it for id, it in state.used_by_step().items() if id not in graph.roles}
-        return prompts.budget_for_a_planner(state.ledger.remaining(), used)
+        remaining = state.ledger.remaining()
+        left: dict[Cap, Amount] = {cap: it for cap in CAPS if (it := limit_of(remaining, cap)) is not None}
+        left |= {cap: min(it, left.get(cap, it)) for cap, it in left_of_quota.items()}
+        return prompts.budget_for_a_planner(left, used)
 
     return role_assignment(
         state,

@@ -13,7 +13,7 @@ from agent_utilities.graph.steps import Assignment
 from agent_utilities.models.caps import Amount, Cap, show
 from agent_utilities.models.plan import Plan, Step, Verdict
 from agent_utilities.models.text import BYTES_PER_TOKEN, as_text, byte_length, without_files
-from agent_utilities.models.usage import ExecutionBudget, Usage, limit_of, use_of
+from agent_utilities.models.usage import Usage, use_of
 
 TO_SYNTHESIZE = (
     "Answer the request from the results of the finished steps. Write the answer itself, not an account of the "
@@ -53,12 +53,12 @@ def to_plan(team: Mapping[str, Specialist[Any]]) -> str:
     )
 
 
-def budget_for_a_planner(left: ExecutionBudget, used_by_step: Mapping[str, Usage]) -> str:
+def budget_for_a_planner(left: Mapping[Cap, Amount], used_by_step: Mapping[str, Usage]) -> str:
     """Say what is left of the budget, and what each step has cost."""
-    starts = left.max_node_transitions
+    starts = left.get("node_transitions")
     amounts = [
         *([] if starts is None else [f"room for about {max(starts - 2, 1):,} more steps"]),
-        *(_amount(cap, it) for cap in _TOLD_CAPS if (it := limit_of(left, cap)) is not None),
+        *(_amount(cap, left[cap]) for cap in _TOLD_CAPS if cap in left),
     ]
     costs = (
         f"Step {id!r} used {', '.join(_amount(cap, use_of(used, cap)) for cap in _TOLD_CAPS)}."
@@ -74,7 +74,7 @@ def _amount(cap: Cap, amount: Amount) -> str:
 def brief(assignment: Assignment, payloads: Payloads, room_tokens: int | None, query: Sequence[UserContent]) -> Brief:
     """Return an assignment's prompt, with its inputs cut to share the room. What others share comes first.
 
-    `query` is the run's own, if it has files. It goes ahead as it is, so that each file stays by its words.
+    `query` is the run's own, if it has files or breakpoints. It goes ahead as it is, so that each stays in place.
     """
     context, layout = assignment.context, assignment.layout or Layout(list(assignment.context.inputs))
     steps = [assignment.finished[id] for id in layout.inputs if id in context.inputs]

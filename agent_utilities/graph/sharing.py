@@ -65,9 +65,9 @@ class Brief:
             items += ["".join(map(str, run))] if is_text else run
         return items[0] if len(items) == 1 and isinstance(items[0], str) else items
 
-    def marked(self, most: int) -> list[UserContent]:
+    def with_breakpoints(self, breakpoint: CachePoint, most: int) -> list[UserContent]:
         """Return the pieces, with a breakpoint after each of the `most` longest prefixes that are shared."""
         pieces = list(self.pieces)
         for end in reversed(self.shared[-most:]):
-            pieces.insert(end, CachePoint())
+            pieces.insert(end, breakpoint)
         return pieces

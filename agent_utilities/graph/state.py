@@ -77,7 +77,7 @@ class GraphState:
     """An id and a ledger for each time that a step or a role was started."""
     step_stops: list[Stop] = field(default_factory=list)
     """The stops of specialists' own budgets."""
-    spared: set[str] = field(default_factory=set)
+    spared: dict[str, Step] = field(default_factory=dict)
     """The optional steps among those, which the run goes on without."""
     used_before: Callable[[], Iterable[Mapping[str, Usage]]] = tuple
     """Returns what each step used in each earlier run of the chain, and on earlier workers."""
@@ -112,6 +112,11 @@ class GraphState:
         return min(filter(None, stops), key=lambda stop: stop.at, default=None)
 
     @property
+    def left_out(self) -> list[str]:
+        """The ids of the spared steps that have no result."""
+        return [id for id in self.spared if id not in self.results]
+
+    @property
     def has_an_answer_despite_stops(self) -> bool:
         """Whether the answer was written in full, and every stop was that of a step which could be spared."""
         return self.is_answered and bool(self.spared) and not (self.unspared_stop or self.ledger.fault)
@@ -137,9 +142,7 @@ class GraphState:
             for step_id in self.to_be_done_over
             if (writes := self.outside.writes_of(step_id))
         ]
-        spared = (
-            f"Step {it!r} ran out of budget, and is left out." for it in sorted(self.spared - self.results.keys())
-        )
+        spared = (f"Step {it!r} ran out of budget, and is left out." for it in self.left_out)
         return "\n".join(map(str, filter(None, [self.objection, *self.failures.values(), *spared, *done]))) or None
 
 

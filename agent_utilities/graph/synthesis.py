@@ -37,7 +37,9 @@ async def synthesizer_step(ctx: LoopContext) -> Setback | None:
 def _from_end_steps(state: GraphState) -> Output | Failure:
     results = {step_id: state.results[step_id] for step_id in _finished_ends(state)}
     if not results:
-        return next(iter(state.failures.values()), Failure(None, ValueError("No step ran, so there is no answer.")))
+        return next(
+            iter(state.failures.values()), Failure(None, ValueError("No step finished, so there is no answer."))
+        )
     if len(results) == 1 and len(end_steps(state.plan.steps)) <= 1:
         return Output(*results.values())
     return Output(results)

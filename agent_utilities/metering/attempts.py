@@ -1,5 +1,7 @@
 """One admitted attempt at a model request, and what the transport sees of the HTTP requests that it sends."""
 
+import math
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -13,7 +15,7 @@ from agent_utilities.budget.threads import task_or_thread
 from agent_utilities.context import Caller, Enclosing, OpenRequest, current_caller
 from agent_utilities.metering import holds
 from agent_utilities.metering.sending_ahead import SendingAhead
-from agent_utilities.metering.throttle import Turn
+from agent_utilities.metering.throttle import Throttle, Turn
 
 
 @dataclass(slots=True)
@@ -65,16 +67,37 @@ class Attempt(OpenRequest):
         model_name: str,
         *,
         waiters: Owners = (),
-        is_tentative: bool = False,
         is_blocking: bool,
     ) -> "Attempt":
         """Hold a claim and put that on record, or raise its denial."""
         with caller.reporting_denial("model", model_name):
-            hold = await holds.reserve(
-                caller, claim, (task_or_thread(),), waiters=waiters, is_tentative=is_tentative, is_blocking=is_blocking
-            )
+            hold = await holds.reserve(caller, claim, (task_or_thread(),), waiters=waiters, is_blocking=is_blocking)
         await holds.announce(caller, hold, model_name, is_blocking=is_blocking)
         return cls(caller, hold, model_name)
+
+    @classmethod
+    async def in_turn(
+        cls,
+        caller: Caller,
+        model_name: str,
+        throttle: Throttle,
+        reserve: Callable[[], Awaitable[Hold]],
+        *,
+        patience: float = math.inf,
+        insists: bool,
+        is_blocking: bool,
+    ) -> "Attempt":
+        """Get a turn from the model's throttle and a hold from `reserve`, and put that on record."""
+        with caller.reporting_denial("model", model_name):
+            turn, hold = await throttle.admit(
+                caller.ledger, reserve, patience=patience, insists=insists, is_blocking=is_blocking
+            )
+        try:
+            await holds.announce(caller, hold, model_name, is_blocking=is_blocking)
+        except BaseException as error:
+            turn.end(error)
+            raise
+        return cls(caller, hold, model_name, turn=turn)
 
     @property
     def receipt(self) -> Receipt | None:

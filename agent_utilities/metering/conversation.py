@@ -3,7 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.embeddings import EmbeddingModel, TestEmbeddingModel
 from pydantic_ai.models import Model
 
@@ -35,7 +34,7 @@ _stated_output_limits: dict[tuple[str, str | None], int] = {}
 _reject_the_older_cap_field: set[tuple[str, str | None]] = set()
 # The input that servers have added of their own, where it was more than we had allowed for.
 _overheads: dict[tuple[str, str | None], int] = {}
-_reply_sizes: Memory[dict[tuple[str, str | None], ReplySizes]] = Memory(lambda: defaultdict(ReplySizes))
+_reply_sizes: Memory[dict[object, ReplySizes]] = Memory(lambda: defaultdict(ReplySizes))
 
 
 class ModelLimits:
@@ -44,7 +43,7 @@ class ModelLimits:
     Under a fallback a conversation has several, since each model counts differently.
     """
 
-    def __init__(self, model: Model, asker: object = None) -> None:
+    def __init__(self, model: Model, run: Run | None = None, agent: object = None) -> None:
         window = model.context_window or ASSUMED_CONTEXT_WINDOW
         self._key = key = (model.model_id, model.base_url)
         self.quirks = quirks = quirks_of(model)
@@ -53,9 +52,9 @@ class ModelLimits:
         self.estimator = TokenEstimator(model.model_name, window, quirks)
         self.tokenizer = LocalCounter(quirks.tokenizer, key)
         self.throttle = throttle_of(model)
-        self.reply_sizes = ReplySizes() if asker is None else _reply_sizes.of(asker)[key]
-        """How long the replies to `asker` have been: an agent, or a run whose code asks by itself."""
-        self.is_an_agents = isinstance(asker, AbstractAgent)
+        self.replies = _reply_sizes.of(agent or run)[key] if run else ReplySizes()
+        """How long the agent's replies have been in this process, or else the replies to the run's own code."""
+        self.replies_in_this_run = _reply_sizes.of(run)[key, id(agent)] if agent else None
         self.roomy_output = min(max(window // 8, USEFUL_OUTPUT), _MOST_ROOMY_OUTPUT)
         """The output cap to ask for if a long reply is expected, or a cut one could not be asked for again."""
         self.most_output = min(window, _MOST_OUTPUT)
@@ -98,8 +97,8 @@ class Conversation:
     agent: object = None
     brief: Brief | None = None
     """The prompt of the step whose own agent this is."""
-    has_fallback: bool = False
-    """Whether a capability of the agent's has another model to turn to."""
+    fallbacks: int = 0
+    """How many other models the agent's capabilities have to turn to."""
     is_private: bool = False
     """Whether its replies are neither streamed to the run's reader nor kept as unfinished text."""
     estimator: TokenEstimator = field(default_factory=lambda: TokenEstimator("", ASSUMED_CONTEXT_WINDOW, Quirks()))
@@ -119,11 +118,16 @@ class Conversation:
         is_shown = self.caller.run.text and not self.is_private
         self.text = LiveText(self.caller, is_an_agents=self.owner is not None) if is_shown else None
 
+    @property
+    def has_fallback_left(self) -> bool:
+        """Whether any of those models has yet to be tried."""
+        return self.fallbacks >= max(len(self._limits), 1)
+
     def limits(self, model: Model) -> ModelLimits:
         """Return this conversation's limits for `model`, making them on first use."""
         key = (model.model_id, model.base_url)
         if key not in self._limits:
-            self._limits[key] = ModelLimits(model, self.agent or self.caller.run)
+            self._limits[key] = ModelLimits(model, self.caller.run, self.agent)
         return self._limits[key]
 
     def raise_if_stream_was_cut(self) -> None:

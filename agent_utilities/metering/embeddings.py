@@ -9,10 +9,12 @@ from pydantic_ai.embeddings.result import EmbedInputType
 from pydantic_ai.models import Model
 from pydantic_ai.usage import RequestUsage
 
-from agent_utilities.budget.admission import NoRoom
+from agent_utilities.budget.admission import Hold, NoRoom
 from agent_utilities.budget.claim import Bill, Claim, to_picos
 from agent_utilities.budget.prices import PriceTerms
+from agent_utilities.budget.threads import task_or_thread
 from agent_utilities.context import Caller
+from agent_utilities.metering import holds
 from agent_utilities.metering.attempts import Attempt
 from agent_utilities.metering.conversation import tariff_for
 from agent_utilities.metering.failures import may_be_billed
@@ -42,27 +44,24 @@ class EmbeddingRequest:
 
     async def reserve(self, *, is_blocking: bool = False) -> Attempt:
         """Wait for the next attempt's turn, hold its worst case, and put that on record."""
-        with self._caller.reporting_denial("model", self._model_name):
-            turn = await self.throttle.turn(self._caller.ledger, is_blocking=is_blocking)
-        try:
-            attempt = await self._admit(is_blocking)
-        except BaseException as error:
-            turn.end(error)
-            raise
-        attempt.is_one_request, attempt.turn = False, turn
+        hold = partial(self._hold, is_blocking)
+        attempt = await Attempt.in_turn(
+            self._caller, self._model_name, self.throttle, hold, insists=True, is_blocking=is_blocking
+        )
+        attempt.is_one_request = False
         return attempt
 
-    async def _admit(self, is_blocking: bool) -> Attempt:
+    async def _hold(self, is_blocking: bool) -> Hold:
         """Hold the texts at a token a byte, or by the model's tokenizer if that would be denied or queued."""
-        admit = partial(Attempt.admit, self._caller, model_name=self._model_name, is_blocking=is_blocking)
+        reserve = partial(holds.reserve, self._caller, owners=(task_or_thread(),), is_blocking=is_blocking)
         claim = self._claim(self._bytes)
         if not self._tokenizer.can_count(self._bytes):
-            return await admit(claim)
+            return await reserve(claim)
         if not self._caller.ledger.would_queue(claim):
             with suppress(NoRoom):
-                return await admit(claim, is_tentative=True)
+                return await reserve(claim, is_tentative=True)
         tokens = await counted(partial(self._tokenizer.most_tokens, self._texts), self._bytes, is_blocking=is_blocking)
-        return await admit(self._claim(tokens))
+        return await reserve(self._claim(tokens))
 
     def _claim(self, text_tokens: int) -> Claim:
         rates = self._tariff.dearest(tokens := text_tokens + self._other_tokens, _TERMS)

@@ -34,7 +34,7 @@ from agent_utilities.metering.providers.checked import warn_if_unchecked
 from agent_utilities.metering.quote import Quote
 from agent_utilities.metering.request import MeteredRequest
 from agent_utilities.metering.settings import RequestSettings
-from agent_utilities.metering.underlying import is_test_model, map_underlying
+from agent_utilities.metering.underlying import is_test_model, map_underlying, underlying_models
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.resume.turns import Turns
 
@@ -48,7 +48,7 @@ def meter(model: Model, conversation: Conversation, *, keeps_metered: bool = Fal
     def wrap(underlying: Model) -> Model:
         if not isinstance(underlying, MeteredModel):
             return MeteredModel(quirks_of(underlying).adapt(underlying), conversation)
-        return underlying if keeps_metered else MeteredModel(underlying.wrapped, conversation)
+        return MeteredModel(underlying.wrapped, underlying.conversation if keeps_metered else conversation)
 
     if isinstance(model, JournalledModel) and not keeps_metered:  # An agent journals its replies itself.
         model = model.wrapped
@@ -56,12 +56,15 @@ def meter(model: Model, conversation: Conversation, *, keeps_metered: bool = Fal
 
 
 def _passing_over(chain: FallbackModel) -> Model:
-    def note_successor(model: Model) -> Model:
-        cast(MeteredModel, model).has_successor = True
+    """Tell each metered model of a chain which come after it, and let it be passed over for them."""
+
+    def note(later: list[Model], model: Model) -> Model:
+        cast(MeteredModel, model).successors += later
         return model
 
-    for model in chain.models[:-1]:
-        map_underlying(model, note_successor, stop_at=MeteredModel)
+    for index, model in enumerate(chain.models, 1):
+        later = [it for after in chain.models[index:] for it in underlying_models(after)]
+        map_underlying(model, partial(note, later), stop_at=MeteredModel)
     return PassingOver(chain)
 
 
@@ -70,18 +73,18 @@ class MeteredModel(WrapperModel):
 
     def __init__(self, wrapped: Model, conversation: Conversation) -> None:
         super().__init__(wrapped)
-        self.has_successor = False
-        """Whether it is in a fallback, ahead of another model."""
-        self._conversation = conversation
+        self.successors: list[Model] = []
+        """The models that come after it in a fallback."""
+        self.conversation = conversation
 
     @cached_property
     def _limits(self) -> ModelLimits:
-        return self._conversation.limits(self.wrapped)
+        return self.conversation.limits(self.wrapped)
 
     @cached_property
     def _cache(self) -> PromptCache | None:
         """The planner of its caching. A direct request has none, since nothing says what will follow it."""
-        conversation, limits = self._conversation, self._limits
+        conversation, limits = self.conversation, self._limits
         if conversation.owner is None or not conversation.caller.run.guards.prompt_caching:
             return None
         return None if is_test_model(self.wrapped) else PromptCache(conversation, self.wrapped, limits)
@@ -93,9 +96,9 @@ class MeteredModel(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> Coroutine[Any, Any, ModelResponse]:
-        model, conversation, parameters = self.wrapped, self._conversation, model_request_parameters
+        model, conversation, parameters = self.wrapped, self.conversation, model_request_parameters
         quote = self._quote(conversation, messages, model_settings, parameters)
-        request = MeteredRequest(conversation, quote, has_successor=self.has_successor)
+        request = MeteredRequest(conversation, quote, successors=self.successors)
         options = request.quote.options
         if conversation.text:
             conversation.text.begin(messages)
@@ -111,7 +114,7 @@ class MeteredModel(WrapperModel):
     ) -> ModelResponse:
         asked = request_context
         # A conversation of its own: what a compaction reports says nothing of the next request's size.
-        aside = Conversation(self._conversation.caller, self._conversation.owner, is_private=True)
+        aside = Conversation(self.conversation.caller, self.conversation.owner, is_private=True)
         messages = [*asked.messages, ModelRequest.user_text_prompt(instructions or "")]
         quote = self._quote(aside, messages, asked.model_settings, asked.model_request_parameters)
         if not quote.limits.quirks.caps_compaction:
@@ -120,7 +123,7 @@ class MeteredModel(WrapperModel):
         def send(settings: ModelSettings) -> Awaitable[ModelResponse]:
             return self.wrapped.compact_messages(replace(asked, model_settings=settings), instructions=instructions)
 
-        return await self._send(MeteredRequest(self._conversation, quote), send)
+        return await self._send(MeteredRequest(self.conversation, quote), send)
 
     def _quote(
         self,
@@ -130,7 +133,7 @@ class MeteredModel(WrapperModel):
         parameters: ModelRequestParameters,
     ) -> Quote:
         model, caller = self.wrapped, conversation.caller
-        limits = self._limits if conversation is self._conversation else conversation.limits(model)
+        limits = self._limits if conversation is self.conversation else conversation.limits(model)
         options = RequestSettings(model, limits.quirks, settings)
         warn_if_unchecked(model, options.settings)
         estimator = conversation.estimator = limits.estimator
@@ -138,7 +141,7 @@ class MeteredModel(WrapperModel):
         options.add_to(contents)
         if conversation.earlier and not estimator.reported:
             estimator.restore(conversation.earlier, contents)
-        cache = self._cache if conversation is self._conversation else None
+        cache = self._cache if conversation is self.conversation else None
 
         async def count() -> int | None:
             try:
@@ -166,9 +169,9 @@ class MeteredModel(WrapperModel):
         settings = quote.options.to_send(
             None if quote.uncapped_output else attempt.hold.output_cap,
             in_both_fields=request.sends_older_cap_field,
-            has_edits=self._conversation.has_edits,
+            has_edits=self.conversation.has_edits,
         )
-        return cast(ModelSettings, settings | quote.cache.settings) if quote.cache else settings
+        return cast(ModelSettings, {**settings, **quote.cache.settings}) if quote.cache else settings
 
     def _sending(self, attempt: Attempt) -> AbstractContextManager[None]:
         # A test model sends nothing and is free, so a request that its function makes is not its own.
@@ -203,7 +206,7 @@ class MeteredModel(WrapperModel):
 
         Only that reader sees a stream. The agent gets a whole reply, so it behaves as with no reader.
         """
-        model, text = self.wrapped, self._conversation.text
+        model, text = self.wrapped, self.conversation.text
         with streams.trying(model):
             while True:
                 attempt, stream, has_events = await request.reserve(is_a_stream=True), None, False
@@ -246,10 +249,10 @@ class MeteredModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
         run_context: RunContext[Any] | None = None,
     ) -> AsyncGenerator[StreamedResponse]:
-        model, conversation = self.wrapped, self._conversation
+        model, conversation = self.wrapped, self.conversation
         quote = self._quote(conversation, messages, model_settings, model_request_parameters)
         quote.can_ask_again = False  # Some ways of streaming can, but which this is cannot be seen from here.
-        request = MeteredRequest(conversation, quote, self._limits.cut_stream, has_successor=self.has_successor)
+        request = MeteredRequest(conversation, quote, self._limits.cut_stream, successors=self.successors)
         self._limits.cut_stream = None
         if conversation.text:
             conversation.text.begin(messages)
@@ -270,21 +273,24 @@ class MeteredModel(WrapperModel):
                     if not await request.retries_after(error, attempt):
                         raise
             attempt.note_stream_began()
+            was_closed = streams.watch_for_closing(stream)
             if attempt.turn:  # Its reader may ask the same model.
                 attempt.turn.end()
             try:
                 yield stream
-            except ModelAPIError as error:  # Not sent again: its reader has had part of it.
-                request.forfeit(attempt, stream.get(), error)
-                raise
-            except BaseException:
-                request.close(attempt, stream.get())
+            except BaseException as error:  # Not sent again: its reader has had part of it.
+                if isinstance(error, ModelAPIError) and not was_closed():
+                    request.forfeit(attempt, stream.get(), error)
+                else:
+                    request.close(attempt, stream.get())
                 raise
             reply = stream.get()
+            is_partial = reply.state == "incomplete" or self._ended_early(attempt, reply)
             # An agent reads to the end unless it is interrupted. A direct reader may simply leave.
-            if reply.state == "interrupted" or (reply.state == "incomplete" and conversation.owner is None):
+            has_left = reply.state == "incomplete" and conversation.owner is None
+            if reply.state == "interrupted" or has_left or (is_partial and was_closed()):
                 request.close(attempt, reply)
-            elif reply.state == "incomplete" or self._ended_early(attempt, reply):
+            elif is_partial:
                 request.forfeit(attempt, reply)
                 raise _cut_off(model)
             elif not request.accepts(attempt, reply):
@@ -311,7 +317,7 @@ class MeteredModel(WrapperModel):
 
 def _marked(messages: list[ModelMessage], request: MeteredRequest) -> list[ModelMessage]:
     """Return the messages to send, with the breakpoints that we add."""
-    return (request.quote.cache and request.quote.cache.messages) or messages
+    return request.quote.cache.marked(messages) if request.quote.cache else messages
 
 
 def _cut_off(model: Model) -> ModelConnectionError:

@@ -121,7 +121,7 @@ async def _governed(
     caller = replace(outer, ledger=ledger, enclosing=enclosing, payloads=None, brief=None)
     given = [*(kwargs.get("capabilities") or ())]
     others = [*given, *_capabilities_of(agent)]
-    conversation = Conversation(caller, this_run, agent, outer.brief, has_fallback=_has_fallback(others))
+    conversation = Conversation(caller, this_run, agent, outer.brief, _fallbacks_in(others))
     payloads = outer.payloads or Payloads(guards.max_payload_bytes)
     if caller.node:
         turns = Turns(caller, is_the_steps_own=not is_delegate)
@@ -155,12 +155,12 @@ def _capabilities_of(agent: Agent[Any, Any]) -> list[AbstractCapability[Any]]:
     return [it for it in agent.effective_root_capability.capabilities if type(it).__name__ not in _BUILT_IN]
 
 
-def _has_fallback(capabilities: list[Any]) -> bool:
+def _fallbacks_in(capabilities: list[Any]) -> int:
     found: list[AbstractCapability[Any]] = []
     for it in capabilities:
         if isinstance(it, AbstractCapability):
             it.apply(found.append)
-    return any(isinstance(it, ModelFallback) for it in found)
+    return sum(len(it.models) for it in found if isinstance(it, ModelFallback))
 
 
 def _metered_model(model: Model, caller: Caller) -> Model:

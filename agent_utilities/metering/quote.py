@@ -12,7 +12,6 @@ from pydantic_ai.models import Model
 from pydantic_ai.usage import RequestUsage
 
 from agent_utilities.budget.claim import USEFUL_OUTPUT, Bill, Claim, to_picos, to_usd
-from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.prices import NoTariff, Rates
 from agent_utilities.context import Caller
 from agent_utilities.metering.attempts import Attempt
@@ -20,14 +19,16 @@ from agent_utilities.metering.caching import CachePlan
 from agent_utilities.metering.conversation import ModelLimits, tariff_for
 from agent_utilities.metering.estimate import Contents, InputSize
 from agent_utilities.metering.native_tools import NativeTools, PaidTool
+from agent_utilities.metering.reply_sizes import ReplySizes
 from agent_utilities.metering.settings import RequestSettings
-from agent_utilities.metering.tokenizer import counted
+from agent_utilities.metering.tokenizer import MOST_BYTES_ON_THE_LOOP, counted
 from agent_utilities.metering.underlying import is_test_model
 from agent_utilities.models.text import byte_length
 
 _FIRST_OUTPUT = 8_192
 _LEAST_AFTER_SHORT_REPLIES = 64
 _MOST_TOKENS_A_SECOND = 500
+_LEAST_BYTES_TO_RECOUNT = 4_000
 _WRITE_PREMIUM = Fraction(1, 4)
 _REREADING = (NativeToolCallPart, CompactionPart)
 _NOTE_ON_FILES = "Most of that is the worst case of attached files or stored input, which could not be counted first."
@@ -64,7 +65,8 @@ class Quote:
         self.model, self.limits, self.options = model, limits, options
         self._contents, self._estimator = contents, limits.estimator
         self._counter: Counter | None = counter
-        run = caller.run
+        run = self._run = caller.run
+        self._ledger = caller.ledger
         self._tariff = tariff_for(model, run, needs_a_price=needs_a_bound)
         if needs_a_bound:
             options.require_prices(self._tariff)
@@ -100,9 +102,9 @@ class Quote:
         return min(wanted, self.limits.output_limit or wanted)
 
     @property
-    def follows_replies(self) -> bool:
-        """Whether its part of a tight budget goes by what its agent has replied before."""
-        return self.can_ask_again and self.limits.is_an_agents
+    def replies_in_this_run(self) -> ReplySizes | None:
+        """What its agent has replied so far, if its part of a tight budget is to go by that."""
+        return self.limits.replies_in_this_run if self.can_ask_again else None
 
     def hold_for_a_summary(self) -> None:
         """Hold for a compaction that takes no output cap. What it writes is no longer than what it reads."""
@@ -125,18 +127,29 @@ class Quote:
         rates = self._rates(tokens + allowed_for)
         is_mostly_files = self._contents.files and self.input.bound > 2 * self.input.estimate
         is_mostly_output = self.uncapped_output == self.limits.most_output
-        return Claim(
+        claim = Claim(
             input_tokens=tokens + allowed_for,
             fixed_cost=tokens * rates.input_token + rates.request + fees,
             is_model_request=True,
             least_output=least,
             most_output=most,
             cost_per_output=rates.output_token,
-            useful_output=self.limits.reply_sizes.useful_output if self.follows_replies else USEFUL_OUTPUT,
             replies=options.choices * options.passes,
             takes_all_room=cut_at is not None or self.takes_all_room,
             note=_NOTE_ON_FILES if is_mostly_files else _NOTE_ON_UNCAPPED if is_mostly_output else "",
         )
+        roomy = min(self.limits.roomy_output, self.output_ceiling)
+        if most < roomy and not (
+            options.users_output_cap or self.uncapped_output is not None or self._has_two_tries(claim)
+        ):
+            claim.most_output = roomy
+        return claim
+
+    def _has_two_tries(self, claim: Claim) -> bool:
+        """Whether the budget could pay for a reply that `claim` lets be cut, and then for one twice as long."""
+        tokens, cost, output = 2 * claim.input_tokens, 2 * claim.fixed_cost, 3 * claim.most_output
+        both = replace(claim, input_tokens=tokens, fixed_cost=cost, least_output=output, most_output=output)
+        return self._ledger.left("model_requests") != 1 and self._ledger.could_admit(both)
 
     def _output_range(self, cut_at: int | None) -> tuple[int, int]:
         """Return the least and the most output to hold."""
@@ -148,29 +161,33 @@ class Quote:
         least, longest = options.least_output, self._estimator.longest_reply
         if self.can_ask_again and not options.thinks_heavily:
             usual = min(usual, _FIRST_OUTPUT)
-        usual = max(usual, self.limits.reply_sizes.enough or 0, 2 * (longest or 0))
+        usual = max(usual, self.limits.replies.enough or 0, 2 * (longest or 0))
         # A large thinking budget must leave room for the answer too.
         most = options.users_output_cap or (max(usual, least + USEFUL_OUTPUT) if least > usual // 2 else usual)
         if longest is not None and not options.thinking_budget:
             least = min(least, max(2 * longest, _LEAST_AFTER_SHORT_REPLIES))  # Or a small cap would go partly unused.
         return min(least, ceiling), min(most, ceiling)
 
-    def leaves_a_second_try(self, claim: Claim, ledger: Ledger) -> bool:
-        """Whether the budget could pay for a longer reply, after one that `claim` let be cut."""
-        if claim.most_output >= self.limits.roomy_output or self.options.users_output_cap:
-            return True  # It would hold no more if it knew otherwise.
-        tokens, cost, output = 2 * claim.input_tokens, 2 * claim.fixed_cost, 2 * claim.most_output + 1
-        both = replace(claim, input_tokens=tokens, fixed_cost=cost, least_output=output, most_output=output)
-        return ledger.left("model_requests") != 1 and ledger.could_admit(both)
+    def output_that_spares(self, successors: Sequence[Model], claim: Claim) -> int:
+        """Return the most output that leaves the money to ask a much cheaper successor, should the reply be cut."""
+        unspent, ours = self._ledger.unspent("cost_usd"), claim.cost_per_output
+        tariffs = (tariff_for(it, self._run, needs_a_price=False) for it in successors)
+        theirs = min((it.dearest(claim.input_tokens, self._terms) for it in tariffs), key=lambda it: it.output_token)
+        if unspent is None or not ours or 2 * theirs.output_token > ours:
+            return claim.most_output
+        kept = claim.input_tokens * theirs.input_token + USEFUL_OUTPUT * theirs.output_token
+        return claim.output_within("cost_usd", unspent - kept)
 
     @property
     def pays_to_cache(self) -> bool:
         """Whether the caching that we ask for makes its hold larger."""
         return self._assumes_premium or self._terms is not self._users_terms
 
-    def drop_caching(self) -> None:
-        """Ask nothing of the cache."""
-        self.cache, self._terms, self._assumes_premium = None, self._users_terms, False
+    def drop_cache_writes(self) -> None:
+        """Ask for nothing to be written to the cache."""
+        if self.cache:
+            self.cache.drop_writes()
+        self._terms, self._assumes_premium = self._users_terms, False
 
     @property
     def can_count_locally(self) -> bool:
@@ -179,18 +196,14 @@ class Quote:
 
     async def count_locally(self, *, is_blocking: bool) -> None:
         """Tighten the input's size with the model's tokenizer, unless its server's last bill belies that."""
-        if not self.can_count_locally:
-            return
-        tokenizer, estimator = self.limits.tokenizer, self._estimator
+        if self.can_count_locally:
+            await counted(self._count_locally, self.input.bound, is_blocking=is_blocking)
 
-        def count() -> InputSize | None:
-            is_reliable = estimator.bears_out(tokenizer.most_tokens)
-            return estimator.size(self._contents, tokenizer.most_tokens) if is_reliable else None
-
-        size, self._is_counted = await counted(count, self.input.bound, is_blocking=is_blocking), True
-        if size is None:
+    def _count_locally(self) -> None:
+        tokenizer, self._is_counted = self.limits.tokenizer, True
+        if not self._estimator.bears_out(tokenizer.most_tokens):
             tokenizer.distrust()
-        elif size.bound < self.input.bound:
+        elif (size := self._estimator.size(self._contents, tokenizer.most_tokens)).bound < self.input.bound:
             self.input, self._is_counted_locally = size, True
 
     async def ask_counter(self) -> None:
@@ -225,7 +238,8 @@ class Quote:
             self._estimator.learn(self._contents, usage.input_tokens, reply)
             self.input = InputSize(usage.input_tokens, usage.input_tokens)
             if reply.finish_reason == "length" or not self._calls_a_tool(reply):  # Those say little of an answer.
-                self.limits.reply_sizes.note((self._estimator.longest_reply or 0) // self.options.choices)
+                for sizes in filter(None, [self.limits.replies, self.limits.replies_in_this_run]):
+                    sizes.note((self._estimator.longest_reply or 0) // self.options.choices)
         return _bill_of(usage, cost + assumed, assumed)
 
     def bill_if_closed(self, attempt: Attempt, so_far: RequestUsage, bytes_seen: int) -> Bill | None:
@@ -238,7 +252,10 @@ class Quote:
             return None
         written = max(int((attempt.caller.ledger.clock() - since) * _MOST_TOKENS_A_SECOND), bytes_seen)
         written = max(written, so_far.output_tokens) + _MOST_TOKENS_A_SECOND  # It takes a moment to notice.
-        claim, output = hold.request.claim, min(written, hold.output_cap)
+        is_worth_counting = _LEAST_BYTES_TO_RECOUNT < self.input.bound <= MOST_BYTES_ON_THE_LOOP
+        if is_worth_counting and self.can_count_locally and not so_far.input_tokens and self._ledger.seconds_left != 0:
+            self._count_locally()
+        claim, output = self.claim(), min(written, hold.output_cap)
         usage, cost = RequestUsage(input_tokens=claim.input_tokens), claim.amount("cost_usd", output)
         if so_far.input_tokens and self.options.passes == 1:
             usage = copy.copy(so_far)

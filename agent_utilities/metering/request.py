@@ -1,9 +1,13 @@
 """One model request, over all its attempts: reserve, settle, and decide whether to send it again."""
 
-from contextlib import suppress
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models import Model
 from pydantic_ai.usage import RequestUsage
 
 from agent_utilities.budget.admission import Hold, NoRoom, Owners
@@ -18,7 +22,7 @@ from agent_utilities.metering.providers.openai import rejects_the_field
 from agent_utilities.metering.quote import Quote
 from agent_utilities.metering.retries import Retries
 from agent_utilities.metering.sending_ahead import SendingAhead
-from agent_utilities.metering.throttle import Turn
+from agent_utilities.metering.throttle import Throttled
 from agent_utilities.models.errors import BudgetExceeded, ReplyCut
 from agent_utilities.models.events import TextWritten
 from agent_utilities.models.stop import Stop
@@ -31,7 +35,7 @@ class MeteredRequest:
     """One model request over all its attempts: holds and settles each, and decides whether to send another."""
 
     def __init__(
-        self, conversation: Conversation, quote: Quote, retries: Retries | None = None, *, has_successor: bool = False
+        self, conversation: Conversation, quote: Quote, retries: Retries | None = None, successors: Sequence[Model] = ()
     ) -> None:
         self.quote, self.retries = quote, retries or Retries()
         self.sends_older_cap_field = quote.limits.needs_older_cap_field
@@ -39,38 +43,43 @@ class MeteredRequest:
         self.input_limit = conversation.caller.run.guards.per_request_input_tokens_limit
         self._conversation, self._model_name = conversation, quote.model.model_name
         self._caller, self._ledger = conversation.caller, conversation.caller.ledger
-        self._has_successor, self._has_fallback = has_successor, has_successor or conversation.has_fallback
+        self._successors, self._has_fallback = successors, bool(successors) or conversation.has_fallback_left
+        self.insists = self._has_fallback and not successors
+        """Whether it is sent during a pause that it cannot wait out, so that the provider itself answers it."""
 
     async def reserve(self, owners: Owners = (), *, is_blocking: bool = False, is_a_stream: bool = False) -> Attempt:
         """Wait for the next attempt's turn, hold its worst case, and put that on record.
 
         By default the hold is this task's.
         """
-        caller, quote, turn = self._caller, self.quote, None
-        ahead = SendingAhead(caller, quote.cache.shared) if quote.cache and quote.cache.shared else None
+        cache = self.quote.cache
+        ahead = SendingAhead(self._caller, cache.shared) if cache and cache.shared else None
         try:
-            with caller.reporting_denial("model", self._model_name):
-                if ahead:
-                    await ahead.wait()
-                turn = await self._turn(is_blocking)
-                hold = await self._hold(owners or (task_or_thread(),), is_blocking)
-            await holds.announce(caller, hold, self._model_name, is_blocking=is_blocking)
-        except BaseException as error:
-            if turn:
-                turn.end(error)
+            if cache and ahead and not await ahead.wait() and not cache.is_read_by_itself:
+                self.quote.drop_cache_writes()
+            attempt = await self._in_turn(owners or (task_or_thread(),), is_blocking)
+        except BaseException:
             if ahead:
                 ahead.end(has_written=False)
             raise
-        opened_at = self._ledger.clock() if is_a_stream else None
-        return Attempt(caller, hold, self._model_name, turn=turn, ahead=ahead, stream_opened_at=opened_at)
+        attempt.ahead, attempt.stream_opened_at = ahead, self._ledger.clock() if is_a_stream else None
+        return attempt
 
-    async def _turn(self, is_blocking: bool) -> Turn:
-        if (is_quicker := self._is_fallback_quicker()) and self._has_successor:
-            raise PassedOver(self._model_name, "It is rate limited.")
-        return await self.quote.limits.throttle.turn(self._ledger, may_wait=not is_quicker, is_blocking=is_blocking)
-
-    def _is_fallback_quicker(self) -> bool:
-        return self._has_fallback and self.quote.limits.throttle.pause_left(self._ledger) > _PATIENCE_SECONDS
+    async def _in_turn(self, owners: Owners, is_blocking: bool) -> Attempt:
+        try:
+            return await Attempt.in_turn(
+                self._caller,
+                self._model_name,
+                self.quote.limits.throttle,
+                partial(self._hold, owners, is_blocking),
+                patience=_PATIENCE_SECONDS if self._has_fallback else math.inf,
+                insists=self.insists,
+                is_blocking=is_blocking,
+            )
+        except Throttled as error:
+            if self._successors:
+                raise PassedOver(self._model_name, str(error.body)) from error
+            raise
 
     async def _hold(self, owners: Owners, is_blocking: bool) -> Hold:
         """Reserve the next attempt. Before it is denied, count its input, drop its caching, or pass it over."""
@@ -78,42 +87,43 @@ class MeteredRequest:
         if cut_at is not None and quote.output_ceiling <= cut_at:
             raise self._cut_by_model(cut_at)
         if self._caller.run.guards.count_tokens_before_request or (limit is not None and quote.input.bound > limit):
-            await self._count(is_blocking, has_room=True)
+            await self._check_size(is_blocking)
         if quote.can_count_locally and self._ledger.would_queue(quote.claim(cut_at)):
             await quote.count_locally(is_blocking=is_blocking)
 
-        with suppress(NoRoom):
-            return await self._ask(owners, is_blocking, is_tentative=True)
-        await self._count(is_blocking, has_room=False)
-        with suppress(NoRoom):
-            return await self._ask(owners, is_blocking, is_tentative=quote.pays_to_cache or self._has_successor)
+        reserve = partial(self._reserve, owners, is_blocking)
+        if hold := await reserve(is_tentative=True):
+            return hold
+        await self._check_size(is_blocking)
+        await quote.count_locally(is_blocking=is_blocking)
         if quote.pays_to_cache:
-            quote.drop_caching()
-            with suppress(NoRoom):
-                return await self._ask(owners, is_blocking, is_tentative=self._has_successor)
-        raise PassedOver(self._model_name, "The budget has no room for its hold.")
+            if hold := await reserve(is_tentative=True):
+                return hold
+            quote.drop_cache_writes()
+        if hold := await reserve(is_tentative=bool(self._successors)):
+            return hold
+        raise PassedOver(self._model_name, "Its hold does not fit what is left of max_cost_usd or max_total_tokens.")
 
-    async def _count(self, is_blocking: bool, *, has_room: bool) -> None:
-        """Count the input, by the provider's counter or else, if it would be denied, by the model's tokenizer."""
+    async def _check_size(self, is_blocking: bool) -> None:
+        """Have the provider count the input, and stop the run if that is over the limit."""
         quote, limit = self.quote, self.input_limit
         self._caller.raise_if_over()
         await quote.ask_counter()
-        if not has_room or (limit is not None and quote.input.estimate > limit):
-            await quote.count_locally(is_blocking=is_blocking)
         if limit is not None and quote.input.estimate > limit:
-            raise self._too_large(quote.input.estimate, limit)
+            await quote.count_locally(is_blocking=is_blocking)
+            if quote.input.estimate > limit:
+                raise self._too_large(quote.input.estimate, limit)
 
-    async def _ask(self, owners: Owners, is_blocking: bool, *, is_tentative: bool) -> Hold:
-        quote, cut_at, waiting = self.quote, self.retries.cut_at, self.quote.limits.reply_sizes.waiting
-        claim = quote.claim(cut_at)
-        if not quote.leaves_a_second_try(claim, self._ledger):
-            claim.most_output = min(quote.limits.roomy_output, quote.output_ceiling)
-        if quote.follows_replies:
-            waiting[id(claim)] = claim
-        try:
+    async def _reserve(self, owners: Owners, is_blocking: bool, *, is_tentative: bool) -> Hold | None:
+        """Hold the claim as it is now. With `is_tentative`, return None if there is no room."""
+        claim, sizes = self.quote.claim(self.retries.cut_at), self.quote.replies_in_this_run
+        if self._successors:
+            claim.most_output = min(claim.most_output, self.quote.output_that_spares(self._successors, claim))
+            if claim.most_output < claim.least_output:
+                return None
+        with suppress(NoRoom), sizes.updating(claim) if sizes else nullcontext():
             return await holds.reserve(self._caller, claim, owners, is_tentative=is_tentative, is_blocking=is_blocking)
-        finally:
-            waiting.pop(id(claim), None)
+        return None
 
     def accepts(self, attempt: Attempt, reply: ModelResponse) -> bool:
         """Settle a reply, and return whether it stands.
@@ -129,6 +139,8 @@ class MeteredRequest:
             bill = quote.bill(attempt, reply)
         finally:  # Usage that cannot be read is unknown, and must not leave the hold open.
             attempt.settle(bill or hold.whole_bill())
+        if quote.cache:
+            quote.cache.note_reply(reply)
         is_cut = reply.finish_reason == "length" and quote.is_our_cap(hold.output_cap)
         self._keep_text(reply, complete=not is_cut)
         if self._conversation.text:
@@ -147,7 +159,7 @@ class MeteredRequest:
             raise self._cut_by_model(cap)
         wanted = quote.claim(cut_at=cap)
         has_no_more_room = self.retries.cut_at is not None or not self._ledger.could_admit(wanted)
-        if has_no_more_room and not self._has_successor:  # Otherwise the next attempt passes this model over.
+        if has_no_more_room and not self._successors:  # Otherwise the next attempt passes this model over.
             denial = self._ledger.deny(wanted, after=hold)
             self._caller.report_denial(denial, "model", self._model_name)
             raise denial
@@ -193,7 +205,7 @@ class MeteredRequest:
             quote.limits.lower_output_limit(lower)
             return True
         if quote.cache and quote.cache.is_rejected_by(error):
-            quote.drop_caching()
+            quote.drop_cache_writes()
             return True
         if self.sends_older_cap_field and rejects_the_field(error, "max_tokens"):
             self.sends_older_cap_field = False
@@ -208,10 +220,15 @@ class MeteredRequest:
         if self.mends_after(error, attempt):
             return True
         retries.most = self.quote.options.most_retries
-        if retries.most is None and self._has_fallback:
-            retries.most = 0 if self._is_fallback_quicker() else failures.MOST_RETRIES
         retries.failed += attempt.retries
-        return await retries.waited_after(error, self.quote.limits.throttle, self._ledger)
+        throttle = self.quote.limits.throttle
+        if retries.most is None and self._has_fallback and failures.is_rate_limit(error):
+            retries.most = failures.MOST_RETRIES
+            if retries.failed >= retries.most or throttle.pause_left(self._ledger) > _PATIENCE_SECONDS:
+                if self._successors:
+                    raise PassedOver(self._model_name, f"It is rate limited or overloaded: {error}") from error
+                return False
+        return await retries.waited_after(error, throttle, self._ledger)
 
     def _keep_text(self, reply: ModelResponse, *, complete: bool) -> None:
         if self._conversation.is_private:

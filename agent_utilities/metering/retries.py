@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
+from pydantic_ai.embeddings import EmbeddingModel
+from pydantic_ai.models import Model
+
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.metering import failures
-from agent_utilities.metering.throttle import Throttle
+from agent_utilities.metering.throttle import Throttle, client_of
 
 
-def retries_of_client(model: object) -> int | None:
+def retries_of_client(model: Model | EmbeddingModel) -> int | None:
     """Return the `max_retries` of a model's SDK client, unless that is the SDKs' default."""
-    most = getattr(getattr(model, "client", None), "max_retries", None)
+    most = getattr(client_of(model), "max_retries", None)
     return most if isinstance(most, int) and most != failures.MOST_RETRIES else None
 
 

@@ -15,18 +15,19 @@ class SendingAhead:
         self._ledger, self._sent_ahead, self._prefix = caller.ledger, caller.run.sent_ahead, prefix
         self._has_begun = new_alarm()
 
-    async def wait(self) -> None:
-        """Wait until the prefix can be read, unless this is the first to send it or the deadline is near."""
-        ledger, left = self._ledger, self._ledger.seconds_left
-        if left is not None and left < _LONGEST_WAIT_SECONDS:
-            return
-        until = ledger.clock() + min(_LONGEST_WAIT_SECONDS, (left or float("inf")) / _SHARE_OF_THE_TIME_LEFT)
+    async def wait(self) -> bool:
+        """Wait until the prefix can be read, unless this is the first to send it. False if there is no time to."""
+        ledger, left, patience = self._ledger, self._ledger.seconds_left, float(_LONGEST_WAIT_SECONDS)
+        if left is not None:
+            patience = min(patience, left / _SHARE_OF_THE_TIME_LEFT) if left >= patience else 0
+        until = ledger.clock() + patience
         while (ahead := self._sent_ahead.setdefault(self._prefix, self._has_begun)) is not self._has_begun:
-            if ahead.done() or ledger.clock() >= until:
-                return
-            await ledger.pause(until - ledger.clock(), until=ahead)
+            if ahead.done():
+                return True
+            await ledger.pause(max(until - ledger.clock(), 0), until=ahead)
             if not ahead.done():
-                return
+                return patience == _LONGEST_WAIT_SECONDS
+        return True
 
     def end(self, *, has_written: bool) -> None:
         """Let the others go. If nothing was written, the next of them goes ahead."""

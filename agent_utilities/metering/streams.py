@@ -1,13 +1,13 @@
 """Passes a model's text on as it is written, and knows which models can be asked for a stream at no loss."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
 from pydantic_ai.exceptions import ModelHTTPError, UnexpectedModelBehavior
 from pydantic_ai.messages import ModelMessage, ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, StreamedResponse
 
 from agent_utilities.budget.admission import Hold
 from agent_utilities.context import Caller
@@ -85,6 +85,22 @@ def _goes_on_from(reply: ModelResponse, messages: list[ModelMessage]) -> bool:
     calls = {call.tool_call_id for call in reply.tool_calls}
     last = next((message for message in reversed(messages) if isinstance(message, ModelResponse)), None)
     return last is not None and any(call.tool_call_id in calls for call in last.tool_calls)
+
+
+def watch_for_closing(stream: StreamedResponse) -> Callable[[], bool]:
+    """Return a function that says whether the stream's reader has closed it.
+
+    `stream.cancelled` does not, since an agent's reader cancels another stream around it, which only closes this one.
+    """
+    close, was_closed = stream.close_stream, False
+
+    async def close_stream() -> None:
+        nonlocal was_closed
+        was_closed = True
+        await close()
+
+    vars(stream)["close_stream"] = close_stream
+    return lambda: was_closed
 
 
 def can_stream(model: Model, *, may_try: bool) -> bool:

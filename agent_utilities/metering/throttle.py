@@ -5,16 +5,20 @@ be in flight and shortens the spacing. The limits are lifted when nothing waits,
 """
 
 import logging
+import math
 import threading
 import time
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import lru_cache
 from urllib.parse import urlsplit
 from weakref import WeakSet
 
 from pydantic_ai.embeddings import EmbeddingModel
+from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.models import Model
 
+from agent_utilities.budget.admission import Hold
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import new_alarm, run_on_a_spare_loop, running_loop
 from agent_utilities.metering import failures
@@ -22,10 +26,15 @@ from agent_utilities.metering.memory import Memory
 
 logger = logging.getLogger("agent_utilities")
 
-_LONGEST_PAUSE_SECONDS = 60  # Another key may not be limited, so only the refused request waits out a longer one.
+_LONGEST_PAUSE_SECONDS = 60  # A longer one may be about that request alone, which waits it out itself.
+_SECONDS_TO_GET_A_HOLD = 1
 _QUIET_SECONDS = 30
 _FIRST_SPACING_SECONDS, _WIDEST_SPACING_SECONDS, _SPACING_KEPT = 0.05, 5, 0.95
 _REFUSALS_BEFORE_A_WARNING = 4
+
+
+class Throttled(ModelHTTPError):
+    """A request was not sent, since its model's pause is longer than it can wait."""
 
 
 class Turn:
@@ -34,6 +43,8 @@ class Turn:
     def __init__(self, throttle: "Throttle", ledger: Ledger) -> None:
         self.slowdowns = throttle.slowdowns
         """How many slowdowns came before it. Requests that were sent together are refused together, and count once."""
+        self.lapses_at: float | None = ledger.clock() + _SECONDS_TO_GET_A_HOLD
+        """When it stops keeping others out, if its request is still waiting for room in a budget. None once sent."""
         self._throttle, self._clock = throttle, ledger.clock
 
     def end(self, error: BaseException | None = None) -> None:
@@ -47,7 +58,7 @@ class Throttle:
     def __init__(self, model_name: str = "a model") -> None:
         self.slowdowns = 0
         self._model_name, self._lock = model_name, threading.Lock()
-        self._in_flight: WeakSet[Turn] = WeakSet()
+        self._turns: WeakSet[Turn] = WeakSet()
         self._waiting: list[_Waiter] = []
         self._limit: int | None = None
         self._spacing = self._paused_until = self._next_start = 0.0
@@ -57,39 +68,56 @@ class Throttle:
         """Return the seconds until any request may be sent."""
         return 0 if self._limit is None else max(self._paused_until - ledger.clock(), 0)
 
-    async def turn(self, ledger: Ledger, *, may_wait: bool = True, is_blocking: bool = False) -> Turn:
-        """Wait until a request may be sent. If the pause would outlast the deadline, it has its one try at once."""
-        if self._limit is not None and may_wait and ledger.has_time_for(self.pause_left(ledger)):
-            if not is_blocking:
-                return await self._in_order(ledger)
-            if not running_loop():
-                return run_on_a_spare_loop(self._in_order(ledger))
-            # It skips the queue, since those ahead of it may need the event loop that it blocks.
-            time.sleep(self.pause_left(ledger))  # noqa: ASYNC251
-        with self._lock:
-            return self._begin(ledger)
+    async def admit(
+        self,
+        ledger: Ledger,
+        reserve: Callable[[], Awaitable[Hold]],
+        *,
+        patience: float = math.inf,
+        insists: bool = False,
+        is_blocking: bool = False,
+    ) -> tuple[Turn, Hold]:
+        """Get a request its turn, and then its hold from `reserve`. Nothing is held while it waits for its turn.
+
+        If the wait would outlast `patience` or the deadline, raise `Throttled`, or with `insists` go out of turn.
+        """
+        while True:
+            until = min(ledger.clock() + patience, ledger.deadline or math.inf)
+            turn = await self._turn(ledger, until, is_blocking)
+            if (is_out_of_turn := turn is None) and not insists:
+                reason = f"Not sent: the model is rate limited or overloaded for {self.pause_left(ledger):.0f} s more."
+                raise Throttled(429, self._model_name, reason)
+            turn = turn or self._turn_now(ledger)
+            try:
+                hold = await reserve()
+            except BaseException as error:
+                turn.end(error)
+                raise
+            if self._starts(turn, ledger.clock(), anyway=is_out_of_turn or (is_blocking and bool(running_loop()))):
+                return turn, hold
+            ledger.release(hold)
 
     def end(self, turn: Turn, error: BaseException | None, now: float) -> None:
         """Take a request out of flight, and slow down or speed up by how it ended."""
         with self._lock:
             self._lift_if_quiet(now)
-            was_in_flight, is_news = turn in self._in_flight, turn.slowdowns == self.slowdowns
-            if error and failures.is_rate_limit(error):
+            is_news = turn.slowdowns == self.slowdowns
+            if error and turn.lapses_at is None and failures.is_rate_limit(error):
                 if is_news:
-                    self._slow_down()
+                    self._slow_down(now)
                 pause = min(failures.back_off(error, self._refusals_in_a_row - 1), _LONGEST_PAUSE_SECONDS)
                 self._paused_until = max(self._paused_until, now + pause)
-            elif self._limit is not None and error is None and is_news and was_in_flight:
+            elif self._limit is not None and error is None and is_news and turn in self._turns:
                 self._speed_up(self._limit)
-            self._in_flight.discard(turn)
+            self._turns.discard(turn)
             self._wake_the_first()
 
-    def _slow_down(self) -> None:
+    def _slow_down(self, now: float) -> None:
         if self._limit is None:
             self._spacing, self._refusals_in_a_row = 0, 0
         elif not self._refusals_in_a_row:  # Some get through, so it is their rate that is too high.
             self._spacing = min(max(2 * self._spacing, _FIRST_SPACING_SECONDS), _WIDEST_SPACING_SECONDS)
-        self._limit = max(len(self._in_flight) // 2, 1)
+        self._limit = max(self._in_flight(now) // 2, 1)
         self.slowdowns += 1
         self._refusals_in_a_row += 1
         if self._refusals_in_a_row == _REFUSALS_BEFORE_A_WARNING:
@@ -103,17 +131,34 @@ class Throttle:
         if now >= self._paused_until + _QUIET_SECONDS:
             self._limit = None
 
-    async def _in_order(self, ledger: Ledger) -> Turn:
+    async def _turn(self, ledger: Ledger, until: float, is_blocking: bool) -> Turn | None:
+        """Wait for a turn, or return None as soon as it is clear that none will come before `until`."""
+        if self._limit is None:
+            return self._turn_now(ledger)
+        if not is_blocking:
+            return await self._in_order(ledger, until)
+        if not running_loop():
+            return run_on_a_spare_loop(self._in_order(ledger, until))
+        # It skips the queue, since those ahead of it may need the event loop that it blocks.
+        if self._paused_until < until:
+            time.sleep(self.pause_left(ledger))  # noqa: ASYNC251
+        return self._turn_now(ledger)
+
+    async def _in_order(self, ledger: Ledger, until: float) -> Turn | None:
         waiter = _Waiter()
         with self._lock:
             self._waiting.append(waiter)
         try:
             while True:
                 with self._lock:
-                    if (seconds := self._wait_of(waiter, ledger.clock())) <= 0:
-                        return self._begin(ledger)
+                    if (seconds := self._wait_of(waiter, now := ledger.clock())) <= 0:
+                        self._next_start = now + self._spacing
+                        self._turns.add(turn := Turn(self, ledger))
+                        return turn
+                    if max(self._paused_until, now) >= until:
+                        return None
                     waiter.alarm = new_alarm()
-                await ledger.pause(seconds, until=waiter.alarm)
+                await ledger.pause(min(seconds, until - now), until=waiter.alarm)
                 ledger.require()
         finally:
             with self._lock:
@@ -121,19 +166,35 @@ class Throttle:
                 self._wake_the_first()
 
     def _wait_of(self, waiter: "_Waiter", now: float) -> float:
-        """Return how long a request has to wait, unless it is woken sooner."""
+        """Return how long a request has to wait before it looks again, unless it is woken sooner."""
         self._lift_if_quiet(now)
         if self._limit is None:
             return 0
-        if waiter is self._waiting[0] and len(self._in_flight) < self._limit:
-            return max(self._paused_until, self._next_start) - now
-        return self._paused_until + _QUIET_SECONDS - now
+        if waiter is not self._waiting[0]:
+            return _QUIET_SECONDS
+        if self._in_flight(now) >= self._limit:
+            return _SECONDS_TO_GET_A_HOLD
+        return max(self._paused_until, self._next_start) - now
 
-    def _begin(self, ledger: Ledger) -> Turn:
-        if self._limit is not None:
-            self._next_start = ledger.clock() + self._spacing
-        self._in_flight.add(turn := Turn(self, ledger))
+    def _turn_now(self, ledger: Ledger) -> Turn:
+        with self._lock:
+            self._turns.add(turn := Turn(self, ledger))
         return turn
+
+    def _starts(self, turn: Turn, now: float, *, anyway: bool) -> bool:
+        """Put a request in flight, unless the model has slowed down or filled up while it waited for its hold."""
+        with self._lock:
+            self._turns.discard(turn)
+            limit = None if anyway else self._limit
+            if limit is not None and (now < self._paused_until or self._in_flight(now) >= limit):
+                self._wake_the_first()
+                return False
+            turn.lapses_at, turn.slowdowns = None, self.slowdowns
+            self._turns.add(turn)
+            return True
+
+    def _in_flight(self, now: float) -> int:
+        return sum(it.lapses_at is None or now < it.lapses_at for it in self._turns)
 
     def _wake_the_first(self) -> None:
         if self._waiting and not (alarm := self._waiting[0].alarm).done():
@@ -150,13 +211,23 @@ class _Waiter:
 _in_process = Memory(Throttle)
 
 
-def throttle_of(model: Model | EmbeddingModel) -> Throttle:
-    """Return the throttle of a model at its server, whichever client asks. A model with no server has its own."""
+def throttle_of(model: Model | EmbeddingModel, api_key: object = None) -> Throttle:
+    """Return the throttle of a model at its host and under its key, whichever client asks.
+
+    The key is by default that of the model's own client. A model with no host has a throttle to itself.
+    """
     if not model.base_url:
         return _in_process.of(model)
-    return _at_a_server(model.model_name, urlsplit(model.base_url).netloc.removesuffix(":443"))
+    api_key = api_key or getattr(client_of(model), "api_key", None)
+    host = urlsplit(model.base_url).netloc.removesuffix(":443")
+    return _at_a_host(model.model_name, host, hash(api_key) if isinstance(api_key, str) else None)
 
 
-@lru_cache(maxsize=1_024)
-def _at_a_server(model_name: str, host: str) -> Throttle:
+def client_of(model: Model | EmbeddingModel) -> object:
+    """Return a model's SDK client, if it shows one."""
+    return getattr(model, "client", None)
+
+
+@lru_cache(maxsize=4_096)
+def _at_a_host(model_name: str, host: str, key: int | None) -> Throttle:
     return Throttle(model_name)

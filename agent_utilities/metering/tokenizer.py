@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _SLICE_CHARACTERS = 20_000  # The library keeps the GIL while it counts.
-_MOST_BYTES_ON_THE_LOOP = 200_000
+MOST_BYTES_ON_THE_LOOP = 200_000
 _MOST_BYTES = 20_000_000
 
 _miscounted: set[tuple[str, str | None]] = set()
@@ -47,7 +47,7 @@ class LocalCounter:
 
 async def counted(count: Callable[[], T], size: int, *, is_blocking: bool) -> T:
     """Return `count()`. A count of many bytes is made in a thread, so that it cannot hold up the deadline."""
-    result: T = count() if is_blocking or size <= _MOST_BYTES_ON_THE_LOOP else await call(count)
+    result: T = count() if is_blocking or size <= MOST_BYTES_ON_THE_LOOP else await call(count)
     return result
 
 

@@ -1,15 +1,16 @@
 """A tool's own limit and price: `max_calls` and `cost_usd` in its metadata."""
 
+import secrets
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
-from typing import Any
+from typing import Any, Self
 
 from pydantic_ai import ApprovalRequired, CallDeferred, Tool, ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
-from agent_utilities.context import Caller, Enclosing
-from agent_utilities.metering.spend import Spend
+from agent_utilities.budget.admission import Hold
+from agent_utilities.budget.claim import Bill, Claim, to_picos
+from agent_utilities.context import Caller, Enclosing, SpendBlock
+from agent_utilities.metering import holds
 from agent_utilities.metering.tool_attempts import ToolAttempt
 from agent_utilities.models.errors import ConfigurationError, GatewayError
 from agent_utilities.models.settings import Count, Settings
@@ -32,31 +33,44 @@ class ToolLimits(Settings):
                 "Do not call it again. Go on with what you have."
             )
 
-    @asynccontextmanager
-    async def using(self, attempt: ToolAttempt, caller: Caller) -> AsyncIterator[Caller]:
-        """Take one of the tool's calls and hold its price, and yield the caller to make it as.
 
-        Both are given back if the tool does not run, or only asks to be run later.
-        """
-        name, uses, has_run = attempt.call.tool_name, caller.run.tool_uses, False
+class LimitedCall:
+    """One call of a tool that has limits. It takes nothing until the write log has said that the tool is to run."""
+
+    def __init__(self, limits: ToolLimits, attempt: ToolAttempt, caller: Caller) -> None:
+        self._limits, self._attempt, self._name = limits, attempt, attempt.call.tool_name
+        self._block = SpendBlock(self._name, secrets.token_hex(8), limits.cost_usd, is_a_price=True)
+        self.caller = caller.within(Enclosing(blocks=(self._block,))) if limits.cost_usd else caller
+        """The caller to make the call as, which is inside the hold on its price."""
+        self._is_taken = False
+        self._hold: Hold | None = None
+
+    async def take(self) -> None:
+        """Take one of the tool's calls and hold its price, or raise why not."""
+        caller = self.caller
         with _lock:
-            self.require_a_call_left(name, caller)
-            uses[name] += 1
-        try:
-            async with Spend(caller, name, self.cost_usd) if self.cost_usd else nullcontext() as block:
-                try:
-                    yield caller.within(Enclosing(blocks=(block,))) if block else caller
-                except BaseException as error:
-                    has_run = attempt.started_at is not None and not isinstance(error, ApprovalRequired | CallDeferred)
-                    if block and not has_run:  # Otherwise it is charged as estimated.
-                        block.settle(0)
-                    raise
-                has_run = attempt.started_at is not None
-                if block:
-                    block.settle((has_run and self.cost_usd) or 0)
-        finally:
+            self._limits.require_a_call_left(self._name, caller)
+            caller.run.tool_uses[self._name] += 1
+            self._is_taken = True
+        if price := self._limits.cost_usd:
+            claim = Claim(fixed_cost=to_picos(price), is_spend_block=True)
+            with caller.reporting_denial("spend", self._name):
+                hold = await holds.reserve(caller, claim, owners=(self._block,))
+            await holds.announce(caller, hold, self._name, self._block.id)
+            self._hold = hold
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """Charge the price, as estimated if the tool failed. Give all back if it never ran, or asked to run later."""
+        has_run = self._attempt.started_at is not None and not isinstance(error, ApprovalRequired | CallDeferred)
+        if self._is_taken and not has_run:
             with _lock:
-                uses[name] -= not has_run
+                self.caller.run.tool_uses[self._name] -= 1
+        if hold := self._hold:
+            charge = hold.whole_bill() if error else Bill(cost=hold.amounts["cost_usd"])
+            holds.settle(self.caller, hold, charge if has_run else Bill(), self._name)
 
 
 def limits_of(tool: ToolDefinition | Tool[Any]) -> ToolLimits | None:

@@ -15,7 +15,7 @@ from agent_utilities.context import Caller, current_caller
 from agent_utilities.gateway import approvals
 from agent_utilities.metering import effects
 from agent_utilities.metering.tool_attempts import CallAsked, ToolAttempt, ToolAttempts
-from agent_utilities.metering.tool_limits import limits_of
+from agent_utilities.metering.tool_limits import LimitedCall, limits_of
 from agent_utilities.models.errors import (
     AmbiguousWrite,
     BudgetExceeded,
@@ -81,9 +81,10 @@ class ToolRunner:
                 [result], work.replayed = twin, (work.summary,)
             else:
                 await self._check(caller, attempt, args)
-                async with limits.using(attempt, caller) if limits else nullcontext(caller) as inside:
+                with LimitedCall(limits, attempt, caller) if limits else nullcontext() as limited:
+                    inside = limited.caller if limited else caller
                     execute = partial(self._execute, inside, attempt, timer, tool)
-                    result = await self._do(inside, attempt, definition, execute)
+                    result = await self._do(inside, attempt, definition, execute, limited.take if limited else None)
         except (ApprovalRequired, CallDeferred):
             attempt.started_at, attempt.was_deferred = None, True  # It may yet run, as this same attempt.
             if journal:
@@ -141,7 +142,7 @@ class ToolRunner:
                 await self._check(caller, attempt, attempt.args if args is None else args)
                 if effect == "write" and not attempt.was_deferred:
                     caller.run.writes.require_room(caller)
-                if limits:
+                if limits and not caller.run.writes.has_made(tool_key(call.tool_name, attempt.args)):
                     limits.require_a_call_left(call.tool_name, caller)
                 summary, cost = f"Call the tool {call.tool_name!r}", (limits and limits.cost_usd) or caller.max_usd
                 await approvals.ask(caller, summary, call.tool_name, cost=cost, details=as_json(attempt.args))
@@ -161,19 +162,24 @@ class ToolRunner:
             await doubts.settle(caller)
             doubts.raise_if_stopped(caller)
 
-    async def _do(self, caller: Caller, attempt: ToolAttempt, definition: ToolDefinition, execute: _Tool) -> Any:
-        """Make the call as a piece of work in the write log, and as one write if its tool declares that it writes."""
+    async def _do(
+        self, caller: Caller, attempt: ToolAttempt, definition: ToolDefinition, execute: _Tool, take: _Tool | None
+    ) -> Any:
+        """Make the call as a piece of work in the write log, and as one write if its tool declares that it writes.
+
+        `take` is awaited first, unless the log has the call's answer.
+        """
         writes, work = caller.run.writes, caller.tries[-1]
         if stored := writes.stored_result(caller, writes.begin(caller)):
             return _for_a_model(stored[0])
         if work.effect != "write":
-            return await writes.run(caller, execute())
+            return await writes.run(caller, _after(take, execute) if take else execute())
         key = tool_key(work.name, attempt.args)
         outgoing = Outgoing(
             "tool", key, work.summary, attempt.args, _for_a_model, _stand_in, is_counted=attempt.was_deferred
         )
         says_not_written = partial(effects.says_not_written, definition)
-        return await writes.run(caller, declared.make(writes, caller, outgoing, work, execute, says_not_written))
+        return await writes.run(caller, declared.make(writes, caller, outgoing, work, execute, says_not_written, take))
 
     async def _execute(self, caller: Caller, attempt: ToolAttempt, timer: asyncio.Timeout | None, tool: _Tool) -> Any:
         if self._journal:
@@ -277,6 +283,11 @@ class ToolRunner:
         if isinstance(error, BudgetExceeded | LeftPending | StoreFailed):
             return "interrupted"
         return "timeout" if effects.timed_out(error) else "error"
+
+
+async def _after(first: _Tool, then: _Tool) -> Any:
+    await first()
+    return await then()
 
 
 def _spellings(attempt: ToolAttempt, validated: Any) -> list[str]:

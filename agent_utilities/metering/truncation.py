@@ -4,7 +4,7 @@ The agent's own history stays whole. Between one making of room and the next, wh
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -78,7 +78,8 @@ class Truncator:
                 for part in _results([message]):
                     tokens -= self._replace_result(part, estimator) if tokens > wanted else 0
             elif tokens > (full if index == len(messages) - 2 else wanted):
-                tokens -= self._replace_arguments(message, estimator)
+                is_last = index == len(messages) - 2  # It has not been sent, so no size of it is known.
+                tokens -= self._replace_arguments(message, estimator.likely_of if is_last else estimator.known_size_of)
 
         newest = _results(messages[-1:])
         shown = [split_result(self._as_shown(part).content)[0] for part in newest]
@@ -99,7 +100,7 @@ class Truncator:
         self._results[_key(part)], self.has_just_made_room = replace(part, content=marker), True
         return estimator.known_size_of(text) + _LIKELY_FILE_TOKENS * len(files) - likely_tokens(marker)
 
-    def _replace_arguments(self, reply: ModelResponse, estimator: TokenEstimator) -> int:
+    def _replace_arguments(self, reply: ModelResponse, size_of: Callable[[str], int]) -> int:
         """Show markers in place of the long arguments of a reply's tool calls. Return the tokens that it frees."""
         if not reply.tool_calls or _key_of_reply(reply) in self._replies:
             return 0
@@ -112,7 +113,7 @@ class Truncator:
                 # Under a name of its own, so that a model which imitates it makes an invalid call, not a wrong one.
                 args = _short_arguments(part) | {"arguments_left_out": self._payloads.cut(text, 0)}
                 parts[index] = replace(part, args=args)
-                freed += estimator.known_size_of(text) - likely_tokens(as_sent(args))
+                freed += size_of(text) - likely_tokens(as_sent(args))
         if freed <= 0:
             return 0
         self._replies[_key_of_reply(reply)], self.has_just_made_room = replace(reply, parts=parts), True

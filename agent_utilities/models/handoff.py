@@ -68,6 +68,8 @@ class Handoff(Documented):
     """What must not be done next."""
     suggested_budget: ExecutionBudget
     """A budget to go on with: the run's own, with room in every cap for what is known to be left."""
+    other_limits: list[str] = Field(default_factory=list)
+    """What else has to be raised, a sentence each: a guard, a specialist's budget or a quota. `safe` has them too."""
 
     def __str__(self) -> str:
         used = self.used

@@ -22,7 +22,7 @@ from agent_utilities.orchestration.wiring import Execution
 CANCELLED = "The run was cancelled by its caller."
 
 _MOST_PENDING_NAMED = 10
-_MOST_FAILURES_SHOWN, _MOST_STEPS_NAMED = 3, 5
+_MOST_FAILURES_SHOWN, _MOST_STEPS_NAMED, _MOST_LINES = 3, 5, 3
 
 
 def setback_of(state: GraphState) -> Setback | None:
@@ -89,7 +89,7 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
     )
     if outcome != "ok":
         remaining = state.ledger.remaining()
-        suggested = suggested_budget(execution.budget, state, execution.run.guards)
+        suggested = suggested_budget(execution.budget, state, execution.run)
         query, is_stored = state.request.query, request.store is not None
         result.handoff = handoff_of(
             result,
@@ -101,7 +101,8 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
             is_stored=is_stored,
             is_a_block=request.is_a_block,
         )
-        result.handoff.safe[-1:-1] = map(recorder.masker.text, other_limits(state))
+        result.handoff.other_limits.extend(map(recorder.masker.text, other_limits(state)))
+        result.handoff.safe[-1:-1] = result.handoff.other_limits
     asked = ModelRequest([UserPromptPart(request.prompt)])
     attach(result, _exception_of(state, setback), state.stop, asked, execution.runner.direct_messages)
     return result
@@ -112,8 +113,7 @@ def _error_of(state: GraphState, setback: Setback | None, outcome: Outcome, pend
     if isinstance(causes[0], Failure):  # A planner that fails while replanning must not hide why it was asked.
         causes = [*_in_brief([causes[0], *state.failures.values()]), state.objection]
     if isinstance(causes[0], Stop) and state.spared:  # The first stop may not be what ended the run.
-        left_out = sorted(state.spared - state.results.keys())
-        causes += [left_out and f"The run went on without the optional {_steps(left_out)}."]
+        causes += [state.left_out and f"The run went on without the optional {_steps(state.left_out)}."]
         causes += [state.unspared_stop, state.ended_by]
     if state.ledger.fault:
         causes.append(Failure(None, StoreFailed(state.ledger.fault)))
@@ -126,20 +126,25 @@ def _error_of(state: GraphState, setback: Setback | None, outcome: Outcome, pend
 
 
 def _in_brief(failures: Iterable[Failure]) -> list[str]:
-    """Describe failures in a few lines: one for each of the first kinds of error, with the steps that share it."""
-    kinds: dict[object, list[Failure]] = {}
-    distinct = list({str(it): it for it in failures}.values())
-    for failure in distinct:
-        is_one_of_many = len(distinct) > _MOST_FAILURES_SHOWN and failure.step_id is not None
-        kinds.setdefault(type(failure.error) if is_one_of_many else id(failure), []).append(failure)
+    """Describe a few failures in full, and many by the first error of each kind, with the steps that share it."""
+    distinct = {str(it): it for it in failures}
+    if len(distinct) <= _MOST_FAILURES_SHOWN:
+        return list(distinct)
+    kinds: dict[type, list[Failure]] = {}
+    for failure in distinct.values():
+        kinds.setdefault(type(failure.error), []).append(failure)
     groups, lines = list(kinds.values()), []
     for first, *alike in groups[:_MOST_FAILURES_SHOWN]:
-        lines += [
-            str(first),
-            *([f"The same kind of error ended {_steps([it.step_id for it in alike])}."] if alike else []),
-        ]
+        lines.append(_shortened(str(first)))
+        if alike:
+            lines.append(f"The same kind of error ended {_steps([it.step_id for it in alike])}.")
     others = [it.step_id for group in groups[_MOST_FAILURES_SHOWN:] for it in group]
     return [*lines, f"Other errors ended {_steps(others)}."] if others else lines
+
+
+def _shortened(text: str) -> str:
+    lines = text.splitlines()
+    return text if len(lines) <= _MOST_LINES else "\n".join(lines[:_MOST_LINES]) + " ..."
 
 
 def _steps(ids: Sequence[str | None]) -> str:

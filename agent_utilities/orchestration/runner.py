@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_ai import ModelRetry, NativeOutput, RunContext
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, OutputContext, ReinjectSystemPrompt
-from pydantic_ai.messages import ModelMessage
+from pydantic_ai.messages import CachePoint, ModelMessage
 from pydantic_ai.models import Model, ModelRequestParameters
 
 from agent_utilities.budget.ledger import Ledger
@@ -161,7 +161,10 @@ class Runner:
         if room is not None:
             history = contents_of(context.message_history, ModelRequestParameters()).texts
             room -= sum(map(byte_length, [assignment.instructions or "", *history])) // BYTES_PER_TOKEN
-        return brief(assignment, payloads, room, self._query if context.attachments else ())
+        is_more_than_text = context.attachments or (
+            not isinstance(self._query, str) and any(isinstance(it, CachePoint) for it in self._query)
+        )
+        return brief(assignment, payloads, room, self._query if is_more_than_text else ())
 
 
 def _output_type(agent: AbstractAgent[Any, Any], assignment: Assignment, payloads: Payloads) -> Any:

@@ -9,13 +9,15 @@ from functools import partial
 from agent_utilities.budget.admission import Admission, Hold, NoRoom
 from agent_utilities.budget.claim import Bill, Claim
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.budget.threads import new_alarm
-from agent_utilities.models.caps import HELD_CAPS
-from agent_utilities.models.errors import BudgetExceeded
+from agent_utilities.budget.threads import call, new_alarm
+from agent_utilities.models.caps import HELD_CAPS, Amount, HeldCap
+from agent_utilities.models.errors import BudgetExceeded, ConfigurationError
 from agent_utilities.models.stop import Stop
 from agent_utilities.quota import sql
 from agent_utilities.quota.rules import Ask, AsksAndBills, Grant, QuotaAnswer
+from agent_utilities.quota.terms import Quota
 from agent_utilities.store.sql.database import Database
+from agent_utilities.store.sql.opening import in_transaction
 from agent_utilities.store.writer import Outbox
 
 
@@ -50,6 +52,22 @@ class QuotaClient:
             reservation.abandon()
             raise
         return reservation.conclude()
+
+    async def left(self) -> dict[HeldCap, Amount]:
+        """Return what the tenant has not spent of each cap, or nothing if the store cannot be read now."""
+
+        def read() -> Quota:
+            with in_transaction(self._outbox.address, "read") as database:
+                return sql.read(database, self.tenant)[0]
+
+        try:
+            quota = await call(read)
+        except ConfigurationError:
+            return {}
+        left: dict[HeldCap, Amount] = {"cost_usd": max(quota.max_cost_usd - quota.cost_usd, 0)}
+        if quota.max_total_tokens is not None:
+            left["total_tokens"] = max(quota.max_total_tokens - quota.total_tokens, 0)
+        return left
 
     def _settle(self, id: str, bill: Bill) -> None:
         """Queue a hold's bill. This also takes back an ask that has had no answer."""

@@ -19,8 +19,8 @@ class SpentBudget:
     replans: int = 0
     failures: dict[str, events.StepFailed] = field(default_factory=dict)
     """The failures of the current plan's steps. Nobody has asked for those steps to be tried again."""
-    stopped: set[str] = field(default_factory=set)
-    """The steps that a cap has ended."""
+    denied: set[str] = field(default_factory=set)
+    """The steps that its caps have ended, which would meet the same stop again."""
     wrap_up: Stored | None = None
 
     def read(self, event: events.GraphEvent) -> None:
@@ -32,7 +32,7 @@ class SpentBudget:
             case events.StepFailed() if event.text:
                 self.failures[event.step_id] = event
             case events.StepFailed() if is_dimension(event.cause):
-                self.stopped.add(event.step_id)
+                self.denied.add(event.step_id)
             case events.RoleFinished() if event.step_id == WRAP_UP:
                 self.wrap_up = event.output
 

@@ -162,7 +162,7 @@ def _was_spared(step: Step, state: GraphState, progress: Progress) -> bool:
         or step.id not in progress.started
         or step.id in state.finished
         or step.id in progress.reopened
-        or step.id in progress.spent.stopped  # It meets the same stop again, which is then this worker's too.
+        or step.id in progress.spent.denied  # Starting it again makes its stop this worker's too.
     ):
         return False
     begun = (it for id, it in progress.started.items() if id in progress.nodes)

@@ -33,10 +33,13 @@ async def make(
     work: Try,
     code: Callable[[], Awaitable[T]],
     says_not_written: SaysNotWritten = outcomes.says_not_written,
+    before_sending: Callable[[], Awaitable[None]] | None = None,
 ) -> T:
-    """Run `code` as one write, unless the log has its answer."""
+    """Run `code` as one write, unless the log has its answer. If `before_sending` raises, nothing was begun."""
 
     async def send() -> T:
+        if before_sending:
+            await before_sending()
         try:
             writes.admit(caller, outgoing)
         except Exception as error:

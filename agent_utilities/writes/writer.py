@@ -182,6 +182,11 @@ class Writes:
             if not outgoing.id:
                 self._add(caller, outgoing, "started")
 
+    def has_made(self, key: str) -> bool:
+        """Whether a write with this key is done, so that an equal one may be answered from the log."""
+        with self.log.lock:
+            return any(it.intent.key == key and it.state == "done" for it in self.log.writes.values())
+
     def require_room(self, caller: WriteSite, *caps: CountedCap) -> None:
         """Raise unless the budget has room for one more side effect, and for one more of each of `caps`."""
         caller.ledger.require(*caps, *(() if _payer_in(caller) else ("side_effects",)))

@@ -129,6 +129,34 @@ async def test_no_step_waits_for_another_when_the_deadline_is_near(provide_cachi
     budget = ExecutionBudget(max_duration_seconds=9)
     assert output(await run_graph(readers_of(Agent(provider.claude()), 3), "go", budget=budget))
     assert provider.read == 0
+    assert sum(it.cache_write > 0 for it in provider.bills) == 1
+
+
+async def test_steps_whose_instructions_differ_do_not_each_write_the_input(provide_caching):
+    provider, ticks = provide_caching(HI), itertools.count()
+    await run_graph(readers_of(Agent(provider.claude(), instructions=lambda: f"It is {next(ticks)}."), 4), "go")
+    assert sum(it.cache_write > 0 for it in provider.bills) == 1
+
+
+async def test_an_agent_that_never_calls_its_tools_stops_writing_its_queries(provide_caching):
+    provider = provide_caching(HI)
+    agent = searcher(provider.claude())
+    for number in range(5):
+        await run_graph(agent, f"{number} {LONG}")
+    assert [it.cache_write > 0 for it in provider.bills] == [True, True, True, False, False]
+
+
+async def test_an_error_that_only_mentions_a_cache_leaves_caching_on(provide_caching):
+    provider = provide_caching(in_turn(*[Refuse(400, "'clear cache' is no valid name")] * 2, Say("hi")))
+    for _ in range(2):
+        await run_graph(searcher(provider.claude()), LONG)
+    assert provider.written
+
+
+async def test_a_breakpoint_in_a_graphs_query_is_kept(provide_caching):
+    provider = provide_caching(HI)
+    await run_graph(chain(only=Agent(provider.claude())), [LONG, CachePoint(ttl="1h"), "Study it."])
+    assert '"ttl": "1h"' in json.dumps(provider.requests[0].body)
 
 
 async def test_if_the_step_that_went_ahead_fails_the_next_goes_ahead(provide_caching):
@@ -168,6 +196,7 @@ async def test_the_users_own_breakpoints_are_all_kept(provide_caching, count):
     assert output(await run_graph(searcher(provider.claude(), instructions=LONG), query))
     for seen in provider.requests:
         assert sum("part " in texts_of(seen.body)[it] for it in breakpoints_in(seen.body)) == count
+    assert (provider.written == provider.bills[-1].input) == (count < 4)
 
 
 async def test_caching_can_be_left_to_the_user(provide_caching):
@@ -226,6 +255,14 @@ class TestAStillPrefix:
         assert output(await run_graph(searcher(provider.claude(), text=text), "go"))
         assert "Truncated" in provider.requests[-1].text or "Warning" in provider.requests[-1].text
         assert edits(provider) == 0
+
+    async def test_a_steps_prompt_stays_in_the_same_pieces_as_its_loop_grows(self, provide_caching):
+        provider = provide_caching(
+            lambda seen: Say("hi") if LONG in seen.text else Say(calls=[("search", {"page": 1})])
+        )
+        assert output(await run_graph(fan(searcher(provider.claude(), text=LONG), 2, max_concurrency=1), "go"))
+        first, second = (texts_of(it.body) for it in provider.requests[:2])
+        assert second[: len(first)] == first
 
     async def test_room_is_made_in_few_batches(self, provide_caching):
         provider = provide_caching(searches(40))

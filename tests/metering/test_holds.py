@@ -1,6 +1,7 @@
 """A request holds no more than it has to, so that a budget which is enough for the work is enough for its holds."""
 
 import asyncio
+import contextlib
 import subprocess
 import sys
 import threading
@@ -9,13 +10,17 @@ from decimal import Decimal
 import pytest
 from pydantic_ai import Agent, Embedder
 from pydantic_ai.embeddings.openai import OpenAIEmbeddingModel
-from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from agent_utilities import ExecutionBudget, Price, events, load_quota, run_graph, set_quota, stream_graph
+from agent_utilities import ExecutionBudget, Price, budgeted, events, load_quota, run_graph, set_quota, stream_graph
+from tests import wires
 from tests.helpers import dimension, fan, in_turn, output, searcher, soon
-from tests.provider import Refuse, Say
+from tests.metering.test_providers import written
+from tests.metering.test_raw_clients import EVENTS, slowly
+from tests.provider import Provider, Refuse, Say
+from tests.site import Page
 
 pytestmark = pytest.mark.anyio
 
@@ -76,7 +81,19 @@ class TestTheOutputCap:
         provider = provide(script)
         assert output(await run_graph(fan(Agent(provider.model()), 8), "go", budget=usd(0.06)))
         assert provider.requests[0].cap == 4_096
-        assert all(600 <= it < 4_096 for it in caps_sent(provider)[1:])
+        assert caps_sent(provider)[1:] == [600] * 7
+
+    async def test_a_short_reply_in_another_run_lowers_no_cap(self, provide):
+        provider = provide(lambda seen: Say("hi", reasoning=3_000 * (seen.number > 1)))
+        agent = Agent(provider.model())
+        await run_graph(agent, "go")
+        assert output(await run_graph(fan(agent, 8), "go", budget=usd(0.27)))
+        assert not any(it.is_cut for it in provider.bills)
+
+    @pytest.mark.parametrize("cap", [0.18, 0.25, 0.3, 0.35, 0.5])
+    async def test_more_money_does_not_keep_a_long_reply_from_finishing(self, provide, cap):
+        agent = Agent(provide(in_turn(Say("hi", reasoning=12_000))).model(name="gpt-5.2"))
+        assert output(await run_graph(agent, "go", budget=usd(cap))) == "hi"
 
     async def test_short_tool_calls_are_no_reason_to_cut_the_answer(self, provide):
         def script(seen):
@@ -187,6 +204,18 @@ class TestAStreamThatWeClose:
         assert (usage.input_tokens, usage.cache_read_tokens) == (provider.bills[0].input, 20_000)
         assert provider.bills[0].output < usage.output_tokens < 10_000
 
+    async def test_a_reader_may_cancel_it_and_read_on(self, serve):
+        first = wires.chat(written())[1][0]
+        site = serve(Page(200, slowly(*[first] * 500, pause=0.01), EVENTS))
+
+        async with budgeted() as run, Agent(Provider.model(site)).run_stream(QUESTION) as stream:
+            with contextlib.suppress(ModelAPIError):  # As in bare pydantic-ai, the read may fail.
+                async for _ in stream.stream_text():
+                    await stream.cancel()
+
+        assert 500 < run.usage.output_tokens < 3_000
+        assert run.usage.input_tokens < 25_000
+
     async def test_a_whole_reply_that_is_cancelled_still_costs_its_hold(self, provide, test_is_over):
         provider = provide(in_turn(Say("hi", waits_for=test_is_over)))
         result = await run_graph(Agent(provider.model()), "hi", budget=ExecutionBudget(max_duration_seconds=0.5))
@@ -202,16 +231,16 @@ class TestAFallback:
         agent = searcher(FallbackModel(dear, provider.model(name="gpt-4o-mini"), **options), streamed=streamed)
 
         assert output(await run_graph(agent, QUESTION, budget=usd(0.02))) == "hi"
-        assert output(await run_graph(agent, QUESTION, budget=usd(0.045))) == "hi"
+        assert output(await run_graph(agent, QUESTION, budget=usd(0.05))) == "hi"
         assert output(await run_graph(agent, QUESTION)) == "hi"
         assert dimension(await run_graph(agent, QUESTION, budget=usd(0.001))) == "cost_usd"
         assert [it.body["model"] for it in provider.requests] == ["gpt-4o-mini", "gpt-5.2", "gpt-4o"]
 
-    async def test_it_is_used_when_the_first_model_has_no_room_to_finish(self, provide):
+    @pytest.mark.parametrize("cap", [0.002, 0.003, 0.005, 0.008, 0.015])
+    async def test_it_is_left_the_money_to_finish_what_the_first_model_cannot(self, provide, cap):
         provider = provide(in_turn(Say("hi", reasoning=2_000)))
-        agent = Agent(FallbackModel(provider.model(), provider.model(name="house")))
-        prices = {"house": Price(input_mtok=0, output_mtok=0)}
-        assert output(await run_graph(agent, "go", budget=usd(0.015), prices=prices)) == "hi"
+        agent = Agent(FallbackModel(provider.model(), provider.model(name="gpt-4o-mini")))
+        assert output(await run_graph(agent, "go", budget=usd(cap))) == "hi"
 
     async def test_the_users_own_rule_still_decides_on_errors(self, provide):
         provider = provide(in_turn(Refuse(400), Say("hi")))

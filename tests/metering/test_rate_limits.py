@@ -14,9 +14,9 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from agent_utilities import AgentGraph, ExecutionBudget, budgeted, run_graph
+from agent_utilities import AgentGraph, ExecutionBudget, budgeted, current_run, run_graph
 from tests.clock import now, virtual_clock
-from tests.helpers import Scripted, dimension, fan, in_turn, output, plan, step
+from tests.helpers import PRICES, Scripted, dimension, fan, in_turn, output, plan, step
 from tests.metering.test_raw_clients import CHAT, gpt
 from tests.provider import Refuse, Say
 
@@ -39,7 +39,7 @@ class Limited:
             self.in_flight -= 1
             return ModelResponse([TextPart("hi")])
 
-        self.model = FunctionModel(reply)
+        self.model = FunctionModel(reply, model_name="scripted")
 
 
 def always(model):
@@ -87,10 +87,50 @@ async def test_it_waits_as_long_as_the_deadline_and_the_requests_allow():
 
 
 @virtual_clock
-async def test_a_run_that_cannot_wait_out_the_pause_still_has_its_try():
-    limited = Limited(lambda it: len(it.asked) == 1, retry_after=3_600)
-    assert (await run_graph(Agent(limited.model), "go")).metadata.outcome == "error"
-    assert output(await run_graph(Agent(limited.model), "go", budget=ExecutionBudget(max_duration_seconds=5)))
+async def test_a_pause_that_outlasts_the_deadline_fails_the_steps_with_nothing_more_sent():
+    limited = Limited(always, retry_after=30)
+    result = await run_graph(fan(Agent(limited.model), 40), "go", budget=ExecutionBudget(max_duration_seconds=10))
+    assert (result.metadata.outcome, result.metadata.usage.cost_usd) == ("error", 0)
+    assert "rate limited" in result.error
+    assert len(limited.asked) <= 8
+
+
+@virtual_clock
+async def test_a_request_that_waits_for_its_budget_keeps_no_other_from_its_turn():
+    agent = Agent(Limited(lambda it: len(it.asked) == 1, retry_after=1).model)
+
+    async def behind_a_block(ctx):
+        await asyncio.sleep(0.5)
+        return await agent.run("go")
+
+    async def in_a_block(ctx):
+        await asyncio.sleep(0.2)
+        async with current_run().spend("all of it", max_usd=10) as hold:
+            await asyncio.sleep(99)
+            hold.settle(0)
+
+    graph = AgentGraph({"ask": behind_a_block, "spend": in_a_block}, plan(step("a", "ask"), step("b", "spend")))
+    waiting = asyncio.create_task(run_graph(graph, "go", prices=PRICES))
+    results = await asyncio.gather(*(run_graph(agent, "go") for _ in range(3)))
+    assert max(it.metadata.usage.duration_seconds for it in results) < 4
+    assert output(await waiting)
+
+
+@virtual_clock
+async def test_requests_that_were_queued_for_the_budget_keep_to_a_pause_that_began_meanwhile():
+    limited = Limited(lambda it: len(it.asked) == 2, retry_after=20)
+    result = await run_graph(fan(Agent(limited.model), 8), "go", prices=PRICES, budget=ExecutionBudget(max_cost_usd=5))
+    assert output(result)
+    assert limited.asked[2] - limited.asked[1] >= 20
+    assert result.metadata.usage.model_requests == 9
+
+
+async def test_a_limit_on_one_key_leaves_another_alone(provide):
+    provider = provide(in_turn(Refuse(429, retry_after="50"), Say("hi")))
+    other = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=f"{provider.url}/v1", api_key="other"))
+    budget = ExecutionBudget(max_duration_seconds=20)
+    assert (await run_graph(Agent(provider.model()), "go", budget=budget)).metadata.outcome == "error"
+    assert output(await run_graph(Agent(other), "go", budget=budget)) == "hi"
 
 
 @virtual_clock
@@ -115,16 +155,24 @@ async def test_so_is_that_of_the_users_own_client(provide, most):
     "agent_of",
     [
         lambda first, second: Agent(FallbackModel(first, second)),
+        lambda first, second: Agent(FallbackModel(first, second, fallback_on=(KeyError,))),
         lambda first, second: Agent(first, capabilities=[ModelFallback(second)]),
     ],
 )
 @pytest.mark.parametrize("retry_after", [None, 30])
 async def test_with_a_fallback_it_does_not_wait_long(agent_of, retry_after):
-    agent = agent_of(Limited(always, retry_after=retry_after).model, Scripted(lambda turn: "second").model)
-    for _ in range(5):
-        result = await run_graph(agent, "go")
-        assert output(result) == "second"
-        assert result.metadata.usage.duration_seconds < 6
+    second = FunctionModel(Scripted(lambda turn: "second").model.function)
+    result = await run_graph(fan(agent_of(Limited(always, retry_after=retry_after).model, second), 40), "go")
+    assert set(output(result).values()) == {"second"}
+    assert result.metadata.usage.duration_seconds < 20
+
+
+@virtual_clock
+async def test_the_last_model_of_a_fallback_waits_as_a_sole_one_does():
+    began = now()
+    first, second = (Limited(lambda it: now() < began + 5, retry_after=5).model for _ in range(2))
+    agent = Agent(first, capabilities=[ModelFallback(FunctionModel(second.function))])
+    assert output(await run_graph(agent, "go")) == "hi"
 
 
 async def test_a_raw_client_shares_the_back_off_with_agents(provide):

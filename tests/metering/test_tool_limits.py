@@ -6,8 +6,10 @@ from decimal import Decimal
 import pytest
 from pydantic_ai import Agent, ModelRetry, Tool
 
-from agent_utilities import ConfigurationError, ExecutionBudget, Gateway, run_graph
-from tests.helpers import Chain, dimension, fan, output, statuses, turns
+from agent_utilities import AgentGraph, ConfigurationError, ExecutionBudget, Gateway, run_graph
+from tests.helpers import Chain, Scripted, dimension, fan, in_turn, output, plan, statuses, step, turns
+from tests.metering.test_raw_clients import CHAT, gpt
+from tests.provider import Say
 
 pytestmark = pytest.mark.anyio
 
@@ -69,6 +71,30 @@ async def test_a_model_request_inside_a_priced_tool_does_not_wait_for_the_tools_
 
     agent = Agent(turns(calls(1)).model, tools=[Tool(search, metadata={"cost_usd": 1})])
     assert output(await run_graph(agent, "go", budget=ExecutionBudget(max_cost_usd=1, max_duration_seconds=5)))
+
+
+@pytest.mark.parametrize("limits", [{"max_calls": 1}, {"cost_usd": 6}])
+async def test_a_write_that_is_answered_from_the_record_needs_no_call_and_no_money(limits):
+    pages, answers = [], iter([None, "paid"])
+
+    def script(turn):
+        return calls(1) if turn == 0 else next(answers).upper()  # The first answer fails its step.
+
+    agent = Agent(Scripted(script).model, tools=[search_tool(pages, effect="write", **limits)])
+    result = await run_graph(AgentGraph({"worker": agent}, lambda ctx: plan(step("a"))), "go")
+    assert output(result) == "PAID"
+    assert (pages, statuses(result)) == ([1], ["ok", "replayed"])
+
+
+async def test_a_tools_price_does_not_stand_in_for_a_models(provide):
+    provider = provide(in_turn(Say("hi")))
+
+    def search(page: int) -> str:
+        return gpt(provider).chat.completions.create(**CHAT | {"model": "house"}).id
+
+    result = await run_graph(Agent(turns(calls(1)).model, tools=[Tool(search, metadata={"cost_usd": 0.01})]), "go")
+    assert "no known price" in result.error
+    assert provider.requests == []
 
 
 async def test_nobody_is_asked_to_approve_a_tool_that_is_used_up():

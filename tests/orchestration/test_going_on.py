@@ -5,9 +5,34 @@ import asyncio
 import pytest
 from pydantic_ai import Agent
 
-from agent_utilities import AgentGraph, ExecutionBudget, LoopGuards, Specialist, Verdict, resume_graph, run_graph
+from agent_utilities import (
+    AgentGraph,
+    ExecutionBudget,
+    LoopGuards,
+    Specialist,
+    Verdict,
+    current_run,
+    resume_graph,
+    run_graph,
+    set_quota,
+)
 from tests.clock import virtual_clock
-from tests.helpers import PRICES, Chain, Scripted, broken, dimension, done, fan, output, plan, searcher, step, turns
+from tests.helpers import (
+    PRICES,
+    Chain,
+    Scripted,
+    broken,
+    dimension,
+    done,
+    fan,
+    in_turn,
+    output,
+    plan,
+    searcher,
+    step,
+    turns,
+)
+from tests.provider import Say
 
 pytestmark = pytest.mark.anyio
 
@@ -52,6 +77,20 @@ class TestAnOptionalStepThatUsesUpItsOwnBudget:
         assert result.results.output == {"a": "done"}
         assert result.metadata.usage.tool_calls == 2
 
+    async def test_its_id_cannot_hide_other_work(self):
+        fixed = with_an_optional_step()
+        graph = AgentGraph(
+            fixed.specialists,
+            lambda ctx: plan(step("extra")) if ctx.inputs else plan(*fixed.planner.steps, final=False),
+        )
+        result = await run_graph(graph, "go")
+        assert result.results.output is None
+        assert "Use a new id" in result.error
+
+    async def test_the_handoff_says_when_a_resume_would_leave_it_out(self):
+        result = await run_graph(with_an_optional_step(step("b", "worker", "extra")), "go")
+        assert "start a new run" in result.handoff.other_limits[0]
+
     async def test_a_resume_with_more_room_finishes_it_and_writes_the_answer_again(self, store):
         runs = Chain(with_an_optional_step(synthesizer=lambda ctx: sorted(ctx.inputs)), store)
         first = await runs.run()
@@ -95,6 +134,32 @@ class TestTheSuggestedBudget:
         needed = 390 if is_a_chain else 90
         assert needed < result.handoff.suggested_budget.max_duration_seconds < 2 * needed
 
+    @pytest.mark.only_in("sqlite")
+    @pytest.mark.parametrize("caps", [{"max_node_transitions": 5, "max_cost_usd": 0.05}, {"max_cost_usd": 0}])
+    async def test_it_has_room_for_models_that_have_not_been_asked_yet(self, store, provide, caps):
+        model = provide(in_turn(Say("word " * 100))).model()
+        reads, sums = (
+            [step(f"{it}{n}", it, *[f"read{n}"] * (it == "sum")) for n in range(20)] for it in ("read", "sum")
+        )
+        runs = Chain(
+            AgentGraph(
+                {"read": lambda ctx: "word " * 2_000, "sum": Agent(model)}, plan(*reads, *sums), synthesizer=model
+            ),
+            store,
+        )
+        suggested = (await runs.run(**caps)).handoff.suggested_budget
+        assert output(await runs.resume(**dict(suggested)))
+
+    async def test_money_that_bought_no_tokens_does_not_price_the_synthesizer(self, provide):
+        model = provide(in_turn(Say("hi"))).model()
+
+        async def buy(ctx):
+            async with current_run().spend("it", max_usd=1):
+                return (await Agent(model).run("go")).output
+
+        result = await run_graph(fan(buy, 18, max_concurrency=1, synthesizer=model), "go")
+        assert result.handoff.suggested_budget.max_cost_usd == 20
+
     async def test_it_knows_what_steps_cost_in_earlier_runs(self, store):
         runs = Chain(fan(searcher(turns(("search", {"page": 1})).model), 30, max_concurrency=1), store)
         await runs.run(max_node_transitions=2)
@@ -122,3 +187,10 @@ async def test_a_model_planner_is_told_what_is_left_and_what_its_steps_cost():
     assert "$999.978, 89,978 tokens, 70 seconds" in planner.shown(1)
     assert "Step 'first' used $0.02, 20 tokens, 30 seconds" in planner.shown(1)
     assert planner.requests[0][1].instructions == planner.requests[1][1].instructions
+
+
+async def test_it_is_told_of_a_quota_that_has_less(store):
+    planner = Scripted(lambda turn: [("final_result", plan(step("a")).model_dump())])
+    await set_quota("acme", max_cost_usd=0.05, per="day", store=store)
+    await run_graph(AgentGraph({"worker": done}, planner.model), "go", store=store, tenant="acme")
+    assert "$0.05, 500,000 tokens" in planner.shown()

@@ -51,7 +51,7 @@ async def test_a_stop_is_shown_with_its_plan_spend_denial_and_handoff(store):
     assert len(page.having("bar", "denied")) == 2
     assert len(page.having("chart")) == 8
     assert len(page.having("tripped")) == 1
-    for text in ("Which plan?", stopped.error, "Cost $0.06 of $10.00", "The tool search in look", "max_tool_calls: 6"):
+    for text in ("Which plan?", stopped.error, "Cost $0.06 of $10.00", "The tool search in look", "max_tool_calls: 5"):
         assert text in page.text
 
     resumed = Page((await runs.resume(max_tool_calls=1)).metadata.run_id, store)

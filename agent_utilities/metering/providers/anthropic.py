@@ -34,6 +34,7 @@ def describe(model: Model, quirks: Quirks) -> None:
         quirks.stops_with_its_stream = _is_first_party(model)
         quirks.caches_unasked = False
     if is_a(model, "AnthropicModel"):
+        quirks.caching_only_messages = {"anthropic_cache": True}
         quirks.streams_uncapped = partial(_streams_uncapped, model)
         if model.profile.get("anthropic_binds_thinking_blocks"):
             quirks.allowing_edits = _dropping_stale_thinking

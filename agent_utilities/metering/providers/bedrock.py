@@ -17,6 +17,7 @@ def describe(model: Model, quirks: Quirks) -> None:
         quirks.surcharges["service_tier", "priority"] = Fraction(7, 4)
     if is_a(model, "BedrockConverseModel"):
         quirks.gives_finish_reason = quirks.is_always_seen = True
+        quirks.caching_only_messages = {"bedrock_cache_messages": True}
         quirks.body_settings.append("bedrock_additional_model_requests_fields")
         quirks.fee_settings.append("bedrock_guardrail_config")
         quirks.streams_uncapped = lambda _: bool(model.profile.get("anthropic_max_output_tokens"))

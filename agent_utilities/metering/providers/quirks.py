@@ -37,6 +37,8 @@ class Quirks:
     """Whether pydantic-ai's `cache` setting and `CachePoint` tell it what to cache."""
     cache_key_setting: str | None = None
     """The setting for a key that routes requests with the same prefix to the same cache."""
+    caching_only_messages: Settings = field(default_factory=dict)
+    """The settings that cache up to the last message with one breakpoint, where `cache` would take three."""
     caching_only_breakpoints: Settings = field(default_factory=dict)
     """The settings that keep it from writing to its cache unasked, at a premium."""
 

@@ -71,12 +71,13 @@ async def _send_raw(call: PaidCall, request: HttpRequest[ResponseT]) -> Response
     if not is_paid:
         return await request.send(Changes())
 
-    needs_a_bound = caller.ledger.has_cost_cap and not caller.enclosing.blocks
+    has_cost_cap, blocks = caller.ledger.has_cost_cap, caller.enclosing.blocks
     if api := endpoint.api_for(body):
+        needs_a_bound = has_cost_cap and all(it.is_a_price for it in blocks)
         raw = RawRequest(caller, request, api, call.model_in_path, body, needs_a_bound=needs_a_bound)
         return await raw.send()
     caller.raise_if_over()
-    if needs_a_bound:
+    if has_cost_cap and not blocks:
         raise ConfigurationError(
             f"Nothing bounds what POST {request.path} can cost, so max_cost_usd could not hold. Say how much to hold "
             'for it, by sending it inside `with current_run().spend("its name", max_usd=...)`.'

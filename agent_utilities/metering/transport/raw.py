@@ -4,7 +4,7 @@ import json
 import re
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Any, Generic
 from weakref import WeakKeyDictionary
@@ -24,6 +24,7 @@ from agent_utilities.metering.providers.openai import rejects_the_field
 from agent_utilities.metering.quote import Quote
 from agent_utilities.metering.request import MeteredRequest
 from agent_utilities.metering.settings import RequestSettings
+from agent_utilities.metering.throttle import throttle_of
 from agent_utilities.metering.transport import inputs
 from agent_utilities.metering.transport.apis import APIS
 from agent_utilities.metering.transport.http import Changes, HttpRequest, ResponseT, send_within
@@ -59,6 +60,7 @@ class RawRequest(Generic[ResponseT]):
         self._model = self._model_asked(model_in_path, body.get("model"))
         self._is_signed = http.headers.get("authorization", "").startswith("AWS4-")
         """Whether its body is signed, and so cannot be changed."""
+        self._throttle = throttle_of(self._model, _api_key_in(http.headers))
         self._dropped: set[str] = set()
 
     def _model_asked(self, *names: object) -> Model:
@@ -92,6 +94,7 @@ class RawRequest(Generic[ResponseT]):
         if self._api_name.endswith("embeddings"):
             return await self._embed()
         http, request = self._http, MeteredRequest(Conversation(self._caller, is_private=True), self._quote())
+        request.insists = True  # Its client decides when to give up.
         if "per_request_input_tokens_limit" not in self._caller.run.guards.model_fields_set:
             request.input_limit = None  # An agent's input is cut to fit the default. This would only be stopped.
         while True:
@@ -146,7 +149,7 @@ class RawRequest(Generic[ResponseT]):
             tools=given.paid_tools,
             wants_images="image" in model.model_name,
         )
-        quote.takes_all_room = self._is_a_stream
+        quote.limits.throttle, quote.takes_all_room = self._throttle, self._is_a_stream
         if self._is_a_stream or self._body.get("conversation"):
             quote.can_ask_again = False
         if self._api_name == "compaction":
@@ -210,6 +213,7 @@ class RawRequest(Generic[ResponseT]):
     async def _embed(self) -> ResponseT:
         given, reply = inputs.to_embed(self._api, self._body), self._api.reply(self._model.model_name)
         request = EmbeddingRequest(self._caller, self._model, given, needs_a_bound=self._needs_a_bound)
+        request.throttle = self._throttle
         attempt = await request.reserve(is_blocking=self._http.is_blocking)
         try:
             response, _ = await send_within(attempt, self._http, reply)
@@ -234,7 +238,7 @@ class _MeteringTap(Tap):
         super().__init__(reply)
         self._raw, self._request, self._attempt = raw, request, attempt
         self._hides_usage, self._held_back = hides_usage, b""
-        self._seen: list[bytes] = []
+        self._seen: list[bytes] = []  # Few streams are closed early, so only those are searched.
 
     def passing(self, event: bytes, data: Any) -> Iterator[bytes]:
         reply, ledger = self.reply, self._attempt.caller.ledger
@@ -263,8 +267,14 @@ class _MeteringTap(Tap):
         if reply.is_over or (failure and not isinstance(failure, BudgetExceeded)):
             self._request.forfeit(attempt, reply.as_response(), failure)
         else:
-            written = sum(map(len, _WRITTEN.findall(b"".join(self._seen))))
-            self._request.close(attempt, reply.as_response(), failure, written)
+            self._request.close(
+                attempt, reply.as_response(), failure, sum(map(len, _WRITTEN.findall(b"".join(self._seen))))
+            )
+
+
+def _api_key_in(headers: Mapping[str, str]) -> str:
+    bearer = headers.get("authorization", "").removeprefix("Bearer ")
+    return headers.get("x-api-key") or headers.get("api-key") or bearer
 
 
 def _cut_for_good(attempt: Attempt) -> ReplyCut:
