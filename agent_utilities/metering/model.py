@@ -104,7 +104,8 @@ class MeteredModel(WrapperModel):
             conversation.text.begin(messages)
         # Our cap must not keep pydantic-ai from streaming, or a slow reply would time out.
         streams_bare = options.users_output_cap is None and options.quirks.streams_uncapped(options.settings)
-        is_wanted = conversation.text or streams_bare
+        # Only a stream shows when its reply begins, which the steps that share its prefix wait for.
+        is_wanted = conversation.text or streams_bare or (quote.cache and quote.cache.shared)
         if is_wanted and streams.can_stream(model, may_try=streams_bare or conversation.caller.run.text == "live"):
             return self._send_streaming(request, messages, parameters)
         return self._send_whole(request, messages, parameters)

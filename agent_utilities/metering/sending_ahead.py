@@ -3,7 +3,6 @@
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.context import Caller
 
-# An entry can be read once the reply has begun, which takes seconds even if the reply is not streamed.
 _LONGEST_WAIT_SECONDS = 10
 _SHARE_OF_THE_TIME_LEFT = 10
 
@@ -16,7 +15,7 @@ class SendingAhead:
         self._has_begun = new_alarm()
 
     async def wait(self) -> bool:
-        """Wait until the prefix can be read, unless this is the first to send it. False if there is no time to."""
+        """Wait until the prefix can be read, unless this is the first to send it. False if time ran out."""
         ledger, left, patience = self._ledger, self._ledger.seconds_left, float(_LONGEST_WAIT_SECONDS)
         if left is not None:
             patience = min(patience, left / _SHARE_OF_THE_TIME_LEFT) if left >= patience else 0
@@ -26,7 +25,7 @@ class SendingAhead:
                 return True
             await ledger.pause(max(until - ledger.clock(), 0), until=ahead)
             if not ahead.done():
-                return patience == _LONGEST_WAIT_SECONDS
+                return False
         return True
 
     def end(self, *, has_written: bool) -> None:
