@@ -281,7 +281,8 @@ class Ledger:
     def unspent(self, cap: Cap) -> int | None:
         """Return what is not spent, whatever is held, or None if there is no such cap."""
         with self._lock:
-            return min((it.unspent(cap) for it in self.chain if cap in it.caps), default=None)
+            amounts = [it.unspent(cap) for it in self.chain if cap in it.caps]
+        return min(amounts) if amounts else None
 
     def could_admit(self, claim: Claim) -> bool:
         """Whether `claim` fits once the calls in flight are out of the way, should they cost nothing."""

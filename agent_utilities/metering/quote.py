@@ -23,6 +23,7 @@ from agent_utilities.metering.reply_sizes import ReplySizes
 from agent_utilities.metering.settings import RequestSettings
 from agent_utilities.metering.tokenizer import MOST_BYTES_ON_THE_LOOP, counted
 from agent_utilities.metering.underlying import is_test_model
+from agent_utilities.models.caps import HELD_CAPS
 from agent_utilities.models.text import byte_length
 
 _FIRST_OUTPUT = 8_192
@@ -147,9 +148,11 @@ class Quote:
 
     def _has_two_tries(self, claim: Claim) -> bool:
         """Whether the budget could pay for a reply that `claim` lets be cut, and then for one twice as long."""
-        tokens, cost, output = 2 * claim.input_tokens, 2 * claim.fixed_cost, 3 * claim.most_output
-        both = replace(claim, input_tokens=tokens, fixed_cost=cost, least_output=output, most_output=output)
-        return self._ledger.left("model_requests") != 1 and self._ledger.could_admit(both)
+        for cap in HELD_CAPS:
+            unspent, first = self._ledger.unspent(cap), claim.most_output
+            if unspent is not None and unspent < claim.amount(cap, first) + claim.amount(cap, 2 * first):
+                return False
+        return self._ledger.unspent("model_requests") != 1
 
     def _output_range(self, cut_at: int | None) -> tuple[int, int]:
         """Return the least and the most output to hold."""

@@ -82,8 +82,7 @@ class Throttle:
         If the wait would outlast `patience` or the deadline, raise `Throttled`, or with `insists` go out of turn.
         """
         while True:
-            until = min(ledger.clock() + patience, ledger.deadline or math.inf)
-            turn = await self._turn(ledger, until, is_blocking)
+            turn = self._turn_now(ledger) if self._limit is None else await self._turn(ledger, patience, is_blocking)
             if (is_out_of_turn := turn is None) and not insists:
                 reason = f"Not sent: the model is rate limited or overloaded for {self.pause_left(ledger):.0f} s more."
                 raise Throttled(429, self._model_name, reason)
@@ -131,10 +130,9 @@ class Throttle:
         if now >= self._paused_until + _QUIET_SECONDS:
             self._limit = None
 
-    async def _turn(self, ledger: Ledger, until: float, is_blocking: bool) -> Turn | None:
-        """Wait for a turn, or return None as soon as it is clear that none will come before `until`."""
-        if self._limit is None:
-            return self._turn_now(ledger)
+    async def _turn(self, ledger: Ledger, patience: float, is_blocking: bool) -> Turn | None:
+        """Wait for a turn, or return None as soon as it is clear that none will come in time."""
+        until = min(ledger.clock() + patience, ledger.deadline or math.inf)
         if not is_blocking:
             return await self._in_order(ledger, until)
         if not running_loop():
