@@ -131,8 +131,8 @@ class GraphState:
 
     @property
     def to_be_done_over(self) -> list[str]:
-        """The steps that a new plan may repeat: those that failed, and those behind a rejected answer."""
-        return [*filter(None, self.failures), *sorted(self.rejected)]
+        """The steps that a new plan may repeat: those that failed or were left out, and those behind a rejected answer."""
+        return [*filter(None, self.failures), *self.left_out, *sorted(self.rejected)]
 
     @property
     def feedback(self) -> str | None:

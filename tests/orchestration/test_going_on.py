@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from pydantic_ai import Agent
+from pydantic_ai import Agent, Tool
 
 from agent_utilities import (
     AgentGraph,
@@ -76,6 +76,15 @@ class TestAnOptionalStepThatUsesUpItsOwnBudget:
         result = await run_graph(graph, "go")
         assert result.results.output == {"a": "done"}
         assert result.metadata.usage.tool_calls == 2
+
+    async def test_a_step_in_its_place_does_not_write_again(self):
+        paid = []
+        pay = Tool(lambda: paid.append(1), name="pay", metadata={"effect": "write"})
+        agent = Agent(turns(("pay", {}), ("pay", {"twice": True})).model, tools=[pay])
+        plans = iter([plan(step("a", optional=True), final=False), plan(step("b", optional=True))])
+        team = {"worker": Specialist(agent, budget=ExecutionBudget(max_tool_calls=1))}
+        result = await run_graph(AgentGraph(team, lambda ctx: next(plans)), "go")
+        assert result.metadata.usage_by_step["b"].tool_calls == len(paid) == 1
 
     async def test_its_id_cannot_hide_other_work(self):
         fixed = with_an_optional_step()
