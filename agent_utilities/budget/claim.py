@@ -36,6 +36,8 @@ class Claim:
     least_output: int = 0
     most_output: int = 0
     cost_per_output: int = 0
+    first_output: int = 0
+    """A smaller cap for a quota to grant instead, if it has room to ask again after that has cut the reply."""
     useful_output: int = USEFUL_OUTPUT
     """The output cap that is worth waiting for. It can change while the claim waits, as replies come in."""
     replies: int = 1
@@ -57,6 +59,10 @@ class Claim:
         if cap == "total_tokens":
             return self.input_tokens + (0 if self.is_spend_block else output * self.replies)
         return self.fixed_cost + output * self.replies * self.cost_per_output
+
+    def amount_of_two_tries(self, cap: HeldCap, output: int) -> int:
+        """Return how much of `cap` it takes to have a reply cut at `output`, and then get one twice as long."""
+        return self.amount(cap, output) + self.amount(cap, 2 * output)
 
     def output_within(self, cap: HeldCap, room: int) -> int:
         """Return the largest output cap whose worst case fits `room`; negative if even the fixed part does not."""

@@ -278,10 +278,13 @@ class Ledger:
             free = [it.free(cap) for it in self.chain if cap in it.caps]
         return max(min(free), 0) if free else None
 
-    def unspent(self, cap: Cap) -> int | None:
-        """Return what is not spent, whatever is held, or None if there is no such cap."""
+    def unspent(self, cap: Cap, *, for_each: bool = False) -> int | None:
+        """Return what is not spent, whatever is held, or None if there is no such cap.
+
+        With `for_each`, return one equal part of that for each step and delegate that is running.
+        """
         with self._lock:
-            amounts = [it.unspent(cap) for it in self.chain if cap in it.caps]
+            amounts = [it.unspent(cap) // ((for_each and it.sharers) or 1) for it in self.chain if cap in it.caps]
         return min(amounts) if amounts else None
 
     def could_admit(self, claim: Claim) -> bool:

@@ -131,7 +131,7 @@ class GraphState:
 
     @property
     def to_be_done_over(self) -> list[str]:
-        """The steps that a new plan may repeat: those that failed or were left out, and those behind a rejected answer."""
+        """The steps that a new plan may repeat: those that failed, were left out, or are behind a rejected answer."""
         return [*filter(None, self.failures), *self.left_out, *sorted(self.rejected)]
 
     @property

@@ -54,6 +54,7 @@ class Attempt(OpenRequest):
     denial: Exception | None = None
     """Why a retry was not admitted. The SDK may have turned that into another error."""
     is_settled: bool = False
+    was_charged: bool = False
     turn: Turn | None = None
     ahead: SendingAhead | None = None
     stream_opened_at: float | None = None
@@ -148,7 +149,7 @@ class Attempt(OpenRequest):
 
     def settle(self, bill: Bill, failure: BaseException | None = None) -> None:
         """Book its bill."""
-        self.is_settled = True
+        self.is_settled, self.was_charged = True, bill.tokens > 0
         if self.turn:
             self.turn.end(failure and self.explain(failure))
         if self.ahead:

@@ -105,7 +105,7 @@ class MeteredEmbeddingModel(WrapperEmbeddingModel):
                 if attempt.denial:
                     raise attempt.denial from None
                 retries.failed += attempt.retries
-                if not await retries.waited_after(error, request.throttle, ledger):
+                if not await retries.waited_after(error, request.throttle, ledger, was_charged=attempt.was_charged):
                     raise
             else:
                 request.settle(attempt, result.usage, result.model_name)

@@ -140,17 +140,18 @@ class Quote:
             note=_NOTE_ON_FILES if is_mostly_files else _NOTE_ON_UNCAPPED if is_mostly_output else "",
         )
         roomy = min(self.limits.roomy_output, self.output_ceiling)
-        if most < roomy and not (
-            options.users_output_cap or self.uncapped_output is not None or self._has_two_tries(claim)
-        ):
-            claim.most_output = roomy
+        if most < roomy and not options.users_output_cap and self.uncapped_output is None:
+            if not self._has_two_tries(claim):
+                claim.most_output = roomy
+            elif self._ledger.quota:  # Only the store knows whether the quota has them too.
+                claim.first_output, claim.most_output = most, roomy
         return claim
 
     def _has_two_tries(self, claim: Claim) -> bool:
-        """Whether the budget could pay for a reply that `claim` lets be cut, and then for one twice as long."""
+        """Whether its part of the budget could pay for a reply that `claim` lets be cut, and for another."""
         for cap in HELD_CAPS:
-            unspent, first = self._ledger.unspent(cap), claim.most_output
-            if unspent is not None and unspent < claim.amount(cap, first) + claim.amount(cap, 2 * first):
+            share = self._ledger.unspent(cap, for_each=True)
+            if share is not None and share < claim.amount_of_two_tries(cap, claim.most_output):
                 return False
         return self._ledger.unspent("model_requests") != 1
 
@@ -176,10 +177,10 @@ class Quote:
         unspent, ours = self._ledger.unspent("cost_usd"), claim.cost_per_output
         tariffs = (tariff_for(it, self._run, needs_a_price=False) for it in successors)
         theirs = min((it.dearest(claim.input_tokens, self._terms) for it in tariffs), key=lambda it: it.output_token)
-        if unspent is None or not ours or 2 * theirs.output_token > ours:
+        if unspent is None or not ours or self.options.users_output_cap or 2 * theirs.output_token > ours:
             return claim.most_output
         kept = claim.input_tokens * theirs.input_token + USEFUL_OUTPUT * theirs.output_token
-        return claim.output_within("cost_usd", unspent - kept)
+        return claim.output_within("cost_usd", unspent - min(kept, unspent // 2))
 
     @property
     def pays_to_cache(self) -> bool:

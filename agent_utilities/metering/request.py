@@ -102,7 +102,7 @@ class MeteredRequest:
             quote.drop_cache_writes()
         if hold := await reserve(is_tentative=bool(self._successors)):
             return hold
-        raise PassedOver(self._model_name, "Its hold does not fit what is left of max_cost_usd or max_total_tokens.")
+        raise PassedOver(self._model_name, "Too little is left of max_cost_usd or max_total_tokens to ask it.")
 
     async def _check_size(self, is_blocking: bool) -> None:
         """Have the provider count the input, and stop the run if that is over the limit."""
@@ -228,7 +228,7 @@ class MeteredRequest:
                 if self._successors:
                     raise PassedOver(self._model_name, f"It is rate limited or overloaded: {error}") from error
                 return False
-        return await retries.waited_after(error, throttle, self._ledger)
+        return await retries.waited_after(error, throttle, self._ledger, was_charged=attempt.was_charged)
 
     def _keep_text(self, reply: ModelResponse, *, complete: bool) -> None:
         if self._conversation.is_private:

@@ -21,18 +21,20 @@ class Retries:
     """The failures and the cut reply that one request has had so far, over its attempts."""
 
     most: int | None = None
-    """How often it may be sent again. By default twice, and after a rate limit as often as the budget allows."""
+    """How often it may be sent again. By default twice, not counting the rate limits that cost nothing."""
     failed: int = 0
     cut_at: int | None = None
     """The output cap that cut its reply."""
 
-    async def waited_after(self, error: BaseException, throttle: Throttle, ledger: Ledger) -> bool:
+    async def waited_after(
+        self, error: BaseException, throttle: Throttle, ledger: Ledger, *, was_charged: bool
+    ) -> bool:
         """Wait until the request may be sent again after `error`, and return True.
 
         Return False, at once, if that would not help, it has had its retries, or the wait would pass the deadline.
         """
         is_rate_limit, earlier = failures.is_rate_limit(error), self.failed
-        if self.most is not None or not is_rate_limit:
+        if self.most is not None or was_charged or not is_rate_limit:
             self.failed += 1
             if earlier >= (failures.MOST_RETRIES if self.most is None else self.most):
                 return False

@@ -184,7 +184,8 @@ class Throttle:
         with self._lock:
             self._turns.discard(turn)
             limit = None if anyway else self._limit
-            if limit is not None and (now < self._paused_until or self._in_flight(now) >= limit):
+            # Having its hold, it goes before any turn that still waits for one.
+            if limit and (now < self._paused_until or sum(it.lapses_at is None for it in self._turns) >= limit):
                 self._wake_the_first()
                 return False
             turn.lapses_at, turn.slowdowns = None, self.slowdowns

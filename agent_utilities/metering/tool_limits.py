@@ -63,13 +63,14 @@ class LimitedCall:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        """Charge the price, as estimated if the tool failed. Give all back if it never ran, or asked to run later."""
-        has_run = self._attempt.started_at is not None and not isinstance(error, ApprovalRequired | CallDeferred)
+        """Charge the price, as estimated if the tool failed. Give all back if it never ran, or asked for approval."""
+        has_run = self._attempt.started_at is not None and not isinstance(error, ApprovalRequired)
         if self._is_taken and not has_run:
             with _lock:
                 self.caller.run.tool_uses[self._name] -= 1
         if hold := self._hold:
-            charge = hold.whole_bill() if error else Bill(cost=hold.amounts["cost_usd"])
+            has_failed = error and not isinstance(error, CallDeferred)
+            charge = hold.whole_bill() if has_failed else Bill(cost=hold.amounts["cost_usd"])
             holds.settle(self.caller, hold, charge if has_run else Bill(), self._name)
 
 

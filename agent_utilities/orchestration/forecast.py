@@ -54,7 +54,8 @@ class Forecast:
         finished = self._state.finished
         if done := [self._used[it.id] for it in steps if it.id in finished and it.id in self._used]:
             means = {cap: _MARGIN * statistics.fmean(float(use_of(it, cap)) for it in done) for cap in CAPS}
-            return means | {"node_transitions": max(min(it.node_transitions for it in done), 1)}
+            has_nested_runs = any(it.node_transitions > 1 for it in done)
+            return means if has_nested_runs else means | {"node_transitions": 1}
         self._guessed.add(specialist)
         return _most(self._guesses(specialist, steps)) | {"node_transitions": 1}
 

@@ -258,6 +258,12 @@ class _QueuedAsk(Demand):
 
     ask: Ask
 
+    def output_cap(self) -> int:
+        """Return the output cap to grant, which is the claim's smaller one if the quota has room for two tries."""
+        claim, most = self.claim, Demand.output_cap(self)
+        has_two = all(claim.amount_of_two_tries(cap, claim.first_output) <= it.free(cap) for it, cap in self.limits)
+        return min(most, claim.first_output) if claim.first_output and has_two else most
+
 
 class _QuotaQueue(HoldQueue[_QueuedAsk]):
     """Applies the ledger's rule to a tenant's whole queue. Every process does so, and acts on its own answers."""
@@ -276,7 +282,7 @@ class _QuotaQueue(HoldQueue[_QueuedAsk]):
 
     def grant(self, claim: Claim, output: int) -> Grant:
         """Allow a claim this output cap."""
-        is_lowered = output < claim.most_output
+        is_lowered = output < claim.most_output and output != claim.first_output
         return Grant(output, self._stop(claim, Account.unspent, output + 1) if is_lowered else None)
 
     def admit(self, demand: _QueuedAsk, output: int) -> None:

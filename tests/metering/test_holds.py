@@ -95,6 +95,17 @@ class TestTheOutputCap:
         agent = Agent(provide(in_turn(Say("hi", reasoning=12_000))).model(name="gpt-5.2"))
         assert output(await run_graph(agent, "go", budget=usd(cap))) == "hi"
 
+    async def test_nor_does_sharing_it(self, provide):
+        agent = Agent(provide(in_turn(Say("hi", reasoning=12_000))).model())
+        assert output(await run_graph(fan(agent, 4), "go", budget=usd(0.7)))
+
+    @pytest.mark.parametrize(("quota", "caps"), [(0.19, [16_000]), (9, [8_192, 128_000])])
+    async def test_a_quota_gets_the_small_cap_only_if_it_has_room_to_ask_again(self, provide, store, quota, caps):
+        provider = provide(in_turn(Say("hi", reasoning=12_000)))
+        await set_quota("acme", max_cost_usd=quota, per="day", store=store)
+        assert output(await run_graph(Agent(provider.model()), "go", store=store, tenant="acme")) == "hi"
+        assert caps_sent(provider) == caps
+
     async def test_short_tool_calls_are_no_reason_to_cut_the_answer(self, provide):
         def script(seen):
             return Say("hi", reasoning=2_000) if "a page" in seen.text else Say(calls=[("search", {"page": 1})])
@@ -241,6 +252,12 @@ class TestAFallback:
         provider = provide(in_turn(Say("hi", reasoning=2_000)))
         agent = Agent(FallbackModel(provider.model(), provider.model(name="gpt-4o-mini")))
         assert output(await run_graph(agent, "go", budget=usd(cap))) == "hi"
+
+    async def test_a_first_model_whose_own_max_tokens_fits_is_asked(self, provide):
+        provider = provide(HI)
+        model = FallbackModel(provider.model(), provider.model(name="gpt-4o-mini"))
+        await run_graph(Agent(model, model_settings={"max_tokens": 100}), "go", budget=usd(0.002))
+        assert provider.requests[0].body["model"] == "gpt-4o"
 
     async def test_the_users_own_rule_still_decides_on_errors(self, provide):
         provider = provide(in_turn(Refuse(400), Say("hi")))

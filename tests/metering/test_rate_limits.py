@@ -14,7 +14,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from agent_utilities import AgentGraph, ExecutionBudget, budgeted, current_run, run_graph
+from agent_utilities import AgentGraph, ExecutionBudget, LoopGuards, budgeted, current_run, run_graph
 from tests.clock import now, virtual_clock
 from tests.helpers import PRICES, Scripted, dimension, fan, in_turn, output, plan, step
 from tests.metering.test_raw_clients import CHAT, gpt
@@ -123,6 +123,27 @@ async def test_requests_that_were_queued_for_the_budget_keep_to_a_pause_that_beg
     assert output(result)
     assert limited.asked[2] - limited.asked[1] >= 20
     assert result.metadata.usage.model_requests == 9
+
+
+@virtual_clock
+async def test_requests_whose_holds_are_slow_to_get_still_take_turns():
+    class SlowToCount(FunctionModel):
+        async def count_tokens(self, *_):
+            await asyncio.sleep(1.2)
+            raise NotImplementedError
+
+    agent = Agent(SlowToCount(Limited(lambda it: len(it.asked) == 1).model.function))
+    result = await run_graph(fan(agent, 24), "go", guards=LoopGuards(count_tokens_before_request=True))
+    assert output(result)
+    assert result.metadata.usage.duration_seconds < 15
+
+
+@virtual_clock
+async def test_an_overload_that_was_charged_is_retried_only_twice():
+    async def reply(messages, info):
+        raise ModelHTTPError(529, "busy", in_stream=True)
+
+    assert (await run_graph(Agent(FunctionModel(reply)), "go")).metadata.usage.model_requests == 3
 
 
 async def test_a_limit_on_one_key_leaves_another_alone(provide):

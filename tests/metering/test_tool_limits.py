@@ -4,7 +4,8 @@ import asyncio
 from decimal import Decimal
 
 import pytest
-from pydantic_ai import Agent, ModelRetry, Tool
+from pydantic_ai import Agent, CallDeferred, ModelRetry, Tool
+from pydantic_ai.capabilities import HandleDeferredToolCalls
 
 from agent_utilities import AgentGraph, ConfigurationError, ExecutionBudget, Gateway, run_graph
 from tests.helpers import Chain, Scripted, dimension, fan, in_turn, output, plan, statuses, step, turns
@@ -95,6 +96,18 @@ async def test_a_tools_price_does_not_stand_in_for_a_models(provide):
     result = await run_graph(Agent(turns(calls(1)).model, tools=[Tool(search, metadata={"cost_usd": 0.01})]), "go")
     assert "no known price" in result.error
     assert provider.requests == []
+
+
+async def test_a_call_whose_result_comes_from_outside_is_counted_and_charged():
+    def search(page: int) -> str:
+        raise CallDeferred
+
+    def answer(ctx, requests):
+        return requests.build_results(calls={it.tool_call_id: "found" for it in requests.calls})
+
+    tool, model = Tool(search, metadata={"max_calls": 2, "cost_usd": 1}), turns(*calls(1, 2, 3)).model
+    result = await run_graph(Agent(model, tools=[tool], capabilities=[HandleDeferredToolCalls(answer)]), "go")
+    assert (result.metadata.usage.cost_usd, statuses(result)[-1]) == (2, "denied")
 
 
 async def test_nobody_is_asked_to_approve_a_tool_that_is_used_up():
