@@ -1,4 +1,4 @@
-"""The wrappers through which every model request goes."""
+"""The wrapper through which every model request goes."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
@@ -11,7 +11,6 @@ from pydantic_ai import RunContext
 from pydantic_ai.exceptions import AgentRunError, ModelAPIError, ModelConnectionError, ModelHTTPError, UserError
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse
 from pydantic_ai.models import (
-    CompletedStreamedResponse,
     Model,
     ModelRequestContext,
     ModelRequestParameters,
@@ -21,13 +20,13 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from agent_utilities.context import Caller
 from agent_utilities.metering import streams
 from agent_utilities.metering.attempts import Attempt
 from agent_utilities.metering.caching import PromptCache
 from agent_utilities.metering.conversation import Conversation, ModelLimits
-from agent_utilities.metering.estimate import contents_of, texts_of
+from agent_utilities.metering.estimate import contents_of
 from agent_utilities.metering.fallbacks import PassingOver
+from agent_utilities.metering.journalled import JournalledModel
 from agent_utilities.metering.native_tools import paid_tools
 from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.providers.checked import warn_if_unchecked
@@ -36,7 +35,6 @@ from agent_utilities.metering.request import MeteredRequest
 from agent_utilities.metering.settings import RequestSettings
 from agent_utilities.metering.underlying import is_test_model, map_underlying, underlying_models
 from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.resume.turns import Turns
 
 
 def meter(model: Model, conversation: Conversation, *, keeps_metered: bool = False) -> Model:
@@ -323,51 +321,6 @@ def _marked(messages: list[ModelMessage], request: MeteredRequest) -> list[Model
 
 def _cut_off(model: Model) -> ModelConnectionError:
     return ModelConnectionError(model.model_name, "The stream ended before the reply did.", in_stream=True)
-
-
-class JournalledModel(WrapperModel):
-    """Wraps a model for direct requests, so that replies are journalled and a resumed run gets them back unsent."""
-
-    def __init__(self, wrapped: Model, caller: Caller) -> None:
-        super().__init__(wrapped)
-        self._caller = caller
-
-    async def request(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        turns, reply = self._begin(messages, model_request_parameters)
-        if reply is None:
-            reply = await self.wrapped.request(messages, model_settings, model_request_parameters)
-            await turns.keep([], reply)
-        return reply
-
-    @asynccontextmanager
-    async def request_stream(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AsyncGenerator[StreamedResponse]:
-        parameters = model_request_parameters
-        turns, reply = self._begin(messages, parameters)
-        if reply:
-            yield CompletedStreamedResponse(reply, model_request_parameters=parameters, replay_events=True)
-            return
-        async with self.wrapped.request_stream(messages, model_settings, parameters, run_context) as stream:
-            yield stream
-        if stream.get().state == "complete":
-            await turns.keep([], stream.get())
-
-    def _begin(
-        self, messages: list[ModelMessage], parameters: ModelRequestParameters
-    ) -> tuple[Turns, ModelResponse | None]:
-        turns = Turns(self._caller)
-        earlier = turns.begin(partial(texts_of, messages, parameters), self.model_id, None)
-        return turns, earlier[-1] if earlier and isinstance(earlier[-1], ModelResponse) else None
 
 
 def refuse_batches() -> NoReturn:

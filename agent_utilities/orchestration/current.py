@@ -17,7 +17,8 @@ from agent_utilities.gateway.polls import Estimate, Poll, PollLimits, Until
 from agent_utilities.gateway.ssh import SshCall
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
-from agent_utilities.metering.model import JournalledModel, meter
+from agent_utilities.metering.journalled import JournalledModel
+from agent_utilities.metering.model import meter
 from agent_utilities.metering.spend import Spend
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.external import SshResult
