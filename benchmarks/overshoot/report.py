@@ -176,7 +176,7 @@ A range is the least and the most over the result sizes. † marks a run that so
 {_verdict(rows, misses)}
 
 A request is sent only if its [worst case](../docs/spending.md) fits, so up to one hold is left unused. Small calls have tool results of up to 200 bytes. The tool loop's
-row shows larger ones: with no token counter, each new byte is held as a token, and under a cap of a few requests that leaves much of it unused.
+row shows larger ones: a request is sent only if all its input fits, and under a cap of a few requests that leaves much of it unused.
 
 ## Where a peer does as well
 
