@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from graphlib import TopologicalSorter
 
 from pydantic_ai.agent import AbstractAgent
@@ -16,6 +17,7 @@ from agent_utilities.graph.state import GraphState
 from agent_utilities.metering.conversation import tariff_for
 from agent_utilities.metering.underlying import underlying_models
 from agent_utilities.models.caps import CAPS, Cap
+from agent_utilities.models.copies import CopyAbandoned, copy_of
 from agent_utilities.models.plan import Step
 from agent_utilities.models.text import BYTES_PER_TOKEN, as_text, byte_length, without_files
 from agent_utilities.models.usage import Usage, use_of
@@ -24,7 +26,7 @@ _MARGIN = 1.5
 _UNSEEN_REPLY_TOKENS, _UNSEEN_REQUESTS, _UNSEEN_SECONDS = 1_000, 2, 10
 _ROLES_SECONDS, _ROLES_REQUESTS = 60, 3
 _FRAMING_BYTES, _TITLE_BYTES = 1_000, 100
-_RESULTS_SAMPLED = 8
+_RESULTS_SAMPLED, _MOST_BYTES_MEASURED = 8, 200_000
 
 Needs = dict[Cap, float]
 
@@ -106,18 +108,30 @@ class Forecast:
 
     def _prompt_bytes(self, results: int) -> float:
         """Return the size of a prompt with this many results, going by the latest, and as it would be cut."""
-        guards, sample = self._run.guards, list(self._state.results.values())[-_RESULTS_SAMPLED:]
-        sizes = [byte_length(as_text(without_files(it)[0])) for it in sample] or [
-            _UNSEEN_REPLY_TOKENS * BYTES_PER_TOKEN
-        ]
-        size = results * (statistics.fmean(min(it, guards.max_payload_bytes or it) for it in sizes) + _TITLE_BYTES)
+        guards, size = self._run.guards, results * (self._result_bytes + _TITLE_BYTES)
         if limit := guards.per_request_input_tokens_limit:
             size = min(size, BYTES_PER_TOKEN * limit)
         return size + byte_length(self._state.request.query) + _FRAMING_BYTES
 
+    @cached_property
+    def _result_bytes(self) -> float:
+        """The mean size of the latest results, as a model would be shown them."""
+        most = self._run.guards.max_payload_bytes or _MOST_BYTES_MEASURED
+        sizes = [_size_of(it, most) for it in list(self._state.results.values())[-_RESULTS_SAMPLED:]]
+        return statistics.fmean(sizes or [_UNSEEN_REPLY_TOKENS * BYTES_PER_TOKEN])
+
     def _denied(self) -> Needs:
         stop = self._stop
         return {stop.dimension: float(stop.needed)} if stop and stop.dimension in CAPS else {}
+
+
+def _size_of(result: object, most: int) -> int:
+    """Return a result's bytes as text, up to `most`. A large one is not written out, since the deadline may be past."""
+    try:
+        small = result[:most] if isinstance(result, str) else copy_of(result, lambda size: size > most)
+    except CopyAbandoned:
+        return most
+    return min(byte_length(as_text(without_files(small)[0])), most)
 
 
 def _asks_a_model(worker: Role) -> bool:

@@ -1,8 +1,10 @@
 """Giving way before a stop, and what a stopped run suggests."""
 
 import asyncio
+from typing import Annotated
 
 import pytest
+from pydantic import BaseModel, PlainSerializer
 from pydantic_ai import Agent, Tool
 
 from agent_utilities import (
@@ -168,6 +170,17 @@ class TestTheSuggestedBudget:
 
         result = await run_graph(fan(buy, 18, max_concurrency=1, synthesizer=model), "go")
         assert result.handoff.suggested_budget.max_cost_usd == 20
+
+    async def test_a_large_result_is_not_written_out_to_be_measured(self):
+        written = []
+
+        class Row(BaseModel):
+            text: Annotated[str, PlainSerializer(lambda it: written.append(it) or it)]
+
+        graph = fan(lambda ctx: [Row(text=f"{n:>100}") for n in range(5_000)], 2, synthesizer=turns().model)
+        result = await run_graph(graph, "go", budget=ExecutionBudget(max_node_transitions=1, max_total_tokens=10))
+        assert result.handoff.suggested_budget.max_total_tokens > 64_000
+        assert written == []
 
     async def test_it_knows_what_steps_cost_in_earlier_runs(self, store):
         runs = Chain(fan(searcher(turns(("search", {"page": 1})).model), 30, max_concurrency=1), store)
