@@ -216,6 +216,8 @@ class Caller:
     """What was cut from the step's prompt. It is set only until the step's own agent starts, and takes it over."""
     brief: Brief | None = None
     """The step's prompt, for the same time."""
+    is_private: bool = False
+    """Whether its agent's text is neither streamed to the run's reader nor kept as unfinished work."""
     http: httpx2.AsyncClient | None = None
     http_sync: httpx2.Client | None = None
     _outer: "Caller | None" = field(init=False, repr=False)

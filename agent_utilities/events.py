@@ -1,7 +1,7 @@
 """What `stream_graph` yields. Each event has a `type` of its own, and always dumps to JSON."""
 
 from decimal import Decimal
-from typing import Any, Generic, Literal
+from typing import Annotated, Any, Generic, Literal
 
 from pydantic import ConfigDict
 from typing_extensions import TypeAliasType
@@ -10,7 +10,7 @@ from agent_utilities.models.documented import Documented
 from agent_utilities.models.events import Metered
 from agent_utilities.models.external import Channel, Effect, ExternalStatus
 from agent_utilities.models.plan import Plan
-from agent_utilities.models.result import GraphResult, OutputT, ToolStatus, Value
+from agent_utilities.models.result import ALWAYS_DUMPS, GraphResult, OutputT, ToolStatus, Value
 from agent_utilities.models.usage import ExecutionBudget, Usage
 
 __all__ = [
@@ -21,6 +21,8 @@ __all__ = [
     "ExternalCallEnded",
     "ExternalCallStarted",
     "Held",
+    "InputCut",
+    "InputsCondensed",
     "PlanMade",
     "RunFinished",
     "RunStarted",
@@ -56,14 +58,20 @@ class PlanMade(_Event):
     """There is a new plan, or a resumed run restored its last one."""
 
     type: Literal["plan_made"] = "plan_made"
-    plan: Plan
+    plan: Annotated[Plan, ALWAYS_DUMPS]
 
 
 class StepStarted(_Event):
-    """A step began, or the `planner`, `synthesizer`, `verifier` or `wrap_up` did."""
+    """A step or one of its items began, or the `planner`, `synthesizer`, `verifier` or `wrap_up` did."""
 
     type: Literal["step_started"] = "step_started"
     step_id: str
+    items: int | None = None
+    """For a mapped step, how many items it has. Each has events of its own, under an id such as "each[3]"."""
+    items_kept: int = 0
+    """How many of those had finished before, and are not run again."""
+    item_of: str | None = None
+    """For an item, the id of its step."""
 
 
 class StepFinished(_Event):
@@ -83,6 +91,27 @@ class StepFailed(_Event):
     step_id: str
     cause: str
     """The cap's dimension, the class of the error, or `cancelled`."""
+    will_retry: bool = False
+    """Whether it is to start again, after a wait."""
+
+
+class InputCut(_Event):
+    """An agent has ended that was shown only the start of a long text, with a tool to read on."""
+
+    type: Literal["input_cut"] = "input_cut"
+    step_id: str
+    input: str
+    """Which text it was, as in the result's `cut_inputs`."""
+    total_bytes: int
+    unread_bytes: int
+
+
+class InputsCondensed(_Event):
+    """An agent is shown notes in place of these inputs, which did not fit one request."""
+
+    type: Literal["inputs_condensed"] = "inputs_condensed"
+    step_id: str
+    inputs: list[str]
 
 
 class DraftRejected(_Event):
@@ -222,6 +251,8 @@ Event = TypeAliasType(
     | StepStarted
     | StepFinished
     | StepFailed
+    | InputCut
+    | InputsCondensed
     | DraftRejected
     | TextDelta
     | TextDiscarded

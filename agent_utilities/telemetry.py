@@ -120,9 +120,9 @@ class Telemetry:
         key = key_of(event)
         match event:
             case events.StepStarted(step_id):
-                self._start(
-                    key, f"step {self._name(step_id)}", step_id, {}, within=trace.set_span_in_context(self._root)
-                )
+                above = trace.set_span_in_context(self._open.get(("step", event.item_of), self._root))
+                name = f"item of {self._name(event.item_of)}" if event.item_of else f"step {self._name(step_id)}"
+                self._start(key, name, step_id, _ours(items=event.items), within=above)
             case events.StepFinished() | events.RoleFinished():
                 self._end(key, {}, None)
             case events.StepFailed(_, cause):

@@ -247,7 +247,7 @@ def sections_of(state: GraphState, unfinished: Mapping[str, Unfinished], pending
     if state.draft and state.objection:
         found["Objection to this draft, or an earlier one"] = state.objection.feedback
     for id, result in reversed(state.results.items()):
-        found[f"Result of step {id!r} ({state.finished[id].task:.{_TITLE_CHARACTERS}})"] = result
+        found[f"Result of step {id!r} ({state.finished[id].summary:.{_TITLE_CHARACTERS}})"] = result
     for id, work in unfinished.items():
         if work.text and id != PLANNER:
             found[f"Text of unfinished step {id!r}"] = work.text
@@ -258,7 +258,7 @@ def sections_of(state: GraphState, unfinished: Mapping[str, Unfinished], pending
             )
     caveats = {
         _IN_DOUBT: [it.summary for it in pending],
-        _UNFINISHED: [f"{it.id}: {it.task}" for it in state.plan.steps if it.id not in state.finished],
+        _UNFINISHED: [f"{it.id}: {it.summary}" for it in state.plan.steps if it.id not in state.finished],
     }
     return found and {
         _REQUEST: state.request.query,

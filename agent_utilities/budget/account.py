@@ -25,6 +25,8 @@ class Account:
     held: defaultdict[str, int] = field(default_factory=partial(defaultdict, int))
     sharers: int = 0
     """How many steps and delegates are drawing on the account now."""
+    has_a_share: bool = True
+    """Whether it is one of the sharers of the accounts above."""
     stop: Stop | None = None
     is_closed: bool = False
     fault: str | None = None

@@ -51,13 +51,19 @@ class Ledger:
                 account.sharers += 1
         return Ledger(self.admission, (Account.open(budget, self.clock(), step_id), *self.chain), self.quota)
 
+    def subtotal(self) -> "Ledger":
+        """Open a ledger that only adds up those below it. It has no caps, and takes no share of its own."""
+        account = Account.open(None, self.clock(), None)
+        account.has_a_share = False
+        return Ledger(self.admission, (account, *self.chain), self.quota)
+
     def end(self) -> None:
         """Stop the clock and give up the fair share."""
         with self._lock:
             if self.account.ended_at is None:
                 self.admission.outermost_stop(self.chain)  # Work that ran past its deadline is over budget.
                 self.account.ended_at = self.clock()
-                for account in self.chain[1:]:
+                for account in self.chain[1:] if self.account.has_a_share else ():
                     account.sharers -= 1
 
     def shut(self) -> None:

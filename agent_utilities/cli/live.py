@@ -13,7 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from agent_utilities import events
-from agent_utilities.models.caps import CAPS, Amount, Cap, is_dimension, show
+from agent_utilities.models.caps import CAPS, Amount, Cap, is_dimension, show, show_progress
 from agent_utilities.models.errors import is_blocking
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.printing import one_line
@@ -40,6 +40,15 @@ class _Step:
     began: float | None = None
     ended: float | None = None
     cost: Decimal = Decimal(0)
+    items: int | None = None
+    """For a mapped step, how many items it has."""
+    items_done: int = 0
+    items_failed: int = 0
+
+    @property
+    def progress(self) -> str:
+        """How far a mapped step has come. Empty for any other."""
+        return "" if self.items is None else show_progress(self.items, self.items_done, self.items_failed)
 
 
 class LiveView:
@@ -53,6 +62,8 @@ class LiveView:
         self._started: events.RunStarted | None = None
         self._stream: RunStream[Any] | None = None
         self._steps: dict[str, _Step] = {}
+        self._items: dict[str, _Step] = {}
+        """The step of each item that has begun."""
         self._held_tokens: dict[int, int] = {}
         self._spinner = Spinner("dots", style="cyan")
         self._live: Live | None = None
@@ -101,20 +112,33 @@ class LiveView:
             case events.PlanMade():
                 steps = {id: step for id, step in self._steps.items() if step.state != "waiting"}
                 for it in event.plan.steps:
-                    steps.setdefault(it.id, _Step(doing=it.task))
+                    steps.setdefault(it.id, _Step(doing=it.summary))
                 self._steps = steps
             case events.RunFinished() | events.DraftRejected():
                 pass
+            case events.StepStarted(item_of=str(step_id)):
+                self._items[event.step_id] = self._steps[step_id]
+            case events.StepFinished() if event.step_id in self._items:
+                self._items[event.step_id].items_done += 1
+            case events.StepFailed() if event.step_id in self._items:
+                self._items[event.step_id].items_failed += not (event.will_retry or is_blocking(event.cause))
+            case events.TextDelta() if event.step_id in self._items:
+                pass  # Several items are writing at once.
             case _:
-                self._update(self._steps.setdefault(event.step_id, _Step()), event)
+                self._update(self._items.get(event.step_id) or self._steps.setdefault(event.step_id, _Step()), event)
 
     def _update(self, step: _Step, event: events.Event[Any]) -> None:
         match event:
             case events.StepStarted():
                 step.state, step.began, step.ended = "running", event.seconds, None
+                step.items, step.items_done, step.items_failed = event.items, event.items_kept, 0
+            case events.StepFailed(will_retry=True):
+                step.doing, step.text = f"{event.cause}, so it is tried again", ""
             case events.StepFinished():
                 step.state, step.ended, step.text = "finished", event.seconds, ""
-                step.doing = "from the run before" if event.is_carried_over else _gist(event.result)
+                step.doing = (
+                    "from the run before" if event.is_carried_over else "" if step.progress else _gist(event.result)
+                )
             case events.StepFailed():
                 step.state, step.ended, step.text = (
                     "stopped" if is_blocking(event.cause) else "failed",
@@ -168,7 +192,10 @@ class LiveView:
             table.add_row(
                 self._spinner if step.state == "running" else Text(*_MARKS[step.state]),
                 Text(one_line(id), "dim" if step.state == "waiting" else "bold"),
-                Text(one_line(step.text[-doing:] or step.doing), _STYLES.get(step.state, "dim")),
+                Text(
+                    one_line(step.text[-doing:] or ": ".join(filter(None, [step.progress, step.doing]))),
+                    _STYLES.get(step.state, "dim"),
+                ),
                 Text(seconds, "dim"),
                 f"${step.cost:,.4f}" if step.cost else "",
             )

@@ -19,6 +19,7 @@ from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, limit_of, use_of
 from agent_utilities.report.commands import command_for, resume_command
+from agent_utilities.report.gaps import gaps_in
 from agent_utilities.store.sql.address import Address
 
 
@@ -97,6 +98,8 @@ def print_ending(
     if console.is_terminal and result.results.output is not None:
         say()
     say((metadata.outcome, "bold yellow" if handoff else "bold green"), f": spent {cost}{kept}.")
+    for gap in gaps_in(result.results):
+        say(plain(gap, "yellow"))
     if handoff:
         say(plain(_in_the_commands_words(result)))
         if metadata.budget_dimension != "request_input_tokens":  # The command below raises that one.

@@ -7,13 +7,13 @@ from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.graph.endings import Failure, Output, Setback
+from agent_utilities.graph.mapping import MappedStep, list_for
 from agent_utilities.graph.sharing import Layout, SharedInputs
 from agent_utilities.graph.state import GraphState
-from agent_utilities.graph.steps import Assignment, LoopContext, Start, finish, start
+from agent_utilities.graph.steps import Assignment, Item, LoopContext, Start, finish, start, step_assignment
 from agent_utilities.models.caps import Cap
 from agent_utilities.models.errors import BudgetExceeded, StoreFailed
-from agent_utilities.models.events import StepFinished
-from agent_utilities.models.plan import Step, StepContext
+from agent_utilities.models.plan import Step
 from agent_utilities.models.stop import Stop
 
 ENFORCED_CAPS: dict[Cap, int] = {
@@ -42,6 +42,7 @@ async def dispatcher_step(ctx: LoopContext) -> Setback | None:
             await dispatch.wait_for_an_end()
     finally:
         await cancel_and_wait(dispatch.running.values())
+    dispatch.end_mapped_steps()
     return check_caps(state) or dispatch.setback()
 
 
@@ -62,6 +63,7 @@ class _Dispatch:
         self.running: dict[str, asyncio.Task[None]] = {}
         self._ctx, self._state, self._schedule = ctx, ctx.state, _Schedule(ctx.state)
         self._shared: dict[int, SharedInputs] = {}
+        self._mapped: dict[str, MappedStep] = {}
         self._ended: list[str] = []
         self._has_ended = asyncio.Event()
 
@@ -71,16 +73,23 @@ class _Dispatch:
         while schedule.ready and self._has_room():
             await ctx.deps.wait_for_readers()
             step = schedule.ready.popleft()
-            assignment = _assignment_for(step, self._state, self._layout_of(step))
+            item = None if step.over is None else self._next_item(step)
+            if step.over is not None and item is None:
+                continue
+            assignment = step_assignment(self._state, step, item, self._layout_of(step))
             started = start(ctx, assignment)
             if isinstance(started, Start):
-                self.running[step.id] = loop.create_task(self._run(step, assignment, started))
+                self.running[assignment.id] = loop.create_task(self._run(step, assignment, started))
                 continue
-            schedule.record(
-                step, started, is_within_budget=not (isinstance(started, Stop) and started.step_id == step.id)
-            )
+            is_its_own_stop = isinstance(started, Stop) and started.step_id == assignment.id
+            self._record(step, item, started, is_within_budget=not is_its_own_stop)
             if self._state.ledger.stop:
                 return
+
+    def end_mapped_steps(self) -> None:
+        """End the mapped steps that a stop has left with items to run."""
+        for mapped in list(self._mapped.values()):
+            self._end(mapped)
 
     async def wait_for_an_end(self) -> None:
         """Wait until at least one running step has ended."""
@@ -119,44 +128,46 @@ class _Dispatch:
         # A denial stops the running steps too, so they get to finish before the start that is one too many.
         return not self.running or state.ledger.left("node_transitions") != 0
 
+    def _next_item(self, step: Step) -> Item | None:
+        """Take a mapped step's next item. If it has none to run, end it."""
+        if step.id not in self._mapped:
+            if isinstance(values := list_for(step, self._state), Failure):
+                self._schedule.record(step, values, is_optional=step.optional or step.over not in self._state.results)
+                return None
+            self._mapped[step.id] = MappedStep(self._ctx, step, values)
+        mapped = self._mapped[step.id]
+        if not mapped.has_more:
+            self._end(mapped)
+            return None
+        item = mapped.take()
+        if mapped.has_more:
+            self._schedule.ready.append(step)  # At the back, so that a long list holds up no other step.
+        return item
+
     async def _run(self, step: Step, assignment: Assignment, started: Start) -> None:
         try:
             ending = await finish(self._ctx, assignment, started)
-            self._schedule.record(step, ending, is_within_budget=not started.ledger.account.stop)
+            self._record(step, assignment.item, ending, is_within_budget=not started.ledger.account.stop)
         finally:
-            self._ended.append(step.id)
+            self._ended.append(assignment.id)
             self._has_ended.set()
 
+    def _record(
+        self, step: Step, item: Item | None, ending: Output | Failure | Stop, *, is_within_budget: bool
+    ) -> None:
+        if item is None:
+            self._schedule.record(step, ending, is_optional=step.optional, is_within_budget=is_within_budget)
+            return
+        mapped = self._mapped[step.id]
+        mapped.record(item, ending, is_within_budget=is_within_budget)
+        if mapped.is_over:
+            self._end(mapped)
 
-def _assignment_for(step: Step, state: GraphState, layout: Layout | None) -> Assignment:
-    specialist = state.graph.team[step.specialist]
-    request, inputs, notes = state.request, {}, [str(state.objection)] if state.objection else []
-    for need in step.needs:
-        if need in state.results:
-            inputs[need] = state.results[need]
-        else:
-            failure = state.failures.get(need) or f"Step {need!r} ran out of budget."
-            notes.append(f"{failure}\nIt was optional, so go on without it.")
-    context = StepContext(
-        query=request.query,
-        task=step.task,
-        deps=request.deps,
-        inputs=inputs,
-        feedback="\n".join(notes) or None,
-        attachments=request.attachments,
-        message_history=request.message_history,
-    )
-    return Assignment(
-        step.id,
-        specialist.worker,
-        context,
-        state.finished,
-        step.specialist,
-        specialist.caps,
-        specialist.effect,
-        state.plan.steps,
-        layout=layout,
-    )
+    def _end(self, mapped: MappedStep) -> None:
+        step, ending = self._mapped.pop(mapped.step.id).step, mapped.end()
+        is_optional = step.optional and not mapped.needs_review
+        is_within_budget = not mapped.stop or (is_optional and isinstance(ending, Output))  # Its items were spared.
+        self._schedule.record(step, ending, is_optional=is_optional, is_within_budget=is_within_budget)
 
 
 class _Schedule:
@@ -171,27 +182,30 @@ class _Schedule:
         self._unmet: Counter[str] = Counter()
         self._dependants: dict[str, list[Step]] = {}
         for step in to_run.values():
-            for need in step.needs:
+            for need in step.waits_for:
                 if need in to_run:
                     self._unmet[step.id] += 1
                     self._dependants.setdefault(need, []).append(step)
             if step.id not in self._unmet:
                 self.ready.append(step)
 
-    def record(self, step: Step, ending: Output | Failure | Stop, *, is_within_budget: bool) -> None:
+    def record(
+        self, step: Step, ending: Output | Failure | Stop, *, is_optional: bool, is_within_budget: bool = True
+    ) -> None:
         """Record how a step ended, and make ready the steps that were waiting only for it."""
         state = self._state
         # Going on without a step that a person may yet settle would build on a guess.
-        can_be_spared = step.optional and not state.outside.needs_review(step.id)
+        can_be_spared = is_optional and not state.outside.needs_review(step.id)
         if can_be_spared and not is_within_budget:
             state.spared[step.id] = step
         if isinstance(ending, Output):
             state.finished[step.id], state.results[step.id] = step, ending.value
-            state.resumed.forget(state.graph.roles)
-            state.emit(StepFinished(step.id, ending.value))
+            state.note_result(step.id, ending.value)
         elif isinstance(ending, Failure):
             state.failures[step.id] = ending
-            if not can_be_spared:
+            if can_be_spared:
+                state.failed_optional.add(step.id)
+            else:
                 self.first_failure = self.first_failure or ending
         if can_be_spared or (isinstance(ending, Output) and is_within_budget):
             for dependant in self._dependants.get(step.id, ()):

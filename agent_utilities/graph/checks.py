@@ -1,52 +1,116 @@
-"""Checks a plan's shape, and an answer's type."""
+"""Checks a plan, and an answer's type."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, ForwardRef
+from types import MappingProxyType
+from typing import Any, ForwardRef, Protocol
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_ai import NativeOutput, PromptedOutput, TextOutput, ToolOutput
 
+from agent_utilities.graph.arguments import Arguments, WrongArguments
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.plan import Plan, Step
 
+_NO_STEPS: Mapping[str, Step] = MappingProxyType({})
+
+
+class Signature(Protocol):
+    """What a specialist takes and gives, as far as a plan is held to it."""
+
+    @property
+    def arguments(self) -> Arguments: ...
+    @property
+    def gives_a_list(self) -> bool | None: ...
+    @property
+    def is_an_agent(self) -> bool: ...
+
 
 def problem_in(
-    plan: Plan, *, specialists: Collection[str], reserved: Collection[str], finished: Mapping[str, Step]
+    plan: Plan,
+    *,
+    specialists: Mapping[str, Signature],
+    reserved: Collection[str],
+    finished: Mapping[str, Step] = _NO_STEPS,
+    partly_done: Mapping[str, Step] = _NO_STEPS,
+    by_a_model: bool = False,
 ) -> str | None:
     """Return why `plan` cannot run and how to mend it, in words for a person or a model, or None if it can run."""
+
+    def problems() -> Iterator[str]:
+        yield from _problems_with_ids(plan, reserved, finished, partly_done)
+        for step in plan.steps:
+            yield from _problems_with_specialist(step, specialists, by_a_model=by_a_model)
+        known = {**finished, **{step.id: step for step in plan.steps}}
+        for step in plan.steps:
+            yield from _problems_with_needs(step, known, specialists, by_a_model=by_a_model)
+        try:
+            TopologicalSorter({step.id: step.waits_for for step in plan.steps}).prepare()
+        except CycleError as error:
+            yield f"Its steps need each other in a cycle: {' -> '.join(error.args[1])}. Drop one of those needs."
+
+    return next(problems(), None)
+
+
+def _problems_with_ids(
+    plan: Plan, reserved: Collection[str], finished: Mapping[str, Step], partly_done: Mapping[str, Step]
+) -> Iterator[str]:
     ids: set[str] = set()
     for step in plan.steps:
         if step.id in ids:
-            return f"Two steps have the id {step.id!r}. Give each its own."
+            yield f"Two steps have the id {step.id!r}. Give each its own."
         ids.add(step.id)
         if step.id in reserved:
-            return f"The id {step.id!r} belongs to the graph's {step.id}. Give the step another."
-        if step.specialist not in specialists:
-            known = ", ".join(map(repr, specialists))
-            return f"Step {step.id!r} names the unknown specialist {step.specialist!r}. Use one of {known}."
-        if (done := finished.get(step.id)) and not _repeats(step, done):
-            return f"Step {step.id!r} has finished with another task. Repeat it unchanged, or use a new id."
-    for step in plan.steps:
-        for need in step.needs:
-            if need not in ids and need not in finished:
-                return f"Step {step.id!r} needs {need!r}, which is not the id of a step. Add it, or drop the need."
-    try:
-        TopologicalSorter({step.id: step.needs for step in plan.steps}).prepare()
-    except CycleError as error:
-        return f"Its steps need each other in a cycle: {' -> '.join(error.args[1])}. Drop one of those needs."
-    return None
+            yield f"The id {step.id!r} belongs to the graph's {step.id}. Give the step another."
+        if (done := finished.get(step.id) or partly_done.get(step.id)) and not _repeats(step, done):
+            what = "finished" if step.id in finished else "finished some items"
+            yield f"Step {step.id!r} has {what} with another task. Repeat it unchanged, or use a new id."
+    mapped = {it.id for it in (*finished.values(), *partly_done.values(), *plan.steps) if it.over is not None}
+    for id in (*ids, *finished) if mapped else ():
+        if (whole := id.rpartition("[")[0]) in mapped:
+            yield f"The id {id!r} is like those of the items of step {whole!r}. Give one of the two steps another."
 
 
 def _repeats(step: Step, done: Step) -> bool:
     # With a new input, the old result would be stale.
-    return (step.specialist, step.task) == (done.specialist, done.task) and set(step.needs) <= set(done.needs)
+    same = all(getattr(step, name) == getattr(done, name) for name in ("specialist", "task", "args", "over"))
+    return same and set(step.inputs) <= set(done.inputs)
+
+
+def _problems_with_specialist(step: Step, specialists: Mapping[str, Signature], *, by_a_model: bool) -> Iterator[str]:
+    if step.specialist not in specialists:
+        known = ", ".join(map(repr, specialists))
+        yield f"Step {step.id!r} names the unknown specialist {step.specialist!r}. Use one of {known}."
+        return
+    try:
+        specialists[step.specialist].arguments.validated(step.args, by_a_model=by_a_model)
+    except WrongArguments as error:
+        note = "" if step.over is None or by_a_model else " An item is no argument: a function reads it as ctx.item."
+        yield f"Step {step.id!r} has wrong args for {step.specialist!r} ({error}).{note}"
+
+
+def _problems_with_needs(
+    step: Step, known: Mapping[str, Step], specialists: Mapping[str, Signature], *, by_a_model: bool
+) -> Iterator[str]:
+    for need in step.inputs:
+        if need not in known:
+            yield f"Step {step.id!r} needs {need!r}, which is not the id of a step. Add it, or drop the need."
+    if step.over is None:
+        return
+    if (source := known.get(step.over)) is None:
+        yield f"Step {step.id!r} goes over {step.over!r}, which is not the id of a step. Name one that gives a list."
+        return
+    # A function's annotation can be wrong, and whoever wrote a plan in code may know that.
+    giver = specialists[source.specialist]
+    if source.over is None and giver.gives_a_list is False and (by_a_model or giver.is_an_agent):
+        fix = "Drop `over`, or name another step" if by_a_model else "Give that agent an output_type such as list[str]"
+        yield f"Step {step.id!r} goes over {step.over!r}, whose specialist gives no list. {fix}."
 
 
 def end_steps(steps: Iterable[Step]) -> list[str]:
     """Return the ids of the steps that no other needs."""
     steps = list(steps)
-    needed = {need for step in steps for need in step.needs}
+    needed = {need for step in steps for need in step.waits_for}
     return [step.id for step in steps if step.id not in needed]
 
 

@@ -1,17 +1,18 @@
 """What a user defines: a graph, and the workers in its roles."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from types import MappingProxyType
-from typing import Any, Generic, TypeAlias
+from typing import Any, Concatenate, Generic, TypeAlias, get_origin
 
 from pydantic_ai import Agent
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.models import Model
 from typing_extensions import TypeForm
 
+from agent_utilities.graph.arguments import Arguments, resolved
 from agent_utilities.graph.checks import OutputType, problem_in
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.external import Effect
@@ -22,7 +23,7 @@ from agent_utilities.models.usage import ExecutionBudget
 PLANNER, SYNTHESIZER, VERIFIER = "planner", "synthesizer", "verifier"
 ONLY_STEP, WRAP_UP = "main", "wrap_up"
 
-Worker: TypeAlias = AbstractAgent[DepsT, Any] | Callable[[StepContext[DepsT]], Any]
+Worker: TypeAlias = AbstractAgent[DepsT, Any] | Callable[Concatenate[StepContext[DepsT], ...], Any]
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,21 @@ class Specialist(Generic[DepsT]):
 
     With "write", each is a side effect, and is ambiguous if it times out or is interrupted.
     """
+    args: type[Any] | None = None
+    """The pydantic model of an agent's arguments. A function's are its parameters after the first."""
+    retries: int = 0
+    """How many more times a step or an item is tried after an ordinary failure. Its tries share one `budget`."""
+
+    arguments: Arguments = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not _is_worker(self.worker):
+        if not _is_worker(self.worker, has_arguments=True):
             raise ConfigurationError(
-                f"A specialist must be an Agent or a function of one StepContext, not {self.worker!r}."
+                f"A specialist must be an Agent or a function of one StepContext and any arguments, not {self.worker!r}."
             )
+        if type(self.retries) is not int or self.retries < 0:
+            raise ConfigurationError(f"retries must be a whole number of at least 0, not {self.retries!r}.")
+        object.__setattr__(self, "arguments", self._arguments())
         if not isinstance(self.budget, ExecutionBudget | None):
             raise ConfigurationError(f"A specialist's budget must be an ExecutionBudget, not {self.budget!r}.")
         if self.effect not in (None, "read", "write"):
@@ -64,6 +74,29 @@ class Specialist(Generic[DepsT]):
         worker = self.worker.func if isinstance(self.worker, partial) else self.worker
         own = worker.description if isinstance(worker, AbstractAgent) else inspect.getdoc(worker)
         return self.description or own or ""
+
+    @property
+    def is_an_agent(self) -> bool:
+        return isinstance(self.worker, AbstractAgent)
+
+    @cached_property
+    def gives_a_list(self) -> bool | None:
+        """Whether its output type or its return annotation is that of a list. None if that does not say."""
+        worker = self.worker
+        declared = output_type_of(worker) if isinstance(worker, AbstractAgent) else _return_type_of(worker)
+        kind = get_origin(declared) or declared
+        if not isinstance(kind, type) or kind.__module__ in ("typing", "types", "inspect"):  # Any, a union or nothing.
+            return None
+        if issubclass(kind, Sequence):
+            return not issubclass(kind, str | bytes)
+        return None if issubclass(list, kind) or issubclass(kind, Awaitable) else False
+
+    def _arguments(self) -> Arguments:
+        if isinstance(self.worker, AbstractAgent):
+            return Arguments() if self.args is None else Arguments.of_type(self.args)
+        if self.args is not None:
+            raise ConfigurationError("args is for an agent. A function's parameters after ctx are its arguments.")
+        return Arguments.of_function(self.worker)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +170,11 @@ class AgentGraph(Generic[DepsT, OutputT]):
         """The ids that no step may have, since the graph's roles have them."""
         return [*self.roles, *([WRAP_UP] if self.wrap_up_role else [])]
 
+    @property
+    def can_map(self) -> bool:
+        """Whether any specialist may give a list for a step to go over."""
+        return any(it.gives_a_list is not False for it in self.team.values())
+
     def _team(self) -> dict[str, Specialist[DepsT]]:
         if not isinstance(self.specialists, Mapping) or not self.specialists:
             raise ConfigurationError('A graph needs specialists by name, as in specialists={"research": agent}.')
@@ -189,22 +227,33 @@ class AgentGraph(Generic[DepsT, OutputT]):
             raise ConfigurationError("The fixed plan has no steps. Add one.")
         if not plan.final:
             raise ConfigurationError("A fixed plan cannot be consulted again. Drop final=False, or use a function.")
-        if problem := problem_in(plan, specialists=self.team, reserved=self.reserved_ids, finished={}):
+        if problem := problem_in(plan, specialists=self.team, reserved=self.reserved_ids):
             raise ConfigurationError(f"The fixed plan is invalid. {problem}")
 
 
-def _is_worker(candidate: object) -> bool:
+def _is_worker(candidate: object, *, has_arguments: bool = False) -> bool:
     if isinstance(candidate, AbstractAgent):
         return True
     if not callable(candidate) or inspect.isgeneratorfunction(candidate) or inspect.isasyncgenfunction(candidate):
         return False
     try:
-        inspect.signature(candidate).bind(None)
+        signature = inspect.signature(candidate)
+        later = list(signature.parameters.values())[1:] if has_arguments else []
+        signature.bind(
+            None, **{it.name: None for it in later if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)}
+        )
     except TypeError:
         return False
     except ValueError:
         pass  # Some built-ins have no signature to check.
     return True
+
+
+def _return_type_of(function: Callable[..., Any]) -> Any:
+    try:
+        return resolved(inspect.signature(function).return_annotation, function)
+    except ValueError:
+        return None
 
 
 def output_type_of(agent: AbstractAgent[Any, Any]) -> Any:

@@ -27,6 +27,10 @@ class StalledBefore(FailedBefore, Stalled):
     """A stall that was restored from an earlier run or worker."""
 
 
+class NotAList(TypeError):
+    """A mapped step has no list to go over."""
+
+
 @dataclass(frozen=True)
 class Failure:
     """An ordinary failure, which another plan may mend."""
@@ -34,8 +38,12 @@ class Failure:
     step_id: str | None
     """The step or the role that failed; None if none is to blame."""
     error: BaseException
+    text: str = ""
+    """What to say of it, if the error does not say it all."""
 
     def __str__(self) -> str:
+        if self.text:
+            return self.text
         subject = "The run" if self.step_id is None else f"Step {self.step_id!r}"
         if isinstance(self.error, FailedBefore):
             return str(self.error)

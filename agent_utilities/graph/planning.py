@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any, Union
 
-from pydantic import Field, create_model
+from pydantic import BeforeValidator, ConfigDict, Field, WithJsonSchema, create_model
 from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.graph import prompts
 from agent_utilities.graph.checks import problem_in
-from agent_utilities.graph.definition import PLANNER, ModelRole
+from agent_utilities.graph.definition import PLANNER, AgentGraph, ModelRole
 from agent_utilities.graph.endings import Output, Setback
 from agent_utilities.graph.state import GraphState, Resumed
 from agent_utilities.graph.steps import Assignment, LoopContext, perform, role_assignment
@@ -33,34 +33,65 @@ async def planner_step(ctx: LoopContext) -> Setback | None:
         ending = await perform(ctx, _planning(state, await _left_of_quota(state)))
         if not isinstance(ending, Output):
             return ending
-        state.plan = Plan(steps=ending.value.steps, final=ending.value.final)
+        steps = [it if type(it) is Step else Step.model_construct(**dict(it)) for it in ending.value.steps]
+        state.plan = Plan(steps=steps, final=ending.value.final)
+        _give_up_replaced_items(ctx)
         state.failures = {key: failure for key, failure in state.failures.items() if key in state.graph.roles}
+        state.failed_optional.clear()
+    state.plans.append(state.plan)
     state.emit(PlanMade(state.plan))
     return None
 
 
 def _replan(ctx: LoopContext) -> None:
     state = ctx.state
-    ctx.deps.note_replanned([*state.to_be_done_over, *state.resumed.nodes.keys() - state.finished.keys() - {PLANNER}])
+    for id in (*state.to_be_done_over, *state.resumed.nodes.keys() - state.finished.keys() - {PLANNER}):
+        ctx.deps.give_up(id)
+    for items in state.items.values():
+        for id, node in items.starts(finished_too=items.step.id in state.rejected):
+            ctx.deps.give_up(id, node)
+        items.forget_unfinished()
+    state.items = {id: it for id, it in state.items.items() if it.finished}
     failures = {id: str(failure) for id, failure in state.failures.items()}
     state.emit(Replanning(failures, state.to_be_done_over, state.replans))
     state.resumed = Resumed(nodes={role: node for role, node in state.resumed.nodes.items() if role == PLANNER})
 
 
+def _give_up_replaced_items(ctx: LoopContext) -> None:
+    """Let the new plan's steps take the place of finished items, where it may be doing their whole step over."""
+    state = ctx.state
+    planned = {it.id for it in state.plan.steps}
+    mapped_anew = {it.specialist for it in state.plan.steps if it.over is not None and it.id not in state.items}
+    for id, items in state.items.items():
+        if (items.left_out and items.step.specialist in mapped_anew) if id in state.finished else id not in planned:
+            for item, node in items.starts(finished_too=True):
+                ctx.deps.give_up(item, node)
+
+
 async def _left_of_quota(state: GraphState) -> Mapping[HeldCap, Amount]:
     """Return what is left of the tenant's quota, if there is one and the planner has a prompt to be told in."""
-    has_a_prompt = isinstance(state.graph.roles[PLANNER], ModelRole | AbstractAgent)
-    return await state.ledger.quota.left() if state.ledger.quota and has_a_prompt else {}
+    return await state.ledger.quota.left() if state.ledger.quota and _is_planned_by_a_model(state.graph) else {}
+
+
+def _is_planned_by_a_model(graph: AgentGraph[Any, Any]) -> bool:
+    return isinstance(graph.roles[PLANNER], ModelRole | AbstractAgent)
 
 
 def _planning(state: GraphState, left_of_quota: Mapping[HeldCap, Amount]) -> Assignment:
-    graph = state.graph
+    graph, by_a_model = state.graph, _is_planned_by_a_model(state.graph)
 
     def problem(plan: object) -> str | None:
         if not isinstance(plan, Plan):
             return f"A planner must return a Plan, not {type(plan).__name__}."
-        reason = problem_in(plan, specialists=graph.team, reserved=graph.reserved_ids, finished=state.finished)
-        if reused := next((it for it in plan.steps if state.spared.get(it.id, it) != it), None):
+        reason = problem_in(
+            plan,
+            specialists=graph.team,
+            reserved=graph.reserved_ids,
+            finished=state.finished,
+            partly_done={id: it.step for id, it in state.items.items() if it.finished},
+            by_a_model=by_a_model,
+        )
+        if reused := next((it for it in plan.steps if dict(state.spared.get(it.id, it)) != dict(it)), None):
             reason = reason or f"Step {reused.id!r} ran out of budget, and is not run again. Use a new id for new work."
         return reason and f"The plan is invalid. {reason}"
 
@@ -71,20 +102,31 @@ def _planning(state: GraphState, left_of_quota: Mapping[HeldCap, Amount]) -> Ass
         left |= {cap: min(it, left.get(cap, it)) for cap, it in left_of_quota.items()}
         return prompts.budget_for_a_planner(left, used)
 
+    if not by_a_model:
+        return role_assignment(state, PLANNER, problem_in=problem)
+    team = graph.team.values()
+    offered = tuple(it.arguments.offered for it in team if it.arguments.offered)
     return role_assignment(
         state,
         PLANNER,
-        left_undone=[step for step in state.plan.steps if step.id not in state.finished],
-        instructions=prompts.to_plan(graph.team),
+        instructions=prompts.to_plan(graph),
         budget_note=budget_note,
-        output_type=_plan_type(tuple(graph.team)),
+        output_type=_plan_type(tuple(graph.team), offered, can_map=graph.can_map),
         problem_in=problem,
     )
 
 
 @lru_cache(maxsize=128)
-def _plan_type(specialists: tuple[str, ...]) -> type[Plan]:
-    """Return a `Plan` whose schema lists the specialists, so that constrained decoding cannot invent one."""
-    names = Field(json_schema_extra={"enum": list(specialists)})
-    step: Any = create_model("Step", __base__=Step, __doc__=Step.__doc__, specialist=(str, names))
+def _plan_type(specialists: tuple[str, ...], arguments: tuple[Any, ...], *, can_map: bool) -> type[Plan]:
+    """Return a `Plan` whose schema has only what the graph offers, so that constrained decoding cannot invent more."""
+    fields: dict[str, Any] = {"specialist": (str, Field(json_schema_extra={"enum": list(specialists)}))}
+    hidden = WithJsonSchema(None)
+    # They are only described here. Which of them a step must have is for `problem_in` to say.
+    described = BeforeValidator(lambda it: it, json_schema_input_type=Union[(*arguments, None)])
+    args: Any = Annotated[dict[str, Any], described if arguments else hidden]
+    fields["args"] = args, Field(default_factory=dict, exclude_if=lambda it: not it)
+    if not can_map:
+        fields["over"] = Annotated[str | None, hidden], Field(default=None, exclude_if=lambda it: it is None)
+    config = ConfigDict(json_schema_extra={"required": ["id", "specialist", "task"]})
+    step: Any = create_model("Step", __base__=Step, __doc__=Step.__doc__, __config__=config, **fields)
     return create_model("Plan", __base__=Plan, __doc__=Plan.__doc__, steps=(list[step], ...))

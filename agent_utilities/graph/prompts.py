@@ -1,18 +1,19 @@
 """The instructions and the prompts that a graph's models are sent."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic_ai.messages import UserContent
 
-from agent_utilities.graph.definition import Specialist
+from agent_utilities.graph.condensing import Fitted
+from agent_utilities.graph.definition import PLANNER, AgentGraph, Specialist
+from agent_utilities.graph.inputs import Piece
 from agent_utilities.graph.sharing import Brief, Layout
-from agent_utilities.graph.state import Payloads
 from agent_utilities.graph.steps import Assignment
 from agent_utilities.models.caps import Amount, Cap, show
-from agent_utilities.models.plan import Plan, Step, Verdict
-from agent_utilities.models.text import BYTES_PER_TOKEN, as_text, byte_length, without_files
+from agent_utilities.models.plan import Plan, Step
+from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import Usage, use_of
 
 TO_SYNTHESIZE = (
@@ -30,27 +31,55 @@ TO_WRAP_UP = (
     "is missing rather than guess. Use at most {words} words."
 )
 
-# The rest is for instructions, tools and the agent's own tool loop.
-_SHARE_FOR_INPUTS = 0.7
+TO_TAKE_NOTES = (
+    "The inputs for this request do not fit one message, so you are shown one part of them. Do not answer yet. Write "
+    "plain notes on this part, from which you will answer later, when you can no longer see it. Keep all that bears "
+    "on the request and the task, with exact names, ids and figures. Name every entry that stands out, and count the "
+    "rest, so that totals can be added up. Use at most {words} words."
+)
+
 _TOLD_CAPS: tuple[Cap, ...] = ("cost_usd", "total_tokens", "duration")
 
 
-def to_plan(team: Mapping[str, Specialist[Any]]) -> str:
+def to_plan(graph: AgentGraph[Any, Any]) -> str:
     """Return the planner's instructions, which are the same for every plan."""
-    specialists = "\n".join(
-        f"- {name}: {specialist.describe()}".removesuffix(": ") for name, specialist in team.items()
-    )
+    specialists = "\n".join(_entry(name, it) + _signature(it) for name, it in graph.team.items())
+    plain = next((name for name, it in graph.team.items() if not it.arguments.offered), "NAME")
     # Some servers enforce a schema without showing it to the model.
-    example = Plan(steps=[Step(id="step1", specialist=next(iter(team)), task="What to do, in full.")])
+    example = Plan(steps=[Step(id="step1", specialist=plain, task="What to do, in full.")])
+    on_args = "Give a specialist that lists args their values as the step's `args`, a JSON object. "
+    on_over = (
+        "To do the same for each item of a list, write one step, with `over` set to the id of the step that gives the "
+        "list. It runs once for each item, however many, and gives the list of results. "
+    )
     return (
         f"Plan how to meet the request with these specialists:\n{specialists}\n\n"
         "Use as few steps as will do, within what is left of the budget. "
         "Steps run side by side, unless one lists another's id in `needs` to get its result. "
+        f"{on_args * any(it.arguments.offered for it in graph.team.values())}{on_over * graph.can_map}"
         "If you must see results before you can plan the rest, set `final` to false. "
         "Finished steps are not run again, and new steps can need them; doing one over takes a new id. "
         "The answer comes from the steps that no other needs, so list a finished step again if it belongs there.\n\n"
         f"A plan of one step has this form: {example.model_dump_json()}"
     )
+
+
+def to_answer_alone(graph: AgentGraph[Any, Any]) -> str:
+    """Return the instructions for answering a request for which the planner planned no step."""
+    specialists = "\n".join(_entry(name, it) for name, it in graph.team.items())
+    return (
+        "Answer the request yourself. No step was run for it, so do not say that anything was done or looked up, and "
+        f"say so rather than guess. For other requests there are these specialists:\n{specialists}"
+    )
+
+
+def _entry(name: str, specialist: Specialist[Any]) -> str:
+    return f"- {name}: {specialist.describe()}".removesuffix(": ")
+
+
+def _signature(specialist: Specialist[Any]) -> str:
+    args = f"\n  args: {as_text(specialist.arguments.schema)}" if specialist.arguments.offered else ""
+    return args + "\n  It gives a list." * bool(specialist.gives_a_list)
 
 
 def budget_for_a_planner(left: Mapping[Cap, Amount], used_by_step: Mapping[str, Usage]) -> str:
@@ -71,52 +100,80 @@ def _amount(cap: Cap, amount: Amount) -> str:
     return f"{amount:,.0f} seconds" if cap == "duration" else show(cap, amount) + " tokens" * (cap == "total_tokens")
 
 
-def brief(assignment: Assignment, payloads: Payloads, room_tokens: int | None, query: Sequence[UserContent]) -> Brief:
-    """Return an assignment's prompt, with its inputs cut to share the room. What others share comes first.
+def brief(assignment: Assignment, fitted: Fitted, layout: Layout, query: Sequence[UserContent]) -> Brief:
+    """Return an assignment's prompt. What others share comes first.
 
     `query` is the run's own, if it has files or breakpoints. It goes ahead as it is, so that each stays in place.
     """
-    context, layout = assignment.context, assignment.layout or Layout(list(assignment.context.inputs))
-    steps = [assignment.finished[id] for id in layout.inputs if id in context.inputs]
-    values = {
-        f"Result of step {it.id!r} (specialist {it.specialist!r}, task {it.task!r})": context.inputs[it.id]
-        for it in steps
-    }
-    if assignment.output_type is Verdict or context.output is not None:
-        values["Draft answer"] = context.output
-    parted = [without_files(value) for value in values.values()]
-    closing = _closing_sections(assignment)
-    if room_tokens is not None:
-        taken = sum(map(byte_length, [context.query, *closing.values(), *values])) // BYTES_PER_TOKEN
-        room_tokens = _rounded(int((room_tokens - taken) * _SHARE_FOR_INPUTS))
-    texts = payloads.share([as_text(value) for value, _ in parted], room_tokens)
-
+    context, task, files = assignment.context, sections(task_of(assignment)), set[int]()
     pieces = [*query, _section("Request", "(given above)") if query else _section("Request", context.query).lstrip()]
-    ends, files = [len(pieces)], set[int]()
-    for title, text, (_, found) in zip(values, texts, parted, strict=True):
-        pieces += [_section(title, text), *{id(it): it for it in found if id(it) not in files}.values()]
-        files.update(map(id, found))
+    ends, shared = [len(pieces)], set[int]()
+    for it in fitted.inputs:
+        if it.is_its_own and assignment.item:  # The items of a step share its task too.
+            pieces, task = [*pieces, *task], []
+            shared.add(len(pieces))
+        pieces += [
+            _section(it.title, it.text),
+            *{id(file): file for file in it.files if id(file) not in files}.values(),
+        ]
+        files.update(map(id, it.files))
         ends.append(len(pieces))
-    pieces += (_section(title, text) for title, text in closing.items())
-    shared = {ends[sum(id in context.inputs for id in layout.inputs[:count])] for count in layout.shared}
+    pieces += [*sections(state_of(assignment)), *task]
+    counts = (sum(id in context.inputs for id in layout.inputs[:count]) for count in layout.shared)
+    shared.update(ends[count] for count in counts if not (count and fitted.condensed))
     return Brief(pieces, sorted(shared), layout.has_siblings)
 
 
-def _closing_sections(assignment: Assignment) -> dict[str, str]:
-    """Return the sections that differ from one prompt to the next, by title."""
-    context = assignment.context
-    sections = {
-        "Steps of your last plan that did not finish": assignment.left_undone and as_text(assignment.left_undone),
-        "What went wrong so far": context.feedback,
-        "Budget": assignment.budget_note and assignment.budget_note(),
+def for_notes(assignment: Assignment, chat: str, group: Iterable[Piece]) -> str:
+    """Return the prompt that asks for notes on one group of an assignment's inputs."""
+    by_title: dict[str, list[str]] = {}
+    for title, text in group:
+        by_title.setdefault(title, []).append(text)
+    parts = {f"{title}, or a part of it": "\n".join(texts) for title, texts in by_title.items()}
+    return "".join(sections({**purpose_of(assignment, chat), **parts})).lstrip()
+
+
+def purpose_of(assignment: Assignment, chat: str) -> dict[str, str]:
+    """Return the sections that say what notes are for, by title."""
+    objection = assignment.state.objection
+    return {
+        "The end of the chat so far": chat,
+        "Request": assignment.context.query,
+        **task_of(assignment),
+        "What went wrong so far": str(objection or ""),
     }
-    task = {} if context.task == context.query else {"Your task, as one part of that request": context.task}
-    return {title: text for title, text in sections.items() if text} | task
 
 
-def _rounded(tokens: int) -> int:
-    """Round the room down, so that steps whose tasks differ a little in length have a shared input cut alike."""
-    return tokens - tokens % 1_000 if tokens > 10_000 else tokens
+def task_of(assignment: Assignment) -> dict[str, str]:
+    """Return the sections that say what a step is to do, by title."""
+    context, step, specialist = assignment.context, assignment.step, assignment.specialist
+    args = specialist.arguments.validated(step.args) if step and specialist and specialist.args else None
+    return {
+        "Your task, as one part of that request": "" if context.task == context.query else context.task,
+        "Your arguments": "" if args is None else as_text(args),
+    }
+
+
+def state_of(assignment: Assignment) -> dict[str, str]:
+    """Return the sections that say how the run stands, by title."""
+    state, is_the_planner = assignment.state, assignment.id == PLANNER and not assignment.step
+    undone = [it for it in state.plan.steps if it.id not in state.finished] if is_the_planner else []
+    kept = (
+        f"Step {it.id!r} keeps its finished items. Repeat it unchanged to run only the others, or as optional to go on "
+        "without those that fail again."
+        for it in undone
+        if it.id in state.items
+    )
+    return {
+        "Steps of your last plan that did not finish": "\n".join([as_text(undone), *kept]) if undone else "",
+        "What went wrong so far": assignment.context.feedback or "",
+        "Budget": assignment.budget_note() if assignment.budget_note else "",
+    }
+
+
+def sections(texts: Mapping[str, str]) -> list[str]:
+    """Return each text that is not empty, fenced and under its title."""
+    return [_section(title, text) for title, text in texts.items() if text]
 
 
 def _section(title: str, text: str) -> str:

@@ -27,7 +27,8 @@ class SharedInputs:
     """Lays out the prompts of the steps that a plan gives to one agent."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        readers = Counter(need for step in steps for need in dict.fromkeys(step.needs))
+        steps = [*steps, *(it for it in steps if it.over is not None)]  # Its items share with one another.
+        readers = Counter(need for step in steps for need in dict.fromkeys(step.inputs))
         self._ranks = {need: (-count, at) for at, (need, count) in enumerate(readers.items()) if count > 1}
         self._sharers = Counter(prefix for step in steps for prefix in _prefixes(self._order(step)))
 
@@ -39,7 +40,7 @@ class SharedInputs:
         return Layout(order, ends, has_siblings=bool(ends))
 
     def _order(self, step: Step) -> list[str]:
-        return sorted(dict.fromkeys(step.needs), key=lambda need: self._ranks.get(need, (0, 0)))
+        return sorted(dict.fromkeys(step.inputs), key=lambda need: self._ranks.get(need, (0, 0)))
 
 
 def _prefixes(inputs: list[str]) -> list[int]:

@@ -2,9 +2,11 @@
 
 from contextlib import suppress
 
+from pydantic_ai.agent import AbstractAgent
+
 from agent_utilities.graph import prompts
 from agent_utilities.graph.checks import WrongOutputType, end_steps
-from agent_utilities.graph.definition import SYNTHESIZER
+from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, Role
 from agent_utilities.graph.endings import Failure, Output, Setback
 from agent_utilities.graph.state import GraphState
 from agent_utilities.graph.steps import LoopContext, perform, role_assignment
@@ -14,7 +16,11 @@ async def synthesizer_step(ctx: LoopContext) -> Setback | None:
     """Make the draft answer from the finished steps, or return the setback."""
     state, graph = ctx.state, ctx.state.graph
     answer: Output | Setback
-    if SYNTHESIZER not in graph.roles:
+    if graph.synthesizer is None and not (state.plan.steps or state.finished) and (writer := _writer(state)):
+        instructions, output_type = prompts.to_answer_alone(graph), graph.output_type or str
+        assignment = role_assignment(state, SYNTHESIZER, writer, instructions=instructions, output_type=output_type)
+        answer = await perform(ctx, assignment)
+    elif SYNTHESIZER not in graph.roles:
         answer = _from_end_steps(state)
     elif graph.synthesizer is None and (sole := _sole_result(state)):
         answer = sole
@@ -32,6 +38,15 @@ async def synthesizer_step(ctx: LoopContext) -> Setback | None:
     except WrongOutputType as error:
         return Failure(None, error)
     return None
+
+
+def _writer(state: GraphState) -> Role | None:
+    """Return who answers a request that needs no step, such as a greeting: the planner, if it asks a model."""
+    graph = state.graph
+    if any(it.steps for it in state.plans):  # It has given up on steps that failed.
+        return None
+    can_answer = isinstance(graph.planner, AbstractAgent) and graph.output.can_be_written_by_a_model
+    return graph.roles.get(SYNTHESIZER) or (graph.roles[PLANNER] if can_answer else None)
 
 
 def _from_end_steps(state: GraphState) -> Output | Failure:
@@ -52,7 +67,7 @@ def _sole_result(state: GraphState) -> Output | None:
         return None
     # A model that plans again seldom lists what is already done, though it belongs in the answer.
     unused = {step_id for step_id in end_steps(state.finished.values()) if step_id not in state.rejected}
-    if unused - {*ends, *(need for step in state.plan.steps for need in step.needs)}:
+    if unused - {*ends, *(need for step in state.plan.steps for need in step.waits_for)}:
         return None
     with suppress(WrongOutputType):
         return Output(state.graph.output.conform(state.results[ends[0]], strict=True))

@@ -83,14 +83,24 @@ class StepStarted:
     """Whether this is the wrap-up, which is not counted as a transition and is never resumed."""
     goes_on: bool = False
     """Whether the step had started on another worker, and so is not counted as a transition again."""
+    items: int | None = None
+    """The length of a mapped step's list. Its items are the transitions, and it is none itself."""
+    items_kept: int = 0
+    """How many of those items had finished before."""
+    item_of: str | None = None
+    """The id of the mapped step, if this is one of its items."""
+    item_key: str | None = None
+    """What that item is known by in any run. Only with a store."""
 
 
 @dataclass(slots=True)
 class StepFinished(EndEvent):
-    """A step returned its result."""
+    """A step or an item returned its result."""
 
     step_id: str
     result: Any = field(repr=False)
+    left_out: dict[str, str] | None = field(default=None, repr=False)
+    """For a mapped step, why each item that it went on without has no result."""
 
 
 @dataclass(slots=True)
@@ -110,6 +120,25 @@ class StepFailed(EndEvent):
     """The cap's dimension, or the class of the error."""
     text: str = field(default="", repr=False)
     """The failure's message. It is set only in a submitted run, for a step that failed rather than was blocked."""
+    will_retry: bool = False
+
+
+@dataclass(slots=True)
+class InputCut:
+    """An agent has ended that was shown only the start of a long text."""
+
+    step_id: str
+    input: str = field(repr=False)
+    total_bytes: int
+    unread_bytes: int
+
+
+@dataclass(slots=True)
+class InputsCondensed:
+    """An agent is shown notes in place of these inputs, which did not fit one request."""
+
+    step_id: str
+    inputs: list[str] = field(repr=False)
 
 
 @dataclass(slots=True)
@@ -600,6 +629,8 @@ WorkEvent = (
     | Denied
     | Blocked
     | Bound
+    | InputCut
+    | InputsCondensed
     | TextWritten
     | TextStreamed
     | TextWithdrawn

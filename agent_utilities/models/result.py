@@ -11,6 +11,7 @@ from agent_utilities.models.caps import Dimension
 from agent_utilities.models.documented import Documented
 from agent_utilities.models.external import ExternalCall
 from agent_utilities.models.handoff import Handoff
+from agent_utilities.models.plan import Plan
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_json, as_text, without_files
 from agent_utilities.models.usage import Usage
@@ -25,8 +26,8 @@ Outcome = Literal["budget_exceeded", "needs_review", "stalled", "error", "unveri
 ToolStatus = Literal["ok", "error", "timeout", "denied", "interrupted", "replayed"]
 
 # Users' values stay as they are in Python, and can never make the JSON dump fail.
-_ALWAYS_DUMPS = PlainSerializer(as_json, when_used="json")
-Value = Annotated[Any, _ALWAYS_DUMPS]
+ALWAYS_DUMPS = PlainSerializer(as_json, when_used="json")
+Value = Annotated[Any, ALWAYS_DUMPS]
 
 
 class _Record(Documented):
@@ -66,13 +67,25 @@ class Unfinished(_Record):
     """What the step's models had written, including a reply that was cut short."""
     tool_results: list[ToolResult] = []
     partial_results: dict[str, Value] = {}
-    """The results of the finished steps of the graphs that this step ran itself, by step id."""
+    """The results of a mapped step's finished items, or of the finished steps of graphs that this step ran, by id."""
+
+
+class CutInput(_Record):
+    """A long text of which an agent was shown only the start, with a tool to read on."""
+
+    step_id: str
+    """The step, the item or the role whose input it was."""
+    input: str
+    """The id of the step that gave it, and its place in that result, as in "pages[3].body". Or "draft" or "notes"."""
+    total_bytes: int
+    unread_bytes: int
+    """How much of it the agent never read."""
 
 
 class Results(_Record, Generic[OutputT]):
     """A run's answer, and the work of its steps."""
 
-    output: Annotated[OutputT | None, _ALWAYS_DUMPS] = None
+    output: Annotated[OutputT | None, ALWAYS_DUMPS] = None
     """The answer; None unless the outcome is `ok` or `unverified`, or a stop was wrapped up."""
     draft: Value = None
     """The latest answer that was written, if the run then ended without an `output`."""
@@ -80,6 +93,12 @@ class Results(_Record, Generic[OutputT]):
     """The whole result of every finished step, by step id."""
     unfinished: dict[str, Unfinished] = {}
     """What each step that started and did not finish had done, by step id."""
+    left_out: dict[str, str] = {}
+    """Why each optional step or item that the run went on without has no result, by its id."""
+    cut_inputs: list[CutInput] = []
+    """The long texts of which an agent was shown only the start."""
+    condensed_inputs: dict[str, list[str]] = {}
+    """For each step or role that was shown notes in place of some inputs, the ids of those."""
 
 
 class Metadata(_Record):
@@ -116,6 +135,8 @@ class GraphResult(_Record, Generic[OutputT]):
 
     metadata: Metadata
     results: Results[OutputT]
+    plans: Annotated[list[Plan], ALWAYS_DUMPS] = []
+    """Each plan in order, those of the runs that this one resumes too."""
     tool_calls: list[ToolCall] = []
     external_calls: list[ExternalCall] = []
     error: str | None = None

@@ -40,6 +40,7 @@ def stored_result(replay: ReplayState, ending: tuple[Outcome, str] | None = None
         return _from_the_journal(replay, recorder, *(ending or _how_it_stands(run.row)))
     results = {it.step_id: it.result for it in history.events if isinstance(it, StepFinished)}
     result: GraphResult[Any] = GraphResult.model_validate(run.closing.result)
+    result.plans = replay.graphs.get("", Progress()).plans
     result.results.partial_results = {id: results[id].plain() for id in run.closing.finished}
     result.results.unfinished = recorder.unfinished(result.results.partial_results)
     return result
@@ -76,7 +77,11 @@ def _from_the_journal(replay: ReplayState, recorder: Recorder, outcome: Outcome,
         results=Results(
             partial_results={id: stored.plain() for id, stored in progress.results.items()},
             unfinished=recorder.unfinished(progress.results),
+            left_out={it: recorder.masker.text(why) for id in finished for it, why in progress.left_out[id].items()},
+            cut_inputs=list(recorder.cut_inputs.values()),
+            condensed_inputs=recorder.condensed_inputs,
         ),
+        plans=progress.plans,
         tool_calls=list(recorder.tool_calls.values()),
         external_calls=recorder.external_calls(),
         error=ending,

@@ -6,11 +6,12 @@ from typing import Any
 from pydantic_ai.messages import ModelRequest, UserPromptPart
 
 from agent_utilities.graph.endings import Failure, Objection, Setback
+from agent_utilities.graph.items import item_id
 from agent_utilities.graph.state import GraphState
 from agent_utilities.models.errors import Stalled, StoreFailed
 from agent_utilities.models.handoff import Completed, Handoff, Pending
 from agent_utilities.models.plan import Step
-from agent_utilities.models.result import GraphResult, Metadata, Outcome, Results, attach
+from agent_utilities.models.result import GraphResult, Metadata, Outcome, Results, Unfinished, attach
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Usage
@@ -81,8 +82,12 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
             output=answer if has_output else wrap_up,
             draft=None if has_output else answer,
             partial_results=state.results,
-            unfinished=recorder.unfinished(state.results),
+            unfinished=_unfinished(state, recorder),
+            left_out={id: recorder.masker.text(why) for id, why in state.left_out.items()},
+            cut_inputs=list(recorder.cut_inputs.values()),
+            condensed_inputs=recorder.condensed_inputs,
         ),
+        plans=state.plans,
         tool_calls=list(recorder.tool_calls.values()),
         external_calls=recorder.external_calls(),
         error=recorder.masker.text(_error_of(state, setback, outcome, pending)) or None,
@@ -108,13 +113,25 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
     return result
 
 
+def _unfinished(state: GraphState, recorder: Recorder) -> dict[str, Unfinished]:
+    """Return the unfinished work. The items of earlier runs have their types in the state, and not in the journal."""
+    unfinished = recorder.unfinished(state.results)
+    for id in state.items.keys() & unfinished.keys():
+        if (items := state.items[id]).values:
+            unfinished[id].partial_results = {item_id(id, at): items.results[at] for at in sorted(items.results)}
+    return unfinished
+
+
 def _error_of(state: GraphState, setback: Setback | None, outcome: Outcome, pending: PendingLog) -> str:
     causes: list[object] = [CANCELLED if outcome == "cancelled" else setback]
     if isinstance(causes[0], Failure):  # A planner that fails while replanning must not hide why it was asked.
         causes = [*_in_brief([causes[0], *state.failures.values()]), state.objection]
     if isinstance(causes[0], Stop) and state.spared:  # The first stop may not be what ended the run.
-        causes += [state.left_out and f"The run went on without the optional {_steps(state.left_out)}."]
+        causes += [(spared := state.out_of_budget) and f"The run went on without the optional {_steps(spared)}."]
         causes += [state.unspared_stop, state.ended_by]
+    if isinstance(causes[0], Stop):
+        begun = (it for id, it in state.items.items() if it.values and id not in state.results)
+        causes += [f"Step {it.step.id!r} has done {len(it.results):,} of its {len(it.values):,} items." for it in begun]
     if state.ledger.fault:
         causes.append(Failure(None, StoreFailed(state.ledger.fault)))
     if pending.is_unsettled(would_be_ok=setback is None) or pending.has("suspect"):
@@ -181,7 +198,7 @@ def handoff_of(
     """Build the handoff of a run that did not end `ok`: what is done, what is pending, and what is safe to do next."""
     masker, pending, outside = recorder.masker, recorder.pending.entries(), recorder.pending.completed()
     steps = [
-        Completed(kind="step", id=id, step_id=id, summary=masker.text(as_text(step.task)))
+        Completed(kind="step", id=id, step_id=id, summary=masker.text(as_text(step.summary)))
         for id, step in finished.items()
     ]
     going_on = "Start a new run for the rest; resuming this one needs a store, and it had none."

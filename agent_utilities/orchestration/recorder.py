@@ -9,7 +9,7 @@ from agent_utilities.models.calls import MOST_DENIALS
 from agent_utilities.models.external import EarlierWrite, ExternalCall
 from agent_utilities.models.handoff import Completed, Pending
 from agent_utilities.models.masking import Masker
-from agent_utilities.models.result import ToolCall, ToolResult, Unfinished
+from agent_utilities.models.result import CutInput, ToolCall, ToolResult, Unfinished
 from agent_utilities.models.text import as_json, as_text, for_a_person
 from agent_utilities.store.codec.values import Stored
 
@@ -32,7 +32,7 @@ class _Work:
 
     texts: list[events.TextWritten] = field(default_factory=list)
     tool_results: list[tuple[ToolCall, Any]] = field(default_factory=list)
-    nested_results: dict[str, Any] = field(default_factory=dict)
+    partial_results: dict[str, Any] = field(default_factory=dict)
 
 
 class Recorder:
@@ -46,10 +46,15 @@ class Recorder:
         self._external: dict[int, events.ExternalCallEnded] = {}
         self._unsent = 0
         self._work: dict[str, _Work] = {}
+        self._mapped_steps: dict[str, str] = {}
+        """The id of the step of each item that is running."""
+        self.cut_inputs: dict[tuple[str, str], CutInput] = {}
+        self.condensed_inputs: dict[str, list[str]] = {}
 
     def read(self, event: events.Event) -> None:
         """Record an event of the live run."""
         if isinstance(event, events.StepFinished):
+            self._end_item(event)
             self._work.pop(event.step_id, None)
         elif isinstance(event, events.Pendable):
             self.pending.read(event)
@@ -98,7 +103,9 @@ class Recorder:
                     ToolResult(tool_name=call.tool_name, args=call.args, result=result)
                     for call, result in work.tool_results
                 ],
-                partial_results=work.nested_results,
+                partial_results={
+                    id: it.plain() if isinstance(it, Stored) else it for id, it in work.partial_results.items()
+                },
             )
             for step_id, work in self._work.items()
             if step_id not in finished
@@ -108,6 +115,15 @@ class Recorder:
         match event:
             case events.StepStarted():
                 self._work.setdefault(event.step_id, _Work())
+                if event.item_of:
+                    self._mapped_steps[event.step_id] = event.item_of
+            case events.StepFinished():
+                self._end_item(event)
+            case events.InputCut(step_id, name, total, unread):
+                cut = CutInput(step_id=step_id, input=as_text(name), total_bytes=total, unread_bytes=unread)
+                self.cut_inputs[step_id, name] = cut
+            case events.InputsCondensed():
+                self.condensed_inputs[event.step_id] = event.inputs
             case events.RoleFinished():
                 self._work.pop(event.step_id, None)
             case events.ToolCallStarted():
@@ -124,9 +140,13 @@ class Recorder:
             case events.TextWritten() if work := self._work.get(event.step_id):
                 work.texts.append(event)
             case events.Nested(depth=1, event=events.StepFinished() as step) if work := self._work.get(event.step_id):
-                work.nested_results[step.step_id] = (
-                    step.result.plain() if isinstance(step.result, Stored) else step.result
-                )
+                work.partial_results[step.step_id] = step.result
+
+    def _end_item(self, event: events.StepFinished) -> None:
+        """Keep an item's result as the work of its step, which may not finish."""
+        if step_id := self._mapped_steps.pop(event.step_id, None):
+            self._work.pop(event.step_id, None)
+            self._work.setdefault(step_id, _Work()).partial_results[event.step_id] = event.result
 
     def _start_tool_call(self, event: events.ToolCallStarted) -> None:
         self.tool_calls[event.attempt_id] = ToolCall(
@@ -163,13 +183,17 @@ class PendingLog:
         self._masker = masker
         self._pendables: dict[str, events.WriteChanged | events.ApprovalChanged] = {}
         self._jobs: dict[tuple[str, str], events.JobChanged] = {}
+        self._open: dict[str, events.WriteChanged | events.ApprovalChanged] = {}
+        """Those of the writes and approvals that need review as they stand."""
 
     def read(self, event: events.Pendable) -> None:
         """Record the latest state of a write, an approval or a job."""
         if isinstance(event, events.JobChanged):
             event.update(self._jobs)
         else:
-            self._pendables[event.id] = event
+            self._pendables[event.id] = self._open[event.id] = event
+            if event.status not in _NEEDING_REVIEW:
+                del self._open[event.id]
 
     def carry_over(self, earlier: Iterable[events.Pendable]) -> None:
         """Record what earlier runs left. Only a job that this run finds unfinished again is waited for."""
@@ -183,7 +207,8 @@ class PendingLog:
 
         Ask it of a step that has ended, or with None of the whole run once all have.
         """
-        return any(it.status in _NEEDING_REVIEW and step_id in (None, it.step_id) for it in self._all())
+        unsettled: list[events.Pendable] = [*self._open.values(), *self._jobs.values()]
+        return any(it.status in _NEEDING_REVIEW and step_id in (None, it.step_id) for it in unsettled)
 
     def has(self, *statuses: str) -> bool:
         """Whether any write, approval or job has one of these statuses."""
@@ -193,10 +218,13 @@ class PendingLog:
         """Whether a run that has ended needs a person. No `ok` hides a job, or work that failed on stored answers."""
         return self.needs_review() or (would_be_ok and self.has("suspect", "running"))
 
-    def writes_of(self, step_id: str) -> list[str]:
-        """Return a masked summary of each write that the step has done."""
-        writes = (it for it in self._all() if isinstance(it, events.WriteChanged))
-        return [self._text(it.summary) for it in writes if it.status in ("done", "suspect") and it.step_id == step_id]
+    def writes_by_step(self) -> dict[str, list[str]]:
+        """Return a masked summary of each done write, by the id of its step or item."""
+        by_step: dict[str, list[str]] = {}
+        for it in self._all():
+            if isinstance(it, events.WriteChanged) and it.status in ("done", "suspect"):
+                by_step.setdefault(it.step_id, []).append(self._text(it.summary))
+        return by_step
 
     def completed(self) -> list[Completed]:
         """List the writes and the jobs that are done, for the handoff."""

@@ -2,38 +2,38 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pydantic_ai import ModelRetry, NativeOutput, RunContext
+from pydantic_ai import Agent, ModelRetry, NativeOutput, RunContext, UserError
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, OutputContext, ReinjectSystemPrompt
-from pydantic_ai.messages import CachePoint, ModelMessage
-from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.messages import ModelMessage
+from pydantic_ai.models import Model
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import call
-from agent_utilities.context import Caller, Enclosing, Run
+from agent_utilities.context import Caller, Enclosing, Run, detached
 from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, ModelRole, gives
-from agent_utilities.graph.prompts import brief
-from agent_utilities.graph.sharing import Brief
 from agent_utilities.graph.state import Payloads
 from agent_utilities.graph.steps import Assignment, Start
-from agent_utilities.metering.estimate import contents_of
+from agent_utilities.metering.preflight import dry_run
 from agent_utilities.metering.underlying import has_native_output
 from agent_utilities.models.copies import CopyAbandoned, copy_of
-from agent_utilities.models.events import TextWithdrawn
+from agent_utilities.models.events import InputCut, TextWithdrawn
 from agent_utilities.models.nodes import Node, path_of
 from agent_utilities.models.plan import Plan
-from agent_utilities.models.text import BYTES_PER_TOKEN, byte_length, digest
+from agent_utilities.models.text import digest
+from agent_utilities.orchestration.briefing import Briefing
+from agent_utilities.orchestration.labels import GraphLabels, StepAsked, what_is_asked
 from agent_utilities.orchestration.request import RunRequest
 from agent_utilities.store.codec.classes import restored
 from agent_utilities.store.codec.identity import traits_of
 from agent_utilities.writes import declared
 from agent_utilities.writes.identity import step_key
-from agent_utilities.writes.tries import Labels, Outgoing, Try
+from agent_utilities.writes.tries import Outgoing, Try
 
 _MOST_BYTES_COPIED_ON_THE_LOOP = 60_000
 
@@ -50,7 +50,7 @@ class Runner:
         id = (node.id or run.root_id) if node else run.id
         self._graph = GraphLabels(id, request.prompt, run.deps, self._enclosing.step)
         self._starts, self._loop = itertools.count(), asyncio.get_running_loop()
-        self._copying = asyncio.Lock()
+        self._copying, self._briefing = asyncio.Lock(), Briefing(request.prompt, node)
         self._work_ids: dict[str, str] = {}
         """The work id of each step's latest start, by step id."""
 
@@ -58,17 +58,23 @@ class Runner:
         return self._run.wait_for_readers("step", self._parent)
 
     def open_ledger(self, assignment: Assignment, node: Node | None) -> Ledger:
-        ledger = self._run.ledger.child(assignment.budget, assignment.id)
-        if node and self._run.tallies:
-            self._run.tallies.follow(node.id, ledger)
+        above = assignment.item.ledger if assignment.item else self._run.ledger
+        ledger = above.child(assignment.budget, assignment.id)
+        self.follow(ledger, node)
         return ledger
 
-    def note_replanned(self, step_ids: Collection[str]) -> None:
+    def follow(self, ledger: Ledger, node: Node | None) -> None:
+        if node and self._run.tallies:
+            self._run.tallies.follow(node.id, ledger)
+
+    def give_up(self, id: str, earlier_node: str | None = None) -> None:
         run = self._run
         progress = run.replay.graphs.get(self._node.id) if self._node else None
-        for step_id in step_ids:
-            if id := self._work_ids.get(step_id) or (progress and progress.nodes.get(step_id)):
-                run.writes.give_up(id, step_id, run.emit)
+        if work := self._work_ids.get(id) or earlier_node or (progress and progress.nodes.get(id)):
+            run.writes.give_up(work, id, run.emit)
+
+    def digest_of(self, item: object) -> str:
+        return traits_of(item, self._run.deps) or digest(item)
 
     async def run(self, assignment: Assignment, start: Start) -> Any:
         run = self._run
@@ -79,13 +85,13 @@ class Runner:
         with caller, run.in_step(assignment.id):
             await caller.before_acting()
             run.writes.begin(caller)
-            work = self._as_one_write if assignment.effect == "write" else self._work
+            work = self._as_one_write if enclosing.tries[-1].effect == "write" else self._work
             return await run.writes.run(caller, work(assignment, caller))
 
     def _try_at(self, assignment: Assignment, node: Node | None) -> Try:
         """Describe this start to the write log."""
-        graph = self._graph
-        if assignment.id == SYNTHESIZER and not assignment.specialist:  # Each draft is the last one done over.
+        graph, step = self._graph, assignment.step
+        if assignment.id == SYNTHESIZER and not step:  # Each draft is the last one done over.
             id = f"{graph.id}/{SYNTHESIZER}"
         else:
             id = node.id if node else f"{graph.id}/{next(self._starts)}"
@@ -93,23 +99,26 @@ class Runner:
         return Try(
             "agent" if isinstance(assignment.worker, (AbstractAgent, ModelRole)) else "function",
             id,
-            assignment.specialist or assignment.id,
+            step.specialist if step else assignment.id,
             f"The step {assignment.id!r}",
             assignment.id,
             self._run.emit,
             step=graph.outer,
             path=path_of(node),
             parent=graph.id,
-            plan=assignment.plan,
+            plan=assignment.state.plan if step else None,
             asked=StepAsked(graph, assignment),
-            effect=assignment.effect,
+            effect=assignment.specialist.effect if assignment.specialist else None,
             task=asyncio.current_task(self._loop),
         )
 
     async def _as_one_write(self, assignment: Assignment, caller: Caller) -> Any:
-        work, task = caller.tries[-1], assignment.context.task
-        key = step_key(work.name, task)
-        outgoing = Outgoing(work.kind, key, work.summary, task, lambda kept: restored(kept, assignment.worker))
+        work, task, step, item = caller.tries[-1], assignment.context.task, assignment.step, assignment.item
+        key = step_key(work.name, what_is_asked(task, step, assignment.item_key))
+        more = {"args": step.args} if step and step.args else {}
+        more |= {"item": assignment.context.item} if item else {}
+        details = {"task": task, **more} if more else task
+        outgoing = Outgoing(work.kind, key, work.summary, details, lambda kept: restored(kept, assignment.worker))
         return await declared.make(self._run.writes, caller, outgoing, work, partial(self._work, assignment, caller))
 
     async def _work(self, assignment: Assignment, caller: Caller) -> Any:
@@ -121,7 +130,11 @@ class Runner:
             context.inputs[id] = await self._copied(result, caller.ledger)
         if context.output is not None:
             context.output = await self._copied(context.output, caller.ledger)
-        result = await call(worker, context)
+        if assignment.item:
+            context.item = await self._copied(context.item, caller.ledger)
+        step, specialist = assignment.step, assignment.specialist
+        args = specialist.arguments.validated(step.args) if step and specialist else None
+        result = await call(partial(worker, **args) if args else worker, context)
         if assignment.problem_in and (problem := assignment.problem_in(result)):
             raise ValueError(problem)
         return result
@@ -135,36 +148,45 @@ class Runner:
                 return await call(copy_of, value, lambda _: ledger.is_closed)
 
     async def _run_agent(self, agent: AbstractAgent[Any, Any], assignment: Assignment, caller: Caller) -> Any:
-        payloads = caller.payloads = Payloads(self._run.guards.max_payload_bytes)
+        if assignment.id == SYNTHESIZER and agent is assignment.state.graph.planner and not assignment.step:
+            agent = await _able_to_give(agent, assignment)
+        if self._is_direct:
+            payloads = Payloads(self._run.guards.max_payload_bytes)
+        else:
+            caller.brief, payloads = await self._briefing.brief(agent, assignment, caller)
+        caller.payloads = payloads
         history = assignment.context.message_history
         capabilities: list[AbstractCapability[Any]] = (
             [_OutputCheck(assignment.problem_in)] if assignment.problem_in else []
         )
         if history:  # With a history, pydantic-ai takes the system prompt from it, and it may be another agent's.
             capabilities.append(ReinjectSystemPrompt(replace_existing=not self._is_direct))
-        caller.brief = None if self._is_direct else self._brief(assignment, payloads)
-        result = await agent.run(
-            caller.brief.content if caller.brief else self._query,
-            deps=assignment.context.deps,
-            message_history=history or None,
-            instructions=assignment.instructions,
-            output_type=_output_type(agent, assignment, payloads),
-            capabilities=capabilities,
-            infer_name=False,
-        )
+        try:
+            result = await agent.run(
+                caller.brief.content if caller.brief else self._query,
+                deps=assignment.context.deps,
+                message_history=history or None,
+                instructions=assignment.instructions,
+                output_type=_output_type(agent, assignment, payloads),
+                capabilities=capabilities,
+                infer_name=False,
+            )
+        finally:
+            for name, total, unread in payloads.unread():
+                caller.emit(InputCut(assignment.id, name, total, unread))
         if self._is_direct:
             self.direct_messages = result.new_messages()
         return result.output
 
-    def _brief(self, assignment: Assignment, payloads: Payloads) -> Brief:
-        context, room = assignment.context, self._run.guards.per_request_input_tokens_limit
-        if room is not None:
-            history = contents_of(context.message_history, ModelRequestParameters()).texts
-            room -= sum(map(byte_length, [assignment.instructions or "", *history])) // BYTES_PER_TOKEN
-        is_more_than_text = context.attachments or (
-            not isinstance(self._query, str) and any(isinstance(it, CachePoint) for it in self._query)
-        )
-        return brief(assignment, payloads, room, self._query if is_more_than_text else ())
+
+async def _able_to_give(planner: AbstractAgent[Any, Any], assignment: Assignment) -> AbstractAgent[Any, Any]:
+    """Return the planner, to write the answer. If its output validators hold it to plans, its model stands in."""
+    with detached():
+        try:
+            await dry_run(planner, assignment.context.deps, assignment.output_type)
+        except UserError:
+            return Agent(await dry_run(planner, assignment.context.deps), name=SYNTHESIZER)
+    return planner
 
 
 def _output_type(agent: AbstractAgent[Any, Any], assignment: Assignment, payloads: Payloads) -> Any:
@@ -194,42 +216,3 @@ class _OutputCheck(AbstractCapability[Any]):
         if not ctx.partial_output and (problem := self.problem_in(output)):
             raise ModelRetry(problem)
         return output
-
-
-@dataclass
-class GraphLabels:
-    """Makes the labels by which the write log recognises the steps of one run of a graph."""
-
-    id: str
-    """The id of the graph's run. With a store, it outlasts a resume."""
-    query: object
-    run_deps: Any
-    outer: Try | None
-    """The step that the graph is nested in. Each try at that runs it anew, so it is known by its query and deps."""
-    _known: dict[tuple[str, str], Labels] = field(default_factory=dict)
-
-    def of(self, step_id: str, task: str, deps: Any) -> Labels:
-        """Return a step's labels, from the most exact to the loosest."""
-        if (step_id, task) not in self._known:
-            asked = [self.query, traits_of(deps, self.run_deps) or self.id] if self.outer else self.id
-            exact = [digest([asked, step_id, task]), digest([asked, task])]
-            self._known[step_id, task] = [*exact, digest([self.id, step_id]), self.id, ""]
-        return self._known[step_id, task]
-
-
-@dataclass(slots=True)
-class StepAsked:
-    """Supplies the labels of one step, and those of its specialist's unfinished steps in the same plan."""
-
-    graph: GraphLabels
-    assignment: Assignment
-
-    def labels(self) -> Labels:
-        return self.graph.of(self.assignment.id, self.assignment.context.task, self.assignment.context.deps)
-
-    def beside(self) -> list[Labels]:
-        assignment = self.assignment
-        steps = (
-            it for it in assignment.plan if it.specialist == assignment.specialist and it.id not in assignment.finished
-        )
-        return [self.graph.of(it.id, it.task, assignment.context.deps) for it in steps]

@@ -43,17 +43,19 @@ def other_limits(state: GraphState) -> list[str]:
     """Name each limit that stopped some work, and that no budget of the run's can raise."""
     specialists = {step.id: step.specialist for step in (*state.finished.values(), *state.plan.steps)}
     advice, began = {}, {id for id, _ in state.step_ledgers} | state.finished.keys()
-    built_on = {need for step in state.plan.steps if step.id in began for need in step.needs}
+    built_on = {need for step in state.plan.steps if step.id in began for need in step.waits_for}
+    mapped = state.items.items() if state.step_stops else ()
+    steps: dict[str | None, str] = {item: id for id, it in mapped for item, _ in it.starts(finished_too=True)}
     for stop in filter(None, [state.ledger.stop, *state.step_stops]):
         if stop.dimension == "request_input_tokens":
             limit = f"{INPUT_LIMIT} in LoopGuards, to more than {stop.used:,}"
         elif stop.quota:
             limit = f"{field_of(stop.quota[0])} in the quota of {stop.quota[1].tenant!r}"
             limit += ", or wait for it to reset" if stop.quota[1].resets_at else ""
-        elif stop.step_id in specialists and stop.dimension in CAPS:
-            limit = f"{field_of(stop.dimension)} in the budget of the specialist {specialists[stop.step_id]!r}"
+        elif (id := steps.get(stop.step_id, stop.step_id)) in specialists and stop.dimension in CAPS:
+            limit = f"{field_of(stop.dimension)} in the budget of the specialist {specialists[id]!r}"
             limit += f", from {show(stop.dimension, stop.limit)}"
-            if stop.step_id in built_on:
+            if id in built_on:
                 limit += ", and start a new run, since a resume leaves out a step that others have gone on without"
         else:
             continue

@@ -16,6 +16,7 @@ from agent_utilities.orchestration.loading import stored_result
 from agent_utilities.report import plan
 from agent_utilities.report.charts import charts_of
 from agent_utilities.report.commands import raised_limits, resume_command
+from agent_utilities.report.gaps import gaps_in
 from agent_utilities.report.timeline import Timeline
 from agent_utilities.resume.replay import ReplayState
 from agent_utilities.store.sql.address import Address
@@ -57,8 +58,10 @@ def page_of(replay: ReplayState, store: Address | None) -> str:
         drawing=plan.drawing_of(replay),
         box=(plan.WIDTH, plan.HEIGHT),
         states=_states(result, timeline),
+        progress={row.step.step_id: row.progress for row in timeline.rows},
         most_calls=_MOST_CALLS_LISTED,
         labels={cap: row.label for cap, row in CAPS.items()},
+        gaps_in=gaps_in,
         show=show,
         show_cache_use=show_cache_use,
     )

@@ -38,7 +38,7 @@ def drawing_of(replay: ReplayState) -> Drawing:
     plans = [event.plan for event in replay.history.events if isinstance(event, PlanMade)]
     progress = replay.graphs.get("")
     steps = (progress.started if progress else {}) | {step.id: step for step in (plans[-1].steps if plans else ())}
-    needs = {id: [need for need in step.needs if need in steps] for id, step in steps.items()}
+    needs = {id: [need for need in step.waits_for if need in steps] for id, step in steps.items()}
     columns: dict[str, int] = {}
     for id in TopologicalSorter(needs).static_order():
         columns[id] = max((columns[need] + 1 for need in needs[id]), default=0)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from agent_utilities.models import events
 from agent_utilities.models.calls import key_of
-from agent_utilities.models.caps import show, show_cache_use
+from agent_utilities.models.caps import show, show_cache_use, show_progress
 from agent_utilities.models.errors import is_blocking
 from agent_utilities.models.masking import Masker
 from agent_utilities.models.text import as_json, as_text
@@ -16,6 +16,7 @@ Kind = events.Metered | Literal["tool", "gateway"]
 
 _DETAIL_CHARACTERS = 300
 _MOST_LANES = 8
+_MOST_CALLS_OF_ITEMS = 1_000
 
 
 @dataclass
@@ -50,9 +51,20 @@ class TimelineRow:
 
     step: Span
     lanes: list[list[Span]] = field(default_factory=list)
+    items: int | None = None
+    """For a mapped step, how many items it has. Their calls are its own."""
+    items_done: int = 0
+    items_failed: int = 0
+
+    @property
+    def progress(self) -> str:
+        """How far a mapped step came. Empty for any other."""
+        return "" if self.items is None else show_progress(self.items, self.items_done, self.items_failed)
 
     def add(self, call: Span) -> None:
         """Put a call in the first lane that is free, so that calls that overlap go in lanes of their own."""
+        if self.items is not None and call.is_fine and sum(map(len, self.lanes)) >= _MOST_CALLS_OF_ITEMS:
+            return
         lane = next((it for it in self.lanes if it[-1].end <= call.start), None)
         if lane is None and len(self.lanes) < _MOST_LANES:
             self.lanes.append(lane := [])
@@ -78,6 +90,7 @@ class Timeline:
         self._masker, self._open = masker, dict[Hashable, Span]()
         self._left_open = "running" if run.row.is_alive else "interrupted"
         self._rows: dict[str, TimelineRow] = {}
+        """The latest row of each step, and that of each item's step."""
         placed: list[tuple[TimelineRow | None, Span]] = []
         for seconds, event in timed(run):
             if call := self._read(seconds, event):
@@ -108,9 +121,15 @@ class Timeline:
         match event:
             case events.EndEvent(is_cut_off=True):
                 end("interrupted")
+            case events.StepStarted(step_id, item_of=str(mapped)):
+                self._rows[step_id] = self._rows[mapped]
             case events.StepStarted(step_id):
-                self.rows.append(TimelineRow(begin("step", step_id)))
+                self.rows.append(TimelineRow(begin("step", step_id), items=event.items, items_done=event.items_kept))
                 self._rows[step_id] = self.rows[-1]
+            case events.StepFinished(step_id) if row := self._row_of_item(step_id):
+                row.items_done += 1
+            case events.StepFailed(step_id, cause) if row := self._row_of_item(step_id):
+                row.items_failed += not (event.will_retry or is_blocking(cause))
             case events.StepFinished() | events.RoleFinished():
                 end("ok")
             case events.StepFailed():
@@ -140,6 +159,10 @@ class Timeline:
                 end("denied", event.cause)
                 return denial
         return None
+
+    def _row_of_item(self, id: str) -> TimelineRow | None:
+        row = self._rows.get(id)
+        return row if row and row.step.step_id != id else None
 
     def _text(self, value: object) -> str:
         text = as_text(self._masker.data(as_json(value)))

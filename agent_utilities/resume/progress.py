@@ -1,5 +1,7 @@
 """How far one graph had come, read from its events."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from agent_utilities.graph.definition import PLANNER, WRAP_UP
@@ -21,6 +23,7 @@ class SpentBudget:
     """The failures of the current plan's steps. Nobody has asked for those steps to be tried again."""
     denied: set[str] = field(default_factory=set)
     """The steps that its caps have ended, which would meet the same stop again."""
+    retries: Counter[str] = field(default_factory=Counter)
     wrap_up: Stored | None = None
 
     def read(self, event: events.GraphEvent) -> None:
@@ -28,7 +31,9 @@ class SpentBudget:
             case events.StepStarted():
                 self.starts.add(event.path[-1])
             case events.Replanning():
-                self.replans, self.failures = event.replans, {}
+                self.replans, self.failures, self.retries = event.replans, {}, Counter()
+            case events.StepFailed(will_retry=True):
+                self.retries[event.step_id] += 1
             case events.StepFailed() if event.text:
                 self.failures[event.step_id] = event
             case events.StepFailed() if is_dimension(event.cause):
@@ -38,18 +43,32 @@ class SpentBudget:
 
 
 @dataclass
+class ItemProgress:
+    """How far one item of a mapped step had come."""
+
+    id: str
+    step_id: str
+    node: str
+    result: Stored | None = None
+
+
+@dataclass
 class Progress:
     """How far one graph had come: its plan, the steps that began or finished, and its roles' outputs."""
 
-    plan: Plan | None = None
+    plans: list[Plan] = field(default_factory=list)
     replanning: events.Replanning | None = None
     """The event that sent the run back to its planner, if no new plan has followed."""
     started: dict[str, Step] = field(default_factory=dict)
     nodes: dict[str, str] = field(default_factory=dict)
     """The node ids, by step id, of the steps that finished and of the steps and roles that can go on."""
     results: dict[str, Stored] = field(default_factory=dict)
+    items: dict[str, dict[str, ItemProgress]] = field(default_factory=dict)
+    """The items that finished or can go on, by the id of their step and then by their key."""
+    left_out: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The items that each finished step went on without."""
     stopped: set[str] = field(default_factory=set)
-    """The steps whose last start was ended by a cap, under any budget."""
+    """The steps whose last start, or that of an item, was ended by a cap, under any budget."""
     reopened: set[str] = field(default_factory=set)
     role_outputs: dict[str, Stored] = field(default_factory=dict)
     """The roles' outputs that nothing has made stale."""
@@ -58,13 +77,25 @@ class Progress:
     spent: SpentBudget = field(default_factory=SpentBudget)
     _planned: dict[str, Step] = field(default_factory=dict)
     _roles: set[str] = field(default_factory=set)
+    _latest_items: dict[str, ItemProgress] = field(default_factory=dict)
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.plans[-1] if self.plans else None
+
+    @property
+    def finished_nodes(self) -> set[str | None]:
+        """The nodes of the steps, items and roles that finished."""
+        items = (it.node for it in self._all_items() if it.result)
+        return {*map(self.nodes.get, (*self.results, *self.role_outputs)), *items}
 
     def read(self, event: events.GraphEvent) -> None:
         """Apply the graph's next event."""
         self.spent.read(event)
         match event:
             case events.PlanMade():
-                self.plan, self.replanning, self._planned = event.plan, None, {it.id: it for it in event.plan.steps}
+                self.plans.append(event.plan)
+                self.replanning, self._planned = None, {it.id: it for it in event.plan.steps}
                 if PLANNER in self._roles and PLANNER in self.nodes:
                     del self.nodes[PLANNER]
                 else:
@@ -74,8 +105,16 @@ class Progress:
                 self._give_up()
             case events.Objected():
                 self.objection, self.rejected = event, set(self.results)
+            case events.StepStarted(item_of=str(step_id), item_key=str(key)):
+                item = self._latest_items[event.step_id] = ItemProgress(event.step_id, step_id, event.path[-1])
+                self.items.setdefault(step_id, {})[key] = item
+            case events.StepFinished() | events.StepFailed() if event.step_id in self._latest_items:
+                self._end_item(self._latest_items[event.step_id], event)
             case events.StepStarted(is_wrap_up=False):
                 self.nodes[event.step_id] = event.path[-1]
+                self._latest_items.pop(event.step_id, None)
+                if event.items is not None:  # It may have finished without some items, and now tries those again.
+                    self.results.pop(event.step_id, None)
                 self.stopped.discard(event.step_id)
                 if event.step_id in self._planned:
                     self.started[event.step_id] = self._planned[event.step_id]
@@ -84,19 +123,22 @@ class Progress:
             case events.StepFailed() if is_dimension(event.cause):
                 self.stopped.add(event.step_id)
             case events.StepFinished():
-                self.results[event.step_id] = event.result
+                self.results[event.step_id], self.left_out[event.step_id] = event.result, event.left_out or {}
                 self.reopened.discard(event.step_id)
                 self._forget_roles()
             case events.RoleFinished() if event.step_id != PLANNER and event.step_id in self.nodes:
                 self.role_outputs[event.step_id] = event.output
 
     def is_unfinished(self, path: NodePath) -> bool:
-        """Whether `path` goes through a step or a role that did not finish."""
-        return any(node in path and id not in self.results | self.role_outputs for id, node in self.nodes.items())
+        """Whether `path` goes through a step, an item or a role that did not finish."""
+        nodes = {*self.nodes.values(), *(it.node for it in self._all_items())}
+        return bool(nodes.intersection(path) - self.finished_nodes)
 
     def reopen(self, path: NodePath) -> None:
         """Take back the step or the role that `path` goes through, and the work of the roles after it."""
         step_id = next((id for id, node in self.nodes.items() if node in path), None)
+        if item := next((it for it in self._all_items() if it.result and it.node in path), None):
+            step_id, item.result = item.step_id, None
         if step_id in self.results:
             del self.results[step_id]
             self.reopened.add(step_id)
@@ -107,7 +149,19 @@ class Progress:
                 del self.role_outputs[role], self.nodes[role]
             del self.role_outputs[step_id]
 
+    def _end_item(self, item: ItemProgress, event: events.StepFinished | events.StepFailed) -> None:
+        if isinstance(event, events.StepFinished):
+            item.result = event.result
+            self._forget_roles()
+        elif is_dimension(event.cause):
+            self.stopped.add(item.step_id)
+            self.spent.denied.add(item.step_id)
+
+    def _all_items(self) -> Iterator[ItemProgress]:
+        return (it for items in self.items.values() for it in items.values())
+
     def _give_up(self) -> None:
+        self.items = {id: {key: it for key, it in items.items() if it.result} for id, items in self.items.items()}
         self.nodes = {id: node for id, node in self.nodes.items() if id in self.results or id == PLANNER}
         self.role_outputs.clear()
         self.reopened.clear()

@@ -81,8 +81,7 @@ class ReplayState:
 
     def unwatched_jobs(self) -> list[events.JobChanged]:
         """List the jobs that a step stopped polling, and finished without."""
-        progress = self.graphs.get("", Progress())
-        finished = {progress.nodes.get(id) for id in (*progress.results, *progress.role_outputs)}
+        finished = self.graphs.get("", Progress()).finished_nodes
         return [it for it in self.jobs.values() if it.status == "running" and not finished.isdisjoint(it.path)]
 
     # Reading

@@ -9,13 +9,14 @@ from pydantic_ai.agent import AbstractAgent
 from agent_utilities.graph.checks import end_steps
 from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, ModelRole
 from agent_utilities.graph.endings import FailedBefore, Failure, Objection, Output, StalledBefore
+from agent_utilities.graph.items import EarlierItem, Items, item_id
 from agent_utilities.graph.state import GraphState, Resumed
 from agent_utilities.models.errors import ConfigurationError, Stalled
 from agent_utilities.models.plan import Plan, Step
 from agent_utilities.resume.progress import Progress, SpentBudget
 from agent_utilities.store.codec.classes import classes_named_by, declared_output
 from agent_utilities.store.codec.objects import SchemaMismatch, fits
-from agent_utilities.store.codec.values import Classes, NotKept
+from agent_utilities.store.codec.values import Classes, NotKept, Stored
 
 WorkerKinds = Mapping[str, list[str]]
 
@@ -42,22 +43,21 @@ def restore(state: GraphState, progress: Progress, workers_before: WorkerKinds) 
 def _restore_plan(state: GraphState, plan: Plan, progress: Progress, workers_before: WorkerKinds) -> None:
     graph, resumed = state.graph, state.resumed
     state.plan = graph.planner if isinstance(graph.planner, Plan) else plan
+    state.plans = [*progress.plans, *([] if state.plan == plan else [state.plan])]
     _check_steps(graph, state.plan, progress, workers_before)
-    classes = classes_named_by(graph.output_type, *graph.roles.values(), *(it.worker for it in graph.team.values()))
+    results = _Results(state, progress, workers_before)
 
     reopened = set(progress.reopened)
     for id, stored in progress.results.items():
         step = progress.started[id]
-        try:
-            value = _checked(stored.restored(classes), graph, step, workers_before)
-        except SchemaMismatch as mismatch:
-            _refuse(f"the result of step {id!r} cannot be restored, since {mismatch}")
-        except NotKept:
-            if _is_still_read(id, state, progress):  # A description must not pass for the thing itself.
-                reopened.add(id)
-                continue
-            value = stored.plain()
-        state.finished[id], state.results[id] = step, value
+        may_try_items_again = progress.left_out[id] and step in state.plan.steps and not progress.replanning
+        if may_try_items_again and not _has_gone_on_without(step, state, progress):
+            continue
+        if output := results.of(id, step, stored):
+            state.finished[id], state.results[id] = step, output.value
+        else:
+            reopened.add(id)
+    state.items = {id: results.items_of(progress.started[id]) for id, items in progress.items.items() if items}
     resumed.reopened = [step for id, step in progress.started.items() if id in reopened]
     resumed.has_plan = progress.replanning is None or bool(reopened) or isinstance(graph.planner, Plan)
     resumed.spared = {step.id for step in state.plan.steps if _was_spared(step, state, progress)}
@@ -65,11 +65,55 @@ def _restore_plan(state: GraphState, plan: Plan, progress: Progress, workers_bef
     failures = progress.replanning.failures if progress.replanning and not resumed.has_plan else {}
     failures = {**{id: f"Step {id!r} did not finish." for id in resumed.spared}, **failures}
     state.failures = {id: Failure(id, FailedBefore(text)) for id, text in failures.items() if id != PLANNER}
-    _restore_roles(state, progress, classes)
+    state.failed_optional = set(resumed.spared)
+    _restore_roles(state, progress, results.classes)
+
+
+class _Results:
+    """Restores the results of steps and of their items, with their types."""
+
+    def __init__(self, state: GraphState, progress: Progress, workers_before: WorkerKinds) -> None:
+        graph, self._state, self._progress = state.graph, state, progress
+        workers = [it.worker for it in graph.team.values()]
+        self.classes = classes_named_by(graph.output_type, *graph.roles.values(), *workers)
+        # An annotation that was wrong all along is no reason to refuse, so only one that has changed is tried.
+        self._new_types = {
+            name: declared_output(graph.team[name].worker)
+            for name, (_, kind) in workers_of(graph).items()
+            if workers_before.get(name, ["", ""])[1] != kind
+        }
+
+    def of(self, id: str, step: Step, stored: Stored) -> Output | None:
+        """Return the result of a step or of one of its items, or None if it has to be made again."""
+        try:
+            value = stored.restored(self.classes)
+            if step.specialist in self._new_types:
+                self._check_type(id, step, value)
+        except SchemaMismatch as mismatch:
+            _refuse(f"the result of step {id!r} cannot be restored, since {mismatch}")
+        except NotKept:  # A description must not pass for the thing itself.
+            return None if _is_still_read(step.id, self._state, self._progress) else Output(stored.plain())
+        return Output(value)
+
+    def items_of(self, step: Step) -> Items:
+        """Return a mapped step's items. Once it has finished, its own result has theirs."""
+        items, is_finished = Items(step), step.id in self._state.finished
+        items.left_out = self._progress.left_out[step.id] if is_finished else {}
+        for key, it in self._progress.items[step.id].items():
+            output = None if it.result is None else Output(None) if is_finished else self.of(it.id, step, it.result)
+            items.earlier[key] = EarlierItem(it.id, it.node, output)
+        return items
+
+    def _check_type(self, id: str, step: Step, value: Any) -> None:
+        kind, values = self._new_types[step.specialist], [value]
+        if step.over is not None and id == step.id:
+            values = [it for at, it in enumerate(value) if item_id(id, at) not in self._progress.left_out[id]]
+        for it in (it for it in values if not fits(it, kind)):
+            raise SchemaMismatch(f"it is a {type(it).__name__}, and {step.specialist!r} now gives {_name_of(kind)}")
 
 
 def _restore_spent(state: GraphState, spent: SpentBudget) -> None:
-    state.replans, state.counted_starts = spent.replans, spent.starts
+    state.replans, state.counted_starts, state.resumed.retries = spent.replans, spent.starts, dict(spent.retries)
     for id, failed in spent.failures.items():
         kind = StalledBefore if failed.cause == Stalled.__name__ else FailedBefore
         failures = state.failures if id in state.resumed.spared else state.resumed.failures
@@ -112,7 +156,7 @@ def _check_steps(graph: AgentGraph[Any, Any], plan: Plan, progress: Progress, wo
         for id, step in begun.items():
             if id not in planned:
                 _refuse(f"its plan has no step {id!r}, which that run had begun")
-            for name in ("specialist", "task", "needs"):
+            for name in ("specialist", "task", "args", "over", "needs"):
                 now, before = getattr(planned[id], name), getattr(step, name)
                 if set(now) != set(before) if name == "needs" else now != before:
                     _refuse(f"step {id!r} had the {name} {before!r}, and now has {now!r}")
@@ -126,18 +170,6 @@ def _check_steps(graph: AgentGraph[Any, Any], plan: Plan, progress: Progress, wo
             _refuse(f"the specialist {name!r} was {workers_before[name][0]}, and is now {workers[name][0]}")
 
 
-def _checked(value: Any, graph: AgentGraph[Any, Any], step: Step, workers_before: WorkerKinds) -> Any:
-    """Return a step's restored result, or raise `SchemaMismatch` if its specialist now declares another type.
-
-    An annotation that was wrong all along is no reason to refuse, so only one that has changed is tried.
-    """
-    declared = declared_output(graph.team[step.specialist].worker)
-    before = workers_before.get(step.specialist, ["", ""])[1]
-    if before != _name_of(declared) and not fits(value, declared):
-        raise SchemaMismatch(f"it is a {type(value).__name__}, and {step.specialist!r} now gives {_name_of(declared)}")
-    return value
-
-
 def _is_still_read(id: str, state: GraphState, progress: Progress) -> bool:
     """Whether a step's result may yet be read by code, or by a step that a planner may add.
 
@@ -145,9 +177,11 @@ def _is_still_read(id: str, state: GraphState, progress: Progress) -> bool:
     """
     steps, roles = state.plan.steps, state.graph.roles
     return (
-        any(id in step.needs and step.id not in progress.results for step in steps)
+        any(id in step.waits_for and step.id not in progress.results for step in steps)
         or any(
-            id in step.needs and not progress.results[step.id].is_whole for step in steps if step.id in progress.results
+            id in step.waits_for and not progress.results[step.id].is_whole
+            for step in steps
+            if step.id in progress.results
         )
         or (id in end_steps(steps) and state.graph.synthesizer is None)
         or PLANNER in roles
@@ -157,17 +191,20 @@ def _is_still_read(id: str, state: GraphState, progress: Progress) -> bool:
 
 def _was_spared(step: Step, state: GraphState, progress: Progress) -> bool:
     """Whether a step is an optional one that the run went on without."""
-    if (
-        not step.optional
-        or step.id not in progress.started
-        or step.id in state.finished
-        or step.id in progress.reopened
-        or step.id in progress.spent.denied  # Starting it again makes its stop this worker's too.
-    ):
+    has_no_result = step.id in progress.started and step.id not in state.finished and step.id not in progress.reopened
+    return step.optional and has_no_result and _has_gone_on_without(step, state, progress)
+
+
+def _has_gone_on_without(step: Step, state: GraphState, progress: Progress) -> bool:
+    """Whether other work rests on what a step, or some of its items, did not give."""
+    if step.id in progress.spent.denied:  # Starting it again makes its stop this worker's too.
         return False
-    begun = (it for id, it in progress.started.items() if id in progress.nodes)
-    was_answered_without = bool(progress.role_outputs) and step.id not in progress.stopped  # More room may finish it.
-    return was_answered_without or any(step.id in it.needs for it in begun)
+    if progress.role_outputs and step.id not in progress.stopped:  # Otherwise more room may finish it.
+        return True
+    dependants = [it for id, it in progress.started.items() if id in progress.nodes and step.id in it.waits_for]
+    # One that had no list to go over was left out with it, and rests on nothing itself.
+    left_out = [it for it in dependants if it.over == step.id and step.id not in progress.results]
+    return len(dependants) > len(left_out) or any(_has_gone_on_without(it, state, progress) for it in left_out)
 
 
 def _name_of(declared: Any) -> str:

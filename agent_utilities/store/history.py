@@ -98,14 +98,22 @@ class StoredRun:
 
     @cached_property
     def usage_by_step(self) -> dict[str, Usage]:
-        """What each step used, apart from time."""
+        """What each step used, apart from time. A mapped step has the use of its items."""
         used: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for event in self.events:
             if amounts := use_in(event):
-                used[getattr(event, "step_id", "")].update(amounts)
+                used[self.step_of(getattr(event, "step_id", ""))].update(amounts)
         for hold in self.open_holds if self.row.is_alive else ():
-            used[hold.step_id].update(reserved_cost_usd=to_picos(hold.cost_usd))
+            used[self.step_of(hold.step_id)].update(reserved_cost_usd=to_picos(hold.cost_usd))
         return {step_id: usage_of(amounts) for step_id, amounts in used.items()}
+
+    def step_of(self, id: str) -> str:
+        """Return the id of an item's mapped step, and any other id as it is."""
+        return self._mapped_steps.get(id, id)
+
+    @cached_property
+    def _mapped_steps(self) -> dict[str, str]:
+        return {it.step_id: it.item_of for it in self.events if isinstance(it, events.StepStarted) and it.item_of}
 
     def timed_usage_by_step(self) -> dict[str, Usage]:
         """Return `usage_by_step` with each step's time on the workers so far."""
@@ -223,7 +231,7 @@ def use_in(event: events.Event) -> dict[str, int]:
     match event:
         case events.Nested():
             return use_in(event.event)
-        case events.StepStarted(is_wrap_up=False, goes_on=False):
+        case events.StepStarted(is_wrap_up=False, goes_on=False, items=None):
             return {"node_transitions": 1}
         case events.Held(channel="model"):
             return {"model_requests": 1}

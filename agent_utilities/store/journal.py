@@ -72,7 +72,7 @@ class Closing:
 
     @classmethod
     def of(cls, result: GraphResult[Any]) -> "Closing":
-        dumped = result.model_dump(mode="json", exclude={"results": {"partial_results", "unfinished"}})
+        dumped = result.model_dump(mode="json", exclude={"plans": True, "results": {"partial_results", "unfinished"}})
         return cls(dumped, list(result.results.partial_results))
 
 
@@ -90,6 +90,8 @@ _KINDS: dict[type, str] = {
     events.StepFinished: "step_finished",
     events.RoleFinished: "role_finished",
     events.StepFailed: "step_failed",
+    events.InputCut: "input_cut",
+    events.InputsCondensed: "inputs_condensed",
     events.Nested: "nested",
     events.Held: "held",
     events.Spent: "spent",
@@ -221,7 +223,9 @@ def _item(kind: str, stored: dict[str, Any]) -> Any:
     if of is events.Nested:
         return of(**fields | {"event": _item(*fields["event"])})
     if of is events.StepFinished:
-        return of(fields["step_id"], Stored(fields["result"], fields.get("shown")))
+        return of(
+            fields["step_id"], Stored(fields["result"], fields.get("shown")), decode(fields.get("left_out"), _OURS)
+        )
     if of is events.PlanMade:
         return of(Plan.model_validate(fields["plan"]))
     return of(

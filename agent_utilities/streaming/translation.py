@@ -45,11 +45,21 @@ class EventTranslator:
             case events.PlanMade():
                 self._publish(public.PlanMade, plan=event.plan)
             case events.StepStarted():
-                self._publish(public.StepStarted, step_id=event.step_id)
+                self._publish(
+                    public.StepStarted,
+                    step_id=event.step_id,
+                    items=event.items,
+                    items_kept=event.items_kept,
+                    item_of=event.item_of,
+                )
             case events.StepFinished(step_id, result) | events.RoleFinished(step_id, result):
                 self._publish(public.StepFinished, step_id=step_id, result=result)
             case events.StepFailed():
-                self._publish(public.StepFailed, step_id=event.step_id, cause=event.cause)
+                self._publish(public.StepFailed, step_id=event.step_id, cause=event.cause, will_retry=event.will_retry)
+            case events.InputCut():
+                self._publish(public.InputCut, **dict(self._recorder.cut_inputs[event.step_id, event.input]))
+            case events.InputsCondensed():
+                self._publish(public.InputsCondensed, step_id=event.step_id, inputs=list(event.inputs))
             case events.Objected():
                 self._publish(public.DraftRejected, feedback=as_text(event.feedback))
             case events.TextStreamed():

@@ -111,7 +111,7 @@ class Drain:
 
     def _follow(self, event: events.Event) -> None:
         match event.event if isinstance(event, events.Nested) else event:
-            case events.StepStarted(path=path):
+            case events.StepStarted(path=path, items=None):  # A mapped step rests when its items do.
                 self._steps[key_of(event)] = path[-1]
             case events.StepFinished() | events.RoleFinished() | events.StepFailed() as end:
                 was_parked = self._steps.pop(key_of(event), None) in self._parked

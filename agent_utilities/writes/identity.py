@@ -31,8 +31,8 @@ def tool_key(name: str, arguments: Any) -> str:
     return digest([name, arguments])
 
 
-def step_key(specialist: str, task: str) -> str:
-    return digest(["step", specialist, task])
+def step_key(specialist: str, asked: object) -> str:
+    return digest(["step", specialist, asked])
 
 
 def name_key(name: str) -> str:

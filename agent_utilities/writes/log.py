@@ -44,8 +44,6 @@ class Work:
     """Other work that has made its writes again, and so taken them over."""
     result: tuple[Any] | None = None
     """What it returned, in a tuple of one, if it is a tool call."""
-    is_given_up: bool = False
-    """Whether other work may take its place."""
     is_replaced: bool = False
 
     @property
@@ -145,6 +143,8 @@ class WriteLog:
         self.works: dict[str, Work] = {}
         self.by_step: defaultdict[str, list[Work]] = defaultdict(list)
         """The tool calls and the nested steps in each step. The run's own steps are under the empty string."""
+        self.given_up: dict[Work, None] = {}
+        """The work whose place other work may take."""
         self.in_doubt: dict[Write, None] = {}
         self.disputed_names: set[str] = set()
         self._last_number = 0
@@ -186,9 +186,10 @@ class WriteLog:
                 self.works[event.id] = Work(event)
                 self.by_step[event.step if event.step in self.works else ""].append(self.works[event.id])
             case events.WorkReturned() if work := self.works.get(event.id):
-                work.result, work.is_given_up = (event.result,), False
+                work.result = (event.result,)
+                self.given_up.pop(work, None)
             case events.WorkGivenUp() if work := self.works.get(event.id):
-                work.result, work.is_given_up = None, True
+                work.result = self.given_up[work] = None
             case events.WorkReplaced() if event.id in self.works:
                 self._merge(self.works[event.id], self.works[event.by])
             case events.NameDisputed():
@@ -242,7 +243,7 @@ class WriteLog:
         """Let other calls take the place of those in these turns, which an agent is to make anew."""
         for work in self.works.values():
             if not turns.isdisjoint(work.began.path):
-                work.is_given_up = True
+                self.given_up[work] = None
                 for write in (it for it in work.writes if it.event.status == "suspect"):  # Its failure is undone too.
                     self.set_status(write, "failed" if write.decision == "skip" else "done")
 
@@ -290,7 +291,7 @@ class WriteLog:
         """Hand all that `old` has to `new`, and give up the work inside it, which is to be done over too."""
         for write in old.writes:
             for inner in write.within[write.within.index(old) + 1 :]:
-                inner.is_given_up = True
+                self.given_up[inner] = None
         for write in {write: None for work in (old, *self.by_step[old.began.id]) for write in work.writes}:
             write.within = [new if it is old else it for it in write.within]
             write.intent = replace(write.intent, within=[it.began.id for it in write.within])

@@ -89,7 +89,7 @@ class Names:
     def _are_siblings(self, first: Try, second: Try) -> bool:
         """Whether they are steps of one specialist in one plan, or calls of one tool in one turn."""
         place = [(it.name, it.parent, it.turn, id(it.plan)) for it in (first, second)]
-        is_given_up = first.kind != "tool" and (work := self._log.works.get(first.id)) and work.is_given_up
+        is_given_up = first.kind != "tool" and self._log.works.get(first.id) in self._log.given_up
         return first.id != second.id and place[0] == place[1] and not is_given_up
 
 

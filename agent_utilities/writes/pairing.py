@@ -24,7 +24,8 @@ def begin(log: WriteLog, work: Try) -> Work | None:
         own = work.put_on_record(log)
         log.record(events.WorkReplaced(work.step_id, replaced.began.id, work.id), work.emit)
     if own:
-        own.is_given_up = own.is_replaced = False
+        own.is_replaced = False
+        log.given_up.pop(own, None)
         redo.successors = own.all_successors()
         redo.decided, redo.waived = list(own.decided), own.waived
         redo.expected = dict.fromkeys(filter(log.has_its_own_answer, own.writes))
@@ -47,12 +48,16 @@ def replaceable(log: WriteLog, work: Try) -> list[Work]:
     step = work.step
     earlier_steps = [*step.redo.maybe_replaces, *step.redo.successors] if step and step.redo else []
     current = (step and step.parents_inside) or set()
+    if step:
+        steps = dict.fromkeys([step.id, *(it.began.id for it in earlier_steps)])
+        near = [old for id in steps for old in log.by_step.get(id, ())]
+    else:  # A run can have many thousands of steps and items, and gives up few.
+        near = [old for old in log.given_up if old.began.step not in log.works]
     return [
         old
-        for id in dict.fromkeys([step.id if step else "", *(it.began.id for it in earlier_steps)])
-        for old in log.by_step.get(id, ())
+        for old in near
         if not old.is_replaced and old.began.name == work.name and old.kind == work.kind
-        if old.is_given_up or (step and current.isdisjoint(old.began.path))
+        if old in log.given_up or (step and current.isdisjoint(old.began.path))
         if old.began.path[-1] not in work.above
         if old.began.id != work.id and not (work.turn and old.began.turn == work.turn)
     ]

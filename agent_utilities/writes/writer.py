@@ -104,7 +104,7 @@ class Writes:
 
     def give_up(self, id: str, step_id: str, emit: events.Emit) -> None:
         """Let other work take the place of the work with this id."""
-        if (work := self.log.works.get(id)) and not work.is_given_up:
+        if (work := self.log.works.get(id)) and work not in self.log.given_up:
             self.log.record(events.WorkGivenUp(step_id, id), emit)
 
     async def once(

@@ -46,6 +46,24 @@ def side_by_side(steps: int, *, times: int = 1) -> Work:
     return run
 
 
+def mapped(items: int, *, times: int = 1, at_once: int | None = None, store: Path | None = None) -> Work:
+    async def zeros(ctx: StepContext) -> list[int]:
+        return [0] * items
+
+    async def add(ctx: StepContext) -> int:
+        return ctx.item + 1
+
+    plan = Plan(steps=[Step(id="list", specialist="zeros"), Step(id="each", specialist="add", over="list")])
+    graph = AgentGraph({"zeros": zeros, "add": add}, plan, **({"max_concurrency": at_once} if at_once else {}))
+    budget = ExecutionBudget(max_node_transitions=items + 1)
+
+    async def run() -> None:
+        for _ in range(times):
+            assert (await run_graph(graph, "go", budget=budget, store=store)).results.output == [1] * items
+
+    return run
+
+
 def lanes() -> Work:
     async def wait(ctx: StepContext) -> int:
         await asyncio.sleep(float(ctx.task))

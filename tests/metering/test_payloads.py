@@ -130,19 +130,19 @@ async def test_many_results_of_one_turn_share_the_room(provide):
     assert len(MARKER.findall(provider.requests[-1].text)) == 12
 
 
-async def test_many_inputs_to_one_prompt_share_the_room_and_short_ones_stay_whole(provide):
+async def test_many_long_texts_in_one_prompt_share_the_room_and_short_ones_stay_whole(provide):
     async def write(ctx):
-        return f"{ctx.task} " * 9_000 if ctx.task != "short" else "a short result"
+        return f"{ctx.task} " * 30_000 if ctx.task != "short" else "a short result"
 
     provider = provide(in_turn(Say("summary")))
     steps = [step(f"s{i}", task=f"topic{i}") for i in range(20)] + [step("short", task="short")]
     result = await run_graph(AgentGraph({"worker": write}, plan(*steps), synthesizer=provider.model()), "go")
     assert output(result) == "summary"
     [request] = provider.requests
-    assert len(MARKER.findall(request.text)) == 20
+    assert len(MARKER.findall(request.text)) == len(result.results.cut_inputs) == 20
     assert "a short result" in request.text
     assert "read_cut_text" in request.tools
-    assert result.results.partial_results["s0"] == "topic0 " * 9_000
+    assert result.results.partial_results["s0"] == "topic0 " * 30_000
 
 
 async def test_a_function_gets_its_inputs_whole():

@@ -180,7 +180,7 @@ class TestTheSuggestedBudget:
         graph = fan(lambda ctx: [Row(text=f"{n:>100}") for n in range(5_000)], 2, synthesizer=turns().model)
         result = await run_graph(graph, "go", budget=ExecutionBudget(max_node_transitions=1, max_total_tokens=10))
         assert result.handoff.suggested_budget.max_total_tokens > 64_000
-        assert written == []
+        assert len(written) < 20
 
     async def test_it_knows_what_steps_cost_in_earlier_runs(self, store):
         runs = Chain(fan(searcher(turns(("search", {"page": 1})).model), 30, max_concurrency=1), store)

@@ -1,0 +1,154 @@
+"""A specialist's typed arguments: their schema for a planner, and their validation."""
+
+import inspect
+import json
+import typing
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import Annotated, Any, NotRequired, Self
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from typing_extensions import TypedDict
+
+from agent_utilities.models.errors import ConfigurationError
+
+_MOST_PROBLEMS = 5
+
+
+class WrongArguments(ValueError):
+    """A step's arguments do not fit its specialist's schema."""
+
+
+class Arguments:
+    """The arguments that a specialist takes. With no `kind`, it takes none."""
+
+    def __init__(self, kind: Any = None, offered: Any = None) -> None:
+        self.offered = offered
+        """The type that a model planner is shown and held to. None if there is nothing for it to give."""
+        self._adapter: TypeAdapter[Any] | None = kind and TypeAdapter(kind)
+
+    @classmethod
+    def of_type(cls, kind: Any) -> Self:
+        """Return the arguments that a pydantic model, a dataclass or a `TypedDict` describes."""
+        if not (isinstance(kind, type) and "properties" in (_schema_of(kind) or ())):
+            raise ConfigurationError(f"args must be a pydantic model whose fields have a JSON form, not {kind!r}.")
+        return cls(kind, kind)
+
+    @classmethod
+    def of_function(cls, function: Callable[..., Any]) -> Self:
+        """Return a function's parameters after the first.
+
+        A default can be a secret or a client, or bind a loop's variable. So a model is never shown one, and is offered
+        a parameter that has one only if it is annotated as data.
+        """
+        parameters = _parameters_of(function)
+        bound = function.keywords if isinstance(function, partial) else {}
+        fields, offered = {}, {}
+        for it in parameters:
+            if it.kind not in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY) or it.name in bound:
+                continue
+            kind = Any if it.annotation is it.empty else resolved(it.annotation, function)
+            is_data = kind is not None and _schema_of(kind) is not None
+            if it.default is it.empty and not is_data:
+                raise ConfigurationError(
+                    f"Its parameter {it.name!r} is annotated {inspect.formatannotation(it.annotation)}, which "
+                    f"{'cannot be looked up' if kind is None else 'has no JSON form'}, so no plan could give it. "
+                    "Bind it with functools.partial, or hand it over in deps."
+                )
+            if is_data:
+                fields[it.name] = _with_default(kind, it.default)
+                if it.default is it.empty or it.annotation is not it.empty:
+                    offered[it.name] = fields[it.name]
+        takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters)
+        kind = _typed_dict(fields, is_open=takes_any) if fields or takes_any else None
+        return cls(kind, _typed_dict(offered, is_open=False) if offered else None)
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        """The JSON Schema of what a model planner may give."""
+        schema = (self.offered and _schema_of(self.offered)) or {}
+        return {key: it for key, it in schema.items() if key != "title"}
+
+    def validated(self, given: Mapping[str, Any], *, by_a_model: bool = False) -> Any:
+        """Return a step's arguments with their types, or raise `WrongArguments`."""
+        if given:
+            _refuse_unknown(given, self.schema if by_a_model else self._whole_schema)
+        if self._adapter is None:
+            return {}
+        try:
+            return self._adapter.validate_json(json.dumps(given))
+        except ValidationError as error:
+            problems = error.errors()
+        # Models write null for an argument that they mean to leave out.
+        nulls = {it["loc"][0] for it in problems if it["loc"]} & {name for name in given if given[name] is None}
+        if nulls:
+            return self.validated({name: it for name, it in given.items() if name not in nulls})
+        described = (": ".join(filter(None, [".".join(map(str, it["loc"])), it["msg"]])) for it in problems)
+        raise WrongArguments("; ".join(list(described)[:_MOST_PROBLEMS]))
+
+    @cached_property
+    def _whole_schema(self) -> dict[str, Any]:
+        return _inlined(self._adapter.json_schema()) if self._adapter else {}
+
+
+def resolved(annotation: Any, function: Any) -> Any:
+    """Return the type that one of a function's annotations names, or None if it cannot be looked up."""
+    while isinstance(function, partial):
+        function = function.func
+    code = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+    try:
+        holder = SimpleNamespace(__annotations__={"it": annotation})
+        return typing.get_type_hints(holder, getattr(code, "__globals__", {}), include_extras=True)["it"]
+    except Exception:  # Such as a name that is imported only for type checkers.
+        return None
+
+
+def _parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())[1:]
+    except ValueError:  # Some built-ins have no signature.
+        return []
+
+
+def _with_default(kind: Any, default: object) -> Any:
+    """Return the type of a parameter's field. One that is left out gets the function's own default."""
+    if isinstance(default, FieldInfo):
+        return Annotated[kind, default]
+    return kind if default is inspect.Parameter.empty else NotRequired[kind]
+
+
+def _typed_dict(fields: dict[str, Any], *, is_open: bool) -> Any:
+    make: Any = TypedDict
+    return with_config(ConfigDict(extra="allow" if is_open else "forbid"))(make("Arguments", fields))
+
+
+def _refuse_unknown(given: Collection[str], schema: Mapping[str, Any]) -> None:
+    known = schema.get("properties", {})
+    unknown = [] if schema.get("additionalProperties") else [it for it in given if it not in known]
+    if unknown:
+        takes = ", ".join(known) or "none, so say it in the task"
+        raise WrongArguments(f"there is no argument {unknown[0]!r}; it takes {takes}")
+
+
+class _Untitled(GenerateJsonSchema):
+    """Leaves out the titles that only repeat a field's name, since a prompt pays for them."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _schema_of(kind: Any) -> dict[str, Any] | None:
+    try:
+        return _inlined(TypeAdapter(kind).json_schema(schema_generator=_Untitled))
+    except Exception:  # An annotation can be any object at all.
+        return None
+
+
+def _inlined(schema: dict[str, Any]) -> dict[str, Any]:
+    """Return a schema with its properties at the top. That of a recursive model only refers to them."""
+    if "$ref" not in schema:
+        return schema
+    return {**schema["$defs"][schema["$ref"].rpartition("/")[2]], "$defs": schema["$defs"]}

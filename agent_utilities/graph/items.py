@@ -1,0 +1,100 @@
+"""What a run keeps of a mapped step's items. It outlasts a new plan and a resume, so that no item is done twice."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeGuard
+
+from agent_utilities.graph.endings import Output
+from agent_utilities.models.plan import Step
+
+_KEY_CHARACTERS = 24
+_MOST_NAMED, _MOST_EXPLAINED = 50, 3
+
+
+def item_id(step_id: str, index: int) -> str:
+    """Return the id under which one item of a step runs."""
+    return f"{step_id}[{index}]"
+
+
+def is_a_list(value: object) -> TypeGuard[Sequence[Any]]:
+    """Whether a step can go over `value`."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+class EarlierItem(NamedTuple):
+    """An item that an earlier run had started."""
+
+    id: str
+    node: str
+    output: Output | None
+
+
+@dataclass(eq=False)
+class Items:
+    """The items of one mapped step, and what has become of each."""
+
+    step: Step
+    values: Sequence[Any] = ()
+    """The list that the step goes over, once it has begun in this run."""
+    results: dict[int, Any] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why each item that the step went on without has no result, by its id."""
+    earlier: dict[str, EarlierItem] = field(default_factory=dict)
+    """The items of earlier runs by key, until they are matched with `values`."""
+    nodes: dict[int, str] = field(default_factory=dict)
+    """The nodes that the matched items had in earlier runs."""
+    digest: Callable[[Any], str] = field(init=False, repr=False)
+    _keys: list[str] = field(default_factory=list)
+    _seen: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def finished(self) -> int:
+        """How many items have a result."""
+        return len(self.results) + sum(bool(it.output) for it in self.earlier.values())
+
+    def begin(self, values: Sequence[Any], digest: Callable[[Any], str]) -> list[EarlierItem]:
+        """Take the list, and match it with the items of earlier runs. Return those that are no longer in it.
+
+        They are matched by content, since a list that could not be stored is made again, and may have changed.
+        """
+        self.values, self.digest, self.left_out = values, digest, {}
+        earlier, self.earlier = self.earlier, {}
+        for index in range(len(values)):
+            if not earlier:
+                break
+            if found := earlier.pop(self.key(index), None):
+                self.nodes[index] = found.node
+                if found.output:
+                    self.results[index] = found.output.value
+        return list(earlier.values())
+
+    def key(self, index: int) -> str:
+        """Return what an item is known by in any run: its content, and how many equal items come before it."""
+        while len(self._keys) <= index:
+            content = self.digest(self.values[len(self._keys)])[:_KEY_CHARACTERS]
+            self._seen[content] += 1
+            self._keys.append(f"{content}-{self._seen[content]}")
+        return self._keys[index]
+
+    def unfinished(self) -> Iterator[int]:
+        """Yield the index of each item that has no result."""
+        return (index for index in range(len(self.values)) if index not in self.results)
+
+    def forget_unfinished(self) -> None:
+        """Have the unfinished items start anew, rather than go on where an earlier run left them."""
+        self.nodes = {index: node for index, node in self.nodes.items() if index in self.results}
+        self.earlier = {key: it for key, it in self.earlier.items() if it.output}
+
+    def starts(self, *, finished_too: bool) -> Iterator[tuple[str, str | None]]:
+        """Yield each item's id, and any node that it had in an earlier run."""
+        for index in range(len(self.values)) if finished_too else self.unfinished():
+            yield item_id(self.step.id, index), self.nodes.get(index)
+        yield from ((it.id, it.node) for it in self.earlier.values() if finished_too or not it.output)
+
+
+def describe_items(reasons: Mapping[str, object]) -> str:
+    """Name some items, and give the reasons of the first few."""
+    ids = list(reasons)
+    more = f" and {len(ids) - _MOST_NAMED:,} more" if len(ids) > _MOST_NAMED else ""
+    return "\n".join([f"{', '.join(ids[:_MOST_NAMED])}{more}.", *(str(reasons[id]) for id in ids[:_MOST_EXPLAINED])])

@@ -1,0 +1,125 @@
+"""Runs a mapped step: hands out its items, and gathers their results into one list."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from agent_utilities.graph.endings import Failure, NotAList, Output
+from agent_utilities.graph.items import Items, describe_items, is_a_list, item_id
+from agent_utilities.graph.state import GraphState
+from agent_utilities.graph.steps import Item, LoopContext
+from agent_utilities.models.errors import Stalled, cause_of
+from agent_utilities.models.events import StepFailed, StepStarted
+from agent_utilities.models.nodes import path_of
+from agent_utilities.models.plan import Step
+from agent_utilities.models.stop import Stop
+
+
+def list_for(step: Step, state: GraphState) -> Sequence[Any] | Failure:
+    """Return the list that a step goes over. If there is none, the step starts and fails at once."""
+    if step.over not in state.results:
+        error = NotAList(f"{step.over!r} has no result to go over.")
+        failure = Failure(step.id, error, f"Step {step.id!r} was left out, since {error}")
+    elif is_a_list(result := state.results[step.over]):
+        return result
+    else:
+        kind = type(result).__name__
+        failure = Failure(step.id, NotAList(f"It goes over {step.over!r}, whose result is of type {kind}, not a list."))
+    _announce(step, state, items=0)
+    state.emit(StepFailed(step.id, cause_of(failure.error)))
+    return failure
+
+
+def _announce(step: Step, state: GraphState, *, items: int, items_kept: int = 0) -> None:
+    node = state.node and state.node.child(state.resumed.nodes.pop(step.id, None))
+    state.emit(StepStarted(step.id, path_of(node), items=items, items_kept=items_kept))
+
+
+class MappedStep:
+    """One start of a mapped step. It is no transition itself, and its ledger only adds up those of its items."""
+
+    def __init__(self, ctx: LoopContext, step: Step, values: Sequence[Any]) -> None:
+        state = self._state = ctx.state
+        self.step, self.items = step, state.items.setdefault(step.id, Items(step))
+        self.needs_review = False
+        """Whether an item has left something for a person to settle."""
+        self.stop: Stop | None = None
+        """The first stop of an item's own budget."""
+        self._failures: dict[str, Failure] = {}
+        self._running = 0
+        for gone in self.items.begin(values, ctx.deps.digest_of):
+            ctx.deps.give_up(gone.id, gone.node)
+        self._waiting = self._to_run()
+        self._ledger = state.ledger.subtotal()
+        state.step_ledgers.append((step.id, self._ledger))
+        _announce(step, state, items=len(values), items_kept=len(self.items.results))
+
+    @property
+    def has_more(self) -> bool:
+        """Whether any item has yet to be handed out."""
+        return bool(self._waiting)
+
+    @property
+    def is_over(self) -> bool:
+        return not (self._waiting or self._running)
+
+    def take(self) -> Item:
+        """Hand out the next item."""
+        self._running += 1
+        return Item(self.items, self._waiting.popleft(), self._ledger)
+
+    def record(self, item: Item, ending: Output | Failure | Stop, *, is_within_budget: bool) -> None:
+        """Record how an item ended."""
+        state, id = self._state, item.id
+        self._running -= 1
+        if isinstance(ending, Output):
+            self.items.results[item.index] = ending.value
+            state.note_result(id, ending.value)
+            if is_within_budget:
+                return
+        needs_review = state.outside.needs_review(id)
+        can_be_spared = self.step.optional and not (needs_review or state.ledger.fault)
+        self.needs_review |= needs_review
+        if not is_within_budget:
+            self.stop = self.stop or next(it for it in reversed(state.step_stops) if it.step_id == id)
+            if can_be_spared:
+                state.spared[id] = self.step
+        if isinstance(ending, Failure):
+            self._failures[id] = ending
+        if can_be_spared and (isinstance(ending, Failure) or (isinstance(ending, Stop) and not is_within_budget)):
+            self.items.left_out[id] = str(ending)
+
+    def end(self) -> Output | Failure | Stop:
+        """Close the step, and return its results in order, or what keeps it from having them."""
+        self._ledger.end()
+        items, count = self.items, len(self.items.values)
+        items.left_out = {id: items.left_out[id] for id in self._unfinished_ids() if id in items.left_out}
+        if len(items.results) + len(items.left_out) == count and (items.results or not count):
+            return Output([items.results.get(index) for index in range(count)])
+        ending = self.stop or self._state.ledger.stop or self._failure()
+        self._state.emit(StepFailed(self.step.id, cause_of(ending.error if isinstance(ending, Failure) else ending)))
+        return ending
+
+    def _to_run(self) -> deque[int]:
+        """List the items to run. One that the step before went on without is left out here too."""
+        state, items, source = self._state, self.items, self.step.over or ""
+        missing = state.items[source].left_out if source in state.items else {}
+        for index in items.unfinished() if missing else ():
+            if (before := item_id(source, index)) in missing:
+                id = item_id(self.step.id, index)
+                items.left_out[id] = f"Step {id!r} was left out, since {before!r} has no result."
+        for index in items.nodes.keys() - items.results.keys():
+            state.resumed.nodes[item_id(self.step.id, index)] = items.nodes[index]
+        return deque(it for it in items.unfinished() if not missing or item_id(source, it) not in missing)
+
+    def _unfinished_ids(self) -> list[str]:
+        return [item_id(self.step.id, index) for index in self.items.unfinished()]
+
+    def _failure(self) -> Failure:
+        """Return one failure for all the items that have no result. A stall comes first, as it does among steps."""
+        step, items = self.step, self.items
+        known = {**items.left_out, **self._failures}
+        reasons = {id: known[id] for id in self._unfinished_ids() if id in known}
+        errors = [it.error for it in reasons.values() if isinstance(it, Failure)] or [NotAList("No item has a result.")]
+        text = f"Step {step.id!r} has no result for {len(reasons):,} of its {len(items.values):,} items: "
+        return Failure(step.id, min(errors, key=lambda it: not isinstance(it, Stalled)), text + describe_items(reasons))
