@@ -3,8 +3,6 @@
 import asyncio
 from collections import Counter, deque
 
-from pydantic_ai.agent import AbstractAgent
-
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.graph.endings import Failure, Output, Setback
 from agent_utilities.graph.mapping import MappedStep, list_for
@@ -70,7 +68,8 @@ class _Dispatch:
     async def start_ready_steps(self) -> None:
         """Start as many ready steps as there is room for. The ledger counts each as a transition, or denies it."""
         ctx, schedule, loop = self._ctx, self._schedule, asyncio.get_running_loop()
-        while schedule.ready and self._has_room():
+        room = self._room()
+        while schedule.ready and len(self.running) < room:
             await ctx.deps.wait_for_readers()
             step = schedule.ready.popleft()
             item = None if step.over is None else self._next_item(step)
@@ -83,7 +82,7 @@ class _Dispatch:
                 continue
             is_its_own_stop = isinstance(started, Stop) and started.step_id == assignment.id
             self._record(step, item, started, is_within_budget=not is_its_own_stop)
-            if self._state.ledger.stop:
+            if self._state.ledger.stop or self._state.ledger.fault:
                 return
 
     def end_mapped_steps(self) -> None:
@@ -110,8 +109,9 @@ class _Dispatch:
     def _layout_of(self, step: Step) -> Layout | None:
         """Return the layout of a step's prompt, if its specialist is an agent."""
         team = self._state.graph.team
-        if not isinstance(agent := team[step.specialist].worker, AbstractAgent):
+        if not team[step.specialist].is_an_agent:
             return None
+        agent = team[step.specialist].worker
         if id(agent) not in self._shared:
             steps = [
                 it
@@ -121,12 +121,14 @@ class _Dispatch:
             self._shared[id(agent)] = SharedInputs(steps)
         return self._shared[id(agent)].layout_of(step)
 
-    def _has_room(self) -> bool:
-        state = self._state
-        if len(self.running) >= state.graph.max_concurrency or state.ledger.fault:
-            return False
+    def _room(self) -> int:
+        """Return how many steps and items may be running once this round of starts is over."""
+        state, left = self._state, self._state.ledger.left("node_transitions")
+        if state.ledger.fault:
+            return 0
         # A denial stops the running steps too, so they get to finish before the start that is one too many.
-        return not self.running or state.ledger.left("node_transitions") != 0
+        most = state.graph.max_concurrency
+        return most if left is None else min(max(len(self.running) + left, 1), most)
 
     def _next_item(self, step: Step) -> Item | None:
         """Take a mapped step's next item. If it has none to run, end it."""

@@ -51,7 +51,7 @@ class Specialist(Generic[DepsT]):
     def __post_init__(self) -> None:
         if not _is_worker(self.worker, has_arguments=True):
             raise ConfigurationError(
-                f"A specialist must be an Agent or a function of one StepContext and any arguments, not {self.worker!r}."
+                f"A specialist must be an Agent or a function of one StepContext and its args, not {self.worker!r}."
             )
         if type(self.retries) is not int or self.retries < 0:
             raise ConfigurationError(f"retries must be a whole number of at least 0, not {self.retries!r}.")
@@ -75,7 +75,7 @@ class Specialist(Generic[DepsT]):
         own = worker.description if isinstance(worker, AbstractAgent) else inspect.getdoc(worker)
         return self.description or own or ""
 
-    @property
+    @cached_property
     def is_an_agent(self) -> bool:
         return isinstance(self.worker, AbstractAgent)
 

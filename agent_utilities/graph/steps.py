@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from pydantic_ai.agent import AbstractAgent
 from pydantic_graph import GraphRunContext
 
 from agent_utilities.budget.deadline import run_to_deadline
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph import retries
-from agent_utilities.graph.definition import Role, Specialist
+from agent_utilities.graph.definition import ModelRole, Role, Specialist
 from agent_utilities.graph.endings import Failure, Output
 from agent_utilities.graph.items import Items, item_id
 from agent_utilities.graph.sharing import Layout
@@ -71,6 +72,11 @@ class Assignment:
     """The type that a model or an agent must return; None for its own type."""
     problem_in: Callable[[Any], str | None] | None = None
     """Returns why an output will not do, or None. A model is asked again with the reason; a function fails."""
+
+    @property
+    def asks_a_model(self) -> bool:
+        """Whether its worker is an agent or a model, rather than a function."""
+        return self.specialist.is_an_agent if self.specialist else isinstance(self.worker, AbstractAgent | ModelRole)
 
     @property
     def item_key(self) -> str | None:

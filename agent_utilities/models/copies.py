@@ -29,7 +29,7 @@ def copy_of(value: Any, abandons: Callable[[int], bool] = lambda size: False, de
     `deepcopy` cannot be told what to share, so the value goes through `pickle`, in memory. `abandons` is given the
     bytes so far, about every 64 kB, and can have this raise `CopyAbandoned`.
     """
-    if not _is_data(value):
+    if not is_data(value):
         return value
     buffer, shared = _Buffer(abandons), list[Any]()
     try:
@@ -76,7 +76,7 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         kind = type(value)
-        if kind in _PICKLED or (kind is str and len(value) < _LONG_TEXT) or _is_data(value):
+        if kind in _PICKLED or (kind is str and len(value) < _LONG_TEXT) or is_data(value):
             return None
         self._shared.append(value)
         return len(self._shared) - 1
@@ -93,7 +93,7 @@ class _Unpickler(pickle.Unpickler):
         return self._shared[index]
 
 
-def _is_data(value: Any) -> bool:
+def is_data(value: Any) -> bool:
     """Whether a value is to be copied. One with private attributes, or equal only to itself, is a handle."""
     kind: Any = type(value)
     if not _holds_data(kind):

@@ -144,9 +144,9 @@ class Recorder:
 
     def _end_item(self, event: events.StepFinished) -> None:
         """Keep an item's result as the work of its step, which may not finish."""
-        if step_id := self._mapped_steps.pop(event.step_id, None):
+        if (step_id := self._mapped_steps.pop(event.step_id, "")) in self._work:
             self._work.pop(event.step_id, None)
-            self._work.setdefault(step_id, _Work()).partial_results[event.step_id] = event.result
+            self._work[step_id].partial_results[event.step_id] = event.result
 
     def _start_tool_call(self, event: events.ToolCallStarted) -> None:
         self.tool_calls[event.attempt_id] = ToolCall(

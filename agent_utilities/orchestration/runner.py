@@ -21,7 +21,7 @@ from agent_utilities.graph.state import Payloads
 from agent_utilities.graph.steps import Assignment, Start
 from agent_utilities.metering.preflight import dry_run
 from agent_utilities.metering.underlying import has_native_output
-from agent_utilities.models.copies import CopyAbandoned, copy_of
+from agent_utilities.models.copies import CopyAbandoned, copy_of, is_data
 from agent_utilities.models.events import InputCut, TextWithdrawn
 from agent_utilities.models.nodes import Node, path_of
 from agent_utilities.models.plan import Plan
@@ -80,13 +80,15 @@ class Runner:
         run = self._run
         while shown := run.shown_replies.get(assignment.id):  # It is being done over.
             run.emit(TextWithdrawn(assignment.id, shown.pop()))
-        enclosing = self._enclosing.with_try(self._try_at(assignment, start.node))
-        caller = Caller(run, assignment.id, start.ledger, start.node, enclosing)
+        work = self._try_at(assignment, start.node)
+        caller = Caller(run, assignment.id, start.ledger, start.node, self._enclosing.with_try(work))
         with caller, run.in_step(assignment.id):
             await caller.before_acting()
             run.writes.begin(caller)
-            work = self._as_one_write if enclosing.tries[-1].effect == "write" else self._work
-            return await run.writes.run(caller, work(assignment, caller))
+            code = self._run_agent if work.kind == "agent" else self._call_function
+            if work.effect == "write":
+                return await run.writes.run(caller, self._as_one_write(assignment, caller, code))
+            return await run.writes.run(caller, code(assignment, caller))
 
     def _try_at(self, assignment: Assignment, node: Node | None) -> Try:
         """Describe this start to the write log."""
@@ -97,7 +99,7 @@ class Runner:
             id = node.id if node else f"{graph.id}/{next(self._starts)}"
         self._work_ids[assignment.id] = id
         return Try(
-            "agent" if isinstance(assignment.worker, (AbstractAgent, ModelRole)) else "function",
+            "agent" if assignment.asks_a_model else "function",
             id,
             step.specialist if step else assignment.id,
             f"The step {assignment.id!r}",
@@ -112,29 +114,27 @@ class Runner:
             task=asyncio.current_task(self._loop),
         )
 
-    async def _as_one_write(self, assignment: Assignment, caller: Caller) -> Any:
+    async def _as_one_write(self, assignment: Assignment, caller: Caller, code: Callable[..., Awaitable[Any]]) -> Any:
         work, task, step, item = caller.tries[-1], assignment.context.task, assignment.step, assignment.item
         key = step_key(work.name, what_is_asked(task, step, assignment.item_key))
         more = {"args": step.args} if step and step.args else {}
         more |= {"item": assignment.context.item} if item else {}
         details = {"task": task, **more} if more else task
         outgoing = Outgoing(work.kind, key, work.summary, details, lambda kept: restored(kept, assignment.worker))
-        return await declared.make(self._run.writes, caller, outgoing, work, partial(self._work, assignment, caller))
+        return await declared.make(self._run.writes, caller, outgoing, work, partial(code, assignment, caller))
 
-    async def _work(self, assignment: Assignment, caller: Caller) -> Any:
-        worker = assignment.worker.agent if isinstance(assignment.worker, ModelRole) else assignment.worker
-        if isinstance(worker, AbstractAgent):
-            return await self._run_agent(worker, assignment, caller)
+    async def _call_function(self, assignment: Assignment, caller: Caller) -> Any:
+        function: Any = assignment.worker
         context = assignment.context
         for id, result in context.inputs.items():
             context.inputs[id] = await self._copied(result, caller.ledger)
         if context.output is not None:
             context.output = await self._copied(context.output, caller.ledger)
-        if assignment.item:
+        if is_data(context.item):
             context.item = await self._copied(context.item, caller.ledger)
         step, specialist = assignment.step, assignment.specialist
         args = specialist.arguments.validated(step.args) if step and specialist else None
-        result = await call(partial(worker, **args) if args else worker, context)
+        result = await call(partial(function, **args) if args else function, context)
         if assignment.problem_in and (problem := assignment.problem_in(result)):
             raise ValueError(problem)
         return result
@@ -147,8 +147,9 @@ class Runner:
             async with self._copying:
                 return await call(copy_of, value, lambda _: ledger.is_closed)
 
-    async def _run_agent(self, agent: AbstractAgent[Any, Any], assignment: Assignment, caller: Caller) -> Any:
-        if assignment.id == SYNTHESIZER and agent is assignment.state.graph.planner and not assignment.step:
+    async def _run_agent(self, assignment: Assignment, caller: Caller) -> Any:
+        agent: Any = assignment.worker.agent if isinstance(assignment.worker, ModelRole) else assignment.worker
+        if assignment.id == SYNTHESIZER and not assignment.step and SYNTHESIZER not in assignment.state.graph.roles:
             agent = await _able_to_give(agent, assignment)
         if self._is_direct:
             payloads = Payloads(self._run.guards.max_payload_bytes)
