@@ -23,19 +23,22 @@ from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 
 from agent_utilities.graph.state import Payloads
+from agent_utilities.metering.call_ids import CallIds
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.effects import refuse_sampling
 from agent_utilities.metering.estimate import texts_of
 from agent_utilities.metering.model import meter
 from agent_utilities.metering.paging import Paging, PagingOffer
+from agent_utilities.metering.surrogates import ValidMessages, valid_parameters
 from agent_utilities.metering.tool_attempts import ToolAttempts
 from agent_utilities.metering.tool_runner import ToolRunner
 from agent_utilities.metering.truncation import Truncator
+from agent_utilities.models.printing import valid_unicode
 from agent_utilities.resume.turns import ToolJournal, Turns
 
 
 class Governor(AbstractCapability[Any]):
-    """Meters each model attempt and tool call, keeps requests under the input limit, and notices repeats."""
+    """Meters each model attempt and tool call, keeps requests valid and under the input limit, and notices repeats."""
 
     def __init__(
         self, conversation: Conversation, agent_name: str | None, payloads: Payloads, journal: ToolJournal | None = None
@@ -50,6 +53,8 @@ class Governor(AbstractCapability[Any]):
         self._runner = ToolRunner(caller, self._attempts, journal)
         self._offer = PagingOffer(payloads)
         self._truncator = Truncator(payloads, caller.run.guards.per_request_input_tokens_limit)
+        self._valid = ValidMessages()
+        self._call_ids: CallIds | None = None
         self._repeats = caller.run.guards.repeat_detector()
         self._checked_tools: set[str] = set()
         self._metered: tuple[Model, Model] | None = None
@@ -75,11 +80,13 @@ class Governor(AbstractCapability[Any]):
             raise self._runner.left_pending
         self._check_toolsets(ctx)
         if note := "\n".join(filter(None, [self._runner.take_note(), self._repeats.observe(last_turn)])):
-            self._truncator.add_note(request.messages, note)
+            self._truncator.add_note(request.messages, valid_unicode(note))
 
         conversation, truncator = self._conversation, self._truncator
-        messages = truncator.fit(request.messages, request.model_request_parameters, conversation.estimator)
-        parameters = self._offer.apply(request.model_request_parameters, request.model)
+        self._call_ids = self._call_ids or CallIds(ctx.messages)
+        parameters = valid_parameters(request.model_request_parameters)
+        messages = truncator.fit(self._valid.view(request.messages), parameters, conversation.estimator)
+        parameters = self._offer.apply(parameters, request.model)
         conversation.has_just_made_room = truncator.has_just_made_room
         conversation.has_edits |= truncator.has_just_made_room or self._offer.came_midway
         if self._metered is None or self._metered[0] is not request.model:
@@ -92,6 +99,8 @@ class Governor(AbstractCapability[Any]):
     ) -> ModelResponse:
         if self._conversation.has_cut_stream:
             raise RetryModelRequest
+        if self._call_ids:
+            response = self._call_ids.made_distinct(response)
         self._attempts.expect(response, request_context.model_request_parameters)
         return response
 
@@ -172,7 +181,7 @@ class JournallingGovernor(Governor):
         ctx.messages[:] = earlier
         self._conversation.earlier = self._turns.measure
         # The reply may page through what was cut.
-        self._truncator.fit(earlier, parameters, self._conversation.estimator)
+        self._truncator.fit(self._valid.view(earlier), parameters, self._conversation.estimator)
         self._conversation.has_edits = True  # Our notes are gone, and room may be made otherwise.
         self._attempts.expect(reply, parameters)
         self._attempts.pass_over(self._tools.is_finished)

@@ -33,6 +33,7 @@ from agent_utilities.metering.providers.checked import warn_if_unchecked
 from agent_utilities.metering.quote import Quote
 from agent_utilities.metering.request import MeteredRequest
 from agent_utilities.metering.settings import RequestSettings
+from agent_utilities.metering.surrogates import valid_message, valid_parameters
 from agent_utilities.metering.underlying import is_test_model, map_underlying, underlying_models
 from agent_utilities.models.errors import ConfigurationError
 
@@ -94,7 +95,8 @@ class MeteredModel(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> Coroutine[Any, Any, ModelResponse]:
-        model, conversation, parameters = self.wrapped, self.conversation, model_request_parameters
+        model, conversation = self.wrapped, self.conversation
+        messages, parameters = self._valid(messages, model_request_parameters)
         quote = self._quote(conversation, messages, model_settings, parameters)
         request = MeteredRequest(conversation, quote, successors=self.successors)
         options = request.quote.options
@@ -123,6 +125,14 @@ class MeteredModel(WrapperModel):
             return self.wrapped.compact_messages(replace(asked, model_settings=settings), instructions=instructions)
 
         return await self._send(MeteredRequest(self.conversation, quote), send)
+
+    def _valid(
+        self, messages: list[ModelMessage], parameters: ModelRequestParameters
+    ) -> tuple[list[ModelMessage], ModelRequestParameters]:
+        """Escape the lone surrogates of a direct request. An agent's governor has done that already."""
+        if self.conversation.owner:
+            return messages, parameters
+        return list(map(valid_message, messages)), valid_parameters(parameters)
 
     def _quote(
         self,
@@ -249,6 +259,7 @@ class MeteredModel(WrapperModel):
         run_context: RunContext[Any] | None = None,
     ) -> AsyncGenerator[StreamedResponse]:
         model, conversation = self.wrapped, self.conversation
+        messages, model_request_parameters = self._valid(messages, model_request_parameters)
         quote = self._quote(conversation, messages, model_settings, model_request_parameters)
         quote.can_ask_again = False  # Some ways of streaming can, but which this is cannot be seen from here.
         request = MeteredRequest(conversation, quote, self._limits.cut_stream, successors=self.successors)

@@ -48,6 +48,20 @@ def as_sent(value: Any) -> str:
         return as_text(value)
 
 
+def has_surrogate(value: Any) -> bool:
+    """Whether `value` has a lone surrogate anywhere in its text or its JSON."""
+    if value is None or (isinstance(value, str) and value.isascii()):
+        return False
+    try:
+        if isinstance(value, str):
+            value.encode()
+        elif not isinstance(value, (BinaryContent, Iterator)):
+            _dump(value)
+    except Exception as error:
+        return "surrogates not allowed" in str(error)  # pydantic keeps only the words of Python's error.
+    return False
+
+
 def without_files(value: Any) -> tuple[Any, list[Any]]:
     """Return `value` with a note in place of each image or file, and those files. It looks one level deep."""
     files: list[Any] = []

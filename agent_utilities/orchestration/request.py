@@ -5,13 +5,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from pydantic_ai.messages import CachePoint, ModelMessage, ModelRequest, ModelResponse, TextContent, UserContent
+from pydantic_ai.messages import (
+    CachePoint,
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    TextContent,
+    UserContent,
+    repair_messages,
+)
 
 from agent_utilities.audit.log import Audit
 from agent_utilities.context import Run, TextWanted
 from agent_utilities.gateway.definition import Approver, Gateway
 from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.graph.state import GraphState
+from agent_utilities.metering.call_ids import with_distinct_ids
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import Decided, Emit, Reopened
 from agent_utilities.models.plan import StepContext
@@ -190,14 +199,32 @@ def prompt_of(query: Any) -> str | list[UserContent]:
 def context_of(prompt: str | list[UserContent], deps: Any, history: Sequence[ModelMessage] | None) -> StepContext[Any]:
     """Build the context from which each worker's is made, with the prompt split into its text and its files."""
     items: Sequence[UserContent] = [prompt] if isinstance(prompt, str) else prompt
-    if not isinstance(history, list | tuple | None) or not all(
-        isinstance(message, ModelRequest | ModelResponse) for message in history or ()
-    ):
-        raise ConfigurationError("message_history must be a list of pydantic-ai messages, as new_messages() gives.")
     texts = [item if isinstance(item, str) else item.content for item in items if isinstance(item, str | TextContent)]
     text = "\n\n".join(texts)
     attachments: list[UserContent] = [item for item in items if isinstance(item, FILES)]
-    return StepContext(query=text, task=text, deps=deps, attachments=attachments, message_history=list(history or ()))
+    return StepContext(query=text, task=text, deps=deps, attachments=attachments, message_history=_history_of(history))
+
+
+def _history_of(given: Sequence[ModelMessage] | None) -> list[ModelMessage]:
+    """Return a history that a new query can follow, or raise `ConfigurationError`.
+
+    A call that its last reply left unanswered is answered as interrupted, so that nothing runs it. pydantic-ai does
+    the same for earlier ones.
+    """
+    if not isinstance(given, list | tuple | None) or not all(
+        isinstance(message, ModelRequest | ModelResponse) for message in given or ()
+    ):
+        raise ConfigurationError("message_history must be a list of pydantic-ai messages, as new_messages() gives.")
+    if not given:
+        return []
+    if isinstance(given[-1], ModelResponse) and given[-1].state == "suspended":
+        raise ConfigurationError(
+            "message_history ends in a suspended reply, which its provider has yet to finish, so no query can follow "
+            "it. Let its agent finish it, or leave that message out."
+        )
+    history = with_distinct_ids(given)
+    last_reply = next((it for it in reversed(history) if isinstance(it, ModelResponse)), None)
+    return repair_messages(history) if last_reply and last_reply.tool_calls else history
 
 
 def as_graph(given: Any, task: str) -> AgentGraph[Any, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_ai import ToolReturn
 from pydantic_ai.messages import (
+    BaseToolCallPart,
     BaseToolReturnPart,
     ModelMessage,
     ModelMessagesTypeAdapter,
@@ -15,7 +16,7 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from agent_utilities.models.text import as_json, holds_iterator, without_files
+from agent_utilities.models.text import as_json, has_surrogate, holds_iterator, without_files
 from agent_utilities.store.codec.objects import SchemaMismatch
 from agent_utilities.store.codec.values import Classes, NotKept, Stored, encode
 
@@ -64,21 +65,29 @@ def _dump(message: ModelMessage) -> dict[str, Any]:
         if not isinstance(value := getattr(part, name), str | None)
         if not without_files(value)[1] and (encoded := encode(value)) != dumped["parts"][index].get(name)
     ]
+    typed += (
+        [index, "args", encode(part.args)]
+        for index, part in enumerate(message.parts)
+        if isinstance(part, BaseToolCallPart) and isinstance(part.args, dict) and has_surrogate(part.args)
+    )
     return {"message": dumped, **({"typed": typed} if typed else {})}
 
 
 def _as_json(message: ModelMessage) -> Any:
     try:
         return _dump_as_it_is(message)
-    except Exception:  # A tool's result or metadata can be anything.
-        parts: list[Any] = [
-            replace(it, content=as_json(it.content), metadata=as_json(it.metadata))
-            if isinstance(it, BaseToolReturnPart)
-            else it
-            for it in message.parts
-        ]
+    except Exception:  # A tool's result or metadata can be anything, and a key can have a lone surrogate.
+        parts = list(map(_with_plain_values, message.parts))
         changes: dict[str, Any] = {"parts": parts, "metadata": as_json(message.metadata)}
         return _dump_as_it_is(replace(message, **changes))
+
+
+def _with_plain_values(part: Any) -> Any:
+    if isinstance(part, BaseToolReturnPart):
+        return replace(part, content=as_json(part.content), metadata=as_json(part.metadata))
+    if isinstance(part, BaseToolCallPart) and isinstance(part.args, dict):
+        return replace(part, args=as_json(part.args))
+    return part
 
 
 def _dump_as_it_is(message: ModelMessage) -> Any:
