@@ -9,15 +9,17 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_ai import Agent, AgentSpec, Tool
 from pydantic_ai.models import Model
-from pydantic_ai.toolsets import AbstractToolset
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
 from agent_utilities.gateway.tools import gateway_tools
 from agent_utilities.graph.definition import AgentGraph, Specialist
+from agent_utilities.graph.state import PAGING_TOOL
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.plan import Plan, Step
 from agent_utilities.targets import specs
 from agent_utilities.targets.document import Document
 from agent_utilities.targets.imports import imported
+from agent_utilities.targets.mcp import ServerTools
 from agent_utilities.targets.problems import KeyPath, problems_in
 from agent_utilities.targets.setup import Setup
 
@@ -103,16 +105,18 @@ class _Builder:
             raise self._document.error((place, "it needs a model, such as openai:gpt-5.2, or a function."))
         model = self._model(spec.model, *place, "model") if isinstance(spec.model, str) else None
         found = [self._tool(tool, (*place, "tools", index)) for index, tool in enumerate(spec.tools)]
+        tools = [it for it in found if isinstance(it, Tool)]
         toolsets = [it for it in found if isinstance(it, AbstractToolset)]
-        toolsets += (self._mcp_server(name, it, place) for name, it in spec.mcp_servers.items())
-        if spec.gateway_tools:
-            toolsets.append(gateway_tools())
+        gateway = [gateway_tools()] if spec.gateway_tools else []
+        in_toolsets = (name for it in [*toolsets, *gateway] if isinstance(it, FunctionToolset) for name in it.tools)
+        taken = {PAGING_TOOL, *in_toolsets, *(it.name for it in tools)}
+        toolsets += [*self._mcp_servers(spec, taken, place), *gateway]
         with self._at(*place), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             return Agent.from_spec(
                 AgentSpec.model_construct(**{name: getattr(spec, name) for name in AgentSpec.model_fields}),
                 model=model,
                 name=spec.name or place[-1],
-                tools=[it for it in found if isinstance(it, Tool)],
+                tools=tools,
                 toolsets=toolsets,
                 defer_model_check=not self._needs_models,
             )
@@ -131,17 +135,13 @@ class _Builder:
                 raise ConfigurationError(f"It is a {type(found).__name__}, not a function, a Tool or a toolset.")
             return Tool(found, metadata=metadata or None, requires_approval=spec.requires_approval)
 
-    def _mcp_server(self, name: str, spec: specs.McpServerSpec, place: KeyPath) -> AbstractToolset[Any]:
-        from fastmcp.client.transports import StdioTransport
-        from pydantic_ai.mcp import MCPToolset  # Slow to import.
-
-        with self._at(*place, "mcp_servers", name):
-            if spec.command:
-                transport = StdioTransport(spec.command, spec.args, spec.env, str(self._folder / spec.cwd))
-                return MCPToolset[Any](transport, id=name).prefixed(name)
-            if not str(spec.url).startswith(("http://", "https://")):
-                raise ConfigurationError("Its url must start with http:// or https://.")
-            return MCPToolset[Any](str(spec.url), id=name, headers=spec.headers).prefixed(name)
+    def _mcp_servers(self, agent: specs.AgentEntry, taken: set[str], place: KeyPath) -> list[ServerTools]:
+        servers: dict[str, ServerTools] = {}
+        for name, spec in agent.mcp_servers.items():
+            if not spec.disabled:
+                with self._at(*place, "mcp_servers", name):
+                    servers[name] = ServerTools(spec.toolset(name, self._folder), name, spec, taken, servers)
+        return list(servers.values())
 
     def _import(self, reference: str, *place: str | int) -> Any:
         with self._at(*place):

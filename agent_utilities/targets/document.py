@@ -19,7 +19,12 @@ from agent_utilities.targets.problems import KeyPath
 _MOST_BYTES = 1_000_000
 _MOST_VALUES = 100_000  # Aliases of aliases can make a small file endless.
 _SHORTEST_SECRET = 6
-_VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_VARIABLE = re.compile(r"\$(?P<escape>\$)?\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\}")
+_EDITORS_VARIABLE = re.compile(
+    r"\$(?P<escape>\$)?\{(?:(?P<env>env:)?(?P<name>[A-Za-z_]\w*|/)(?::-(?P<default>[^}]*))?"
+    r"|(?P<source>input|file|command|config|workspaceFolder):[^}]*)\}"
+)
+_BARE_VARIABLE = re.compile(r"(?<![^\s:])\$[A-Z_][A-Z0-9_]*(?![^\s:/])")
 _MAY_BE_BLANK = (
     "budget",
     "guards",
@@ -41,6 +46,7 @@ class Document:
         self._name, self._secrets, self._count = shown_as, set[str](), 0
         self.overridden: set[str] = set()
         """The variables that are set, and have a default in the file."""
+        self._folder = path.absolute().parent
         text = self._text_of(path)
         try:
             with warnings.catch_warnings(action="ignore"):  # Of an anchor that is used again, which YAML allows.
@@ -102,9 +108,15 @@ class Document:
         if self._count > _MOST_VALUES:
             raise self.error(((), f"its aliases come to more than {_MOST_VALUES:,} values."))
         if isinstance(value, dict):
+            if value.get("disabled") is True and _within_a_server(place) == ():
+                return {"disabled": True}  # Its secrets need not be set, nor its keys be ones that we can honour.
             return {key: self._filled(item, (*place, key)) for key, item in value.items()}
         if isinstance(value, list):
             return [self._filled(item, (*place, index)) for index, item in enumerate(value)]
+        if isinstance(value, str) and (keys := _within_a_server(place)):
+            if keys[0] in ("env", "headers") and _BARE_VARIABLE.search(value):
+                raise self.error((place, "editors differ on whether $NAME is a variable. Write it as ${NAME}."))
+            return _EDITORS_VARIABLE.sub(lambda match: self._editors_variable(match, place), value)
         if isinstance(value, str):
             return _VARIABLE.sub(lambda match: self._variable(match, place), value)
         return str(value) if isinstance(value, date) else value
@@ -136,8 +148,26 @@ class Document:
                 self._check_keys(value, (*place, key.value), seen)
             node.value = [(key, value) for key, value in node.value if not _is_blank(value)]
 
+    def _editors_variable(self, match: re.Match[str], place: KeyPath) -> str:
+        """Return the value of a variable in an MCP server's entry, where those of editors are known too."""
+        if match["escape"] or match["env"]:
+            return self._variable(match, place)
+        if match["source"]:
+            problem = f"only an editor can fill in {match[0]}. Use ${{NAME}} for an environment variable."
+            raise self.error((place, problem))
+        match match["name"]:
+            case "workspaceFolder":
+                return str(self._folder)
+            case "workspaceFolderBasename":
+                return self._folder.name
+            case "userHome":
+                return str(Path.home())
+            case "pathSeparator" | "/":
+                return os.sep
+        return self._variable(match, place)
+
     def _variable(self, match: re.Match[str], place: KeyPath) -> str:
-        is_escaped, name, default = match.groups()
+        is_escaped, name, default = match.group("escape", "name", "default")
         if is_escaped:
             return match[0][1:]
         if not (value := os.environ.get(name)):
@@ -149,6 +179,19 @@ class Document:
         if len(value) >= _SHORTEST_SECRET and not (place and place[-1] == "model"):
             self._secrets.add(value)
         return value
+
+
+def _within_a_server(place: KeyPath) -> KeyPath | None:
+    """Return the rest of `place` after an MCP server's name, or None if it is not in a server's entry."""
+    match place:
+        case ("specialists", _, "mcp_servers", _, *rest) | (
+            "planner" | "synthesizer" | "verifier",
+            "mcp_servers",
+            _,
+            *rest,
+        ):
+            return tuple(rest)
+    return None
 
 
 def _is_blank(node: Node) -> bool:

@@ -16,13 +16,20 @@ _MOST_CHARACTERS = 80
 _MOST_KEYS_LISTED = 20
 
 
-class UnknownKey(ValueError):
+class RefusedKey(ValueError):
+    """Raised by the check of a whole entry, for a mistake that is to be reported at one of its keys."""
+
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(reason)
+        self.key = key
+
+
+class UnknownKey(RefusedKey):
     """Raised for a key that does not belong. The message suggests a known key, or lists them."""
 
     def __init__(self, key: str, known: Collection[str]) -> None:
         listed = f" The keys are {', '.join(sorted(known))}." if 0 < len(known) <= _MOST_KEYS_LISTED else ""
-        super().__init__(f"there is no such key here.{did_you_mean(key.lower(), known) or listed}")
-        self.key = key
+        super().__init__(key, f"there is no such key here.{did_you_mean(key.lower(), known) or listed}")
 
 
 class _Problem(NamedTuple):
@@ -54,7 +61,7 @@ def _flattened(model: Any, errors: Sequence[ErrorDetails], data: Any, outer: Key
         place, cause = (*outer, *inner), error.get("ctx", {}).get("error")
         if isinstance(cause, ConfigurationError) and cause.validation:
             yield from _flattened(*cause.validation, value, place)
-        elif isinstance(cause, UnknownKey):
+        elif isinstance(cause, RefusedKey):
             yield _Problem((*place, cause.key), "unknown", str(cause))
         elif error["type"] == "extra_forbidden":
             known = _keys_at(model, inner[:-1]) - {place[-1]}

@@ -9,6 +9,7 @@ from agent_utilities.targets.specs import GraphFile
 
 _TEXT = {"type": "string"}
 _QUOTED_OR_FROM_THE_ENVIRONMENT = {"type": "string", "pattern": r"^\s*[-+]?[\d.][\d._eE+-]*\s*$|\$\{"}
+_QUOTED_TRUTH_OR_FROM_THE_ENVIRONMENT = {"type": "string", "pattern": r"^(true|false|yes|no|on|off)$|\$\{"}
 
 
 class _OnlyData(GenerateJsonSchema):
@@ -32,6 +33,8 @@ def graph_file_schema() -> dict[str, Any]:
     settings = definitions["ModelSettings"]
     settings["propertyNames"] = {"anyOf": [{"enum": list(settings["properties"])}, {"pattern": "^(?!max_)[a-z]+_"}]}
     _allow_text(definitions["StepSpec"]["properties"], "needs")
+    disabled = {"type": "object", "properties": {"disabled": {"const": True}}, "required": ["disabled"]}
+    definitions["McpServerSpec"] = {"anyOf": [definitions["McpServerSpec"], disabled]}
     gateway = definitions["Gateway"]["properties"]
     del gateway["transport"], gateway["resolver"]
     for name in ("read", "write", "approve", "ask"):
@@ -46,14 +49,15 @@ def _allow_text(holder: dict[str, Any], key: str) -> None:
 def _loosened(part: Any) -> Any:
     """Return a schema that accepts what the loader does.
 
-    A number can be quoted, and kinds of entry that the loader tells apart by a key can overlap.
+    A number or a truth value can be quoted, and kinds of entry that the loader tells apart by a key can overlap.
     """
     if isinstance(part, list):
         return [_loosened(item) for item in part]
     if not isinstance(part, dict):
         return part
     part = {"anyOf" if key == "oneOf" else key: _loosened(item) for key, item in part.items()}
-    if part.get("type") in ("integer", "number"):
+    if part.get("type") in ("integer", "number", "boolean"):
+        text = _QUOTED_TRUTH_OR_FROM_THE_ENVIRONMENT if part["type"] == "boolean" else _QUOTED_OR_FROM_THE_ENVIRONMENT
         notes = {key: part.pop(key) for key in ("title", "description", "default") if key in part}
-        return {**notes, "anyOf": [part, _QUOTED_OR_FROM_THE_ENVIRONMENT]}
+        return {**notes, "anyOf": [part, text]}
     return part

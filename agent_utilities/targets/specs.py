@@ -4,7 +4,7 @@ import importlib
 import unicodedata
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
@@ -17,7 +17,6 @@ from pydantic import (
     TypeAdapter,
     ValidatorFunctionWrapHandler,
     field_validator,
-    model_validator,
 )
 from pydantic_ai import AgentSpec, ModelSettings
 from pydantic_handlebars import HandlebarsError
@@ -28,6 +27,7 @@ from agent_utilities.models.external import Effect
 from agent_utilities.models.settings import NUMBER, Count
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.loop_guards import LoopGuards
+from agent_utilities.targets.mcp import McpServerSpec
 from agent_utilities.targets.problems import UnknownKey
 
 _STRICT = ConfigDict(extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True)
@@ -37,11 +37,6 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
-def _as_text(value: Any) -> Any:
-    return str(value).lower() if isinstance(value, bool) else value
-
-
-_Word = Annotated[str, BeforeValidator(_as_text)]
 _Name = Annotated[str, AfterValidator(partial(unicodedata.normalize, "NFC"))]  # An accent can be typed in two ways.
 
 
@@ -55,23 +50,6 @@ class ToolSpec(_Spec):
     effect: Effect | None = None
     """A write counts as a side effect, and is never made twice."""
     requires_approval: bool = False
-
-
-class McpServerSpec(_Spec):
-    command: str | None = None
-    args: list[_Word] = []
-    env: dict[str, _Word] | None = None
-    cwd: str = "."
-    url: str | None = None
-    headers: dict[str, _Word] | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if (self.command is None) == (self.url is None):
-            raise ValueError("it needs either command or url")
-        if misplaced := self.model_fields_set & ({"args", "env", "cwd"} if self.url else {"headers"}):
-            raise ValueError(f"{min(misplaced)} does not go with {'url' if self.url else 'command'}")
-        return self
 
 
 class AgentEntry(AgentSpec, BaseModel):
