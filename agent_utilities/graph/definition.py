@@ -80,6 +80,11 @@ class Specialist(Generic[DepsT]):
         return isinstance(self.worker, AbstractAgent)
 
     @cached_property
+    def is_async(self) -> bool:
+        """Whether it is a function that can be awaited as it is, with no thread."""
+        return inspect.iscoroutinefunction(self.worker)
+
+    @cached_property
     def gives_a_list(self) -> bool | None:
         """Whether its output type or its return annotation is that of a list. None if that does not say."""
         worker = self.worker

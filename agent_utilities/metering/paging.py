@@ -1,11 +1,14 @@
 """The tool with which a model reads on in a text that was cut."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 from pydantic_ai import RunContext, ToolDefinition, ToolFailed, ToolReturn
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator
@@ -83,6 +86,14 @@ class PagingOffer:
             self._is_shown, self.came_midway = True, not self._is_first
         self._is_first = False
         return replace(parameters, function_tools=[*tools, _DEFINITION] if self._is_shown else tools)
+
+    def note_pages_in(self, messages: Sequence[ModelMessage]) -> None:
+        """Count what a resumed agent had paged through as read."""
+        calls = (call for it in messages if isinstance(it, ModelResponse) for call in it.tool_calls)
+        for call in calls if self._payloads.has_cuts else ():
+            if call.tool_name == PAGING_TOOL:
+                with suppress(ValidationError):
+                    self._payloads.page(**_VALIDATOR.validate_python(call.args_as_dict()))
 
     def _is_needed(self, parameters: ModelRequestParameters, model: Model, *, has_tools: bool) -> bool:
         if self._payloads.has_cuts:

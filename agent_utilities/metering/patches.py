@@ -121,7 +121,7 @@ async def _governed(
     caller = replace(outer, ledger=ledger, enclosing=enclosing, payloads=None, brief=None)
     given = [*(kwargs.get("capabilities") or ())]
     others = [*given, *_capabilities_of(agent)]
-    conversation = Conversation(caller, this_run, agent, outer.brief, _fallbacks_in(others))
+    conversation = Conversation(caller, this_run, agent, outer.brief, _fallbacks_in(others), outer.is_private)
     payloads = outer.payloads or Payloads(guards.max_payload_bytes)
     if caller.node:
         turns = Turns(caller, is_the_steps_own=not is_delegate)

@@ -45,7 +45,8 @@ class Recorder:
         """The tool calls by the ids of their attempts, in the order in which they began."""
         self._external: dict[int, events.ExternalCallEnded] = {}
         self._unsent = 0
-        self._work: dict[str, _Work] = {}
+        self._work: dict[str, _Work | None] = {}
+        """What each unfinished step has produced. Most have None, until they finish."""
         self._mapped_steps: dict[str, str] = {}
         """The id of the step of each item that is running."""
         self.cut_inputs: dict[tuple[str, str], CutInput] = {}
@@ -107,14 +108,14 @@ class Recorder:
                     id: it.plain() if isinstance(it, Stored) else it for id, it in work.partial_results.items()
                 },
             )
-            for step_id, work in self._work.items()
-            if step_id not in finished
+            for step_id in self._work
+            if step_id not in finished and (work := self._work_of(step_id))
         }
 
     def _record(self, event: events.Event) -> None:
         match event:
             case events.StepStarted():
-                self._work.setdefault(event.step_id, _Work())
+                self._work.setdefault(event.step_id)
                 if event.item_of:
                     self._mapped_steps[event.step_id] = event.item_of
             case events.StepFinished():
@@ -137,16 +138,22 @@ class Recorder:
             case events.DownloadFailed() if answered := self._external.get(event.seq):
                 failed = replace(answered, status=event.status, code=None, reason=event.reason, at=event.at)
                 failed.start, self._external[event.seq] = answered.start, failed
-            case events.TextWritten() if work := self._work.get(event.step_id):
+            case events.TextWritten() if work := self._work_of(event.step_id):
                 work.texts.append(event)
-            case events.Nested(depth=1, event=events.StepFinished() as step) if work := self._work.get(event.step_id):
+            case events.Nested(depth=1, event=events.StepFinished() as step) if work := self._work_of(event.step_id):
                 work.partial_results[step.step_id] = step.result
 
     def _end_item(self, event: events.StepFinished) -> None:
         """Keep an item's result as the work of its step, which may not finish."""
-        if (step_id := self._mapped_steps.pop(event.step_id, "")) in self._work:
+        if (step_id := self._mapped_steps.pop(event.step_id, None)) and (work := self._work_of(step_id)):
             self._work.pop(event.step_id, None)
-            self._work[step_id].partial_results[event.step_id] = event.result
+            work.partial_results[event.step_id] = event.result
+
+    def _work_of(self, step_id: str) -> _Work | None:
+        """Return what a step has produced, or None unless it has started and not finished."""
+        if step_id in self._work and self._work[step_id] is None:
+            self._work[step_id] = _Work()
+        return self._work.get(step_id)
 
     def _start_tool_call(self, event: events.ToolCallStarted) -> None:
         self.tool_calls[event.attempt_id] = ToolCall(
@@ -162,7 +169,7 @@ class Recorder:
         call = self.tool_calls[event.attempt_id]
         call.status, call.duration_seconds = event.status, event.duration_seconds
         call.result_preview = self.masker.text(as_text(event.text[:_SCANNED_CHARACTERS]))[:_PREVIEW_CHARACTERS]
-        if event.status in ("ok", "replayed") and (work := self._work.get(event.step_id)):
+        if event.status in ("ok", "replayed") and (work := self._work_of(event.step_id)):
             work.tool_results.append((call, event.result))
 
 

@@ -25,12 +25,11 @@ from agent_utilities.models.copies import CopyAbandoned, copy_of, is_data
 from agent_utilities.models.events import InputCut, TextWithdrawn
 from agent_utilities.models.nodes import Node, path_of
 from agent_utilities.models.plan import Plan
-from agent_utilities.models.text import digest
 from agent_utilities.orchestration.briefing import Briefing
 from agent_utilities.orchestration.labels import GraphLabels, StepAsked, what_is_asked
 from agent_utilities.orchestration.request import RunRequest
 from agent_utilities.store.codec.classes import restored
-from agent_utilities.store.codec.identity import traits_of
+from agent_utilities.store.codec.identity import content_of
 from agent_utilities.writes import declared
 from agent_utilities.writes.identity import step_key
 from agent_utilities.writes.tries import Outgoing, Try
@@ -74,7 +73,7 @@ class Runner:
             run.writes.give_up(work, id, run.emit)
 
     def digest_of(self, item: object) -> str:
-        return traits_of(item, self._run.deps) or digest(item)
+        return content_of(item, self._run.deps)
 
     async def run(self, assignment: Assignment, start: Start) -> Any:
         run = self._run
@@ -132,9 +131,12 @@ class Runner:
             context.output = await self._copied(context.output, caller.ledger)
         if is_data(context.item):
             context.item = await self._copied(context.item, caller.ledger)
-        step, specialist = assignment.step, assignment.specialist
-        args = specialist.arguments.validated(step.args) if step and specialist else None
-        result = await call(partial(function, **args) if args else function, context)
+        if (step := assignment.step) and (specialist := assignment.specialist):
+            args = specialist.arguments.validated(step.args)
+            return await (
+                function(context, **args) if specialist.is_async else call(partial(function, **args), context)
+            )
+        result = await call(function, context)
         if assignment.problem_in and (problem := assignment.problem_in(result)):
             raise ValueError(problem)
         return result

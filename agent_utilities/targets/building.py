@@ -76,8 +76,16 @@ class _Builder:
     def _specialist(self, name: str, spec: specs.AgentSpecialist | specs.FunctionSpecialist) -> Specialist[Any]:
         worker = self._role(spec, "specialists", name)
         description = spec.description if isinstance(spec, specs.FunctionSpecialist) else None
+        args = self._import(spec.args, "specialists", name, "args") if spec.args else None
         with self._at("specialists", name):
-            return Specialist(worker, description=description, budget=spec.budget, effect=spec.effect)
+            return Specialist(
+                worker,
+                description=description,
+                budget=spec.budget,
+                effect=spec.effect,
+                args=args,
+                retries=spec.step_retries,
+            )
 
     def _role(self, spec: object, *place: str) -> Any:
         match spec:

@@ -9,7 +9,7 @@ from io import StringIO
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic_ai import RunContext
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
@@ -25,12 +25,12 @@ _MOST_READABLE_CHARACTERS, _MOST_OF_A_TOOLS_NAME, _DIGEST_CHARACTERS = 55, 40, 8
 _SIGNING_IN = 'nobody is here to sign in. Put a token in headers, as Authorization: "Bearer ${TOKEN}"'
 _NO_SANDBOX = "there is no sandbox here. Give a command that starts the server in one, or take this out to do without"
 _REFUSED = {
-    "timeout": "editors differ on whether it is seconds or milliseconds. Take it out, and set tool_timeout_seconds "
-    "under guards",
     "headersHelper": "no command is run to make headers. Put them in headers, with ${NAME} for a secret",
     **dict.fromkeys(("oauth", "auth", "authProviderType"), _SIGNING_IN),
     **dict.fromkeys(("sandbox", "sandboxEnabled"), _NO_SANDBOX),
 }
+# Some editors count a timeout in seconds, up to an hour, and others in milliseconds.
+_LEAST_MILLISECONDS, _MOST_SECONDS = 1_000, 3_600
 _TRANSPORTS = {"stdio": "stdio", "local": "stdio", "sse": "sse"}
 """By the editors' words for them. Every other word is one for streamable HTTP."""
 
@@ -65,6 +65,8 @@ class McpServerSpec(BaseModel):
     """The same as type."""
     transportType: _Type | None = None
     """The same as type."""
+    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """How long a call may take: seconds if it is under 1,000, and milliseconds if it is over 3,600."""
     disabled: bool = False
     includeTools: list[str] | None = None
     """The only tools to offer, by the server's own names for them."""
@@ -98,6 +100,8 @@ class McpServerSpec(BaseModel):
     def _check(self) -> Self:
         if self.disabled:
             return self
+        if self.timeout and _LEAST_MILLISECONDS <= self.timeout <= _MOST_SECONDS:
+            raise RefusedKey("timeout", "editors differ on whether that is seconds or milliseconds. Give under 1000 s.")
         given = [key for key in ("command", "url", "serverUrl", "httpUrl") if getattr(self, key)]
         if len(given) != 1:
             raise ValueError(f"it has both {given[0]} and {given[1]}" if given else "it needs either command or url")
@@ -125,19 +129,22 @@ class McpServerSpec(BaseModel):
         from fastmcp.client.transports import SSETransport, StdioTransport, StreamableHttpTransport
         from pydantic_ai.mcp import MCPToolset  # Slow to import.
 
+        options: dict[str, Any] = {"id": name}
+        if self.timeout:
+            options["read_timeout"] = self.timeout / 1_000 if self.timeout > _MOST_SECONDS else self.timeout
         if self.command:
             cwd = folder / Path(self.cwd or ".").expanduser()
             if " " in self.command and not (self.args or shutil.which(self.command) or (cwd / self.command).exists()):
                 raise ConfigurationError("Its command is no program. Put the program there, and the rest in args.")
             env = (_variables_in(folder / Path(self.envFile).expanduser()) if self.envFile else {}) | (self.env or {})
-            return MCPToolset[Any](StdioTransport(self.command, self.args or [], env or None, str(cwd)), id=name)
+            return MCPToolset[Any](StdioTransport(self.command, self.args or [], env or None, str(cwd)), **options)
         url = str(self.url or self.serverUrl or self.httpUrl)
         if not url.startswith(("http://", "https://")):
             raise ConfigurationError("Its url must start with http:// or https://.")
         if not (self.httpUrl or self._transports()):
-            return MCPToolset[Any](url, id=name, headers=self.headers)
+            return MCPToolset[Any](url, headers=self.headers, **options)
         kind = SSETransport if "sse" in self._transports().values() else StreamableHttpTransport
-        return MCPToolset[Any](kind(url, headers=self.headers), id=name)
+        return MCPToolset[Any](kind(url, headers=self.headers), **options)
 
     def _transports(self) -> dict[str, str]:
         """Return the transport that each key names: stdio, sse or http."""

@@ -105,7 +105,7 @@ def _settings_like(key: str) -> set[str]:
 
 class FunctionEntry(_Spec):
     function: str
-    """A function of one StepContext, or an Agent, as module:name or file.py:name."""
+    """A function that takes a StepContext, or an Agent, as module:name or file.py:name."""
 
 
 class _Limits(_Spec):
@@ -118,16 +118,29 @@ class _Limits(_Spec):
 class AgentSpecialist(_Limits, AgentEntry):
     """A pydantic-ai agent spec, with its tools and its limits."""
 
+    args: str | None = None
+    """The pydantic model of its arguments, as module:name or file.py:name."""
+    step_retries: Count = 0
+    """More tries at a step after an ordinary failure. An agent's `retries` are pydantic-ai's, within one try."""
+
 
 class FunctionSpecialist(_Limits, FunctionEntry):
     description: str | None = None
     """What the planner is told of it. By default, its docstring."""
+    args: str | None = None
+    """For an Agent, the pydantic model of its arguments. A function's are its parameters after the first."""
+    step_retries: Count = Field(default=0, alias="retries")
+    """More tries at a step after an ordinary failure."""
 
 
 class StepSpec(_Spec):
     id: _Name = Field(min_length=1)
     specialist: _Name
-    task: str
+    task: str = ""
+    args: dict[str, Any] = {}
+    """The specialist's arguments."""
+    over: _Name | None = None
+    """A step that gives a list. The specialist runs once for each item."""
     needs: Annotated[list[_Name], BeforeValidator(_as_list)] = []
     """The steps whose results it gets."""
     optional: bool = False

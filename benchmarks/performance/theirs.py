@@ -42,7 +42,7 @@ def chain(steps: int, saver: BaseCheckpointSaver[Any] | None = None, *, blocks: 
     return run
 
 
-def side_by_side(steps: int) -> Work:
+def side_by_side(steps: int, *, at_once: int | None = None) -> Work:
     """It keeps each step's result, as ours does."""
 
     async def send_all(state: Results) -> list[Send]:
@@ -54,7 +54,7 @@ def side_by_side(steps: int) -> Work:
     graph = StateGraph(Results).add_node("add", add).add_conditional_edges(START, send_all).compile()
 
     async def run() -> None:
-        assert sum((await graph.ainvoke({"each": []}))["each"]) == steps
+        assert sum((await graph.ainvoke({"each": []}, {"max_concurrency": at_once}))["each"]) == steps
 
     return run
 

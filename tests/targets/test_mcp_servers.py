@@ -195,7 +195,7 @@ async def test_a_stopped_call_to_a_renamed_tool_is_made_by_the_resume(load, urls
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"command": "x", "timeout": 60}, "line 7: *.timeout: editors differ on whether it is seconds"),
+        ({"command": "x", "timeout": 3000}, "line 7: *.timeout: editors differ on whether that is seconds"),
         ({"url": URL, "oauth": {"clientId": "x"}}, "line 7: *.oauth: nobody is here to sign in"),
         ({"command": "x", "sandboxEnabled": True}, "line 7: *.sandboxEnabled: there is no sandbox"),
         ({"command": "x", "blockedTools": ["a"]}, "line 7: *.blockedTools: there is no such key"),

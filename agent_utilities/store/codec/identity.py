@@ -30,6 +30,14 @@ def traits_of(value: Any, shared: Any, most_values: int = _MOST_VALUES) -> str |
         return None
 
 
+def content_of(item: Any, shared: Any) -> str:
+    """Digest an item of a list, alike before it is stored and once it is restored."""
+    try:
+        return digest(_Describer(shared, _MOST_VALUES, sees_twins=False).describe(item))
+    except Exception:
+        return digest(item)
+
+
 def snapshot_of(value: Any) -> str | list[Any] | None:
     """Capture what a value holds now, cheaply: a small one's digest, or a large collection's length and first items."""
     if traits := traits_of(value, None, _SNAPSHOT_VALUES):
@@ -104,8 +112,10 @@ def bound_traits(functions: Mapping[str, Any], shared: Any) -> dict[str, str | N
 class _Describer:
     """Turns a value into plain data to digest. It raises `OverflowError` after `most_values` values."""
 
-    def __init__(self, shared: Any, most_values: int) -> None:
+    def __init__(self, shared: Any, most_values: int, *, sees_twins: bool = True) -> None:
         self._shared, self._left = shared, most_values
+        self._sees_twins = sees_twins
+        """Whether one object in two places differs from two equal ones. The store does not keep that."""
         self._seen: dict[int, tuple[int, object]] = {}
 
     def describe(self, value: Any) -> Any:
@@ -128,7 +138,10 @@ class _Describer:
         name = getattr(value, "__qualname__", kind.__qualname__)
         if isinstance(value, AbstractAgent) or inspect.isclass(value) or inspect.ismodule(value):  # They are code.
             return [name, None]
-        return [name, {as_text(key): self.describe(it) for key, it in _members(value).items()}]
+        members = {as_text(key): self.describe(it) for key, it in _members(value).items()}
+        if not self._sees_twins:
+            del self._seen[id(value)]
+        return [name, members]
 
 
 def _members(value: Any) -> Mapping[Any, Any]:
