@@ -7,7 +7,7 @@ nav:
   - index.md
   - tutorial.md
   - limits.md
-  - Define and run: [graphs.md, graph-files.md, commands.md, results.md, streaming.md, testing.md]
+  - Define and run: [graphs.md, fan-out.md, graph-files.md, commands.md, results.md, streaming.md, testing.md]
   - Bound: [budgets.md, any-code.md, guards.md, caching.md, wrap-up.md, quotas.md]
   - Reach outside: [gateway.md, writes.md, polling.md, approvals.md, ssh.md]
   - Keep and inspect: [resuming.md, store.md, reports.md, tracing.md, audit.md]
@@ -33,6 +33,7 @@ plugins:
             filters:  # Members that only the engine uses.
               - "!^_"
               - "!^(model_config|secret_fields|validation|of_one|team|roles|wrapper_up|reserved_ids|caps|describe)$"
+              - "!^(arguments|is_an_agent|is_async|gives_a_list|can_map|waits_for)$"
               - "!^(prefix|has_method|scrubber|credentials_in_order|secrets|added_to|over|delay_after)$"
               - "!^(usage_limits|repeat_detector|address|host_keys|client_keys|family_of|needs_approval)$"
 markdown_extensions:

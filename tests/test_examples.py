@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -96,6 +97,23 @@ def test_the_files_example_reads_real_files(provide, tmp_path):
     assert printed.startswith("At nine.\nok; finished: list, read")
     assert '{"hours.txt":16}' in provider.requests[-1].text
     assert "We open at nine." in provider.requests[-1].text
+
+
+def test_the_review_example_stops_on_200_real_files_and_finishes_in_one_resume(provide):
+    def review(seen):
+        if not seen.body.get("tools"):
+            return Say(" ".join(re.findall(r'"path":"([^"]+)".*"risk":"critical"', seen.text)))
+        risk = "critical" if '"path":"budget/ledger.py"' in seen.text else "low"
+        return Say(calls=[("final_result", {"summary": "Read.", "risk": risk})])
+
+    provider, package = provide(review), EXAMPLES.parent / "agent_utilities"
+    arguments = ["review_folder.py", "openai-chat:gpt-4o", str(package), "--pattern", "*.py"]
+    lines = run_example(*arguments, OPENAI_BASE_URL=f"{provider.url}/v1", OPENAI_API_KEY="none").splitlines()
+    assert lines[0].startswith("budget_exceeded: 79 requests")
+    assert "Step 'findings' has done 79 of its 200 items." in lines
+    assert lines[-2].startswith("ok: 122 requests")
+    assert lines[-1] == "budget/ledger.py"
+    assert len(provider.requests) == 201
 
 
 def test_the_export_example_exports_polls_and_downloads(tmp_path):
