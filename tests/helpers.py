@@ -20,6 +20,23 @@ def step(id, specialist="worker", *needs, task="work", optional=False):
     return Step(id=id, specialist=specialist, task=task, needs=list(needs), optional=optional)
 
 
+def each(id, specialist="worker", *needs, over="list", task="", optional=False):
+    return Step(id=id, specialist=specialist, task=task, over=over, needs=list(needs), optional=optional)
+
+
+def giving(value):
+    async def give(ctx):
+        return value
+
+    return give
+
+
+def mapped(worker, items, *then, optional=False, team=(), **options):
+    """A graph whose step "each" goes over the items, followed by any other steps."""
+    steps = plan(step("list", "list"), each("each", optional=optional), *then)
+    return AgentGraph({"list": giving(items), "worker": worker, **dict(team)}, steps, **options)
+
+
 def plan(*steps, final=True):
     return Plan(steps=list(steps), final=final)
 

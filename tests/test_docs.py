@@ -50,13 +50,16 @@ def test_the_readme_leads_from_a_graph_file_to_a_stop_a_report_and_a_resume(writ
 
 
 def test_the_graph_file_in_the_manual_loads(write, monkeypatch):
-    [(_, _, example)] = blocks(ROOT / "docs/graph-files.md", "yaml")
-    write("tools.py", "def search(words: str): ...\ndef file_ticket(title: str): ...\ndef tally(ctx): ...")
+    [(_, _, example), (_, _, with_steps)] = blocks(ROOT / "docs/graph-files.md", "yaml")
+    functions = ["search(words: str)", "file_ticket(title: str)", "tally(ctx)", "files(ctx, pattern: str)"]
+    write("tools.py", "".join(f"def {it}: ...\n" for it in functions))
     for name in ("WIKI_KEY", "API_KEY", "OPENAI_API_KEY"):
         monkeypatch.setenv(name, "not-a-real-key")
     setup = agent_utilities.load_setup(write("graph.yaml", example))
     assert list(setup.graph.team) == ["research", "tally"]
     assert float(setup.budget.max_cost_usd) == 0.5
+    team = agent_utilities.load_setup(write("steps.yaml", with_steps)).graph.team
+    assert [it.retries for it in team.values()] == [2, 1]
 
 
 def test_every_public_name_can_be_imported_and_is_in_the_reference():

@@ -72,6 +72,11 @@ class Arguments:
         schema = (self.offered and _schema_of(self.offered)) or {}
         return {key: it for key, it in schema.items() if key != "title"}
 
+    @cached_property
+    def has_a_fixed_shape(self) -> bool:
+        """Whether a strict schema can describe them, which rules out a value of any type and a mapping."""
+        return not self.offered or _is_fixed(self.schema, self.schema.get("$defs", {}), ())
+
     def validated(self, given: Mapping[str, Any], *, by_a_model: bool = False) -> Any:
         """Return a step's arguments with their types, or raise `WrongArguments`."""
         if given:
@@ -131,6 +136,20 @@ def _refuse_unknown(given: Collection[str], schema: Mapping[str, Any]) -> None:
     if unknown:
         takes = ", ".join(known) or "none, so say it in the task"
         raise WrongArguments(f"there is no argument {unknown[0]!r}; it takes {takes}")
+
+
+def _is_fixed(schema: Mapping[str, Any], definitions: Mapping[str, Any], around: tuple[str, ...]) -> bool:
+    if reference := schema.get("$ref"):
+        definition = definitions[reference.rpartition("/")[2]]
+        return reference not in around and _is_fixed(definition, definitions, (*around, reference))
+    if members := schema.get("anyOf") or schema.get("oneOf"):
+        return all(_is_fixed(it, definitions, around) for it in members)
+    if schema.get("type") == "array":
+        return _is_fixed(schema.get("items", {}), definitions, around)
+    if schema.get("type") == "object":
+        is_closed = "properties" in schema and not schema.get("additionalProperties")
+        return is_closed and all(_is_fixed(it, definitions, around) for it in schema["properties"].values())
+    return "type" in schema
 
 
 class _Untitled(GenerateJsonSchema):

@@ -182,7 +182,7 @@ class JournallingGovernor(Governor):
         self._conversation.earlier = self._turns.measure
         # The reply may page through what was cut.
         self._truncator.fit(self._valid.view(earlier), parameters, self._conversation.estimator)
-        self._offer.note_pages_in(earlier)
+        self._offer.note_pages_in([*earlier, reply])
         self._conversation.has_edits = True  # Our notes are gone, and room may be made otherwise.
         self._attempts.expect(reply, parameters)
         self._attempts.pass_over(self._tools.is_finished)

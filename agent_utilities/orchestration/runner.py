@@ -3,30 +3,24 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pydantic_ai import Agent, ModelRetry, NativeOutput, RunContext, UserError
-from pydantic_ai.agent import AbstractAgent
-from pydantic_ai.capabilities import AbstractCapability, OutputContext, ReinjectSystemPrompt
+from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
 from pydantic_ai.messages import ModelMessage
-from pydantic_ai.models import Model
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import call
-from agent_utilities.context import Caller, Enclosing, Run, detached
-from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, ModelRole, gives
+from agent_utilities.context import Caller, Enclosing, Run
+from agent_utilities.graph.definition import SYNTHESIZER
 from agent_utilities.graph.state import Payloads
 from agent_utilities.graph.steps import Assignment, Start
-from agent_utilities.metering.preflight import dry_run
-from agent_utilities.metering.underlying import has_native_output
 from agent_utilities.models.copies import CopyAbandoned, copy_of, is_data
 from agent_utilities.models.events import InputCut, TextWithdrawn
 from agent_utilities.models.nodes import Node, path_of
-from agent_utilities.models.plan import Plan
 from agent_utilities.orchestration.briefing import Briefing
 from agent_utilities.orchestration.labels import GraphLabels, StepAsked, what_is_asked
+from agent_utilities.orchestration.outputs import OutputCheck, agent_for, output_type_for
 from agent_utilities.orchestration.request import RunRequest
 from agent_utilities.store.codec.classes import restored
 from agent_utilities.store.codec.identity import content_of
@@ -150,9 +144,7 @@ class Runner:
                 return await call(copy_of, value, lambda _: ledger.is_closed)
 
     async def _run_agent(self, assignment: Assignment, caller: Caller) -> Any:
-        agent: Any = assignment.worker.agent if isinstance(assignment.worker, ModelRole) else assignment.worker
-        if assignment.id == SYNTHESIZER and not assignment.step and SYNTHESIZER not in assignment.state.graph.roles:
-            agent = await _able_to_give(agent, assignment)
+        agent = await agent_for(assignment)
         if self._is_direct:
             payloads = Payloads(self._run.guards.max_payload_bytes)
         else:
@@ -160,7 +152,7 @@ class Runner:
         caller.payloads = payloads
         history = assignment.context.message_history
         capabilities: list[AbstractCapability[Any]] = (
-            [_OutputCheck(assignment.problem_in)] if assignment.problem_in else []
+            [OutputCheck(assignment.problem_in)] if assignment.problem_in else []
         )
         if history:  # With a history, pydantic-ai takes the system prompt from it, and it may be another agent's.
             capabilities.append(ReinjectSystemPrompt(replace_existing=not self._is_direct))
@@ -170,7 +162,7 @@ class Runner:
                 deps=assignment.context.deps,
                 message_history=history or None,
                 instructions=assignment.instructions,
-                output_type=_output_type(agent, assignment, payloads),
+                output_type=await output_type_for(agent, assignment, payloads),
                 capabilities=capabilities,
                 infer_name=False,
             )
@@ -180,42 +172,3 @@ class Runner:
         if self._is_direct:
             self.direct_messages = result.new_messages()
         return result.output
-
-
-async def _able_to_give(planner: AbstractAgent[Any, Any], assignment: Assignment) -> AbstractAgent[Any, Any]:
-    """Return the planner, to write the answer. If its output validators hold it to plans, its model stands in."""
-    with detached():
-        try:
-            await dry_run(planner, assignment.context.deps, assignment.output_type)
-        except UserError:
-            return Agent(await dry_run(planner, assignment.context.deps), name=SYNTHESIZER)
-    return planner
-
-
-def _output_type(agent: AbstractAgent[Any, Any], assignment: Assignment, payloads: Payloads) -> Any:
-    """Return the output type to run the agent with.
-
-    None leaves it its own, which one with output validators must keep.
-    """
-    wanted = assignment.output_type
-    if gives(agent, Plan if assignment.id == PLANNER and wanted else wanted):
-        return None
-    # Small models write valid plans far more often under a schema than as a tool call.
-    is_plain_role = (
-        isinstance(assignment.worker, ModelRole) and assignment.id in (PLANNER, VERIFIER) and not payloads.has_cuts
-    )
-    if is_plain_role and isinstance(agent.model, Model) and has_native_output(agent.model):
-        return NativeOutput(wanted)
-    return wanted
-
-
-@dataclass
-class _OutputCheck(AbstractCapability[Any]):
-    """Sends an output that will not do back to the model, with the reason."""
-
-    problem_in: Callable[[Any], str | None]
-
-    async def after_output_process(self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any) -> Any:
-        if not ctx.partial_output and (problem := self.problem_in(output)):
-            raise ModelRetry(problem)
-        return output
