@@ -63,8 +63,8 @@ class Arguments:
                 if it.default is it.empty or it.annotation is not it.empty:
                     offered[it.name] = fields[it.name]
         takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters)
-        kind = _typed_dict(fields, is_open=takes_any) if fields or takes_any else None
-        return cls(kind, _typed_dict(offered, is_open=False) if offered else None)
+        kind = typed_dict("Arguments", fields, is_open=takes_any) if fields or takes_any else None
+        return cls(kind, typed_dict(_name_for(function), offered) if offered else None)
 
     @cached_property
     def schema(self) -> dict[str, Any]:
@@ -118,6 +118,12 @@ def _parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
         return []
 
 
+def _name_for(function: Any) -> str:
+    """Return a name for the type of a function's arguments, which a schema shows."""
+    name = getattr(function.func if isinstance(function, partial) else function, "__name__", "")
+    return f"{name}_args" if name.isidentifier() and name.isascii() else "args"
+
+
 def _with_default(kind: Any, default: object) -> Any:
     """Return the type of a parameter's field. One that is left out gets the function's own default."""
     if isinstance(default, FieldInfo):
@@ -125,9 +131,10 @@ def _with_default(kind: Any, default: object) -> Any:
     return kind if default is inspect.Parameter.empty else NotRequired[kind]
 
 
-def _typed_dict(fields: dict[str, Any], *, is_open: bool) -> Any:
+def typed_dict(name: str, fields: dict[str, Any], *, is_open: bool = False) -> Any:
+    """Return a `TypedDict` that takes no other keys, unless it `is_open`."""
     make: Any = TypedDict
-    return with_config(ConfigDict(extra="allow" if is_open else "forbid"))(make("Arguments", fields))
+    return with_config(ConfigDict(extra="allow" if is_open else "forbid"))(make(name, fields))
 
 
 def _refuse_unknown(given: Collection[str], schema: Mapping[str, Any]) -> None:

@@ -1,21 +1,20 @@
 """The planner's turn."""
 
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import Annotated, Any, Union
+from typing import Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, WithJsonSchema, create_model
 from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.graph import prompts
 from agent_utilities.graph.checks import problem_in
 from agent_utilities.graph.definition import PLANNER, AgentGraph, ModelRole
 from agent_utilities.graph.endings import Output, Setback
+from agent_utilities.graph.plan_schema import plan_type
 from agent_utilities.graph.state import GraphState, Resumed
 from agent_utilities.graph.steps import Assignment, LoopContext, perform, role_assignment
 from agent_utilities.models.caps import CAPS, Amount, Cap, HeldCap
 from agent_utilities.models.events import PlanMade, Replanning
-from agent_utilities.models.plan import Plan, Step
+from agent_utilities.models.plan import Plan
 from agent_utilities.models.usage import limit_of
 
 
@@ -33,8 +32,7 @@ async def planner_step(ctx: LoopContext) -> Setback | None:
         ending = await perform(ctx, _planning(state, await _left_of_quota(state)))
         if not isinstance(ending, Output):
             return ending
-        steps = [it if type(it) is Step else Step.model_construct(**dict(it)) for it in ending.value.steps]
-        state.plan = Plan(steps=steps, final=ending.value.final)
+        state.plan = Plan(steps=ending.value.steps, final=ending.value.final)
         _give_up_replaced_items(ctx)
         state.failures = {key: failure for key, failure in state.failures.items() if key in state.graph.roles}
         state.failed_optional.clear()
@@ -91,7 +89,7 @@ def _planning(state: GraphState, left_of_quota: Mapping[HeldCap, Amount]) -> Ass
             partly_done={id: it.step for id, it in state.items.items() if it.finished},
             by_a_model=by_a_model,
         )
-        if reused := next((it for it in plan.steps if dict(state.spared.get(it.id, it)) != dict(it)), None):
+        if reused := next((it for it in plan.steps if state.spared.get(it.id, it) != it), None):
             reason = reason or f"Step {reused.id!r} ran out of budget, and is not run again. Use a new id for new work."
         return reason and f"The plan is invalid. {reason}"
 
@@ -104,29 +102,11 @@ def _planning(state: GraphState, left_of_quota: Mapping[HeldCap, Amount]) -> Ass
 
     if not by_a_model:
         return role_assignment(state, PLANNER, problem_in=problem)
-    team = graph.team.values()
-    offered = tuple(it.arguments.offered for it in team if it.arguments.offered)
     return role_assignment(
         state,
         PLANNER,
         instructions=prompts.to_plan(graph),
         budget_note=budget_note,
-        output_type=_plan_type(tuple(graph.team), offered, can_map=graph.can_map),
+        output_type=plan_type(graph),
         problem_in=problem,
     )
-
-
-@lru_cache(maxsize=128)
-def _plan_type(specialists: tuple[str, ...], arguments: tuple[Any, ...], *, can_map: bool) -> type[Plan]:
-    """Return a `Plan` whose schema has only what the graph offers, so that constrained decoding cannot invent more."""
-    fields: dict[str, Any] = {"specialist": (str, Field(json_schema_extra={"enum": list(specialists)}))}
-    hidden = WithJsonSchema(None)
-    # They are only described here. Which of them a step must have is for `problem_in` to say.
-    described = BeforeValidator(lambda it: it, json_schema_input_type=Union[(*arguments, None)])
-    args: Any = Annotated[dict[str, Any], described if arguments else hidden]
-    fields["args"] = args, Field(default_factory=dict, exclude_if=lambda it: not it)
-    if not can_map:
-        fields["over"] = Annotated[str | None, hidden], Field(default=None, exclude_if=lambda it: it is None)
-    config = ConfigDict(json_schema_extra={"required": ["id", "specialist", "task"]})
-    step: Any = create_model("Step", __base__=Step, __doc__=Step.__doc__, __config__=config, **fields)
-    return create_model("Plan", __base__=Plan, __doc__=Plan.__doc__, steps=(list[step], ...))

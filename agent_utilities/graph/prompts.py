@@ -12,7 +12,6 @@ from agent_utilities.graph.inputs import Piece
 from agent_utilities.graph.sharing import Brief, Layout
 from agent_utilities.graph.steps import Assignment
 from agent_utilities.models.caps import Amount, Cap, show
-from agent_utilities.models.plan import Plan, Step
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import Usage, use_of
 
@@ -44,9 +43,6 @@ _TOLD_CAPS: tuple[Cap, ...] = ("cost_usd", "total_tokens", "duration")
 def to_plan(graph: AgentGraph[Any, Any]) -> str:
     """Return the planner's instructions, which are the same for every plan."""
     specialists = "\n".join(_entry(name, it) + _signature(it) for name, it in graph.team.items())
-    plain = next((name for name, it in graph.team.items() if not it.arguments.offered), "NAME")
-    # Some servers enforce a schema without showing it to the model.
-    example = Plan(steps=[Step(id="step1", specialist=plain, task="What to do, in full.")])
     on_args = "Give a specialist that lists args their values as the step's `args`, a JSON object. "
     on_over = (
         "To do the same for each item of a list, write one step, with `over` set to the id of the step that gives the "
@@ -60,8 +56,28 @@ def to_plan(graph: AgentGraph[Any, Any]) -> str:
         "If you must see results before you can plan the rest, set `final` to false. "
         "Finished steps are not run again, and new steps can need them; doing one over takes a new id. "
         "The answer comes from the steps that no other needs, so list a finished step again if it belongs there.\n\n"
-        f"A plan of one step has this form: {example.model_dump_json()}"
+        f"A plan has this form: {as_text(_example(graph))}"
     )
+
+
+def _example(graph: AgentGraph[Any, Any]) -> dict[str, Any]:
+    """Return a plan to show the form by, since some servers enforce a schema without showing it to the model."""
+
+    def step(id: str, name: str, **more: Any) -> dict[str, Any]:
+        args = dict.fromkeys(graph.team[name].arguments.schema.get("properties", ()), "...")
+        return {
+            "id": id,
+            "specialist": name,
+            "task": "What to do, in full.",
+            **({"args": args} if args else {}),
+            **more,
+        }
+
+    lister = next((name for name, it in graph.team.items() if it.gives_a_list), None)
+    other = next((name for name in graph.team if name != lister), None)
+    if lister and other:
+        return {"steps": [step("step1", lister), step("step2", other, over="step1")], "final": True}
+    return {"steps": [step("step1", next(iter(graph.team)), needs=[])], "final": True}
 
 
 def to_answer_alone(graph: AgentGraph[Any, Any]) -> str:

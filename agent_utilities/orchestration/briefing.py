@@ -29,7 +29,7 @@ from agent_utilities.models.text import BYTES_PER_TOKEN, byte_length, digest
 _SHARE_FOR_INPUTS = 0.7
 _CHAT_CHARACTERS = 2_000
 # What suits the agent's answer could cut its notes short, or ask for a tool.
-_NOT_FOR_NOTES: Any = dict.fromkeys(("max_tokens", "stop_sequences", "tool_choice", "parallel_tool_calls"))
+_NOT_FOR_NOTES = ("stop_sequences", "tool_choice", "parallel_tool_calls")
 
 
 class Briefing:
@@ -139,7 +139,6 @@ class _NoteTaker:
             prompt,
             deps=self.assignment.context.deps,
             instructions=prompts.TO_TAKE_NOTES.format(words=self.words),
-            model_settings=_NOT_FOR_NOTES.copy(),
             capabilities=[_TextOnly()],
             infer_name=False,
         ) as run:
@@ -156,11 +155,13 @@ class _NoteTaker:
 
 
 class _TextOnly(AbstractCapability[Any]):
-    """Takes every tool and the output's schema out of a request."""
+    """Takes every tool, the output's schema and the user's output cap out of a request."""
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         given = request_context.model_request_parameters
         parameters = ModelRequestParameters(instruction_parts=given.instruction_parts, thinking=given.thinking)
-        return replace(request_context, model_request_parameters=parameters)
+        kept = {name: it for name, it in (request_context.model_settings or {}).items() if name not in _NOT_FOR_NOTES}
+        settings: Any = {**kept, "max_tokens": None}  # None overrides that of the model's own settings too.
+        return replace(request_context, model_request_parameters=parameters, model_settings=settings)
