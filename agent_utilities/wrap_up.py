@@ -27,9 +27,9 @@ from agent_utilities.metering.preflight import dry_run
 from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.settings import RequestSettings
 from agent_utilities.metering.underlying import underlying_models
-from agent_utilities.models.caps import Cap
+from agent_utilities.models.caps import Cap, show_progress
 from agent_utilities.models.errors import ConfigurationError, ReplyCut, cause_of
-from agent_utilities.models.events import RoleFinished, StepFailed, StepStarted
+from agent_utilities.models.events import InputCut, RoleFinished, StepFailed, StepStarted
 from agent_utilities.models.handoff import Pending
 from agent_utilities.models.result import Unfinished
 from agent_utilities.models.text import as_text, byte_length, without_files
@@ -50,6 +50,7 @@ LEAST_SECTION_BYTES = 120
 _TITLE_CHARACTERS = 60
 _CUT = " [cut] "
 _REQUEST, _UNFINISHED = "Request", "Steps that did not finish"
+_NOT_ALL = "Only some of the {count:,} findings follow. Say so.\n\n"
 _IN_DOUBT = "Not known to have happened, so do not say that it has"
 
 
@@ -95,7 +96,10 @@ class WrapUp:
             ledger = whole.child(one_request, WRAP_UP)
             state.step_ledgers.append((WRAP_UP, ledger))
             state.emit(StepStarted(WRAP_UP, [WRAP_UP], is_wrap_up=True))
-            ending = await run_to_deadline(self._ask(ledger, _prompt_of(sections, prompt_bytes), answer_tokens), ledger)
+            prompt, found, unshown = _prompt_of(sections, prompt_bytes)
+            if unshown > 0:
+                state.emit(InputCut(WRAP_UP, "findings", found, unshown))
+            ending = await run_to_deadline(self._ask(ledger, prompt, answer_tokens), ledger)
             if isinstance(ending, Output):
                 state.wrapped_up = ending
                 state.emit(RoleFinished(WRAP_UP, ending.value))
@@ -258,7 +262,9 @@ def sections_of(state: GraphState, unfinished: Mapping[str, Unfinished], pending
             )
     caveats = {
         _IN_DOUBT: [it.summary for it in pending],
-        _UNFINISHED: [f"{it.id}: {it.summary}" for it in state.plan.steps if it.id not in state.finished],
+        _UNFINISHED: [
+            f"{it.id}: {it.summary}{_progress(it.id, state)}" for it in state.plan.steps if it.id not in state.finished
+        ],
     }
     return found and {
         _REQUEST: state.request.query,
@@ -267,16 +273,26 @@ def sections_of(state: GraphState, unfinished: Mapping[str, Unfinished], pending
     }
 
 
-def _prompt_of(values: dict[str, Any], room: int) -> str:
-    """Join the sections into a prompt of at most `room` bytes.
+def _progress(id: str, state: GraphState) -> str:
+    items = state.items.get(id)
+    return f", with {show_progress(len(items.values), items.finished, 0)} done" if items and items.values else ""
+
+
+def _prompt_of(values: dict[str, Any], room: int) -> tuple[str, int, int]:
+    """Join the sections into a prompt of at most `room` bytes. Also return the findings' bytes, and how many it lacks.
 
     The request and the caveats come first, with up to half the room. Findings that get too little are left out.
     """
     texts = {title: as_text(without_files(value)[0]) for title, value in values.items()}
     first = {title: texts.pop(title) for title in (_REQUEST, _IN_DOUBT, _UNFINISHED) if title in texts}
-    opening = _shared(first, max(room // 2, room - sum(map(byte_length, map(_whole, texts, texts.values())))))
+    found = sum(map(byte_length, map(_whole, texts, texts.values())))
+    opening = _shared(first, max(room // 2, room - found))
     room -= byte_length(opening)
-    return (opening + _shared(dict(list(texts.items())[: room // LEAST_SECTION_BYTES]), room)).rstrip()
+    if len(texts) > room // LEAST_SECTION_BYTES:
+        note = _NOT_ALL.format(count=len(texts))
+        opening, room = opening + note, room - len(note)
+    findings = _shared(dict(list(texts.items())[: room // LEAST_SECTION_BYTES]), room)
+    return (opening + findings).rstrip(), found, found - byte_length(findings)
 
 
 def _shared(texts: dict[str, str], room: int) -> str:

@@ -29,6 +29,8 @@ from tests.helpers import (
     audit_of,
     dimension,
     done,
+    giving,
+    mapped,
     output,
     plan,
     searcher,
@@ -324,3 +326,12 @@ async def test_a_tool_that_returns_during_the_wrap_up_keeps_its_result():
     assert dimension(result) == "duration"
     assert statuses(result) == ["ok"]
     assert [it.result for it in result.results.unfinished["b"].tool_results] == ["precious"]
+
+
+async def test_it_is_told_how_far_a_mapped_step_came_and_the_result_says_what_it_was_not_shown():
+    model = Scripted(lambda turn: "So far, so good.")
+    graph = mapped(giving("Nothing of note. " * 20), range(1_000), wrap_up=model.model)
+    result = await run_graph(graph, "go", budget=ExecutionBudget(max_node_transitions=501))
+    assert "with 500 of 1,000 items done" in model.shown()
+    assert "Only some of the 501 findings follow" in model.shown()
+    assert [(it.step_id, it.unread_bytes > 100_000) for it in result.results.cut_inputs] == [("wrap_up", True)]

@@ -15,6 +15,7 @@ from rich.text import Text
 from agent_utilities import events
 from agent_utilities.models.caps import CAPS, Amount, Cap, is_dimension, show, show_progress
 from agent_utilities.models.errors import is_blocking
+from agent_utilities.models.masking import Masker
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.text import as_text
@@ -112,7 +113,7 @@ class LiveView:
             case events.PlanMade():
                 steps = {id: step for id, step in self._steps.items() if step.state != "waiting"}
                 for it in event.plan.steps:
-                    steps.setdefault(it.id, _Step(doing=it.summary))
+                    steps.setdefault(it.id, _Step(doing=Masker().text(it.summary)))
                 self._steps = steps
             case events.RunFinished() | events.DraftRejected():
                 pass
@@ -132,6 +133,7 @@ class LiveView:
             case events.StepStarted():
                 step.state, step.began, step.ended = "running", event.seconds, None
                 step.items, step.items_done, step.items_failed = event.items, event.items_kept, 0
+                step.doing = "" if step.progress else step.doing
             case events.StepFailed(will_retry=True):
                 step.doing, step.text = f"{event.cause}, so it is tried again", ""
             case events.StepFinished():

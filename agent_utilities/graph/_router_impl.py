@@ -2,10 +2,12 @@
 
 import asyncio
 from collections import Counter, deque
+from collections.abc import Iterable
 
 from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.graph.endings import Failure, Output, Setback
 from agent_utilities.graph.mapping import MappedStep, list_for
+from agent_utilities.graph.replanned_items import ReplannedItems
 from agent_utilities.graph.sharing import Layout, SharedInputs
 from agent_utilities.graph.state import GraphState
 from agent_utilities.graph.steps import Assignment, Item, LoopContext, Start, finish, start, step_assignment
@@ -59,7 +61,9 @@ class _Dispatch:
 
     def __init__(self, ctx: LoopContext) -> None:
         self.running: dict[str, asyncio.Task[None]] = {}
-        self._ctx, self._state, self._schedule = ctx, ctx.state, _Schedule(ctx.state)
+        self._ctx, self._state, self._replanned = ctx, ctx.state, ReplannedItems(ctx)
+        self._dropped = self._replanned.dropped()
+        self._schedule = _Schedule(ctx.state, self._dropped.values())
         self._shared: dict[int, SharedInputs] = {}
         self._mapped: dict[str, MappedStep] = {}
         self._ended: list[str] = []
@@ -71,9 +75,10 @@ class _Dispatch:
         room = self._room()
         while schedule.ready and len(self.running) < room:
             await ctx.deps.wait_for_readers()
-            step = schedule.ready.popleft()
-            item = None if step.over is None else self._next_item(step)
-            if step.over is not None and item is None:
+            step, item = schedule.ready.popleft(), None
+            if step.over is None:
+                self._replanned.make_way_for(step)
+            elif not (item := self._next_item(step)):
                 continue
             assignment = step_assignment(self._state, step, item, self._layout_of(step))
             started = start(ctx, assignment)
@@ -136,7 +141,9 @@ class _Dispatch:
             if isinstance(values := list_for(step, self._state), Failure):
                 self._schedule.record(step, values, is_optional=step.optional or step.over not in self._state.results)
                 return None
-            self._mapped[step.id] = MappedStep(self._ctx, step, values)
+            if step.id not in self._dropped:
+                self._replanned.make_way_for(step, values)
+            self._mapped[step.id] = MappedStep(self._ctx, step, values, is_dropped=step.id in self._dropped)
         mapped = self._mapped[step.id]
         if not mapped.has_more:
             self._end(mapped)
@@ -175,8 +182,8 @@ class _Dispatch:
 class _Schedule:
     """Tracks which of the plan's unfinished steps are ready. Those behind a failed step never are."""
 
-    def __init__(self, state: GraphState) -> None:
-        steps, spared = [*state.plan.steps, *state.resumed.reopened], {*state.resumed.spared, *state.spared}
+    def __init__(self, state: GraphState, dropped: Iterable[Step]) -> None:
+        steps, spared = [*dropped, *state.plan.steps, *state.resumed.reopened], {*state.resumed.spared, *state.spared}
         to_run = {step.id: step for step in steps if step.id not in state.finished and step.id not in spared}
         self.ready: deque[Step] = deque()
         self.first_failure: Failure | None = None

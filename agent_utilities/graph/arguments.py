@@ -1,19 +1,22 @@
 """A specialist's typed arguments: their schema for a planner, and their validation."""
 
+import copy
 import inspect
 import json
 import typing
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import Annotated, Any, NotRequired, Self
+from typing import Annotated, Any, Literal, NotRequired, Self
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import TypedDict
 
-from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.errors import ConfigurationError, describe
+from agent_utilities.models.plan import parsed
+from agent_utilities.models.text import has_surrogate
 
 _MOST_PROBLEMS = 5
 
@@ -84,15 +87,32 @@ class Arguments:
         if self._adapter is None:
             return {}
         try:
-            return self._adapter.validate_json(json.dumps(given))
+            return self._validate(self._adapter, given)
         except ValidationError as error:
             problems = error.errors()
-        # Models write null for an argument that they mean to leave out.
-        nulls = {it["loc"][0] for it in problems if it["loc"]} & {name for name in given if given[name] is None}
-        if nulls:
-            return self.validated({name: it for name, it in given.items() if name not in nulls})
+        except Exception as error:  # A validator's own.
+            raise WrongArguments(describe(error)) from error
+        # Models write null for an argument that they mean to leave out, and a list or an object as text.
+        wrong = {it["loc"][0] for it in problems if it["loc"]}
+        mended = {
+            key: parsed(it) if key in wrong else it for key, it in given.items() if it is not None or key not in wrong
+        }
+        if len(mended) < len(given) or any(it is not given[key] for key, it in mended.items()):
+            return self.validated(mended)
         described = (": ".join(filter(None, [".".join(map(str, it["loc"])), it["msg"]])) for it in problems)
         raise WrongArguments("; ".join(list(described)[:_MOST_PROBLEMS]))
+
+    def _validate(self, adapter: TypeAdapter[Any], given: Mapping[str, Any]) -> Any:
+        """Validate as JSON, which even a strict model takes a date from. A misspelt key is refused at any depth."""
+        extra: Literal["forbid"] | None = None if self._takes_other_keys else "forbid"
+        if has_surrogate(json.dumps(given, ensure_ascii=False)):  # Such as a file's name, which JSON cannot carry.
+            return adapter.validate_python(copy.deepcopy(given), extra=extra)
+        return adapter.validate_json(json.dumps(given), extra=extra)
+
+    @cached_property
+    def _takes_other_keys(self) -> bool:
+        objects = [self._whole_schema, *self._whole_schema.get("$defs", {}).values()]
+        return any(it.get("additionalProperties") for it in objects)
 
     @cached_property
     def _whole_schema(self) -> dict[str, Any]:

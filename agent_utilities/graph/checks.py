@@ -38,10 +38,12 @@ def problem_in(
     """Return why `plan` cannot run and how to mend it, in words for a person or a model, or None if it can run."""
 
     def problems() -> Iterator[str]:
+        if by_a_model and not (plan.steps or plan.final):
+            yield "It has no steps, so there is nothing to wait for. Add a step, or set `final` to true."
         yield from _problems_with_ids(plan, reserved, finished, partly_done)
         for step in plan.steps:
             yield from _problems_with_specialist(step, specialists, by_a_model=by_a_model)
-        known = {**finished, **{step.id: step for step in plan.steps}}
+        known = {**partly_done, **finished, **{step.id: step for step in plan.steps}}
         for step in plan.steps:
             yield from _problems_with_needs(step, known, specialists, by_a_model=by_a_model)
         try:
@@ -62,7 +64,7 @@ def _problems_with_ids(
         ids.add(step.id)
         if step.id in reserved:
             yield f"The id {step.id!r} belongs to the graph's {step.id}. Give the step another."
-        if (done := finished.get(step.id) or partly_done.get(step.id)) and not _repeats(step, done):
+        if (done := finished.get(step.id) or partly_done.get(step.id)) and not repeats(step, done):
             what = "finished" if step.id in finished else "finished some items"
             yield f"Step {step.id!r} has {what} with another task. Repeat it unchanged, or use a new id."
     mapped = {it.id for it in (*finished.values(), *partly_done.values(), *plan.steps) if it.over is not None}
@@ -71,8 +73,8 @@ def _problems_with_ids(
             yield f"The id {id!r} is like those of the items of step {whole!r}. Give one of the two steps another."
 
 
-def _repeats(step: Step, done: Step) -> bool:
-    # With a new input, the old result would be stale.
+def repeats(step: Step, done: Step) -> bool:
+    """Whether `step` is the same work as `done`. With a new input, the old result would be stale."""
     same = all(getattr(step, name) == getattr(done, name) for name in ("specialist", "task", "args", "over"))
     return same and set(step.inputs) <= set(done.inputs)
 

@@ -8,12 +8,14 @@ import itertools
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from agent_utilities.graph.inputs import Input, Piece
+from agent_utilities.graph.inputs import FILE_TOKENS, Input, Piece, Readable, tokens_in
 from agent_utilities.graph.state import Payloads
-from agent_utilities.models.text import as_text, byte_length, likely_tokens
+from agent_utilities.models.text import as_text, byte_length
 
+# Shares of the room in a request for notes. The rest is for text that is denser than it looks.
+_FOR_A_GROUP, _FOR_SMALL_INPUTS, _FOR_ITS_OWN = 0.5, 0.12, 0.12
 _SECTION_TOKENS = 10
-_LEAST_ROOM_TOKENS = 200
+_LEAST_ROOM_TOKENS = 500
 _TOKENS_PER_WORD, _LEAST_WORDS = 2, 150
 _MOST_LEFT_BY_A_ROUND = 0.8
 _MOST_MARKERS = 20
@@ -29,9 +31,14 @@ class Room:
 
     tokens: int
     """The room for inputs in the agent's own request."""
-    group_tokens: int
-    """The room for them in a request for notes."""
+    for_notes: int
+    """All the room that is left in a request for notes."""
     max_payload_bytes: int | None
+
+    @property
+    def group(self) -> int:
+        """The most tokens of inputs that one request for notes reads."""
+        return int(self.for_notes * _FOR_A_GROUP)
 
 
 @dataclass
@@ -53,20 +60,20 @@ async def fit(inputs: list[Input], room: Room, take_notes: TakeNotes | None) -> 
         return Fitted(inputs, payloads)
 
     payloads = Payloads(room.max_payload_bytes)
-    can_condense = take_notes and min(room.tokens, room.group_tokens) >= _LEAST_ROOM_TOKENS
+    can_condense = take_notes and min(room.tokens, room.group) >= _LEAST_ROOM_TOKENS
     long = dict.fromkeys(it for it in inputs if not can_condense or _is_a_long_text(it, room))
     left = room.tokens - room.tokens // 4 * bool(long)
-    kept, condensed = _parted([it for it in inputs if it not in long], left, room)
+    kept = _to_keep([it for it in inputs if it not in long], left, room)
     for it in kept:
         it.text = it.whole(payloads)
-    staying = {*kept, *long}
-    shown = [it for it in inputs if it in staying]
+    shown = [it for it in inputs if it in kept or it in long]
+    condensed = [it for it in inputs if it not in kept and it not in long]
     if take_notes and condensed:
-        notes = await _notes_on(condensed, left - _size_of(kept), room, payloads, take_notes)
+        notes = await _Condenser(room, payloads, take_notes, inputs, kept).notes_on(condensed, left - _size_of(kept))
         shown.insert(sum(not it.is_its_own for it in shown), notes)
-        kept.append(notes)
-    titles = sum(likely_tokens(it.title) + _SECTION_TOKENS for it in long)
-    texts = [as_text(it.value) for it in long]
+        kept.add(notes)
+    titles = sum(tokens_in(it.title) + _SECTION_TOKENS for it in long)
+    texts = [as_text(it.content.value) for it in long]
     texts = payloads.share(texts, room.tokens - _size_of(kept) - titles, [it.name for it in long])
     for it, text in zip(long, texts, strict=True):
         it.text = text
@@ -74,54 +81,66 @@ async def fit(inputs: list[Input], room: Room, take_notes: TakeNotes | None) -> 
 
 
 def _is_a_long_text(it: Input, room: Room) -> bool:
-    """Whether it is one text that no request could hold. An agent's own item or draft is never summed up for it."""
+    """Whether it is one text that no group could hold. An agent's own item or draft is never summed up for it."""
     if not isinstance(it.data, str):
         return False
-    return likely_tokens(it.data) > (room.tokens // 2 if it.is_its_own else min(room.tokens, room.group_tokens))
+    return tokens_in(it.data) > (room.tokens // 2 if it.is_its_own else min(room.tokens, room.group))
 
 
-def _parted(inputs: list[Input], left: int, room: Room) -> tuple[list[Input], list[Input]]:
-    """Return the inputs that stay as they are, and those to condense.
-
-    As far as can be, that does not depend on an item or a draft, so that the same notes serve several agents.
-    """
+def _to_keep(inputs: list[Input], left: int, room: Room) -> set[Input]:
+    """Return the inputs that stay as they are: the agent's own, and a few that are much smaller than the rest."""
     if _size_of(inputs) <= left:
-        return inputs, []
-    kept = {it for it in inputs if it.is_its_own and _size_of([it]) <= room.tokens // 2}
-    spare = _scale(left - _size_of(kept), room) // 8
-    for it in sorted((it for it in inputs if it not in kept), key=lambda it: _size_of([it])):
-        if (spare := spare - _size_of([it])) >= 0:
-            kept.add(it)
-    return [it for it in inputs if it in kept], [it for it in inputs if it not in kept]
+        return set(inputs)
+    own = {it for it in inputs if it.is_its_own and _size_of([it]) <= room.tokens // 2}
+    sizes = {it: _size_of([it]) for it in inputs if it not in own}
+    ordered = sorted(sizes, key=sizes.__getitem__)
+    spare, count = min(room.for_notes * _FOR_SMALL_INPUTS, (left - _size_of(own)) / 2), 0
+    for number, (it, following) in enumerate(itertools.pairwise(ordered), 1):
+        if (spare := spare - sizes[it]) >= 0 and 2 * sizes[it] <= sizes[following]:
+            count = number
+    return own.union(ordered[:count])
 
 
-def _scale(left: int, room: Room) -> int:
-    """Return the size from which shares are taken: that of a group, unless there is far less room than that."""
-    return min(room.group_tokens, 3 * left)
+class _Condenser:
+    """Has notes taken on groups of inputs. Each group is read with what is kept, which may say what to look for."""
+
+    def __init__(
+        self, room: Room, payloads: Payloads, take_notes: TakeNotes, inputs: list[Input], kept: set[Input]
+    ) -> None:
+        self._room, self._payloads, self._take_notes = room, payloads, take_notes
+        self._before = [Piece(it.title, it.text, it.content.files) for it in inputs if it in kept and not it.is_its_own]
+        most = int(room.for_notes * _FOR_ITS_OWN)
+        self._after = [
+            _start_of(it, most) for it in inputs if it.is_its_own and (it in kept or isinstance(it.data, str))
+        ]
+
+    async def notes_on(self, inputs: list[Input], left: int) -> Input:
+        """Condense `inputs` until the notes fit `left`, or shrink no more. Return the input in their place."""
+        room, payloads, cut_before = self._room, self._payloads, self._payloads.markers()
+        rows = list(_rows_of(inputs, payloads, room.group * 9 // 10))
+        markers = [f"\n{name}: {it}" for name, it in payloads.markers().items() if name not in cut_before]
+        tail = "".join(["\n\nOnly the start of these texts was read:", *markers[:_MOST_MARKERS]]) if markers else ""
+        left -= tokens_in(_NOTES + tail) + _SECTION_TOKENS
+        while True:
+            groups = _grouped(rows, room.group)
+            words = max(
+                min(room.group // 3, left // 2) // len(groups) // _TOKENS_PER_WORD, min(_LEAST_WORDS, room.group // 8)
+            )
+            notes = await self._take_notes([[*self._before, *it, *self._after] for it in groups], words)
+            text = "\n\n".join(f"Part {number} of {len(notes)}:\n{it}" for number, it in enumerate(notes, 1))
+            size = tokens_in(text)
+            if size <= left or size > _MOST_LEFT_BY_A_ROUND * sum(_size_of_pieces(it, set()) for it in groups):
+                break
+            rows = [[Piece("Notes on a part of the inputs", it)] for it in notes]
+        if size > left:
+            text = payloads.cut(text, byte_length(text) * max(left, 0) // size, "notes")
+        return Input("notes", _NOTES, Readable(None), text=text + tail)
 
 
-async def _notes_on(inputs: list[Input], left: int, room: Room, payloads: Payloads, take_notes: TakeNotes) -> Input:
-    """Condense `inputs` until the notes fit `left`, or shrink no more. Return the input that stands for them all."""
-    cut_before = payloads.markers().keys()
-    rows = list(_rows_of(inputs, payloads, room.group_tokens * 9 // 10))
-    markers = [f"{name}: {it}" for name, it in payloads.markers().items() if name not in cut_before][:_MOST_MARKERS]
-    while True:
-        groups = _grouped(rows, room.group_tokens)
-        words = max(
-            _scale(left, room) // 4 // len(groups) // _TOKENS_PER_WORD, min(_LEAST_WORDS, room.group_tokens // 8)
-        )
-        notes = await take_notes(groups, words)
-        text = "\n\n".join(f"Part {number} of {len(notes)}:\n{it}" for number, it in enumerate(notes, 1))
-        size, before = likely_tokens(text), sum(likely_tokens(it.text) for group in groups for it in group)
-        if size <= left or size > before * _MOST_LEFT_BY_A_ROUND:
-            break
-        rows = [[Piece("Notes on a part of the inputs", it)] for it in notes]
-    result = Input("notes", _NOTES, None)
-    result.files = [file for it in inputs for file in it.files]
-    result.text = text if size <= left else payloads.cut(text, byte_length(text) * max(left, 0) // size, result.name)
-    if markers:
-        result.text += "\n\nOnly the start of these texts was read:\n" + "\n".join(markers)
-    return result
+def _start_of(it: Input, most_tokens: int) -> Piece:
+    size = tokens_in(it.text)
+    text = it.text if size <= most_tokens else f"{it.text[: len(it.text) * most_tokens // size]} ..."
+    return Piece(it.title, text, it.content.files[: max(most_tokens // FILE_TOKENS, 1)])
 
 
 def _rows_of(inputs: list[Input], payloads: Payloads, most_tokens: int) -> Iterator[list[Piece]]:
@@ -138,21 +157,21 @@ def _grouped(rows: Iterable[list[Piece]], most_tokens: int) -> list[list[Piece]]
     """Pack rows into groups, in order. A row is parted between its pieces only if no group could hold it."""
     groups: list[list[Piece]] = []
     titles, left = set[str](), 0
-
-    def size_of(pieces: Sequence[Piece], known: set[str]) -> int:
-        new = {it.title for it in pieces} - known
-        return sum(likely_tokens(it.text) + 1 for it in pieces) + sum(likely_tokens(it) + _SECTION_TOKENS for it in new)
-
     for row in rows:
-        for pieces in [row] if len(row) == 1 or size_of(row, set()) <= most_tokens else ([it] for it in row):
-            if (size := size_of(pieces, titles)) > left:
+        for pieces in [row] if len(row) == 1 or _size_of_pieces(row, set()) <= most_tokens else ([it] for it in row):
+            if (size := _size_of_pieces(pieces, titles)) > left:
                 groups.append([])
-                titles, left, size = set(), most_tokens, size_of(pieces, set())
+                titles, left, size = set(), most_tokens, _size_of_pieces(pieces, set())
             groups[-1] += pieces
             titles.update(it.title for it in pieces)
             left -= size
     return groups
 
 
+def _size_of_pieces(pieces: Sequence[Piece], known_titles: set[str]) -> int:
+    titles = sum(tokens_in(it) + _SECTION_TOKENS for it in {it.title for it in pieces} - known_titles)
+    return titles + sum(tokens_in(it.text) + 1 + FILE_TOKENS * len(it.files) for it in pieces)
+
+
 def _size_of(inputs: Iterable[Input]) -> int:
-    return sum(likely_tokens(it.title) + likely_tokens(it.text) + _SECTION_TOKENS for it in inputs)
+    return sum(_size_of_pieces([Piece(it.title, it.text, it.content.files)], set()) for it in inputs)

@@ -1,7 +1,9 @@
 """The inputs of a prompt, as text: whole, or in pieces that are never parted inside an item."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import re
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,16 +13,56 @@ from agent_utilities.graph.items import is_a_list, item_id
 from agent_utilities.graph.state import GraphState, Payloads
 from agent_utilities.graph.steps import Assignment
 from agent_utilities.models.plan import Verdict
-from agent_utilities.models.text import as_json, as_text, byte_length, likely_tokens, without_files
+from agent_utilities.models.text import FILES, as_json, as_text, byte_length, likely_tokens, members_of
 
+FILE_TOKENS = 1_000
 _LABEL_CHARACTERS = 120
+_MOST_DEPTH = 12
+_FILE_NOTE = re.compile(r"\(attached file (\d+)\)")
+_NO_WORD = re.compile(r"[A-Za-z0-9+/]{30,}")
+
+
+def tokens_in(text: str) -> int:
+    """Estimate the tokens in `text` on the high side, allowing for runs of letters that are no words, like base64."""
+    return likely_tokens(text) + sum(map(len, _NO_WORD.findall(text))) // 3
 
 
 class Piece(NamedTuple):
-    """A part of an input that a model is to read in one go."""
+    """A part of an input that a model is to read in one go, with the files that it names."""
 
     title: str
     text: str
+    files: Sequence[Any] = ()
+
+
+class Readable:
+    """A value as a model can read it, with a note in place of each file in it."""
+
+    def __init__(self, value: Any) -> None:
+        self.files: list[Any] = []
+        self.unreadable: dict[str, None] = {}
+        """The types in it of which a model can be shown only the name, such as a generator."""
+        self.value = self._of(value, _MOST_DEPTH)
+
+    def _of(self, value: Any, depth: int) -> Any:
+        """Return `value` itself if nothing in it has to be replaced, so that its class says how it is written."""
+        if value is None or isinstance(value, str | int | float) or not depth:
+            return value
+        if isinstance(value, FILES):
+            self.files.append(value)
+            return f"(attached file {len(self.files)})"
+        if isinstance(value, list | tuple):
+            items = [self._of(it, depth - 1) for it in value]
+            return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+        if (members := members_of(value)) is not None:
+            read = {key: self._of(it, depth - 1) for key, it in members.items()}
+            return value if all(read[key] is it for key, it in members.items()) else read
+        if isinstance(value, Mapping | sqlite3.Row):
+            return self._of(dict(value), depth)
+        if isinstance(value, Iterator) or not any("__repr__" in vars(it) for it in type(value).__mro__[:-1]):
+            self.unreadable[type(value).__name__] = None
+            return f"(a {type(value).__name__}, which cannot be shown)"
+        return value
 
 
 @dataclass(eq=False)
@@ -30,7 +72,7 @@ class Input:
     name: str
     """The id of its step or its item, or "draft"."""
     title: str
-    given: Any
+    content: Readable
     is_its_own: bool = False
     """Whether it is what the agent is to work on, its item or the draft, rather than a result to draw on."""
     labels: list[str] | None = None
@@ -39,20 +81,15 @@ class Input:
     """The id of the list that it is, or whose items its entries go with."""
     text: str = ""
     """What is shown of it, once that is settled."""
-    files: list[Any] = field(init=False)
-    value: Any = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.value, self.files = without_files(self.given)
 
     @cached_property
     def data(self) -> Any:
-        return as_json(self.value)
+        return as_json(self.content.value)
 
     def whole(self, payloads: Payloads) -> str:
         """Return all of it, but for the rest of any long text in it."""
-        if self.labels is None and not isinstance(self.value, str):
-            text = as_text(self.value)
+        if self.labels is None and not isinstance(self.content.value, str):
+            text = as_text(self.content.value)
             if payloads.max_bytes is None or byte_length(text) <= payloads.max_bytes:
                 return text
         data = _with_texts_cut(self.data, self.name, payloads, None)
@@ -63,15 +100,32 @@ class Input:
     def rows(self, payloads: Payloads, most_tokens: int) -> Iterator[list[Piece]]:
         """Yield the pieces of each item of a list, or else of the whole. Only what is over `most_tokens` is parted."""
         data = _with_texts_cut(self.data, self.name, payloads, most_tokens)
-        if not isinstance(data, list):
-            is_text = isinstance(data, str)
-            yield [Piece(self.title, it) for it in ([data] if is_text else _parts(self.name, data, most_tokens))]
+        if isinstance(data, str):
+            yield [self._piece(data)]
+        elif not (isinstance(data, list) and data):
+            yield list(self._pieces(self.name, data, most_tokens))
+        else:
+            for index, item in enumerate(data):
+                yield list(
+                    self._pieces(self.labels[index] if self.labels else item_id(self.name, index), item, most_tokens)
+                )
+
+    def _pieces(self, name: str, data: Any, most_tokens: int) -> Iterator[Piece]:
+        """Yield JSON data under its name: whole if it fits, and otherwise member by member."""
+        piece = self._piece(f"{name}: {_dumps(data)}")
+        size = tokens_in(piece.text) + FILE_TOKENS * len(piece.files)
+        if size <= most_tokens or not (isinstance(data, list | dict) and data):
+            yield piece
             return
-        for index, item in enumerate(data):
-            label = self.labels[index] if self.labels else item_id(self.name, index)
-            yield [Piece(self.title, it) for it in _parts(label, item, most_tokens)]
-        if not data:
-            yield [Piece(self.title, "[]")]
+        for key, member in enumerate(data) if isinstance(data, list) else data.items():
+            yield from self._pieces(
+                f"{name}[{key}]" if isinstance(data, list) else f"{name}.{key}", member, most_tokens
+            )
+
+    def _piece(self, text: str) -> Piece:
+        files = self.content.files
+        numbers = map(int, _FILE_NOTE.findall(text)) if files else ()
+        return Piece(self.title, text, [files[it - 1] for it in numbers if 0 < it <= len(files)])
 
 
 def inputs_of(assignment: Assignment, order: Sequence[str]) -> list[Input]:
@@ -81,9 +135,9 @@ def inputs_of(assignment: Assignment, order: Sequence[str]) -> list[Input]:
     if item:
         source = item.of.step.over or ""
         origin = _origin_of(_root_of(source, state), item.index, state) if source in state.items else ""
-        inputs.append(Input(item_id(source, item.index), f"Your item{origin}", context.item, is_its_own=True))
+        inputs.append(Input(item_id(source, item.index), f"Your item{origin}", Readable(context.item), is_its_own=True))
     elif assignment.output_type is Verdict or context.output is not None:
-        inputs.append(Input("draft", "Draft answer", context.output, is_its_own=True))
+        inputs.append(Input("draft", "Draft answer", Readable(context.output), is_its_own=True))
     return inputs
 
 
@@ -98,11 +152,11 @@ def _result_of(id: str, result: Any, state: GraphState) -> Input:
     ]
     title, root = f"Result of step {id!r} ({', '.join(map(str, filter(None, facts)))})", _root_of(id, state)
     if step.over is None:
-        return Input(id, title, result, root=root)
+        return Input(id, title, Readable(result), root=root)
     missing = state.items[id].left_out if id in state.items else {}
     ids = (item_id(id, index) for index in range(len(result)))
     labels = [it + _origin_of(root, at, state) + " (left out)" * (it in missing) for at, it in enumerate(ids)]
-    return Input(id, title, result, labels=labels, root=root)
+    return Input(id, title, Readable(result), labels=labels, root=root)
 
 
 def _root_of(id: str, state: GraphState) -> str:
@@ -116,8 +170,9 @@ def _origin_of(root: str, index: int, state: GraphState) -> str:
     """Say which item of the first list something is for, since a result seldom names that itself."""
     if not is_a_list(values := state.results.get(root)) or index >= len(values):
         return ""
-    item = without_files(values[index])[0]
+    item = Readable(values[index]).value
     text = _dumps(as_text(item[: _LABEL_CHARACTERS + 1])) if isinstance(item, str) else as_text(item)
+    text = _FILE_NOTE.sub("(a file)", text)
     return f" (for {text[:_LABEL_CHARACTERS]}{' ...' * (len(text) > _LABEL_CHARACTERS)})"
 
 
@@ -131,20 +186,9 @@ def _with_texts_cut(data: Any, name: str, payloads: Payloads, most_tokens: int |
         return data
     if most_tokens is None:
         return payloads.cut(data, None, name)
-    if 4 * len(data) <= most_tokens or (tokens := likely_tokens(data)) <= most_tokens:
+    if (tokens := tokens_in(data)) <= most_tokens:
         return data
     return payloads.cut(data, byte_length(data) * most_tokens // tokens, name)
-
-
-def _parts(name: str, data: Any, most_tokens: int) -> Iterator[str]:
-    """Yield JSON data under its name: whole if it fits, and otherwise member by member."""
-    text = f"{name}: {_dumps(data)}"
-    if not isinstance(data, list | dict) or not data or likely_tokens(text) <= most_tokens:
-        yield text
-    elif isinstance(data, list):
-        yield from (part for at, it in enumerate(data) for part in _parts(item_id(name, at), it, most_tokens))
-    else:
-        yield from (part for key, it in data.items() for part in _parts(f"{name}.{key}", it, most_tokens))
 
 
 def _dumps(data: Any) -> str:

@@ -46,6 +46,7 @@ class Items:
     """The nodes that the matched items had in earlier runs."""
     digest: Callable[[Any], str] = field(init=False, repr=False)
     _keys: list[str] = field(default_factory=list)
+    _indexes: dict[str, int] = field(default_factory=dict)
     _seen: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -75,7 +76,13 @@ class Items:
             content = self.digest(self.values[len(self._keys)])[:_KEY_CHARACTERS]
             self._seen[content] += 1
             self._keys.append(f"{content}-{self._seen[content]}")
+            self._indexes[self._keys[-1]] = len(self._keys) - 1
         return self._keys[index]
+
+    def awaits(self, key: str) -> bool:
+        """Whether the item with this key is in the list, and has no result."""
+        self.key(len(self.values) - 1)
+        return key in self._indexes and self._indexes[key] not in self.results
 
     def unfinished(self) -> Iterator[int]:
         """Yield the index of each item that has no result."""

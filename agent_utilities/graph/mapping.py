@@ -38,7 +38,7 @@ def _announce(step: Step, state: GraphState, *, items: int, items_kept: int = 0)
 class MappedStep:
     """One start of a mapped step. It is no transition itself, and its ledger only adds up those of its items."""
 
-    def __init__(self, ctx: LoopContext, step: Step, values: Sequence[Any]) -> None:
+    def __init__(self, ctx: LoopContext, step: Step, values: Sequence[Any], *, is_dropped: bool) -> None:
         state = self._state = ctx.state
         self.step, self.items = step, state.items.setdefault(step.id, Items(step))
         self.needs_review = False
@@ -47,9 +47,13 @@ class MappedStep:
         """The first stop of an item's own budget."""
         self._failures: dict[str, Failure] = {}
         self._running = 0
-        for gone in self.items.begin(values, ctx.deps.digest_of):
-            ctx.deps.give_up(gone.id, gone.node)
+        self._gone = self.items.begin(values, ctx.deps.digest_of)
+        for it in self._gone:
+            ctx.deps.give_up(it.id, it.node)
         self._waiting = self._to_run()
+        while is_dropped and self._waiting:
+            id = item_id(step.id, self._waiting.pop())
+            self.items.left_out[id] = f"Step {id!r} failed, and a new plan went on without it."
         self._ledger = state.ledger.subtotal()
         state.step_ledgers.append((step.id, self._ledger))
         _announce(step, state, items=len(values), items_kept=len(self.items.results))
@@ -95,6 +99,10 @@ class MappedStep:
         items, count = self.items, len(self.items.values)
         items.left_out = {id: items.left_out[id] for id in self._unfinished_ids() if id in items.left_out}
         if len(items.results) + len(items.left_out) == count and (items.results or not count):
+            if lost := sum(bool(it.output) for it in self._gone):
+                items.left_out[f"{self.step.id}[earlier]"] = (
+                    f"{lost:,} finished item(s) of step {self.step.id!r} were not in its list when that was made again."
+                )
             return Output([items.results.get(index) for index in range(count)])
         ending = self.stop or self._state.ledger.stop or self._failure()
         self._state.emit(StepFailed(self.step.id, cause_of(ending.error if isinstance(ending, Failure) else ending)))

@@ -33,7 +33,7 @@ async def planner_step(ctx: LoopContext) -> Setback | None:
         if not isinstance(ending, Output):
             return ending
         state.plan = Plan(steps=ending.value.steps, final=ending.value.final)
-        _give_up_replaced_items(ctx)
+        state.items = {id: it for id, it in state.items.items() if it.finished}
         state.failures = {key: failure for key, failure in state.failures.items() if key in state.graph.roles}
         state.failed_optional.clear()
     state.plans.append(state.plan)
@@ -46,24 +46,12 @@ def _replan(ctx: LoopContext) -> None:
     for id in (*state.to_be_done_over, *state.resumed.nodes.keys() - state.finished.keys() - {PLANNER}):
         ctx.deps.give_up(id)
     for items in state.items.values():
-        for id, node in items.starts(finished_too=items.step.id in state.rejected):
+        for id, node in items.starts(finished_too=False):
             ctx.deps.give_up(id, node)
         items.forget_unfinished()
-    state.items = {id: it for id, it in state.items.items() if it.finished}
     failures = {id: str(failure) for id, failure in state.failures.items()}
     state.emit(Replanning(failures, state.to_be_done_over, state.replans))
     state.resumed = Resumed(nodes={role: node for role, node in state.resumed.nodes.items() if role == PLANNER})
-
-
-def _give_up_replaced_items(ctx: LoopContext) -> None:
-    """Let the new plan's steps take the place of finished items, where it may be doing their whole step over."""
-    state = ctx.state
-    planned = {it.id for it in state.plan.steps}
-    mapped_anew = {it.specialist for it in state.plan.steps if it.over is not None and it.id not in state.items}
-    for id, items in state.items.items():
-        if (items.left_out and items.step.specialist in mapped_anew) if id in state.finished else id not in planned:
-            for item, node in items.starts(finished_too=True):
-                ctx.deps.give_up(item, node)
 
 
 async def _left_of_quota(state: GraphState) -> Mapping[HeldCap, Amount]:

@@ -130,9 +130,9 @@ def brief(assignment: Assignment, fitted: Fitted, layout: Layout, query: Sequenc
             shared.add(len(pieces))
         pieces += [
             _section(it.title, it.text),
-            *{id(file): file for file in it.files if id(file) not in files}.values(),
+            *{id(file): file for file in it.content.files if id(file) not in files}.values(),
         ]
-        files.update(map(id, it.files))
+        files.update(map(id, it.content.files))
         ends.append(len(pieces))
     pieces += [*sections(state_of(assignment)), *task]
     counts = (sum(id in context.inputs for id in layout.inputs[:count]) for count in layout.shared)
@@ -140,13 +140,18 @@ def brief(assignment: Assignment, fitted: Fitted, layout: Layout, query: Sequenc
     return Brief(pieces, sorted(shared), layout.has_siblings)
 
 
-def for_notes(assignment: Assignment, chat: str, group: Iterable[Piece]) -> str:
+def for_notes(assignment: Assignment, chat: str, group: Iterable[Piece]) -> str | list[UserContent]:
     """Return the prompt that asks for notes on one group of an assignment's inputs."""
-    by_title: dict[str, list[str]] = {}
-    for title, text in group:
-        by_title.setdefault(title, []).append(text)
-    parts = {f"{title}, or a part of it": "\n".join(texts) for title, texts in by_title.items()}
-    return "".join(sections({**purpose_of(assignment, chat), **parts})).lstrip()
+    by_title: dict[str, list[Piece]] = {}
+    for piece in group:
+        by_title.setdefault(piece.title, []).append(piece)
+    parts: list[UserContent] = [
+        "".join(sections(purpose_of(assignment, chat))).lstrip(),
+        *assignment.context.attachments,
+    ]
+    for title, pieces in by_title.items():
+        parts += [_section(title, "\n".join(it.text for it in pieces)), *(file for it in pieces for file in it.files)]
+    return Brief(parts).content
 
 
 def purpose_of(assignment: Assignment, chat: str) -> dict[str, str]:
@@ -176,9 +181,9 @@ def state_of(assignment: Assignment) -> dict[str, str]:
     undone = [it for it in state.plan.steps if it.id not in state.finished] if is_the_planner else []
     kept = (
         f"Step {it.id!r} keeps its finished items. Repeat it unchanged to run only the others, or as optional to go on "
-        "without those that fail again."
+        "without those that fail again. If you leave it out, it finishes with the items that it has."
         for it in undone
-        if it.id in state.items
+        if it.id in state.items and state.items[it.id].finished
     )
     return {
         "Steps of your last plan that did not finish": "\n".join([as_text(undone), *kept]) if undone else "",

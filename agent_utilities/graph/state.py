@@ -27,6 +27,9 @@ class SideEffects(Protocol):
     def needs_review(self, step_id: str | None = None) -> bool:
         """Whether the step, or with None the whole run, has left a write, an approval or a callback pending."""
 
+    def approvals_awaited(self) -> int:
+        """Return how many approvals are undecided."""
+
     def writes_by_step(self) -> Mapping[str, list[str]]:
         """Return a summary of each done write, by the id of its step or item."""
 
@@ -209,6 +212,7 @@ class Payloads:
         """The key of each input that was cut, and how many of its bytes are shown, by its name."""
         self._pages: dict[str, list[tuple[int, int]]] = {}
         """Where each page that was read begins and ends, by key."""
+        self._unsent: list[tuple[str, int, int]] = []
 
     @property
     def has_cuts(self) -> bool:
@@ -251,8 +255,14 @@ class Payloads:
         if self.max_bytes is None or not 0 <= offset < len(self._whole.get(key, b"")):
             return None
         end = self._end_of(key, offset, max(_less_marker(self.max_bytes), 4))
-        self._pages.setdefault(key, []).append((offset, end))
+        self._unsent.append((key, offset, end))
         return self._excerpt(key, offset, end)
+
+    def note_reply(self) -> None:
+        """Count the pages so far as read, since the model has answered a request that had them."""
+        while self._unsent:
+            key, start, end = self._unsent.pop()
+            self._pages.setdefault(key, []).append((start, end))
 
     def markers(self) -> dict[str, str]:
         """Return the marker of each input that was cut, by its name."""

@@ -77,6 +77,8 @@ def _sole_result(state: GraphState) -> Output | None:
 def _finished_ends(state: GraphState) -> list[str]:
     """Return the ids of the plan's end steps. One that was optional and failed yields to those that only it needed."""
     steps = state.plan.steps
-    while failed := set(ends := end_steps(steps)) - state.results.keys():
+    # A list must not pass for the results that a step was to make of it.
+    lists = {step.over for step in steps if step.id not in state.results}
+    while failed := set(ends := end_steps(steps)) - (state.results.keys() - lists):
         steps = [step for step in steps if step.id not in failed]
-    return ends or end_steps(state.finished.values())
+    return ends or [id for id in end_steps(state.finished.values()) if id not in lists]

@@ -51,7 +51,7 @@ class Governor(AbstractCapability[Any]):
         self._conversation = conversation
         self._attempts = ToolAttempts(self._conversation, agent_name or caller.step_id)
         self._runner = ToolRunner(caller, self._attempts, journal)
-        self._offer = PagingOffer(payloads)
+        self._payloads, self._offer = payloads, PagingOffer(payloads)
         self._truncator = Truncator(payloads, caller.run.guards.per_request_input_tokens_limit)
         self._valid = ValidMessages()
         self._call_ids: CallIds | None = None
@@ -99,6 +99,7 @@ class Governor(AbstractCapability[Any]):
     ) -> ModelResponse:
         if self._conversation.has_cut_stream:
             raise RetryModelRequest
+        self._payloads.note_reply()
         if self._call_ids:
             response = self._call_ids.made_distinct(response)
         self._attempts.expect(response, request_context.model_request_parameters)
@@ -182,7 +183,9 @@ class JournallingGovernor(Governor):
         self._conversation.earlier = self._turns.measure
         # The reply may page through what was cut.
         self._truncator.fit(self._valid.view(earlier), parameters, self._conversation.estimator)
-        self._offer.note_pages_in([*earlier, reply])
+        self._offer.note_pages_in(earlier)
+        self._payloads.note_reply()
+        self._offer.note_pages_in([reply])
         self._conversation.has_edits = True  # Our notes are gone, and room may be made otherwise.
         self._attempts.expect(reply, parameters)
         self._attempts.pass_over(self._tools.is_finished)

@@ -88,7 +88,7 @@ class PagingOffer:
         return replace(parameters, function_tools=[*tools, _DEFINITION] if self._is_shown else tools)
 
     def note_pages_in(self, messages: Sequence[ModelMessage]) -> None:
-        """Count what a resumed agent had paged through as read."""
+        """Note the pages that a resumed agent had asked for."""
         calls = (call for it in messages if isinstance(it, ModelResponse) for call in it.tool_calls)
         for call in calls if self._payloads.has_cuts else ():
             if call.tool_name == PAGING_TOOL:

@@ -1,6 +1,6 @@
 """Counts and records tool calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from agent_utilities.models.result import ToolStatus
 from agent_utilities.models.text import digest
 from agent_utilities.store.codec.identity import traits_of
 from agent_utilities.writes.identity import tool_key
+from agent_utilities.writes.log import Work, WriteLog
 from agent_utilities.writes.tries import Labels
 
 # The status of a call that never reached its tool, by what the model was told of it.
@@ -174,6 +175,9 @@ class CallAsked:
 
     def beside(self) -> list[Labels]:
         return [self._of(it) for it in self.attempts.unfinished(self.attempt.call.tool_name)]
+
+    def among(self, log: WriteLog) -> Iterable[Work]:
+        return log.given_up
 
     def _of(self, attempt: ToolAttempt) -> Labels:
         key = tool_key(attempt.call.tool_name, attempt.args)

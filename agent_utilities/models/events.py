@@ -134,6 +134,15 @@ class InputCut:
 
 
 @dataclass(slots=True)
+class InputUnreadable:
+    """An agent's input holds objects of which a model can be shown only the name of their type."""
+
+    step_id: str
+    input: str = field(repr=False)
+    kinds: str
+
+
+@dataclass(slots=True)
 class InputsCondensed:
     """An agent is shown notes in place of these inputs, which did not fit one request."""
 
@@ -630,6 +639,7 @@ WorkEvent = (
     | Blocked
     | Bound
     | InputCut
+    | InputUnreadable
     | InputsCondensed
     | TextWritten
     | TextStreamed

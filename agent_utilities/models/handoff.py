@@ -11,7 +11,7 @@ from agent_utilities.models.printing import one_line
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Usage
 
-_LISTED = 5
+_LISTED, _PENDING_LISTED = 5, 20
 
 
 class _Entry(Documented):
@@ -81,7 +81,8 @@ class Handoff(Documented):
             f"Used: {show('cost_usd', used.cost_usd)}, {used.total_tokens:,} tokens, {used.external_attempts} external "
             f"attempts, {used.side_effects} side effects, {show('duration', used.duration_seconds)}",
             f"Completed: {', '.join(done[:_LISTED]) or 'nothing'}{more}",
-            *(f"Pending: {it}" for it in self.pending),
+            *(f"Pending: {it}" for it in self.pending[:_PENDING_LISTED]),
+            *([f"Pending: {unlisted:,} more"] if (unlisted := len(self.pending) - _PENDING_LISTED) > 0 else []),
             f"Safe: {' '.join(self.safe)}",
             *([f"Unsafe: {' '.join(self.unsafe)}"] if self.unsafe else []),
         ]

@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, TypeAdapter, field_validator, model_validator
 from pydantic_ai.messages import ModelMessage, UserContent
-from pydantic_core import from_json, to_jsonable_python
+from pydantic_core import from_json
 from typing_extensions import TypeVar
 
 from agent_utilities.models.documented import Documented
@@ -25,7 +25,7 @@ class _WrittenByAModel(Documented):
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
         """Take null for a field's default."""
-        if not isinstance(given := _parsed(given), dict):
+        if not isinstance(given := parsed(given), dict):
             return given
         fields = cls.model_fields
         return {
@@ -33,12 +33,27 @@ class _WrittenByAModel(Documented):
         }
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """Return the list or the object that `value` spells out as JSON text, or else `value` itself."""
     if isinstance(value, str):
         with suppress(ValueError):
             return data if isinstance(data := from_json(value), list | dict) else value
     return value
+
+
+def _as_data(value: Any) -> Any:
+    """Return `value` as JSON data, or raise `ValueError` if it could not be made again from that."""
+    if isinstance(value, dict):
+        return {key if isinstance(key, str) else str(_as_data(key)): _as_data(it) for key, it in value.items()}
+    if isinstance(value, list | tuple | set | frozenset) and not hasattr(value, "_fields"):
+        return list(map(_as_data, value))
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    with suppress(Exception):
+        adapter = TypeAdapter(type(value))
+        if adapter.validate_json(text := adapter.dump_json(value, by_alias=True)) == value:
+            return from_json(text)
+    raise ValueError(f"a {type(value).__name__} does not come back whole from JSON. Give plain data, or use deps")
 
 
 # Models read the docstrings of the next three classes, as part of their output schema.
@@ -84,17 +99,19 @@ class Step(_WrittenByAModel):
     @classmethod
     def _as_json_data(cls, args: Any) -> Any:
         """Keep arguments as JSON data, so that a resumed run has the very same."""
-        return to_jsonable_python(_parsed(args or {}))
+        return _as_data(parsed(args or {}))
 
     @field_validator("over", mode="before")
     @classmethod
-    def _none_if_empty(cls, over: Any) -> Any:
+    def _as_one_id(cls, over: Any) -> Any:
+        if isinstance(over, list) and len(over) <= 1:
+            over = over[0] if over else None
         return None if over == "" else over
 
     @field_validator("needs", mode="before")
     @classmethod
     def _as_a_list(cls, needs: Any) -> Any:
-        needs = [] if needs == "" else _parsed(needs)
+        needs = [] if needs == "" else parsed(needs)
         return [needs] if isinstance(needs, str | int) else needs
 
 
@@ -110,7 +127,7 @@ class Plan(_WrittenByAModel):
     @field_validator("steps", mode="before")
     @classmethod
     def _as_a_list(cls, steps: Any) -> Any:
-        steps = [] if steps is None else _parsed(steps)
+        steps = [] if steps is None else parsed(steps)
         return [steps] if isinstance(steps, dict) else steps
 
 

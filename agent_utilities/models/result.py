@@ -76,7 +76,10 @@ class CutInput(_Record):
     step_id: str
     """The step, the item or the role whose input it was."""
     input: str
-    """The id of the step that gave it, and its place in that result, as in "pages[3].body". Or "draft" or "notes"."""
+    """The id of the step that gave it, and its place in that result, as in "pages[3].body". Or "draft" or "notes".
+
+    For the wrap-up it is "findings".
+    """
     total_bytes: int
     unread_bytes: int
     """How much of it the agent never read."""
@@ -94,7 +97,7 @@ class Results(_Record, Generic[OutputT]):
     unfinished: dict[str, Unfinished] = {}
     """What each step that started and did not finish had done, by step id."""
     left_out: dict[str, str] = {}
-    """Why each optional step or item that the run went on without has no result, by its id."""
+    """Why the run went on without an optional step or item, or an agent without a part of its result, by its id."""
     cut_inputs: list[CutInput] = []
     """The long texts of which an agent was shown only the start."""
     condensed_inputs: dict[str, list[str]] = {}

@@ -117,12 +117,12 @@ def holds_iterator(value: Any) -> bool:
         return False
     if isinstance(value, list | tuple):
         return any(map(holds_iterator, value))
-    if (members := _members(value)) is not None:
+    if (members := members_of(value)) is not None:
         return any(map(holds_iterator, members.values()))
     return isinstance(value, Iterator)
 
 
-def _members(value: Any) -> dict[Any, Any] | None:
+def members_of(value: Any) -> dict[Any, Any] | None:
     """Return the members that serialising `value` would go into, or None unless it is a model, dataclass or dict."""
     if isinstance(value, BaseModel):
         hidden = {name for name, field in type(value).model_fields.items() if field.exclude}
@@ -143,7 +143,7 @@ def _salvage(value: Any, parents: tuple[int, ...]) -> Any:
             parents = (*parents, id(value))
             if isinstance(value, list | tuple):
                 return [_salvage(item, parents) for item in value]
-            if (members := _members(value)) is not None:
+            if (members := members_of(value)) is not None:
                 return {as_text(key): _salvage(item, parents) for key, item in members.items()}
         return _describe(value)
 

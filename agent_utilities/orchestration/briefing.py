@@ -1,7 +1,6 @@
 """Makes the prompt of an agent's step or role, and has the agent take notes on inputs that do not fit it."""
 
 import asyncio
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,38 +13,60 @@ from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameter
 from agent_utilities.context import Caller
 from agent_utilities.graph import prompts
 from agent_utilities.graph.condensing import Room, fit
-from agent_utilities.graph.definition import PLANNER, ModelRole
-from agent_utilities.graph.inputs import Piece, inputs_of
+from agent_utilities.graph.definition import PLANNER
+from agent_utilities.graph.inputs import FILE_TOKENS, Piece, inputs_of
 from agent_utilities.graph.sharing import Brief, Layout
 from agent_utilities.graph.state import Payloads
 from agent_utilities.graph.steps import Assignment
 from agent_utilities.metering.conversation import ASSUMED_CONTEXT_WINDOW
 from agent_utilities.metering.estimate import contents_of
-from agent_utilities.models.events import InputsCondensed
+from agent_utilities.models.events import InputsCondensed, InputUnreadable
 from agent_utilities.models.nodes import Node
-from agent_utilities.models.text import BYTES_PER_TOKEN, byte_length, digest
+from agent_utilities.models.text import BYTES_PER_TOKEN, byte_length, digest, likely_tokens
 
 # The rest is for instructions, tools and the agent's own tool loop.
 _SHARE_FOR_INPUTS = 0.7
+_SHARE_WORTH_CHECKING, _FULL = 0.05, 0.9
 _CHAT_CHARACTERS = 2_000
 # What suits the agent's answer could cut its notes short, or ask for a tool.
 _NOT_FOR_NOTES = ("stop_sequences", "tool_choice", "parallel_tool_calls")
+
+Prompt = str | list[UserContent]
+
+
+class Crowded(Exception):
+    """An agent's own instructions and tools leave too little room for its prompt. Nothing was sent."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+
+
+@dataclass
+class Briefed:
+    """An assignment's prompt, and what goes with it."""
+
+    brief: Brief | None
+    payloads: Payloads
+    """The texts that were cut from it."""
+    capabilities: list[AbstractCapability[Any]]
 
 
 class Briefing:
     """Briefs the agents of one run of a graph."""
 
-    def __init__(self, query: str | list[UserContent], node: Node | None) -> None:
+    def __init__(self, query: Prompt, node: Node | None) -> None:
         self._query, self._node = query, node
         self._notes: dict[str, str] = {}
-        """The notes so far by what was asked, so that no group is paid for twice."""
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """The notes so far by what was asked, so that a step that is tried again does not pay for them again."""
 
     async def brief(
-        self, agent: AbstractAgent[Any, Any], assignment: Assignment, caller: Caller
-    ) -> tuple[Brief, Payloads]:
-        """Return an assignment's prompt, and the texts that were cut from it."""
-        context = assignment.context
+        self, agent: AbstractAgent[Any, Any], assignment: Assignment, caller: Caller, reserved: int
+    ) -> Briefed:
+        """Return an assignment's prompt, with `reserved` tokens left for the agent's own instructions and tools.
+
+        Those are known only once it runs. If they take much more, this or the agent's run raises `Crowded`.
+        """
+        context, limit = assignment.context, _input_limit(agent, caller)
         layout = assignment.layout or Layout(list(context.inputs))
         history = (
             contents_of(context.message_history, ModelRequestParameters()).texts if context.message_history else []
@@ -53,33 +74,47 @@ class Briefing:
         chat = "\n".join(history[-_CHAT_CHARACTERS:])[-_CHAT_CHARACTERS:]
 
         async def take_notes(groups: list[list[Piece]], words: int) -> list[str]:
-            asked = [prompts.for_notes(assignment, chat, group) for group in groups]
-            return await self._side_by_side(_NoteTaker(agent, assignment, caller, words), asked)
+            taker = _NoteTaker(agent, assignment, caller, words, _RoomCheck(limit, reserved, 0))
+            return await self._side_by_side(taker, [prompts.for_notes(assignment, chat, group) for group in groups])
 
-        limit, said = _input_limit(agent, caller), {**prompts.task_of(assignment), **prompts.state_of(assignment)}
+        free = limit - reserved - FILE_TOKENS * len(context.attachments)
+        said = [context.query, *prompts.task_of(assignment).values(), *prompts.state_of(assignment).values()]
         room = Room(
-            _room_beside([assignment.instructions or "", *history, context.query, *said.values()], limit),
-            _room_beside([prompts.TO_TAKE_NOTES, *prompts.purpose_of(assignment, chat).values()], limit),
+            _rounded(int((free - _tokens_of([assignment.instructions or "", *history, *said])) * _SHARE_FOR_INPUTS)),
+            _rounded(free - _tokens_of([prompts.TO_TAKE_NOTES, *prompts.purpose_of(assignment, chat).values()])),
             caller.run.guards.max_payload_bytes,
         )
+        inputs = inputs_of(assignment, layout.inputs)
+        for it in (it for it in inputs if it.content.unreadable):
+            kinds = " or ".join(it.content.unreadable)
+            if it.is_its_own and assignment.item and isinstance(it.content.value, str):
+                raise TypeError(f"Its item is of type {kinds}, which a model cannot read. Give text or a dict.")
+            caller.emit(InputUnreadable(assignment.id, it.name, kinds))
         # A planner needs to know what there is, and not to have read it all.
-        is_the_planner = assignment.id == PLANNER and not assignment.step
-        fitted = await fit(inputs_of(assignment, layout.inputs), room, None if is_the_planner else take_notes)
+        fitted = await fit(inputs, room, None if assignment.id == PLANNER and not assignment.step else take_notes)
         if fitted.condensed:
             caller.emit(InputsCondensed(assignment.id, fitted.condensed))
         query = () if isinstance(self._query, str) else self._query
         is_more_than_text = context.attachments or any(isinstance(it, CachePoint) for it in query)
-        return prompts.brief(assignment, fitted, layout, query if is_more_than_text else ()), fitted.payloads
+        brief = prompts.brief(assignment, fitted, layout, query if is_more_than_text else ())
+        could_shrink = (
+            room.max_payload_bytes and _tokens_of([it.text for it in fitted.inputs]) > limit * _SHARE_WORTH_CHECKING
+        )
+        return Briefed(
+            brief, fitted.payloads, [_RoomCheck(limit, reserved, _tokens_of(history))] if could_shrink else []
+        )
 
-    async def _side_by_side(self, taker: "_NoteTaker", asked: list[str]) -> list[str]:
+    async def _side_by_side(self, taker: "_NoteTaker", asked: list[Prompt]) -> list[str]:
         """Get the notes for each prompt. After a failure no more are asked for, and those in flight are kept."""
         keys, errors = [taker.key_of(it) for it in asked], list[Exception]()
-        waiting = zip(keys, asked, strict=True)
+        waiting = iter({key: it for key, it in zip(keys, asked, strict=True) if key not in self._notes}.items())
 
         async def work() -> None:
             while not errors and (job := next(waiting, None)):
+                key, prompt = job
                 try:
-                    await self._take(taker, *job)
+                    # The node is the graph's, since each try at a step has another.
+                    self._notes[key] = await taker.ask(prompt, self._node and self._node.child_named("notes", key))
                 except Exception as error:
                     errors.append(error)
 
@@ -90,12 +125,6 @@ class Briefing:
             raise errors[0]
         return [self._notes[it] for it in keys]
 
-    async def _take(self, taker: "_NoteTaker", key: str, prompt: str) -> None:
-        async with self._locks[key]:
-            if key not in self._notes:
-                # The node is the graph's, so that after a resume too, any step gets notes that another paid for.
-                self._notes[key] = await taker.ask(prompt, self._node and self._node.child_named("notes", key))
-
 
 def _input_limit(agent: AbstractAgent[Any, Any], caller: Caller) -> int:
     window = agent.model.context_window if isinstance(agent.model, Model) else None
@@ -103,10 +132,36 @@ def _input_limit(agent: AbstractAgent[Any, Any], caller: Caller) -> int:
     return min((it for it in limits if it is not None), default=ASSUMED_CONTEXT_WINDOW)
 
 
-def _room_beside(texts: list[str], limit: int) -> int:
-    """Return the tokens for inputs, rounded so that steps whose tasks differ a little have a shared input cut alike."""
-    tokens = int((limit - sum(map(byte_length, texts)) // BYTES_PER_TOKEN) * _SHARE_FOR_INPUTS)
+def _tokens_of(texts: list[str]) -> int:
+    return sum(map(byte_length, texts)) // BYTES_PER_TOKEN
+
+
+def _rounded(tokens: int) -> int:
+    """Round the room down, so that steps whose tasks differ a little in length have a shared input cut alike."""
     return tokens - tokens % 1_000 if tokens > 10_000 else tokens
+
+
+@dataclass
+class _RoomCheck(AbstractCapability[Any]):
+    """Raises `Crowded` before a first request that is too full, if leaving the agent more room would mend that."""
+
+    limit: int
+    reserved: int
+    history_tokens: int
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        if ctx.run_step <= 1:
+            texts = contents_of(request_context.messages, request_context.model_request_parameters).texts
+            prompt = [
+                it for it in ([ctx.prompt] if isinstance(ctx.prompt, str) else ctx.prompt or ()) if isinstance(it, str)
+            ]
+            its_own = _tokens_of(texts) - _tokens_of(prompt) - self.history_tokens
+            is_full = its_own + self.history_tokens + sum(map(likely_tokens, prompt)) > self.limit * _FULL
+            if is_full and self.reserved + self.limit * _SHARE_WORTH_CHECKING < its_own < self.limit:
+                raise Crowded(its_own)
+        return request_context
 
 
 @dataclass
@@ -117,29 +172,28 @@ class _NoteTaker:
     assignment: Assignment
     caller: Caller
     words: int
+    check: _RoomCheck
 
-    def key_of(self, prompt: str) -> str:
-        """Return a digest of who is asked what. Roles that are the same bare model are one reader."""
-        worker, step = self.assignment.worker, self.assignment.step
-        model = worker.model if isinstance(worker, ModelRole) else None
-        reader = step.specialist if step else [getattr(model, "model_id", model) or self.assignment.id]
-        return digest([reader, self.words, prompt])
+    def key_of(self, prompt: Prompt) -> str:
+        """Return a digest of who is asked what."""
+        step = self.assignment.step
+        return digest([step.specialist if step else [self.assignment.id], self.words, prompt])
 
-    async def ask(self, prompt: str, node: Node | None) -> str:
+    async def ask(self, prompt: Prompt, node: Node | None) -> str:
         """Make one request with no tools, and return the text of its reply."""
         ledger = self.caller.ledger.child()
         try:
-            with replace(self.caller, ledger=ledger, node=node, payloads=Payloads(None), is_private=True):
+            with replace(self.caller, ledger=ledger, node=node, payloads=Payloads(None), brief=None, is_private=True):
                 return await self._first_reply(prompt)
         finally:
             ledger.end()
 
-    async def _first_reply(self, prompt: str) -> str:
+    async def _first_reply(self, prompt: Prompt) -> str:
         async with self.agent.iter(
             prompt,
             deps=self.assignment.context.deps,
             instructions=prompts.TO_TAKE_NOTES.format(words=self.words),
-            capabilities=[_TextOnly()],
+            capabilities=[_TextOnly(), self.check],
             infer_name=False,
         ) as run:
             node: Any = run.next_node

@@ -58,8 +58,12 @@ class Forecast:
         seconds = {it.id: of_one[it.specialist]["duration"] * min(starts[it.id], 1) for it in steps}
         chain = _longest_chain(steps, seconds)
         needs["duration"] = (needs["duration"] - chain) / at_once + chain
+        for cap in ("side_effects", "external_attempts"):  # Each is likely to be followed by a write.
+            needs[cap] = max(needs[cap], self._state.outside.approvals_awaited())
         team = self._state.graph.team
-        notes = (self._of_notes(team[it.specialist].worker, it.inputs) for it in steps if it.inputs)
+        notes = (
+            _times(self._of_notes(team[it.specialist].worker, it.inputs), starts[it.id]) for it in steps if it.inputs
+        )
         return _sum([needs, *notes, self._of_the_last_hold(of_one), *map(self._of_a_role, self._roles())])
 
     def _starts_left(self, step: Step) -> int:
@@ -134,7 +138,7 @@ class Forecast:
     def _of_notes(self, worker: Role, inputs: Iterable[str]) -> Needs:
         """Return what it takes to condense these steps' results, if they may not fit one request."""
         tokens = self._input_bytes(inputs) / _DENSE_BYTES_PER_TOKEN if _asks_a_model(worker) else 0
-        if tokens < (room := self._input_limit / 2) or self._run.guards.max_payload_bytes is None:
+        if tokens < (room := self._input_limit * 0.4) or self._run.guards.max_payload_bytes is None:
             return {}
         requests = math.ceil(_MARGIN * tokens / room)
         seconds = _ROLES_SECONDS * math.ceil(requests / self._state.graph.max_concurrency)

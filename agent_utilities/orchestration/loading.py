@@ -77,7 +77,8 @@ def _from_the_journal(replay: ReplayState, recorder: Recorder, outcome: Outcome,
         results=Results(
             partial_results={id: stored.plain() for id, stored in progress.results.items()},
             unfinished=recorder.unfinished(progress.results),
-            left_out={it: recorder.masker.text(why) for id in finished for it, why in progress.left_out[id].items()},
+            left_out=recorder.unreadable
+            | {it: recorder.masker.text(why) for id in finished for it, why in progress.left_out[id].items()},
             cut_inputs=list(recorder.cut_inputs.values()),
             condensed_inputs=recorder.condensed_inputs,
         ),

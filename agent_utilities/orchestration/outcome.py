@@ -22,7 +22,7 @@ from agent_utilities.orchestration.wiring import Execution
 
 CANCELLED = "The run was cancelled by its caller."
 
-_MOST_PENDING_NAMED = 10
+_MOST_PENDING_NAMED, _MOST_IDS_LISTED = 10, 20
 _MOST_FAILURES_SHOWN, _MOST_STEPS_NAMED, _MOST_LINES = 3, 5, 3
 
 
@@ -83,7 +83,7 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
             draft=None if has_output else answer,
             partial_results=state.results,
             unfinished=_unfinished(state, recorder),
-            left_out={id: recorder.masker.text(why) for id, why in state.left_out.items()},
+            left_out=recorder.unreadable | {id: recorder.masker.text(why) for id, why in state.left_out.items()},
             cut_inputs=list(recorder.cut_inputs.values()),
             condensed_inputs=recorder.condensed_inputs,
         ),
@@ -236,7 +236,7 @@ def _safe(pending: list[Pending], *, has_results: bool) -> list[str]:
         *(
             text.format(ids)
             for kind, text in advice.items()
-            if (ids := ", ".join(it.id for it in pending if kind_of(it) == kind))
+            if (ids := _listed([it.id for it in pending if kind_of(it) == kind]))
         ),
     ]
 
@@ -258,4 +258,9 @@ def _unsafe(pending: list[Pending], completed: list[Completed], result: GraphRes
 
 
 def _ids(entries: list[Pending] | list[Completed], kind: str) -> str:
-    return ", ".join(it.id for it in entries if it.kind == kind)
+    return _listed([it.id for it in entries if it.kind == kind])
+
+
+def _listed(ids: Sequence[str]) -> str:
+    more = len(ids) - _MOST_IDS_LISTED
+    return ", ".join(ids[:_MOST_IDS_LISTED]) + (f" and {more:,} more" if more > 0 else "")

@@ -50,6 +50,8 @@ class Recorder:
         self._mapped_steps: dict[str, str] = {}
         """The id of the step of each item that is running."""
         self.cut_inputs: dict[tuple[str, str], CutInput] = {}
+        self.unreadable: dict[str, str] = {}
+        """Why an agent went without a part of a result, by the id of the step that gave it."""
         self.condensed_inputs: dict[str, list[str]] = {}
 
     def read(self, event: events.Event) -> None:
@@ -123,6 +125,10 @@ class Recorder:
             case events.InputCut(step_id, name, total, unread):
                 cut = CutInput(step_id=step_id, input=as_text(name), total_bytes=total, unread_bytes=unread)
                 self.cut_inputs[step_id, name] = cut
+            case events.InputUnreadable(step_id, name, kinds):
+                self.unreadable[name] = (
+                    f"{step_id!r} could not be shown the {kinds} in it. Return text, a dict or a dataclass."
+                )
             case events.InputsCondensed():
                 self.condensed_inputs[event.step_id] = event.inputs
             case events.RoleFinished():
@@ -224,6 +230,10 @@ class PendingLog:
     def is_unsettled(self, *, would_be_ok: bool) -> bool:
         """Whether a run that has ended needs a person. No `ok` hides a job, or work that failed on stored answers."""
         return self.needs_review() or (would_be_ok and self.has("suspect", "running"))
+
+    def approvals_awaited(self) -> int:
+        """Return how many approvals are undecided."""
+        return sum(it.status == "asked" for it in list(self._open.values()))
 
     def writes_by_step(self) -> dict[str, list[str]]:
         """Return a masked summary of each done write, by the id of its step or item."""

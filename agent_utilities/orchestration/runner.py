@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import ReinjectSystemPrompt
 from pydantic_ai.messages import ModelMessage
 
 from agent_utilities.budget.ledger import Ledger
@@ -18,7 +19,7 @@ from agent_utilities.graph.steps import Assignment, Start
 from agent_utilities.models.copies import CopyAbandoned, copy_of, is_data
 from agent_utilities.models.events import InputCut, TextWithdrawn
 from agent_utilities.models.nodes import Node, path_of
-from agent_utilities.orchestration.briefing import Briefing
+from agent_utilities.orchestration.briefing import Briefed, Briefing, Crowded
 from agent_utilities.orchestration.labels import GraphLabels, StepAsked, what_is_asked
 from agent_utilities.orchestration.outputs import OutputCheck, agent_for, output_type_for
 from agent_utilities.orchestration.request import RunRequest
@@ -144,30 +145,44 @@ class Runner:
                 return await call(copy_of, value, lambda _: ledger.is_closed)
 
     async def _run_agent(self, assignment: Assignment, caller: Caller) -> Any:
-        agent = await agent_for(assignment)
+        agent, reserved = await agent_for(assignment), 0
         if self._is_direct:
-            payloads = Payloads(self._run.guards.max_payload_bytes)
-        else:
-            caller.brief, payloads = await self._briefing.brief(agent, assignment, caller)
-        caller.payloads = payloads
-        history = assignment.context.message_history
-        capabilities: list[AbstractCapability[Any]] = (
-            [OutputCheck(assignment.problem_in)] if assignment.problem_in else []
-        )
+            return await self._ask(
+                agent, assignment, caller, Briefed(None, Payloads(self._run.guards.max_payload_bytes), [])
+            )
+        while True:
+            try:
+                return await self._ask(
+                    agent, assignment, caller, await self._briefing.brief(agent, assignment, caller, reserved)
+                )
+            except Crowded as crowded:
+                reserved = crowded.tokens
+
+    async def _ask(
+        self, agent: AbstractAgent[Any, Any], assignment: Assignment, caller: Caller, briefed: Briefed
+    ) -> Any:
+        caller.brief, caller.payloads = briefed.brief, briefed.payloads
+        history, capabilities = assignment.context.message_history, briefed.capabilities
+        if assignment.problem_in:
+            capabilities.append(OutputCheck(assignment.problem_in))
         if history:  # With a history, pydantic-ai takes the system prompt from it, and it may be another agent's.
             capabilities.append(ReinjectSystemPrompt(replace_existing=not self._is_direct))
+        is_sent = True
         try:
             result = await agent.run(
-                caller.brief.content if caller.brief else self._query,
+                briefed.brief.content if briefed.brief else self._query,
                 deps=assignment.context.deps,
                 message_history=history or None,
                 instructions=assignment.instructions,
-                output_type=await output_type_for(agent, assignment, payloads),
+                output_type=await output_type_for(agent, assignment, briefed.payloads),
                 capabilities=capabilities,
                 infer_name=False,
             )
+        except Crowded:
+            is_sent = False
+            raise
         finally:
-            for name, total, unread in payloads.unread():
+            for name, total, unread in briefed.payloads.unread() if is_sent else ():
                 caller.emit(InputCut(assignment.id, name, total, unread))
         if self._is_direct:
             self.direct_messages = result.new_messages()

@@ -123,6 +123,8 @@ class Progress:
             case events.StepFailed() if is_dimension(event.cause):
                 self.stopped.add(event.step_id)
             case events.StepFinished():
+                if event.step_id in self.results or event.step_id in self.reopened:
+                    self._reopen_steps_over(event.step_id)
                 self.results[event.step_id], self.left_out[event.step_id] = event.result, event.left_out or {}
                 self.reopened.discard(event.step_id)
                 self._forget_roles()
@@ -148,6 +150,13 @@ class Progress:
             for role in roles[roles.index(step_id) + 1 :]:
                 del self.role_outputs[role], self.nodes[role]
             del self.role_outputs[step_id]
+
+    def _reopen_steps_over(self, step_id: str) -> None:
+        """Take back the mapped steps whose list has been made again. Their items stay finished."""
+        for step in self.started.values():
+            if step.over == step_id and step.id in self.results:
+                del self.results[step.id]
+                self.reopened.add(step.id)
 
     def _end_item(self, item: ItemProgress, event: events.StepFinished | events.StepFailed) -> None:
         if isinstance(event, events.StepFinished):

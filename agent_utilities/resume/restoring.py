@@ -53,7 +53,8 @@ def _restore_plan(state: GraphState, plan: Plan, progress: Progress, workers_bef
         may_try_items_again = progress.left_out[id] and step in state.plan.steps and not progress.replanning
         if may_try_items_again and not _has_gone_on_without(step, state, progress):
             continue
-        if output := results.of(id, step, stored):
+        # The results of items must stay in step with a list that is made again.
+        if step.over not in reopened and (output := results.of(id, step, stored)):
             state.finished[id], state.results[id] = step, output.value
         else:
             reopened.add(id)

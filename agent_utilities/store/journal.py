@@ -91,6 +91,7 @@ _KINDS: dict[type, str] = {
     events.RoleFinished: "role_finished",
     events.StepFailed: "step_failed",
     events.InputCut: "input_cut",
+    events.InputUnreadable: "input_unreadable",
     events.InputsCondensed: "inputs_condensed",
     events.Nested: "nested",
     events.Held: "held",

@@ -1,10 +1,12 @@
 """A graph file's MCP servers: the keys of an entry, which can be pasted from an editor, and their tools' names."""
 
+import logging
 import re
 import shutil
 import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from io import StringIO
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -17,6 +19,8 @@ from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import decoded
 from agent_utilities.models.text import digest
 from agent_utilities.targets.problems import RefusedKey
+
+logger = logging.getLogger("agent_utilities")
 
 # What OpenAI, Anthropic, Gemini and Bedrock all take for a tool's name.
 _VALID_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
@@ -124,6 +128,10 @@ class McpServerSpec(BaseModel):
             and tool not in self.disabledTools
         )
 
+    def filtered(self) -> set[str]:
+        """Return the names that its filters list."""
+        return {*(self.includeTools or ()), *(self.tools or ()), *self.excludeTools, *self.disabledTools} - {"*"}
+
     def toolset(self, name: str, folder: Path) -> AbstractToolset[Any]:
         """Return the server's toolset, not yet connected, or raise `ConfigurationError`."""
         from fastmcp.client.transports import SSETransport, StdioTransport, StreamableHttpTransport
@@ -183,8 +191,10 @@ class ServerTools(WrapperToolset[Any]):
         for other in self.servers.values():
             if self.name.startswith(f"{other.name}_"):  # The tool b_c of a, and c of a_b, would both be a_b_c.
                 taken.update(await other.get_tools(ctx))
-        tools = {}
-        for own_name, tool in (await super().get_tools(ctx)).items():
+        tools, listed = {}, await super().get_tools(ctx)
+        if unknown := sorted(self.spec.filtered() - listed.keys()):
+            _warn_of_unknown_tools(self.name, ", ".join(unknown), ", ".join(listed))
+        for own_name, tool in listed.items():
             if self.spec.offers(own_name):
                 name = f"{self.name}_{own_name}"
                 if name in taken or not _VALID_NAME.fullmatch(name):
@@ -199,6 +209,11 @@ class ServerTools(WrapperToolset[Any]):
         own_name = self.own_names[name]
         tool = replace(tool, tool_def=replace(tool.tool_def, name=own_name))
         return await super().call_tool(own_name, tool_args, replace(ctx, tool_name=own_name), tool)
+
+
+@cache
+def _warn_of_unknown_tools(server: str, unknown: str, known: str) -> None:
+    logger.warning("The MCP server %r has no tool %s, which its entry filters by. It has: %s", server, unknown, known)
 
 
 def _made_up_name(server: str, tool: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from agent_utilities.graph.checks import end_steps
 from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, Specialist
+from agent_utilities.models.masking import Masker
 from agent_utilities.models.plan import Plan, Step
 from agent_utilities.models.text import as_text
 
@@ -38,7 +39,7 @@ def mermaid(graph: AgentGraph[Any, Any]) -> str:
 
 def _step_box(node: str, step: Step, retries: int) -> str:
     marks = ", ".join(filter(None, ["optional" * step.optional, f"{retries + 1} tries" * bool(retries)]))
-    args = ", ".join(f"{name}: {as_text(value)}" for name, value in step.args.items())
+    args = ", ".join(f"{name}: {as_text(value)}" for name, value in Masker().data(step.args).items())
     return _box(
         node, step.id, f"{step.specialist} ({marks})" if marks else step.specialist, args, is_mapped=bool(step.over)
     )

@@ -145,6 +145,8 @@ class WriteLog:
         """The tool calls and the nested steps in each step. The run's own steps are under the empty string."""
         self.given_up: dict[Work, None] = {}
         """The work whose place other work may take."""
+        self.give_ups: list[Work] = []
+        """All the work that was ever given up, in order, for a reader that keeps an index of it."""
         self.in_doubt: dict[Write, None] = {}
         self.disputed_names: set[str] = set()
         self._last_number = 0
@@ -189,7 +191,8 @@ class WriteLog:
                 work.result = (event.result,)
                 self.given_up.pop(work, None)
             case events.WorkGivenUp() if work := self.works.get(event.id):
-                work.result = self.given_up[work] = None
+                work.result = None
+                self._give_up(work)
             case events.WorkReplaced() if event.id in self.works:
                 self._merge(self.works[event.id], self.works[event.by])
             case events.NameDisputed():
@@ -243,7 +246,7 @@ class WriteLog:
         """Let other calls take the place of those in these turns, which an agent is to make anew."""
         for work in self.works.values():
             if not turns.isdisjoint(work.began.path):
-                self.given_up[work] = None
+                self._give_up(work)
                 for write in (it for it in work.writes if it.event.status == "suspect"):  # Its failure is undone too.
                     self.set_status(write, "failed" if write.decision == "skip" else "done")
 
@@ -263,6 +266,10 @@ class WriteLog:
             kind, parts = write.intent.kind, self.parts_of(write.id) if has_died else []
             has_doubt_inside = kind != "function" and any(it.state == "ambiguous" for it in parts)
             self.set_status(write, "failed" if has_doubt_inside or (kind == "named" and parts) else "ambiguous")
+
+    def _give_up(self, work: Work) -> None:
+        self.given_up[work] = None
+        self.give_ups.append(work)
 
     def _add(self, event: events.WriteChanged, intent: events.Intent) -> Write:
         is_large = isinstance(event.details, bytes | str) and len(event.details) > _KEPT_BODY_BYTES
@@ -291,7 +298,7 @@ class WriteLog:
         """Hand all that `old` has to `new`, and give up the work inside it, which is to be done over too."""
         for write in old.writes:
             for inner in write.within[write.within.index(old) + 1 :]:
-                self.given_up[inner] = None
+                self._give_up(inner)
         for write in {write: None for work in (old, *self.by_step[old.began.id]) for write in work.writes}:
             write.within = [new if it is old else it for it in write.within]
             write.intent = replace(write.intent, within=[it.began.id for it in write.within])

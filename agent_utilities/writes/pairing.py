@@ -51,8 +51,8 @@ def replaceable(log: WriteLog, work: Try) -> list[Work]:
     if step:
         steps = dict.fromkeys([step.id, *(it.began.id for it in earlier_steps)])
         near = [old for id in steps for old in log.by_step.get(id, ())]
-    else:  # A run can have many thousands of steps and items, and gives up few.
-        near = [old for old in log.given_up if old.began.step not in log.works]
+    else:  # A run can have many thousands of steps and items, so they are not all looked through.
+        near = [old for old in (work.asked.among(log) if work.asked else ()) if old.began.step not in log.works]
     return [
         old
         for old in near

@@ -28,6 +28,9 @@ class Asked(Protocol):
     def beside(self) -> Iterable[Labels]:
         """Return the labels of the unfinished work of its name in the same plan or turn, itself included."""
 
+    def among(self, log: WriteLog) -> Iterable[Work]:
+        """Return the given-up work that it could be doing over. It may leave out what is plainly another's."""
+
 
 @dataclass(eq=False, slots=True)
 class Redo:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import httpx2
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, SecretStr
 from pydantic_ai import Agent, NativeOutput
 
 from agent_utilities import AgentGraph, ConfigurationError, Plan, Specialist, Step, Verdict, load_run, run_graph
@@ -25,6 +25,15 @@ class Room(BaseModel):
 async def price(ctx, plan: Literal["solo", "team"], seats: Annotated[int, Field(ge=1)] = 1) -> int:
     """The monthly price."""
     return {"solo": 12, "team": 10}[plan] * seats
+
+
+async def book(
+    ctx,
+    room: Room,
+    floor: Annotated[str, AfterValidator(lambda it: {"ground": 0}[it])] = "",
+    tags: tuple[str, ...] = (),
+):
+    return tags
 
 
 def calling(worker, **args):
@@ -60,6 +69,8 @@ async def test_arguments_arrive_with_their_types_and_after_a_resume_too(store):
         (lambda: calling(Agent("test"), city="Lyon"), "it takes none, so say it in the task"),
         (lambda: calling(Specialist(Agent("test"), args=Room), beds=1, bath=1), "no argument 'bath'"),
         (lambda: calling(partial(price, plan="solo"), plan="team"), "no argument 'plan'"),
+        (lambda: calling(book, room={"beds": 1, "bath": 1}), "room.bath: Extra inputs are not permitted"),
+        (lambda: calling(book, room={"beds": 1}, floor="top"), "KeyError: 'top'"),
         (lambda: Specialist(price, args=Room), "args is for an agent"),
         (lambda: Specialist(Agent("test"), args=int), "args must be a pydantic model"),
         (lambda: Specialist(done, retries=-1), "retries must be a whole number"),
@@ -188,6 +199,24 @@ async def test_null_for_an_argument_leaves_it_out_unless_none_is_a_value():
         return most, after
 
     assert output(await run_graph(calling(find, most=None, after=None), "go")) == (5, None)
+
+
+@pytest.mark.parametrize("tags", ['["caf"]', ["caf\udce9"]])
+async def test_a_list_may_be_written_as_text_and_a_file_name_need_not_be_unicode(tags):
+    [tag] = output(await run_graph(calling(book, room=Room(beds=1), tags=tags), "go"))
+    assert tag == ("caf" if isinstance(tags, str) else tags[0])
+
+
+@pytest.mark.parametrize("value", [SecretStr("s3cret"), object()])
+def test_an_argument_that_json_would_change_is_refused(value):
+    with pytest.raises(ValueError, match="does not come back whole from JSON"):
+        Step(id="a", specialist="it", args={"it": [value]})
+
+
+async def test_a_model_that_plans_nothing_and_waits_for_it_is_corrected():
+    model = planning({"steps": [], "final": False}, {"steps": []})
+    assert output(await run_graph(AgentGraph({"price": price}, model.model), "Hi!")) == "Hello."
+    assert "nothing to wait for" in model.shown(1)
 
 
 def test_a_verdict_may_have_null_for_its_feedback():

@@ -1,11 +1,15 @@
 """Inputs that do not fit one request: none is left out, and a text that is cut is reported."""
 
+import base64
 import itertools
+import random
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, ModelRequest, UserPromptPart
+from pydantic_ai import Agent, BinaryContent, ModelRequest, UserPromptPart
 from pydantic_ai.capabilities import ProcessHistory
 
 from agent_utilities import (
@@ -117,7 +121,7 @@ async def test_notes_are_asked_of_the_agent_itself_with_no_tool_no_schema_and_no
     assert result.metadata.usage.total_tokens == provider.tokens
 
 
-async def test_the_verifier_sees_every_finding_and_shares_the_synthesizers_notes(provide):
+async def test_the_verifier_sees_every_finding_with_the_draft_in_view(provide):
     def script(seen):
         if "Judge whether" in seen.text:
             return say_json({"ok": False, "feedback": alarms_in(seen.text)})
@@ -128,7 +132,7 @@ async def test_the_verifier_sees_every_finding_and_shares_the_synthesizers_notes
     graph = AgentGraph({"worker": lambda ctx: found[int(ctx.task)]}, steps, provider.model(), provider.model())
     result = await run_graph(graph, "go", guards=SMALL, budget=WIDE)
     assert (result.metadata.outcome, ALARMS in result.error) == ("unverified", True)
-    assert result.metadata.usage_by_step["verifier"].model_requests == 1
+    assert sum(it.text.count(FILLER) for it in provider.requests if "Nothing is critical." in it.text) == 100
 
 
 async def test_an_item_stays_with_its_result_and_a_small_input_stays_as_it_is():
@@ -149,12 +153,53 @@ async def test_an_item_stays_with_its_result_and_a_small_input_stays_as_it_is():
     assert "Be short." in model.shown()
 
 
-async def test_items_share_the_notes_on_what_they_all_need():
+@pytest.mark.parametrize("look_up", [each("b", "worker", "rows", over="who"), step("b", "worker", "rows", "who")])
+async def test_notes_are_taken_with_the_item_and_the_small_inputs_in_view(look_up):
+    def keep_what_is_asked_for(text):
+        return " ".join(re.findall(r"customer 77 owes \d+", text)) * ("wanted: 77" in text) or "Nothing."
+
+    team = {"who": giving(["wanted: 77"]), "rows": giving([f"{FILLER}customer {n} owes {2 * n}" for n in range(100)])}
+    team["worker"] = Agent(repeater(keep_what_is_asked_for).model)
+    result = await run_graph(
+        AgentGraph(team, plan(step("who", "who"), step("rows", "rows"), look_up)), "go", guards=SMALL
+    )
+    assert "customer 77 owes 154" in output(result)
+
+
+@pytest.mark.parametrize("crowd", ["instructions", "tools", "base64"])
+async def test_no_request_passes_the_limit_however_much_else_it_holds(provide, crowd):
+    provider = provide(lambda seen: Say(alarms_in(seen.text)), bytes_per_token=1.5 if crowd == "base64" else 4)
+    agent = Agent(provider.model(), instructions="Be careful. " * 750 * (crowd == "instructions"))
+    agent.tool_plain(name="look", description="It looks. " * 900 * (crowd == "tools") or "It looks.")(lambda: "")
+    noise = base64.b64encode(random.Random(1).randbytes(300)).decode()
+    found = [f"{noise} {it.risk}" for it in findings()] if crowd == "base64" else findings(20)
+    result = await run_graph(chain(a=giving(found), b=agent), "go", guards=SMALL)
+    assert output(result) == (ALARMS if crowd == "base64" else "ALARM-0")
+    assert max(it.input for it in provider.bills) <= 4_000
+
+
+async def test_images_are_attached_at_any_depth_and_read_in_groups():
     model = repeater()
-    steps = plan(step("list", "list"), step("rules", "rules"), each("each", "worker", "rules"))
-    team = {"list": giving(list("abc")), "rules": giving(findings()), "worker": Agent(model.model)}
-    assert output(await run_graph(AgentGraph(team, steps), "go", guards=SMALL)) == [ALARMS] * 3
-    assert sum(model.shown(n).count(FILLER) for n in range(len(model.requests))) == 100
+    pages = [{"number": n, "scan": BinaryContent(bytes([n]), media_type="image/png")} for n in range(60)]
+    await run_graph(chain(a=giving(pages), b=Agent(model.model)), "go")
+    prompts = [messages[0].parts[0].content for messages, _ in model.requests]
+    images = [[it.data[0] for it in prompt if isinstance(it, BinaryContent)] for prompt in prompts]
+    assert list(itertools.chain(*images)) == list(range(60))
+    assert max(map(len, images)) < 25
+
+
+async def test_what_a_model_cannot_read_is_reported_and_database_rows_are_read():
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        rows = database.execute("SELECT 'ALARM-1' AS risk").fetchall()
+    agent = Agent(repeater().model)
+    result = await run_graph(chain(a=giving([rows, (it for it in rows)]), b=agent), "go")
+    assert output(result) == "ALARM-1"
+    assert "'b' could not be shown the generator in it" in result.results.left_out["a"]
+    assert (
+        "Its item is of type object, which a model cannot read"
+        in (await run_graph(mapped(agent, [object()]), "go")).error
+    )
 
 
 async def test_notes_that_do_not_fit_are_condensed_in_turn():
@@ -240,7 +285,8 @@ class TestALongText:
     async def test_pages_of_an_earlier_run_count_and_the_cut_is_stored(self, store):
         graph = chain(a=giving("x" * 3_000), b=self.pager(2), c=giving("done"))
         runs = Chain(graph, store, guards=LoopGuards(max_payload_bytes=1_000))
-        await runs.run(max_model_requests=2)
+        stopped = await runs.run(max_model_requests=2)
+        assert [it.unread_bytes for it in stopped.results.cut_inputs] == [1_400]  # The last page was never sent.
         await runs.resume(max_node_transitions=1)
         result = await runs.resume()
         assert [it.unread_bytes for it in result.results.cut_inputs] == [600]

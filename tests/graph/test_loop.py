@@ -348,7 +348,7 @@ class TestWhatWorkersAreGiven:
         assert words == "What is this?"
         assert first == image
         assert second == chart
-        assert '{"chart":"(an attached file)"}' in brief
+        assert '{"chart":"(attached file 1)"}' in brief
         assert "Your task" in task
 
     @pytest.mark.parametrize("is_bare", [True, False])

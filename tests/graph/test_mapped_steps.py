@@ -5,6 +5,7 @@ import json
 import random
 from collections import Counter
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from pydantic_ai import Agent
@@ -209,6 +210,24 @@ class TestItemsThatFail:
         result = await run_graph(AgentGraph({"list": giving([1, 2, 3]), "worker": flaky}, lambda ctx: steps), "go")
         assert (output(result), seen) == ([1, 2, 3], [1, 2, 3, 2])
 
+    @pytest.mark.parametrize("stops", [False, True])
+    async def test_a_step_that_a_new_plan_drops_finishes_with_the_items_that_it_has(self, tmp_path, stops):
+        def planner(ctx):
+            return plan(step("fix", "done")) if ctx.inputs else plan(step("list", "list"), each("each"))
+
+        graph = AgentGraph(
+            {"list": giving([1, 0, 2]), "worker": invert, "done": done}, planner, synthesizer=lambda ctx: ctx.inputs
+        )
+        runs = Chain(graph, tmp_path / "runs.db")
+        result = await runs.run(max_node_transitions=5 if stops else 50)
+        result = await runs.resume() if stops else result
+        assert output(result) == {"list": [1, 0, 2], "each": [12, None, 6], "fix": "done"}
+        assert list(result.results.left_out) == ["each[1]"]
+
+    async def test_a_list_is_never_the_answer_in_place_of_its_results(self):
+        result = await run_graph(mapped(invert, [0], optional=True), "go")
+        assert (result.metadata.outcome, result.results.output) == ("error", None)
+
     async def test_the_finished_items_are_never_mixed_with_those_of_another_task(self):
         def planner(ctx):
             return plan(step("list", "list"), each("each", task="another" if ctx.feedback else "one"))
@@ -256,6 +275,31 @@ class TestResuming:
         await runs.run(max_node_transitions=4)
         assert "".join(output(await runs.resume())) == "CDAAB"
         assert "".join(seen) == "abcda"
+
+    @pytest.mark.parametrize(("again", "left_out"), [("cba", []), ("b", ["each[earlier]"])])
+    async def test_a_finished_step_stays_in_step_with_a_list_that_is_made_again(self, tmp_path, again, left_out):
+        lists, seen = ["ab", again], []
+
+        def pair(ctx):
+            return {row.name: it for row, it in zip(ctx.inputs["list"], ctx.inputs["each"], strict=True)}
+
+        team = {"list": lambda ctx: [SimpleNamespace(name=it) for it in lists.pop(0)], "pair": pair}
+        team["worker"] = lambda ctx: seen.append(ctx.item.name) or ctx.item.name.upper()
+        steps = plan(step("list", "list"), each("each"), step("pair", "pair", "list", "each"))
+        runs = Chain(AgentGraph(team, steps), tmp_path / "runs.db")
+        await runs.run(max_node_transitions=3)
+        assert output(await runs.resume()) == {it: it.upper() for it in again}
+        assert len(seen) == len(set(seen))
+        assert list(runs.last.results.left_out) == left_out
+
+    async def test_the_suggested_budget_has_room_for_the_writes_that_await_approval(self, tmp_path):
+        async def post(ctx):
+            await current_run().approve(f"Post {ctx.item}?")
+            await current_run().http.post(API, json=ctx.item)
+
+        runs = Chain(mapped(post, range(12)), tmp_path / "runs.db", gateway=Remote().gateway())
+        handoff = (await runs.run()).handoff
+        assert output(await runs.resume({it.id: "approve" for it in handoff.pending}, **dict(handoff.suggested_budget)))
 
     async def test_an_item_that_holds_one_object_twice_is_known_again(self, tmp_path):
         home, seen = {"city": "Lyon"}, []
@@ -349,6 +393,22 @@ class TestWrites:
         )
         assert output(await run_graph(graph, "go", gateway=remote.gateway())) == [200] * 4
         assert sent(remote) == [1, 2, 2, 4]
+
+    @pytest.mark.parametrize(("optional", "then"), [(True, [1]), (True, [3]), (False, [0])])
+    async def test_the_next_page_and_the_failed_items_alone_are_new_work(self, optional, then):
+        async def post(ctx):
+            if ctx.item == 0 and ctx.task == "first":
+                raise RuntimeError("Not now.")
+            await current_run().http.post(API, json=ctx.item)
+
+        def planner(ctx):
+            if ctx.inputs:
+                return plan(step("more", "more"), each("next", over="more"))
+            return plan(step("list", "list"), each("each", task="first", optional=optional), final=not optional)
+
+        remote, team = Remote(), {"list": giving([1, 0]), "more": giving(then), "worker": post}
+        assert output(await run_graph(AgentGraph(team, planner), "go", gateway=remote.gateway())) == [None]
+        assert sent(remote) == sorted([1, *then])
 
     @pytest.mark.parametrize("seed", range(25))
     async def test_through_any_failures_stops_and_new_plans_each_item_is_written_once(self, tmp_path, seed):

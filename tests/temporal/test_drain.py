@@ -11,7 +11,7 @@ from agent_utilities.store.sql.address import address_of
 from agent_utilities.temporal.drain import Drain
 from agent_utilities.temporal.submitting import submit
 from agent_utilities.temporal.takeover import take_over
-from tests.helpers import audit_of, chain, dimension, plan, soon, step, turns
+from tests.helpers import audit_of, chain, dimension, mapped, output, plan, soon, step, turns
 
 pytestmark = pytest.mark.anyio
 
@@ -58,3 +58,31 @@ async def test_the_next_worker_knows_of_a_spared_step_and_of_a_tools_calls(store
     result = await load_run("one", store=store)
     assert (dimension(result), result.results.output) == ("tool_calls", "answer")
     assert called == [0, 0]
+
+
+async def test_the_next_worker_has_the_finished_items_and_the_retries_that_are_left(store):
+    seen, may_end = [], asyncio.Event()
+
+    async def work(ctx):
+        seen.append(ctx.item)
+        if ctx.item == "bad":
+            raise RuntimeError("Never.")
+        if ctx.item == "slow":
+            await may_end.wait()
+        return ctx.item
+
+    graph = mapped(Specialist(work, retries=1), ["a", "bad", "slow", "z"], optional=True, max_concurrency=1)
+    address, setup = address_of(store), Setup(graph)
+    row = await submit(address, "queue", "go", None, None, None, "one", None)
+    for stop_at in ("bad", "slow"):
+        worker = asyncio.create_task(take_over(setup.graph, address, row.ticket, drain := Drain(), **setup.options))
+        await soon(lambda: stop_at in seen)  # noqa: B023
+        await drain.come_to_rest(worker, 0.1)
+        await cancel_and_wait([worker])
+
+    may_end.set()
+    await take_over(setup.graph, address, row.ticket, Drain(), **setup.options)
+    result = await load_run("one", store=store)
+    assert output(result) == ["a", None, "slow", "z"]
+    assert seen == ["a", "bad", "bad", "slow", "slow", "z"]
+    assert "Never." in result.results.left_out["each[1]"]
