@@ -5,8 +5,10 @@ do not fit are read in turn. Only a text that is too long by itself is cut, and 
 """
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol, TypeVar
 
 from agent_utilities.graph.inputs import FILE_TOKENS, Input, Piece, Readable, tokens_in
 from agent_utilities.graph.state import Payloads
@@ -21,8 +23,21 @@ _MOST_LEFT_BY_A_ROUND = 0.8
 _MOST_MARKERS = 20
 _NOTES = "Notes on the other inputs, which did not fit one request and were read in parts"
 
-TakeNotes = Callable[[list[list[Piece]], int], Awaitable[list[str]]]
-"""A function that has a model read each group of pieces, and returns its notes on each, of at most so many words."""
+T = TypeVar("T")
+
+
+class Reader(Protocol):
+    """The agent whose inputs are being fitted. The engine supplies it."""
+
+    @property
+    def takes_notes(self) -> bool:
+        """Whether its inputs may be condensed. If not, those that do not fit are cut."""
+
+    async def notes_on(self, groups: list[list[Piece]], words: int) -> list[str]:
+        """Have it read each group, and return its notes on each, of at most so many words."""
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        """Do work on the inputs, in a thread if they are so large that it could hold up the deadline."""
 
 
 @dataclass(frozen=True)
@@ -51,33 +66,77 @@ class Fitted:
     """The names of the inputs that gave way to notes."""
 
 
-async def fit(inputs: list[Input], room: Room, take_notes: TakeNotes | None) -> Fitted:
-    """Settle what is shown of each input. With no `take_notes`, those that do not fit are cut."""
+async def fit(inputs: list[Input], room: Room, reader: Reader) -> Fitted:
+    """Settle what is shown of each input."""
+    if whole := await reader.compute(partial(_whole, inputs, room)):
+        return whole
+    can_condense = reader.takes_notes and min(room.tokens, room.group) >= _LEAST_ROOM_TOKENS
+    fitting = await reader.compute(partial(_Fitting, inputs, room, can_condense=can_condense))
+    notes = await fitting.take_notes(reader) if fitting.condensed else None
+    return await reader.compute(partial(fitting.with_notes, notes))
+
+
+def _whole(inputs: list[Input], room: Room) -> Fitted | None:
+    """Return the inputs as they are, if they fit."""
     payloads = Payloads(room.max_payload_bytes)
     for it in inputs:
         it.text = it.whole(payloads)
-    if room.max_payload_bytes is None or _size_of(inputs) <= room.tokens:
-        return Fitted(inputs, payloads)
+    return Fitted(inputs, payloads) if room.max_payload_bytes is None or _size_of(inputs) <= room.tokens else None
 
-    payloads = Payloads(room.max_payload_bytes)
-    can_condense = take_notes and min(room.tokens, room.group) >= _LEAST_ROOM_TOKENS
-    long = dict.fromkeys(it for it in inputs if not can_condense or _is_a_long_text(it, room))
-    left = room.tokens - room.tokens // 4 * bool(long)
-    kept = _to_keep([it for it in inputs if it not in long], left, room)
-    for it in kept:
-        it.text = it.whole(payloads)
-    shown = [it for it in inputs if it in kept or it in long]
-    condensed = [it for it in inputs if it not in kept and it not in long]
-    if take_notes and condensed:
-        notes = await _Condenser(room, payloads, take_notes, inputs, kept).notes_on(condensed, left - _size_of(kept))
-        shown.insert(sum(not it.is_its_own for it in shown), notes)
-        kept.add(notes)
-    titles = sum(tokens_in(it.title) + _SECTION_TOKENS for it in long)
-    texts = [as_text(it.content.value) for it in long]
-    texts = payloads.share(texts, room.tokens - _size_of(kept) - titles, [it.name for it in long])
-    for it, text in zip(long, texts, strict=True):
-        it.text = text
-    return Fitted(shown, payloads, [it.name for it in condensed])
+
+class _Fitting:
+    """Parts inputs that do not fit into those to keep as they are, long texts to cut, and the rest, to condense."""
+
+    def __init__(self, inputs: list[Input], room: Room, *, can_condense: bool) -> None:
+        self._inputs, self._room, self._payloads = inputs, room, Payloads(room.max_payload_bytes)
+        self._long = dict.fromkeys(it for it in inputs if not can_condense or _is_a_long_text(it, room))
+        self._left = room.tokens - room.tokens // 4 * bool(self._long)
+        self._kept = _to_keep([it for it in inputs if it not in self._long], self._left, room)
+        for it in self._kept:
+            it.text = it.whole(self._payloads)
+        self.condensed = [it for it in inputs if it not in self._kept and it not in self._long]
+
+    async def take_notes(self, reader: Reader) -> Input:
+        """Condense until the notes fit, or shrink no more. Return the input that stands for all that they cover."""
+        room, payloads, cut_before = self._room, self._payloads, self._payloads.markers()
+        groups = await reader.compute(
+            lambda: _grouped(_rows_of(self.condensed, payloads, room.group * 9 // 10), room.group)
+        )
+        markers = [f"\n{name}: {it}" for name, it in payloads.markers().items() if name not in cut_before]
+        tail = "".join(["\n\nOnly the start of these texts was read:", *markers[:_MOST_MARKERS]]) if markers else ""
+        left = self._left - _size_of(self._kept) - tokens_in(_NOTES + tail) - _SECTION_TOKENS
+        before, after = self._in_view()
+        while True:
+            words = min(room.group // 3, left // 2) // len(groups) // _TOKENS_PER_WORD
+            words = max(words, min(_LEAST_WORDS, room.group // 8))
+            notes = await reader.notes_on([[*before, *it.pieces, *after] for it in groups], words)
+            text = "\n\n".join(f"Part {number} of {len(notes)}:\n{it}" for number, it in enumerate(notes, 1))
+            size = tokens_in(text)
+            if size <= left or size > _MOST_LEFT_BY_A_ROUND * sum(it.tokens for it in groups):
+                break
+            groups = _grouped(([Piece("Notes on a part of the inputs", it)] for it in notes), room.group)
+        if size > left:
+            text = payloads.cut(text, byte_length(text) * max(left, 0) // size, "notes")
+        return Input("notes", _NOTES, Readable(None), text=text + tail)
+
+    def with_notes(self, notes: Input | None) -> Fitted:
+        """Put the notes in the place of what they cover, and cut the long texts to share the room that is left."""
+        shown, long = [it for it in self._inputs if it in self._kept or it in self._long], list(self._long)
+        if notes:
+            shown.insert(sum(not it.is_its_own for it in shown), notes)
+        titles = sum(tokens_in(it.title) + _SECTION_TOKENS for it in long)
+        left = self._room.tokens - _size_of(it for it in shown if it not in self._long) - titles
+        texts = self._payloads.share([as_text(it.content.value) for it in long], left, [it.name for it in long])
+        for it, text in zip(long, texts, strict=True):
+            it.text = text
+        return Fitted(shown, self._payloads, [it.name for it in self.condensed])
+
+    def _in_view(self) -> tuple[list[Piece], list[Piece]]:
+        """Return what is read before and after each group, since it may say what to look for."""
+        small = (it for it in self._inputs if it in self._kept and not it.is_its_own)
+        own = (it for it in self._inputs if it.is_its_own and (it in self._kept or it in self._long))
+        most = int(self._room.for_notes * _FOR_ITS_OWN)
+        return [Piece(it.title, it.text, it.content.files) for it in small], [_start_of(it, most) for it in own]
 
 
 def _is_a_long_text(it: Input, room: Room) -> bool:
@@ -101,42 +160,6 @@ def _to_keep(inputs: list[Input], left: int, room: Room) -> set[Input]:
     return own.union(ordered[:count])
 
 
-class _Condenser:
-    """Has notes taken on groups of inputs. Each group is read with what is kept, which may say what to look for."""
-
-    def __init__(
-        self, room: Room, payloads: Payloads, take_notes: TakeNotes, inputs: list[Input], kept: set[Input]
-    ) -> None:
-        self._room, self._payloads, self._take_notes = room, payloads, take_notes
-        self._before = [Piece(it.title, it.text, it.content.files) for it in inputs if it in kept and not it.is_its_own]
-        most = int(room.for_notes * _FOR_ITS_OWN)
-        self._after = [
-            _start_of(it, most) for it in inputs if it.is_its_own and (it in kept or isinstance(it.data, str))
-        ]
-
-    async def notes_on(self, inputs: list[Input], left: int) -> Input:
-        """Condense `inputs` until the notes fit `left`, or shrink no more. Return the input in their place."""
-        room, payloads, cut_before = self._room, self._payloads, self._payloads.markers()
-        rows = list(_rows_of(inputs, payloads, room.group * 9 // 10))
-        markers = [f"\n{name}: {it}" for name, it in payloads.markers().items() if name not in cut_before]
-        tail = "".join(["\n\nOnly the start of these texts was read:", *markers[:_MOST_MARKERS]]) if markers else ""
-        left -= tokens_in(_NOTES + tail) + _SECTION_TOKENS
-        while True:
-            groups = _grouped(rows, room.group)
-            words = max(
-                min(room.group // 3, left // 2) // len(groups) // _TOKENS_PER_WORD, min(_LEAST_WORDS, room.group // 8)
-            )
-            notes = await self._take_notes([[*self._before, *it, *self._after] for it in groups], words)
-            text = "\n\n".join(f"Part {number} of {len(notes)}:\n{it}" for number, it in enumerate(notes, 1))
-            size = tokens_in(text)
-            if size <= left or size > _MOST_LEFT_BY_A_ROUND * sum(_size_of_pieces(it, set()) for it in groups):
-                break
-            rows = [[Piece("Notes on a part of the inputs", it)] for it in notes]
-        if size > left:
-            text = payloads.cut(text, byte_length(text) * max(left, 0) // size, "notes")
-        return Input("notes", _NOTES, Readable(None), text=text + tail)
-
-
 def _start_of(it: Input, most_tokens: int) -> Piece:
     size = tokens_in(it.text)
     text = it.text if size <= most_tokens else f"{it.text[: len(it.text) * most_tokens // size]} ..."
@@ -153,18 +176,27 @@ def _rows_of(inputs: list[Input], payloads: Payloads, most_tokens: int) -> Itera
             yield [piece for pieces in row for piece in pieces]
 
 
-def _grouped(rows: Iterable[list[Piece]], most_tokens: int) -> list[list[Piece]]:
+@dataclass
+class _Group:
+    """What one request for notes reads."""
+
+    pieces: list[Piece] = field(default_factory=list)
+    titles: set[str] = field(default_factory=set)
+    tokens: int = 0
+
+
+def _grouped(rows: Iterable[list[Piece]], most_tokens: int) -> list[_Group]:
     """Pack rows into groups, in order. A row is parted between its pieces only if no group could hold it."""
-    groups: list[list[Piece]] = []
-    titles, left = set[str](), 0
+    groups = [group := _Group()]
     for row in rows:
         for pieces in [row] if len(row) == 1 or _size_of_pieces(row, set()) <= most_tokens else ([it] for it in row):
-            if (size := _size_of_pieces(pieces, titles)) > left:
-                groups.append([])
-                titles, left, size = set(), most_tokens, _size_of_pieces(pieces, set())
-            groups[-1] += pieces
-            titles.update(it.title for it in pieces)
-            left -= size
+            size = _size_of_pieces(pieces, group.titles)
+            if group.pieces and group.tokens + size > most_tokens:
+                groups.append(group := _Group())
+                size = _size_of_pieces(pieces, group.titles)
+            group.pieces += pieces
+            group.titles.update(it.title for it in pieces)
+            group.tokens += size
     return groups
 
 

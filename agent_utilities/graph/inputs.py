@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from agent_utilities.models.text import FILES, as_json, as_text, byte_length, li
 FILE_TOKENS = 1_000
 _LABEL_CHARACTERS = 120
 _MOST_DEPTH = 12
+_MOST_BYTES_ON_THE_LOOP, _BYTES_PER_MEMBER = 500_000, 100
 _FILE_NOTE = re.compile(r"\(attached file (\d+)\)")
 _NO_WORD = re.compile(r"[A-Za-z0-9+/]{30,}")
 
@@ -25,6 +26,19 @@ _NO_WORD = re.compile(r"[A-Za-z0-9+/]{30,}")
 def tokens_in(text: str) -> int:
     """Estimate the tokens in `text` on the high side, allowing for runs of letters that are no words, like base64."""
     return likely_tokens(text) + sum(map(len, _NO_WORD.findall(text))) // 3
+
+
+def is_large(values: Iterable[Any]) -> bool:
+    """Whether writing these values out would hold the event loop up. It looks no further than it has to."""
+    left, waiting = _MOST_BYTES_ON_THE_LOOP, list(values)
+    while waiting and left >= 0:
+        value = waiting.pop()
+        if isinstance(value, str | bytes):
+            left -= len(value)
+        elif members := (members_of(value) or {}).values() or (value if isinstance(value, list | tuple | set) else ()):
+            left -= _BYTES_PER_MEMBER * len(members)
+            waiting += members if left >= 0 else ()
+    return left < 0
 
 
 class Piece(NamedTuple):

@@ -97,7 +97,8 @@ class MappedStep:
         """Close the step, and return its results in order, or what keeps it from having them."""
         self._ledger.end()
         items, count = self.items, len(self.items.values)
-        items.left_out = {id: items.left_out[id] for id in self._unfinished_ids() if id in items.left_out}
+        if items.left_out:  # They failed in any order.
+            items.left_out = {id: items.left_out[id] for id in self._unfinished_ids() if id in items.left_out}
         if len(items.results) + len(items.left_out) == count and (items.results or not count):
             if lost := sum(bool(it.output) for it in self._gone):
                 items.left_out[f"{self.step.id}[earlier]"] = (

@@ -1,8 +1,10 @@
 """Makes the prompt of an agent's step or role, and has the agent take notes on inputs that do not fit it."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from pydantic_ai import Agent, RunContext, UnexpectedModelBehavior
 from pydantic_ai.agent import AbstractAgent
@@ -10,11 +12,12 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import CachePoint, UserContent
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
 
+from agent_utilities.budget.threads import call
 from agent_utilities.context import Caller
 from agent_utilities.graph import prompts
 from agent_utilities.graph.condensing import Room, fit
 from agent_utilities.graph.definition import PLANNER
-from agent_utilities.graph.inputs import FILE_TOKENS, Piece, inputs_of
+from agent_utilities.graph.inputs import FILE_TOKENS, Piece, inputs_of, is_large
 from agent_utilities.graph.sharing import Brief, Layout
 from agent_utilities.graph.state import Payloads
 from agent_utilities.graph.steps import Assignment
@@ -31,6 +34,7 @@ _CHAT_CHARACTERS = 2_000
 # What suits the agent's answer could cut its notes short, or ask for a tool.
 _NOT_FOR_NOTES = ("stop_sequences", "tool_choice", "parallel_tool_calls")
 
+T = TypeVar("T")
 Prompt = str | list[UserContent]
 
 
@@ -55,8 +59,8 @@ class Briefing:
     """Briefs the agents of one run of a graph."""
 
     def __init__(self, query: Prompt, node: Node | None) -> None:
-        self._query, self._node = query, node
-        self._notes: dict[str, str] = {}
+        self._query, self.node = query, node
+        self.notes: dict[str, str] = {}
         """The notes so far by what was asked, so that a step that is tried again does not pay for them again."""
 
     async def brief(
@@ -66,64 +70,122 @@ class Briefing:
 
         Those are known only once it runs. If they take much more, this or the agent's run raises `Crowded`.
         """
-        context, limit = assignment.context, _input_limit(agent, caller)
-        layout = assignment.layout or Layout(list(context.inputs))
-        history = (
-            contents_of(context.message_history, ModelRequestParameters()).texts if context.message_history else []
-        )
-        chat = "\n".join(history[-_CHAT_CHARACTERS:])[-_CHAT_CHARACTERS:]
-
-        async def take_notes(groups: list[list[Piece]], words: int) -> list[str]:
-            taker = _NoteTaker(agent, assignment, caller, words, _RoomCheck(limit, reserved, 0))
-            return await self._side_by_side(taker, [prompts.for_notes(assignment, chat, group) for group in groups])
-
-        free = limit - reserved - FILE_TOKENS * len(context.attachments)
-        said = [context.query, *prompts.task_of(assignment).values(), *prompts.state_of(assignment).values()]
-        room = Room(
-            _rounded(int((free - _tokens_of([assignment.instructions or "", *history, *said])) * _SHARE_FOR_INPUTS)),
-            _rounded(free - _tokens_of([prompts.TO_TAKE_NOTES, *prompts.purpose_of(assignment, chat).values()])),
-            caller.run.guards.max_payload_bytes,
-        )
-        inputs = inputs_of(assignment, layout.inputs)
+        context, reader = assignment.context, _Reader(self, agent, assignment, caller, reserved)
+        layout, room = assignment.layout or Layout(list(context.inputs)), reader.room()
+        inputs = await reader.compute(partial(inputs_of, assignment, layout.inputs))
         for it in (it for it in inputs if it.content.unreadable):
             kinds = " or ".join(it.content.unreadable)
             if it.is_its_own and assignment.item and isinstance(it.content.value, str):
                 raise TypeError(f"Its item is of type {kinds}, which a model cannot read. Give text or a dict.")
             caller.emit(InputUnreadable(assignment.id, it.name, kinds))
-        # A planner needs to know what there is, and not to have read it all.
-        fitted = await fit(inputs, room, None if assignment.id == PLANNER and not assignment.step else take_notes)
+        fitted = await fit(inputs, room, reader)
         if fitted.condensed:
             caller.emit(InputsCondensed(assignment.id, fitted.condensed))
         query = () if isinstance(self._query, str) else self._query
         is_more_than_text = context.attachments or any(isinstance(it, CachePoint) for it in query)
         brief = prompts.brief(assignment, fitted, layout, query if is_more_than_text else ())
-        could_shrink = (
-            room.max_payload_bytes and _tokens_of([it.text for it in fitted.inputs]) > limit * _SHARE_WORTH_CHECKING
+        could_shrink = _tokens_of([it.text for it in fitted.inputs]) > reader.limit * _SHARE_WORTH_CHECKING
+        check = _RoomCheck(reader.limit, reserved, _tokens_of(reader.history))
+        return Briefed(brief, fitted.payloads, [check] if could_shrink and room.max_payload_bytes else [])
+
+
+class _Reader:
+    """One agent, as it reads an assignment's inputs. It takes its own notes, under its own instructions."""
+
+    def __init__(
+        self, briefing: Briefing, agent: AbstractAgent[Any, Any], assignment: Assignment, caller: Caller, reserved: int
+    ) -> None:
+        self._briefing, self._agent, self._assignment, self._caller, self._reserved = (
+            briefing,
+            agent,
+            assignment,
+            caller,
+            reserved,
         )
-        return Briefed(
-            brief, fitted.payloads, [_RoomCheck(limit, reserved, _tokens_of(history))] if could_shrink else []
+        context = assignment.context
+        self.limit = _input_limit(agent, caller)
+        self.history = (
+            contents_of(context.message_history, ModelRequestParameters()).texts if context.message_history else []
+        )
+        self._chat = "\n".join(self.history[-_CHAT_CHARACTERS:])[-_CHAT_CHARACTERS:]
+        self._has_large_inputs = is_large([*context.inputs.values(), context.item, context.output])
+
+    @property
+    def takes_notes(self) -> bool:
+        """All but the planner do. That needs to know what there is, and not to have read it all."""
+        return self._assignment.id != PLANNER or self._assignment.step is not None
+
+    def room(self) -> Room:
+        """Return the room for inputs beside all else that a request has."""
+        assignment, context = self._assignment, self._assignment.context
+        free = self.limit - self._reserved - FILE_TOKENS * len(context.attachments)
+        said = [context.query, *prompts.task_of(assignment).values(), *prompts.state_of(assignment).values()]
+        return Room(
+            _rounded(
+                int((free - _tokens_of([assignment.instructions or "", *self.history, *said])) * _SHARE_FOR_INPUTS)
+            ),
+            _rounded(free - _tokens_of([prompts.TO_TAKE_NOTES, *prompts.purpose_of(assignment, self._chat).values()])),
+            self._caller.run.guards.max_payload_bytes,
         )
 
-    async def _side_by_side(self, taker: "_NoteTaker", asked: list[Prompt]) -> list[str]:
-        """Get the notes for each prompt. After a failure no more are asked for, and those in flight are kept."""
-        keys, errors = [taker.key_of(it) for it in asked], list[Exception]()
-        waiting = iter({key: it for key, it in zip(keys, asked, strict=True) if key not in self._notes}.items())
+    async def compute(self, work: Callable[[], T]) -> T:
+        return cast(T, await call(work)) if self._has_large_inputs else work()
+
+    async def notes_on(self, groups: list[list[Piece]], words: int) -> list[str]:
+        """Ask for notes side by side. After a failure no more are asked for, and those in flight are kept."""
+        asked = await self.compute(lambda: [self._keyed_prompt(group, words) for group in groups])
+        notes, errors = self._briefing.notes, list[Exception]()
+        waiting = iter({key: prompt for key, prompt in asked if key not in notes}.items())
 
         async def work() -> None:
             while not errors and (job := next(waiting, None)):
-                key, prompt = job
                 try:
-                    # The node is the graph's, since each try at a step has another.
-                    self._notes[key] = await taker.ask(prompt, self._node and self._node.child_named("notes", key))
+                    notes[job[0]] = await self._ask(*job, words)
                 except Exception as error:
                     errors.append(error)
 
         async with asyncio.TaskGroup() as workers:
-            for _ in range(min(taker.assignment.state.graph.max_concurrency, len(asked))):
+            for _ in range(min(self._assignment.state.graph.max_concurrency, len(asked))):
                 workers.create_task(work())
         if errors:
             raise errors[0]
-        return [self._notes[it] for it in keys]
+        return [notes[key] for key, _ in asked]
+
+    def _keyed_prompt(self, group: list[Piece], words: int) -> tuple[str, Prompt]:
+        """Return the prompt for one group, after a digest of who is asked what."""
+        step, prompt = self._assignment.step, prompts.for_notes(self._assignment, self._chat, group)
+        return digest([step.specialist if step else [self._assignment.id], words, prompt]), prompt
+
+    async def _ask(self, key: str, prompt: Prompt, words: int) -> str:
+        """Make one request with no tools, and return its text. Its node is the graph's, since each try has another."""
+        node, ledger = (
+            self._briefing.node and self._briefing.node.child_named("notes", key),
+            self._caller.ledger.child(),
+        )
+        try:
+            with replace(self._caller, ledger=ledger, node=node, payloads=Payloads(None), brief=None, is_private=True):
+                return await self._first_reply(prompt, words)
+        finally:
+            ledger.end()
+
+    async def _first_reply(self, prompt: Prompt, words: int) -> str:
+        async with self._agent.iter(
+            prompt,
+            deps=self._assignment.context.deps,
+            instructions=prompts.TO_TAKE_NOTES.format(words=words),
+            capabilities=[_TextOnly(), _RoomCheck(self.limit, self._reserved, 0)],
+            infer_name=False,
+        ) as run:
+            node: Any = run.next_node
+            while not Agent.is_call_tools_node(node) and not Agent.is_end_node(node):
+                node = await run.next(node)
+            reply = getattr(node, "model_response", None)
+            if not (reply and reply.text) or reply.finish_reason in ("length", "content_filter", "error"):
+                why = reply.finish_reason if reply and reply.text else "no text"
+                raise UnexpectedModelBehavior(
+                    f"Its notes on inputs that did not fit one request are not whole ({why})."
+                )
+            return str(reply.text)
 
 
 def _input_limit(agent: AbstractAgent[Any, Any], caller: Caller) -> int:
@@ -162,50 +224,6 @@ class _RoomCheck(AbstractCapability[Any]):
             if is_full and self.reserved + self.limit * _SHARE_WORTH_CHECKING < its_own < self.limit:
                 raise Crowded(its_own)
         return request_context
-
-
-@dataclass
-class _NoteTaker:
-    """Asks an agent for notes. It is the agent itself, so that its instructions and its capabilities apply."""
-
-    agent: AbstractAgent[Any, Any]
-    assignment: Assignment
-    caller: Caller
-    words: int
-    check: _RoomCheck
-
-    def key_of(self, prompt: Prompt) -> str:
-        """Return a digest of who is asked what."""
-        step = self.assignment.step
-        return digest([step.specialist if step else [self.assignment.id], self.words, prompt])
-
-    async def ask(self, prompt: Prompt, node: Node | None) -> str:
-        """Make one request with no tools, and return the text of its reply."""
-        ledger = self.caller.ledger.child()
-        try:
-            with replace(self.caller, ledger=ledger, node=node, payloads=Payloads(None), brief=None, is_private=True):
-                return await self._first_reply(prompt)
-        finally:
-            ledger.end()
-
-    async def _first_reply(self, prompt: Prompt) -> str:
-        async with self.agent.iter(
-            prompt,
-            deps=self.assignment.context.deps,
-            instructions=prompts.TO_TAKE_NOTES.format(words=self.words),
-            capabilities=[_TextOnly(), self.check],
-            infer_name=False,
-        ) as run:
-            node: Any = run.next_node
-            while not Agent.is_call_tools_node(node) and not Agent.is_end_node(node):
-                node = await run.next(node)
-            reply = getattr(node, "model_response", None)
-            if not (reply and reply.text) or reply.finish_reason in ("length", "content_filter", "error"):
-                why = reply.finish_reason if reply and reply.text else "no text"
-                raise UnexpectedModelBehavior(
-                    f"Its notes on inputs that did not fit one request are not whole ({why})."
-                )
-            return str(reply.text)
 
 
 class _TextOnly(AbstractCapability[Any]):

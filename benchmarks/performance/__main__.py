@@ -68,13 +68,15 @@ collection also stops the loop, for a time that grows with the number of runs al
 uv run --isolated --no-dev --group peers python -m benchmarks.performance > reports/performance.md
 ```
 
-Each row runs its work and its baseline in turn, {ratios.ROUNDS} times, in one process; the lanes and the imports, {ratios.SLOW_ROUNDS} times. Times are
+Each row runs its work and its baseline in turn, {ratios.ROUNDS} times, in one process; the lanes, the imports and the longer lists, {ratios.SLOW_ROUNDS} times;
+{ratios.MOST_ITEMS:,} items against LangGraph, {ratios.SLOWEST_ROUNDS} times. Times are
 medians, and the ratio is the median over the pairs, which cancels drift in the machine's speed. Ours has the default budget and
 guards, with as many transitions as there are steps. The command fails if a ratio is missed, or if memory or objects grow by more than {MOST_GROWTH - 1:.0%}.
 
 | Work | What it is |
 |---|---|
 | Steps | `async` functions that add 1. Each graph is built once, outside the timing. Side by side, all run at once and every result is kept |
+| Items | The same function, for each item of a list that a first step gives. The time of the whole run is shared among them |
 | Lanes | Each step takes 10 ms, except one of 100 ms, which is at another place in each lane |
 | Journalled steps | A chain of {ratios.STEPS}. Both sides commit before each step, to a write-ahead log with `synchronous=FULL` on one disk. Ours includes the audit log, and opening the store for each run |
 | The tool loop | One agent on an in-process model with a price. No SDK runs, so governing is a larger share than with a provider |

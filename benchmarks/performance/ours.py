@@ -46,7 +46,7 @@ def side_by_side(steps: int, *, times: int = 1) -> Work:
     return run
 
 
-def mapped(items: int, *, times: int = 1, at_once: int | None = None, store: Path | None = None) -> Work:
+def mapped(items: int, *, times: int = 1, at_once: int | None = None) -> Work:
     async def zeros(ctx: StepContext) -> list[int]:
         return [0] * items
 
@@ -59,7 +59,7 @@ def mapped(items: int, *, times: int = 1, at_once: int | None = None, store: Pat
 
     async def run() -> None:
         for _ in range(times):
-            assert (await run_graph(graph, "go", budget=budget, store=store)).results.output == [1] * items
+            assert (await run_graph(graph, "go", budget=budget)).results.output == [1] * items
 
     return run
 

@@ -14,8 +14,8 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from benchmarks.measuring import Comparison, Work, compare, summary
 from benchmarks.performance import ours, theirs
 
-STEPS, TURNS = 200, 30
-ROUNDS, SLOW_ROUNDS = 101, 21
+STEPS, MOST_ITEMS, TURNS = 200, 20_000, 30
+ROUNDS, SLOW_ROUNDS, SLOWEST_ROUNDS = 101, 21, 5
 
 _THEIR_IMPORT = "from pydantic_ai import Agent"
 _OUR_IMPORT = f"{_THEIR_IMPORT}; from agent_utilities import AgentGraph, ExecutionBudget, run_graph_sync"
@@ -40,6 +40,9 @@ async def rows(folder: Path) -> AsyncIterator[Row]:
 
     fan = await _cpu(ours.side_by_side(STEPS), theirs.side_by_side(STEPS))
     yield Row(f"CPU per step, {STEPS} side by side", "LangGraph `Send`", fan, STEPS, 0.30)
+
+    async for row in _mapped_rows():
+        yield row
 
     lanes = await compare(ours.lanes(), theirs.lanes(), rounds=SLOW_ROUNDS)
     yield Row("Wall time, 4 lanes of 4 steps", "LangGraph", lanes, 1, 0.36)
@@ -74,8 +77,20 @@ async def rows(folder: Path) -> AsyncIterator[Row]:
     yield Row("Time to import and finish a first run", "bare pydantic-ai", _in_new_processes(*first_runs), 1, None)
 
 
-async def _cpu(work: Work, baseline: Work) -> Comparison:
-    return await compare(work, baseline, rounds=ROUNDS, clock=time.process_time)
+async def _mapped_rows() -> AsyncIterator[Row]:
+    for items, rounds in ((STEPS, ROUNDS), (10 * STEPS, SLOW_ROUNDS), (MOST_ITEMS, SLOWEST_ROUNDS)):
+        at_once = await _cpu(ours.mapped(items, at_once=items), theirs.side_by_side(items), rounds)
+        yield Row(f"CPU per item of a mapped step, {items:,} at once", "LangGraph `Send`", at_once, items, 0.30)
+    in_turns = await _cpu(ours.mapped(STEPS), theirs.side_by_side(STEPS, at_once=8))
+    yield Row(f"The same, {STEPS} and 8 at a time, as by default", "`Send`, `max_concurrency=8`", in_turns, STEPS, 0.30)
+    unequal = await _cpu(ours.mapped(STEPS), theirs.side_by_side(STEPS))
+    yield Row("The same", "`Send`, all at once", unequal, STEPS, None)
+    scaled = await _cpu(ours.mapped(MOST_ITEMS), ours.mapped(STEPS, times=MOST_ITEMS // STEPS), SLOW_ROUNDS)
+    yield Row(f"The same, {MOST_ITEMS:,} and 8 at a time", f"our own at {STEPS}", scaled, MOST_ITEMS, 1.20)
+
+
+async def _cpu(work: Work, baseline: Work, rounds: int = ROUNDS) -> Comparison:
+    return await compare(work, baseline, rounds=rounds, clock=time.process_time)
 
 
 def _in_new_processes(code: str, baseline: str) -> Comparison:

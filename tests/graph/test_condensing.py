@@ -5,10 +5,12 @@ import itertools
 import random
 import re
 import sqlite3
+import threading
 from contextlib import closing
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainSerializer
 from pydantic_ai import Agent, BinaryContent, ModelRequest, UserPromptPart
 from pydantic_ai.capabilities import ProcessHistory
 
@@ -239,6 +241,16 @@ async def test_a_stop_keeps_the_notes_and_the_suggested_budget_finishes(provide,
     second = await resume_graph(graph, first.metadata.run_id, store=store, budget=first.handoff.suggested_budget)
     assert output(second) == ALARMS
     assert sum(it.text.count(FILLER) for it in provider.requests) == 100
+
+
+async def test_large_inputs_are_written_out_off_the_event_loop():
+    class Row(BaseModel):
+        text: Annotated[str, PlainSerializer(lambda it: threads.add(threading.current_thread()) or it)]
+
+    threads, rows = set(), [Row(text=FILLER)] * 1_000 + [Row(text="ALARM-1")]
+    assert output(await run_graph(chain(a=giving(rows), b=Agent(repeater().model)), "go")) == "ALARM-1"
+    assert threads
+    assert threading.current_thread() not in threads
 
 
 async def test_notes_count_against_the_specialists_own_budget():
