@@ -19,6 +19,7 @@ from agent_utilities.context import Caller, Run
 from agent_utilities.graph import prompts
 from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, WRAP_UP, AgentGraph, ModelRole, output_type_of
 from agent_utilities.graph.endings import Output
+from agent_utilities.graph.items import ItemCount
 from agent_utilities.graph.prompts import fenced
 from agent_utilities.graph.state import GraphState, Payloads
 from agent_utilities.metering.conversation import ModelLimits, tariff_for
@@ -27,7 +28,7 @@ from agent_utilities.metering.preflight import dry_run
 from agent_utilities.metering.providers import quirks_of
 from agent_utilities.metering.settings import RequestSettings
 from agent_utilities.metering.underlying import underlying_models
-from agent_utilities.models.caps import Cap, show_progress
+from agent_utilities.models.caps import Cap
 from agent_utilities.models.errors import ConfigurationError, ReplyCut, cause_of
 from agent_utilities.models.events import InputCut, RoleFinished, StepFailed, StepStarted
 from agent_utilities.models.handoff import Pending
@@ -275,7 +276,7 @@ def sections_of(state: GraphState, unfinished: Mapping[str, Unfinished], pending
 
 def _progress(id: str, state: GraphState) -> str:
     items = state.items.get(id)
-    return f", with {show_progress(len(items.values), items.finished, 0)} done" if items and items.values else ""
+    return f", with {ItemCount(len(items.values), items.finished)} done" if items and items.values else ""
 
 
 def _prompt_of(values: dict[str, Any], room: int) -> tuple[str, int, int]:

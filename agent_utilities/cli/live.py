@@ -13,7 +13,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from agent_utilities import events
-from agent_utilities.models.caps import CAPS, Amount, Cap, is_dimension, show, show_progress
+from agent_utilities.graph.items import ItemCount
+from agent_utilities.models.caps import CAPS, Amount, Cap, is_dimension, show
 from agent_utilities.models.errors import is_blocking
 from agent_utilities.models.masking import Masker
 from agent_utilities.models.plan import Plan
@@ -41,15 +42,7 @@ class _Step:
     began: float | None = None
     ended: float | None = None
     cost: Decimal = Decimal(0)
-    items: int | None = None
-    """For a mapped step, how many items it has."""
-    items_done: int = 0
-    items_failed: int = 0
-
-    @property
-    def progress(self) -> str:
-        """How far a mapped step has come. Empty for any other."""
-        return "" if self.items is None else show_progress(self.items, self.items_done, self.items_failed)
+    items: ItemCount | None = None
 
 
 class LiveView:
@@ -119,27 +112,30 @@ class LiveView:
                 pass
             case events.StepStarted(item_of=str(step_id)):
                 self._items[event.step_id] = self._steps[step_id]
-            case events.StepFinished() if event.step_id in self._items:
-                self._items[event.step_id].items_done += 1
-            case events.StepFailed() if event.step_id in self._items:
-                self._items[event.step_id].items_failed += not (event.will_retry or is_blocking(event.cause))
+            case events.StepFinished() if count := self._count_for(event.step_id):
+                count.done += 1
+            case events.StepFailed() if count := self._count_for(event.step_id):
+                count.note_failure(event.cause, will_retry=event.will_retry)
             case events.TextDelta() if event.step_id in self._items:
                 pass  # Several items are writing at once.
             case _:
                 self._update(self._items.get(event.step_id) or self._steps.setdefault(event.step_id, _Step()), event)
 
+    def _count_for(self, item_id: str) -> ItemCount | None:
+        return self._items[item_id].items if item_id in self._items else None
+
     def _update(self, step: _Step, event: events.Event[Any]) -> None:
         match event:
             case events.StepStarted():
                 step.state, step.began, step.ended = "running", event.seconds, None
-                step.items, step.items_done, step.items_failed = event.items, event.items_kept, 0
-                step.doing = "" if step.progress else step.doing
+                if event.items is not None:
+                    step.items, step.doing = ItemCount(event.items, event.items_kept), ""
             case events.StepFailed(will_retry=True):
                 step.doing, step.text = f"{event.cause}, so it is tried again", ""
             case events.StepFinished():
                 step.state, step.ended, step.text = "finished", event.seconds, ""
                 step.doing = (
-                    "from the run before" if event.is_carried_over else "" if step.progress else _gist(event.result)
+                    "from the run before" if event.is_carried_over else "" if step.items else _gist(event.result)
                 )
             case events.StepFailed():
                 step.state, step.ended, step.text = (
@@ -195,7 +191,7 @@ class LiveView:
                 self._spinner if step.state == "running" else Text(*_MARKS[step.state]),
                 Text(one_line(id), "dim" if step.state == "waiting" else "bold"),
                 Text(
-                    one_line(step.text[-doing:] or ": ".join(filter(None, [step.progress, step.doing]))),
+                    one_line(step.text[-doing:] or ": ".join(map(str, filter(None, [step.items, step.doing])))),
                     _STYLES.get(step.state, "dim"),
                 ),
                 Text(seconds, "dim"),

@@ -145,11 +145,9 @@ class _Dispatch:
                 self._replanned.make_way_for(step, values)
             self._mapped[step.id] = MappedStep(self._ctx, step, values, is_dropped=step.id in self._dropped)
         mapped = self._mapped[step.id]
-        if not mapped.has_more:
+        if not (item := mapped.take()):
             self._end(mapped)
-            return None
-        item = mapped.take()
-        if mapped.has_more:
+        elif mapped.has_more:
             self._schedule.ready.append(step)  # At the back, so that a long list holds up no other step.
         return item
 

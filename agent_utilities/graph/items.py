@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeGuard
 
 from agent_utilities.graph.endings import Output
+from agent_utilities.models.errors import is_blocking
 from agent_utilities.models.plan import Step
 
 _KEY_CHARACTERS = 24
@@ -98,6 +99,22 @@ class Items:
         for index in range(len(self.values)) if finished_too else self.unfinished():
             yield item_id(self.step.id, index), self.nodes.get(index)
         yield from ((it.id, it.node) for it in self.earlier.values() if finished_too or not it.output)
+
+
+@dataclass
+class ItemCount:
+    """How far a mapped step has come, for a person to read."""
+
+    total: int
+    done: int
+    failed: int = 0
+
+    def note_failure(self, cause: str, *, will_retry: bool) -> None:
+        """Count an item that has ended with no result, unless it was only stopped or is to be tried again."""
+        self.failed += not (will_retry or is_blocking(cause))
+
+    def __str__(self) -> str:
+        return f"{self.done:,} of {self.total:,} items" + f", {self.failed:,} failed" * bool(self.failed)
 
 
 def describe_items(reasons: Mapping[str, object]) -> str:

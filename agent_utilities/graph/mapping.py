@@ -67,10 +67,13 @@ class MappedStep:
     def is_over(self) -> bool:
         return not (self._waiting or self._running)
 
-    def take(self) -> Item:
-        """Hand out the next item."""
+    def take(self) -> Item | None:
+        """Hand out the next item, if there is one."""
+        if not self._waiting:
+            return None
         self._running += 1
-        return Item(self.items, self._waiting.popleft(), self._ledger)
+        index = self._waiting.popleft()
+        return Item(self.items, index, self._ledger, item_id(self.step.id, index))
 
     def record(self, item: Item, ending: Output | Failure | Stop, *, is_within_budget: bool) -> None:
         """Record how an item ended."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from pydantic_ai.agent import AbstractAgent
@@ -14,7 +14,7 @@ from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph import retries
 from agent_utilities.graph.definition import ModelRole, Role, Specialist
 from agent_utilities.graph.endings import Failure, Output
-from agent_utilities.graph.items import Items, item_id
+from agent_utilities.graph.items import Items
 from agent_utilities.graph.sharing import Layout
 from agent_utilities.graph.state import GraphState
 from agent_utilities.models.errors import (
@@ -44,10 +44,7 @@ class Item:
     index: int
     ledger: Ledger
     """The ledger of the whole step."""
-    id: str = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.id = item_id(self.of.step.id, self.index)
+    id: str
 
 
 @dataclass(slots=True)
@@ -133,14 +130,20 @@ def step_assignment(state: GraphState, step: Step, item: Item | None, layout: La
         message_history=request.message_history,
         item=item and item.of.values[item.index],
     )
+    if step.needs or state.objection:
+        _add_inputs(context, step.inputs, state)
+    return Assignment(item.id if item else step.id, specialist.worker, context, state, step, specialist, item, layout)
+
+
+def _add_inputs(context: StepContext[Any], needs: list[str], state: GraphState) -> None:
+    """Give a step the results that it needs, and tell it of any that are missing and of an objection."""
+    context.inputs = {id: state.results[id] for id in needs if id in state.results}
     notes = [str(state.objection)] if state.objection else []
-    if needs := step.inputs:
-        context.inputs = {id: state.results[id] for id in needs if id in state.results}
+    if state.items or len(context.inputs) < len(needs):
         context.left_out = missing = state.left_out_of(needs)
         notes += (f"{missing[id]}\nIt was optional, so go on without it." for id in needs if id in missing)
         notes += state.gaps_in(context.inputs)
     context.feedback = "\n".join(notes) or None
-    return Assignment(item.id if item else step.id, specialist.worker, context, state, step, specialist, item, layout)
 
 
 def role_assignment(state: GraphState, role: str, worker: Role | None = None, **details: Any) -> Assignment:

@@ -66,11 +66,6 @@ def show(dimension: Dimension, amount: Amount) -> str:
     return f"{round(amount, 3):,g} s" if dimension == "duration" else f"{amount:,}"
 
 
-def show_progress(items: int, done: int, failed: int) -> str:
-    """Say how far a mapped step has come."""
-    return f"{done:,} of {items:,} items" + f", {failed:,} failed" * bool(failed)
-
-
 def show_cache_use(read: int, written: int) -> str:
     """Format the tokens that were read from a prompt cache and written to it, or return "" if there were none."""
     return f"{read:,} read from the cache, {written:,} written to it" if read or written else ""

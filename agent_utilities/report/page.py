@@ -58,7 +58,7 @@ def page_of(replay: ReplayState, store: Address | None) -> str:
         drawing=plan.drawing_of(replay),
         box=(plan.WIDTH, plan.HEIGHT),
         states=_states(result, timeline),
-        progress={row.step.step_id: row.progress for row in timeline.rows},
+        progress={row.step.step_id: row.items for row in timeline.rows},
         most_calls=_MOST_CALLS_LISTED,
         labels={cap: row.label for cap, row in CAPS.items()},
         gaps_in=gaps_in,

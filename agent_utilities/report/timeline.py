@@ -4,9 +4,10 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from agent_utilities.graph.items import ItemCount
 from agent_utilities.models import events
 from agent_utilities.models.calls import key_of
-from agent_utilities.models.caps import show, show_cache_use, show_progress
+from agent_utilities.models.caps import show, show_cache_use
 from agent_utilities.models.errors import is_blocking
 from agent_utilities.models.masking import Masker
 from agent_utilities.models.text import as_json, as_text
@@ -51,19 +52,12 @@ class TimelineRow:
 
     step: Span
     lanes: list[list[Span]] = field(default_factory=list)
-    items: int | None = None
-    """For a mapped step, how many items it has. Their calls are its own."""
-    items_done: int = 0
-    items_failed: int = 0
-
-    @property
-    def progress(self) -> str:
-        """How far a mapped step came. Empty for any other."""
-        return "" if self.items is None else show_progress(self.items, self.items_done, self.items_failed)
+    items: ItemCount | None = None
+    """For a mapped step, how far it came. The calls of its items are its own."""
 
     def add(self, call: Span) -> None:
         """Put a call in the first lane that is free, so that calls that overlap go in lanes of their own."""
-        if self.items is not None and call.is_fine and sum(map(len, self.lanes)) >= _MOST_CALLS_OF_ITEMS:
+        if self.items and call.is_fine and sum(map(len, self.lanes)) >= _MOST_CALLS_OF_ITEMS:
             return
         lane = next((it for it in self.lanes if it[-1].end <= call.start), None)
         if lane is None and len(self.lanes) < _MOST_LANES:
@@ -124,12 +118,13 @@ class Timeline:
             case events.StepStarted(step_id, item_of=str(mapped)):
                 self._rows[step_id] = self._rows[mapped]
             case events.StepStarted(step_id):
-                self.rows.append(TimelineRow(begin("step", step_id), items=event.items, items_done=event.items_kept))
+                items = None if event.items is None else ItemCount(event.items, event.items_kept)
+                self.rows.append(TimelineRow(begin("step", step_id), items=items))
                 self._rows[step_id] = self.rows[-1]
-            case events.StepFinished(step_id) if row := self._row_of_item(step_id):
-                row.items_done += 1
-            case events.StepFailed(step_id, cause) if row := self._row_of_item(step_id):
-                row.items_failed += not (event.will_retry or is_blocking(cause))
+            case events.StepFinished(step_id) if count := self._count_for(step_id):
+                count.done += 1
+            case events.StepFailed(step_id, cause) if count := self._count_for(step_id):
+                count.note_failure(cause, will_retry=event.will_retry)
             case events.StepFinished() | events.RoleFinished():
                 end("ok")
             case events.StepFailed():
@@ -160,9 +155,9 @@ class Timeline:
                 return denial
         return None
 
-    def _row_of_item(self, id: str) -> TimelineRow | None:
-        row = self._rows.get(id)
-        return row if row and row.step.step_id != id else None
+    def _count_for(self, item_id: str) -> ItemCount | None:
+        row = self._rows.get(item_id)
+        return row.items if row and row.step.step_id != item_id else None
 
     def _text(self, value: object) -> str:
         text = as_text(self._masker.data(as_json(value)))
