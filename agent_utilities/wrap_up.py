@@ -99,7 +99,7 @@ class WrapUp:
             state.emit(StepStarted(WRAP_UP, [WRAP_UP], is_wrap_up=True))
             prompt, found, unshown = _prompt_of(sections, prompt_bytes)
             if unshown > 0:
-                state.emit(InputCut(WRAP_UP, "findings", found, unshown))
+                state.emit(InputCut(WRAP_UP, "(findings)", found, unshown))
             ending = await run_to_deadline(self._ask(ledger, prompt, answer_tokens), ledger)
             if isinstance(ending, Output):
                 state.wrapped_up = ending

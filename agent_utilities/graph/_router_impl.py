@@ -1,6 +1,7 @@
 """The dispatcher: runs a plan's steps, each the moment that its own needs are done."""
 
 import asyncio
+import copy
 from collections import Counter, deque
 from collections.abc import Iterable
 
@@ -142,7 +143,7 @@ class _Dispatch:
                 self._schedule.record(step, values, is_optional=step.optional or step.over not in self._state.results)
                 return None
             if step.id not in self._dropped:
-                self._replanned.make_way_for(step, values)
+                self._replanned.make_way_for(step)
             self._mapped[step.id] = MappedStep(self._ctx, step, values, is_dropped=step.id in self._dropped)
         mapped = self._mapped[step.id]
         if not (item := mapped.take()):
@@ -206,8 +207,10 @@ class _Schedule:
         if can_be_spared and not is_within_budget:
             state.spared[step.id] = step
         if isinstance(ending, Output):
-            state.finished[step.id], state.results[step.id] = step, ending.value
-            state.note_result(step.id, ending.value)
+            # A list can be a queue of the user's that goes on changing, and items are known by their place in it.
+            result = copy.copy(ending.value) if isinstance(ending.value, (list, deque)) else ending.value
+            state.finished[step.id], state.results[step.id] = step, result
+            state.note_result(step.id, result)
         elif isinstance(ending, Failure):
             state.failures[step.id] = ending
             if can_be_spared:

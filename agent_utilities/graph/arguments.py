@@ -28,9 +28,10 @@ class WrongArguments(ValueError):
 class Arguments:
     """The arguments that a specialist takes. With no `kind`, it takes none."""
 
-    def __init__(self, kind: Any = None, offered: Any = None) -> None:
+    def __init__(self, kind: Any = None, offered: Any = None, with_own_defaults: Collection[str] = ()) -> None:
         self.offered = offered
         """The type that a model planner is shown and held to. None if there is nothing for it to give."""
+        self._with_own_defaults = with_own_defaults
         self._adapter: TypeAdapter[Any] | None = kind and TypeAdapter(kind)
 
     @classmethod
@@ -54,7 +55,7 @@ class Arguments:
             if it.kind not in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY) or it.name in bound:
                 continue
             kind = Any if it.annotation is it.empty else resolved(it.annotation, function)
-            is_data = kind is not None and _schema_of(kind) is not None
+            is_data = kind is not None and _is_data(kind, it.default)
             if it.default is it.empty and not is_data:
                 raise ConfigurationError(
                     f"Its parameter {it.name!r} is annotated {inspect.formatannotation(it.annotation)}, which "
@@ -67,7 +68,10 @@ class Arguments:
                     offered[it.name] = fields[it.name]
         takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters)
         kind = typed_dict("Arguments", fields, is_open=takes_any) if fields or takes_any else None
-        return cls(kind, typed_dict(_name_for(function), offered) if offered else None)
+        has_its_own = {
+            it.name for it in parameters if it.default is not it.empty and not isinstance(it.default, FieldInfo)
+        }
+        return cls(kind, typed_dict(_name_for(function), offered) if offered else None, has_its_own)
 
     @cached_property
     def schema(self) -> dict[str, Any]:
@@ -87,11 +91,15 @@ class Arguments:
         if self._adapter is None:
             return {}
         try:
-            return self._validate(self._adapter, given)
+            valid = self._validate(self._adapter, given)
         except ValidationError as error:
             problems = error.errors()
         except Exception as error:  # A validator's own.
             raise WrongArguments(describe(error)) from error
+        else:
+            for name in (it for it in self._with_own_defaults if it not in given):
+                valid.pop(name, None)  # An annotation can have another default than the function's.
+            return valid
         # Models write null for an argument that they mean to leave out, and a list or an object as text.
         wrong = {it["loc"][0] for it in problems if it["loc"]}
         mended = {
@@ -142,6 +150,14 @@ def _name_for(function: Any) -> str:
     """Return a name for the type of a function's arguments, which a schema shows."""
     name = getattr(function.func if isinstance(function, partial) else function, "__name__", "")
     return f"{name}_args" if name.isidentifier() and name.isascii() else "args"
+
+
+def _is_data(kind: Any, default: object) -> bool:
+    """Whether a plan could give a parameter of this type."""
+    try:
+        return _schema_of(typed_dict("Probe", {"it": _with_default(kind, default)})) is not None
+    except Exception:  # Such as `Final`, which no field can be.
+        return False
 
 
 def _with_default(kind: Any, default: object) -> Any:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol, TypeVar
 
-from agent_utilities.graph.inputs import FILE_TOKENS, Input, Piece, Readable, tokens_in
+from agent_utilities.graph.inputs import FILE_TOKENS, Input, Piece, tokens_in
+from agent_utilities.graph.readable import Readable
 from agent_utilities.graph.state import Payloads
 from agent_utilities.models.text import as_text, byte_length
 
@@ -116,8 +117,8 @@ class _Fitting:
                 break
             groups = _grouped(([Piece("Notes on a part of the inputs", it)] for it in notes), room.group)
         if size > left:
-            text = payloads.cut(text, byte_length(text) * max(left, 0) // size, "notes")
-        return Input("notes", _NOTES, Readable(None), text=text + tail)
+            text = payloads.cut(text, byte_length(text) * max(left, 0) // size, "(notes)")
+        return Input("(notes)", _NOTES, Readable(None), text=text + tail)
 
     def with_notes(self, notes: Input | None) -> Fitted:
         """Put the notes in the place of what they cover, and cut the long texts to share the room that is left."""

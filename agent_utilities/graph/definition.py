@@ -236,6 +236,11 @@ class AgentGraph(Generic[DepsT, OutputT]):
             raise ConfigurationError(f"The fixed plan is invalid. {problem}")
 
 
+def asks_a_model(worker: Role) -> bool:
+    """Whether a worker is an agent or a model, rather than a function."""
+    return isinstance(worker, AbstractAgent | ModelRole)
+
+
 def _is_worker(candidate: object, *, has_arguments: bool = False) -> bool:
     if isinstance(candidate, AbstractAgent):
         return True

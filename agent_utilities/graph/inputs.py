@@ -1,8 +1,7 @@
 """The inputs of a prompt, as text: whole, or in pieces that are never parted inside an item."""
 
 import re
-import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,14 +9,15 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 
 from agent_utilities.graph.items import is_a_list, item_id
+from agent_utilities.graph.readable import Readable
 from agent_utilities.graph.state import GraphState, Payloads
 from agent_utilities.graph.steps import Assignment
 from agent_utilities.models.plan import Verdict
-from agent_utilities.models.text import FILES, as_json, as_text, byte_length, likely_tokens, members_of
+from agent_utilities.models.text import as_json, as_text, byte_length, likely_tokens, members_of
 
 FILE_TOKENS = 1_000
 _LABEL_CHARACTERS = 120
-_MOST_DEPTH = 12
+_TITLE_CHARACTERS = 400
 _MOST_BYTES_ON_THE_LOOP, _BYTES_PER_MEMBER = 500_000, 100
 _FILE_NOTE = re.compile(r"\(attached file (\d+)\)")
 _NO_WORD = re.compile(r"[A-Za-z0-9+/]{30,}")
@@ -49,42 +49,12 @@ class Piece(NamedTuple):
     files: Sequence[Any] = ()
 
 
-class Readable:
-    """A value as a model can read it, with a note in place of each file in it."""
-
-    def __init__(self, value: Any) -> None:
-        self.files: list[Any] = []
-        self.unreadable: dict[str, None] = {}
-        """The types in it of which a model can be shown only the name, such as a generator."""
-        self.value = self._of(value, _MOST_DEPTH)
-
-    def _of(self, value: Any, depth: int) -> Any:
-        """Return `value` itself if nothing in it has to be replaced, so that its class says how it is written."""
-        if value is None or isinstance(value, str | int | float) or not depth:
-            return value
-        if isinstance(value, FILES):
-            self.files.append(value)
-            return f"(attached file {len(self.files)})"
-        if isinstance(value, list | tuple):
-            items = [self._of(it, depth - 1) for it in value]
-            return value if all(new is old for new, old in zip(items, value, strict=True)) else items
-        if (members := members_of(value)) is not None:
-            read = {key: self._of(it, depth - 1) for key, it in members.items()}
-            return value if all(read[key] is it for key, it in members.items()) else read
-        if isinstance(value, Mapping | sqlite3.Row):
-            return self._of(dict(value), depth)
-        if isinstance(value, Iterator) or not any("__repr__" in vars(it) for it in type(value).__mro__[:-1]):
-            self.unreadable[type(value).__name__] = None
-            return f"(a {type(value).__name__}, which cannot be shown)"
-        return value
-
-
 @dataclass(eq=False)
 class Input:
     """One value that a model is to be shown."""
 
     name: str
-    """The id of its step or its item, or "draft"."""
+    """The id of its step or its item, or "(draft)"."""
     title: str
     content: Readable
     is_its_own: bool = False
@@ -95,6 +65,11 @@ class Input:
     """The id of the list that it is, or whose items its entries go with."""
     text: str = ""
     """What is shown of it, once that is settled."""
+
+    @cached_property
+    def short_title(self) -> str:
+        """Its title for a group. That is repeated in each, and a task can be of any length."""
+        return _shortened(self.title, _TITLE_CHARACTERS)
 
     @cached_property
     def data(self) -> Any:
@@ -139,7 +114,7 @@ class Input:
     def _piece(self, text: str) -> Piece:
         files = self.content.files
         numbers = map(int, _FILE_NOTE.findall(text)) if files else ()
-        return Piece(self.title, text, [files[it - 1] for it in numbers if 0 < it <= len(files)])
+        return Piece(self.short_title, text, [files[it - 1] for it in numbers if 0 < it <= len(files)])
 
 
 def inputs_of(assignment: Assignment, order: Sequence[str]) -> list[Input]:
@@ -148,10 +123,10 @@ def inputs_of(assignment: Assignment, order: Sequence[str]) -> list[Input]:
     inputs = [_result_of(id, context.inputs[id], state) for id in order if id in context.inputs]
     if item:
         source = item.of.step.over or ""
-        origin = _origin_of(_root_of(source, state), item.index, state) if source in state.items else ""
+        origin = _origin_of(state.root_of(source), item.index, state) if source in state.items else ""
         inputs.append(Input(item_id(source, item.index), f"Your item{origin}", Readable(context.item), is_its_own=True))
     elif assignment.output_type is Verdict or context.output is not None:
-        inputs.append(Input("draft", "Draft answer", Readable(context.output), is_its_own=True))
+        inputs.append(Input("(draft)", "Draft answer", Readable(context.output), is_its_own=True))
     return inputs
 
 
@@ -160,24 +135,17 @@ def _result_of(id: str, result: Any, state: GraphState) -> Input:
     facts = [
         f"specialist {step.specialist!r}",
         step.task and f"task {step.task!r}",
-        step.args and f"args {as_text(step.args)}",
+        step.args and f"args {_shortened(as_text(step.args), _TITLE_CHARACTERS)}",
         is_a_list(result) and f"a list of {len(result):,}",
         step.over and f"one for each item of {step.over!r}",
     ]
-    title, root = f"Result of step {id!r} ({', '.join(map(str, filter(None, facts)))})", _root_of(id, state)
+    title, root = f"Result of step {id!r} ({', '.join(map(str, filter(None, facts)))})", state.root_of(id)
     if step.over is None:
         return Input(id, title, Readable(result), root=root)
     missing = state.items[id].left_out if id in state.items else {}
     ids = (item_id(id, index) for index in range(len(result)))
     labels = [it + _origin_of(root, at, state) + " (left out)" * (it in missing) for at, it in enumerate(ids)]
     return Input(id, title, Readable(result), labels=labels, root=root)
-
-
-def _root_of(id: str, state: GraphState) -> str:
-    """Return the id of the list from which a chain of mapped steps began."""
-    while id in state.finished and (over := state.finished[id].over):
-        id = over
-    return id
 
 
 def _origin_of(root: str, index: int, state: GraphState) -> str:
@@ -187,7 +155,11 @@ def _origin_of(root: str, index: int, state: GraphState) -> str:
     item = Readable(values[index]).value
     text = _dumps(as_text(item[: _LABEL_CHARACTERS + 1])) if isinstance(item, str) else as_text(item)
     text = _FILE_NOTE.sub("(a file)", text)
-    return f" (for {text[:_LABEL_CHARACTERS]}{' ...' * (len(text) > _LABEL_CHARACTERS)})"
+    return f" (for {_shortened(text, _LABEL_CHARACTERS)})"
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]} ..."
 
 
 def _with_texts_cut(data: Any, name: str, payloads: Payloads, most_tokens: int | None) -> Any:

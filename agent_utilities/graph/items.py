@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeGuard
 
 from agent_utilities.graph.endings import Output
@@ -29,6 +30,8 @@ class EarlierItem(NamedTuple):
     id: str
     node: str
     output: Output | None
+    is_in_place: bool
+    """Whether the list is still the one that it began in, so that its id says which item it is."""
 
 
 @dataclass(eq=False)
@@ -45,9 +48,9 @@ class Items:
     """The items of earlier runs by key, until they are matched with `values`."""
     nodes: dict[int, str] = field(default_factory=dict)
     """The nodes that the matched items had in earlier runs."""
-    digest: Callable[[Any], str] = field(init=False, repr=False)
+    _digest_at: Callable[[int], str] = field(init=False, repr=False)
     _keys: list[str] = field(default_factory=list)
-    _indexes: dict[str, int] = field(default_factory=dict)
+    _earlier_keys: dict[int, str] = field(default_factory=dict)
     _seen: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -55,16 +58,19 @@ class Items:
         """How many items have a result."""
         return len(self.results) + sum(bool(it.output) for it in self.earlier.values())
 
-    def begin(self, values: Sequence[Any], digest: Callable[[Any], str]) -> list[EarlierItem]:
+    def begin(self, values: Sequence[Any], digest_at: Callable[[int], str]) -> list[EarlierItem]:
         """Take the list, and match it with the items of earlier runs. Return those that are no longer in it.
 
-        They are matched by content, since a list that could not be stored is made again, and may have changed.
+        A list that could not be stored is made again, and may have changed. Its items are matched by their content.
         """
-        self.values, self.digest, self.left_out = values, digest, {}
+        self.values, self._digest_at, self.left_out = values, digest_at, {}
         earlier, self.earlier = self.earlier, {}
+        in_place = {it.id: key for key, it in earlier.items() if it.is_in_place}
         for index in range(len(values)):
             if not earlier:
                 break
+            if key := in_place.get(item_id(self.step.id, index)):
+                self._earlier_keys[index] = key
             if found := earlier.pop(self.key(index), None):
                 self.nodes[index] = found.node
                 if found.output:
@@ -73,17 +79,18 @@ class Items:
 
     def key(self, index: int) -> str:
         """Return what an item is known by in any run: its content, and how many equal items come before it."""
+        if index in self._earlier_keys:
+            return self._earlier_keys[index]
         while len(self._keys) <= index:
-            content = self.digest(self.values[len(self._keys)])[:_KEY_CHARACTERS]
+            content = self._digest_at(len(self._keys))[:_KEY_CHARACTERS]
             self._seen[content] += 1
             self._keys.append(f"{content}-{self._seen[content]}")
-            self._indexes[self._keys[-1]] = len(self._keys) - 1
         return self._keys[index]
 
-    def awaits(self, key: str) -> bool:
-        """Whether the item with this key is in the list, and has no result."""
-        self.key(len(self.values) - 1)
-        return key in self._indexes and self._indexes[key] not in self.results
+    @cached_property
+    def indexes(self) -> dict[str, int]:
+        """The index of each item by its key, once it has begun."""
+        return {self.key(index): index for index in range(len(self.values))}
 
     def unfinished(self) -> Iterator[int]:
         """Yield the index of each item that has no result."""

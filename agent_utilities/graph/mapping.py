@@ -21,7 +21,7 @@ def list_for(step: Step, state: GraphState) -> Sequence[Any] | Failure:
         error = NotAList(f"{step.over!r} has no result to go over.")
         failure = Failure(step.id, error, f"Step {step.id!r} was left out, since {error}")
     elif is_a_list(result := state.results[step.over]):
-        return result
+        return result if isinstance(result, list | tuple | range) else list(result)
     else:
         kind = type(result).__name__
         failure = Failure(step.id, NotAList(f"It goes over {step.over!r}, whose result is of type {kind}, not a list."))
@@ -47,7 +47,12 @@ class MappedStep:
         """The first stop of an item's own budget."""
         self._failures: dict[str, Failure] = {}
         self._running = 0
-        self._gone = self.items.begin(values, ctx.deps.digest_of)
+        origins, digest = state.origins_for(step), ctx.deps.digest_of
+        # An agent is told which item of the first list its own is for, so equal items can mean different work.
+        is_chained = step.over in state.items
+        self._gone = self.items.begin(
+            values, lambda at: digest([origins[at], values[at]] if is_chained else values[at])
+        )
         for it in self._gone:
             ctx.deps.give_up(it.id, it.node)
         self._waiting = self._to_run()

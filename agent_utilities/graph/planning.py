@@ -1,13 +1,10 @@
 """The planner's turn."""
 
 from collections.abc import Mapping
-from typing import Any
-
-from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.graph import prompts
 from agent_utilities.graph.checks import problem_in
-from agent_utilities.graph.definition import PLANNER, AgentGraph, ModelRole
+from agent_utilities.graph.definition import PLANNER, asks_a_model
 from agent_utilities.graph.endings import Output, Setback
 from agent_utilities.graph.plan_schema import plan_type
 from agent_utilities.graph.state import GraphState, Resumed
@@ -56,15 +53,11 @@ def _replan(ctx: LoopContext) -> None:
 
 async def _left_of_quota(state: GraphState) -> Mapping[HeldCap, Amount]:
     """Return what is left of the tenant's quota, if there is one and the planner has a prompt to be told in."""
-    return await state.ledger.quota.left() if state.ledger.quota and _is_planned_by_a_model(state.graph) else {}
-
-
-def _is_planned_by_a_model(graph: AgentGraph[Any, Any]) -> bool:
-    return isinstance(graph.roles[PLANNER], ModelRole | AbstractAgent)
+    return await state.ledger.quota.left() if state.ledger.quota and asks_a_model(state.graph.roles[PLANNER]) else {}
 
 
 def _planning(state: GraphState, left_of_quota: Mapping[HeldCap, Amount]) -> Assignment:
-    graph, by_a_model = state.graph, _is_planned_by_a_model(state.graph)
+    graph, by_a_model = state.graph, asks_a_model(state.graph.roles[PLANNER])
 
     def problem(plan: object) -> str | None:
         if not isinstance(plan, Plan):

@@ -1,9 +1,7 @@
 """What becomes of the finished items of a mapped step, once the planner has made another plan."""
 
 from collections import Counter
-from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 from agent_utilities.graph.checks import repeats
 from agent_utilities.graph.items import Items, item_id
@@ -27,14 +25,14 @@ class ReplannedItems:
         unfinished = (it.step for it in self._earlier if it.step.id not in known)
         return {it.id: it for it in unfinished if it.id in needed or (it.specialist, it.over) not in done_anew}
 
-    def make_way_for(self, step: Step, values: Sequence[Any] | None = None) -> None:
+    def make_way_for(self, step: Step) -> None:
         """Give up the finished items that `step` may be doing over, so that it has to retrace their writes."""
-        for items in [it for it in self._earlier if self._is_done_over(it, step, values)] if self._earlier else ():
+        for items in [it for it in self._earlier if self._is_done_over(it, step)] if self._earlier else ():
             self._earlier.remove(items)
             for id, node in items.starts(finished_too=True):
                 self._ctx.deps.give_up(id, node)
 
-    def _is_done_over(self, items: Items, by: Step, values: Sequence[Any] | None) -> bool:
+    def _is_done_over(self, items: Items, by: Step) -> bool:
         state, old = self._state, items.step
         if by.specialist != old.specialist or self._first_plans[by.id] <= self._first_plans[old.id]:
             return False
@@ -43,19 +41,14 @@ class ReplannedItems:
         if old.id not in state.finished:
             return all(it.id != old.id for it in state.plan.steps)
         source = state.items.get(old.over or "")
-        if len(items.left_out) <= (len(source.left_out) if source else 0):  # None of its own items failed.
-            return False
-        # An optional step has finished, so only another over the same list is likely to be a second try at it.
-        return by.over == old.over if old.optional else values is None or not self._are_missing(values, items)
-
-    def _are_missing(self, values: Sequence[Any], items: Items) -> bool:
-        """Whether all of `values` are among the items that have no result."""
-        if len(values) > len(items.left_out):
-            return False
-        step, digest = items.step, self._ctx.deps.digest_of
-        listed = self._state.results.get(step.over or "", ())
-        missing = (it for index, it in enumerate(listed) if item_id(step.id, index) in items.left_out)
-        return Counter(map(digest, values)) <= Counter(map(digest, missing))
+        has_failed = not old.optional and len(items.left_out) > (len(source.left_out) if source else 0)
+        if by.over is None or not items.left_out:
+            return has_failed
+        # Going over the missing items alone repeats nothing. Going over them and more is a second try at the whole.
+        digest, listed = self._ctx.deps.digest_of, enumerate(state.origins_for(old))
+        missing = Counter(digest(it) for index, it in listed if item_id(old.id, index) in items.left_out)
+        new = Counter(map(digest, state.origins_for(by)))
+        return not new <= missing and (has_failed or bool(new & missing))
 
     @cached_property
     def _first_plans(self) -> dict[str, int]:

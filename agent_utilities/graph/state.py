@@ -30,8 +30,8 @@ class SideEffects(Protocol):
     def approvals_awaited(self) -> int:
         """Return how many approvals are undecided."""
 
-    def writes_by_step(self) -> Mapping[str, list[str]]:
-        """Return a summary of each done write, by the id of its step or item."""
+    def writes_of(self, step_id: str) -> list[str]:
+        """Return a summary of each write that the step or the item has done."""
 
 
 @dataclass
@@ -152,6 +152,17 @@ class GraphState:
             if id in self.items and (missing := self.items[id].left_out):
                 yield f"These items were left out, and are null in the list of step {id!r}: {describe_items(missing)}"
 
+    def root_of(self, id: str) -> str:
+        """Return the id of the list from which a chain of finished mapped steps began, or `id` if it is of none."""
+        while id in self.finished and (over := self.finished[id].over):
+            id = over
+        return id
+
+    def origins_for(self, step: Step) -> Sequence[Any]:
+        """Return the first list of a mapped step's chain. Its items say what each of the step's is about."""
+        root: Sequence[Any] = self.results.get(self.root_of(step.over or ""), ())
+        return root
+
     def note_result(self, id: str, result: Any) -> None:
         """Announce the result of a step or an item. What the roles had done so far is stale, since they lacked it."""
         self.resumed.forget(self.graph.roles)
@@ -191,11 +202,12 @@ class GraphState:
 
     def done_writes(self, step_ids: Sequence[str]) -> Iterator[str]:
         """Say which writes these steps have done."""
-        by_step = self.outside.writes_by_step() if step_ids else {}
-        for id in step_ids if by_step else ():
-            writes = by_step.get(id, [])
+        for id in step_ids:
+            writes = self.outside.writes_of(id)
             if id in self.items:
-                writes = [it for item, _ in self.items[id].starts(finished_too=True) for it in by_step.get(item, ())]
+                writes = [
+                    it for item, _ in self.items[id].starts(finished_too=True) for it in self.outside.writes_of(item)
+                ]
                 if (more := len(writes) - _MOST_WRITES_OF_ITEMS_TOLD) > 0:
                     writes[_MOST_WRITES_OF_ITEMS_TOLD:] = [f"and {more:,} more"]
             if writes:

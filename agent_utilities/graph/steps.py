@@ -6,13 +6,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from pydantic_ai.agent import AbstractAgent
 from pydantic_graph import GraphRunContext
 
 from agent_utilities.budget.deadline import run_to_deadline
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.graph import retries
-from agent_utilities.graph.definition import ModelRole, Role, Specialist
+from agent_utilities.graph.definition import Role, Specialist, asks_a_model
 from agent_utilities.graph.endings import Failure, Output
 from agent_utilities.graph.items import Items
 from agent_utilities.graph.sharing import Layout
@@ -73,7 +72,7 @@ class Assignment:
     @property
     def asks_a_model(self) -> bool:
         """Whether its worker is an agent or a model, rather than a function."""
-        return self.specialist.is_an_agent if self.specialist else isinstance(self.worker, AbstractAgent | ModelRole)
+        return self.specialist.is_an_agent if self.specialist else asks_a_model(self.worker)
 
     @property
     def item_key(self) -> str | None:

@@ -19,7 +19,6 @@ from pydantic_ai.exceptions import (
     ModelUnavailableError,
     UserError,
 )
-from pydantic_core import PydanticSerializationError
 
 from agent_utilities.models.errors import causes
 
@@ -45,8 +44,6 @@ def may_be_billed(error: BaseException) -> bool:
     if isinstance(error, ModelConnectionError):
         return error.phase not in ("pool", "connect") and not any(map(_kept_it_from_leaving, causes(error)))
     if type(error) is RuntimeError and not models.ALLOW_MODEL_REQUESTS:
-        return False
-    if isinstance(error, UnicodeEncodeError | PydanticSerializationError):  # It could not be written out.
         return False
     # These come before anything is sent, or before the model begins.
     return not isinstance(error, UserError | NotImplementedError | ModelRequestRejectedError) and not is_busy(error)

@@ -396,6 +396,8 @@ class WorkBegan:
     labels: list[str]
     maybe_replaces: list[str] = field(default_factory=list)
     """The ids of the earlier work that this may be replacing, where that is not certain."""
+    replaces: str | None = None
+    """The id of the work whose place it is sure to take, and whose writes and values it now has."""
 
 
 @dataclass(slots=True)
@@ -413,15 +415,6 @@ class WorkGivenUp:
 
     step_id: str
     id: str
-
-
-@dataclass(slots=True)
-class WorkReplaced:
-    """The work `by` took the place of the work `id`, and now has its writes and its values."""
-
-    step_id: str
-    id: str
-    by: str
 
 
 @dataclass(slots=True)
@@ -627,9 +620,7 @@ class RunFinished:
 GraphEvent = PlanMade | Replanning | Objected | StepStarted | StepFinished | RoleFinished | StepFailed
 Pendable = WriteChanged | ApprovalChanged | JobChanged
 """An event about something that a run can leave pending: a write, an approval or a job."""
-WriteEvent = (
-    WorkBegan | WorkReturned | WorkGivenUp | WorkReplaced | ValueKept | NameDisputed | WriteChanged | WriteReplayed
-)
+WriteEvent = WorkBegan | WorkReturned | WorkGivenUp | ValueKept | NameDisputed | WriteChanged | WriteReplayed
 """The events that the write log is made of."""
 ExternalEvent = ExternalCallStarted | ExternalCallEnded | DownloadFailed | Pendable
 WorkEvent = (

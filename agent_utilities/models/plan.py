@@ -45,7 +45,9 @@ def _as_data(value: Any) -> Any:
     """Return `value` as JSON data, or raise `ValueError` if it could not be made again from that."""
     if isinstance(value, dict):
         return {key if isinstance(key, str) else str(_as_data(key)): _as_data(it) for key, it in value.items()}
-    if isinstance(value, list | tuple | set | frozenset) and not hasattr(value, "_fields"):
+    if isinstance(value, set | frozenset):  # Its own order changes from one process to the next.
+        return sorted(map(_as_data, value), key=json.dumps)
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         return list(map(_as_data, value))
     if value is None or type(value) in (str, int, float, bool):
         return value

@@ -76,9 +76,9 @@ class CutInput(_Record):
     step_id: str
     """The step, the item or the role whose input it was."""
     input: str
-    """The id of the step that gave it, and its place in that result, as in "pages[3].body". Or "draft" or "notes".
+    """The id of the step that gave it, and its place in that result, as in "pages[3].body".
 
-    For the wrap-up it is "findings".
+    What no step gave is "(draft)", "(notes)" or the wrap-up's "(findings)".
     """
     total_bytes: int
     unread_bytes: int

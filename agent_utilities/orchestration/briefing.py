@@ -84,8 +84,8 @@ class Briefing:
         query = () if isinstance(self._query, str) else self._query
         is_more_than_text = context.attachments or any(isinstance(it, CachePoint) for it in query)
         brief = prompts.brief(assignment, fitted, layout, query if is_more_than_text else ())
-        could_shrink = _tokens_of([it.text for it in fitted.inputs]) > reader.limit * _SHARE_WORTH_CHECKING
-        check = _RoomCheck(reader.limit, reserved, _tokens_of(reader.history))
+        could_shrink = _least_tokens([it.text for it in fitted.inputs]) > reader.limit * _SHARE_WORTH_CHECKING
+        check = _RoomCheck(reader.limit, reserved, _least_tokens(reader.history))
         return Briefed(brief, fitted.payloads, [check] if could_shrink and room.max_payload_bytes else [])
 
 
@@ -122,9 +122,11 @@ class _Reader:
         said = [context.query, *prompts.task_of(assignment).values(), *prompts.state_of(assignment).values()]
         return Room(
             _rounded(
-                int((free - _tokens_of([assignment.instructions or "", *self.history, *said])) * _SHARE_FOR_INPUTS)
+                int((free - _least_tokens([assignment.instructions or "", *self.history, *said])) * _SHARE_FOR_INPUTS)
             ),
-            _rounded(free - _tokens_of([prompts.TO_TAKE_NOTES, *prompts.purpose_of(assignment, self._chat).values()])),
+            _rounded(
+                free - _least_tokens([prompts.TO_TAKE_NOTES, *prompts.purpose_of(assignment, self._chat).values()])
+            ),
             self._caller.run.guards.max_payload_bytes,
         )
 
@@ -194,7 +196,8 @@ def _input_limit(agent: AbstractAgent[Any, Any], caller: Caller) -> int:
     return min((it for it in limits if it is not None), default=ASSUMED_CONTEXT_WINDOW)
 
 
-def _tokens_of(texts: list[str]) -> int:
+def _least_tokens(texts: list[str]) -> int:
+    """Estimate tokens on the low side, as the input limit is judged before a request is sent."""
     return sum(map(byte_length, texts)) // BYTES_PER_TOKEN
 
 
@@ -219,7 +222,7 @@ class _RoomCheck(AbstractCapability[Any]):
             prompt = [
                 it for it in ([ctx.prompt] if isinstance(ctx.prompt, str) else ctx.prompt or ()) if isinstance(it, str)
             ]
-            its_own = _tokens_of(texts) - _tokens_of(prompt) - self.history_tokens
+            its_own = _least_tokens(texts) - _least_tokens(prompt) - self.history_tokens
             is_full = its_own + self.history_tokens + sum(map(likely_tokens, prompt)) > self.limit * _FULL
             if is_full and self.reserved + self.limit * _SHARE_WORTH_CHECKING < its_own < self.limit:
                 raise Crowded(its_own)

@@ -14,7 +14,7 @@ from pydantic_ai.models import Model
 from agent_utilities.budget.claim import PICOS_PER_USD, USEFUL_OUTPUT
 from agent_utilities.budget.prices import PriceTerms, Rates
 from agent_utilities.context import Run
-from agent_utilities.graph.definition import PLANNER, ModelRole, Role
+from agent_utilities.graph.definition import PLANNER, ModelRole, Role, asks_a_model
 from agent_utilities.graph.items import is_a_list
 from agent_utilities.graph.state import GraphState
 from agent_utilities.metering.conversation import ASSUMED_CONTEXT_WINDOW, tariff_for
@@ -105,7 +105,7 @@ class Forecast:
         for so_far in (_times(_needs_of(used[it.id]), 1 / self._at_once(it)) for it in steps if it.id in used):
             yield _sum([so_far, so_far, self._denied()])  # It is taken to have been half done.
         yield {"side_effects": specialist.effect == "write"}
-        if _asks_a_model(specialist.worker):
+        if asks_a_model(specialist.worker):
             prompt = _MARGIN * max(map(self._bytes_for, steps)) / BYTES_PER_TOKEN
             yield self._of_a_request(specialist.worker, prompt, _UNSEEN_REPLY_TOKENS)
             yield {"model_requests": _UNSEEN_REQUESTS, "duration": _UNSEEN_SECONDS}
@@ -129,7 +129,7 @@ class Forecast:
         return [it for name, it in self._state.graph.roles.items() if name != PLANNER or not self._state.plan.final]
 
     def _of_a_role(self, role: Role) -> Needs:
-        if not _asks_a_model(role):
+        if not asks_a_model(role):
             return {"node_transitions": 1}
         request = self._of_a_request(role, self._prompt_bytes(self._input_bytes(self._by_id)), USEFUL_OUTPUT)
         request |= {"node_transitions": 1, "model_requests": _ROLES_REQUESTS, "duration": _ROLES_SECONDS}
@@ -137,7 +137,7 @@ class Forecast:
 
     def _of_notes(self, worker: Role, inputs: Iterable[str]) -> Needs:
         """Return what it takes to condense these steps' results, if they may not fit one request."""
-        tokens = self._input_bytes(inputs) / _DENSE_BYTES_PER_TOKEN if _asks_a_model(worker) else 0
+        tokens = self._input_bytes(inputs) / _DENSE_BYTES_PER_TOKEN if asks_a_model(worker) else 0
         if tokens < (room := self._input_limit * 0.4) or self._run.guards.max_payload_bytes is None:
             return {}
         requests = math.ceil(_MARGIN * tokens / room)
@@ -211,10 +211,6 @@ def _bytes_up_to(result: object, most: int) -> int:
     except CopyAbandoned:
         return most
     return min(byte_length(as_text(without_files(small)[0])), most)
-
-
-def _asks_a_model(worker: Role) -> bool:
-    return isinstance(worker, ModelRole | AbstractAgent)
 
 
 def _sum(parts: Iterable[Needs]) -> Needs:

@@ -71,16 +71,21 @@ class StepAsked:
         return self.graph.indexes[item.of].for_item(log, item.index)
 
     def beside(self) -> Iterator[Labels]:
-        state, own, item = self.assignment.state, self.assignment.step, self.assignment.item
+        assignment, state = self.assignment, self.assignment.state
+        specialist = assignment.step.specialist if assignment.step else None
+        for step in (it for it in state.plan.steps if it.specialist == specialist and it.id not in state.finished):
+            for key in self._rival_keys(state.items.get(step.id)):
+                yield self.graph.of(step.id, step.task, step, key, assignment.context.deps)
+
+    def _rival_keys(self, items: Items | None) -> Iterable[str | None]:
+        """Return the keys of a step's unfinished items that could claim the same old work. None is the step itself."""
+        if not (items and items.values):
+            return [None]
+        item, key = self.assignment.item, self.assignment.item_key
         index = self.graph.indexes.get(item.of) if item else None
-        only = self.assignment.item_key if index and not index.unclaimed else None  # Other items are no rivals then.
-        for step in state.plan.steps if own else ():
-            if own and step.specialist == own.specialist and step.id not in state.finished:
-                keys: Iterable[str | None] = [None]
-                if (items := state.items.get(step.id)) and items.values:
-                    keys = [only] * items.awaits(only) if only else map(items.key, items.unfinished())
-                for key in keys:
-                    yield self.graph.of(step.id, step.task, step, key, self.assignment.context.deps)
+        if key and index and not index.unclaimed:  # All the old work in question was for this very item.
+            return [key] if key in items.indexes and items.indexes[key] not in items.results else []
+        return map(items.key, items.unfinished())
 
 
 class _GivenUpByItem:
@@ -102,4 +107,4 @@ class _GivenUpByItem:
 
     @cached_property
     def _by_label(self) -> dict[str, dict[Work, None]]:
-        return {self._graph.of_item(self._items.key(index)): {} for index in range(len(self._items.values))}
+        return {self._graph.of_item(key): {} for key in self._items.indexes}

@@ -198,6 +198,8 @@ class PendingLog:
         self._jobs: dict[tuple[str, str], events.JobChanged] = {}
         self._open: dict[str, events.WriteChanged | events.ApprovalChanged] = {}
         """Those of the writes and approvals that need review as they stand."""
+        self._write_ids: dict[str, dict[str, None]] = {}
+        """The ids of each step's writes."""
 
     def read(self, event: events.Pendable) -> None:
         """Record the latest state of a write, an approval or a job."""
@@ -207,6 +209,8 @@ class PendingLog:
             self._pendables[event.id] = self._open[event.id] = event
             if event.status not in _NEEDING_REVIEW:
                 del self._open[event.id]
+            if isinstance(event, events.WriteChanged):
+                self._write_ids.setdefault(event.step_id, {})[event.id] = None
 
     def carry_over(self, earlier: Iterable[events.Pendable]) -> None:
         """Record what earlier runs left. Only a job that this run finds unfinished again is waited for."""
@@ -235,13 +239,10 @@ class PendingLog:
         """Return how many approvals are undecided."""
         return sum(it.status == "asked" for it in list(self._open.values()))
 
-    def writes_by_step(self) -> dict[str, list[str]]:
-        """Return a masked summary of each done write, by the id of its step or item."""
-        by_step: dict[str, list[str]] = {}
-        for it in self._all():
-            if isinstance(it, events.WriteChanged) and it.status in ("done", "suspect"):
-                by_step.setdefault(it.step_id, []).append(self._text(it.summary))
-        return by_step
+    def writes_of(self, step_id: str) -> list[str]:
+        """Return a masked summary of each write that the step or the item has done."""
+        writes = (self._pendables[id] for id in list(self._write_ids.get(step_id, ())))
+        return [self._text(it.summary) for it in writes if it.status in ("done", "suspect") and it.step_id == step_id]
 
     def completed(self) -> list[Completed]:
         """List the writes and the jobs that are done, for the handoff."""

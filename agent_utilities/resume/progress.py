@@ -50,6 +50,8 @@ class ItemProgress:
     step_id: str
     node: str
     result: Stored | None = None
+    is_in_place: bool = True
+    """Whether the list is still the one that it began in."""
 
 
 @dataclass
@@ -123,7 +125,7 @@ class Progress:
             case events.StepFailed() if is_dimension(event.cause):
                 self.stopped.add(event.step_id)
             case events.StepFinished():
-                if event.step_id in self.results or event.step_id in self.reopened:
+                if event.step_id in self.left_out:  # It has finished before.
                     self._reopen_steps_over(event.step_id)
                 self.results[event.step_id], self.left_out[event.step_id] = event.result, event.left_out or {}
                 self.reopened.discard(event.step_id)
@@ -153,8 +155,10 @@ class Progress:
 
     def _reopen_steps_over(self, step_id: str) -> None:
         """Take back the mapped steps whose list has been made again. Their items stay finished."""
-        for step in self.started.values():
-            if step.over == step_id and step.id in self.results:
+        for step in (it for it in self.started.values() if it.over == step_id):
+            for item in self.items.get(step.id, {}).values():
+                item.is_in_place = False
+            if step.id in self.results:
                 del self.results[step.id]
                 self.reopened.add(step.id)
 

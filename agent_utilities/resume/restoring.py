@@ -1,13 +1,13 @@
 """Puts a graph's state back as an earlier run left it, or refuses a graph that no longer fits."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
 from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.graph.checks import end_steps
-from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, ModelRole
+from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, AgentGraph, asks_a_model
 from agent_utilities.graph.endings import FailedBefore, Failure, Objection, Output, StalledBefore
 from agent_utilities.graph.items import EarlierItem, Items, item_id
 from agent_utilities.graph.state import GraphState, Resumed
@@ -46,18 +46,10 @@ def _restore_plan(state: GraphState, plan: Plan, progress: Progress, workers_bef
     state.plans = [*progress.plans, *([] if state.plan == plan else [state.plan])]
     _check_steps(graph, state.plan, progress, workers_before)
     results = _Results(state, progress, workers_before)
-
-    reopened = set(progress.reopened)
     for id, stored in progress.results.items():
-        step = progress.started[id]
-        may_try_items_again = progress.left_out[id] and step in state.plan.steps and not progress.replanning
-        if may_try_items_again and not _has_gone_on_without(step, state, progress):
-            continue
-        # The results of items must stay in step with a list that is made again.
-        if step.over not in reopened and (output := results.of(id, step, stored)):
-            state.finished[id], state.results[id] = step, output.value
-        else:
-            reopened.add(id)
+        if id not in results.to_make_again and (output := results.of(id, progress.started[id], stored)):
+            state.finished[id], state.results[id] = progress.started[id], output.value
+    reopened = results.to_make_again - results.to_try_again
     state.items = {id: results.items_of(progress.started[id]) for id, items in progress.items.items() if items}
     resumed.reopened = [step for id, step in progress.started.items() if id in reopened]
     resumed.has_plan = progress.replanning is None or bool(reopened) or isinstance(graph.planner, Plan)
@@ -83,6 +75,43 @@ class _Results:
             for name, (_, kind) in workers_of(graph).items()
             if workers_before.get(name, ["", ""])[1] != kind
         }
+        self.to_try_again = {
+            step.id
+            for step in state.plan.steps
+            if step.id in progress.results and progress.left_out[step.id] and not progress.replanning
+            if not _has_gone_on_without(step, state, progress)
+        }
+        """The mapped steps that finished without some items, on which nothing rests yet."""
+        self.to_make_again = {*progress.reopened, *self.to_try_again}
+        """All the steps that had finished, and are to run again."""
+        described = {id for id, stored in progress.results.items() if not stored.is_whole}
+        while more := {id for id in progress.results.keys() - self.to_make_again if self._has_to_run(id, described)}:
+            self.to_make_again |= more
+
+    def _has_to_run(self, id: str, described: set[str]) -> bool:
+        """Whether a step's list is to be made again, or only a description is left of a result that is still read."""
+        return self._progress.started[id].over in self.to_make_again or (
+            id in described and self._is_still_read(id, described)
+        )
+
+    def _is_still_read(self, id: str, described: Container[str] = ()) -> bool:
+        """Whether a step's result may yet be read by code, or by a step that a planner may add.
+
+        A model is only ever shown the description.
+        """
+        state, roles, steps = self._state, self._state.graph.roles, self._state.plan.steps
+        if PLANNER in roles or not all(map(asks_a_model, roles.values())):
+            return True
+        has_run = self._progress.results.keys() - self.to_make_again
+        to_run = (it for it in steps if it.id not in has_run or it.id in described)
+        return any(id in it.waits_for or id in self._lists_behind(it) for it in to_run) or (
+            id in end_steps(steps) and state.graph.synthesizer is None
+        )
+
+    def _lists_behind(self, step: Step) -> Iterator[str]:
+        """Yield the ids of the lists in a mapped step's chain."""
+        while step.over in self._progress.started:
+            yield (step := self._progress.started[step.over]).id
 
     def of(self, id: str, step: Step, stored: Stored) -> Output | None:
         """Return the result of a step or of one of its items, or None if it has to be made again."""
@@ -93,7 +122,7 @@ class _Results:
         except SchemaMismatch as mismatch:
             _refuse(f"the result of step {id!r} cannot be restored, since {mismatch}")
         except NotKept:  # A description must not pass for the thing itself.
-            return None if _is_still_read(step.id, self._state, self._progress) else Output(stored.plain())
+            return None if id != step.id and self._is_still_read(step.id) else Output(stored.plain())
         return Output(value)
 
     def items_of(self, step: Step) -> Items:
@@ -102,15 +131,17 @@ class _Results:
         items.left_out = self._progress.left_out[step.id] if is_finished else {}
         for key, it in self._progress.items[step.id].items():
             output = None if it.result is None else Output(None) if is_finished else self.of(it.id, step, it.result)
-            items.earlier[key] = EarlierItem(it.id, it.node, output)
+            items.earlier[key] = EarlierItem(
+                it.id, it.node, output, it.is_in_place and step.over in self._state.finished
+            )
         return items
 
     def _check_type(self, id: str, step: Step, value: Any) -> None:
         kind, values = self._new_types[step.specialist], [value]
         if step.over is not None and id == step.id:
             values = [it for at, it in enumerate(value) if item_id(id, at) not in self._progress.left_out[id]]
-        for it in (it for it in values if not fits(it, kind)):
-            raise SchemaMismatch(f"it is a {type(it).__name__}, and {step.specialist!r} now gives {_name_of(kind)}")
+        if wrong := [type(it).__name__ for it in values if not fits(it, kind)]:
+            raise SchemaMismatch(f"it is a {wrong[0]}, and {step.specialist!r} now gives {_name_of(kind)}")
 
 
 def _restore_spent(state: GraphState, spent: SpentBudget) -> None:
@@ -169,25 +200,6 @@ def _check_steps(graph: AgentGraph[Any, Any], plan: Plan, progress: Progress, wo
             _refuse(f"it has a {id}, which is the id of one of that run's steps")
         if id in begun and name in workers_before and workers[name][0] != workers_before[name][0]:
             _refuse(f"the specialist {name!r} was {workers_before[name][0]}, and is now {workers[name][0]}")
-
-
-def _is_still_read(id: str, state: GraphState, progress: Progress) -> bool:
-    """Whether a step's result may yet be read by code, or by a step that a planner may add.
-
-    A model is only ever shown the description.
-    """
-    steps, roles = state.plan.steps, state.graph.roles
-    return (
-        any(id in step.waits_for and step.id not in progress.results for step in steps)
-        or any(
-            id in step.waits_for and not progress.results[step.id].is_whole
-            for step in steps
-            if step.id in progress.results
-        )
-        or (id in end_steps(steps) and state.graph.synthesizer is None)
-        or PLANNER in roles
-        or any(not isinstance(role, ModelRole | AbstractAgent) for role in roles.values())
-    )
 
 
 def _was_spared(step: Step, state: GraphState, progress: Progress) -> bool:

@@ -112,7 +112,6 @@ _KINDS: dict[type, str] = {
     events.WorkBegan: "work_began",
     events.WorkReturned: "work_returned",
     events.WorkGivenUp: "work_given_up",
-    events.WorkReplaced: "work_replaced",
     events.ValueKept: "value_kept",
     events.NameDisputed: "name_disputed",
     events.WriteChanged: "write_changed",

@@ -187,14 +187,14 @@ class WriteLog:
             case events.WorkBegan():
                 self.works[event.id] = Work(event)
                 self.by_step[event.step if event.step in self.works else ""].append(self.works[event.id])
+                if event.replaces and event.replaces in self.works:
+                    self._merge(self.works[event.replaces], self.works[event.id])
             case events.WorkReturned() if work := self.works.get(event.id):
                 work.result = (event.result,)
                 self.given_up.pop(work, None)
             case events.WorkGivenUp() if work := self.works.get(event.id):
                 work.result = None
                 self._give_up(work)
-            case events.WorkReplaced() if event.id in self.works:
-                self._merge(self.works[event.id], self.works[event.by])
             case events.NameDisputed():
                 self.disputed_names.add(event.name)
             case events.ValueKept():

@@ -8,7 +8,6 @@ candidates, and is lent their values. It sends nothing new until its writes show
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from agent_utilities.models import events
 from agent_utilities.models.events import ValueKept
 from agent_utilities.writes.log import Work, WriteLog
 from agent_utilities.writes.tries import Redo, Try
@@ -21,8 +20,7 @@ def begin(log: WriteLog, work: Try) -> Work | None:
     if own:
         redo.maybe_replaces = _candidates_on_record(log, own)
     elif work.kind != "named" and (replaced := _pair(work, redo, replaceable(log, work))):
-        own = work.put_on_record(log)
-        log.record(events.WorkReplaced(work.step_id, replaced.began.id, work.id), work.emit)
+        own = work.put_on_record(log, replaces=replaced.began.id)
     if own:
         own.is_replaced = False
         log.given_up.pop(own, None)

@@ -129,13 +129,15 @@ class Try:
         """Whether it was waiting for a person when `error` cut it off."""
         return self.approvals_awaited > 0 or any(it is self.cancelled_wait for it in causes(error, implicit=True))
 
-    def put_on_record(self, log: WriteLog) -> Work:
+    def put_on_record(self, log: WriteLog, replaces: str | None = None) -> Work:
         """Record its work if that has not been done, and return it. Most work never writes, and is never recorded."""
         if self.id not in log.works:
             step = self.step.put_on_record(log).began.id if self.step else ""
             path, labels = [*self.path, self.parent], list(self.asked.labels() if self.asked else ())
             maybe = [it.began.id for it in self.redo.maybe_replaces] if self.redo else []
-            began = events.WorkBegan(self.step_id, self.id, self.kind, self.name, step, path, self.turn, labels, maybe)
+            began = events.WorkBegan(
+                self.step_id, self.id, self.kind, self.name, step, path, self.turn, labels, maybe, replaces
+            )
             log.record(began, self.emit)
         return log.works[self.id]
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 import httpx2
 import pytest
@@ -217,6 +217,17 @@ async def test_a_model_that_plans_nothing_and_waits_for_it_is_corrected():
     model = planning({"steps": [], "final": False}, {"steps": []})
     assert output(await run_graph(AgentGraph({"price": price}, model.model), "Hi!")) == "Hello."
     assert "nothing to wait for" in model.shown(1)
+
+
+async def test_a_parameter_that_is_not_given_has_the_functions_own_default():
+    async def find(ctx, most: Annotated[int, Field(default=9)] = 1, fixed: Final[int] = 2):
+        return most, fixed
+
+    assert output(await run_graph(calling(find), "go")) == (1, 2)
+
+
+def test_a_set_is_given_in_one_order():
+    assert Step(id="a", specialist="it", args={"tags": set("hgfedcba")}).args == {"tags": list("abcdefgh")}
 
 
 def test_a_verdict_may_have_null_for_its_feedback():

@@ -7,7 +7,7 @@ import re
 import sqlite3
 import threading
 from contextlib import closing
-from typing import Annotated
+from typing import Annotated, Any
 
 import pytest
 from pydantic import BaseModel, PlainSerializer
@@ -214,7 +214,7 @@ async def test_notes_that_do_not_fit_are_condensed_in_turn():
 async def test_notes_that_will_not_shrink_are_cut_and_the_result_says_so():
     model = repeater(lambda text: text if is_for_notes(text) else "Done.")
     result = await run_graph(chain(a=giving(findings()), b=Agent(model.model)), "go", guards=SMALL)
-    assert [(it.input, it.unread_bytes > 40_000) for it in result.results.cut_inputs] == [("notes", True)]
+    assert [(it.input, it.unread_bytes > 40_000) for it in result.results.cut_inputs] == [("(notes)", True)]
 
 
 async def test_notes_that_are_empty_fail_the_step_and_a_resume_asks_for_those_again(tmp_path):
@@ -241,6 +241,28 @@ async def test_a_stop_keeps_the_notes_and_the_suggested_budget_finishes(provide,
     second = await resume_graph(graph, first.metadata.run_id, store=store, budget=first.handoff.suggested_budget)
     assert output(second) == ALARMS
     assert sum(it.text.count(FILLER) for it in provider.requests) == 100
+
+
+async def test_a_model_with_a_file_in_it_is_still_written_as_its_class_says():
+    class Claim(BaseModel):
+        card: Annotated[str, PlainSerializer(lambda it: f"****{it[-4:]}")]
+        scan: BinaryContent
+        others: set[Any]
+
+    model, scan = repeater(), BinaryContent(b"\xff\x00", media_type="image/png")
+    claim = Claim(card="4111111111111111", scan=scan, others={object()})
+    result = await run_graph(chain(a=giving(claim), b=Agent(model.model)), "go")
+    text, file, _ = model.requests[0][0][0].parts[0].content
+    assert '{"card":"****1111","scan":"(attached file 1)","others":["(a object, which cannot be shown)"]}' in text
+    assert (file, list(result.results.left_out)) == (scan, ["a"])
+
+
+async def test_a_long_task_is_not_repeated_in_every_group():
+    model = repeater()
+    steps = plan(step("a", "a", task="Look at this. " * 400), step("b", "b", "a"))
+    graph = AgentGraph({"a": giving(findings()), "b": Agent(model.model)}, steps)
+    assert output(await run_graph(graph, "go", guards=SMALL)) == ALARMS
+    assert len(model.requests) < 20
 
 
 async def test_large_inputs_are_written_out_off_the_event_loop():

@@ -71,6 +71,13 @@ async def test_results_are_in_order_and_each_item_is_a_transition():
     assert list(result.results.partial_results) == ["list", "each"]
 
 
+async def test_a_step_goes_over_the_list_as_it_was_given():
+    queue = list("abcd")
+    assert output(
+        await run_graph(mapped(lambda ctx: queue.remove(ctx.item) or ctx.item, queue, max_concurrency=1), "go")
+    ) == list("abcd")
+
+
 async def test_an_empty_list_gives_an_empty_list_and_takes_no_transition():
     result = await run_graph(mapped(invert, []), "go", budget=ExecutionBudget(max_node_transitions=1))
     assert output(result) == []
@@ -301,6 +308,38 @@ class TestResuming:
         handoff = (await runs.run()).handoff
         assert output(await runs.resume({it.id: "approve" for it in handoff.pending}, **dict(handoff.suggested_budget)))
 
+    async def test_equal_items_in_a_chain_are_told_apart_by_what_they_are_for(self, tmp_path):
+        lists, model = ["ab", "ba"], Scripted(lambda turn: model.shown().split("name='")[-1][0])
+        team = {"list": lambda ctx: [SimpleNamespace(name=it) for it in lists.pop(0)], "mail": Agent(model.model)}
+        steps = plan(step("list", "list"), each("each"), each("mails", "mail", over="each"))
+        runs = Chain(AgentGraph(team | {"worker": done}, steps, max_concurrency=1), tmp_path / "runs.db")
+        await runs.run(max_node_transitions=4)
+        assert (output(await runs.resume()), len(model.requests)) == (["b", "a"], 2)
+
+    async def test_an_item_that_is_tried_again_gets_its_inputs_and_no_description_of_them(self, tmp_path):
+        def greet(ctx):
+            return ctx.inputs["to"].name * (ctx.item or 1 // bool(runs.last))
+
+        team = {"list": giving([2, 0]), "to": giving(SimpleNamespace(name="z")), "worker": greet, "done": done}
+        steps = plan(
+            step("list", "list"),
+            step("to", "to"),
+            each("each", "worker", "to", optional=True),
+            step("z", "done", "each"),
+        )
+        runs = Chain(AgentGraph(team, steps), tmp_path / "runs.db")
+        await runs.run(max_node_transitions=4)
+        assert (await runs.resume()).results.partial_results["each"] == ["zz", "z"]
+
+    async def test_the_items_of_a_stored_list_are_known_by_their_place(self, tmp_path):
+        deps, seen = {"tenant": "a"}, []
+        graph = mapped(
+            lambda ctx: seen.append(ctx.item["n"]), [{"n": n, "deps": deps} for n in range(3)], max_concurrency=1
+        )
+        runs = Chain(graph, tmp_path / "runs.db", deps=deps)
+        await runs.run(max_node_transitions=3)
+        assert (output(await runs.resume()), seen) == ([None] * 3, [0, 1, 2])
+
     async def test_an_item_that_holds_one_object_twice_is_known_again(self, tmp_path):
         home, seen = {"city": "Lyon"}, []
         graph = mapped(lambda ctx: seen.append(ctx.item), [{"from": home, "to": home}, {"from": home}])
@@ -394,8 +433,11 @@ class TestWrites:
         assert output(await run_graph(graph, "go", gateway=remote.gateway())) == [200] * 4
         assert sent(remote) == [1, 2, 2, 4]
 
-    @pytest.mark.parametrize(("optional", "then"), [(True, [1]), (True, [3]), (False, [0])])
-    async def test_the_next_page_and_the_failed_items_alone_are_new_work(self, optional, then):
+    @pytest.mark.parametrize(
+        ("optional", "then", "new"),
+        [(True, [1], [1]), (True, [3], [3]), (False, [0], [0]), (True, [1, 0], [0]), (False, [1, 0], [0])],
+    )
+    async def test_a_new_list_is_a_second_try_if_it_has_a_failed_item_and_more(self, optional, then, new):
         async def post(ctx):
             if ctx.item == 0 and ctx.task == "first":
                 raise RuntimeError("Not now.")
@@ -407,8 +449,8 @@ class TestWrites:
             return plan(step("list", "list"), each("each", task="first", optional=optional), final=not optional)
 
         remote, team = Remote(), {"list": giving([1, 0]), "more": giving(then), "worker": post}
-        assert output(await run_graph(AgentGraph(team, planner), "go", gateway=remote.gateway())) == [None]
-        assert sent(remote) == sorted([1, *then])
+        assert output(await run_graph(AgentGraph(team, planner), "go", gateway=remote.gateway())) == [None] * len(then)
+        assert sent(remote) == sorted([1, *new])
 
     @pytest.mark.parametrize("seed", range(25))
     async def test_through_any_failures_stops_and_new_plans_each_item_is_written_once(self, tmp_path, seed):

@@ -244,14 +244,3 @@ async def test_a_surrogate_is_escaped_where_results_are_never_cut(provide):
 
     assert output(result) == "Done."
     assert answers_in(provider.requests[-1]) == [(page, f"{page} {ESCAPED}") for page in (1, 2, 3)]
-
-
-@pytest.mark.parametrize("streamed", [False, True])
-async def test_a_request_that_could_not_be_written_out_is_not_charged(provide, streamed):
-    provider = provide(in_turn(Say("Done.")))
-    agent = searcher(provider.model(), streamed=streamed, model_settings={"stop_sequences": [BAD]})
-    result = await run_graph(agent, "go")
-
-    assert "UnicodeEncodeError" in result.error
-    assert not provider.requests
-    assert result.metadata.usage.estimated_cost_usd == 0
