@@ -1,7 +1,6 @@
 """The dispatcher: runs a plan's steps, each the moment that its own needs are done."""
 
 import asyncio
-import copy
 from collections import Counter, deque
 from collections.abc import Iterable
 
@@ -208,7 +207,7 @@ class _Schedule:
             state.spared[step.id] = step
         if isinstance(ending, Output):
             # A list can be a queue of the user's that goes on changing, and items are known by their place in it.
-            result = copy.copy(ending.value) if isinstance(ending.value, (list, deque)) else ending.value
+            result = ending.value.copy() if type(ending.value) in (list, deque) else ending.value
             state.finished[step.id], state.results[step.id] = step, result
             state.note_result(step.id, result)
         elif isinstance(ending, Failure):

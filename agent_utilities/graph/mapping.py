@@ -21,7 +21,7 @@ def list_for(step: Step, state: GraphState) -> Sequence[Any] | Failure:
         error = NotAList(f"{step.over!r} has no result to go over.")
         failure = Failure(step.id, error, f"Step {step.id!r} was left out, since {error}")
     elif is_a_list(result := state.results[step.over]):
-        return result if isinstance(result, list | tuple | range) else list(result)
+        return result if type(result) in (list, tuple, range) else list(result)
     else:
         kind = type(result).__name__
         failure = Failure(step.id, NotAList(f"It goes over {step.over!r}, whose result is of type {kind}, not a list."))
