@@ -1,7 +1,7 @@
 """Runs a mapped step: hands out its items, and gathers their results into one list."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from agent_utilities.graph.endings import Failure, NotAList, Output
@@ -30,6 +30,20 @@ def list_for(step: Step, state: GraphState) -> Sequence[Any] | Failure:
     return failure
 
 
+def _digests_for(step: Step, values: Sequence[Any], ctx: LoopContext) -> Callable[[int], str]:
+    """Return a function that digests a step's item by its index.
+
+    In a chain, that takes in the item that it came from. An agent is told of that one, so equal items can differ.
+    """
+    digest, source = ctx.deps.digest_of, ctx.state.items.get(step.over or "")
+    if source and not source.values and is_a_list(listed := ctx.state.results.get(source.step.over or "")):
+        source = Items(source.step)  # It finished in an earlier run.
+        source.begin(listed, _digests_for(source.step, listed, ctx))
+    if source and source.values:
+        return lambda index: digest([source.key(index), values[index]])
+    return lambda index: digest(values[index])
+
+
 def _announce(step: Step, state: GraphState, *, items: int, items_kept: int = 0) -> None:
     node = state.node and state.node.child(state.resumed.nodes.pop(step.id, None))
     state.emit(StepStarted(step.id, path_of(node), items=items, items_kept=items_kept))
@@ -47,12 +61,7 @@ class MappedStep:
         """The first stop of an item's own budget."""
         self._failures: dict[str, Failure] = {}
         self._running = 0
-        origins, digest = state.origins_for(step), ctx.deps.digest_of
-        # An agent is told which item of the first list its own is for, so equal items can mean different work.
-        is_chained = step.over in state.items
-        self._gone = self.items.begin(
-            values, lambda at: digest([origins[at], values[at]] if is_chained else values[at])
-        )
+        self._gone = self.items.begin(values, _digests_for(step, values, ctx))
         for it in self._gone:
             ctx.deps.give_up(it.id, it.node)
         self._waiting = self._to_run()

@@ -1,9 +1,13 @@
 """Makes a value fit for a model to read: files are taken out to be attached, and what cannot be shown is named."""
 
+import dataclasses
 import sqlite3
 from collections import deque
-from collections.abc import Iterator, Mapping, MappingView
+from collections.abc import Iterator, MappingView
+from types import MappingProxyType
 from typing import Any
+
+from pydantic import BaseModel
 
 from agent_utilities.models.text import FILES, as_json, members_of
 
@@ -27,12 +31,12 @@ class Readable:
         if isinstance(value, FILES):
             self.files.append(value)
             return f"(attached file {len(self.files)})"
-        if isinstance(value, (*_COLLECTIONS, Mapping, sqlite3.Row)):
-            return self._of_a_collection(value)
-        if members_of(value) is not None:
+        if isinstance(value, BaseModel) or dataclasses.is_dataclass(type(value)):
             # Its class says how it is written, which may mask a field or add one. So parts are swapped in that output.
             parts = list(_parts_without_a_form(value, set(), _MOST_DEPTH))
             return self._swapped(as_json(value), _Forms(parts)) if parts else value
+        if isinstance(value, (*_COLLECTIONS, dict, MappingProxyType, sqlite3.Row)):
+            return self._of_a_collection(value)
         if _is_unreadable(value):
             self.unreadable[type(value).__name__] = None
             return f"(a {type(value).__name__}, which cannot be shown)"

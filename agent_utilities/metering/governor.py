@@ -28,7 +28,7 @@ from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.effects import refuse_sampling
 from agent_utilities.metering.estimate import texts_of
 from agent_utilities.metering.model import meter
-from agent_utilities.metering.paging import Paging, PagingOffer
+from agent_utilities.metering.paging import Paging, PagingOffer, with_current_prompt
 from agent_utilities.metering.surrogates import ValidMessages, valid_parameters
 from agent_utilities.metering.tool_attempts import ToolAttempts
 from agent_utilities.metering.tool_runner import ToolRunner
@@ -179,7 +179,7 @@ class JournallingGovernor(Governor):
             return None
         reply = earlier.pop()
         assert isinstance(reply, ModelResponse)
-        ctx.messages[:] = earlier
+        ctx.messages[:] = earlier = with_current_prompt(earlier, request.messages)
         self._conversation.earlier = self._turns.measure
         # The reply may page through what was cut.
         self._truncator.fit(self._valid.view(earlier), parameters, self._conversation.estimator)

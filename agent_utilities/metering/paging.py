@@ -1,5 +1,6 @@
 """The tool with which a model reads on in a text that was cut."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_ai import RunContext, ToolDefinition, ToolFailed, ToolReturn
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator
@@ -102,6 +103,28 @@ class PagingOffer:
         return may_cut and not all(map(is_test_model, underlying_models(model)))
 
 
+def with_current_prompt(earlier: list[ModelMessage], now: Sequence[ModelMessage]) -> list[ModelMessage]:
+    """Return a resumed conversation with today's prompt in place of its own, if a text in that is no longer cut so.
+
+    The model could not page through the old one, and what the result says of its inputs would be untrue.
+    """
+    at = len(now) - 1
+    if at >= len(earlier) or not isinstance(old := earlier[at], ModelRequest):
+        return earlier
+    before, current = ([it for it in message.parts if isinstance(it, UserPromptPart)] for message in (old, now[at]))
+    if not current or _markers_in(before[-1:]) <= _markers_in(current[-1:]):
+        return earlier
+    parts = [current[-1] if it is before[-1] else it for it in old.parts]
+    return [*earlier[:at], replace(old, parts=parts), *earlier[at + 1 :]]
+
+
+def _markers_in(prompts: list[UserPromptPart]) -> set[str]:
+    contents = (
+        it for prompt in prompts for it in ([prompt.content] if isinstance(prompt.content, str) else prompt.content)
+    )
+    return {found for it in contents if isinstance(it, str) for found in _MARKER.findall(it)}
+
+
 def _cut_extra_content(result: Any, payloads: Payloads) -> Any:
     """Cut the extra content of a `ToolReturn`, as soon as the tool returns it.
 
@@ -120,6 +143,7 @@ def _takes_tools(model: Model, parameters: ModelRequestParameters) -> bool:
     return model.profile.get("supports_tools", True)
 
 
+_MARKER = re.compile(rf"{PAGING_TOOL}\(key=[^)]*\)")
 _VALIDATOR = SchemaValidator(TypeAdapter(_Arguments).core_schema)
 _PLACEHOLDER = ToolDefinition(name=PAGING_TOOL, parameters_json_schema={})  # pydantic-ai copies schemas on every turn.
 _DEFINITION = ToolDefinition(

@@ -79,7 +79,7 @@ def _from_the_journal(replay: ReplayState, recorder: Recorder, outcome: Outcome,
             unfinished=recorder.unfinished(progress.results),
             left_out=recorder.unreadable
             | {it: recorder.masker.text(why) for id in finished for it, why in progress.left_out[id].items()},
-            cut_inputs=list(recorder.cut_inputs.values()),
+            cut_inputs=recorder.cut_inputs(),
             condensed_inputs=recorder.condensed_inputs,
         ),
         plans=progress.plans,

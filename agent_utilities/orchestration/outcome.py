@@ -84,7 +84,7 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
             partial_results=state.results,
             unfinished=_unfinished(state, recorder),
             left_out=recorder.unreadable | {id: recorder.masker.text(why) for id, why in state.left_out.items()},
-            cut_inputs=list(recorder.cut_inputs.values()),
+            cut_inputs=recorder.cut_inputs(),
             condensed_inputs=recorder.condensed_inputs,
         ),
         plans=state.plans,

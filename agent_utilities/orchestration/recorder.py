@@ -49,7 +49,8 @@ class Recorder:
         """What each unfinished step has produced. Most have None, until they finish."""
         self._mapped_steps: dict[str, str] = {}
         """The id of the step of each item that is running."""
-        self.cut_inputs: dict[tuple[str, str], CutInput] = {}
+        self.cuts: dict[str, dict[str, CutInput]] = {}
+        """The inputs that were cut, by the id of the step that was shown them and then by name."""
         self.unreadable: dict[str, str] = {}
         """Why an agent went without a part of a result, by the id of the step that gave it."""
         self.condensed_inputs: dict[str, list[str]] = {}
@@ -97,6 +98,10 @@ class Recorder:
             for end in map(self._external.__getitem__, sorted(self._external))
         ]
 
+    def cut_inputs(self) -> list[CutInput]:
+        """List the long texts of which an agent was shown only the start."""
+        return [it for cuts in self.cuts.values() for it in cuts.values()]
+
     def unfinished(self, finished: Container[str]) -> dict[str, Unfinished]:
         """Return what each step that started, and is not among the `finished`, had done."""
         return {
@@ -117,14 +122,16 @@ class Recorder:
     def _record(self, event: events.Event) -> None:
         match event:
             case events.StepStarted():
-                self._work.setdefault(event.step_id)
+                # A new start is briefed anew, but a nested run's finished steps do not start again.
+                if not ((work := self._work.setdefault(event.step_id)) and work.partial_results):
+                    self.cuts.pop(event.step_id, None)
                 if event.item_of:
                     self._mapped_steps[event.step_id] = event.item_of
             case events.StepFinished():
                 self._end_item(event)
             case events.InputCut(step_id, name, total, unread):
                 cut = CutInput(step_id=step_id, input=as_text(name), total_bytes=total, unread_bytes=unread)
-                self.cut_inputs[step_id, name] = cut
+                self.cuts.setdefault(step_id, {})[name] = cut
             case events.InputUnreadable(step_id, name, kinds):
                 self.unreadable[name] = (
                     f"{step_id!r} could not be shown the {kinds} in it. Return text, a dict or a dataclass."

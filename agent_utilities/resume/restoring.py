@@ -1,6 +1,6 @@
 """Puts a graph's state back as an earlier run left it, or refuses a graph that no longer fits."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -85,33 +85,26 @@ class _Results:
         self.to_make_again = {*progress.reopened, *self.to_try_again}
         """All the steps that had finished, and are to run again."""
         described = {id for id, stored in progress.results.items() if not stored.is_whole}
-        while more := {id for id in progress.results.keys() - self.to_make_again if self._has_to_run(id, described)}:
+        while True:
+            self._still_read = self._read_later(described)
+            # A description must not pass for the thing itself, and items must stay in step with their list.
+            more = described & self._still_read
+            more |= {id for id in progress.results if progress.started[id].over in self.to_make_again}
+            if more <= self.to_make_again:
+                break
             self.to_make_again |= more
 
-    def _has_to_run(self, id: str, described: set[str]) -> bool:
-        """Whether a step's list is to be made again, or only a description is left of a result that is still read."""
-        return self._progress.started[id].over in self.to_make_again or (
-            id in described and self._is_still_read(id, described)
-        )
-
-    def _is_still_read(self, id: str, described: Container[str] = ()) -> bool:
-        """Whether a step's result may yet be read by code, or by a step that a planner may add.
+    def _read_later(self, described: Container[str]) -> set[str]:
+        """Return the steps whose results may yet be read by code, or by a step that a planner may add.
 
         A model is only ever shown the description.
         """
-        state, roles, steps = self._state, self._state.graph.roles, self._state.plan.steps
-        if PLANNER in roles or not all(map(asks_a_model, roles.values())):
-            return True
+        graph, steps = self._state.graph, self._state.plan.steps
+        if PLANNER in graph.roles or not all(map(asks_a_model, graph.roles.values())):
+            return set(self._progress.started)
         has_run = self._progress.results.keys() - self.to_make_again
-        to_run = (it for it in steps if it.id not in has_run or it.id in described)
-        return any(id in it.waits_for or id in self._lists_behind(it) for it in to_run) or (
-            id in end_steps(steps) and state.graph.synthesizer is None
-        )
-
-    def _lists_behind(self, step: Step) -> Iterator[str]:
-        """Yield the ids of the lists in a mapped step's chain."""
-        while step.over in self._progress.started:
-            yield (step := self._progress.started[step.over]).id
+        needed = {id for it in steps if it.id not in has_run or it.id in described for id in it.waits_for}
+        return needed.union(end_steps(steps) if graph.synthesizer is None else ())
 
     def of(self, id: str, step: Step, stored: Stored) -> Output | None:
         """Return the result of a step or of one of its items, or None if it has to be made again."""
@@ -121,8 +114,8 @@ class _Results:
                 self._check_type(id, step, value)
         except SchemaMismatch as mismatch:
             _refuse(f"the result of step {id!r} cannot be restored, since {mismatch}")
-        except NotKept:  # A description must not pass for the thing itself.
-            return None if id != step.id and self._is_still_read(step.id) else Output(stored.plain())
+        except NotKept:
+            return None if id != step.id and step.id in self._still_read else Output(stored.plain())
         return Output(value)
 
     def items_of(self, step: Step) -> Items:
@@ -204,7 +197,7 @@ def _check_steps(graph: AgentGraph[Any, Any], plan: Plan, progress: Progress, wo
 
 def _was_spared(step: Step, state: GraphState, progress: Progress) -> bool:
     """Whether a step is an optional one that the run went on without."""
-    has_no_result = step.id in progress.started and step.id not in state.finished and step.id not in progress.reopened
+    has_no_result = step.id in progress.started and step.id not in progress.results and step.id not in progress.reopened
     return step.optional and has_no_result and _has_gone_on_without(step, state, progress)
 
 

@@ -57,7 +57,7 @@ class EventTranslator:
             case events.StepFailed():
                 self._publish(public.StepFailed, step_id=event.step_id, cause=event.cause, will_retry=event.will_retry)
             case events.InputCut():
-                self._publish(public.InputCut, **dict(self._recorder.cut_inputs[event.step_id, event.input]))
+                self._publish(public.InputCut, **dict(self._recorder.cuts[event.step_id][event.input]))
             case events.InputsCondensed():
                 self._publish(public.InputsCondensed, step_id=event.step_id, inputs=list(event.inputs))
             case events.Objected():

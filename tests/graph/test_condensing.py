@@ -6,6 +6,7 @@ import random
 import re
 import sqlite3
 import threading
+from collections import UserDict
 from contextlib import closing
 from typing import Annotated, Any
 
@@ -257,6 +258,16 @@ async def test_a_model_with_a_file_in_it_is_still_written_as_its_class_says():
     assert (file, list(result.results.left_out)) == (scan, ["a"])
 
 
+async def test_a_mapping_that_hides_its_values_is_not_opened():
+    class Secrets(UserDict):
+        def __repr__(self):
+            return "Secrets(***)"
+
+    model = repeater()
+    await run_graph(chain(a=giving(Secrets(key="hunter2")), b=Agent(model.model)), "go")
+    assert "Secrets(***)" in model.shown()
+
+
 async def test_a_long_task_is_not_repeated_in_every_group():
     model = repeater()
     steps = plan(step("a", "a", task="Look at this. " * 400), step("b", "b", "a"))
@@ -325,6 +336,20 @@ class TestALongText:
         result = await runs.resume()
         assert [it.unread_bytes for it in result.results.cut_inputs] == [600]
         assert (await load_run(result.metadata.run_id, store=store)).results.cut_inputs == result.results.cut_inputs
+
+    async def test_a_resumed_agent_is_shown_the_whole_of_one_that_is_no_longer_cut(self, tmp_path):
+        model = Scripted(lambda turn: alarms_in(model.shown()) if turn else [("look", {})])
+        agent = Agent(model.model)
+        agent.tool_plain(name="look")(lambda: "")
+        runs = Chain(
+            chain(a=giving(f"{FILLER * 5} ALARM-1"), b=agent),
+            tmp_path / "runs.db",
+            guards=LoopGuards(max_payload_bytes=1_000),
+        )
+        await runs.run(max_model_requests=1)
+        runs.options["guards"] = LoopGuards()
+        result = await runs.resume()
+        assert (output(result), len(model.requests), result.results.cut_inputs) == ("ALARM-1", 2, [])
 
     @pytest.mark.parametrize("others", [0, 100])
     async def test_one_inside_an_item_is_named_and_the_rest_of_the_item_is_seen(self, others):

@@ -312,9 +312,29 @@ class TestResuming:
         lists, model = ["ab", "ba"], Scripted(lambda turn: model.shown().split("name='")[-1][0])
         team = {"list": lambda ctx: [SimpleNamespace(name=it) for it in lists.pop(0)], "mail": Agent(model.model)}
         steps = plan(step("list", "list"), each("each"), each("mails", "mail", over="each"))
-        runs = Chain(AgentGraph(team | {"worker": done}, steps, max_concurrency=1), tmp_path / "runs.db")
+        runs = Chain(
+            AgentGraph(team | {"worker": done}, steps, synthesizer=lambda ctx: ctx.inputs["mails"], max_concurrency=1),
+            tmp_path / "runs.db",
+        )
         await runs.run(max_node_transitions=4)
         assert (output(await runs.resume()), len(model.requests)) == (["b", "a"], 2)
+
+    @pytest.mark.parametrize("optional", [False, True])
+    @pytest.mark.parametrize(("synthesizer", "listed"), [(None, 1), (lambda ctx: ctx.inputs["twice"], 2)])
+    async def test_the_first_list_of_a_chain_is_made_again_only_for_code_that_reads_it(
+        self, tmp_path, optional, synthesizer, listed
+    ):
+        def read(ctx):
+            ctx.item.is_read = True
+            return ctx.item.name
+
+        lists, seen = [], []
+        team = {"list": lambda ctx: lists.append(1) or [SimpleNamespace(name=it) for it in "abc"], "worker": read}
+        team["twice"] = lambda ctx: seen.append(ctx.item) or 2 * ctx.item
+        steps = plan(step("list", "list"), each("each", optional=optional), each("twice", "twice", over="each"))
+        runs = Chain(AgentGraph(team, steps, synthesizer=synthesizer, max_concurrency=1), tmp_path / "runs.db")
+        await runs.run(max_node_transitions=6)
+        assert (output(await runs.resume()), seen, len(lists)) == (["aa", "bb", "cc"], list("abc"), listed)
 
     async def test_an_item_that_is_tried_again_gets_its_inputs_and_no_description_of_them(self, tmp_path):
         def greet(ctx):

@@ -57,7 +57,7 @@ async def test_a_result_that_cannot_be_serialised_loses_nothing(value):
         "go",
     )
     assert result.metadata.outcome == "ok"
-    assert result.results.partial_results["a"] in [value]
+    assert result.results.partial_results["a"] in [value]  # A list is a copy, and NaN equals nothing.
     stored = json.loads(result.model_dump_json(), parse_constant=pytest.fail, parse_int=str)
     assert stored["results"]["output"]["b"] == "read"
     assert result.model_dump(mode="json")["metadata"]["outcome"] == "ok"
