@@ -15,7 +15,7 @@ from agent_utilities.models import events
 from agent_utilities.models.calls import key_of
 from agent_utilities.models.text import as_text, digest
 
-_NAME = re.compile(r"[\w.:/-][\w.:/ -]{0,63}")
+_NAME = re.compile(r"[\w.:/-][\w.:/ -]{0,63}(\[\d{1,9}\])?")  # An item has its index after its step's id.
 _DESTINATIONS = {"model": "model_provider", "spend": "paid_service", "approval": "person", "write": "outside"}
 
 

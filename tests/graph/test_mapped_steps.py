@@ -28,6 +28,7 @@ from tests.helpers import (
     PRICES,
     Chain,
     Scripted,
+    audit_of,
     dimension,
     done,
     each,
@@ -502,6 +503,11 @@ class TestWrites:
             await runs.resume(max_node_transitions=dice.randrange(2, 9), max_side_effects=dice.randrange(1, 9))
         assert output(runs.last) == items
         assert sent(remote) == sorted([it, part] for it in items for part in ("first", "second"))
+
+
+async def test_the_audit_log_names_each_item(tmp_path):
+    records = audit_of(await run_graph(mapped(invert, [1]), "go", store=tmp_path / "runs.db"), tmp_path / "runs.db")
+    assert "each[0]" in {value for it in records for value in it.values() if isinstance(value, str)}
 
 
 async def test_a_stream_tells_of_the_step_and_of_each_item():
