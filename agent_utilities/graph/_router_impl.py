@@ -27,12 +27,28 @@ ENFORCED_CAPS: dict[Cap, int] = {
 
 
 async def dispatcher_step(ctx: LoopContext) -> Setback | None:
-    """Start what is ready, wake when a step ends, and return the setback, if any, once nothing more can run.
+    """Run the plan's steps, and return the setback, if any, once nothing more can run.
+
+    Results that the plan was made on, and that a resume has to make again, come first. Otherwise a step could run
+    beside the one that does it over, and neither would retrace the other's writes.
+    """
+    state, replanned = ctx.state, ReplannedItems(ctx)
+    if underlying := [it for it in state.resumed.reopened if it.id in state.resumed.planned_on]:
+        setback = await _dispatch(ctx, underlying, replanned)
+        for step in (it for it in underlying if it.id in state.rejected):
+            ctx.deps.give_up(step.id)
+        if setback:
+            return setback
+    return await _dispatch(ctx, [*replanned.dropped.values(), *state.plan.steps, *state.resumed.reopened], replanned)
+
+
+async def _dispatch(ctx: LoopContext, steps: list[Step], replanned: ReplannedItems) -> Setback | None:
+    """Start what is ready, and wake when a step ends.
 
     `check_caps` comes before each round of starts, and before routing on. After a stop nothing starts, but running
     steps are awaited, so that what is paid for is kept.
     """
-    state, dispatch = ctx.state, _Dispatch(ctx)
+    state, dispatch = ctx.state, _Dispatch(ctx, steps, replanned)
     try:
         while True:
             if not check_caps(state):
@@ -59,11 +75,10 @@ def check_caps(state: GraphState) -> Stop | None:
 class _Dispatch:
     """The steps that one turn of the dispatcher has running."""
 
-    def __init__(self, ctx: LoopContext) -> None:
+    def __init__(self, ctx: LoopContext, steps: list[Step], replanned: ReplannedItems) -> None:
         self.running: dict[str, asyncio.Task[None]] = {}
-        self._ctx, self._state, self._replanned = ctx, ctx.state, ReplannedItems(ctx)
-        self._dropped = self._replanned.dropped()
-        self._schedule = _Schedule(ctx.state, self._dropped.values())
+        self._ctx, self._state, self._replanned = ctx, ctx.state, replanned
+        self._schedule = _Schedule(ctx.state, steps)
         self._shared: dict[int, SharedInputs] = {}
         self._mapped: dict[str, MappedStep] = {}
         self._ended: list[str] = []
@@ -141,9 +156,10 @@ class _Dispatch:
             if isinstance(values := list_for(step, self._state), Failure):
                 self._schedule.record(step, values, is_optional=step.optional or step.over not in self._state.results)
                 return None
-            if step.id not in self._dropped:
+            is_dropped = step.id in self._replanned.dropped
+            self._mapped[step.id] = MappedStep(self._ctx, step, values, is_dropped=is_dropped)
+            if not is_dropped:
                 self._replanned.make_way_for(step)
-            self._mapped[step.id] = MappedStep(self._ctx, step, values, is_dropped=step.id in self._dropped)
         mapped = self._mapped[step.id]
         if not (item := mapped.take()):
             self._end(mapped)
@@ -180,8 +196,8 @@ class _Dispatch:
 class _Schedule:
     """Tracks which of the plan's unfinished steps are ready. Those behind a failed step never are."""
 
-    def __init__(self, state: GraphState, dropped: Iterable[Step]) -> None:
-        steps, spared = [*dropped, *state.plan.steps, *state.resumed.reopened], {*state.resumed.spared, *state.spared}
+    def __init__(self, state: GraphState, steps: Iterable[Step]) -> None:
+        spared = {*state.resumed.spared, *state.spared, *state.failed_optional}
         to_run = {step.id: step for step in steps if step.id not in state.finished and step.id not in spared}
         self.ready: deque[Step] = deque()
         self.first_failure: Failure | None = None

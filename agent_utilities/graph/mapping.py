@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agent_utilities.graph.endings import Failure, NotAList, Output
-from agent_utilities.graph.items import Items, describe_items, is_a_list, item_id
+from agent_utilities.graph.items import Items, contents_in, describe_items, is_a_list, item_id
 from agent_utilities.graph.state import GraphState
 from agent_utilities.graph.steps import Item, LoopContext
 from agent_utilities.models.errors import Stalled, cause_of
@@ -30,18 +30,18 @@ def list_for(step: Step, state: GraphState) -> Sequence[Any] | Failure:
     return failure
 
 
-def _digests_for(step: Step, values: Sequence[Any], ctx: LoopContext) -> Callable[[int], str]:
+def _digests_for(step: Step, values: Sequence[Any], ctx: LoopContext) -> Callable[[int], list[str]]:
     """Return a function that digests a step's item by its index.
 
-    In a chain, that takes in the item that it came from. An agent is told of that one, so equal items can differ.
+    In a chain, that takes in the item that it began as. An agent is told of that one, so equal items can differ.
     """
     digest, source = ctx.deps.digest_of, ctx.state.items.get(step.over or "")
     if source and not source.values and is_a_list(listed := ctx.state.results.get(source.step.over or "")):
-        source = Items(source.step)  # It finished in an earlier run.
+        source = Items(source.step, earlier=dict(source.earlier))  # It finished in an earlier run.
         source.begin(listed, _digests_for(source.step, listed, ctx))
     if source and source.values:
-        return lambda index: digest([source.key(index), values[index]])
-    return lambda index: digest(values[index])
+        return lambda index: [contents_in(source.key(index))[0], digest(values[index])]
+    return lambda index: [digest(values[index])]
 
 
 def _announce(step: Step, state: GraphState, *, items: int, items_kept: int = 0) -> None:
@@ -61,13 +61,18 @@ class MappedStep:
         """The first stop of an item's own budget."""
         self._failures: dict[str, Failure] = {}
         self._running = 0
+        has_written = bool(self.items.earlier) and any(state.done_writes([step.id]))
         self._gone = self.items.begin(values, _digests_for(step, values, ctx))
         for it in self._gone:
-            ctx.deps.give_up(it.id, it.node)
+            if it.node:
+                ctx.deps.give_up(it.id, it.node)
+        self._leave_out_gaps()
+        if is_dropped:
+            self._leave_out_the_rest("failed, and a new plan went on without it")
+        elif has_written and (step.id in state.resumed.planned_on or any(it.left_out for it in self._gone)):
+            # Other work has built on what it wrote and did not write, and may have done any item that looks new.
+            self._leave_out_the_rest("was left out, since its list was made again and it is no item known from before")
         self._waiting = self._to_run()
-        while is_dropped and self._waiting:
-            id = item_id(step.id, self._waiting.pop())
-            self.items.left_out[id] = f"Step {id!r} failed, and a new plan went on without it."
         self._ledger = state.ledger.subtotal()
         state.step_ledgers.append((step.id, self._ledger))
         _announce(step, state, items=len(values), items_kept=len(self.items.results))
@@ -117,8 +122,8 @@ class MappedStep:
         if items.left_out:  # They failed in any order.
             items.left_out = {id: items.left_out[id] for id in self._unfinished_ids() if id in items.left_out}
         if len(items.results) + len(items.left_out) == count and (items.results or not count):
-            if lost := sum(bool(it.output) for it in self._gone):
-                items.left_out[f"{self.step.id}[earlier]"] = (
+            if lost := sum(it.has_finished for it in self._gone):
+                items.left_out[items.lost_id] = (
                     f"{lost:,} finished item(s) of step {self.step.id!r} were not in its list when that was made again."
                 )
             return Output([items.results.get(index) for index in range(count)])
@@ -126,17 +131,26 @@ class MappedStep:
         self._state.emit(StepFailed(self.step.id, cause_of(ending.error if isinstance(ending, Failure) else ending)))
         return ending
 
-    def _to_run(self) -> deque[int]:
-        """List the items to run. One that the step before went on without is left out here too."""
+    def _leave_out_gaps(self) -> None:
+        """Leave out the items that the step before went on without."""
         state, items, source = self._state, self.items, self.step.over or ""
         missing = state.items[source].left_out if source in state.items else {}
-        for index in items.unfinished() if missing else ():
-            if (before := item_id(source, index)) in missing:
-                id = item_id(self.step.id, index)
-                items.left_out[id] = f"Step {id!r} was left out, since {before!r} has no result."
+        items.gaps = {it for it in items.unfinished() if item_id(source, it) in missing} if missing else ()
+        for index in items.gaps:
+            id = item_id(self.step.id, index)
+            items.left_out[id] = f"Step {id!r} was left out, since {item_id(source, index)!r} has no result."
+
+    def _leave_out_the_rest(self, why: str) -> None:
+        """Leave out the items that have neither a result nor earlier work to go on with."""
+        for id in (item_id(self.step.id, it) for it in self.items.unfinished() if it not in self.items.nodes):
+            self.items.left_out.setdefault(id, f"Step {id!r} {why}.")
+
+    def _to_run(self) -> deque[int]:
+        state, items = self._state, self.items
         for index in items.nodes.keys() - items.results.keys():
             state.resumed.nodes[item_id(self.step.id, index)] = items.nodes[index]
-        return deque(it for it in items.unfinished() if not missing or item_id(source, it) not in missing)
+        left_out = items.left_out
+        return deque(it for it in items.unfinished() if not left_out or item_id(self.step.id, it) not in left_out)
 
     def _unfinished_ids(self) -> list[str]:
         return [item_id(self.step.id, index) for index in self.items.unfinished()]

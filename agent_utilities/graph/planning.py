@@ -30,7 +30,7 @@ async def planner_step(ctx: LoopContext) -> Setback | None:
         if not isinstance(ending, Output):
             return ending
         state.plan = Plan(steps=ending.value.steps, final=ending.value.final)
-        state.items = {id: it for id, it in state.items.items() if it.finished}
+        state.items = {id: it for id, it in state.items.items() if it.has_finished_any}
         state.failures = {key: failure for key, failure in state.failures.items() if key in state.graph.roles}
         state.failed_optional.clear()
     state.plans.append(state.plan)
@@ -67,7 +67,7 @@ def _planning(state: GraphState, left_of_quota: Mapping[HeldCap, Amount]) -> Ass
             specialists=graph.team,
             reserved=graph.reserved_ids,
             finished=state.finished,
-            partly_done={id: it.step for id, it in state.items.items() if it.finished},
+            partly_done={id: it.step for id, it in state.items.items() if it.has_finished_any},
             by_a_model=by_a_model,
         )
         if reused := next((it for it in plan.steps if state.spared.get(it.id, it) != it), None):

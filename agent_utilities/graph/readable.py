@@ -1,15 +1,13 @@
 """Makes a value fit for a model to read: files are taken out to be attached, and what cannot be shown is named."""
 
 import dataclasses
-import sqlite3
 from collections import deque
 from collections.abc import Iterator, MappingView
-from types import MappingProxyType
 from typing import Any
 
 from pydantic import BaseModel
 
-from agent_utilities.models.text import FILES, as_json, members_of
+from agent_utilities.models.text import FILES, as_json, members_of, repr_owner
 
 _MOST_DEPTH = 30
 _COLLECTIONS: Any = (list, tuple, set, frozenset, deque, MappingView)
@@ -35,7 +33,7 @@ class Readable:
             # Its class says how it is written, which may mask a field or add one. So parts are swapped in that output.
             parts = list(_parts_without_a_form(value, set(), _MOST_DEPTH))
             return self._swapped(as_json(value), _Forms(parts)) if parts else value
-        if isinstance(value, (*_COLLECTIONS, dict, MappingProxyType, sqlite3.Row)):
+        if isinstance(value, _COLLECTIONS) or members_of(value) is not None:
             return self._of_a_collection(value)
         if _is_unreadable(value):
             self.unreadable[type(value).__name__] = None
@@ -76,12 +74,12 @@ class _Forms:
 
 
 def _parts_without_a_form(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
-    """Yield the files, the database rows and the unreadable objects in a value."""
+    """Yield the files and the unreadable objects in a value."""
     if value is None or isinstance(value, str | int | float) or id(value) in seen or not depth:
         return
     seen.add(id(value))
     members = members_of(value)
-    if isinstance(value, (*FILES, sqlite3.Row)):
+    if isinstance(value, FILES):
         yield value
     elif members is not None or isinstance(value, _COLLECTIONS):
         for it in value if members is None else members.values():
@@ -92,4 +90,4 @@ def _parts_without_a_form(value: Any, seen: set[int], depth: int) -> Iterator[An
 
 def _is_unreadable(value: object) -> bool:
     """Whether it is an iterator, which reading would use up, or has no `repr` but its type and address."""
-    return isinstance(value, Iterator) or not any("__repr__" in vars(it) for it in type(value).__mro__[:-1])
+    return isinstance(value, Iterator) or repr_owner(value) is object

@@ -1,10 +1,11 @@
 """What becomes of the finished items of a mapped step, once the planner has made another plan."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from agent_utilities.graph.checks import repeats
-from agent_utilities.graph.items import Items, item_id
+from agent_utilities.graph.items import Items, contents_in
 from agent_utilities.graph.steps import LoopContext
 from agent_utilities.models.plan import Step
 
@@ -14,10 +15,12 @@ class ReplannedItems:
 
     def __init__(self, ctx: LoopContext) -> None:
         self._ctx, self._state = ctx, ctx.state
-        self._earlier = [it for it in ctx.state.items.values() if it.finished] if len(ctx.state.plans) > 1 else []
+        mapped = ctx.state.items.values() if len(ctx.state.plans) > 1 else ()
+        self._earlier = [it for it in mapped if it.has_finished_any]
+        self.dropped = self._find_dropped()
+        """The partly done steps that the plan neither repeats nor replaces. They finish with what they have."""
 
-    def dropped(self) -> dict[str, Step]:
-        """Return the partly done steps that the plan neither repeats nor replaces. They finish with what they have."""
+    def _find_dropped(self) -> dict[str, Step]:
         state = self._state
         steps = [*state.plan.steps, *state.resumed.reopened] if self._earlier else []
         done_anew = {(it.specialist, it.over) for it in steps if it.id not in state.finished}
@@ -36,19 +39,27 @@ class ReplannedItems:
         state, old = self._state, items.step
         if by.specialist != old.specialist or self._first_plans[by.id] <= self._first_plans[old.id]:
             return False
-        if old.id in state.rejected:
+        chain = list(self._chain_of(items))
+        if old.id in state.rejected or any(it.lost_id in it.left_out for it in chain):
             return True
-        if old.id not in state.finished:
+        if old.id not in state.finished and old.id not in self.dropped and old not in state.resumed.reopened:
             return all(it.id != old.id for it in state.plan.steps)
-        source = state.items.get(old.over or "")
-        has_failed = not old.optional and len(items.left_out) > (len(source.left_out) if source else 0)
-        if by.over is None or not items.left_out:
+        has_failed = not old.optional and bool(items.failed_keys())
+        if by.over is None or not (missing := [key for it in chain for key in it.failed_keys()]):
             return has_failed
         # Going over the missing items alone repeats nothing. Going over them and more is a second try at the whole.
-        digest, listed = self._ctx.deps.digest_of, enumerate(state.origins_for(old))
-        missing = Counter(digest(it) for index, it in listed if item_id(old.id, index) in items.left_out)
-        new = Counter(map(digest, state.origins_for(by)))
-        return not new <= missing and (has_failed or bool(new & missing))
+        listed = state.items[by.id]
+        keys = [listed.key(it) for it in range(len(listed.values)) if it not in listed.gaps]
+        pairs = [(new, before) for new in _contents_of(keys) for before in _contents_of(missing)]
+        if any(new <= before for new, before in pairs):
+            return False
+        return has_failed or any(new & before for new, before in pairs)
+
+    def _chain_of(self, items: Items | None) -> Iterator[Items]:
+        """Yield the items of a step, and those of each mapped step that its list came through."""
+        while items:
+            yield items
+            items = self._state.items.get(items.step.over or "")
 
     @cached_property
     def _first_plans(self) -> dict[str, int]:
@@ -59,3 +70,9 @@ class ReplannedItems:
                 it.id: (it, number) for it in plan.steps if not (it.id in latest and repeats(it, latest[it.id][0]))
             }
         return {id: number for id, (_, number) in latest.items()}
+
+
+def _contents_of(keys: Iterable[str]) -> tuple[Counter[str], Counter[str]]:
+    """Count items by what they began as, and by what they are. A new list may be made of either."""
+    contents = list(map(contents_in, keys))
+    return Counter(it[0] for it in contents), Counter(it[-1] for it in contents)

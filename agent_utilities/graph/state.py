@@ -46,6 +46,8 @@ class Resumed:
     """The outputs that roles had returned, which are used in place of asking again."""
     reopened: list[Step] = field(default_factory=list)
     """Steps that had finished and are to run again, whichever plan they were in."""
+    planned_on: set[str] = field(default_factory=set)
+    """The steps that had finished when the plan was made."""
     spared: set[str] = field(default_factory=set)
     """Optional steps that the run went on without."""
     failures: dict[str, Failure] = field(default_factory=dict)
@@ -157,11 +159,6 @@ class GraphState:
         while id in self.finished and (over := self.finished[id].over):
             id = over
         return id
-
-    def origins_for(self, step: Step) -> Sequence[Any]:
-        """Return the first list of a mapped step's chain. Its items say what each of the step's is about."""
-        root: Sequence[Any] = self.results.get(self.root_of(step.over or ""), ())
-        return root
 
     def note_result(self, id: str, result: Any) -> None:
         """Announce the result of a step or an item. What the roles had done so far is stale, since they lacked it."""

@@ -3,8 +3,10 @@
 import dataclasses
 import hashlib
 import json
+import sqlite3
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel
@@ -102,7 +104,7 @@ def byte_length(text: str) -> int:
 
 
 def _dump(value: Any) -> bytes:
-    return to_json(value, bytes_mode="base64", inf_nan_mode="null", fallback=_describe)
+    return to_json(value, bytes_mode="base64", inf_nan_mode="null", fallback=_opened_or_described)
 
 
 def _dump_sparing_iterators(value: Any) -> bytes:
@@ -123,13 +125,29 @@ def holds_iterator(value: Any) -> bool:
 
 
 def members_of(value: Any) -> dict[Any, Any] | None:
-    """Return the members that serialising `value` would go into, or None unless it is a model, dataclass or dict."""
+    """Return the members that serialising `value` would go into, or None unless it is a model, dataclass or mapping."""
     if isinstance(value, BaseModel):
         hidden = {name for name, field in type(value).model_fields.items() if field.exclude}
         return {name: member for name, member in value if name not in hidden}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return value if isinstance(value, dict) else None
+    if isinstance(value, dict):
+        return value
+    # A mapping that says how it is to be shown may be hiding secrets.
+    if isinstance(value, Mapping | sqlite3.Row) and repr_owner(value).__module__ in ("builtins", "collections"):
+        with suppress(Exception):  # It may be a view of something that has been closed.
+            return dict(value)
+    return None
+
+
+def repr_owner(value: object) -> type:
+    """Return the class whose `repr` a value has."""
+    return next(it for it in type(value).__mro__ if "__repr__" in vars(it))
+
+
+def _opened_or_described(value: object) -> dict[Any, Any] | str:
+    members = members_of(value)
+    return _describe(value) if members is None else members
 
 
 def _salvage(value: Any, parents: tuple[int, ...]) -> Any:

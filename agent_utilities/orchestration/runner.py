@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import uuid
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -47,6 +48,8 @@ class Runner:
         self._copying, self._briefing = asyncio.Lock(), Briefing(request.prompt, node)
         self._work_ids: dict[str, str] = {}
         """The work id of each step's latest start, by step id."""
+        self._without_value: dict[int, tuple[object, str]] = {}
+        """The items that cannot be digested, each with a token that only it has. It is held, since ids are reused."""
 
     def wait_for_readers(self) -> Awaitable[None]:
         return self._run.wait_for_readers("step", self._parent)
@@ -68,7 +71,9 @@ class Runner:
             run.writes.give_up(work, id, run.emit)
 
     def digest_of(self, item: object) -> str:
-        return content_of(item, self._run.deps)
+        if content := content_of(item, self._run.deps):
+            return content
+        return self._without_value.setdefault(id(item), (item, uuid.uuid4().hex))[1]
 
     async def run(self, assignment: Assignment, start: Start) -> Any:
         run = self._run

@@ -48,8 +48,11 @@ class ItemProgress:
 
     id: str
     step_id: str
-    node: str
+    node: str | None
+    """None once a new plan has given it up."""
     result: Stored | None = None
+    left_out: str | None = None
+    """Why its step finished without it."""
     is_in_place: bool = True
     """Whether the list is still the one that it began in."""
 
@@ -66,9 +69,11 @@ class Progress:
     """The node ids, by step id, of the steps that finished and of the steps and roles that can go on."""
     results: dict[str, Stored] = field(default_factory=dict)
     items: dict[str, dict[str, ItemProgress]] = field(default_factory=dict)
-    """The items that finished or can go on, by the id of their step and then by their key."""
+    """The items that began, by the id of their step and then by their key."""
     left_out: dict[str, dict[str, str]] = field(default_factory=dict)
     """The items that each finished step went on without."""
+    planned_on: set[str] = field(default_factory=set)
+    """The steps that had finished when the latest plan was made."""
     stopped: set[str] = field(default_factory=set)
     """The steps whose last start, or that of an item, was ended by a cap, under any budget."""
     reopened: set[str] = field(default_factory=set)
@@ -98,6 +103,7 @@ class Progress:
             case events.PlanMade():
                 self.plans.append(event.plan)
                 self.replanning, self._planned = None, {it.id: it for it in event.plan.steps}
+                self.planned_on = set(self.results)
                 if PLANNER in self._roles and PLANNER in self.nodes:
                     del self.nodes[PLANNER]
                 else:
@@ -115,8 +121,9 @@ class Progress:
             case events.StepStarted(is_wrap_up=False):
                 self.nodes[event.step_id] = event.path[-1]
                 self._latest_items.pop(event.step_id, None)
-                if event.items is not None:  # It may have finished without some items, and now tries those again.
-                    self.results.pop(event.step_id, None)
+                if event.items is not None and event.step_id in self.results:
+                    del self.results[event.step_id]
+                    self.reopened.add(event.step_id)
                 self.stopped.discard(event.step_id)
                 if event.step_id in self._planned:
                     self.started[event.step_id] = self._planned[event.step_id]
@@ -125,11 +132,7 @@ class Progress:
             case events.StepFailed() if is_dimension(event.cause):
                 self.stopped.add(event.step_id)
             case events.StepFinished():
-                if event.step_id in self.left_out:  # It has finished before.
-                    self._reopen_steps_over(event.step_id)
-                self.results[event.step_id], self.left_out[event.step_id] = event.result, event.left_out or {}
-                self.reopened.discard(event.step_id)
-                self._forget_roles()
+                self._finish_step(event)
             case events.RoleFinished() if event.step_id != PLANNER and event.step_id in self.nodes:
                 self.role_outputs[event.step_id] = event.output
 
@@ -153,6 +156,17 @@ class Progress:
                 del self.role_outputs[role], self.nodes[role]
             del self.role_outputs[step_id]
 
+    def _finish_step(self, event: events.StepFinished) -> None:
+        id, left_out = event.step_id, event.left_out or {}
+        if id in self.left_out:  # It has finished before.
+            self._reopen_steps_over(id)
+        self.results[id], self.left_out[id] = event.result, left_out
+        for item in self.items.get(id, {}).values() if left_out else ():
+            if not (item.result or item.left_out):
+                item.left_out = left_out.get(item.id, f"An item of step {id!r} did not finish.")
+        self.reopened.discard(id)
+        self._forget_roles()
+
     def _reopen_steps_over(self, step_id: str) -> None:
         """Take back the mapped steps whose list has been made again. Their items stay finished."""
         for step in (it for it in self.started.values() if it.over == step_id):
@@ -174,7 +188,9 @@ class Progress:
         return (it for items in self.items.values() for it in items.values())
 
     def _give_up(self) -> None:
-        self.items = {id: {key: it for key, it in items.items() if it.result} for id, items in self.items.items()}
+        self.items = {id: items for id, items in self.items.items() if any(it.result for it in items.values())}
+        for item in (it for it in self._all_items() if not it.result):
+            item.node, item.is_in_place = None, False
         self.nodes = {id: node for id, node in self.nodes.items() if id in self.results or id == PLANNER}
         self.role_outputs.clear()
         self.reopened.clear()

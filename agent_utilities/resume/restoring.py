@@ -34,7 +34,7 @@ def workers_of(graph: AgentGraph[Any, Any]) -> dict[str, list[str]]:
 
 def restore(state: GraphState, progress: Progress, workers_before: WorkerKinds) -> None:
     """Put a graph's state back, or raise `ConfigurationError` if the graph no longer fits it."""
-    state.resumed = Resumed(nodes=dict(progress.nodes))
+    state.resumed = Resumed(nodes=dict(progress.nodes), planned_on=progress.planned_on)
     if progress.plan is not None:
         _restore_plan(state, progress.plan, progress, workers_before)
     _restore_spent(state, progress.spent)
@@ -50,7 +50,7 @@ def _restore_plan(state: GraphState, plan: Plan, progress: Progress, workers_bef
         if id not in results.to_make_again and (output := results.of(id, progress.started[id], stored)):
             state.finished[id], state.results[id] = progress.started[id], output.value
     reopened = results.to_make_again - results.to_try_again
-    state.items = {id: results.items_of(progress.started[id]) for id, items in progress.items.items() if items}
+    state.items = {id: results.items_of(progress.started[id]) for id in progress.items}
     resumed.reopened = [step for id, step in progress.started.items() if id in reopened]
     resumed.has_plan = progress.replanning is None or bool(reopened) or isinstance(graph.planner, Plan)
     resumed.spared = {step.id for step in state.plan.steps if _was_spared(step, state, progress)}
@@ -78,7 +78,7 @@ class _Results:
         self.to_try_again = {
             step.id
             for step in state.plan.steps
-            if step.id in progress.results and progress.left_out[step.id] and not progress.replanning
+            if progress.left_out.get(step.id) and step.id not in progress.planned_on and not progress.replanning
             if not _has_gone_on_without(step, state, progress)
         }
         """The mapped steps that finished without some items, on which nothing rests yet."""
@@ -104,7 +104,14 @@ class _Results:
             return set(self._progress.started)
         has_run = self._progress.results.keys() - self.to_make_again
         needed = {id for it in steps if it.id not in has_run or it.id in described for id in it.waits_for}
+        # An item that may have moved is found again by what it began as.
+        moved = (id for id, items in self._progress.items.items() if not all(it.is_in_place for it in items.values()))
+        needed.update(self._root_of(id) for id in moved if id not in has_run)
         return needed.union(end_steps(steps) if graph.synthesizer is None else ())
+
+    def _root_of(self, id: str) -> str:
+        over = self._progress.started[id].over
+        return self._root_of(over) if over else id
 
     def of(self, id: str, step: Step, stored: Stored) -> Output | None:
         """Return the result of a step or of one of its items, or None if it has to be made again."""
@@ -124,9 +131,9 @@ class _Results:
         items.left_out = self._progress.left_out[step.id] if is_finished else {}
         for key, it in self._progress.items[step.id].items():
             output = None if it.result is None else Output(None) if is_finished else self.of(it.id, step, it.result)
-            items.earlier[key] = EarlierItem(
-                it.id, it.node, output, it.is_in_place and step.over in self._state.finished
-            )
+            is_in_place = it.is_in_place and step.over in self._state.finished
+            left_out = None if step.id in self.to_try_again else it.left_out
+            items.earlier[key] = EarlierItem(it.id, it.node, is_in_place, bool(it.result), output, left_out)
         return items
 
     def _check_type(self, id: str, step: Step, value: Any) -> None:
@@ -209,7 +216,7 @@ def _has_gone_on_without(step: Step, state: GraphState, progress: Progress) -> b
         return True
     dependants = [it for id, it in progress.started.items() if id in progress.nodes and step.id in it.waits_for]
     # One that had no list to go over was left out with it, and rests on nothing itself.
-    left_out = [it for it in dependants if it.over == step.id and step.id not in progress.results]
+    left_out = [it for it in dependants if it.over == step.id and step.id not in progress.left_out]
     return len(dependants) > len(left_out) or any(_has_gone_on_without(it, state, progress) for it in left_out)
 
 

@@ -258,6 +258,12 @@ async def test_a_model_with_a_file_in_it_is_still_written_as_its_class_says():
     assert (file, list(result.results.left_out)) == (scan, ["a"])
 
 
+async def test_a_mapping_of_any_class_is_shown_as_data_with_its_files_attached():
+    model, scan = repeater(), BinaryContent(b"scan", media_type="image/png")
+    await run_graph(chain(a=giving(UserDict(page=scan)), b=Agent(model.model)), "go")
+    assert '{"page":"(attached file 1)"}' in model.shown()
+
+
 async def test_a_mapping_that_hides_its_values_is_not_opened():
     class Secrets(UserDict):
         def __repr__(self):

@@ -473,6 +473,25 @@ class TestWrites:
         assert output(await run_graph(AgentGraph(team, planner), "go", gateway=remote.gateway())) == [None] * len(then)
         assert sent(remote) == sorted([1, *new])
 
+    @pytest.mark.parametrize("optional", [False, True])
+    @pytest.mark.parametrize("then", [["Dear b"], ["Dear a", "Dear b"]])
+    async def test_a_new_list_can_hold_what_a_chain_had_made_of_its_items(self, optional, then):
+        async def post(ctx):
+            if ctx.item == "Dear b" and ctx.task == "first":
+                raise RuntimeError("Not now.")
+            await current_run().http.post(API, json=ctx.item)
+
+        def planner(ctx):
+            if ctx.inputs:
+                return plan(step("more", "more"), each("next", over="more"))
+            sending = each("each", task="first", over="drafts", optional=optional)
+            return plan(step("list", "list"), each("drafts", "draft"), sending, final=False)
+
+        team = {"list": giving(["a", "b"]), "draft": lambda ctx: f"Dear {ctx.item}", "more": giving(then)}
+        remote = Remote()
+        assert output(await run_graph(AgentGraph(team | {"worker": post}, planner), "go", gateway=remote.gateway()))
+        assert sent(remote) == ["Dear a", "Dear b"]
+
     @pytest.mark.parametrize("seed", range(25))
     async def test_through_any_failures_stops_and_new_plans_each_item_is_written_once(self, tmp_path, seed):
         dice, remote, ids = random.Random(seed), Remote(), ["each0"]

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.models.text import as_text, digest
-from agent_utilities.store.codec.values import FORMS
+from agent_utilities.store.codec.values import FORMS, Stored, encode
 
 _MOST_VALUES = 50_000
 _SNAPSHOT_ITEMS, _SNAPSHOT_VALUES = 100, 1_000
@@ -30,12 +30,13 @@ def traits_of(value: Any, shared: Any, most_values: int = _MOST_VALUES) -> str |
         return None
 
 
-def content_of(item: Any, shared: Any) -> str:
-    """Digest an item of a list, alike before it is stored and once it is restored."""
+def content_of(item: Any, shared: Any) -> str | None:
+    """Digest an item of a list, alike before it is stored and once it is restored. Return None if it has no value."""
     try:
         return digest(_Describer(shared, _MOST_VALUES, sees_twins=False).describe(item))
     except Exception:
-        return digest(item)
+        stored = Stored(encode(item))  # It may only be large.
+        return digest(stored.data) if stored.is_whole else None
 
 
 def snapshot_of(value: Any) -> str | list[Any] | None:

@@ -9,14 +9,17 @@ The tags are part of the store's format.
 import base64
 import dataclasses
 import ipaddress
+import sqlite3
 import sys
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -86,7 +89,21 @@ def _response(stored: dict[str, Any]) -> httpx2.Response:
     return httpx2.Response(stored["status"], headers=headers, content=stored["content"], request=request)
 
 
+@lru_cache
+def _cursor_with(*columns: str) -> sqlite3.Cursor:
+    """Return a cursor that has these columns. A row can get its names in no other way."""
+    quoted = (it.replace('"', '""') for it in columns)
+    with closing(sqlite3.connect(":memory:")) as database:
+        return database.execute("select " + ", ".join(f'null as "{it}"' for it in quoted))
+
+
 FORMS: dict[type, Form] = {
+    sqlite3.Row: Form(
+        "Row",
+        lambda it: [it.keys(), list(it)],
+        lambda it: sqlite3.Row(_cursor_with(*it[0]), tuple(it[1])),
+        lambda it: dict(zip(*it, strict=True)),
+    ),
     int: Form("int", hex, lambda it: int(it, 16)),
     bytes: Form("bytes", lambda it: base64.b64encode(it).decode(), base64.b64decode),
     bytearray: Form("bytearray", bytes, bytearray),
