@@ -35,7 +35,7 @@ async def dispatcher_step(ctx: LoopContext) -> Setback | None:
     state, replanned = ctx.state, ReplannedItems(ctx)
     if underlying := [it for it in state.resumed.reopened if it.id in state.resumed.planned_on]:
         setback = await _dispatch(ctx, underlying, replanned)
-        for step in (it for it in underlying if it.id in state.rejected):
+        for step in (it for it in underlying if it.id in state.set_aside):
             ctx.deps.give_up(step.id)
         if setback:
             return setback

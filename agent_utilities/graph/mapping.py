@@ -37,7 +37,7 @@ def _digests_for(step: Step, values: Sequence[Any], ctx: LoopContext) -> Callabl
     """
     digest, source = ctx.deps.digest_of, ctx.state.items.get(step.over or "")
     if source and not source.values and is_a_list(listed := ctx.state.results.get(source.step.over or "")):
-        source = Items(source.step, earlier=dict(source.earlier))  # It finished in an earlier run.
+        source = Items(source.step)  # It finished in an earlier run.
         source.begin(listed, _digests_for(source.step, listed, ctx))
     if source and source.values:
         return lambda index: [contents_in(source.key(index))[0], digest(values[index])]
@@ -69,8 +69,7 @@ class MappedStep:
         self._leave_out_gaps()
         if is_dropped:
             self._leave_out_the_rest("failed, and a new plan went on without it")
-        elif has_written and (step.id in state.resumed.planned_on or any(it.left_out for it in self._gone)):
-            # Other work has built on what it wrote and did not write, and may have done any item that looks new.
+        elif has_written and self._others_may_have_done_any_item():
             self._leave_out_the_rest("was left out, since its list was made again and it is no item known from before")
         self._waiting = self._to_run()
         self._ledger = state.ledger.subtotal()
@@ -130,6 +129,14 @@ class MappedStep:
         ending = self.stop or self._state.ledger.stop or self._failure()
         self._state.emit(StepFailed(self.step.id, cause_of(ending.error if isinstance(ending, Failure) else ending)))
         return ending
+
+    def _others_may_have_done_any_item(self) -> bool:
+        """Whether items that look new may be old ones, which other work has done or made up for."""
+        state, step = self._state, self.step
+        if not any(it.step.over in state.resumed.unstored for it in state.chain_of(step.id)):
+            return False
+        alike = {it.id for plan in state.plans for it in plan.steps if it.specialist == step.specialist}
+        return (step.id in state.resumed.planned_on and len(alike) > 1) or any(it.left_out for it in self._gone)
 
     def _leave_out_gaps(self) -> None:
         """Leave out the items that the step before went on without."""

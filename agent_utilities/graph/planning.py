@@ -40,6 +40,7 @@ async def planner_step(ctx: LoopContext) -> Setback | None:
 
 def _replan(ctx: LoopContext) -> None:
     state = ctx.state
+    state.set_aside |= state.rejected | {it.id for it in state.resumed.reopened if it.id not in state.finished}
     for id in (*state.to_be_done_over, *state.resumed.nodes.keys() - state.finished.keys() - {PLANNER}):
         ctx.deps.give_up(id)
     for items in state.items.values():

@@ -1,7 +1,7 @@
 """What becomes of the finished items of a mapped step, once the planner has made another plan."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 
 from agent_utilities.graph.checks import repeats
@@ -39,8 +39,8 @@ class ReplannedItems:
         state, old = self._state, items.step
         if by.specialist != old.specialist or self._first_plans[by.id] <= self._first_plans[old.id]:
             return False
-        chain = list(self._chain_of(items))
-        if old.id in state.rejected or any(it.lost_id in it.left_out for it in chain):
+        chain = list(state.chain_of(old.id))
+        if old.id in state.set_aside or any(it.lost_id in it.left_out for it in chain):
             return True
         if old.id not in state.finished and old.id not in self.dropped and old not in state.resumed.reopened:
             return all(it.id != old.id for it in state.plan.steps)
@@ -54,12 +54,6 @@ class ReplannedItems:
         if any(new <= before for new, before in pairs):
             return False
         return has_failed or any(new & before for new, before in pairs)
-
-    def _chain_of(self, items: Items | None) -> Iterator[Items]:
-        """Yield the items of a step, and those of each mapped step that its list came through."""
-        while items:
-            yield items
-            items = self._state.items.get(items.step.over or "")
 
     @cached_property
     def _first_plans(self) -> dict[str, int]:

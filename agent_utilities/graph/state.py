@@ -48,6 +48,8 @@ class Resumed:
     """Steps that had finished and are to run again, whichever plan they were in."""
     planned_on: set[str] = field(default_factory=set)
     """The steps that had finished when the plan was made."""
+    unstored: set[str] = field(default_factory=set)
+    """The steps whose results, or those of their items, could not be stored whole."""
     spared: set[str] = field(default_factory=set)
     """Optional steps that the run went on without."""
     failures: dict[str, Failure] = field(default_factory=dict)
@@ -104,6 +106,8 @@ class GraphState:
     objection: Objection | None = None
     rejected: set[str] = field(default_factory=set)
     """The steps that had finished when the verifier last objected."""
+    set_aside: set[str] = field(default_factory=set)
+    """The steps that had finished, and that a planner could repeat since their results were rejected or lost."""
     wrapped_up: Output | None = None
     replans: int = 0
     ended_by: Setback | None = None
@@ -160,6 +164,12 @@ class GraphState:
             id = over
         return id
 
+    def chain_of(self, id: str) -> Iterator[Items]:
+        """Yield the items of a mapped step, and those of each mapped step that its list came through."""
+        while items := self.items.get(id):
+            yield items
+            id = items.step.over or ""
+
     def note_result(self, id: str, result: Any) -> None:
         """Announce the result of a step or an item. What the roles had done so far is stale, since they lacked it."""
         self.resumed.forget(self.graph.roles)
@@ -185,8 +195,9 @@ class GraphState:
 
     @property
     def to_be_done_over(self) -> list[str]:
-        """The steps that a new plan may repeat: those that failed, were left out, or are behind a rejected answer."""
-        return [*filter(None, self.failures), *self.out_of_budget, *sorted(self.rejected)]
+        """The steps that a new plan may repeat: those that failed, were left out, or were set aside."""
+        ids = [*filter(None, self.failures), *self.out_of_budget, *sorted(self.rejected | self.set_aside)]
+        return list(dict.fromkeys(ids))
 
     @property
     def feedback(self) -> str | None:

@@ -133,8 +133,11 @@ def members_of(value: Any) -> dict[Any, Any] | None:
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         return value
+    if isinstance(value, sqlite3.Row):  # A join can give two columns one name.
+        names = value.keys()
+        return {f"{it}:{n}" if (n := names[:at].count(it)) else it: value[at] for at, it in enumerate(names)}
     # A mapping that says how it is to be shown may be hiding secrets.
-    if isinstance(value, Mapping | sqlite3.Row) and repr_owner(value).__module__ in ("builtins", "collections"):
+    if isinstance(value, Mapping) and repr_owner(value).__module__ in ("builtins", "collections"):
         with suppress(Exception):  # It may be a view of something that has been closed.
             return dict(value)
     return None

@@ -41,7 +41,8 @@ class Forecast:
 
     def __init__(self, state: GraphState, run: Run) -> None:
         self._state, self._run, self._used = state, run, state.used_by_step()
-        self._steps = [it for it in state.plan.steps if it.id not in state.finished]
+        steps = {it.id: it for it in (*state.resumed.reopened, *state.plan.steps)}
+        self._steps = [it for it in steps.values() if it.id not in state.finished]
         self._stop = state.ledger.stop
         self._guessed: set[str] = set()
         self._by_id = {**{it.id: it for it in self._steps}, **state.finished}

@@ -81,6 +81,7 @@ class Progress:
     """The roles' outputs that nothing has made stale."""
     objection: events.Objected | None = None
     rejected: set[str] = field(default_factory=set)
+    set_aside: set[str] = field(default_factory=set)
     spent: SpentBudget = field(default_factory=SpentBudget)
     _planned: dict[str, Step] = field(default_factory=dict)
     _roles: set[str] = field(default_factory=set)
@@ -110,6 +111,7 @@ class Progress:
                     self._forget_roles()
             case events.Replanning():
                 self.replanning = event
+                self.set_aside |= self.left_out.keys() & event.done_over
                 self._give_up()
             case events.Objected():
                 self.objection, self.rejected = event, set(self.results)

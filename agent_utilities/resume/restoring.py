@@ -52,6 +52,7 @@ def _restore_plan(state: GraphState, plan: Plan, progress: Progress, workers_bef
     reopened = results.to_make_again - results.to_try_again
     state.items = {id: results.items_of(progress.started[id]) for id in progress.items}
     resumed.reopened = [step for id, step in progress.started.items() if id in reopened]
+    resumed.unstored, state.set_aside = results.unstored, set(progress.set_aside)
     resumed.has_plan = progress.replanning is None or bool(reopened) or isinstance(graph.planner, Plan)
     resumed.spared = {step.id for step in state.plan.steps if _was_spared(step, state, progress)}
 
@@ -85,6 +86,10 @@ class _Results:
         self.to_make_again = {*progress.reopened, *self.to_try_again}
         """All the steps that had finished, and are to run again."""
         described = {id for id, stored in progress.results.items() if not stored.is_whole}
+        unfinished = ((id, items) for id, items in progress.items.items() if id not in progress.results)
+        self.unstored = described | {
+            id for id, items in unfinished if not all(it.result.is_whole for it in items.values() if it.result)
+        }
         while True:
             self._still_read = self._read_later(described)
             # A description must not pass for the thing itself, and items must stay in step with their list.

@@ -1,15 +1,16 @@
 """Steps whose results cannot be stored, so that a resume makes them again."""
 
+import itertools
 import json
 import random
 import sqlite3
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import pytest
 
-from agent_utilities import AgentGraph, Specialist, Verdict, current_run
+from agent_utilities import AgentGraph, Specialist, Verdict, current_run, load_run
 from tests.helpers import Chain, done, each, output, plan, step
 from tests.site import API, Remote
 
@@ -110,6 +111,76 @@ async def test_an_item_that_other_work_has_made_up_for_stays_left_out(tmp_path, 
     assert ("Not now." if outcome == "ok" else "no item known from before") in str(result.results.left_out)
 
 
+@pytest.mark.parametrize("is_mapped", [False, True])
+@pytest.mark.parametrize("transitions", [2, 3, 50])
+async def test_a_step_whose_input_cannot_be_made_again_is_not_repeated_by_a_new_plan(tmp_path, is_mapped, transitions):
+    calls, remote, told = itertools.count(), Remote(), []
+
+    async def bill(ctx):
+        await current_run().http.post(API, json="a")
+        return SimpleNamespace()
+
+    def planner(ctx):
+        if billed := [it for it in ctx.inputs if it.startswith("bill")]:
+            return plan(step("report", "done", *billed))
+        told.append(ctx.feedback)
+        listing = step(f"list{len(told)}", "list")
+        id = f"bill{len(told)}"
+        return plan(
+            listing, each(id, "bill", over=listing.id) if is_mapped else step(id, "bill", listing.id), final=False
+        )
+
+    team = {"list": lambda ctx: people("a" * (1 // (next(calls) != 1))), "bill": bill, "done": done}
+    runs = Chain(AgentGraph(team, planner), tmp_path / "runs.db", gateway=remote.gateway())
+    await runs.run(max_node_transitions=4)
+    if (await runs.resume(max_node_transitions=transitions)).handoff:
+        await runs.resume()
+    assert (runs.last.metadata.outcome, len(remote.hits)) == ("ok", 1)
+    assert "Step 'bill1' did this" in told[-1]
+
+
+async def test_equal_items_of_a_chain_are_each_written_once_over_many_resumes(tmp_path):
+    mailer = Mailer()
+    team = {"list": lambda ctx: people("bedec"), "worker": lambda ctx: ctx.item.name, "send": mailer.send}
+    steps = plan(step("list", "list"), each("each"), each("sent", "send", over="each"))
+    runs = Chain(AgentGraph(team, steps, max_concurrency=1), tmp_path / "runs.db", gateway=mailer.remote.gateway())
+    await runs.run(max_node_transitions=3)
+    await runs.resume(max_node_transitions=6)
+    await runs.resume(max_side_effects=2)
+    assert (output(await runs.resume()), mailer.sent) == (list("bedec"), "bcdee")
+
+
+async def test_an_item_that_a_decision_changes_is_carried_through_an_earlier_plans_chain(tmp_path):
+    async def ask(ctx):
+        with suppress(Exception):
+            if ctx.item == "b":
+                await current_run().approve("Write to b?")
+            return ctx.item
+
+    async def send(ctx):
+        return ctx.item and await mailer.send(ctx)
+
+    def planner(ctx):
+        first = step("list", "list"), each("each"), each("sent", "send", over="each")
+        return plan(step("end", "done", "sent")) if ctx.inputs else plan(*first, final=False)
+
+    mailer, team = Mailer(), {"list": lambda ctx: list("abc"), "worker": ask, "send": send, "done": done}
+    runs = Chain(AgentGraph(team, planner), tmp_path / "runs.db", gateway=mailer.remote.gateway())
+    await runs.run()
+    assert ((await runs.resume("approve")).results.partial_results["sent"], mailer.sent) == (list("abc"), "abc")
+
+
+async def test_the_suggested_budget_has_room_for_the_results_that_are_being_made_again(tmp_path):
+    def planner(ctx):
+        first = (step(f"load{it}", "load") for it in range(30))
+        return plan(step("end", "done")) if ctx.inputs else plan(*first, final=False)
+
+    runs = Chain(AgentGraph({"load": lambda ctx: people("a"), "done": done}, planner), tmp_path / "runs.db")
+    await runs.run(max_node_transitions=32)
+    stopped = await runs.resume(max_node_transitions=2)
+    assert (await runs.resume(**dict(stopped.handoff.suggested_budget))).metadata.outcome == "ok"
+
+
 async def test_an_item_with_no_value_is_never_taken_for_another(tmp_path):
     class Client:
         def __init__(self, name):
@@ -146,9 +217,12 @@ async def test_rows_are_stored_so_that_their_query_is_not_run_again(store):
     def query(ctx):
         with closing(sqlite3.connect(":memory:")) as database:
             database.row_factory = sqlite3.Row
-            return [database.execute('select ? as "a ""b"";", x\'00\'', it).fetchone() for it in tables.pop()]
+            return [
+                database.execute('select ? as "a ""b"";", x\'00\' as n, 2 as n', it).fetchone() for it in tables.pop()
+            ]
 
     team = {"list": query, "worker": lambda ctx: (ctx.item['a "b";'], ctx.item[1])}
     runs = Chain(AgentGraph(team, plan(step("list", "list"), each("each"))), store)
-    await runs.run(max_node_transitions=2)
+    stopped = await load_run((await runs.run(max_node_transitions=2)).metadata.run_id, store=store)
+    assert stopped.results.partial_results["list"][0] == {'a "b";': "a", "n": "AA==", "n:1": 2}
     assert output(await runs.resume()) == [("a", b"\0"), ("b", b"\0")]

@@ -98,12 +98,7 @@ def _cursor_with(*columns: str) -> sqlite3.Cursor:
 
 
 FORMS: dict[type, Form] = {
-    sqlite3.Row: Form(
-        "Row",
-        lambda it: [it.keys(), list(it)],
-        lambda it: sqlite3.Row(_cursor_with(*it[0]), tuple(it[1])),
-        lambda it: dict(zip(*it, strict=True)),
-    ),
+    sqlite3.Row: Form("Row", lambda it: [it.keys(), list(it)], lambda it: sqlite3.Row(_cursor_with(*it[0]), (*it[1],))),
     int: Form("int", hex, lambda it: int(it, 16)),
     bytes: Form("bytes", lambda it: base64.b64encode(it).decode(), base64.b64decode),
     bytearray: Form("bytearray", bytes, bytearray),
