@@ -29,17 +29,25 @@ ENFORCED_CAPS: dict[Cap, int] = {
 async def dispatcher_step(ctx: LoopContext) -> Setback | None:
     """Run the plan's steps, and return the setback, if any, once nothing more can run.
 
-    Results that the plan was made on, and that a resume has to make again, come first. Otherwise a step could run
+    What earlier plans left to finish, or a resume has to make again for them, comes first. Otherwise a step could run
     beside the one that does it over, and neither would retrace the other's writes.
     """
     state, replanned = ctx.state, ReplannedItems(ctx)
-    if underlying := [it for it in state.resumed.reopened if it.id in state.resumed.planned_on]:
-        setback = await _dispatch(ctx, underlying, replanned)
-        for step in (it for it in underlying if it.id in state.set_aside):
+    steps = [*replanned.dropped.values(), *state.plan.steps, *state.resumed.reopened]
+    if earlier := _with_their_needs({*replanned.dropped, *state.resumed.of_earlier_plans}, steps):
+        setback = await _dispatch(ctx, earlier, replanned)
+        for step in (it for it in earlier if it.id in state.set_aside):
             ctx.deps.give_up(step.id)
         if setback:
             return setback
-    return await _dispatch(ctx, [*replanned.dropped.values(), *state.plan.steps, *state.resumed.reopened], replanned)
+    return await _dispatch(ctx, steps, replanned)
+
+
+def _with_their_needs(ids: set[str], steps: list[Step]) -> list[Step]:
+    """Pick out the steps with these ids, and all that they wait for."""
+    while ids and (more := {id for it in steps if it.id in ids for id in it.waits_for} - ids):
+        ids = ids | more
+    return [it for it in steps if it.id in ids]
 
 
 async def _dispatch(ctx: LoopContext, steps: list[Step], replanned: ReplannedItems) -> Setback | None:

@@ -136,7 +136,7 @@ class MappedStep:
         if not any(it.step.over in state.resumed.unstored for it in state.chain_of(step.id)):
             return False
         alike = {it.id for plan in state.plans for it in plan.steps if it.specialist == step.specialist}
-        return (step.id in state.resumed.planned_on and len(alike) > 1) or any(it.left_out for it in self._gone)
+        return (step.id in state.resumed.of_earlier_plans and len(alike) > 1) or any(it.left_out for it in self._gone)
 
     def _leave_out_gaps(self) -> None:
         """Leave out the items that the step before went on without."""

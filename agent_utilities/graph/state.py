@@ -46,8 +46,8 @@ class Resumed:
     """The outputs that roles had returned, which are used in place of asking again."""
     reopened: list[Step] = field(default_factory=list)
     """Steps that had finished and are to run again, whichever plan they were in."""
-    planned_on: set[str] = field(default_factory=set)
-    """The steps that had finished when the plan was made."""
+    of_earlier_plans: set[str] = field(default_factory=set)
+    """The ids of those among them that an earlier plan had run."""
     unstored: set[str] = field(default_factory=set)
     """The steps whose results, or those of their items, could not be stored whole."""
     spared: set[str] = field(default_factory=set)

@@ -34,7 +34,7 @@ def workers_of(graph: AgentGraph[Any, Any]) -> dict[str, list[str]]:
 
 def restore(state: GraphState, progress: Progress, workers_before: WorkerKinds) -> None:
     """Put a graph's state back, or raise `ConfigurationError` if the graph no longer fits it."""
-    state.resumed = Resumed(nodes=dict(progress.nodes), planned_on=progress.planned_on)
+    state.resumed = Resumed(nodes=dict(progress.nodes))
     if progress.plan is not None:
         _restore_plan(state, progress.plan, progress, workers_before)
     _restore_spent(state, progress.spent)
@@ -52,6 +52,7 @@ def _restore_plan(state: GraphState, plan: Plan, progress: Progress, workers_bef
     reopened = results.to_make_again - results.to_try_again
     state.items = {id: results.items_of(progress.started[id]) for id in progress.items}
     resumed.reopened = [step for id, step in progress.started.items() if id in reopened]
+    resumed.of_earlier_plans = reopened - ({it.id for it in state.plan.steps} - progress.planned_on)
     resumed.unstored, state.set_aside = results.unstored, set(progress.set_aside)
     resumed.has_plan = progress.replanning is None or bool(reopened) or isinstance(graph.planner, Plan)
     resumed.spared = {step.id for step in state.plan.steps if _was_spared(step, state, progress)}

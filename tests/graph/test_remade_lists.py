@@ -47,7 +47,7 @@ async def test_a_second_plan_writes_each_item_once_wherever_the_run_stops(tmp_pa
     mailer = Mailer("b" * (seed % 4 < 2), dice.choice([str, people]))
     then = {"the failed one": "b", "the next page": "ef"}.get(cause, "abcd")
 
-    def listing(ctx, names: str):
+    async def listing(ctx, names: str):
         return people(dice.sample(names, len(names)))
 
     def sending(n, names, **options):
