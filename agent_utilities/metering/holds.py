@@ -34,7 +34,8 @@ async def reserve(
     if here is not caller:  # A model or a block can be used further in than where it was made.
         here = replace(here, enclosing=caller.enclosing.around(here.enclosing))
     here.enclosing.raise_if_cut_off()
-    if loop := running_loop():
+    loop = running_loop()
+    if loop and not is_blocking:  # A blocking call is settled by a thread, whatever its loop is doing.
         owners += (loop,)
     if is_blocking and not caller.run.backpressure and (hold := caller.ledger.reserve_now(claim, owners)):
         return hold

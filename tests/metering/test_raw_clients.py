@@ -752,6 +752,17 @@ def slowly(*events, pause):
         time.sleep(pause)
 
 
+async def test_a_blocking_stream_on_an_event_loop_waits_for_the_one_that_is_still_arriving(serve):
+    events = wires.chat(wires.Written("gpt-4o", "Hi.", [], False, 20, 5, 0, 0, 0, True, {}))[1]
+    create = gpt(serve(*(Page(200, slowly(*events, pause=0.05), EVENTS) for _ in "ab"))).chat.completions.create
+
+    async with budgeted(ExecutionBudget(max_cost_usd=0.05)) as run:
+        for stream in [create(**CHAT, stream=True) for _ in "ab"]:
+            list(stream)
+
+    assert run.usage.total_tokens == 50
+
+
 async def test_a_client_that_stops_reading_at_the_finish_reason_is_charged_the_usage(serve):
     events = wires.chat(wires.Written("gpt-4o", "Hi.", [], False, 20, 5, 0, 0, 0, True, {}))[1]
 
