@@ -153,6 +153,7 @@ class MappedStep:
             self.items.left_out.setdefault(id, f"Step {id!r} {why}.")
 
     def _to_run(self) -> deque[int]:
+        """List the items to run, and have each that an earlier run began go on from there."""
         state, items = self._state, self.items
         for index in items.nodes.keys() - items.results.keys():
             state.resumed.nodes[item_id(self.step.id, index)] = items.nodes[index]

@@ -33,22 +33,18 @@ class Readable:
             # Its class says how it is written, which may mask a field or add one. So parts are swapped in that output.
             parts = list(_parts_without_a_form(value, set(), _MOST_DEPTH))
             return self._swapped(as_json(value), _Forms(parts)) if parts else value
-        if isinstance(value, _COLLECTIONS) or members_of(value) is not None:
-            return self._of_a_collection(value)
+        if (members := members_of(value)) is not None or isinstance(value, _COLLECTIONS):
+            return self._of_a_collection(value, members)
         if _is_unreadable(value):
             self.unreadable[type(value).__name__] = None
             return f"(a {type(value).__name__}, which cannot be shown)"
         return value
 
-    def _of_a_collection(self, value: Any) -> Any:
+    def _of_a_collection(self, value: Any, members: dict[Any, Any] | None) -> Any:
         if id(value) in self._inside or len(self._inside) > _MOST_DEPTH:
             return "(a circular reference)" if id(value) in self._inside else value
         self._inside.add(id(value))
-        read = (
-            list(map(self._of, value))
-            if isinstance(value, _COLLECTIONS)
-            else {key: self._of(it) for key, it in dict(value).items()}
-        )
+        read = list(map(self._of, value)) if members is None else {key: self._of(it) for key, it in members.items()}
         self._inside.remove(id(value))
         return read
 

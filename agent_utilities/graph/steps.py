@@ -112,7 +112,7 @@ class StepRunner(Protocol):
         """Note that other work may do a step or an item over, and must not repeat its writes."""
 
     def digest_of(self, item: object) -> str:
-        """Return a digest of an item's content, which is the same in another process unless it has no value."""
+        """Return a digest of an item's content. One that holds such a thing as a lock gets a token of this run."""
 
 
 LoopContext = GraphRunContext[GraphState, StepRunner]

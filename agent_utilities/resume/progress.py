@@ -82,6 +82,7 @@ class Progress:
     objection: events.Objected | None = None
     rejected: set[str] = field(default_factory=set)
     set_aside: set[str] = field(default_factory=set)
+    """The steps that had finished, and that a new plan was free to do over."""
     spent: SpentBudget = field(default_factory=SpentBudget)
     _planned: dict[str, Step] = field(default_factory=dict)
     _roles: set[str] = field(default_factory=set)

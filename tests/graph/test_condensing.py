@@ -264,6 +264,15 @@ async def test_a_mapping_of_any_class_is_shown_as_data_with_its_files_attached()
     assert '{"page":"(attached file 1)"}' in model.shown()
 
 
+async def test_a_joined_row_is_shown_with_both_columns_of_one_name():
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        row = database.execute("select 1 as id, 2 as id").fetchone()
+    model = repeater()
+    await run_graph(chain(a=giving(row), b=Agent(model.model)), "go")
+    assert '{"id":1,"id:1":2}' in model.shown()
+
+
 async def test_a_mapping_that_hides_its_values_is_not_opened():
     class Secrets(UserDict):
         def __repr__(self):
