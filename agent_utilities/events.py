@@ -7,7 +7,7 @@ from pydantic import ConfigDict
 from typing_extensions import TypeAliasType
 
 from agent_utilities.models.documented import Documented
-from agent_utilities.models.events import Metered
+from agent_utilities.models.events import ApprovalStatus, Metered
 from agent_utilities.models.external import Channel, Effect, ExternalStatus
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.result import ALWAYS_DUMPS, GraphResult, OutputT, ToolStatus, Value
@@ -32,6 +32,7 @@ __all__ = [
     "StepStarted",
     "TextDelta",
     "TextDiscarded",
+    "ToolCallEdited",
     "ToolCallEnded",
     "ToolCallStarted",
 ]
@@ -152,6 +153,16 @@ class ToolCallStarted(_Event):
     """The arguments, with secrets masked."""
 
 
+class ToolCallEdited(_Event):
+    """A person approved a tool call with other arguments."""
+
+    type: Literal["tool_call_edited"] = "tool_call_edited"
+    step_id: str
+    seq: int
+    args: Any
+    """The arguments that it runs with, with secrets masked."""
+
+
 class ToolCallEnded(_Event):
     """A tool call returned, failed or was denied."""
 
@@ -189,13 +200,14 @@ class ExternalCallEnded(_Event):
 
 
 class ApprovalChanged(_Event):
-    """A person was asked for approval, or has decided."""
+    """A person was asked for an approval or an answer, or has decided."""
 
     type: Literal["approval_changed"] = "approval_changed"
     step_id: str
     id: str
-    status: Literal["asked", "approved", "refused"]
+    status: ApprovalStatus
     summary: str
+    kind: Literal["approval", "question"] = "approval"
 
 
 class Held(_Event):
@@ -257,6 +269,7 @@ Event = TypeAliasType(
     | TextDelta
     | TextDiscarded
     | ToolCallStarted
+    | ToolCallEdited
     | ToolCallEnded
     | ExternalCallStarted
     | ExternalCallEnded

@@ -16,13 +16,20 @@ from agent_utilities.models.calls import key_of
 from agent_utilities.models.text import as_text, digest
 
 _NAME = re.compile(r"[\w.:/-][\w.:/ -]{0,63}(\[\d{1,9}\])?")  # An item has its index after its step's id.
-_DESTINATIONS = {"model": "model_provider", "spend": "paid_service", "approval": "person", "write": "outside"}
+_DESTINATIONS = {
+    "model": "model_provider",
+    "spend": "paid_service",
+    "approval": "person",
+    "question": "person",
+    "write": "outside",
+}
 
 
 class Auditor:
     """Turns one run's events into audit records, and pairs each outcome with its decision."""
 
     def __init__(self, mask: Callable[[str], str]) -> None:
+        self._mask = mask
         self._name = lru_cache(maxsize=256)(lambda name: fit_to_show(name, mask))
         self._open: dict[Hashable, AuditRecord] = {}
         """The decisions whose outcomes are still to come."""
@@ -66,11 +73,13 @@ class Auditor:
                 return self._write(event)
             case events.WriteReplayed():
                 return self._decide(event, "write", "", "", "replayed", operation=event.id)
+            case events.ToolCallEdited() if call := self._open.get(("tool", event.attempt_id)):
+                call["digest"] = digest(event.args)
+                return call | {"outcome": "edited"}
             case events.ApprovalChanged():
-                return self._decide(event, "approval", "", "", event.status, operation=event.id, digest=event.question)
+                return self._decide(event, event.kind, "", "", event.status, operation=event.id, digest=event.question)
             case events.Decided():
-                channel = "approval" if event.decision in ("approve", "refuse") else "write"
-                return self._decide(event, channel, "", "", event.decision, operation=event.id, reason="decisions")
+                return self._decision_of_a_person(event)
         return None
 
     def restore(self, stored: Iterable[events.Event]) -> None:
@@ -106,6 +115,14 @@ class Auditor:
             reason="retry" if event.repeats else "",
         )
         return decision if event.is_admitted else self._not_admitted(decision)
+
+    def _decision_of_a_person(self, event: events.Decided) -> AuditRecord:
+        is_on_a_write = event.decision in ("happened", "resend", "skip")
+        channel = "write" if is_on_a_write else event.id.partition("-")[0]
+        record = self._decide(event, channel, "", "", event.decision, operation=event.id, reason="decisions")
+        if not is_on_a_write and event.value is not None:
+            record["digest"] = digest(event.value)
+        return record | ({"by": self._mask(event.by)} if event.by else {})
 
     def _write(self, event: events.WriteChanged) -> AuditRecord | None:
         if ("write", event.id) in self._open:

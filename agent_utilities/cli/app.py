@@ -92,9 +92,11 @@ def resume(
         list[str] | None,
         typer.Option(
             metavar="ID=DECISION",
-            help="approve or refuse an approval; happened, resend or skip for an ambiguous write. Can be repeated.",
+            help="approve, approve:JSON with edited arguments, refuse or refuse:REASON; answer:VALUE for a question; "
+            "happened, resend or skip for an ambiguous write. Can be repeated.",
         ),
     ] = None,
+    decided_by: Annotated[str | None, typer.Option(metavar="NAME", help="Who decided, for the audit log.")] = None,
     reason: Annotated[str | None, typer.Option(help="Why, for the record.")] = None,
     target: Annotated[
         str | None, typer.Option("--target", metavar="TARGET", help="If it has moved, or no command started the run.")
@@ -112,7 +114,8 @@ def resume(
         from agent_utilities.cli import running
 
         workers = _workers(temporal, queue, detach)
-        running.resume(run_id, target, caps, decide or [], reason, store, new_run_id, workers, as_json=as_json)
+        given = {"decided_by": decided_by, "reason": reason, "new_run_id": new_run_id}
+        running.resume(run_id, target, caps, decide or [], store, workers, as_json=as_json, **given)
 
 
 def _workers(temporal: str | None, queue: str | None, detach: bool) -> "Submission | None":

@@ -74,17 +74,19 @@ def resume(
     target: str | None,
     flags: Flags,
     decisions: Sequence[str],
-    reason: str | None,
     store: str | None,
-    new_run_id: str | None,
     submission: Submission | None,
     *,
     as_json: bool,
+    **given: Any,
 ) -> NoReturn:
-    """Resume a stored run here or on workers, print the result, and exit with its code."""
+    """Resume a stored run here or on workers, print the result, and exit with its code.
+
+    `given` has arguments for `resume_graph`.
+    """
     row, before = load_opening(address := stored_runs(store), run_id)
     found, origin = for_resume(before, target, flags, needs_models=not submission)
-    given: dict[str, Any] = {"decisions": _decisions_of(decisions), "reason": reason, "new_run_id": new_run_id}
+    given["decisions"] = _decisions_of(decisions)
     setup = found.setup
     command = _Command(setup, origin, address, address if store else None, as_json)
     if submission:
@@ -153,7 +155,7 @@ def _limits_of(setup: Setup[Any, Any]) -> dict[str, Any]:
 
 async def _watch(start: _Start, name: str, origin: Origin, console: Console) -> GraphResult[Any] | None:
     view = LiveView(name, console) if console.is_terminal and not console.is_dumb_terminal else None
-    person = Person(console, view).decide if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
+    person = Person(console, view) if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
     options = RunOptions(
         origin=origin, person=person, text="live where that is known to cost nothing" if view else None
     )
@@ -174,12 +176,16 @@ def _query_of(query: str) -> str:
     return text
 
 
-def _decisions_of(given: Sequence[str]) -> dict[str, str]:
-    decisions: dict[str, str] = {}
+def _decisions_of(given: Sequence[str]) -> dict[str, object]:
+    decisions: dict[str, object] = {}
     for text in given:
-        id, _, decision = text.partition("=")
-        if not decision:
+        id, _, after = text.partition("=")
+        if not after:
             raise ConfigurationError(f"--decide takes ID=DECISION, as in approval-1=approve, not {text!r}.")
+        word, colon, value = after.partition(":")
+        if word == "happened" and colon:  # No schema says what type a write's answer has.
+            raise ConfigurationError("A write's answer can be given only in Python, or to the service.")
+        decision = (word, valid_unicode(value)) if colon else word
         if decisions.setdefault(id, decision) != decision:
             raise ConfigurationError(f"--decide has two decisions on {id!r}.")
     return decisions

@@ -70,7 +70,11 @@ def _gist(value: Any) -> str:
     return textwrap.shorten(as_text(value)[:500], 50, placeholder=" ...")
 
 
-_CHOICES = {"approval": "approve or refuse", "ambiguous_write": "happened, resend or skip"}
+_CHOICES = {
+    "approval": "approve or refuse",
+    "question": "answer:VALUE or refuse",
+    "ambiguous_write": "happened, resend or skip",
+}
 _DETAIL_CHARACTERS = 500
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property
 from http import HTTPMethod
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import httpx2
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, InstanceOf, model_validator
@@ -16,8 +16,12 @@ from agent_utilities.gateway.urls import NormalUrl
 from agent_utilities.models.external import ApprovalRequest, Effect
 from agent_utilities.models.settings import Count, Settings, Timeout
 
-Approver = Callable[[ApprovalRequest], Awaitable[bool | None] | bool | None]
-"""A function that decides on a request for approval: True for yes, False for no, None to leave it pending."""
+Approval = bool | tuple[Literal["approve"], Mapping[str, Any]] | tuple[Literal["refuse"], str] | None
+Approver = Callable[[ApprovalRequest], Awaitable[Approval] | Approval]
+"""A function that decides on a request for approval: True for yes, False for no, None to leave it pending.
+
+It can also return a tool call's edited arguments, or the reason for a refusal.
+"""
 
 
 def _as_scope(given: Any) -> Any:

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from http.cookiejar import CookieJar
+from typing import Literal, Protocol
 
 import anyio
 import httpx2
 
 from agent_utilities.gateway.definition import Approver, Gateway
+from agent_utilities.models.external import ApprovalRequest, Question
 
 # Idle connections are dropped before the five seconds usual with servers: a write that crosses a close is ambiguous.
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
@@ -32,13 +34,23 @@ class GatewayMemory:
     """The ids of pending approvals, by what was asked."""
 
 
+class Person(Protocol):
+    """Whoever is at the terminal."""
+
+    async def decide(self, request: ApprovalRequest) -> bool | None:
+        """Return True for yes, False for no, and None for later."""
+
+    async def answer(self, question: Question) -> tuple[Literal["answer"], str] | None:
+        """Return the answer, or None for later."""
+
+
 class Session:
     """A gateway, with one run's connections, cookies and approver."""
 
-    def __init__(self, gateway: Gateway, person: Approver | None, memory: GatewayMemory) -> None:
-        """Start a session. `person` is whoever is at the terminal, and is asked if the gateway has no approver."""
+    def __init__(self, gateway: Gateway, person: Person | None, memory: GatewayMemory) -> None:
+        """Start a session. `person` gets all questions, and approvals if the gateway has no approver."""
         self.gateway, self.person, self.memory = gateway, person, memory
-        self.approver = person if gateway.approver is None else gateway.approver
+        self.approver: Approver | None = person.decide if person and gateway.approver is None else gateway.approver
         self._pool: httpx2.AsyncHTTPTransport | None = None
 
     @cached_property

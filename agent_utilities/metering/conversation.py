@@ -101,6 +101,8 @@ class Conversation:
     """How many other models the agent's capabilities have to turn to."""
     is_private: bool = False
     """Whether its replies are neither streamed to the run's reader nor kept as unfinished text."""
+    returns_deferred_calls: bool = False
+    """Whether the code that runs the agent has asked to get its deferred tool calls, so that no person is."""
     estimator: TokenEstimator = field(default_factory=lambda: TokenEstimator("", ASSUMED_CONTEXT_WINDOW, Quirks()))
     """The token estimator of the model last used."""
     earlier: Measure | None = None

@@ -25,6 +25,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.call_ids import CallIds
 from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.deferred import DeferredCalls
 from agent_utilities.metering.effects import refuse_sampling
 from agent_utilities.metering.estimate import texts_of
 from agent_utilities.metering.model import meter
@@ -51,6 +52,9 @@ class Governor(AbstractCapability[Any]):
         self._conversation = conversation
         self._attempts = ToolAttempts(self._conversation, agent_name or caller.step_id)
         self._runner = ToolRunner(caller, self._attempts, journal)
+        self._deferred = (
+            None if conversation.returns_deferred_calls else DeferredCalls(self._runner, self._attempts, journal)
+        )
         self._payloads, self._offer = payloads, PagingOffer(payloads)
         self._truncator = Truncator(payloads, caller.run.guards.per_request_input_tokens_limit)
         self._valid = ValidMessages()
@@ -114,17 +118,14 @@ class Governor(AbstractCapability[Any]):
         args: dict[str, Any],
         handler: WrapToolExecuteHandler,
     ) -> Any:
-        return await self._runner.run(ctx, call, tool_def, args, lambda: handler(args))
+        run = partial(self._runner.run, ctx, call, tool_def, args, lambda: handler(args))
+        return await (self._deferred.around(ctx, call, run) if self._deferred else run())
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
-    ) -> DeferredToolResults:
-        """Decide the approvals that no handler of the agent's own has decided."""
-        decisions = {
-            call.tool_call_id: await self._runner.decide(ctx, call, requests.validated_args.get(call.tool_call_id))
-            for call in requests.approvals
-        }
-        return requests.build_results(approvals=decisions)
+    ) -> DeferredToolResults | None:
+        """Put to a person the calls that no handler of the agent's own has settled."""
+        return await self._deferred.settle(ctx, requests) if self._deferred else None
 
     def close(self, error: BaseException | None) -> None:
         """Finish the agent run's records. Raise `ReplyCut` if it ended on a streamed reply that our cap cut."""

@@ -26,6 +26,7 @@ from agent_utilities.budget.threads import running_loop
 from agent_utilities.context import AgentRun, Caller, Enclosing, current_caller, detached
 from agent_utilities.graph.state import Payloads
 from agent_utilities.metering.conversation import Conversation
+from agent_utilities.metering.deferred import is_declared_in
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
 from agent_utilities.metering.governor import Governor, JournallingGovernor
 from agent_utilities.metering.model import meter
@@ -122,6 +123,7 @@ async def _governed(
     given = [*(kwargs.get("capabilities") or ())]
     others = [*given, *_capabilities_of(agent)]
     conversation = Conversation(caller, this_run, agent, outer.brief, _fallbacks_in(others), outer.is_private)
+    conversation.returns_deferred_calls = is_delegate and is_declared_in(kwargs.get("output_type") or agent.output_type)
     payloads = outer.payloads or Payloads(guards.max_payload_bytes)
     if caller.node:
         turns = Turns(caller, is_the_steps_own=not is_delegate)

@@ -12,7 +12,7 @@ from pydantic_ai.models import ModelRequestParameters
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.estimate import split_result
 from agent_utilities.models.errors import BudgetExceeded, cause_of
-from agent_utilities.models.events import ToolCallEnded, ToolCallStarted
+from agent_utilities.models.events import ToolCallEdited, ToolCallEnded, ToolCallStarted
 from agent_utilities.models.result import ToolStatus
 from agent_utilities.models.text import digest
 from agent_utilities.store.codec.identity import traits_of
@@ -35,6 +35,8 @@ class ToolAttempt:
     status: ToolStatus | None = None
     text: str = ""
     was_deferred: bool = False
+    is_edited: bool = False
+    """Whether a person has put `args` in place of those of `call`."""
     reached: Literal["nothing", "validation", "execution"] = "nothing"
     is_barred: bool = False
     """Whether it was cut off, and so is not to be made again at once."""
@@ -75,6 +77,16 @@ class ToolAttempts:
         self._conversation.raise_if_stream_was_cut()
         self._admit_expected()
         return self._find(call.tool_call_id) or self._admit(call)
+
+    def as_written(self, call: ToolCallPart) -> ToolCallPart:
+        """Return a call as the model wrote it, before any edit. That is what the journal knows it by."""
+        attempt = self._find(call.tool_call_id)
+        return attempt.call if attempt and attempt.is_edited else call
+
+    def edit(self, attempt: ToolAttempt, arguments: dict[str, Any]) -> None:
+        """Record that a person has changed a call's arguments."""
+        attempt.args, attempt.is_edited = arguments, True
+        self._caller.emit(ToolCallEdited(self._caller.step_id, attempt.id, arguments))
 
     def unfinished(self, tool_name: str) -> list[ToolAttempt]:
         """List this turn's calls of a tool that have not ended."""

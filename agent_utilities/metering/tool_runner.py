@@ -1,18 +1,18 @@
-"""Runs a tool call under its timeout, its declared effect and its approval."""
+"""Runs a tool call under its timeout, its limits and its declared effect."""
 
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolDefinition, ToolDenied, ToolFailed
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolDefinition, ToolFailed
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart, ToolReturn
 
 from agent_utilities.context import Caller, current_caller
-from agent_utilities.gateway import approvals
 from agent_utilities.metering import effects
 from agent_utilities.metering.tool_attempts import CallAsked, ToolAttempt, ToolAttempts
 from agent_utilities.metering.tool_limits import LimitedCall, limits_of
@@ -26,9 +26,9 @@ from agent_utilities.models.errors import (
     was_blocked,
 )
 from agent_utilities.models.external import Effect
-from agent_utilities.models.nodes import Node, path_of
+from agent_utilities.models.nodes import path_of
 from agent_utilities.models.result import ToolStatus
-from agent_utilities.models.text import as_json, digest
+from agent_utilities.models.text import as_text, digest
 from agent_utilities.resume.replay import BARRED
 from agent_utilities.resume.turns import ToolJournal
 from agent_utilities.store.codec.classes import restored
@@ -57,7 +57,7 @@ class ToolRunner:
 
         A denial reaches the agent as a failed call, since an exception would cancel the calls beside it.
         """
-        journal = self._journal
+        journal, call = self._journal, self._attempts.as_written(call)
         if journal and journal.is_finished(call):
             return journal.answer_of(call)
         attempt, agent, node = self._attempts.attempt_for(call), self._agent, journal.node_of(call) if journal else None
@@ -70,7 +70,7 @@ class ToolRunner:
         await agent.run.wait_for_readers("tool", agent)
         if ledger.is_closed:  # It was admitted with its reply, and has been queued since, out of cancellation's reach.
             ledger.require()
-        caller = self._caller_for(ctx, attempt, node, effects.effect_of(definition))
+        caller = self.caller_for(ctx, attempt, effects.effect_of(definition))
         work, limits = caller.tries[-1], limits_of(definition)
         if journal and node and work.effect is None and journal.replay.was_cut_off_unseen(node):
             bars.add(_spellings(attempt, args))
@@ -80,7 +80,7 @@ class ToolRunner:
             if journal and node and work.effect is None and (twin := journal.twin_of(call, node)):
                 [result], work.replayed = twin, (work.summary,)
             else:
-                await self._check(caller, attempt, args)
+                await self.check(caller, attempt, args)
                 with LimitedCall(limits, attempt, caller) if limits else nullcontext() as limited:
                     inside = limited.caller if limited else caller
                     execute = partial(self._execute, inside, attempt, timer, tool)
@@ -111,6 +111,7 @@ class ToolRunner:
         bars.lift(agent.step_id)
         status: ToolStatus = "replayed" if attempt.started_at is None else "ok"
         self._attempts.end(attempt, status, result.return_value if isinstance(result, ToolReturn) else result)
+        result = _with_note_of_edit(result, attempt) if attempt.is_edited else result
         if journal:
             journal.returned(call, result)
         return result
@@ -125,34 +126,12 @@ class ToolRunner:
             f"{'; '.join(replayed)}. Repeat the call only if the task needs it done a second time."
         )
 
-    async def decide(
-        self, ctx: RunContext[Any], call: ToolCallPart, args: dict[str, Any] | None
-    ) -> Literal[True] | ToolDenied:
-        """Ask about a call that needs approval. Return True to let it run, or else the denial for the model."""
-        journal = self._journal
-        if journal and journal.is_finished(call):
-            return True  # It is answered from the journal, and does not run.
-        attempt = self._attempts.attempt_for(call)
-        if attempt.status is None:
-            tools = ctx.tool_manager.tools if ctx.tool_manager else None
-            definition = tools[call.tool_name].tool_def if tools and call.tool_name in tools else None
-            effect, limits = (effects.effect_of(definition), limits_of(definition)) if definition else (None, None)
-            caller = self._caller_for(ctx, attempt, journal.node_of(call) if journal else None, effect)
-            try:
-                await self._check(caller, attempt, attempt.args if args is None else args)
-                if effect == "write" and not attempt.was_deferred:
-                    caller.run.writes.require_room(caller)
-                if limits and not caller.run.writes.has_made(tool_key(call.tool_name, attempt.args)):
-                    limits.require_a_call_left(call.tool_name, caller)
-                summary, cost = f"Call the tool {call.tool_name!r}", (limits and limits.cost_usd) or caller.max_usd
-                await approvals.ask(caller, summary, call.tool_name, cost=cost, details=as_json(attempt.args))
-                return True
-            except (GatewayError, LeftPending, BudgetExceeded, StoreFailed) as denial:
-                self.left_pending = denial if isinstance(denial, LeftPending) else self.left_pending
-                self._attempts.end(attempt, "denied", str(denial), denial)
-        return ToolDenied(attempt.text)
+    def refuse(self, attempt: ToolAttempt, denial: Exception) -> None:
+        """End a call that was not let through, and note if that leaves something pending."""
+        self.left_pending = denial if isinstance(denial, LeftPending) else self.left_pending
+        self._attempts.end(attempt, "denied", str(denial), denial)
 
-    async def _check(self, caller: Caller, attempt: ToolAttempt, args: Any) -> None:
+    async def check(self, caller: Caller, attempt: ToolAttempt, args: Any) -> None:
         """Raise if the call was cut off just before, or if a write of its tool has become ambiguous in this run."""
         bars, doubts = caller.run.bars, caller.run.writes.doubts
         if bars and bars.is_barred(_spellings(attempt, args), caller.step_id):
@@ -248,10 +227,9 @@ class ToolRunner:
         elif not attempt.is_barred:
             journal.retryable(attempt.call)
 
-    def _caller_for(
-        self, ctx: RunContext[Any], attempt: ToolAttempt, node: Node | None, effect: Effect | None
-    ) -> Caller:
+    def caller_for(self, ctx: RunContext[Any], attempt: ToolAttempt, effect: Effect | None) -> Caller:
         """Return the caller that is inside a new try at this call."""
+        node = self._journal.node_of(attempt.call) if self._journal else None
         run, name, path = self._agent.run, attempt.call.tool_name, path_of(node)
         around = (current_caller() or self._agent).enclosing
         agent, turn = path[-3:-1] if len(path) > 2 else (self._id, f"{self._id}/{self._attempts.turn_number}")
@@ -288,6 +266,14 @@ class ToolRunner:
 async def _after(first: _Tool, then: _Tool) -> Any:
     await first()
     return await then()
+
+
+def _with_note_of_edit(result: Any, attempt: ToolAttempt) -> ToolReturn[Any]:
+    """Tell the model what was really done, or it would report its own arguments. The note stays in the chat."""
+    note = f"Note: a person changed the call to {attempt.call.tool_name!r}, which ran with {as_text(attempt.args)}."
+    whole = result if isinstance(result, ToolReturn) else ToolReturn(result)
+    others = [whole.content] if isinstance(whole.content, str) else whole.content or []
+    return replace(whole, content=[*others, note] if others else note)
 
 
 def _spellings(attempt: ToolAttempt, validated: Any) -> list[str]:

@@ -76,7 +76,7 @@ class ScopeDenied(GatewayError):
 
 
 class ApprovalRefused(GatewayError):
-    """The approver said no."""
+    """A person refused an approval, or to answer a question."""
 
 
 class NotWritten(GatewayError):
@@ -97,7 +97,7 @@ class LeftPending(Exception):
 
 
 class AwaitsApproval(LeftPending):
-    """A step cannot go on until a person approves or refuses what it asked."""
+    """A step cannot go on until a person approves, answers or refuses what it asked."""
 
 
 class UnsettledWrite(AmbiguousWrite, LeftPending):

@@ -27,6 +27,8 @@ WriteStatus = Literal["started", "done", "failed", "declined", "ambiguous", "sus
 stored answer.
 """
 
+ApprovalStatus = Literal["asked", "approved", "answered", "refused"]
+
 Measure = tuple[int, str, int]
 """A request's size: the number of its texts, their digest, and its tokens."""
 
@@ -313,6 +315,15 @@ class ToolCallStarted:
 
 
 @dataclass(slots=True)
+class ToolCallEdited:
+    """A person approved a tool call with these arguments in place of the model's."""
+
+    step_id: str
+    attempt_id: int
+    args: Any = field(repr=False)
+
+
+@dataclass(slots=True)
 class ToolCallEnded(EndEvent):
     """A tool call returned, failed or was denied."""
 
@@ -510,17 +521,26 @@ class WriteReplayed:
 
 @dataclass(slots=True)
 class ApprovalChanged:
-    """An approval was asked for, granted or refused."""
+    """A person was asked for an approval or an answer, or has decided."""
 
     step_id: str
     id: str
-    status: Literal["asked", "approved", "refused"]
+    status: ApprovalStatus
     summary: str = field(repr=False)
     details: Any = field(repr=False)
     question: str
     """A digest of all that was asked."""
     path: NodePath
     part_of: list[str]
+    kind: Literal["approval", "question"] = "approval"
+    is_of_a_call: bool = False
+    """Whether it is about the tool call at `path` as a whole, and not asked by the tool's code."""
+    json_schema: Any = field(default=None, repr=False)
+    """The schema of a question's answer, or of the arguments of a call that can be edited."""
+    given: Any = field(default=None, repr=False)
+    """The answer, the edited arguments or the reason for the refusal."""
+    problem: str | None = field(default=None, repr=False)
+    """Why it is asked again: what was given fitted the schema, and a validator turned it down."""
 
 
 @dataclass(slots=True)
@@ -552,8 +572,12 @@ class Decided:
     """A resumed run was given a decision on what an earlier one left pending."""
 
     id: str
-    decision: Decision
+    decision: Decision | Literal["answer"]
     answer: Any = field(default=None, repr=False)
+    """The answer of a write that happened, if one was given."""
+    value: Any = field(default=None, repr=False)
+    """The answer to a question, a call's edited arguments or the reason for a refusal, as JSON data."""
+    by: str | None = field(default=None, repr=False)
 
 
 @dataclass(slots=True)
@@ -638,6 +662,7 @@ WorkEvent = (
     | Replied
     | ReplyRejected
     | ToolCallStarted
+    | ToolCallEdited
     | ToolCallEnded
     | ToolChanged
     | CapCounted

@@ -15,6 +15,8 @@ CHANNELS: tuple[Channel, ...] = get_args(Channel)
 Effect = Literal["read", "write"]
 Reach = Literal["scoped", "open_web", "out_of_scope"]
 Decision = Literal["approve", "refuse", "happened", "resend", "skip"]
+DecisionWithValue = tuple[Literal["answer", "approve", "happened"], Any] | tuple[Literal["refuse"], str]
+"""A decision with an answer, a tool call's edited arguments, a write's answer, or the reason for a refusal."""
 ExternalStatus = Literal["answered", "error", "timeout", "interrupted", "denied", "replayed"]
 
 
@@ -95,6 +97,19 @@ class ApprovalRequest:
     requester: Requester
     details: Any
     """The body, the command or the tool's arguments. A model may have written these."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """A question, as the person at the terminal is given it."""
+
+    id: str
+    step_id: str
+    text: str
+    json_schema: dict[str, Any]
+    details: Any
+    problem: str | None
+    """Why the last answer would not do."""
 
 
 @dataclass(frozen=True)

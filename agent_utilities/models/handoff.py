@@ -22,6 +22,7 @@ class _Entry(Documented):
     id: str
     step_id: str
     summary: str
+    """What it is, for a person. For a question, its text."""
     operation: str | None = None
     """The id that was given to `write` or `poll`."""
 
@@ -33,11 +34,15 @@ class Completed(_Entry):
 
 
 class Pending(_Entry):
-    """Something that the run left unsettled: a write in doubt, an approval or a remote job."""
+    """Something that the run left unsettled: a write in doubt, an approval, a question or a remote job."""
 
-    kind: Literal["ambiguous_write", "approval", "job"]
+    kind: Literal["ambiguous_write", "approval", "question", "job"]
     details: Any = None
     """The body, the command or the arguments, with secrets masked. For a job, its URL."""
+    json_schema: dict[str, Any] | None = None
+    """The JSON Schema of a question's answer, or of the arguments of a tool call, which can be edited."""
+    problem: str | None = None
+    """Why it is pending again: a validator turned down the last answer or edit."""
     last_state: Any = None
     """What a job's last check answered."""
     earlier: list[EarlierWrite] = Field(default_factory=list)
@@ -45,7 +50,8 @@ class Pending(_Entry):
 
     def __str__(self) -> str:
         state = "" if self.last_state is None else f" Last state: {_short(as_text(self.last_state))}"
-        return one_line(f"{self.id} (step {self.step_id}): {self.summary}{state}")
+        problem = f" What was given would not do: {self.problem}" if self.problem else ""
+        return one_line(f"{self.id} (step {self.step_id}): {self.summary}{state}{problem}")
 
 
 class Handoff(Documented):

@@ -88,6 +88,17 @@ class Settings(Documented):
         return f"{place}={given} is refused: {reason}.{lift}"
 
 
+def checked_line(name: str, text: object, most_bytes: int) -> str:
+    """Return `text` if it is one line of at most `most_bytes` in UTF-8, or raise `ConfigurationError`."""
+    if not isinstance(text, str):
+        raise ConfigurationError(f"{name} must be of type str, not {type(text).__name__}.")
+    if len(text) > most_bytes or len(text.encode(errors="replace")) > most_bytes:
+        raise ConfigurationError(f"{name} is over the limit of {most_bytes:,} bytes.")
+    if not text or re.search(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", text):
+        raise ConfigurationError(f"{name} must be one line of text, and not empty.")
+    return text
+
+
 def checked_tenant(tenant: object) -> str:
     """Return `tenant` if it is a valid name for one, or raise `ConfigurationError`."""
     # With nothing but ASCII, two names that look the same are the same.

@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from decimal import Decimal
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 import httpx2
 from pydantic_ai.embeddings import EmbeddingModel
 from pydantic_ai.models import Model, infer_model
+from typing_extensions import TypeForm
 
 from agent_utilities.budget.threads import running_loop
 from agent_utilities.context import Caller, require_caller
@@ -35,7 +36,7 @@ def current_run() -> "CurrentRun":
 
 
 class CurrentRun:
-    """A tool's or a step's access to its run: the budget, metered models, the gateway, writes and approvals.
+    """A tool's or a step's access to its run: the budget, metered models, the gateway, writes and people.
 
     In a `def` tool or step, a method that would be awaited blocks instead, and returns its result.
     """
@@ -158,6 +159,20 @@ class CurrentRun:
             )
 
         return self._portal.awaitable_or_result(ask())
+
+    @overload
+    def ask(self, question: str) -> Awaitable[str]: ...
+    @overload
+    def ask(self, question: str, answer_type: TypeForm[T]) -> Awaitable[T]: ...
+    def ask(self, question: str, answer_type: Any = str) -> Awaitable[Any]:
+        """Ask a person, and return their answer as an `answer_type`.
+
+        Until there is one, the step stops here. The resume that gives it starts the step or the tool again.
+        """
+        if not (isinstance(question, str) and question.strip()):
+            raise ConfigurationError(f"question must be text, not {question!r:.200}.")
+        asking = approvals.ask_question(self._caller.nearest(), as_text(question), answer_type)
+        return self._portal.awaitable_or_result(asking)
 
     def _make(self, call: Call[T]) -> Awaitable[T]:
         caller = self._caller.nearest()

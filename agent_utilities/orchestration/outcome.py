@@ -225,6 +225,7 @@ def _safe(pending: list[Pending], *, has_results: bool) -> list[str]:
         "ambiguous_write": "Ask the other side whether {} took effect.",
         "held_back": "Find out whether {}, which was not sent, repeats an earlier write.",
         "approval": "Decide on {}, which has not been done.",
+        "question": "Answer {}.",
         "job": "Check on the job {} by its id.",
     }
 

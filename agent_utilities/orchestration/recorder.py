@@ -142,6 +142,8 @@ class Recorder:
                 self._work.pop(event.step_id, None)
             case events.ToolCallStarted():
                 self._start_tool_call(event)
+            case events.ToolCallEdited():
+                self.tool_calls[event.attempt_id].args = self.masker.data(as_json(event.args))
             case events.ToolCallEnded():
                 self._end_tool_call(event)
             case events.ExternalCallEnded():
@@ -286,8 +288,16 @@ class PendingLog:
             )
         details = self._details(pendable.details)
         if isinstance(pendable, events.ApprovalChanged):
-            summary = f"Awaiting approval: {self._text(pendable.summary).removesuffix('.')}."
-            return Pending(kind="approval", id=id, step_id=step_id, summary=summary, details=details)
+            summary = self._text(pendable.summary)
+            return Pending(
+                kind=pendable.kind,
+                id=id,
+                step_id=step_id,
+                summary=summary if pendable.kind == "question" else f"Awaiting approval: {summary.removesuffix('.')}.",
+                details=details,
+                json_schema=pendable.json_schema,
+                problem=pendable.problem and self._text(pendable.problem),
+            )
         return Pending(
             kind="ambiguous_write",
             id=id,

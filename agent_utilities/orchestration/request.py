@@ -17,7 +17,8 @@ from pydantic_ai.messages import (
 
 from agent_utilities.audit.log import Audit
 from agent_utilities.context import Run, TextWanted
-from agent_utilities.gateway.definition import Approver, Gateway
+from agent_utilities.gateway.definition import Gateway
+from agent_utilities.gateway.session import Person
 from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.graph.state import GraphState
 from agent_utilities.metering.call_ids import with_distinct_ids
@@ -153,8 +154,8 @@ class RunOptions:
 
     since: float | None = None
     """When the run was asked for, on the event loop's clock. Its deadline counts from then."""
-    person: Approver | None = None
-    """The approver to ask if the gateway has none."""
+    person: Person | None = None
+    """Whoever can be asked as the run goes."""
     origin: dict[str, Any] | None = None
     """Where the run was started from, which is stored with it."""
     text: TextWanted = None

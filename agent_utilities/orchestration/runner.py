@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from pydantic_ai import DeferredToolRequests, UserError
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import ReinjectSystemPrompt
 from pydantic_ai.messages import ModelMessage
@@ -189,6 +190,12 @@ class Runner:
         finally:
             for name, total, unread in briefed.payloads.unread() if is_sent else ():
                 caller.emit(InputCut(assignment.id, name, total, unread))
+        if isinstance(result.output, DeferredToolRequests):
+            calls = [*result.output.approvals, *result.output.calls]
+            raise UserError(
+                f"The tool {calls[0].tool_name!r} deferred its call again after that was settled. Raise "
+                "ApprovalRequired only while ctx.tool_call_approved is False."
+            )
         if self._is_direct:
             self.direct_messages = result.new_messages()
         return result.output

@@ -23,8 +23,9 @@ def resume_command(result: GraphResult[Any], budget: ExecutionBudget, store: Add
     """
     assert result.handoff is not None
     more_room = [word for name, cap in raised_limits(result, budget).items() for word in (flag_of(name), cap)]
-    undecided = (it.id for it in result.handoff.pending if it.kind != "job")
-    decisions = [word for id in undecided for word in ("--decide", f"{id}=DECISION")]
+    undecided = (it for it in result.handoff.pending if it.kind != "job")
+    places = (f"{it.id}={'answer:VALUE' if it.kind == 'question' else 'DECISION'}" for it in undecided)
+    decisions = [word for place in places for word in ("--decide", place)]
     return command_for("resume", result.metadata.run_id, store, *more_room, *decisions, *flags)
 
 

@@ -137,6 +137,8 @@ class Timeline:
                 end(event.failure or "ok", f"{verb} {_amounts(event)}" + (cached and f" ({cached})"))
             case events.ToolCallStarted():
                 return begin("tool", event.tool_name, event.args)
+            case events.ToolCallEdited() if call := self._open.get(("tool", event.attempt_id)):
+                call.detail += f" → edited to {self._text(event.args)}"
             case events.ToolCallEnded():
                 end(event.status, event.text)
             case events.ExternalCallStarted():

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from pydantic_ai.messages import ModelMessage
 
@@ -13,26 +13,21 @@ from agent_utilities.budget.threads import call
 from agent_utilities.context import current_caller
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.models.errors import ConfigurationError, RunConflict
-from agent_utilities.models.events import Decided, Reopened
-from agent_utilities.models.external import Decision
 from agent_utilities.models.plan import DepsT
 from agent_utilities.models.result import GraphResult, OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.engine import Runnable, execute
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.request import RunOptions, RunRequest, checked_prices, checked_run_id, require
+from agent_utilities.resume.decisions import Decisions, decided
 from agent_utilities.resume.replay import ReplayState, load_replay
 from agent_utilities.store.codec.classes import classes_of_prompts
 from agent_utilities.store.codec.messages import load_messages
-from agent_utilities.store.codec.values import Stored, encode
 from agent_utilities.store.history import load_row
 from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address, Location, address_of
-from agent_utilities.writes.decisions import choices as write_choices
 
 _WATCH_SECONDS = 0.1
-
-Decisions = Mapping[str, Decision | tuple[Literal["happened"], Any]]
 
 
 async def resume_graph(
@@ -42,6 +37,7 @@ async def resume_graph(
     store: Location,
     budget: ExecutionBudget | None = None,
     decisions: Decisions | None = None,
+    decided_by: str | None = None,
     reason: str | None = None,
     guards: LoopGuards | None = None,
     deps: DepsT | None = None,
@@ -56,6 +52,7 @@ async def resume_graph(
 
     `budget` must be given. The query, history, guards, prices and audit key are the stored run's unless given.
     It keeps its tenant; `tenant` can only give one to a run that had none.
+    `decided_by` says in the audit log who made the `decisions`.
     A run can be resumed once, and a resume that raises `ConfigurationError` does not use that up.
     """
     return await resume_with(
@@ -65,6 +62,7 @@ async def resume_graph(
         store=store,
         budget=budget,
         decisions=decisions,
+        decided_by=decided_by,
         reason=reason,
         guards=guards,
         deps=deps,
@@ -86,6 +84,7 @@ async def resume_with(
     store: Location,
     budget: ExecutionBudget | None = None,
     decisions: Decisions | None = None,
+    decided_by: str | None = None,
     reason: str | None = None,
     new_run_id: str | None = None,
     tenant: str | None = None,
@@ -104,7 +103,7 @@ async def resume_with(
         raise ConfigurationError(f"Run {run_id!r} belongs to another tenant than {tenant!r}, and keeps it.")
     request = request_after(replay, graph, address, new_run_id, budget=budget, tenant=tenant, **arguments)
     replay.renew_budget()
-    request = replace(request, decisions=decided(replay, decisions), reason=reason)
+    request = replace(request, decisions=decided(replay, decisions, decided_by), reason=reason)
     return await execute(request, replace(options, since=since))
 
 
@@ -171,20 +170,6 @@ def request_after(
     return replace(request, replay=replay, has_new_history=message_history is not None)
 
 
-def decided(replay: ReplayState, decisions: Decisions | None) -> list[Decided | Reopened]:
-    """Check `decisions`, apply them to `replay`, and return them as the events with which the new run begins."""
-    require("decisions", decisions, Mapping)
-    choices = _choices(replay)
-    given = [_checked(id, it, choices, replay.history.last.row.id) for id, it in (decisions or {}).items()]
-    # A decision on an old write is an exception to that on the review which shows it, so it comes after.
-    given.sort(key=lambda it: it.id in replay.writes.writes and replay.writes.writes[it.id].state == "done")
-    unwatched = [it for it in replay.unwatched_jobs() if it.id not in (decisions or ())]
-    events: list[Decided | Reopened] = [*given, *(Reopened(it.path, it.part_of) for it in unwatched)]
-    for event in events:
-        replay.read(event)
-    return events
-
-
 async def _wait_for_lease(address: Address, run_id: str, ledger: Ledger) -> None:
     """Wait for a run's lease to lapse, or raise if it is still running.
 
@@ -204,29 +189,3 @@ async def _wait_for_lease(address: Address, run_id: str, ledger: Ledger) -> None
     runs.require_not_resumed(row)
     if first.is_alive and row.outcome:
         raise RunConflict(f"Run {run_id!r} was still running, and has only now ended. Load it to see how.")
-
-
-def _choices(replay: ReplayState) -> dict[str, tuple[Decision, ...]]:
-    jobs = [it.id for it in replay.jobs.values() if it.status == "running"]
-    approvals = [id for id, it in replay.approvals.items() if it.event.status == "asked"]
-    return {
-        **dict.fromkeys(jobs, ("skip",)),
-        **dict.fromkeys(approvals, ("approve", "refuse")),
-        **write_choices(replay.writes),
-    }
-
-
-def _checked(id: str, decision: Any, choices: Mapping[str, tuple[Decision, ...]], run_id: str) -> Decided:
-    if id not in choices:
-        pending = [id for id, it in choices.items() if it != ("happened", "resend")]
-        known = f"Those that are: {', '.join(pending)}." if pending else "It has none."
-        raise ConfigurationError(f"{id!r} is not a pending approval or ambiguous write of run {run_id!r}. {known}")
-    if "happened" in choices[id] and isinstance(decision, tuple) and len(decision) == 2 and decision[0] == "happened":
-        if not Stored(encode(decision[1])).is_whole:
-            raise ConfigurationError(
-                f"The answer in decisions[{id!r}] cannot be stored. Give plain data or a response."
-            )
-        return Decided(id, "happened", decision[1])
-    if not isinstance(decision, str) or decision not in choices[id]:
-        raise ConfigurationError(f"decisions[{id!r}] must be {' or '.join(map(repr, choices[id]))}, not {decision!r}.")
-    return Decided(id, decision)

@@ -1,4 +1,4 @@
-"""The approvals of a chain's earlier runs, and which of them still hold."""
+"""The approvals and the questions of a chain's earlier runs, and which of them still hold."""
 
 from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass, replace
@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from agent_utilities.models import events
 from agent_utilities.models.nodes import NodePath
 from agent_utilities.writes.log import Write
+
+STATUS_AFTER: dict[str, events.ApprovalStatus] = {"approve": "approved", "answer": "answered", "refuse": "refused"}
 
 
 @dataclass(eq=False)
@@ -44,14 +46,14 @@ class EarlierApprovals(dict[str, EarlierApproval]):
         """Apply a journalled change to an approval."""
         approval = self.setdefault(event.id, EarlierApproval(event))
         approval.event, approval.agent = event, None
-        if event.status == "approved" and not approval.was_granted:
+        if event.status in ("approved", "answered") and not approval.was_granted:
             approval.was_granted = True
             self._awaiting_a_write.append(approval)
 
     def decide(self, event: events.Decided) -> EarlierApproval:
         """Apply a person's decision to its approval, and return that."""
         approval = self[event.id]
-        approval.event = replace(approval.event, status="approved" if event.decision == "approve" else "refused")
+        approval.event = replace(approval.event, status=STATUS_AFTER[event.decision], given=event.value)
         return approval
 
     def note_write(self, write: Write) -> None:
@@ -83,6 +85,10 @@ class EarlierApprovals(dict[str, EarlierApproval]):
                 approval.is_reached = True
                 return approval
         return None
+
+    def of_call(self, path: NodePath) -> list[events.ApprovalChanged]:
+        """List what was asked about the tool call at `path` as a whole, and has not been reached in this run."""
+        return [it.event for it in self._at(path) if it.event.is_of_a_call and it.event.path == path]
 
     def passed_over(self, summary: str, path: NodePath) -> str | None:
         """Return the id of an unused yes that was for a call like this one, and not for this, if there is one."""

@@ -153,8 +153,9 @@ class ReplayState:
     def _decide(self, event: events.Decided) -> None:
         if event.id in self.approvals:
             asked = self.approvals.decide(event).event
-            path, part_of, goes_back = asked.path, asked.part_of, event.decision == "approve"
+            path, part_of, goes_back = asked.path, asked.part_of, event.decision != "refuse"
         elif write := self.writes.writes.get(event.id):
+            assert event.decision != "answer"
             given = None if encode(event.answer) is None else event.answer
             goes_back = decisions.decide(self.writes, write, event.decision, given) and self.old_writes.goes_back(event)
             path, part_of = write.intent.path, write.intent.part_of

@@ -8,7 +8,7 @@ from pydantic_ai import RunContext, ToolFailed
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 
 from agent_utilities.context import Caller
-from agent_utilities.models.events import Measure, Replied, ReplyRejected, ToolChanged
+from agent_utilities.models.events import ApprovalChanged, Measure, Replied, ReplyRejected, ToolChanged
 from agent_utilities.models.nodes import Node
 from agent_utilities.store.codec.classes import classes_named_by
 from agent_utilities.store.codec.identity import traits_of
@@ -118,6 +118,12 @@ class ToolJournal:
         if earlier.status == "failed":
             raise ToolFailed(earlier.answer)
         return load_result(earlier.answer, self._turns.classes)
+
+    def asked_about(self, call: ToolCallPart) -> list[ApprovalChanged]:
+        """List what earlier runs asked a person about an unfinished call, and this run has yet to come to."""
+        if not self.replay.approvals or self.is_finished(call):
+            return []
+        return self.replay.approvals.of_call(self.node_of(call).path)
 
     def twin_of(self, call: ToolCallPart, node: Node) -> list[Any]:
         """Return a list with the result of an equal call in a turn that was taken back, or an empty one."""

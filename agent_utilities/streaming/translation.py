@@ -72,6 +72,9 @@ class EventTranslator:
                 self._publish(
                     public.ToolCallStarted, step_id=call.step_id, seq=call.seq, tool_name=call.tool_name, args=args
                 )
+            case events.ToolCallEdited():
+                call = self._recorder.tool_calls[event.attempt_id]
+                self._publish(public.ToolCallEdited, step_id=call.step_id, seq=call.seq, args=copy_of(call.args))
             case events.ToolCallEnded():
                 self._end_tool(event)
             case events.ExternalCallStarted():
@@ -80,7 +83,9 @@ class EventTranslator:
                 self._end_call(event)
             case events.ApprovalChanged(step_id, id, status):
                 summary = self._text(event.summary)
-                self._publish(public.ApprovalChanged, step_id=step_id, id=id, status=status, summary=summary)
+                self._publish(
+                    public.ApprovalChanged, step_id=step_id, id=id, status=status, summary=summary, kind=event.kind
+                )
             case events.Held():
                 self._publish(public.Held, **_amounts_of(event))
             case events.Spent():
@@ -134,7 +139,7 @@ class EventTranslator:
     def _text(self, text: str) -> str:
         return self._recorder.masker.text(as_text(text))
 
-    def _publish(self, kind: type[public.Event], **fields: Any) -> None:
+    def _publish(self, kind: type[public.Event], /, **fields: Any) -> None:
         self._put(kind.model_construct(seconds=self._run.ledger.seconds_open, **fields))
 
 

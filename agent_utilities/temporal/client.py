@@ -20,7 +20,7 @@ from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.loading import load_run
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.request import Query, checked_run_id
-from agent_utilities.resume.api import Decisions
+from agent_utilities.resume.decisions import Decisions
 from agent_utilities.store.history import load_opening
 from agent_utilities.store.sql.address import Location, address_of
 from agent_utilities.store.sql.opening import prepare_store
@@ -84,6 +84,7 @@ class Client:
         *,
         budget: ExecutionBudget,
         decisions: Decisions | None = None,
+        decided_by: str | None = None,
         reason: str | None = None,
         guards: LoopGuards | None = None,
         queue: str | None = None,
@@ -96,7 +97,7 @@ class Client:
         if queue is not None:
             task_queue_of(queue)
         run = await submitting.submit_resume(
-            self._address, queue, run_id, budget, guards, decisions, reason, new_run_id, self.origin
+            self._address, queue, run_id, budget, guards, decisions, decided_by, reason, new_run_id, self.origin
         )
         return await self._queue(run)
 

@@ -17,7 +17,8 @@ from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.request import Query, checked_run_id, context_of, prompt_of, require
 from agent_utilities.quota import sql as quotas
-from agent_utilities.resume.api import Decisions, decided, required_budget, resumable
+from agent_utilities.resume.api import required_budget, resumable
+from agent_utilities.resume.decisions import Decisions, decided
 from agent_utilities.store.codec.messages import dump_messages
 from agent_utilities.store.journal import Item, Opening, entry_of
 from agent_utilities.store.record import objective_of
@@ -56,6 +57,7 @@ async def submit_resume(
     budget: ExecutionBudget,
     guards: LoopGuards | None,
     decisions: Decisions | None,
+    decided_by: str | None,
     reason: str | None,
     new_run_id: str | None,
     origin: dict[str, Any] | None = None,
@@ -70,7 +72,7 @@ async def submit_resume(
         raise ConfigurationError(f"Run {run_id!r} was never on a queue, so name its workers' with queue=.")
     opening = _asking_for(replace(last, prompt=None, history=None, reason=reason), budget, guards, origin)
     new = _new_run(new_run_id, opening, old, old.tenant, queue)
-    row: RunRow = await call(_enter, address, new, [opening, *decided(replay, decisions)])
+    row: RunRow = await call(_enter, address, new, [opening, *decided(replay, decisions, decided_by)])
     return row
 
 

@@ -163,7 +163,7 @@ class TestTheChain:
             ({"budget": None}, "needs budget="),
             ({"gateway": None}, "had gateway="),
             ({"deps": None}, "had deps="),
-            ({"decisions": {"write-1": "resend"}}, "not a pending approval or ambiguous write"),
+            ({"decisions": {"write-1": "resend"}}, "not a pending approval, question or ambiguous write"),
             ({"new_run_id": "one"}, "already has a run 'one'"),
             ({"run_id": "other"}, "has no run 'other'"),
             ({"graph": done}, "no longer fits"),
