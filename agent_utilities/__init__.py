@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 # Each name is imported when it is first used, so that the command can answer `--help` without pydantic-ai.
 _HOMES = {
     "audit.log": ["Audit"],
+    "background.ending": ["cancel_run"],
+    "background.following": ["follow_run"],
+    "background.starting": ["start_graph", "start_resume"],
     "context": ["detached"],
     "gateway.credentials": ["Credential"],
     "gateway.definition": ["Gateway"],
@@ -24,15 +27,19 @@ _HOMES = {
         "NotWritten",
         "ReplyCut",
         "ScopeDenied",
+        "UnknownRun",
     ],
     "models.external": ["ApprovalRequest"],
     "models.handoff": ["Handoff"],
     "models.plan": ["Plan", "Step", "StepContext", "Verdict"],
     "models.result": ["GraphResult", "RunFailed"],
+    "models.turns": ["Turn"],
     "models.usage": ["ExecutionBudget", "Price", "Usage"],
     "orchestration.block": ["budgeted"],
+    "orchestration.conversations": ["load_conversation"],
     "orchestration.current": ["current_run"],
     "orchestration.engine": ["run_graph"],
+    "orchestration.listing": ["ListedRun", "list_runs"],
     "orchestration.loading": ["load_run"],
     "orchestration.loop_guards": ["LoopGuards"],
     "quota.api": ["adjust_quota", "load_quota", "set_quota"],
@@ -41,6 +48,9 @@ _HOMES = {
     "streaming.api": ["RunStream", "stream_graph", "stream_resume"],
     "sync": [
         "adjust_quota_sync",
+        "cancel_run_sync",
+        "list_runs_sync",
+        "load_conversation_sync",
         "load_quota_sync",
         "load_run_sync",
         "resume_graph_sync",
@@ -54,6 +64,9 @@ _HOMES = {
 if TYPE_CHECKING:
     from agent_utilities import events as events
     from agent_utilities.audit.log import Audit as Audit
+    from agent_utilities.background.ending import cancel_run as cancel_run
+    from agent_utilities.background.following import follow_run as follow_run
+    from agent_utilities.background.starting import start_graph as start_graph, start_resume as start_resume
     from agent_utilities.context import detached as detached
     from agent_utilities.gateway.credentials import Credential as Credential
     from agent_utilities.gateway.definition import Gateway as Gateway
@@ -72,15 +85,19 @@ if TYPE_CHECKING:
         NotWritten as NotWritten,
         ReplyCut as ReplyCut,
         ScopeDenied as ScopeDenied,
+        UnknownRun as UnknownRun,
     )
     from agent_utilities.models.external import ApprovalRequest as ApprovalRequest
     from agent_utilities.models.handoff import Handoff as Handoff
     from agent_utilities.models.plan import Plan as Plan, Step as Step, StepContext as StepContext, Verdict as Verdict
     from agent_utilities.models.result import GraphResult as GraphResult, RunFailed as RunFailed
+    from agent_utilities.models.turns import Turn as Turn
     from agent_utilities.models.usage import ExecutionBudget as ExecutionBudget, Price as Price, Usage as Usage
     from agent_utilities.orchestration.block import budgeted as budgeted
+    from agent_utilities.orchestration.conversations import load_conversation as load_conversation
     from agent_utilities.orchestration.current import current_run as current_run
     from agent_utilities.orchestration.engine import run_graph as run_graph
+    from agent_utilities.orchestration.listing import ListedRun as ListedRun, list_runs as list_runs
     from agent_utilities.orchestration.loading import load_run as load_run
     from agent_utilities.orchestration.loop_guards import LoopGuards as LoopGuards
     from agent_utilities.quota.api import adjust_quota as adjust_quota, load_quota as load_quota, set_quota as set_quota
@@ -93,6 +110,9 @@ if TYPE_CHECKING:
     )
     from agent_utilities.sync import (
         adjust_quota_sync as adjust_quota_sync,
+        cancel_run_sync as cancel_run_sync,
+        list_runs_sync as list_runs_sync,
+        load_conversation_sync as load_conversation_sync,
         load_quota_sync as load_quota_sync,
         load_run_sync as load_run_sync,
         resume_graph_sync as resume_graph_sync,

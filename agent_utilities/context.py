@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -85,6 +86,10 @@ class Run:
     """For each part of a prompt that steps share, the key of all that went before it in the first step to send it."""
     sent_ahead: dict[int, Future[None]] = field(default_factory=dict)
     """For each prefix that steps share, a future that is done once it can be read from the provider's cache."""
+    chat: Mapping[datetime, int]
+    """The number of each turn of the run's history, from 1, by the time of its query."""
+    has_stale_thinking: bool
+    """Whether that history may have thinking that was bound to other turns than are now before it."""
 
     session: Session
     writes: Writes
@@ -218,6 +223,8 @@ class Caller:
     """The step's prompt, for the same time."""
     is_private: bool = False
     """Whether its agent's text is neither streamed to the run's reader nor kept as unfinished work."""
+    writes_the_answer: bool = False
+    """Whether the text of the step's own agent will be the run's answer as it stands. It is set as `payloads` is."""
     http: httpx2.AsyncClient | None = None
     http_sync: httpx2.Client | None = None
     _outer: "Caller | None" = field(init=False, repr=False)

@@ -1,4 +1,4 @@
-"""What `stream_graph` yields. Each event has a `type` of its own, and always dumps to JSON."""
+"""What `stream_graph` and `follow_run` yield. Each event has a `type` of its own, and always dumps to JSON."""
 
 from decimal import Decimal
 from typing import Annotated, Any, Generic, Literal
@@ -30,6 +30,7 @@ __all__ = [
     "StepFailed",
     "StepFinished",
     "StepStarted",
+    "TakenOver",
     "TextDelta",
     "TextDiscarded",
     "ToolCallEdited",
@@ -53,6 +54,12 @@ class RunStarted(_Event):
     type: Literal["run_started"] = "run_started"
     run_id: str
     budget: ExecutionBudget
+
+
+class TakenOver(_Event):
+    """Another worker goes on with the run. What was cut off has ended, and starts again."""
+
+    type: Literal["taken_over"] = "taken_over"
 
 
 class PlanMade(_Event):
@@ -130,6 +137,8 @@ class TextDelta(_Event):
     reply: int
     """The id of the reply, which is the `hold` of its request."""
     text: str
+    is_answer: bool = False
+    """Whether it is for the user to read: its agent writes the run's answer, and nothing checks that first."""
 
 
 class TextDiscarded(_Event):
@@ -259,6 +268,7 @@ class RunFinished(_Event, Generic[OutputT]):
 Event = TypeAliasType(
     "Event",
     RunStarted
+    | TakenOver
     | PlanMade
     | StepStarted
     | StepFinished

@@ -61,6 +61,17 @@ async def to_its_end(work: Coroutine[Any, Any, T]) -> T:
         raise
 
 
+async def unless(work: Coroutine[Any, Any, T], *ends: Coroutine[Any, Any, Any]) -> T | None:
+    """Return the result of `work`. If one of `ends` comes first, cancel it, wait for it to unwind, and return None."""
+    task = asyncio.create_task(work)
+    tasks = [task, *map(asyncio.create_task, ends)]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel_and_wait([it for it in tasks if not it.done()])
+    return None if task.cancelled() else task.result()
+
+
 async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]], grace_seconds: float | None = None) -> None:
     """Cancel the tasks, and wait until they have ended or `grace_seconds` have passed."""
     for task in tasks:

@@ -13,8 +13,10 @@ import typer
 from agent_utilities.cli import audit, quota, runs
 from agent_utilities.cli.caps import Flags, with_cap_flags
 from agent_utilities.cli.common import (
+    FAILED,
     MISUSE,
     TEMPORAL,
+    Labels,
     Queue,
     RunId,
     Store,
@@ -22,6 +24,7 @@ from agent_utilities.cli.common import (
     misuse,
     print_lines,
     require_extra,
+    stored_runs,
 )
 
 if TYPE_CHECKING:
@@ -71,6 +74,10 @@ def run(
     as_json: WholeResult = False,
     run_id: NewRunId = None,
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Draw on this tenant's quota too.")] = None,
+    conversation_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="Go on with this chat, or begin it.")
+    ] = None,
+    label: Labels = None,
     temporal: Annotated[str | None, TEMPORAL] = None,
     queue: Queue = None,
     detach: Detach = False,
@@ -79,8 +86,15 @@ def run(
     """Run a graph, and print its answer."""
     with misuse():
         from agent_utilities.cli import running
+        from agent_utilities.models.labels import labels_in
 
-        running.run(target, query, caps, store, run_id, tenant, _workers(temporal, queue, detach), as_json=as_json)
+        given = {
+            "run_id": run_id,
+            "tenant": tenant,
+            "conversation_id": conversation_id,
+            "labels": labels_in(label or ()),
+        }
+        running.run(target, query, caps, store, _workers(temporal, queue, detach), as_json=as_json, **given)
 
 
 @app.command(epilog=_EXITS)
@@ -130,13 +144,20 @@ def _workers(temporal: str | None, queue: str | None, detach: bool) -> "Submissi
 
 
 @app.command()
-def cancel(run_id: RunId, *, temporal: Annotated[str, TEMPORAL], store: Store = None) -> None:
-    """Cancel a run that was submitted to a worker. Its finished work is kept."""
-    require_extra("temporal", "temporalio")
+def cancel(run_id: RunId, *, temporal: Annotated[str | None, TEMPORAL] = None, store: Store = None) -> None:
+    """Cancel a stored run, in whichever process it is. Its finished work is kept."""
     with misuse():
-        from agent_utilities.cli import working
+        if temporal is None:
+            from agent_utilities.sync import cancel_run_sync
 
-        outcome = working.cancel(run_id, temporal, store).metadata.outcome
+            outcome = cancel_run_sync(run_id, store=stored_runs(store)).metadata.outcome
+        else:
+            require_extra("temporal", "temporalio")
+            from agent_utilities.cli import working
+
+            outcome = working.cancel(run_id, temporal, store).metadata.outcome
+    if outcome == "running":
+        fail("It has been asked to stop, and its process has yet to answer.", FAILED)
     print_lines(["Cancelled." if outcome == "cancelled" else f"It had ended already: {outcome}."])
 
 
@@ -213,11 +234,18 @@ def serve(
     max_runs: Annotated[int, typer.Option(min=1, help="Runs at once.")] = 256,
     max_queued: Annotated[int, typer.Option(min=0, help="Requests that may wait for their turn.")] = 256,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = 1_000_000,
+    temporal: Annotated[str | None, TEMPORAL] = None,
+    queue: Queue = None,
     store: Store = None,
     caps: Flags,
 ) -> None:
-    """Serve a graph over HTTP. The caps are the most that a request can have."""
-    require_extra("server", "fastapi", "uvicorn")
+    """Serve a graph over HTTP. The caps are the most that a request can have.
+
+    With --temporal, workers do its background runs.
+    """
+    require_extra("server", "fastapi", "uvicorn", "ag_ui")
+    if temporal is not None:
+        require_extra("temporal", "temporalio")
     with misuse():
         from agent_utilities.cli import serving
         from agent_utilities.service.access import Access
@@ -227,7 +255,7 @@ def serve(
             token, serving.tenants_of(tenant_token), behind_auth, allow_origin or (), tenants_decide=tenants_decide
         )
         capacity = Capacity(max_runs, max_queued)
-        serving.serve(target, caps, store, (host, port), access, capacity, max_body_bytes)
+        serving.serve(target, caps, store, (host, port), access, capacity, max_body_bytes, temporal, queue)
 
 
 @app.command()

@@ -41,6 +41,7 @@ Queue = Annotated[
     str | None, typer.Option(metavar="NAME", help="The workers' queue. By default, the name given to the graph.")
 ]
 RunId = Annotated[str, typer.Argument(metavar="RUN_ID", callback=valid_unicode, show_default=False)]
+Labels = Annotated[list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="A tag. Can be repeated.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from decimal import Decimal
 
 import typer
 from rich.console import Console
@@ -12,20 +11,22 @@ from rich.console import Console
 from agent_utilities.cli.summary import plain, print_result
 from agent_utilities.models.caps import field_of, show
 from agent_utilities.models.printing import one_line
+from agent_utilities.orchestration.listing import ListedRun
 from agent_utilities.orchestration.loading import stored_result
 from agent_utilities.quota.terms import Quota
 from agent_utilities.report.stats import Stats
 from agent_utilities.resume.replay import ReplayState
 from agent_utilities.store.sql import runs
 
-_OBJECTIVE_CHARACTERS = 40
+_OBJECTIVE_CHARACTERS, _PENDING_LISTED = 40, 2
 
 
-def print_runs(rows: Sequence[runs.RunRow], *, as_json: bool) -> None:
+def print_runs(found: Sequence[tuple[runs.RunRow, ListedRun]], *, as_json: bool) -> None:
     if as_json:
-        print(json.dumps([_listed(row) for row in rows]))
-    else:
-        _print_table([["RUN", "STARTED (UTC)", "STATE", "COST", "RESUMED AS", "OBJECTIVE"], *map(_cells, rows)])
+        print(json.dumps([_listed(*it) for it in found]))
+        return
+    heads = ["RUN", "STARTED (UTC)", "STATE", "COST", "RESUMED AS", "PENDING", "OBJECTIVE"]
+    _print_table([heads, *(_cells(*it) for it in found)])
 
 
 def print_run(replay: ReplayState, *, as_json: bool) -> None:
@@ -40,6 +41,8 @@ def print_run(replay: ReplayState, *, as_json: bool) -> None:
         "Run": row.id,
         "Started": f"{_started(row):%Y-%m-%d %H:%M:%S} UTC",
         "Tenant": row.tenant,
+        "Conversation": metadata.conversation_id,
+        "Labels": " ".join(f"{name}={value}" for name, value in metadata.labels.items()),
         "Queue": row.queue,
         "Takeovers": metadata.takeovers,
         "Resumed from": row.resumed_from,
@@ -122,24 +125,18 @@ def _print_table(lines: list[list[str]], *, has_figures: bool = False) -> None:
         )
 
 
-def _listed(row: runs.RunRow) -> dict[str, str | None]:
-    return {
-        "run_id": row.id,
-        "started": _started(row).isoformat(timespec="seconds"),
-        "state": row.state,
-        "cost_usd": row.cost_usd,
-        "resumed_from": row.resumed_from,
-        "resumed_as": row.resumed_as,
-        "objective": row.objective,
-        "tenant": row.tenant,
-        "queue": row.queue,
-    }
+def _listed(row: runs.RunRow, run: ListedRun) -> dict[str, object]:
+    started = run.started_at.isoformat(timespec="seconds")
+    more = {"started": started, "state": row.state, "queue": row.queue, "cost_usd": row.cost_usd}
+    return run.model_dump(mode="json", exclude={"started_at"}) | more
 
 
-def _cells(row: runs.RunRow) -> list[str]:
-    cost = "-" if row.cost_usd is None else show("cost_usd", Decimal(row.cost_usd))
-    started, objective = f"{_started(row):%Y-%m-%d %H:%M:%S}", row.objective[:_OBJECTIVE_CHARACTERS]
-    return [one_line(it) for it in (row.id, started, row.state, cost, row.resumed_as or "-", objective)]
+def _cells(row: runs.RunRow, run: ListedRun) -> list[str]:
+    cost = "-" if run.cost_usd is None else show("cost_usd", run.cost_usd)
+    started, objective = f"{run.started_at:%Y-%m-%d %H:%M:%S}", row.objective[:_OBJECTIVE_CHARACTERS]
+    ids = [it.id for it in run.pending]
+    pending = ",".join(ids[:_PENDING_LISTED]) + (f",+{more}" if (more := len(ids[_PENDING_LISTED:])) else "")
+    return [one_line(it) for it in (row.id, started, row.state, cost, row.resumed_as or "-", pending or "-", objective)]
 
 
 def _started(row: runs.RunRow) -> datetime:

@@ -108,7 +108,7 @@ class LiveView:
                 for it in event.plan.steps:
                     steps.setdefault(it.id, _Step(doing=Masker().text(it.summary)))
                 self._steps = steps
-            case events.RunFinished() | events.DraftRejected():
+            case events.RunFinished() | events.TakenOver() | events.DraftRejected():
                 pass
             case events.StepStarted(item_of=str(step_id)):
                 self._items[event.step_id] = self._steps[step_id]

@@ -12,7 +12,7 @@ app = typer.Typer(no_args_is_help=True, help="Set, adjust and show what a tenant
 
 @app.command("set")
 def set_quota(
-    tenant: Annotated[str, typer.Argument(metavar="TENANT", show_default=False)],
+    tenant: Annotated[str, typer.Argument(metavar="TENANT", help="Or '*', for each new one.", show_default=False)],
     *,
     max_cost_usd: Annotated[str | None, typer.Option(metavar="USD", help="Money, for models and spend blocks.")] = None,
     max_total_tokens: Annotated[str | None, typer.Option(metavar="N", help="Tokens; none for no limit.")] = None,
@@ -33,7 +33,7 @@ def set_quota(
         given["max_total_tokens"] = None
     with misuse():
         with naming_flags(given):
-            tenant, terms = checked_tenant(tenant), checked_terms(given)
+            tenant, terms = checked_tenant(tenant, may_be_any=True), checked_terms(given)
         quota = quotas.set_terms(store_address(store), tenant, terms)
     listings.print_quotas([quota], as_json=as_json)
 
@@ -78,7 +78,7 @@ def show_quotas(
     with misuse():
         try:
             with in_transaction(address := store_address(store), "read") as database:
-                found = quotas.read(database, None if tenant is None else checked_tenant(tenant))
+                found = quotas.read(database, None if tenant is None else checked_tenant(tenant, may_be_any=True))
         except NoStore:
             fail(f"No quota has been set in {address} yet. For another store, give --store.", MISUSE)
     listings.print_quotas(found, as_json=as_json)

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import typer
 from rich.console import Console
@@ -32,7 +32,7 @@ from agent_utilities.resume.api import resume_with
 from agent_utilities.store.history import load_opening
 from agent_utilities.store.sql.address import Address
 from agent_utilities.streaming.api import RunStream
-from agent_utilities.targets.loading import Origin, Target
+from agent_utilities.targets.loading import Origin
 from agent_utilities.targets.setup import Setup
 
 _Start = Callable[[RunOptions], Coroutine[Any, Any, GraphResult[Any]]]
@@ -52,19 +52,20 @@ def run(
     query: str,
     flags: Flags,
     store: str | None,
-    run_id: str | None,
-    tenant: str | None,
     submission: Submission | None,
     *,
     as_json: bool,
+    **given: Any,
 ) -> NoReturn:
-    """Run a target here or on workers, print the result, and exit with its code."""
+    """Run a target here or on workers, print the result, and exit with its code.
+
+    `given` has arguments for `run_graph`.
+    """
     text, (found, origin) = _query_of(query), for_new_run(target, flags, needs_models=not submission)
-    address, given = store_address(store), cast(dict[str, Any], {"run_id": run_id, "tenant": tenant})
-    setup = found.setup
+    address, setup = store_address(store), found.setup
     command = _Command(setup, origin, address, address if store else None, as_json)
     if submission:
-        queue = submission.queue or _queue_of(found)
+        queue = submission.queue or found.queue
         command.submit(lambda client: client.submit(queue, text, **given, **_limits_of(setup)), submission)
     command.perform(partial(run_with, graph=setup.graph, query=text, store=address, **given, **setup.options))
 
@@ -90,7 +91,7 @@ def resume(
     setup = found.setup
     command = _Command(setup, origin, address, address if store else None, as_json)
     if submission:
-        queue = submission.queue or row.queue or _queue_of(found)
+        queue = submission.queue or row.queue or found.queue
         command.submit(lambda client: client.resume(run_id, queue=queue, **given, **_limits_of(setup)), submission)
     command.perform(partial(resume_with, graph=setup.graph, run_id=run_id, store=address, **given, **setup.options))
 
@@ -136,16 +137,6 @@ class _Command:
         finally:
             print_ending(self.console, result, self.setup.budget or ExecutionBudget(), self.named_store, *via)
         raise typer.Exit(EXIT_CODES.get(result.metadata.outcome, FAILED))
-
-
-def _queue_of(target: Target) -> str:
-    if not target.has_own_name:
-        raise ConfigurationError(
-            f"{target.reference} has no name of its own, so a worker of another graph could take the run. Give "
-            "--queue to this command and to its workers, or name the graph (name: in its file, name= on an AgentGraph "
-            "or an Agent)."
-        )
-    return target.name
 
 
 def _limits_of(setup: Setup[Any, Any]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """The commands that list, show, measure and delete stored runs."""
 
+import shlex
 from typing import Annotated
 
 import typer
 
-from agent_utilities.cli.common import AsJson, RunId, Store, opened, replay_of
-from agent_utilities.models.printing import one_line
+from agent_utilities.cli.common import AsJson, Labels, RunId, Store, misuse, opened, replay_of, stored_runs
+from agent_utilities.models.printing import one_line, valid_unicode
 
 app = typer.Typer(no_args_is_help=True, help="List, show, measure and delete stored runs.")
 
@@ -13,18 +14,29 @@ app = typer.Typer(no_args_is_help=True, help="List, show, measure and delete sto
 @app.command("list")
 def list_runs(
     store: Store = None,
+    outcome: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Such as needs_review. It leaves out runs that were resumed.")
+    ] = None,
+    label: Labels = None,
+    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tenant's.")] = None,
+    graph: Annotated[str | None, typer.Option(metavar="NAME", help="Only the runs of this graph.")] = None,
+    conversation_id: Annotated[str | None, typer.Option(metavar="ID", help="Only this conversation's.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=10**9, help="The most to list.")] = 50,
+    before: Annotated[str | None, typer.Option(metavar="RUN_ID", help="Only runs older than this one.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List runs, the newest first."""
     from agent_utilities.cli import listings
-    from agent_utilities.store.sql import runs
+    from agent_utilities.models.labels import labels_in
+    from agent_utilities.orchestration.listing import checked_filter, find_runs
 
-    with opened(store) as database:
-        rows = runs.latest(database, limit + 1)
-    listings.print_runs(rows[:limit], as_json=as_json)
-    if len(rows) > limit and not as_json:
-        typer.echo("There are older runs. Raise --limit to list them.", err=True)
+    with misuse():
+        wanted = checked_filter(outcome, labels_in(label or ()), tenant, graph, conversation_id)
+        found = find_runs(stored_runs(store), wanted, limit + 1, before and valid_unicode(before))
+    listings.print_runs(found[:limit], as_json=as_json)
+    if len(found) > limit and not as_json:
+        last = shlex.quote(one_line(found[limit - 1][0].id))
+        typer.echo(f"There are older runs. Raise --limit to list them, or add --before {last}.", err=True)
 
 
 @app.command("show")

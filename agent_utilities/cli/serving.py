@@ -18,10 +18,13 @@ from agent_utilities.cli.common import store_address
 from agent_utilities.cli.origin import for_new_run
 from agent_utilities.cli.process import tune_for_many_runs
 from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.settings import ANY_TENANT
 from agent_utilities.quota import sql as quotas
 from agent_utilities.service.access import Access, is_loopback
-from agent_utilities.service.app import Service
+from agent_utilities.service.app import app_of
 from agent_utilities.service.capacity import Capacity
+from agent_utilities.service.launch import workers_for
+from agent_utilities.service.runs import Service
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.opening import in_transaction
 from agent_utilities.targets.setup import check
@@ -38,6 +41,8 @@ def serve(
     access: Access,
     capacity: Capacity,
     max_body_bytes: int,
+    temporal: str | None,
+    queue: str | None,
 ) -> None:
     """Check a target, and serve it over HTTP until a signal stops the server."""
     if not (is_loopback(address[0]) or access.token or access.tenants is not None or access.behind_auth):
@@ -46,8 +51,8 @@ def serve(
             "give --behind-auth if something in front authenticates."
         )
     (found, origin), path = for_new_run(target, flags), store_address(store)
-    service = Service(found, path, origin)
-    app = service.app(access, capacity, max_body_bytes)
+    workers = workers_for(found, temporal, queue)
+    app = app_of(Service(found, path, origin, access, capacity, max_body_bytes, workers))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     config = uvicorn.Config(
         app,
@@ -59,6 +64,8 @@ def serve(
 
     async def check_and_serve() -> None:
         await check(found.setup, path)
+        if workers:
+            await workers.client(path, origin)
         _warn_of_missing_quotas(access.named_tenants, path)
         tune_for_many_runs()
         with _listening(*address) as listener, otel.telemetry():
@@ -89,6 +96,10 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._capacity, self._loop = capacity, asyncio.get_running_loop()
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        await self._capacity.wait_until_idle()  # Runs in the background have no connection for uvicorn to wait for.
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Begin to shut down.
 
@@ -104,8 +115,8 @@ class _Server(uvicorn.Server):
 def _warn_of_missing_quotas(tenants: Collection[str], store: Address) -> None:
     """Warn of tenants that have no quota. It does not fail: one tenant is no reason to keep the others waiting."""
     with in_transaction(store, "read") as database:
-        missing = set(tenants) - {it.tenant for it in quotas.read(database)} if tenants else ()
-    if missing:
+        known = {it.tenant for it in quotas.read(database)} if tenants else set()
+    if ANY_TENANT not in known and (missing := set(tenants) - known):
         print(
             f"These tenants have no quota, so their runs will be refused: {', '.join(sorted(missing))}.",
             file=sys.stderr,

@@ -6,10 +6,10 @@ from pydantic_ai.agent import AbstractAgent
 
 from agent_utilities.graph import prompts
 from agent_utilities.graph.checks import WrongOutputType, end_steps
-from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, Role
+from agent_utilities.graph.definition import PLANNER, SYNTHESIZER, VERIFIER, Role
 from agent_utilities.graph.endings import Failure, Output, Setback
 from agent_utilities.graph.state import GraphState
-from agent_utilities.graph.steps import LoopContext, perform, role_assignment
+from agent_utilities.graph.steps import Assignment, LoopContext, perform, role_assignment
 
 
 async def synthesizer_step(ctx: LoopContext) -> Setback | None:
@@ -60,18 +60,33 @@ def _from_end_steps(state: GraphState) -> Output | Failure:
     return Output(results)
 
 
+def is_the_last_word(assignment: Assignment) -> bool:
+    """Whether an assignment's result, should it be text, is the run's answer, with no role or step after it."""
+    state, graph = assignment.state, assignment.state.graph
+    if VERIFIER in graph.roles or graph.output_type not in (None, str):
+        return False
+    if assignment.step is None:
+        return assignment.id == SYNTHESIZER
+    is_the_end = state.plan.final and not assignment.item and end_steps(state.plan.steps) == [assignment.id]
+    return (
+        is_the_end and graph.synthesizer is None and (SYNTHESIZER not in graph.roles or _uses_all(state, assignment.id))
+    )
+
+
 def _sole_result(state: GraphState) -> Output | None:
     """Return the one end step's result, if there is nothing for a model planner to put together or to convert."""
     ends = _finished_ends(state)
-    if len(ends) != 1 or len(end_steps(state.plan.steps)) > 1:
-        return None
-    # A model that plans again seldom lists what is already done, though it belongs in the answer.
-    unused = {step_id for step_id in end_steps(state.finished.values()) if step_id not in state.rejected}
-    if unused - {*ends, *(need for step in state.plan.steps for need in step.waits_for)}:
+    if len(ends) != 1 or len(end_steps(state.plan.steps)) > 1 or not _uses_all(state, ends[0]):
         return None
     with suppress(WrongOutputType):
         return Output(state.graph.output.conform(state.results[ends[0]], strict=True))
     return None
+
+
+def _uses_all(state: GraphState, end: str) -> bool:
+    """Whether all finished work leads to `end`. A model that plans again seldom lists what is already done."""
+    unused = {step_id for step_id in end_steps(state.finished.values()) if step_id not in state.rejected}
+    return not unused - {end, *(need for step in state.plan.steps for need in step.waits_for)}
 
 
 def _finished_ends(state: GraphState) -> list[str]:

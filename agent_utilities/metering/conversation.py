@@ -101,6 +101,7 @@ class Conversation:
     """How many other models the agent's capabilities have to turn to."""
     is_private: bool = False
     """Whether its replies are neither streamed to the run's reader nor kept as unfinished text."""
+    writes_the_answer: bool = False
     returns_deferred_calls: bool = False
     """Whether the code that runs the agent has asked to get its deferred tool calls, so that no person is."""
     estimator: TokenEstimator = field(default_factory=lambda: TokenEstimator("", ASSUMED_CONTEXT_WINDOW, Quirks()))
@@ -117,8 +118,13 @@ class Conversation:
     _limits: dict[tuple[str, str | None], ModelLimits] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.has_edits = self.caller.run.has_stale_thinking
         is_shown = self.caller.run.text and not self.is_private
-        self.text = LiveText(self.caller, is_an_agents=self.owner is not None) if is_shown else None
+        self.text = (
+            LiveText(self.caller, is_an_agents=self.owner is not None, writes_the_answer=self.writes_the_answer)
+            if is_shown
+            else None
+        )
 
     @property
     def has_fallback_left(self) -> bool:

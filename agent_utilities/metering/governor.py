@@ -29,11 +29,13 @@ from agent_utilities.metering.deferred import DeferredCalls
 from agent_utilities.metering.effects import refuse_sampling
 from agent_utilities.metering.estimate import texts_of
 from agent_utilities.metering.model import meter
+from agent_utilities.metering.old_turns import OldTurns
 from agent_utilities.metering.paging import Paging, PagingOffer, with_current_prompt
 from agent_utilities.metering.surrogates import ValidMessages, valid_parameters
 from agent_utilities.metering.tool_attempts import ToolAttempts
 from agent_utilities.metering.tool_runner import ToolRunner
 from agent_utilities.metering.truncation import Truncator
+from agent_utilities.models.events import TurnsDropped
 from agent_utilities.models.printing import valid_unicode
 from agent_utilities.resume.turns import ToolJournal, Turns
 
@@ -56,7 +58,9 @@ class Governor(AbstractCapability[Any]):
             None if conversation.returns_deferred_calls else DeferredCalls(self._runner, self._attempts, journal)
         )
         self._payloads, self._offer = payloads, PagingOffer(payloads)
-        self._truncator = Truncator(payloads, caller.run.guards.per_request_input_tokens_limit)
+        chat = caller.run.chat
+        old_turns = OldTurns(chat, lambda count: caller.emit(TurnsDropped(caller.step_id, count))) if chat else None
+        self._truncator = Truncator(payloads, caller.run.guards.per_request_input_tokens_limit, old_turns)
         self._valid = ValidMessages()
         self._call_ids: CallIds | None = None
         self._repeats = caller.run.guards.repeat_detector()

@@ -119,11 +119,19 @@ async def _governed(
     ledger = outer.ledger.child() if is_delegate else outer.ledger
     this_run = AgentRun(asyncio.current_task())
     enclosing = outer.enclosing.around(Enclosing(agents=(this_run,)))
-    caller = replace(outer, ledger=ledger, enclosing=enclosing, payloads=None, brief=None)
+    caller = replace(outer, ledger=ledger, enclosing=enclosing, payloads=None, brief=None, writes_the_answer=False)
     given = [*(kwargs.get("capabilities") or ())]
     others = [*given, *_capabilities_of(agent)]
-    conversation = Conversation(caller, this_run, agent, outer.brief, _fallbacks_in(others), outer.is_private)
-    conversation.returns_deferred_calls = is_delegate and is_declared_in(kwargs.get("output_type") or agent.output_type)
+    conversation = Conversation(
+        caller,
+        this_run,
+        agent,
+        outer.brief,
+        _fallbacks_in(others),
+        outer.is_private,
+        writes_the_answer=outer.writes_the_answer,
+        returns_deferred_calls=is_delegate and is_declared_in(kwargs.get("output_type") or agent.output_type),
+    )
     payloads = outer.payloads or Payloads(guards.max_payload_bytes)
     if caller.node:
         turns = Turns(caller, is_the_steps_own=not is_delegate)

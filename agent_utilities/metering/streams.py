@@ -27,8 +27,8 @@ class LiveText:
     Text whose reply does not stand is withdrawn.
     """
 
-    def __init__(self, caller: Caller, *, is_an_agents: bool) -> None:
-        self._caller, self._is_an_agents = caller, is_an_agents
+    def __init__(self, caller: Caller, *, is_an_agents: bool, writes_the_answer: bool) -> None:
+        self._caller, self._is_an_agents, self._writes_the_answer = caller, is_an_agents, writes_the_answer
         self._shown = caller.run.shown_replies.setdefault(caller.step_id, set())
         self._last: tuple[int, ModelResponse] | None = None
 
@@ -62,7 +62,7 @@ class LiveText:
             self.withdraw(hold.id)
             return
         if hold.id not in self._shown:  # It did not come as a stream.
-            self._show(hold, reply.text or "")
+            self._show(hold, reply.text or "", may_be_final=not reply.tool_calls)
         if hold.id in self._shown and self._is_an_agents:
             self._last = hold.id, reply
 
@@ -72,10 +72,12 @@ class LiveText:
             self._shown.remove(hold_id)
             self._caller.emit(TextWithdrawn(self._caller.step_id, hold_id))
 
-    def _show(self, hold: Hold, text: str) -> None:
+    def _show(self, hold: Hold, text: str, *, may_be_final: bool = True) -> None:
         if text:
             self._shown.add(hold.id)
-            self._caller.emit(TextStreamed(self._caller.step_id, hold.id, text))
+            self._caller.emit(
+                TextStreamed(self._caller.step_id, hold.id, text, self._writes_the_answer and may_be_final)
+            )
 
 
 def _goes_on_from(reply: ModelResponse, messages: list[ModelMessage]) -> bool:

@@ -14,12 +14,14 @@ from pydantic_ai.models import ModelRequestParameters
 
 from agent_utilities.graph.state import MARKER_BYTES, PAGING_TOOL, Payloads
 from agent_utilities.metering.estimate import TokenEstimator, contents_of, split_result
+from agent_utilities.metering.old_turns import OldTurns
 from agent_utilities.models.text import as_sent, byte_length, likely_tokens
 
 # Shares of the input limit. Making room changes the prefix and so misses the provider's cache, so it is made in large
 # batches. They are whole ones, so that a chat's next turn makes the same room.
 _FULL, _BATCH = 0.95, 0.45
-_FOR_NEW_RESULTS = 0.85
+_FOR_NEW_RESULTS, _KEPT_FOR_NEW_RESULTS = 0.85, 0.25
+_NOTHING_BUT_MESSAGES = ModelRequestParameters(instruction_parts=[])
 
 _LIKELY_FILE_TOKENS = 1_000
 _MOST_BYTES_OF_KEPT_ARGUMENTS = 300
@@ -28,13 +30,13 @@ _Key = tuple[str, datetime]
 
 
 class Truncator:
-    """Fits one agent run's tool results and tool arguments to their limits. What was cut once stays cut."""
+    """Fits one agent run's tool results, tool arguments and chat to their limits. What was cut once stays cut."""
 
-    def __init__(self, payloads: Payloads, input_limit: int | None) -> None:
+    def __init__(self, payloads: Payloads, input_limit: int | None, old_turns: OldTurns | None) -> None:
         self.has_just_made_room = False
         """Whether its last `fit` replaced something that the model was shown before."""
         self._payloads = payloads
-        self._limit = input_limit
+        self._limit, self._old_turns = input_limit, old_turns
         self._results: dict[_Key, ToolReturnPart] = {}
         self._replies: dict[_Key, ModelResponse] = {}
         self._notes: dict[_Key, UserPromptPart] = {}
@@ -52,6 +54,7 @@ class Truncator:
         self.has_just_made_room = False
         if self._payloads.max_bytes is None:
             return self._view(messages)
+        messages = self._old_turns.kept(messages) if self._old_turns else messages
         new_bytes = 0
         for part in _results(messages[-1:] if self._has_seen_history else messages):
             text = split_result(part.content)[0]
@@ -63,11 +66,33 @@ class Truncator:
         view = self._view(messages)
         # Measuring the whole request is the slow part, and most are nowhere near the limit.
         if self._limit is not None and not 0 < estimator.reported < self._limit // 2 - new_bytes:
-            likely = estimator.likely(contents_of(view, parameters, estimator.replies))
+            contents = contents_of(view, parameters, estimator.replies)
+            likely = estimator.likely(contents)
+            unseen_files = 0 if estimator.reported else _LIKELY_FILE_TOKENS * len(contents.files)
+            if self._old_turns and self._drop_turns(self._old_turns, view, likely + unseen_files, estimator):
+                view = self._view(messages := self._old_turns.kept(messages))
+                likely = estimator.likely(contents_of(view, parameters, estimator.replies))
             if likely > self._limit * _FULL:
                 self._make_room(messages, likely, self._limit, estimator)
                 view = self._view(messages)
         return view
+
+    def _drop_turns(self, turns: OldTurns, view: list[ModelMessage], tokens: int, estimator: TokenEstimator) -> bool:
+        """Have old turns give way if markers could not make the room. Unlike what those stand for, they are gone."""
+        limit = self._limit or 0
+        if tokens <= limit * _FULL:
+            return False
+
+        def size_of(messages: list[ModelMessage]) -> int:
+            contents = contents_of(messages, _NOTHING_BUT_MESSAGES)
+            whole = sum(map(estimator.likely_of, contents.texts)) + _LIKELY_FILE_TOKENS * len(contents.files)
+            return whole - _replaceable_tokens(messages, estimator)
+
+        for_the_newest = min(_replaceable_tokens(view[-1:], estimator), limit * _KEPT_FOR_NEW_RESULTS)
+        excess = tokens - _replaceable_tokens(view, estimator) + for_the_newest - limit * _FULL
+        has_dropped = excess > 0 and turns.drop(view, size_of, excess, max(limit * _BATCH, 1))
+        self.has_just_made_room |= has_dropped
+        return has_dropped
 
     def _make_room(self, messages: list[ModelMessage], tokens: int, limit: int, estimator: TokenEstimator) -> None:
         """Replace the oldest results and arguments with markers. If that is not enough, cut the newest too."""
@@ -141,6 +166,15 @@ class Truncator:
 def _results(messages: Sequence[ModelMessage]) -> list[ToolReturnPart]:
     # Subclasses carry data that pydantic-ai reads back.
     return [part for message in messages for part in message.parts if type(part) is ToolReturnPart]
+
+
+def _replaceable_tokens(messages: Sequence[ModelMessage], estimator: TokenEstimator) -> int:
+    """Return about how many tokens markers would free, in place of the results and the arguments in `messages`."""
+    results = [split_result(part.content) for part in _results(messages)]
+    arguments = (as_sent(call.args) for it in messages if isinstance(it, ModelResponse) for call in it.tool_calls)
+    texts = [*(text for text, _ in results), *arguments]
+    files = sum(len(files) for _, files in results)
+    return sum(max(estimator.likely_of(it) - MARKER_BYTES, 0) for it in texts) + _LIKELY_FILE_TOKENS * files
 
 
 def _key(part: ToolReturnPart) -> _Key:

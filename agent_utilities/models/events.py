@@ -153,6 +153,14 @@ class InputsCondensed:
 
 
 @dataclass(slots=True)
+class TurnsDropped:
+    """An agent is not shown the first `count` turns of the run's history."""
+
+    step_id: str
+    count: int
+
+
+@dataclass(slots=True)
 class Nested:
     """An event of a nested run, which the step `step_id` started."""
 
@@ -290,6 +298,7 @@ class TextStreamed:
     step_id: str
     hold_id: int
     text: str = field(repr=False)
+    is_answer: bool
 
 
 @dataclass(slots=True)
@@ -669,7 +678,19 @@ WorkEvent = (
     | WriteEvent
     | ExternalEvent
 )
-Event = RunStarted | Decided | Reopened | GraphEvent | Nested | WorkEvent | Tallied | Drained | TakenOver | RunFinished
+Event = (
+    RunStarted
+    | Decided
+    | Reopened
+    | GraphEvent
+    | Nested
+    | WorkEvent
+    | TurnsDropped
+    | Tallied
+    | Drained
+    | TakenOver
+    | RunFinished
+)
 Emit = Callable[[Event], None]
 
 

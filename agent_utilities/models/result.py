@@ -102,6 +102,8 @@ class Results(_Record, Generic[OutputT]):
     """The long texts of which an agent was shown only the start."""
     condensed_inputs: dict[str, list[str]] = {}
     """For each step or role that was shown notes in place of some inputs, the ids of those."""
+    dropped_turns: int = 0
+    """How many of the chat's oldest turns a model was not shown, since they did not fit the input limit."""
 
 
 class Metadata(_Record):
@@ -131,6 +133,8 @@ class Metadata(_Record):
     """When the quota resets, after a stop by `tenant_quota`. None if that quota is a total, which never resets."""
     takeovers: int = 0
     """How many times the run passed from one worker to another."""
+    conversation_id: str | None = None
+    labels: dict[str, str] = {}
 
 
 class GraphResult(_Record, Generic[OutputT]):
@@ -151,6 +155,7 @@ class GraphResult(_Record, Generic[OutputT]):
     _stop: Stop | None = PrivateAttr(default=None)
     _query: ModelRequest | None = PrivateAttr(default=None)
     _exchange: list[ModelMessage] | None = PrivateAttr(default=None)
+    _was_answered_before: bool = PrivateAttr(default=False)
 
     @property
     def exception(self) -> BaseException | None:
@@ -158,12 +163,11 @@ class GraphResult(_Record, Generic[OutputT]):
         return self._exception
 
     def new_messages(self) -> list[ModelMessage]:
-        """Return the messages of this turn of the chat. Add them to the `message_history` of the next run."""
-        if self._exchange or self._query is None:
-            return list(self._exchange or ())
-        if self.results.output is None:
-            return [self._query]
-        return [self._query, ModelResponse([TextPart(as_text(without_files(self.results.output)[0]))])]
+        """Return the messages of this turn of the chat. Add them to the `message_history` of the next run.
+
+        A run with no answer has none: the resume that gives the answer has the query too.
+        """
+        return _query_and_answer(self)[1:] if self._was_answered_before else exchange_of(self)
 
     def raise_for_outcome(self) -> Self:
         """Raise `RunFailed` unless the outcome is `ok`, and otherwise return this result."""
@@ -178,9 +182,28 @@ def attach(
     stop: Stop | None,
     query: ModelRequest,
     exchange: list[ModelMessage] | None,
+    *,
+    was_answered_before: bool,
 ) -> None:
     """Set the parts of `result` that stay outside its JSON. `exchange` is a bare agent's own messages."""
     result._exception, result._stop, result._query, result._exchange = exception, stop, query, exchange
+    result._was_answered_before = was_answered_before
+
+
+def exchange_of(result: GraphResult[Any]) -> list[ModelMessage]:
+    """Return all the messages of a run's turn, from its query to its answer, or none if it has no answer."""
+    return list(result._exchange) if result._exchange and _has_an_answer(result) else _query_and_answer(result)
+
+
+def _query_and_answer(result: GraphResult[Any]) -> list[ModelMessage]:
+    if result._query is None or not _has_an_answer(result):
+        return []
+    output = result.results.output
+    return [result._query, *([] if output is None else [ModelResponse([TextPart(as_text(without_files(output)[0]))])])]
+
+
+def _has_an_answer(result: GraphResult[Any]) -> bool:
+    return result.results.output is not None or result.metadata.outcome == "ok"
 
 
 def stop_of(result: GraphResult[Any]) -> Stop | None:

@@ -18,6 +18,7 @@ def _not_a_bool(value: object) -> object:
     return value
 
 
+ANY_TENANT = "*"
 MOST_PROBLEMS = 10
 NUMBER = BeforeValidator(_not_a_bool)
 Count = Annotated[int, Field(ge=0), NUMBER]
@@ -99,12 +100,13 @@ def checked_line(name: str, text: object, most_bytes: int) -> str:
     return text
 
 
-def checked_tenant(tenant: object) -> str:
-    """Return `tenant` if it is a valid name for one, or raise `ConfigurationError`."""
-    # With nothing but ASCII, two names that look the same are the same.
-    if not (isinstance(tenant, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,127}", tenant)):
+def checked_tenant(tenant: object, *, may_be_any: bool = False) -> str:
+    """Return `tenant` if it is a valid name for one, or raise `ConfigurationError`. `may_be_any` allows `*`."""
+    if tenant == ANY_TENANT and not may_be_any:
+        raise ConfigurationError(f"{ANY_TENANT!r} stands for each new tenant in set_quota, and is not one itself.")
+    # What OpenID Connect allows for a subject. With nothing but ASCII, two names that look the same are the same.
+    if not (isinstance(tenant, str) and re.fullmatch(r"[!-~]{1,255}", tenant)):
         raise ConfigurationError(
-            f"{tenant!r:.200} cannot name a tenant. Use up to 128 ASCII letters, digits and _.@+-, starting with a "
-            "letter or a digit."
+            f"{tenant!r:.200} cannot name a tenant. Use up to 255 ASCII letters, digits and punctuation marks."
         )
     return tenant

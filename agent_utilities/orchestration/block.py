@@ -37,6 +37,7 @@ def budgeted(
     audit: Audit | None = None,
     run_id: str | None = None,
     tenant: str | None = None,
+    labels: Mapping[str, str] | None = None,
 ) -> "Block":
     """Return a block that puts the code inside it under a budget. Enter it with `async with` or `with`.
 
@@ -45,7 +46,7 @@ def budgeted(
     """
     require("name", name, str)
     settings: dict[str, Any] = {"guards": guards, "prices": prices, "gateway": gateway, "store": store, "audit": audit}
-    return Block(name, budget=budget, run_id=run_id, tenant=tenant, **settings)
+    return Block(name, budget=budget, run_id=run_id, tenant=tenant, labels=labels, **settings)
 
 
 class Block:

@@ -120,10 +120,9 @@ class _Reader:
         assignment, context = self._assignment, self._assignment.context
         free = self.limit - self._reserved - FILE_TOKENS * len(context.attachments)
         said = [context.query, *prompts.task_of(assignment).values(), *prompts.state_of(assignment).values()]
+        chat = min(_least_tokens(self.history), self.limit // 2)  # The oldest turns of a longer one can give way.
         return Room(
-            _rounded(
-                int((free - _least_tokens([assignment.instructions or "", *self.history, *said])) * _SHARE_FOR_INPUTS)
-            ),
+            _rounded(int((free - chat - _least_tokens([assignment.instructions or "", *said])) * _SHARE_FOR_INPUTS)),
             _rounded(
                 free - _least_tokens([prompts.TO_TAKE_NOTES, *prompts.purpose_of(assignment, self._chat).values()])
             ),

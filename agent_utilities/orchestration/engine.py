@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -25,6 +26,7 @@ from agent_utilities.models.events import RunFinished, RunStarted
 from agent_utilities.models.plan import DepsT, StepContext
 from agent_utilities.models.result import GraphResult, OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
+from agent_utilities.orchestration.conversations import turn_of, with_conversation
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.nesting import note_changed_values
 from agent_utilities.orchestration.outcome import outcome_of, result_of, setback_of
@@ -56,13 +58,16 @@ async def run_graph(
     audit: Audit | None = None,
     run_id: str | None = None,
     tenant: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    conversation_id: str | None = None,
 ) -> GraphResult[OutputT]:
     """Run a graph, or one bare agent or function, under a budget that it cannot pass.
 
     A `ConfigurationError` is raised before anything is spent. After that a result is returned whatever happens,
     and only the caller's own cancellation propagates.
 
-    With `tenant`, all that it spends is also drawn on that tenant's quota in `store`.
+    With `tenant`, all that it spends is also drawn on that tenant's quota in `store`. With `conversation_id`, the
+    store keeps the chat, in place of `message_history`. `labels` are your own tags, for `list_runs`.
 
     Called inside another run, this draws on that run's budget too, is kept in its store, and takes its guards, prices
     and gateway as defaults.
@@ -81,6 +86,8 @@ async def run_graph(
         audit=audit,
         run_id=run_id,
         tenant=tenant,
+        labels=labels,
+        conversation_id=conversation_id,
     )
 
 
@@ -94,11 +101,11 @@ async def execute(request: RunRequest, options: RunOptions, parent: Caller | Non
     execution = await prepare(request, options, parent)
     with execution.telemetry.span_of_run(execution.ledger):
         try:
-            await _work(execution)
+            was_cancelled = await _unless_cancelled(_work(execution), execution)
         except BaseException:
             await to_its_end(_conclude(execution, was_cancelled=True))
             raise
-        return await to_its_end(_conclude(execution, was_cancelled=False))
+        return await to_its_end(_conclude(execution, was_cancelled=was_cancelled))
 
 
 async def prepare(request: RunRequest, options: RunOptions, parent: Caller | None = None) -> Execution:
@@ -108,6 +115,7 @@ async def prepare(request: RunRequest, options: RunOptions, parent: Caller | Non
     else:
         ledger = Ledger.open(request.budget or DEFAULT_BUDGET, asyncio.get_running_loop().time, options.since)
     try:
+        request = await with_conversation(request)
         execution = Execution(request, options, ledger, parent)
         run = execution.run
         await patches.install()
@@ -122,6 +130,34 @@ async def prepare(request: RunRequest, options: RunOptions, parent: Caller | Non
         ledger.close()
         raise
     return execution
+
+
+async def _unless_cancelled(work: Coroutine[Any, Any, None], execution: Execution) -> bool:
+    """Await `work`, and return whether `cancel_run` cut it short."""
+    if (record := execution.record) is None:
+        await work
+        return False
+    loop, scope, is_working = asyncio.get_running_loop(), asyncio.timeout(None), True
+
+    def cut_short() -> None:
+        if is_working:
+            execution.ledger.shut()  # At once, since a call may be waiting for the same commit.
+            scope.reschedule(0)
+
+    def on_cancel(_: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(cut_short)
+
+    try:
+        async with scope:
+            record.outbox.cancelled.add_done_callback(on_cancel)
+            await work
+    except TimeoutError:
+        if not scope.expired():
+            raise
+    finally:
+        is_working = False
+    return scope.when() is not None
 
 
 async def _work(execution: Execution) -> None:
@@ -139,6 +175,8 @@ async def _work(execution: Execution) -> None:
 
 async def _run_loop(execution: Execution) -> None:
     try:
+        if execution.options.wait_for_turn:
+            await execution.options.wait_for_turn()
         with Agent.using_thread_executor(THREADS):
             await run_loop(execution.state, execution.runner)
     except Exception as error:  # Such as a validator of `output_type` that raises. The finished work still counts.
@@ -159,12 +197,14 @@ async def _conclude(execution: Execution, *, was_cancelled: bool) -> GraphResult
         _end_open_calls(execution, was_cancelled=was_cancelled)
         run.emit(RunFinished(outcome_of(setback_of(state), pending, was_cancelled), state.stop))
     result_now, drain = partial(result_of, execution, was_cancelled=was_cancelled), execution.options.drain
-    if record and drain and drain.leaves(is_cut_short=was_cancelled or bool(run.ledger.fault)):
+    may_leave = record and not record.outbox.cancelled.done()
+    if record and may_leave and drain and drain.leaves(is_cut_short=was_cancelled or bool(run.ledger.fault)):
         await record.leave()
         return result_now()
     for entry in pending.entries() if was_cancelled else ():  # The caller gets no handoff to say so.
         logger.warning("Run %s was cancelled, and leaves %s", run.id, entry)
-    result = await record.close(result_now, execution.events.denials.left_out) if record else result_now()
+    turn = partial(turn_of, execution.request)
+    result = await record.close(result_now, execution.events.denials.left_out, turn) if record else result_now()
     execution.telemetry.report(result)
     for keep in execution.options.on_result:
         keep(result)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from agent_utilities.context import Caller
-from agent_utilities.models.events import Bound, Event, GraphEvent, Nested, WorkEvent
+from agent_utilities.models.events import Bound, Event, GraphEvent, Nested, TextStreamed, WorkEvent
 from agent_utilities.models.nodes import Node
 from agent_utilities.models.plan import Plan
 from agent_utilities.models.text import as_text
@@ -15,7 +15,9 @@ from agent_utilities.store.codec.identity import bound_traits, name_of, traits_o
 
 def pass_up(parent: Caller, graph: str, event: Event) -> None:
     """Pass an event of the nested run `graph` to the run above, for which all of it is the work of one step."""
-    if isinstance(event, WorkEvent):
+    if isinstance(event, TextStreamed):
+        parent.emit(replace(event, step_id=parent.step_id, is_answer=False))
+    elif isinstance(event, WorkEvent):
         parent.emit(replace(event, step_id=parent.step_id))
     elif isinstance(event, GraphEvent):
         parent.emit(Nested(parent.step_id, graph, 1, event))

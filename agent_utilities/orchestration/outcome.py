@@ -77,6 +77,8 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
             tenant=request.tenant,
             quota_resets_at=stop.quota[1].resets_at if stop and stop.quota else None,
             takeovers=len(stored.takeovers) + bool(stored.last_record) if stored else 0,
+            conversation_id=request.conversation_id,
+            labels=dict(request.labels),
         ),
         results=Results(
             output=answer if has_output else wrap_up,
@@ -86,6 +88,7 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
             left_out=recorder.unreadable | {id: recorder.masker.text(why) for id, why in state.left_out.items()},
             cut_inputs=recorder.cut_inputs(),
             condensed_inputs=recorder.condensed_inputs,
+            dropped_turns=request.chat.dropped_turns + recorder.dropped_turns,
         ),
         plans=state.plans,
         tool_calls=list(recorder.tool_calls.values()),
@@ -108,8 +111,9 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
         )
         result.handoff.other_limits.extend(map(recorder.masker.text, other_limits(state)))
         result.handoff.safe[-1:-1] = result.handoff.other_limits
-    asked = ModelRequest([UserPromptPart(request.prompt)])
-    attach(result, _exception_of(state, setback), state.stop, asked, execution.runner.direct_messages)
+    asked, exchange = ModelRequest([UserPromptPart(request.prompt)]), execution.runner.direct_messages
+    exception = _exception_of(state, setback)
+    attach(result, exception, state.stop, asked, exchange, was_answered_before=request.was_answered_before)
     return result
 
 

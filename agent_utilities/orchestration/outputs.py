@@ -1,11 +1,11 @@
 """Has an agent give the output that its role needs: the type to ask it for, and the check of what it writes."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, cast, get_args
 
-from pydantic_ai import Agent, ModelRetry, NativeOutput, RunContext, ToolOutput, UserError
+from pydantic_ai import Agent, DeferredToolRequests, ModelRetry, NativeOutput, RunContext, ToolOutput, UserError
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, OutputContext
 from pydantic_ai.models import Model
@@ -14,9 +14,20 @@ from agent_utilities.context import detached
 from agent_utilities.graph.definition import PLANNER, VERIFIER, ModelRole, gives
 from agent_utilities.graph.state import Payloads
 from agent_utilities.graph.steps import Assignment
+from agent_utilities.graph.synthesis import is_the_last_word
 from agent_utilities.metering.preflight import dry_run
 from agent_utilities.metering.underlying import has_native_output
 from agent_utilities.models.plan import Plan
+
+# The hooks in which a capability can turn a reply down or rewrite it, as a guardrail does.
+_CHECKS = (
+    "after_model_request",
+    "before_output_validate",
+    "after_output_validate",
+    "before_output_process",
+    "after_output_process",
+    "after_run",
+)
 
 
 async def _can_give(agent: AbstractAgent[Any, Any], output_type: Any, assignment: Assignment) -> bool:
@@ -58,6 +69,21 @@ async def output_type_for(agent: AbstractAgent[Any, Any], assignment: Assignment
     if is_plain_role and isinstance(agent.model, Model) and has_native_output(agent.model):
         return NativeOutput(wanted)
     return wanted
+
+
+async def writes_the_answer(agent: AbstractAgent[Any, Any], assignment: Assignment) -> bool:
+    """Whether the text of an agent's last reply will be the run's answer, with nothing to check or change it first."""
+    if not is_the_last_word(assignment):
+        return False
+    own = agent.output_type if isinstance(agent.output_type, Sequence) else get_args(agent.output_type)
+    outputs = [it for it in own or [agent.output_type] if it is not DeferredToolRequests]
+    if assignment.output_type is not str and (assignment.output_type is not None or outputs != [str]):
+        return False
+    capabilities: list[AbstractCapability[Any]] = []
+    agent.root_capability.apply(capabilities.append)
+    if any(getattr(type(it), hook) is not getattr(AbstractCapability, hook) for it in capabilities for hook in _CHECKS):
+        return False
+    return await _can_give(agent, str, assignment)
 
 
 @dataclass

@@ -54,6 +54,8 @@ class Recorder:
         self.unreadable: dict[str, str] = {}
         """Why an agent went without a part of a result, by the id of the step that gave it."""
         self.condensed_inputs: dict[str, list[str]] = {}
+        self.dropped_turns = 0
+        """The most turns of the run's history that any agent went without."""
 
     def read(self, event: events.Event) -> None:
         """Record an event of the live run."""
@@ -138,6 +140,8 @@ class Recorder:
                 )
             case events.InputsCondensed():
                 self.condensed_inputs[event.step_id] = event.inputs
+            case events.TurnsDropped():
+                self.dropped_turns = max(self.dropped_turns, event.count)
             case events.RoleFinished():
                 self._work.pop(event.step_id, None)
             case events.ToolCallStarted():

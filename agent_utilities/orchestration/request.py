@@ -1,8 +1,7 @@
 """The run request, which is what a run is asked to do, and the run options that a stream or a server adds."""
 
-import uuid
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pydantic_ai.messages import (
@@ -24,6 +23,7 @@ from agent_utilities.graph.state import GraphState
 from agent_utilities.metering.call_ids import with_distinct_ids
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import Decided, Emit, Reopened
+from agent_utilities.models.labels import checked_conversation_id, checked_labels, new_run_id
 from agent_utilities.models.plan import StepContext
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.settings import checked_tenant
@@ -37,6 +37,16 @@ from agent_utilities.store.history import StoredRun
 from agent_utilities.store.sql.address import Address, Location, address_of
 
 Query = str | Sequence[UserContent]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Where a run's history stands in its stored conversation."""
+
+    dropped_turns: int = 0
+    """How many older turns had given way already."""
+    numbers: Sequence[int] = ()
+    """The store's number for each turn of the history. Only the run that read it has these."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,10 @@ class RunRequest:
     audit: Audit | None
     run_id: str
     tenant: str | None
+    labels: Mapping[str, str]
+    conversation_id: str | None
 
+    chat: Chat = field(default_factory=Chat)
     replay: ReplayState | None = None
     """The replay state of the stored runs that this one goes on from."""
     is_a_takeover: bool = False
@@ -84,15 +97,19 @@ class RunRequest:
         audit: Audit | None = None,
         run_id: str | None = None,
         tenant: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        conversation_id: str | None = None,
     ) -> "RunRequest":
         """Build a request from the arguments of `run_graph`, or raise `ConfigurationError`."""
         require("budget", budget, ExecutionBudget)
         require("guards", guards, LoopGuards)
         require("gateway", gateway, Gateway)
         require("audit", audit, Audit)
-        require("run_id", run_id, str)
         if audit and store is None:
             raise ConfigurationError("The audit log is kept in the store, so audit= needs store= too.")
+        if conversation_id is not None and store is None:
+            raise ConfigurationError("Conversations are kept in the store, so conversation_id= needs store= too.")
+        require_one_history(conversation_id, message_history)
         prompt = prompt_of(query)
         context = context_of(prompt, deps, message_history)
         return cls(
@@ -106,8 +123,10 @@ class RunRequest:
             gateway=gateway,
             store=None if store is None else address_of(store),
             audit=audit,
-            run_id=as_text(run_id or uuid.uuid4().hex),
+            run_id=new_run_id(run_id),
             tenant=None if tenant is None else checked_tenant(tenant),
+            labels=checked_labels(labels),
+            conversation_id=checked_conversation_id(conversation_id),
         )
 
     @property
@@ -129,6 +148,12 @@ class RunRequest:
     def runs_before(self) -> list[StoredRun]:
         """The stored runs that this one resumes, oldest first."""
         return self.chain[:-1] if self.is_a_takeover else self.chain
+
+    @property
+    def was_answered_before(self) -> bool:
+        """Whether a run that this one resumes gave an answer already, such as a wrap-up."""
+        results = (run.closing.result for run in self.runs_before if run.closing)
+        return any(it["results"]["output"] is not None or it["metadata"]["outcome"] == "ok" for it in results)
 
 
 class Watcher(Protocol):
@@ -160,6 +185,8 @@ class RunOptions:
     """Where the run was started from, which is stored with it."""
     text: TextWanted = None
     watcher: Watcher | None = None
+    wait_for_turn: Callable[[], Awaitable[object]] | None = None
+    """What the run waits for, under its deadline, once it is in the store and before its first step."""
     drain: JournalGuard | None = None
     on_result: tuple[Callable[[GraphResult[Any]], object], ...] = ()
     """Functions to call with the result, even that of a cancelled run."""
@@ -176,6 +203,12 @@ def require(name: str, value: object, kind: type) -> None:
     """Raise `ConfigurationError` unless the argument `name` is None or of type `kind`."""
     if not isinstance(value, kind | None):
         raise ConfigurationError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
+
+
+def require_one_history(conversation_id: object, message_history: object) -> None:
+    """Raise `ConfigurationError` if a run is given both a conversation and a history."""
+    if conversation_id is not None and message_history:
+        raise ConfigurationError("The store has a conversation's history. Drop message_history, or conversation_id.")
 
 
 def checked_prices(prices: Mapping[str, Price] | None) -> Mapping[str, Price]:

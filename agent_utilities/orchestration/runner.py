@@ -23,7 +23,7 @@ from agent_utilities.models.events import InputCut, TextWithdrawn
 from agent_utilities.models.nodes import Node, path_of
 from agent_utilities.orchestration.briefing import Briefed, Briefing, Crowded
 from agent_utilities.orchestration.labels import GraphLabels, StepAsked, what_is_asked
-from agent_utilities.orchestration.outputs import OutputCheck, agent_for, output_type_for
+from agent_utilities.orchestration.outputs import OutputCheck, agent_for, output_type_for, writes_the_answer
 from agent_utilities.orchestration.request import RunRequest
 from agent_utilities.store.codec.classes import restored
 from agent_utilities.store.codec.identity import content_of
@@ -168,6 +168,7 @@ class Runner:
         self, agent: AbstractAgent[Any, Any], assignment: Assignment, caller: Caller, briefed: Briefed
     ) -> Any:
         caller.brief, caller.payloads = briefed.brief, briefed.payloads
+        caller.writes_the_answer = bool(self._run.text) and await writes_the_answer(agent, assignment)
         history, capabilities = assignment.context.message_history, briefed.capabilities
         if assignment.problem_in:
             capabilities.append(OutputCheck(assignment.problem_in))

@@ -4,7 +4,10 @@ import itertools
 import logging
 from collections import Counter
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
+
+from pydantic_ai.messages import ThinkingPart
 
 from agent_utilities.audit.log import Audit
 from agent_utilities.budget.ledger import Ledger
@@ -16,6 +19,7 @@ from agent_utilities.graph.state import GraphState
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import PlanMade
 from agent_utilities.models.nodes import Node
+from agent_utilities.models.turns import turn_begun_by
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration import nesting
 from agent_utilities.orchestration.events import EventStream, event_logger, log_event
@@ -116,6 +120,10 @@ class Execution:
             name=request.graph.name,
             origin=self.options.origin or (request.chain[-1].opening.origin if request.chain else None),
             is_a_block=request.is_a_block,
+            labels=dict(request.labels),
+            conversation_id=request.conversation_id,
+            dropped_turns=request.chat.dropped_turns,
+            keeps_events=bool(request.taken_over and request.taken_over.opening.keeps_events),
         )
 
     def _restore(self) -> PlanMade | None:
@@ -167,6 +175,8 @@ class Execution:
             tracing=self.telemetry if self.telemetry.is_tracing else None,
             text=options.text,
             backpressure=[],
+            chat=self._chat(),
+            has_stale_thinking=self._has_stale_thinking(),
         )
 
     def _nested_run(self, above: Run) -> Run:
@@ -187,6 +197,8 @@ class Execution:
             backpressure=list(above.backpressure),
             started_by=self.parent,
             has_finished=False,
+            chat=self._chat(),
+            has_stale_thinking=self._has_stale_thinking(),
         )
         if request.guards:
             run.guards, run.guarded = request.guards, ledger
@@ -194,6 +206,15 @@ class Execution:
             run.record, run.replay = self.record, ReplayState()
             run.root_id, run.deps = request.root_id, request.context.deps
         return run
+
+    def _chat(self) -> dict[datetime, int]:
+        times = filter(None, map(turn_begun_by, self.request.context.message_history))
+        return {time: number for number, time in enumerate(times, 1)}
+
+    def _has_stale_thinking(self) -> bool:
+        """Whether a stored conversation has thinking. Its turns can give way, move, or be written side by side."""
+        history = self.request.context.message_history if self.request.conversation_id else ()
+        return any(isinstance(part, ThinkingPart) for message in history for part in message.parts)
 
     # The readers of its events
 

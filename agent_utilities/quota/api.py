@@ -25,8 +25,10 @@ async def set_quota(
     A tenant's first quota needs `max_cost_usd` and `per`. After that a term that is left out stays as it is, and only
     `max_total_tokens=None` lifts that limit. It applies at once, to runs that are going on too. What was used stays
     used.
+
+    The tenant `*` gives the terms with which each new tenant gets a quota of its own, at its first run.
     """
-    address, tenant = address_of(store), checked_tenant(tenant)
+    address, tenant = address_of(store), checked_tenant(tenant, may_be_any=True)
     terms = {"max_cost_usd": max_cost_usd, "max_total_tokens": max_total_tokens, "per": per}
     given = checked_terms({name: value for name, value in terms.items() if value is not ...})
     quota: Quota = await call(quotas.set_terms, address, tenant, given)
@@ -48,7 +50,7 @@ async def adjust_quota(
 
 async def load_quota(tenant: str, *, store: Location) -> Quota:
     """Return a tenant's limits, with what it has used and holds in the current window."""
-    address, tenant = address_of(store), checked_tenant(tenant)
+    address, tenant = address_of(store), checked_tenant(tenant, may_be_any=True)
 
     def read() -> Quota:
         wait_for_endings(address)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 
 from agent_utilities.models.errors import ConfigurationError, NoStore
+from agent_utilities.models.settings import ANY_TENANT
 from agent_utilities.quota.rules import AsksAndBills, HoldRow, Holds, QuotaAnswer, TenantTotals
 from agent_utilities.quota.terms import Adjustment, Correction, Quota, QuotaTerms
 from agent_utilities.store.sql.address import Address
@@ -29,6 +30,7 @@ def set_terms(address: Address, tenant: str, given: Mapping[str, object]) -> Quo
     too_few = ConfigurationError(f"The tenant {tenant!r} has no quota yet. Give its {' and '.join(missing)} too.")
     try:
         with in_transaction(address, "write" if missing else "create") as database:
+            _give_default(database, tenant)
             if not missing:
                 new = TenantTotals(tenant, QuotaTerms(**given)).moved_on_to(database.now())
                 database.insert("quotas", [new.row], "ON CONFLICT (tenant) DO NOTHING")
@@ -64,7 +66,9 @@ def read(database: Database, tenant: str | None = None) -> list[Quota]:
     where, values = ("ORDER BY tenant", ()) if tenant is None else ("WHERE tenant = ?", (tenant,))
     rows = database.rows(f"SELECT * FROM quotas {where}", *values) if "quotas" in database.tables() else []
     if tenant is not None and not rows:
-        raise no_quota(tenant)
+        if "quotas" not in database.tables() or not (default := _default_for(database, tenant)):
+            raise no_quota(tenant)
+        rows = [default.row]
     tenants_totals = [TenantTotals.of(row, database.now()) for row in rows]
     for totals in tenants_totals:
         if any(totals.held.values()):
@@ -82,15 +86,31 @@ def _adjustments(database: Database, totals: TenantTotals) -> list[Adjustment]:
 
 
 def require(database: Database, tenant: str | None) -> None:
-    """Raise `ConfigurationError` if a tenant is named and has no quota."""
-    if tenant is not None and not database.rows("SELECT 1 FROM quotas WHERE tenant = ?", tenant):
+    """Raise `ConfigurationError` if a tenant is named, and has no quota and none from `*`. It may write."""
+    if tenant is None or database.rows("SELECT 1 FROM quotas WHERE tenant = ?", tenant):
+        return
+    if not _give_default(database, tenant):
         raise no_quota(tenant)
+
+
+def _give_default(database: Database, tenant: str) -> bool:
+    """Give a tenant with no quota one with the terms of `*`. Return whether there are such terms."""
+    if default := _default_for(database, tenant):
+        database.insert("quotas", [default.row], "ON CONFLICT (tenant) DO NOTHING")
+    return default is not None
+
+
+def _default_for(database: Database, tenant: str) -> TenantTotals | None:
+    for row in database.rows("SELECT * FROM quotas WHERE tenant = ?", ANY_TENANT):
+        return TenantTotals(tenant, TenantTotals.of(row, database.now()).terms).moved_on_to(database.now())
+    return None
 
 
 def no_quota(tenant: str) -> ConfigurationError:
     """Return the error for a tenant that has no quota."""
     return ConfigurationError(
-        f"The tenant {tenant!r} has no quota in this store. Give it one with `agent-utilities quota set`, or set_quota."
+        f"The tenant {tenant!r} has no quota in this store. Give it one with `agent-utilities quota set`, or "
+        "set_quota. The tenant '*' gives one to each that is new."
     )
 
 

@@ -23,6 +23,7 @@ def gaps_in(results: Results[Any]) -> list[str]:
             if results.condensed_inputs
             else []
         ),
+        *([f"The chat's {results.dropped_turns:,} oldest turn(s) did not fit."] if results.dropped_turns else []),
     ]
 
 

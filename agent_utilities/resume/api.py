@@ -13,12 +13,13 @@ from agent_utilities.budget.threads import call
 from agent_utilities.context import current_caller
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.models.errors import ConfigurationError, RunConflict
+from agent_utilities.models.labels import checked_labels
 from agent_utilities.models.plan import DepsT
 from agent_utilities.models.result import GraphResult, OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.engine import Runnable, execute
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.orchestration.request import RunOptions, RunRequest, checked_prices, checked_run_id, require
+from agent_utilities.orchestration.request import Chat, RunOptions, RunRequest, checked_prices, checked_run_id, require
 from agent_utilities.resume.decisions import Decisions, decided
 from agent_utilities.resume.replay import ReplayState, load_replay
 from agent_utilities.store.codec.classes import classes_of_prompts
@@ -47,11 +48,13 @@ async def resume_graph(
     audit: Audit | None = None,
     new_run_id: str | None = None,
     tenant: str | None = None,
+    labels: Mapping[str, str] | None = None,
 ) -> GraphResult[OutputT]:
     """Go on from where `run_id` stopped or died, paying for nothing and writing nothing a second time.
 
     `budget` must be given. The query, history, guards, prices and audit key are the stored run's unless given.
-    It keeps its tenant; `tenant` can only give one to a run that had none.
+    It keeps its conversation, its labels, to which `labels` are added, and its tenant; `tenant` can only give one to a
+    run that had none.
     `decided_by` says in the audit log who made the `decisions`.
     A run can be resumed once, and a resume that raises `ConfigurationError` does not use that up.
     """
@@ -72,6 +75,7 @@ async def resume_graph(
         audit=audit,
         new_run_id=new_run_id,
         tenant=tenant,
+        labels=labels,
     )
 
 
@@ -143,6 +147,7 @@ def request_after(
     gateway: Gateway | None = None,
     audit: Audit | None = None,
     tenant: str | None = None,
+    labels: Mapping[str, str] | None = None,
 ) -> RunRequest:
     """Make the request of a run that goes on from a stored one. What is not given is as the store has it."""
     history = replay.history
@@ -150,6 +155,8 @@ def request_after(
     for name, given, had in (("gateway", gateway, last.has_gateway), ("deps", deps, last.has_deps)):
         if had and given is None:
             raise ConfigurationError(f"Run {row.id!r} had {name}=, which is not stored. Pass it to resume_graph too.")
+    if last.conversation_id is not None and row.tenant is None and tenant is not None:
+        raise ConfigurationError(f"Run {row.id!r} is a turn of a conversation with no tenant, and cannot be given one.")
     if last.audit_key and not (audit and audit.public_key):  # A sealed log must not go on in the clear.
         audit = Audit(public_key=last.audit_key, on_head=audit.on_head if audit else None)
     chat = [run.opening.history for run in history.chain if run.opening.history is not None][-1]
@@ -166,8 +173,15 @@ def request_after(
         audit=audit,
         run_id=run_id,
         tenant=row.tenant or tenant,
+        labels=last.labels | checked_labels(labels),
     )
-    return replace(request, replay=replay, has_new_history=message_history is not None)
+    return replace(
+        request,
+        replay=replay,
+        has_new_history=message_history is not None,
+        conversation_id=last.conversation_id,
+        chat=Chat(last.dropped_turns),
+    )
 
 
 async def _wait_for_lease(address: Address, run_id: str, ledger: Ledger) -> None:

@@ -16,7 +16,7 @@ from agent_utilities.writes.decisions import choices as write_choices
 
 Decisions = Mapping[str, Decision | DecisionWithValue]
 
-_MOST_REASON_CHARACTERS, _MOST_NAME_BYTES = 2_000, 512
+_MOST_REASON_CHARACTERS, _MOST_NAME_BYTES = 2_000, 600
 
 
 def decided(replay: ReplayState, decisions: Decisions | None, by: str | None) -> list[Decided | Reopened]:

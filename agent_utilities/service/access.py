@@ -12,6 +12,7 @@ from fastapi import HTTPException, Request
 from agent_utilities.budget.threads import call
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.settings import checked_tenant
+from agent_utilities.resume.decisions import word_of
 
 Tenants = Mapping[str, str | Collection[str]] | Callable[[str], Awaitable[str | None] | str | None]
 
@@ -40,7 +41,7 @@ class Access:
             raise ConfigurationError("List allowed origins as a browser sends them, as in https://app.example.com.")
         self.token, self.behind_auth, self.allowed_origins = token, behind_auth, allowed_origins
         self.tenants = tenants if tenants is None or callable(tenants) else _by_token(tenants)
-        self._tenants_decide = tenants_decide
+        self.tenants_decide = tenants_decide
         self.named_tenants = list(tenants) if isinstance(tenants, Mapping) else []
 
     async def check(self, request: Request) -> None:
@@ -59,16 +60,9 @@ class Access:
             raise HTTPException(403, "This server has no token, so it answers only on localhost or 127.0.0.1.")
 
     def check_decisions(self, decisions: Mapping[str, object]) -> None:
-        """Raise a 403 if a tenant sends any decision but a refusal, unless tenants may decide.
-
-        An approval guards against what a tenant asks for, and its word on a write would be taken for the truth.
-        """
-        if self.tenants is not None and not self._tenants_decide and any(it != "refuse" for it in decisions.values()):
-            raise HTTPException(
-                403,
-                "A tenant can only refuse an approval. Any other decision is the operator's, unless the server is "
-                "started with --tenants-decide or tenants_decide=True.",
-            )
+        """Raise a 403 if a tenant sends any decision but an answer or a refusal, unless tenants may decide."""
+        if self.tenants is not None and not self.tenants_decide:
+            allow_only_answers(decisions, "the server is started with --tenants-decide or tenants_decide=True")
 
     def _refuse_web_pages(self, request: Request) -> None:
         """Raise a 403 for a request from a web page whose origin is not allowed.
@@ -78,6 +72,18 @@ class Access:
         origin = request.headers.get("origin")
         if origin is not None and origin not in self.allowed_origins:
             raise HTTPException(403, "Requests from web pages are refused, unless the server allows their origin.")
+
+
+def allow_only_answers(decisions: Mapping[str, object], unless: str) -> None:
+    """Raise a 403 for any decision but an answer or a refusal.
+
+    An approval guards against what a caller asks for, and a caller's word on a write would be taken for the truth.
+    """
+    if any(word_of(it) not in ("answer", "refuse") for it in decisions.values()):
+        raise HTTPException(
+            403,
+            f"A caller can only refuse, or answer a question. Any other decision is the operator's, unless {unless}.",
+        )
 
 
 def _by_token(tenants: Mapping[str, str | Collection[str]]) -> Callable[[str], Awaitable[str | None]]:

@@ -2,14 +2,17 @@
 
 import asyncio
 import json
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from fastapi import HTTPException, Request
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
-from agent_utilities.models.external import Decision
+from agent_utilities.models.external import Decision, DecisionWithValue
+from agent_utilities.models.labels import checked_conversation_id, checked_labels
+from agent_utilities.models.result import Outcome
 from agent_utilities.models.usage import ExecutionBudget
+from agent_utilities.orchestration.listing import MOST_LISTED
 from agent_utilities.targets.problems import problems_in
 
 _SECONDS_TO_SEND = 30
@@ -23,6 +26,9 @@ def _not_blank(text: str) -> str:
     return text
 
 
+Decisions = dict[str, Decision | DecisionWithValue]
+
+
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
@@ -32,20 +38,53 @@ class Body(BaseModel):
     """For the new run. With it, a caller that loses the answer can find the run, and cannot start it twice."""
     stream: StrictBool | None = None
     """Answer with server-sent events. By default, if the Accept header asks for them."""
+    background: StrictBool = False
+    """Answer 202 with the run's id, and go on with it whether or not anyone is connected."""
+    labels: Annotated[dict[str, str], AfterValidator(checked_labels)] = {}
+    """Your own tags, by which to list runs."""
+
+    @model_validator(mode="after")
+    def _has_one_way_to_answer(self) -> Self:
+        if self.background and self.stream:
+            raise ValueError("a run in the background has its events at /runs/ID/events, so drop stream")
+        return self
 
 
 class Invocation(Body):
     prompt: Annotated[str, AfterValidator(_not_blank)]
+    conversation_id: Annotated[str | None, AfterValidator(checked_conversation_id)] = None
+    """The chat that this is a turn of. The store keeps its history."""
 
 
 class Resumption(Body):
     budget: ExecutionBudget
     """Caps below the server's, or `{}` for those. Nothing is topped up by itself."""
-    decisions: dict[str, Decision | tuple[Literal["happened"], Any]] = {}
+    decisions: Decisions = {}
+    decided_by: Annotated[str, Field(max_length=60)] | None = None
+    """Who made the decisions, for the audit log. A tenant's name is put before it."""
     reason: str | None = None
 
 
+PageSize = Annotated[int, Field(ge=1, le=MOST_LISTED)]
+
+
+class Listing(BaseModel):
+    """The query string of `GET /runs`. A filter that is misspelt must not list everything."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    outcome: Outcome | None = None
+    """It matches only runs that have not been resumed."""
+    label: list[str] = []
+    """NAME=VALUE. Can be repeated."""
+    conversation_id: str | None = None
+    limit: PageSize = 50
+    before: str | None = None
+    """The `next` of the page before."""
+
+
 BodyT = TypeVar("BodyT", bound=Body)
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 def check_headers(request: Request, most_bytes: int) -> None:
@@ -58,7 +97,7 @@ def check_headers(request: Request, most_bytes: int) -> None:
         raise _too_large(most_bytes)
 
 
-async def read(request: Request, model: type[BodyT], most_bytes: int) -> BodyT:
+async def read(request: Request, model: type[ModelT], most_bytes: int) -> ModelT:
     """Read a request's body as `model`, within limits of size and time, or raise an `HTTPException`."""
     content = bytearray()
     try:

@@ -20,12 +20,13 @@ class Capacity:
         self.idle_since = time.time()
         self.closing = asyncio.Event()
         """An event that is set when the server is going down, and can wait for its runs no longer."""
-        self._is_draining = False
+        self.draining = asyncio.Event()
+        """An event that is set when the server is to start no more runs."""
         self._most, self._slots = max_runs + max_queued, asyncio.Semaphore(max_runs)
 
     @contextmanager
     def place(self) -> Iterator[None]:
-        """Hold a place for a request, from before its body is read until it is answered.
+        """Hold a place for a request, from before its body is read until it is answered, or its run has ended.
 
         Raise a 429 if none is free.
         """
@@ -50,16 +51,30 @@ class Capacity:
                 async with asyncio.timeout_at(deadline):
                     has_slot = await self._slots.acquire()
         try:
-            if self._is_draining:
+            if self.draining.is_set():
                 raise going_down()
             yield
         finally:
             if has_slot:
                 self._slots.release()
 
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Wait for a slot for a run that is stored already. Once the server is draining, it waits to be cancelled."""
+        async with self._slots:
+            if not self.draining.is_set():
+                yield
+                return
+        await asyncio.Future()
+
+    async def wait_until_idle(self) -> None:
+        """Wait until no request or run is left."""
+        while self.taken:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
     def drain(self) -> None:
         """Start no more runs."""
-        self._is_draining = True
+        self.draining.set()
         self._slots.release()  # Each that waits is refused, and passes the slot on.
 
 

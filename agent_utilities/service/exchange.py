@@ -1,44 +1,41 @@
 """One request that starts a run, from its arrival to its answer."""
 
 import asyncio
-import json
-import logging
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from fastapi import HTTPException, Request, Response
-from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
-from agent_utilities.budget.deadline import cancel_and_wait
-from agent_utilities.events import Event, RunFinished
-from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable
-from agent_utilities.models.masking import Masker
-from agent_utilities.models.result import GraphResult, Unfinished
+from agent_utilities.budget.deadline import unless
+from agent_utilities.events import RunFinished
+from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_json
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.request import RunOptions
 from agent_utilities.service import bodies
+from agent_utilities.service.answers import (
+    EVENT_HEADERS,
+    KEEP_ALIVE,
+    KEEP_ALIVE_SECONDS,
+    Started,
+    a_moment_after,
+    as_response,
+    frame,
+    json_of,
+)
 from agent_utilities.service.bodies import BodyT
 from agent_utilities.service.capacity import Capacity, going_down
+from agent_utilities.service.launch import Launch, Workers, start_in_background
 from agent_utilities.streaming.api import RunStream, last_event_of
 
-T = TypeVar("T")
-
-logger = logging.getLogger("agent_utilities")
-
-_KEEP_ALIVE_SECONDS = 15
 _SECONDS_FOR_A_STALLED_READER = 30
 _PIECE_BYTES = 65_536
 _JSON_HEADERS = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-store"),
-    (b"x-accel-buffering", b"no"),
-]
+_EVENT_HEADERS = [(name.encode(), value.encode()) for name, value in EVENT_HEADERS.items()]
 
 
 @dataclass(frozen=True)
@@ -49,10 +46,16 @@ class ServerSettings:
     capacity: Capacity
     max_body_bytes: int
     origin: dict[str, Any] | None
+    workers: Workers | None
+
+    def options_for(self, launch: Launch, arrived_at: float) -> RunOptions:
+        """Return the options of a run whose request arrived then. A command that resumes it gets the same caps."""
+        origin = self.origin and self.origin | {"flags": as_json(launch.budget.model_dump(exclude_unset=True))}
+        return RunOptions(since=arrived_at, origin=origin)
 
 
 class Exchange(Response, Generic[BodyT]):
-    """Reads a request, runs its graph, and answers with JSON or server-sent events.
+    """Reads a request, runs its graph, and answers with JSON, server-sent events or the id of a background run.
 
     It is a response, so that one block holds the request's place, watches its connection and ends its run.
     """
@@ -62,58 +65,56 @@ class Exchange(Response, Generic[BodyT]):
         request: Request,
         settings: ServerSettings,
         model: type[BodyT],
-        start: Callable[[BodyT, ExecutionBudget, RunOptions], Coroutine[Any, Any, GraphResult[Any]]],
-        *,
-        status_of_a_mistake: int,
+        launch_of: Callable[[BodyT, ExecutionBudget], Awaitable[Launch]],
     ) -> None:
         super().__init__()
-        self._request, self._settings, self._model, self._start = request, settings, model, start
-        self._status_of_a_mistake, self._arrived_at = status_of_a_mistake, asyncio.get_running_loop().time()
+        self._request, self._settings, self._model, self._launch_of = request, settings, model, launch_of
+        self._arrived_at = asyncio.get_running_loop().time()
         self._result: GraphResult[Any] | None = None
         self._unsent = bytearray()
         """The bytes still to send, such as what a cancelled write had left of its event."""
         self._is_streaming = self._has_stalled = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        bodies.check_headers(self._request, self._settings.max_body_bytes)
-        with (capacity := self._settings.capacity).place():
-            reading = bodies.read(self._request, self._model, self._settings.max_body_bytes)
-            if body := await _unless(reading, capacity.closing.wait()):
-                await _unless(self._run(body, send), capacity.closing.wait(), _until_hung_up(receive))
-            if self._result is None:  # If the caller has gone, only middleware sees this.
-                raise going_down() if capacity.closing.is_set() else HTTPException(499, "The caller hung up.")
-            result = _for_callers(self._result)
-            text = _frame(last_event_of(result)) if self._is_streaming else _json_of(result)
-            if not self._is_streaming:
-                headers = [*_JSON_HEADERS, (b"content-length", b"%d" % len(text))]
-                await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await _unless(self._write(send, text, is_last=True), _a_moment_after(capacity.closing))
+        settings, capacity = self._settings, self._settings.capacity
+        bodies.check_headers(self._request, settings.max_body_bytes)
+        with ExitStack() as place:
+            place.enter_context(capacity.place())
+            reading = bodies.read(self._request, self._model, settings.max_body_bytes)
+            if not (body := await unless(reading, capacity.closing.wait())):
+                raise going_down()
+            launch = await self._launch_of(body, bodies.lowered(settings.budget, body.budget))
+            options = settings.options_for(launch, self._arrived_at)
+            if body.background:
+                run_id = await start_in_background(launch, options, capacity, place, settings.workers)
+                await as_response(Started(run_id=run_id), 202)(scope, receive, send)
+            else:
+                await unless(self._run(body, launch, options, send), capacity.closing.wait(), _until_hung_up(receive))
+                await self._send_result(send)
         if self.background:
             await self.background()
 
-    async def _run(self, body: BodyT, send: Send) -> None:
-        budget = bodies.lowered(self._settings.budget, body.budget)
-        origin = self._settings.origin and self._settings.origin | {
-            "flags": as_json(budget.model_dump(exclude_unset=True))
-        }
-        options = RunOptions(since=self._arrived_at, origin=origin, on_result=(self._keep,))
-        start, seconds = partial(self._start, body, budget), budget.max_duration_seconds
+    async def _run(self, body: BodyT, launch: Launch, options: RunOptions, send: Send) -> None:
+        options, seconds = replace(options, on_result=(self._keep,)), launch.budget.max_duration_seconds
         accepts_events = re.search(
             r"text/event-stream(?! *; *q=0(\.0*)? *(,|$))", self._request.headers.get("accept", "")
         )
-        try:
+        with launch.refusals():
             async with self._settings.capacity.slot(None if seconds is None else self._arrived_at + seconds):
                 if accepts_events if body.stream is None else body.stream:
-                    await self._send_events(RunStream(start, replace(options, text="live")), send)
+                    await self._send_events(RunStream(launch.run, replace(options, text="live")), send)
                 else:
-                    await start(options)
-        except RunConflict as error:
-            raise HTTPException(409, str(error)) from None
-        except StoreUnreachable as error:
-            raise store_is_down(error) from None
-        except ConfigurationError as error:
-            logger.warning("A run could not start: %s", error)
-            raise HTTPException(self._status_of_a_mistake, str(error)) from None
+                    await launch.run(options)
+
+    async def _send_result(self, send: Send) -> None:
+        closing = self._settings.capacity.closing
+        if self._result is None:  # If the caller has gone, only middleware sees this.
+            raise going_down() if closing.is_set() else HTTPException(499, "The caller hung up.")
+        text = frame(last_event_of(self._result)) if self._is_streaming else json_of(self._result)
+        if not self._is_streaming:
+            headers = [*_JSON_HEADERS, (b"content-length", b"%d" % len(text))]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await unless(self._write(send, text, is_last=True), a_moment_after(closing))
 
     async def _send_events(self, stream: RunStream[Any], send: Send) -> None:
         """Send all of a run's events but the last, which has the result."""
@@ -121,11 +122,11 @@ class Exchange(Response, Generic[BodyT]):
             event = await anext(stream)  # Before the status is sent, since the run may be refused.
             self._is_streaming = True
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-            while not isinstance(event, RunFinished) and await self._write(send, _frame(event)):
+            while not isinstance(event, RunFinished) and await self._write(send, frame(event)):
                 following = asyncio.ensure_future(anext(stream))
                 try:
-                    while not (await asyncio.wait([following], timeout=_KEEP_ALIVE_SECONDS))[0]:
-                        await self._write(send, ": waiting\n\n")
+                    while not (await asyncio.wait([following], timeout=KEEP_ALIVE_SECONDS))[0]:
+                        await self._write(send, KEEP_ALIVE)
                 finally:
                     following.cancel()
                 event = following.result()
@@ -149,55 +150,6 @@ class Exchange(Response, Generic[BodyT]):
 
     def _keep(self, result: GraphResult[Any]) -> None:
         self._result = result
-
-
-def as_response(result: GraphResult[Any]) -> Response:
-    """Return a result as a JSON response, without what callers must not see."""
-    return Response(
-        _json_of(_for_callers(result)), media_type="application/json", headers={"Cache-Control": "no-store"}
-    )
-
-
-def store_is_down(error: StoreUnreachable) -> HTTPException:
-    """Log that the store is out of reach, and return the 503 for it."""
-    logger.warning("%s", error)
-    return HTTPException(503, "The server cannot reach its store. Try again shortly.", {"Retry-After": "5"})
-
-
-async def _unless(work: Coroutine[Any, Any, T], *ends: Coroutine[Any, Any, Any]) -> T | None:
-    """Return the result of `work`. If one of `ends` comes first, cancel it, wait for it to unwind, and return None."""
-    task = asyncio.create_task(work)
-    tasks = [task, *map(asyncio.create_task, ends)]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await cancel_and_wait([it for it in tasks if not it.done()])
-    return None if task.cancelled() else task.result()
-
-
-def _for_callers(result: GraphResult[Any]) -> GraphResult[Any]:
-    """Return a result without what a stopped step's tools and nested runs gave it.
-
-    A caller could get at those by lowering a cap. To mask them would miss the secrets that only the run's own masker
-    had learnt.
-    """
-    masker = Masker()
-    unfinished = {id: Unfinished(text=masker.text(it.text)) for id, it in result.results.unfinished.items()}
-    return result.model_copy(update={"results": result.results.model_copy(update={"unfinished": unfinished})})
-
-
-def _frame(event: Event[Any]) -> str:
-    return f"event: {event.type}\ndata: {_json_of(event)}\n\n"
-
-
-def _json_of(model: BaseModel) -> str:
-    """Dump a model as JSON in ASCII, since some clients also break lines at Unicode's separators."""
-    return json.dumps(model.model_dump(mode="json"), separators=(",", ":"))
-
-
-async def _a_moment_after(event: asyncio.Event) -> None:
-    await event.wait()
-    await asyncio.sleep(1)
 
 
 async def _until_hung_up(receive: Receive) -> None:

@@ -1,26 +1,87 @@
 """Which runs of a store are a server's. Other graphs can share the store, and theirs are not for its callers."""
 
 import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import cast
 
+from fastapi import HTTPException
+
+from agent_utilities.budget.threads import call
+from agent_utilities.models.errors import NoStore, UnknownRun
+from agent_utilities.models.text import as_text, digest
+from agent_utilities.orchestration.listing import ListedRun, find_runs
 from agent_utilities.orchestration.request import as_graph
-from agent_utilities.store.history import load_opening
+from agent_utilities.service.launch import store_errors
+from agent_utilities.store.history import opening_of
 from agent_utilities.store.journal import Opening
+from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address
+from agent_utilities.store.sql.database import Database
+from agent_utilities.store.sql.opening import in_transaction
+from agent_utilities.store.sql.runs import RunRow
+from agent_utilities.store.sql.search import RunFilter
+from agent_utilities.store.writer import wait_for_endings
 from agent_utilities.targets.loading import NO_NAMES, Origin, Target
 
 
-def is_served(store: Address, run_id: str, tenant: str | None, target: Target, origin: Origin | None) -> bool:
-    """Whether a stored run belongs to this tenant and this server's graph.
+@dataclass(frozen=True)
+class Owner:
+    """One tenant, or the callers with none, of one server's graph. It can reach no other runs than its own."""
 
-    It reads the disk, so call it in a thread.
-    """
-    row, opening = load_opening(store, run_id)
-    if row.tenant != tenant:
-        return False
-    # An operator who resumes one of its runs may know the graph by another name or path.
-    return _is_of(opening, target, origin) or (
-        row.root_id != row.id and _is_of(load_opening(store, row.root_id)[1], target, origin)
-    )
+    store: Address
+    tenant: str | None
+    target: Target
+    origin: Origin | None
+
+    async def find(self, run_id: str) -> RunRow:
+        """Return a run's row, or raise a 404, as for another tenant's or graph's run too."""
+        with store_errors(), suppress(NoStore):
+            if row := await call(self._find, run_id):
+                return cast(RunRow, row)
+        raise no_such_run(run_id)
+
+    async def list_runs(self, wanted: RunFilter, limit: int, before: str | None) -> list[ListedRun]:
+        with store_errors(), suppress(NoStore):
+            return [run for _, run in await call(find_runs, self.store, wanted, limit, before, self._owns)]
+        return []
+
+    def signed(self, name: str | None) -> str | None:
+        """Return who the audit log is to say made a decision. No caller can leave its tenant out of that."""
+        return " ".join(filter(None, [self.tenant and f"tenant:{self.tenant}", name])) or None
+
+    def _find(self, run_id: str) -> RunRow | None:
+        wait_for_endings(self.store)
+        with in_transaction(self.store, "read") as database:
+            for id in dict.fromkeys(map(as_text, (own_id(self.tenant, run_id), run_id))):
+                with suppress(UnknownRun):
+                    if self._owns(database, row := runs.row(database, id)):
+                        return row
+        return None
+
+    def _owns(self, database: Database, row: RunRow) -> bool:
+        if row.tenant != self.tenant:
+            return False
+        if self.target.has_own_name and row.graph == self.target.name:
+            return True
+        # An operator who resumes one of its runs may know the graph by another name or path.
+        ids = dict.fromkeys([row.id, row.root_id])
+        return any(_is_of(opening_of(database, id), self.target, self.origin) for id in ids)
+
+
+def no_such_run(run_id: str) -> HTTPException:
+    return HTTPException(404, f"There is no run {run_id!r:.200}.")
+
+
+def own_id(tenant: str | None, run_id: str | None) -> str | None:
+    """Prefix a run's id with its tenant, so that no tenant can take an id from another, or learn that it is taken."""
+    if not (tenant and run_id):
+        return run_id
+    # With a colon, one tenant's name could begin another's id. With a slash, no route would match.
+    is_plain = re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@+|-]*", tenant)
+    prefix = tenant if is_plain else f"_{digest(tenant)[:32]}"
+    return f"{prefix}:{run_id.removeprefix(f'{prefix}:')}"
 
 
 def _is_of(run: Opening, target: Target, origin: Origin | None) -> bool:

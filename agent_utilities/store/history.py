@@ -170,28 +170,43 @@ def load_history(address: Address, run_id: str, mode: OpenMode) -> History:
         database.transaction(writes=False),
         reading_journal_of(run_id),
     ):
-        return History([_load(database, row) for row in runs.leading_to(database, run_id)])
+        return history_of(database, run_id)
 
 
-def load_row(address: Address, run_id: str) -> runs.RunRow:
-    """Load a run's row of the `runs` table. It reads the disk, so call it in a thread."""
+def history_of(database: Database, run_id: str) -> History:
+    """Read a run and all that it goes on from, inside a transaction."""
+    return History([_load(database, row) for row in runs.leading_to(database, run_id)])
+
+
+def opening_of(database: Database, run_id: str) -> Opening:
+    with reading_journal_of(run_id):
+        return _item_in(runs.first_entry(database, run_id), Opening)
+
+
+def closing_of(database: Database, run_id: str) -> Closing:
+    """Read the last entry of a run that has an outcome."""
+    with reading_journal_of(run_id):
+        return _item_in(runs.last_entry(database, run_id), Closing)
+
+
+def load_row(address: Address, run_id: str, tenant: str | None = None) -> runs.RunRow:
+    """Load a run's row of the `runs` table, if it is any given tenant's. It reads the disk, so call it in a thread."""
     wait_for_endings(address)
     with in_transaction(address, "read") as database:
-        return runs.row(database, run_id)
+        return runs.row(database, run_id, tenant)
 
 
 def load_opening(address: Address, run_id: str) -> tuple[runs.RunRow, Opening]:
     """Load a run's row and its journal's first entry. It reads the disk, so call it in a thread."""
     wait_for_endings(address)
-    with in_transaction(address, "read") as database, reading_journal_of(run_id):
-        return runs.row(database, run_id), _item_in(runs.first_entry(database, run_id), Opening)
+    with in_transaction(address, "read") as database:
+        return runs.row(database, run_id), opening_of(database, run_id)
 
 
 def summary_of(database: Database, run_id: str) -> Summary:
     """Summarize a run that has ended. It reads only the two ends of the journal."""
     with reading_journal_of(run_id):
-        opening = _item_in(runs.first_entry(database, run_id), Opening)
-        metadata = _item_in(runs.last_entry(database, run_id), Closing).result["metadata"]
+        opening, metadata = opening_of(database, run_id), closing_of(database, run_id).result["metadata"]
         usage = Usage.model_validate(metadata["usage"])
         return Summary(opening.name, metadata["outcome"], metadata["budget_dimension"], usage)
 

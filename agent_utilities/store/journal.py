@@ -51,6 +51,12 @@ class Opening:
     """The caps that are to be the worker's own, in a submitted run that no worker has had yet."""
     is_a_block: bool = False
     """Whether it was a `budgeted` block, which cannot be resumed."""
+    labels: dict[str, str] = dataclasses.field(default_factory=dict)
+    conversation_id: str | None = None
+    dropped_turns: int = 0
+    """How many turns of the conversation had given way already, and are not in the history."""
+    keeps_events: bool = False
+    """Whether a submitted run's workers are to store its public events, for those who follow it."""
 
     def require_resumable(self) -> None:
         """Raise `RunConflict` for a run whose code only its caller has."""
@@ -93,6 +99,7 @@ _KINDS: dict[type, str] = {
     events.InputCut: "input_cut",
     events.InputUnreadable: "input_unreadable",
     events.InputsCondensed: "inputs_condensed",
+    events.TurnsDropped: "turns_dropped",
     events.Nested: "nested",
     events.Held: "held",
     events.Spent: "spent",

@@ -26,10 +26,11 @@ from agent_utilities.models.text import as_text, digest
 from agent_utilities.store.history import StoredRun
 from agent_utilities.store.journal import Closing, Item, Opening, entry_of
 from agent_utilities.store.sql.address import Address
-from agent_utilities.store.sql.runs import NewRun, Takeover
+from agent_utilities.store.sql.runs import Ending, NewRun, RunRow, Takeover
+from agent_utilities.store.sql.turns import NewTurn
 from agent_utilities.store.writer import Outbox, open_outbox
 
-_OBJECTIVE_CHARACTERS = 200
+_LISTED_CHARACTERS = 200
 
 _LEAST_WAIT_TO_OPEN_SECONDS = 2
 _WAIT_PAST_DEADLINE_SECONDS = 0.035
@@ -68,9 +69,14 @@ class RunRecord:
         holder = uuid.uuid4().hex
         start: NewRun | Takeover
         if takes_over:
-            start = Takeover(takes_over.row, holder, None if takes_over.last_record else entry_of(opening, 0))
+            start = Takeover(
+                takes_over.row,
+                holder,
+                None if takes_over.last_record else entry_of(opening, 0),
+                listed_name(opening.name),
+            )
         else:
-            start = NewRun(run_id, holder, objective_of(opening.query, mask), resumes.row if resumes else None, tenant)
+            start = new_run(run_id, holder, opening, resumes.row if resumes else None, tenant, mask)
         self.outbox = Outbox(address, run_id, holder, start, ledger.fail, self._heads.move)
 
     async def open(self, decisions: Iterable[events.Event] = ()) -> None:
@@ -130,8 +136,16 @@ class RunRecord:
         self.outbox.commit(partial(_wake, committed))
         await committed
 
-    async def close(self, result_now: Callable[[], GraphResult[Any]], denials_left_out: int = 0) -> GraphResult[Any]:
-        """Store the run's result and return it. `result_now` is called again if the store fails only now."""
+    async def close(
+        self,
+        result_now: Callable[[], GraphResult[Any]],
+        denials_left_out: int = 0,
+        turn_of: Callable[[GraphResult[Any]], NewTurn | None] = lambda _: None,
+    ) -> GraphResult[Any]:
+        """Store the run's result, with its turn of a conversation, and return it.
+
+        `result_now` is called again if the store fails only now.
+        """
         self._put(None, self._auditor.left_open())
         had_fault, result = self.outbox.fault, result_now()
         outcome, cause = result.metadata.outcome, "StoreFailed" if had_fault else result.metadata.budget_dimension
@@ -139,7 +153,7 @@ class RunRecord:
         self._put(None, [end], is_last=True)
         result.metadata.audit_head = self._log.head
         self._put(Closing.of(result), [])
-        closed = self.outbox.close((outcome, usd(result.metadata.usage.cost_usd)))
+        closed = self.outbox.close(Ending(outcome, usd(result.metadata.usage.cost_usd), turn_of(result)))
         is_troubled = had_fault or outcome == "cancelled"
         with anyio.CancelScope(shield=True):
             await _is_done_within(closed, self._patience(_WAIT_AFTER_TROUBLE_SECONDS if is_troubled else None))
@@ -187,9 +201,23 @@ class RunRecord:
                 self.outbox.put([(next(self._entry_numbers), entry)] if entry else [], lines)
 
 
-def objective_of(query: str, mask: Callable[[str], str]) -> str:
-    """Return the start of a query as one masked line, for listings of runs."""
-    return one_line(mask(as_text(query[: 2 * _OBJECTIVE_CHARACTERS])))[:_OBJECTIVE_CHARACTERS]
+def new_run(
+    id: str,
+    holder: str | None,
+    opening: Opening,
+    resumes: RunRow | None,
+    tenant: str | None,
+    mask: Callable[[str], str],
+) -> NewRun:
+    """Return what listings are to have of a run, with the start of its query as one masked line."""
+    objective = one_line(mask(as_text(opening.query[: 2 * _LISTED_CHARACTERS])))[:_LISTED_CHARACTERS]
+    name = listed_name(opening.name)
+    return NewRun(id, holder, objective, resumes, tenant, name, opening.conversation_id, opening.labels)
+
+
+def listed_name(graph: str) -> str:
+    """Return a graph's name as listings have it."""
+    return one_line(graph[:_LISTED_CHARACTERS])
 
 
 def _wake(waiting: asyncio.Future[None]) -> None:

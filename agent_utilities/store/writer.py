@@ -20,7 +20,7 @@ from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.database import Busy, Database, Missing, Unreachable
 from agent_utilities.store.sql.opening import as_callers_mistake, open_store
-from agent_utilities.store.sql.runs import LEASE_SECONDS, RENEWAL_SECONDS, Batch, NewRun, Takeover
+from agent_utilities.store.sql.runs import LEASE_SECONDS, RENEWAL_SECONDS, Batch, Ending, NewRun, Takeover
 
 Waiter = Callable[[], object]
 
@@ -59,14 +59,17 @@ class Outbox:
     participant: Participant | None = None
     opened: Future[None] = field(default_factory=new_alarm)
     closed: Future[None] = field(default_factory=new_alarm)
+    cancelled: Future[None] = field(default_factory=new_alarm)
+    """A future that is done once a commit has found that the run is asked to stop."""
     fault: str | None = None
     renewed_at: float = 0
     """When the lease was last renewed, by the wall clock, which goes on while the machine sleeps."""
     journal: list[tuple[int, Entry]] = field(default_factory=list)
     audit: list[tuple[int, str]] = field(default_factory=list)
+    events: list[tuple[int, str]] = field(default_factory=list)
     waiters: list[Waiter] = field(default_factory=list)
     is_closing: bool = False
-    ending: tuple[str, str] | None = None
+    ending: Ending | None = None
     writer: "_Writer | None" = None
 
     @property
@@ -87,8 +90,14 @@ class Outbox:
             if self.writer and not self.fault:
                 self.writer.wake(self, is_urgent=False)
 
+    def publish(self, number: int, event: str) -> None:
+        """Queue a public event, as JSON, for those who follow the run."""
+        with lock:
+            self.events.append((number, event))
+        self.wake_writer(is_urgent=False)
+
     def wake_writer(self, *, is_urgent: bool) -> None:
-        """Wake the store's thread to do the participant's outstanding work."""
+        """Wake the store's thread to commit what is queued, and do the participant's outstanding work."""
         with lock:
             if self.writer and not self.fault:
                 self.writer.wake(self, is_urgent=is_urgent)
@@ -102,10 +111,10 @@ class Outbox:
                 return
         waiter()
 
-    def close(self, ending: tuple[str, str] | None) -> Future[None]:
+    def close(self, ending: Ending | None) -> Future[None]:
         """Ask for the run's last commit, and return a future that is done once the writer has let the run go.
 
-        `ending` is the outcome and the cost. With none, a submitted run is left to another worker, and any other never
+        With no `ending`, a submitted run is left to another worker, and any other never
         started and leaves nothing. After a fault, this tries once more.
         """
         with lock:
@@ -117,7 +126,8 @@ class Outbox:
     def batch(self) -> Batch:
         """Return a copy of all that is queued and not yet committed."""
         with lock:
-            return Batch(self.run_id, self.holder, list(self.journal), list(self.audit), self.is_closing, self.ending)
+            queued = list(self.journal), list(self.audit), list(self.events)
+            return Batch(self.run_id, self.holder, *queued, self.is_closing, self.ending)
 
 
 T = TypeVar("T")
@@ -202,23 +212,25 @@ class _Writer:
     def _begin(self, outbox: Outbox) -> None:
         start, batch = outbox.start, outbox.batch()
 
-        def begin(database: Database) -> None:
+        def begin(database: Database) -> bool:
             if isinstance(start, Takeover):
                 runs.take_over(database, start)
             else:
                 runs.begin(database, start)
             if outbox.participant:
                 outbox.participant.check(database)
-            runs.append(database, [batch], may_repeat=outbox in self._in_doubt)
+            return runs.append(database, [batch], may_repeat=outbox in self._in_doubt).get(outbox.holder, False)
 
         try:
             with as_callers_mistake(outbox.address):
                 self._database = self._database or _opened_for(outbox)
-                _, began_at = self._transact([outbox], begin)
+                is_cancelled, began_at = self._transact([outbox], begin)
         except Exception as error:
             self._release(outbox)
             outbox.opened.set_exception(error)
             return
+        if is_cancelled:
+            outbox.cancelled.set_result(None)
         outbox.opened.set_result(None)
         if outbox.is_abandoned:
             self._abandon(outbox)
@@ -238,7 +250,7 @@ class _Writer:
         batches = [it.batch() for it in outboxes]
         outstanding = {it: sent for it in outboxes if it.participant and (sent := it.participant.outstanding())}
 
-        def commit(database: Database) -> tuple[set[str], Any]:
+        def commit(database: Database) -> tuple[dict[str, bool], Any]:
             may_repeat = not self._in_doubt.isdisjoint(outboxes)
             holders = runs.append(database, batches, may_repeat=may_repeat)
             ours = [it for it in outstanding if it.holder in holders]
@@ -260,6 +272,8 @@ class _Writer:
             if outbox.holder not in holders:
                 self._failed(outbox, batch, "The run's lease lapsed, and it has been resumed elsewhere or deleted.")
                 continue
+            if holders[outbox.holder] and not outbox.cancelled.done():
+                outbox.cancelled.set_result(None)
             if (
                 outbox.participant
                 and outbox in outstanding
@@ -299,7 +313,7 @@ class _Writer:
     def _committed(self, outbox: Outbox, batch: Batch, at: float, waiters: list[Waiter]) -> None:
         with lock:
             del outbox.journal[: len(batch.journal)], outbox.audit[: len(batch.audit)]
-            del outbox.waiters[: len(waiters)]
+            del outbox.events[: len(batch.events)], outbox.waiters[: len(waiters)]
             outbox.renewed_at = at
         if batch.audit:
             outbox.on_audit(*batch.audit[-1])
@@ -341,6 +355,14 @@ def _opened_for(outbox: Outbox) -> Database:
         if is_first and outbox.participant:
             outbox.participant.check(None)
         raise
+
+
+def renew_now(address: Address, run_id: str) -> None:
+    """Have a run's lease renewed at once, if this process holds it, so that it finds out that it is cancelled."""
+    with lock:
+        if writer := _writers.get((os.getpid(), address)):
+            for outbox in (it for it in writer.outboxes if it.run_id == run_id):
+                writer.wake(outbox, is_urgent=True)
 
 
 def wait_for_endings(address: Address | None = None, seconds: float | None = None) -> None:

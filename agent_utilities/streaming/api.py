@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import weakref
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Generic, ParamSpec, Self
@@ -17,15 +17,16 @@ from agent_utilities.models.usage import Usage
 from agent_utilities.orchestration.engine import run_graph, run_with
 from agent_utilities.orchestration.request import RunOptions
 from agent_utilities.resume.api import resume_graph, resume_with
+from agent_utilities.streaming.answer import AnswerText
 from agent_utilities.streaming.queue import EventQueue
 
 P = ParamSpec("P")
 
 
 class RunStream(Generic[OutputT]):
-    """A run's events, ending with its result. The run starts when it is first read, and is cancelled when it is left.
+    """A run's events, ending with its result. The run starts when it is opened or first read.
 
-    With `async with`, leaving waits until the run has ended and is stored.
+    Leaving it cancels the run. With `async with`, leaving waits until the run has ended and is stored.
     """
 
     def __init__(
@@ -50,6 +51,23 @@ class RunStream(Generic[OutputT]):
         ledger = self._running[1].ledger if self._running else None
         return ledger.usage() if ledger else Usage()
 
+    async def open(self) -> Self:
+        """Start the run, and return this stream once it has begun. A `ConfigurationError` is raised here."""
+        if not self._is_over:
+            task, queue = self._running or self._begin()
+            if not (await _has_more(task, queue) or task.cancelled()):
+                task.result()
+        return self
+
+    async def text(self) -> AsyncGenerator[str]:
+        """Yield only the answer's text, in place of the events. Closing this early cancels the run."""
+        answer, last_part = AnswerText(), 0
+        async with self:
+            async for event in self:
+                if piece := answer.read(event):
+                    yield piece.text if piece.part == last_part else f"\n\n{piece.text}"
+                    last_part = piece.part
+
     async def aclose(self) -> None:
         """Cancel the run, unless it has ended."""
         self._is_over = True
@@ -71,12 +89,8 @@ class RunStream(Generic[OutputT]):
         if self._is_over:
             raise StopAsyncIteration
         task, queue = self._running or self._begin()
-        try:
-            if event := await queue.take():
-                return event
-        except asyncio.CancelledError:  # The traceback can keep a stream from being dropped for a long time.
-            _cancel(task)
-            raise
+        if await _has_more(task, queue):
+            return queue.take()
         self._is_over = True
         if result := self.result if task.cancelled() else task.result():
             return last_event_of(result)
@@ -91,6 +105,14 @@ class RunStream(Generic[OutputT]):
         weakref.finalize(self, _cancel_soon, task)
         self._running = task, queue
         return self._running
+
+
+async def _has_more(task: asyncio.Task[Any], queue: EventQueue) -> bool:
+    try:
+        return await queue.has_more()
+    except asyncio.CancelledError:  # The traceback can keep a stream from being dropped for a long time.
+        _cancel(task)
+        raise
 
 
 def last_event_of(result: GraphResult[OutputT]) -> RunFinished[OutputT]:

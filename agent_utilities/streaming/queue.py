@@ -50,13 +50,15 @@ class EventQueue:
             self._let_go()
         self._has_news.set()
 
-    async def take(self) -> public.Event | None:
-        """Wait for the next event and return it, or None once the run has ended and all is read."""
-        while not self._unread:
-            if self._has_ended:
-                return None
+    async def has_more(self) -> bool:
+        """Wait until there is an event to take, or return False once the run has ended and all is read."""
+        while not (self._unread or self._has_ended):
             await self._has_news.wait()
             self._has_news.clear()
+        return bool(self._unread)
+
+    def take(self) -> public.Event:
+        """Return the next event."""
         with self._lock:
             event = self._unread.popleft()
             if isinstance(event, public.TextDelta):

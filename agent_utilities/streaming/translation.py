@@ -1,6 +1,6 @@
 """Translates a run's own events into the public ones, which are masked and numbered like the result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from agent_utilities import events as public
@@ -38,6 +38,14 @@ class EventTranslator:
         if self._open.note(event):
             self._translate(event)
 
+    def take_over(self, cut_off: Iterable[events.Event]) -> None:
+        """Tell the ends of what the run's last worker left open, and that another goes on."""
+        for end in cut_off:
+            if isinstance(end, events.Spent):
+                self._translate(events.TextWithdrawn(end.step_id, end.hold_id))
+            self._translate(end)
+        self._publish(public.TakenOver)
+
     def _translate(self, event: events.Event) -> None:
         match event:
             case events.RunStarted():
@@ -63,7 +71,13 @@ class EventTranslator:
             case events.Objected():
                 self._publish(public.DraftRejected, feedback=as_text(event.feedback))
             case events.TextStreamed():
-                self._publish(public.TextDelta, step_id=event.step_id, reply=event.hold_id, text=as_text(event.text))
+                self._publish(
+                    public.TextDelta,
+                    step_id=event.step_id,
+                    reply=event.hold_id,
+                    text=as_text(event.text),
+                    is_answer=event.is_answer,
+                )
             case events.TextWithdrawn():
                 self._publish(public.TextDiscarded, step_id=event.step_id, reply=event.hold_id)
             case events.ToolCallStarted():

@@ -46,6 +46,17 @@ class Target:
     def name(self) -> str:
         return as_graph(self.setup.graph, "").name
 
+    @property
+    def queue(self) -> str:
+        """The default queue of its workers, which is its name. It raises `ConfigurationError` if it has none."""
+        if not self.has_own_name:
+            raise ConfigurationError(
+                f"{self.reference or 'The graph'} has no name of its own, so a worker of another graph could take the "
+                "run. Give --queue to this command and to its workers, or name the graph (name: in its file, name= on "
+                "an AgentGraph or an Agent)."
+            )
+        return self.name
+
     def origin(self, flags: Mapping[str, Any]) -> Origin | None:
         """Return what to store with a run to load this target again, or None if it was given as an object."""
         if self.reference is None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
@@ -13,6 +13,7 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import ApplicationError, CancelledError, TerminatedError
 from temporalio.service import RPCError, RPCStatusCode
 
+from agent_utilities.background.ending import end
 from agent_utilities.budget.threads import call
 from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable
 from agent_utilities.models.result import GraphResult, Outcome
@@ -27,7 +28,6 @@ from agent_utilities.store.sql.opening import prepare_store
 from agent_utilities.store.sql.runs import RunRow
 from agent_utilities.temporal import submitting
 from agent_utilities.temporal.connection import Temporal, connected, gist_of, task_queue_of
-from agent_utilities.temporal.takeover import end
 from agent_utilities.temporal.workflow import RunWorkflow
 
 logger = logging.getLogger("agent_utilities")
@@ -47,7 +47,9 @@ class Client:
 
     def __init__(self, temporal: temporalio.client.Client, store: Location) -> None:
         self._temporal, self._address = temporal, address_of(store)
-        self.origin: dict[str, Any] | None = None  # A command sets it, to be stored with the runs that it submits.
+        # A command or the service sets these, to be stored with the runs that it submits.
+        self.origin: dict[str, Any] | None = None
+        self.graph: str | None = None
 
     @classmethod
     async def connect(cls, temporal: Temporal, *, store: Location) -> Self:
@@ -67,14 +69,30 @@ class Client:
         message_history: Sequence[ModelMessage] | None = None,
         run_id: str | None = None,
         tenant: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        conversation_id: str | None = None,
+        keep_events: bool = False,
     ) -> str:
         """Queue a run, and return its id. Its deadline counts from now.
 
         What is set in `budget` and `guards` takes the place of the worker's own, and the rest stays the worker's.
+        With `keep_events`, its workers stream its text and store its events, for `follow_run`.
         """
         task_queue_of(queue)
         run = await submitting.submit(
-            self._address, queue, query, budget, guards, message_history, run_id, tenant, self.origin
+            self._address,
+            queue,
+            query,
+            graph=self.graph or queue,
+            origin=self.origin,
+            budget=budget,
+            guards=guards,
+            message_history=message_history,
+            run_id=run_id,
+            tenant=tenant,
+            labels=labels,
+            conversation_id=conversation_id,
+            keep_events=keep_events,
         )
         return await self._queue(run)
 
@@ -89,6 +107,8 @@ class Client:
         guards: LoopGuards | None = None,
         queue: str | None = None,
         new_run_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        keep_events: bool = False,
     ) -> str:
         """Queue a new run that goes on from `run_id`, as `resume_graph` would, and return its id.
 
@@ -97,7 +117,18 @@ class Client:
         if queue is not None:
             task_queue_of(queue)
         run = await submitting.submit_resume(
-            self._address, queue, run_id, budget, guards, decisions, decided_by, reason, new_run_id, self.origin
+            self._address,
+            queue,
+            run_id,
+            origin=self.origin,
+            budget=budget,
+            guards=guards,
+            decisions=decisions,
+            decided_by=decided_by,
+            reason=reason,
+            new_run_id=new_run_id,
+            labels=labels,
+            keep_events=keep_events,
         )
         return await self._queue(run)
 

@@ -1,8 +1,7 @@
 """Puts a run in the store for a worker to take over."""
 
 import asyncio
-import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,18 +9,25 @@ from pydantic_ai.messages import ModelMessage
 
 from agent_utilities.budget.threads import call
 from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.labels import checked_conversation_id, checked_labels, new_run_id
 from agent_utilities.models.masking import Masker
 from agent_utilities.models.settings import checked_tenant
-from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.orchestration.request import Query, checked_run_id, context_of, prompt_of, require
+from agent_utilities.orchestration.request import (
+    Query,
+    checked_run_id,
+    context_of,
+    prompt_of,
+    require,
+    require_one_history,
+)
 from agent_utilities.quota import sql as quotas
 from agent_utilities.resume.api import required_budget, resumable
 from agent_utilities.resume.decisions import Decisions, decided
 from agent_utilities.store.codec.messages import dump_messages
 from agent_utilities.store.journal import Item, Opening, entry_of
-from agent_utilities.store.record import objective_of
+from agent_utilities.store.record import new_run
 from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.opening import in_transaction
@@ -32,20 +38,27 @@ async def submit(
     address: Address,
     queue: str,
     query: Query,
+    *,
+    graph: str,
+    origin: dict[str, Any] | None,
     budget: ExecutionBudget | None,
     guards: LoopGuards | None,
     message_history: Sequence[ModelMessage] | None,
     run_id: str | None,
     tenant: str | None,
-    origin: dict[str, Any] | None = None,
+    labels: Mapping[str, str] | None,
+    conversation_id: str | None,
+    keep_events: bool,
 ) -> RunRow:
     """Store a new run for the workers of `queue`, and return its row. Temporal is not told here."""
     require("budget", budget, ExecutionBudget)
+    require_one_history(conversation_id, message_history)
     prompt, tenant = prompt_of(query), None if tenant is None else checked_tenant(tenant)
     request = context_of(prompt, None, message_history)
     history = dump_messages(request.message_history)
-    blank = Opening(request.query, prompt, history, {}, ExecutionBudget(), {}, {}, False, False, None, None, queue)
-    opening = _asking_for(blank, budget or ExecutionBudget(), guards, origin)
+    blank = Opening(request.query, prompt, history, {}, ExecutionBudget(), {}, {}, False, False, None, None, graph)
+    blank.conversation_id, blank.keeps_events = checked_conversation_id(conversation_id), keep_events
+    opening = _asking_for(blank, budget or ExecutionBudget(), guards, origin, labels)
     row: RunRow = await call(_enter, address, _new_run(run_id, opening, None, tenant, queue), [opening])
     return row
 
@@ -54,13 +67,16 @@ async def submit_resume(
     address: Address,
     queue: str | None,
     run_id: str,
+    *,
+    origin: dict[str, Any] | None,
     budget: ExecutionBudget,
     guards: LoopGuards | None,
     decisions: Decisions | None,
     decided_by: str | None,
     reason: str | None,
     new_run_id: str | None,
-    origin: dict[str, Any] | None = None,
+    labels: Mapping[str, str] | None,
+    keep_events: bool,
 ) -> RunRow:
     """Store a run that goes on from `run_id` for workers, and return its row. Temporal is not told here."""
     require("reason", reason, str)
@@ -70,7 +86,8 @@ async def submit_resume(
     last, old = replay.history.last.opening, replay.history.last.row
     if not (queue := queue or old.queue):  # The stored name of its graph can be another graph's too.
         raise ConfigurationError(f"Run {run_id!r} was never on a queue, so name its workers' with queue=.")
-    opening = _asking_for(replace(last, prompt=None, history=None, reason=reason), budget, guards, origin)
+    going_on = replace(last, prompt=None, history=None, reason=reason, keeps_events=keep_events)
+    opening = _asking_for(going_on, budget, guards, origin, labels)
     new = _new_run(new_run_id, opening, old, old.tenant, queue)
     row: RunRow = await call(_enter, address, new, [opening, *decided(replay, decisions, decided_by)])
     return row
@@ -87,7 +104,11 @@ async def withdraw(address: Address, run: RunRow) -> bool:
 
 
 def _asking_for(
-    opening: Opening, budget: ExecutionBudget, guards: LoopGuards | None, origin: dict[str, Any] | None
+    opening: Opening,
+    budget: ExecutionBudget,
+    guards: LoopGuards | None,
+    origin: dict[str, Any] | None,
+    labels: Mapping[str, str] | None,
 ) -> Opening:
     """Return `opening` with the caps and guards that the submitter set. The run's first worker fills in the rest."""
     require("guards", guards, LoopGuards)
@@ -97,13 +118,12 @@ def _asking_for(
         unset_caps=sorted(ExecutionBudget.model_fields.keys() - budget.model_fields_set),
         guards=opening.guards | (guards.model_dump(exclude_unset=True) if guards else {}),
         origin=origin or opening.origin,
+        labels=checked_labels(opening.labels | checked_labels(labels)),
     )
 
 
 def _new_run(id: str | None, opening: Opening, resumes: RunRow | None, tenant: str | None, queue: str) -> NewRun:
-    require("run_id", id, str)
-    objective = objective_of(opening.query, Masker().text)
-    return NewRun(as_text(id or uuid.uuid4().hex), None, objective, resumes, tenant, queue)
+    return replace(new_run(new_run_id(id), None, opening, resumes, tenant, Masker().text), queue=queue)
 
 
 def _enter(address: Address, run: NewRun, items: list[Item]) -> RunRow:

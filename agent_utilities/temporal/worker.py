@@ -12,6 +12,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import Worker
 
+from agent_utilities.background.ending import SECONDS_TO_EVICT, end
 from agent_utilities.budget.deadline import cancel_and_wait, to_its_end
 from agent_utilities.budget.threads import call
 from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable, UnknownRun
@@ -25,7 +26,7 @@ from agent_utilities.targets.loading import NO_NAMES, as_target
 from agent_utilities.targets.setup import Setup, check
 from agent_utilities.temporal.connection import Temporal, connected, gist_of, task_queue_of
 from agent_utilities.temporal.drain import Drain
-from agent_utilities.temporal.takeover import SECONDS_TO_EVICT, end, take_over
+from agent_utilities.temporal.takeover import take_over
 from agent_utilities.temporal.workflow import CALL_OFF, HEARTBEAT_SECONDS, WORK, RunWorkflow
 
 logger = logging.getLogger("agent_utilities")

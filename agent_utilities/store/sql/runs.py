@@ -1,10 +1,11 @@
 """The SQL of runs: beginning, appending under a lease, reading and deleting."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from agent_utilities.models.errors import AlreadyResumed, ConfigurationError, RunConflict, UnknownRun
 from agent_utilities.store.journal import Entry
+from agent_utilities.store.sql import turns
 from agent_utilities.store.sql.database import Database, marks
 
 LEASE_SECONDS = 6
@@ -43,6 +44,10 @@ class RunRow:
     tenant: str | None = None
     queue: str | None = None
     """The queue of the workers to which it was submitted, if it was."""
+    graph: str | None = None
+    conversation_id: str | None = None
+    cancelled_at: float | None = None
+    """When it was asked to stop. Its holder finds that out at its next commit."""
 
     @property
     def is_alive(self) -> bool:
@@ -81,6 +86,9 @@ class NewRun:
     objective: str
     resumes: RunRow | None
     tenant: str | None
+    graph: str
+    conversation_id: str | None
+    labels: Mapping[str, str]
     queue: str | None = None
 
 
@@ -92,19 +100,30 @@ class Takeover:
     holder: str
     opening: Entry | None
     """The entry to replace the journal's first. It comes from the run's first worker, which knows the graph."""
+    graph: str
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What a run's last commit records, besides its last entries."""
+
+    outcome: str
+    cost_usd: str
+    turn: turns.NewTurn | None
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One run's numbered journal entries and audit lines for one commit."""
+    """One run's numbered journal entries, audit lines and public events for one commit."""
 
     run_id: str
     holder: str
     journal: Sequence[tuple[int, Entry]]
     audit: Sequence[tuple[int, str]]
+    events: Sequence[tuple[int, str]]
     is_last: bool
-    ending: tuple[str, str] | None
-    """The outcome and the cost. A last batch with none leaves the run to another worker."""
+    ending: Ending | None
+    """A last batch with none leaves the run to another worker."""
 
 
 def begin(database: Database, run: NewRun) -> None:
@@ -120,13 +139,13 @@ def begin(database: Database, run: NewRun) -> None:
     now = database.now()
     values = (run.id, old.root_id if old else run.id, old and old.id, run.holder, run.objective, run.tenant, run.queue)
     is_new = database.change(
-        "INSERT INTO runs (id, root_id, resumed_from, holder, objective, tenant, queue, started_at, lease_until) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING",
-        *values,
-        now,
-        now + LEASE_SECONDS,
+        "INSERT INTO runs (id, root_id, resumed_from, holder, objective, tenant, queue, graph, conversation_id, "
+        "started_at, lease_until) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING",
+        *(*values, run.graph, run.conversation_id, now, now + LEASE_SECONDS),
     )
-    if not is_new and not _is_held(database, run.id, run.holder):
+    if is_new:
+        database.insert("labels", [(run.id, *label, now) for label in run.labels.items()])
+    elif not _is_held(database, run.id, run.holder):
         raise RunConflict(f"The store already has a run {run.id!r}. Give this one another id, or resume that one.")
 
 
@@ -138,6 +157,12 @@ def take_over(database: Database, run: Takeover) -> None:
     require_not_resumed(row(database, id))
     if run.opening:
         database.change("UPDATE journal SET data = ? WHERE run_id = ? AND seq = 1", run.opening.data, id)
+        database.queue_change("UPDATE runs SET graph = ? WHERE id = ?", run.graph, id)
+
+
+def cancel(database: Database, run_id: str) -> None:
+    """Ask a run to stop, unless it has ended. Call it inside a transaction."""
+    database.change("UPDATE runs SET cancelled_at = ? WHERE id = ? AND outcome IS NULL", database.now(), run_id)
 
 
 def evict(database: Database, run: RunRow) -> None:
@@ -148,37 +173,46 @@ def evict(database: Database, run: RunRow) -> None:
     database.change("UPDATE runs SET holder = NULL WHERE id = ? AND holder = ?", run.id, run.holder)
 
 
-def append(database: Database, batches: Sequence[Batch], *, may_repeat: bool = False) -> set[str]:
-    """Write the batches and renew their leases, inside a transaction. Return the holders that still have their runs.
+def append(database: Database, batches: Sequence[Batch], *, may_repeat: bool = False) -> dict[str, bool]:
+    """Write the batches and renew their leases, inside a transaction.
 
-    Nothing is written for the others. Set `may_repeat` after a commit whose answer was lost.
+    Return whether each holder that still has its run is asked to cancel it. Nothing is written for the others. Set
+    `may_repeat` after a commit whose answer was lost.
     """
-    ids, holders = [it.run_id for it in batches], [it.holder for it in batches]
+    ids, holders = [it.run_id for it in batches], dict.fromkeys((it.holder for it in batches), False)
     held = f"id IN {marks(ids)} AND holder IN {marks(holders)}"
     until = round(database.now(), 1) + LEASE_SECONDS  # An unchanged row need not be written.
-    if database.change(f"UPDATE runs SET lease_until = ? WHERE {held}", until, *ids, *holders) < len(batches):
-        holders = [it for (it,) in database.rows(f"SELECT holder FROM runs WHERE {held}", *ids, *holders)]
+    renewal = f"UPDATE runs SET lease_until = ? WHERE {held}"
+    if database.change(f"{renewal} AND cancelled_at IS NULL", until, *ids, *holders) < len(batches):
+        database.change(renewal, until, *ids, *holders)
+        found = database.rows(f"SELECT holder, cancelled_at FROM runs WHERE {held}", *ids, *holders)
+        holders = {holder: cancelled_at is not None for holder, cancelled_at in found}
         batches = [it for it in batches if it.holder in holders]
     for batch in batches if may_repeat else ():
-        for table, numbered in (("journal", batch.journal), ("audit", batch.audit)):
+        for table, numbered in (("journal", batch.journal), ("audit", batch.audit), ("events", batch.events)):
             if numbered:
                 database.queue_change(
                     f"DELETE FROM {table} WHERE run_id = ? AND seq >= ?", batch.run_id, numbered[0][0]
                 )
     database.insert("journal", [(it.run_id, seq, *entry) for it in batches for seq, entry in it.journal])
     database.insert("audit", [(it.run_id, *line) for it in batches for line in it.audit])
+    database.insert("events", [(it.run_id, *event) for it in batches for event in it.events])
     for batch in batches:
-        if batch.ending:
-            database.queue_change("UPDATE runs SET outcome = ?, cost_usd = ? WHERE id = ?", *batch.ending, batch.run_id)
+        if ending := batch.ending:
+            sql = "UPDATE runs SET outcome = ?, cost_usd = ? WHERE id = ?"
+            database.queue_change(sql, ending.outcome, ending.cost_usd, batch.run_id)
+            if ending.turn:
+                turns.put(database, ending.turn)
         elif batch.is_last:
             database.queue_change("UPDATE runs SET lease_until = ? WHERE id = ?", database.now() - 1, batch.run_id)
-    return set(holders)
+    return holders
 
 
 def erase(database: Database, run_id: str) -> None:
-    """Delete a run's row, journal and audit log, with no checks. Call it inside a transaction."""
-    database.change("DELETE FROM journal WHERE run_id = ?", run_id)
-    database.change("DELETE FROM audit WHERE run_id = ?", run_id)
+    """Delete all that the store has of a run, with no checks. Call it inside a transaction."""
+    for table in ("journal", "audit", "events", "labels"):
+        database.queue_change(f"DELETE FROM {table} WHERE run_id = ?", run_id)
+    database.queue_change("DELETE FROM turns WHERE root_id = ?", run_id)
     database.change("DELETE FROM runs WHERE id = ?", run_id)
 
 
@@ -217,17 +251,12 @@ def delete(database: Database, run_id: str, *, with_its_chain: bool) -> list[str
     return ids
 
 
-def row(database: Database, run_id: str) -> RunRow:
-    """Return a run's row, or raise `UnknownRun`."""
-    found = _rows(database, "WHERE run.id = ?", run_id)
-    if not found:
+def row(database: Database, run_id: str, tenant: str | None = None) -> RunRow:
+    """Return a run's row, or raise `UnknownRun`, as for one that is not a given tenant's."""
+    found = rows(database, "WHERE run.id = ?", run_id)
+    if not found or tenant not in (None, found[0].tenant):
         raise UnknownRun(f"The store {database.name!r} has no run {run_id!r}.")
     return found[0]
-
-
-def latest(database: Database, limit: int) -> list[RunRow]:
-    """Return the rows of the newest runs, the newest first."""
-    return _rows(database, "ORDER BY run.started_at DESC, run.id LIMIT ?", limit)
 
 
 def ended(database: Database) -> list[str]:
@@ -286,13 +315,14 @@ def _is_held(database: Database, run_id: str, holder: str | None) -> bool:
 
 
 def _chain(database: Database, root_id: str) -> list[RunRow]:
-    by_id = {it.id: it for it in _rows(database, "WHERE run.root_id = ?", root_id)}
+    by_id = {it.id: it for it in rows(database, "WHERE run.root_id = ?", root_id)}
     chain = [by_id[root_id]]
     while (next_id := chain[-1].resumed_as) is not None:
         chain.append(by_id[next_id])
     return chain
 
 
-def _rows(database: Database, clause: str, *values: object) -> list[RunRow]:
+def rows(database: Database, clause: str, *values: object) -> list[RunRow]:
+    """Return the rows that `clause` selects, in which a run is `run` and the one that resumes it is `next`."""
     found, now = database.rows(f"{_ROWS} {clause}", *values), database.now()
     return [RunRow(now, *it) for it in found]

@@ -57,6 +57,36 @@ MIGRATIONS: Sequence[Migration] = [
     [  # The journal also has the write log's entries.
         "CREATE TABLE adjustments (tenant TEXT NOT NULL, made_at DOUBLE PRECISION NOT NULL, data TEXT NOT NULL)",
         "CREATE INDEX adjustments_by_tenant ON adjustments (tenant, made_at)",
+        "ALTER TABLE runs ADD COLUMN graph TEXT",
+        "ALTER TABLE runs ADD COLUMN conversation_id TEXT",
+        "ALTER TABLE runs ADD COLUMN cancelled_at DOUBLE PRECISION",
+        "CREATE INDEX runs_by_graph ON runs (graph, started_at)",
+        "CREATE INDEX runs_by_outcome ON runs (outcome, started_at)",
+        "CREATE INDEX runs_by_tenant ON runs (tenant, started_at) WHERE tenant IS NOT NULL",
+        "CREATE INDEX runs_by_conversation ON runs (conversation_id, started_at) WHERE conversation_id IS NOT NULL",
+        """CREATE TABLE labels (
+            run_id TEXT NOT NULL,
+            name TEXT NOT NULL,
+            value TEXT NOT NULL,
+            started_at DOUBLE PRECISION NOT NULL,
+            PRIMARY KEY (run_id, name)
+        )""",
+        "CREATE INDEX labels_by_value ON labels (name, value, started_at)",
+        """CREATE TABLE turns (
+            root_id TEXT PRIMARY KEY,
+            conversation TEXT NOT NULL,
+            number BIGINT NOT NULL,
+            is_shown INTEGER NOT NULL,
+            summary TEXT NOT NULL,
+            messages TEXT NOT NULL
+        )""",
+        "CREATE INDEX turns_by_conversation ON turns (conversation, number, is_shown)",
+        """CREATE TABLE events (
+            run_id TEXT NOT NULL,
+            seq BIGINT NOT NULL,
+            data TEXT NOT NULL,
+            PRIMARY KEY (run_id, seq)
+        )""",
     ],
 ]
 
