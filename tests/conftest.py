@@ -1,12 +1,18 @@
 import importlib
 import os
+import socket
 import sys
 import textwrap
 import threading
 import uuid
+from contextlib import AsyncExitStack
 
+import httpx2
 import pytest
+import uvicorn
+from fastapi import FastAPI
 
+from agent_utilities.service import create_app
 from agent_utilities.store.writer import wait_for_endings
 from tests.caching_provider import CachingProvider
 from tests.databases import sql
@@ -85,6 +91,27 @@ def provide_caching():
 @pytest.fixture
 def serve():
     yield from _servers(Site)
+
+
+@pytest.fixture
+async def host():
+    """Serves an app or a target on loopback, and returns a client of it."""
+
+    async def start(app, **options):
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        app = app if isinstance(app, FastAPI) else create_app(app, **options)
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", proxy_headers=False))
+        server.config.load()
+        server.lifespan = server.config.lifespan_class(server.config)
+        await server.startup([listener])
+        stack.callback(server.servers[0].close)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        return await stack.enter_async_context(
+            httpx2.AsyncClient(base_url=url, timeout=20, trust_env=False, verify=False)
+        )
+
+    async with AsyncExitStack() as stack:
+        yield start
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import re
 
 from pydantic_ai import Agent, ModelResponse, RequestUsage, TextPart, ToolCallPart
 from pydantic_ai.capabilities import ProcessEventStream
@@ -167,6 +168,30 @@ class Chain:
         options = {"store": self.store, "budget": ExecutionBudget(**caps), "decisions": decisions, **self.options}
         self.last = await resume_graph(self.graph, self.last.metadata.run_id, **options)
         return self.last
+
+
+class Gate:
+    """A step that waits until it is let through."""
+
+    def __init__(self):
+        self.entered, self.cancelled, self.open = asyncio.Semaphore(0), asyncio.Event(), asyncio.Event()
+        self.count = 0
+
+    async def step(self, ctx):
+        self.count += 1
+        self.entered.release()
+        try:
+            await self.open.wait()
+        except asyncio.CancelledError:
+            self.cancelled.set()
+            raise
+        return "through"
+
+
+def events_in(text):
+    frames = re.findall(r"event: (\w+)\ndata: (.*)\n\n", text)
+    assert all(json.loads(data)["type"] == name for name, data in frames)
+    return [json.loads(data) for _, data in frames]
 
 
 def command(*words, **options):

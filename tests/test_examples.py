@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from agent_utilities import run_graph
 from agent_utilities.cli.app import app
-from examples import delegate
+from examples import delegate, support_chat
 from tests.clock import run_virtually
 from tests.helpers import in_turn, plan, say_json, statuses, step
 from tests.provider import Say
@@ -127,6 +127,38 @@ def test_the_export_example_hands_over_a_job_that_takes_too_long(tmp_path):
     printed = run_example("export.py", str(tmp_path / "march.csv"), "--max-checks", "2")
     assert "Pending: ea91" in printed
     assert not (tmp_path / "march.csv").exists()
+
+
+@pytest.mark.anyio
+async def test_the_support_chat_refunds_what_the_staff_approve_to_the_customer_who_asked(provide, host, tmp_path):
+    refund = Say(calls=[("refund", {"number": 17, "usd": 60, "to": "card"})])
+    provider = provide(in_turn(Say(calls=[("ask_how_to_refund", {})]), refund, Say("$40 is on its way.")))
+    orders = {"customer-1": {17: (kettle := support_chat.Order("kettle", 60))}, "customer-2": {}}
+    client = await host(support_chat.build_app(provider.model(), tmp_path / "runs.db", orders))
+    customer, stranger, staff = ({"authorization": f"Bearer token-{it}"} for it in (1, 2, 9))
+
+    async def waiting():
+        [run] = (await client.get("/inbox", headers=staff)).json()
+        return run["run_id"], run["pending"][0]["id"]
+
+    async def decide(usd):
+        run_id, id = await waiting()
+        return await client.post(f"/inbox/{run_id}", json={id: ["approve", {"usd": usd}]}, headers=staff)
+
+    chat = {"id": "c1", "messages": [{"role": "user", "parts": [{"type": "text", "text": "My kettle leaks."}]}]}
+    assert "How would you like the refund?" in (await client.post("/chat", json=chat, headers=customer)).text
+    run_id, id = await waiting()
+    chat["resume"] = {"run_id": run_id, "decisions": {id: ["answer", "card"]}}
+    assert '"kind":"approval"' in (await client.post("/chat", json=chat, headers=customer)).text
+    assert (await client.get("/inbox", headers=customer)).status_code == 401
+    assert (await decide(-1)).status_code == 422
+    assert "no order 17 with $90 left" in (await decide(90)).text
+    assert (await decide(40)).json() == "$40 is on its way."
+    assert kettle.refunded_usd == 40
+    [turn] = (await client.get("/chat/c1", headers=customer)).json()
+    assert (turn["query"], turn["output"]) == ("My kettle leaks.", "$40 is on its way.")
+    assert (await client.get("/chat/c1", headers=stranger)).json() == []
+    assert len(provider.requests) == 3
 
 
 def demo(*arguments):

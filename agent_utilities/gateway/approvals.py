@@ -122,7 +122,7 @@ class _Asking:
         """Wait for a decision unless there is one, and return any answer or edit that came with a yes."""
         caller, value = self._caller, None
         while True:
-            if self.event.status == "asked":
+            while self.event.status == "asked":
                 await self._wait_for_decision()
             status, value = self.event.status, self.event.given
             has_value = status == "answered" or (status == "approved" and value is not None)

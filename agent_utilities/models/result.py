@@ -21,7 +21,7 @@ OutputT = TypeVar("OutputT", default=Any)
 Outcome = Literal["budget_exceeded", "needs_review", "stalled", "error", "unverified", "ok", "cancelled", "running"]
 """How a run ended, or that it has not.
 
-`run_graph` returns neither "cancelled" nor "running": those are read from a store, or from a stream that was left.
+"running" is only read from a store. `run_graph` returns "cancelled" only after `cancel_run`.
 """
 ToolStatus = Literal["ok", "error", "timeout", "denied", "interrupted", "replayed"]
 

@@ -110,9 +110,14 @@ def workers_for(target: Target, temporal: "Temporal | None", queue: str | None) 
         if queue is not None:
             raise ConfigurationError("A queue is for runs on workers, so give Temporal's address too.")
         return None
+    if not target.has_own_name:
+        raise ConfigurationError(
+            "A server knows its workers' runs by the graph's name, and this graph has none of its own. Give it one "
+            "(name: in its file, name= on an AgentGraph or an Agent)."
+        )
     from agent_utilities.temporal.connection import task_queue_of  # It needs an extra.
 
-    task_queue_of(queue := target.queue if queue is None else queue)
+    task_queue_of(queue := target.name if queue is None else queue)
     return Workers(temporal, queue, target.name)
 
 

@@ -31,6 +31,9 @@ CODE = """
         await current_run().approve("Mail it", details={"to": "all\\x1b[2J\\u202e"})
         return "sent"
 
+    async def order(ctx):
+        return 2 * await current_run().ask("How many\\x1b[2J?", int)
+
     async def wait(ctx):
         pathlib.Path("waiting").touch()
         while not pathlib.Path("go-on").exists():
@@ -286,6 +289,25 @@ def test_on_a_terminal_steps_and_gauges_are_shown_and_approvals_asked():
         assert terminal.ending() == (0, "sent\n")
         terminal.wait_for(r"(?s)✓ b +sent.*node transitions +━+─+ +2 of 50")
         assert "\x1b[2J" not in terminal.shown
+
+
+@on_a_terminal
+def test_on_a_terminal_a_question_is_asked_until_its_answer_has_the_right_type():
+    with Terminal("run", "jobs:order", "go") as terminal:
+        terminal.wait_for(r"(?s)How many.*Your answer")
+        terminal.type("a few\n")
+        terminal.wait_for(r"(?s)a few.*is not of type.*Your answer")
+        terminal.type("4\n")
+        assert terminal.ending() == (0, "8\n")
+        assert "\x1b[2J" not in terminal.shown
+
+
+def test_a_question_is_answered_by_the_command_that_the_stop_prints():
+    stopped = command("run", "jobs:order", "go")
+    assert stopped.exit_code == 4
+    words = " ".join(offered("Resume", stopped.stderr))
+    assert command(*words.replace("VALUE", "many").split()).exit_code == 2
+    assert command(*words.replace("VALUE", "4").split(), "--decided-by", "desk-4").stdout == "8\n"
 
 
 @on_a_terminal

@@ -457,6 +457,34 @@ class TestChangingOne:
         assert terms("--max-total-tokens none") == (60, None, "month")
 
 
+class TestTheDefaultQuota:
+    async def test_gives_each_new_tenant_one_of_its_own(self, store):
+        async def buy(ctx):
+            async with current_run().spend("parts", max_usd=0.6) as hold:
+                hold.settle(0.6)
+
+        async def outcomes(tenant):
+            results = [await run_graph(buy, "go", store=store, tenant=tenant) for _ in range(2)]
+            return [it.metadata.budget_dimension or it.metadata.outcome for it in results]
+
+        await set_quota("*", max_cost_usd=1, per="day", store=store)
+        await set_quota("acme", max_cost_usd=5, per="day", store=store)
+        both = await asyncio.gather(outcomes("auth0|123"), outcomes("https://id.example/u:7"))
+        assert both == [["ok", "tenant_quota"]] * 2
+        assert await outcomes("acme") == ["ok", "ok"]
+        assert (await load_quota("auth0|123", store=store)).cost_usd == Decimal("0.6")
+        assert (await load_quota("*", store=store)).cost_usd == 0
+        with pytest.raises(ConfigurationError, match="tenant"):
+            await run_graph(done, "go", store=store, tenant="*")
+
+    async def test_is_copied_once_by_first_runs_that_start_together(self, store):
+        await set_quota("*", max_cost_usd=1, per="day", store=store)
+        results = await asyncio.gather(*(run_graph(done, "go", store=store, tenant="new") for _ in range(8)))
+        assert list(map(output, results)) == ["done"] * 8
+        await set_quota("*", max_cost_usd=2, store=store)
+        assert [(await load_quota(it, store=store)).max_cost_usd for it in ("new", "newer")] == [1, 2]
+
+
 class TestMistakes:
     @pytest.mark.parametrize("has_others", [False, True])
     async def test_a_tenant_with_no_quota(self, store, has_others):
@@ -474,7 +502,7 @@ class TestMistakes:
             await run_graph(done, "go", tenant="acme")
 
     @in_sqlite
-    @pytest.mark.parametrize("tenant", ["", " acme", "a:b", "café", "a" * 129, 7])
+    @pytest.mark.parametrize("tenant", ["", " acme", "a b", "café", "a" * 256, 7])
     async def test_what_is_no_name(self, store, tenant):
         for call in (
             run_graph(done, "go", store=store, tenant=tenant),

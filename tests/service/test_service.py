@@ -4,64 +4,24 @@ import asyncio
 import json
 import re
 import signal
-import socket
 import subprocess
 import sys
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 import httpx2
 import pytest
-import uvicorn
 from fastapi import FastAPI
 from pydantic_ai import Agent
 
 from agent_utilities import ConfigurationError, ExecutionBudget, Setup, current_run, load_quota, load_run, set_quota
 from agent_utilities.service import create_app
 from tests.databases import in_sqlite
-from tests.helpers import PRICES, Scripted, chain, command, done, searcher, turns
+from tests.helpers import PRICES, Gate, Scripted, chain, command, done, events_in, searcher, soon, turns
 from tests.servers import free_port
 
 pytestmark = pytest.mark.anyio
 
 GO = {"prompt": "go"}
-
-
-@pytest.fixture
-async def host():
-    async def start(app, **options):
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        app = app if isinstance(app, FastAPI) else create_app(app, **options)
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", proxy_headers=False))
-        server.config.load()
-        server.lifespan = server.config.lifespan_class(server.config)
-        await server.startup([listener])
-        stack.callback(server.servers[0].close)
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        return await stack.enter_async_context(
-            httpx2.AsyncClient(base_url=url, timeout=20, trust_env=False, verify=False)
-        )
-
-    async with AsyncExitStack() as stack:
-        yield start
-
-
-class Gate:
-    """A step that waits until it is let through."""
-
-    def __init__(self):
-        self.entered, self.cancelled, self.open = asyncio.Semaphore(0), asyncio.Event(), asyncio.Event()
-        self.count = 0
-
-    async def step(self, ctx):
-        self.count += 1
-        self.entered.release()
-        try:
-            await self.open.wait()
-        except asyncio.CancelledError:
-            self.cancelled.set()
-            raise
-        return "through"
 
 
 async def mail(ctx):
@@ -70,18 +30,6 @@ async def mail(ctx):
 
 
 MAILING = chain(mail=mail)
-
-
-def events_in(text):
-    frames = re.findall(r"event: (\w+)\ndata: (.*)\n\n", text)
-    assert all(json.loads(data)["type"] == name for name, data in frames)
-    return [json.loads(data) for _, data in frames]
-
-
-async def until(condition):
-    async with asyncio.timeout(10):
-        while not await condition():
-            await asyncio.sleep(0.01)
 
 
 async def test_every_outcome_is_a_200_with_the_result(host):
@@ -284,7 +232,7 @@ async def test_a_caller_that_hangs_up_stops_its_run_and_can_resume_it(host, stor
     async def is_idle():
         return (await client.get("/ping")).json()["status"] == "Healthy"
 
-    await until(is_idle)
+    await soon(is_idle)
     kept = (await client.get("/runs/r")).json()
     assert kept["metadata"]["outcome"] == "cancelled"
     assert kept["results"]["partial_results"] == {"a": "done"}
@@ -410,7 +358,7 @@ async def test_the_command_serves_its_own_targets_runs_and_stores_them_when_it_i
                 async def is_running():
                     return (await client.get("/runs/r")).status_code == 200
 
-                await until(is_running)
+                await soon(is_running)
                 queued = asyncio.create_task(client.post("/invocations", json={"prompt": "0"}))
                 answered, _ = await asyncio.wait([queued], timeout=0.3)
                 assert not answered

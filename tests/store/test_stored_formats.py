@@ -8,13 +8,22 @@ from decimal import Decimal
 import pytest
 import temporalio.client
 
-from agent_utilities import ExecutionBudget, load_quota, load_run, resume_graph
+from agent_utilities import (
+    ExecutionBudget,
+    follow_run,
+    list_runs,
+    load_conversation,
+    load_quota,
+    load_run,
+    resume_graph,
+    run_graph,
+)
 from agent_utilities.store.sql.address import address_of
 from agent_utilities.store.sql.opening import open_store
 from agent_utilities.store.sql.schema import MIGRATIONS
 from tests.databases import is_postgres, sql
 from tests.fleet import Fleet
-from tests.helpers import Chain, command, dimension, output
+from tests.helpers import Chain, command, dimension, done, output
 from tests.stored_chain import STORES, Quote, Shop, searching
 from tests.stored_writes import Programs
 
@@ -64,6 +73,20 @@ async def test_its_results_load_and_its_logs_verify(folder, stored):
         assert first_record["channel"] == "run"
     assert command("quota", "show", "--store", stored).exit_code == 0
     assert (folder / "runs.db").read_bytes() == before
+
+
+async def test_its_runs_are_listed_before_and_after_it_is_migrated(folder, stored):
+    for _ in range(2):
+        listed = await list_runs(store=stored)
+        assert {it.run_id for it in listed} >= json.loads((folder / "results.json").read_text()).keys()
+        for run in (it for it in listed if it.outcome != "running"):  # One is queued for a worker.
+            [(_, last)] = [it async for it in follow_run(run.run_id, store=stored)]
+            assert run.outcome == last.result.metadata.outcome
+            assert (run in await list_runs(store=stored, graph=run.graph, outcome=run.outcome)) != bool(run.resumed_as)
+        assert [it.id for run in listed if run.run_id == "killed" for it in run.pending] == ["write-2"]
+        assert await list_runs(store=stored, labels={"user": "u1"}) == []
+        assert await load_conversation(done, "c1", store=stored) == []
+        await run_graph(done, "go", store=stored)
 
 
 async def test_a_killed_run_goes_on(stored):

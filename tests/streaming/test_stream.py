@@ -414,3 +414,48 @@ async def test_what_a_nested_run_does_over_is_discarded(provide):
 async def test_a_mistake_is_raised_by_the_first_read():
     with pytest.raises(ConfigurationError, match="budget must be"):
         await anext(stream_graph(done, "go", budget=3))
+
+
+async def test_opening_raises_a_mistake_and_loses_no_event():
+    with pytest.raises(ConfigurationError, match="budget must be"):
+        await stream_graph(done, "go", budget=3).open()
+    opened = await read_all(await stream_graph(done, "go").open())
+    assert [it.type for it in opened] == [it.type for it in await told(done)]
+
+
+class TestTheAnswersText:
+    ANSWER = "It has been shipped, and will be with you tomorrow."
+
+    async def test_comes_in_pieces_without_the_plan_or_other_steps(self):
+        go_on = asyncio.Event()
+
+        async def write(messages, info):
+            yield "It has "
+            await go_on.wait()
+            yield "been shipped."
+
+        team = {"worker": Agent(turns().model), "teller": Agent(FunctionModel(stream_function=write))}
+        planner = TestModel(custom_output_args=plan(step("look"), step("tell", "teller", "look")).model_dump())
+        stream, pieces = stream_graph(AgentGraph(team, planner=planner), "go", budget=ExecutionBudget(**UNCAPPED)), []
+        async for piece in stream.text():
+            pieces.append(piece)
+            go_on.set()
+        assert pieces == ["It has ", "been shipped."]
+        assert output(stream.result) == "It has been shipped."
+
+    async def test_is_the_synthesizers(self, provide):
+        graph = fan(Agent(turns().model), 2, synthesizer=provide(in_turn(Say(self.ANSWER))).model())
+        assert "".join(await read_all(stream_graph(graph, "go", prices=PRICES).text())) == self.ANSWER
+
+    async def test_has_no_draft_that_a_verifier_turns_down(self, provide):
+        agent = Agent(provide(in_turn(Say("It is lost."), Say(self.ANSWER))).model())
+
+        def verifier(ctx):
+            return Verdict(ok=ctx.output == self.ANSWER, feedback="Look again.")
+
+        graph = AgentGraph({"worker": done}, lambda ctx: plan(step("a")), synthesizer=agent, verifier=verifier)
+        assert await read_all(stream_graph(graph, "go").text()) == [self.ANSWER]
+
+    @pytest.mark.parametrize(("answer", "text"), [("done", ["done"]), ({"a": 1}, ['{"a":1}']), (None, [])])
+    async def test_of_a_function_comes_whole(self, answer, text):
+        assert await read_all(stream_graph(lambda ctx: answer, "go").text()) == text

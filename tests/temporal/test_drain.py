@@ -24,7 +24,7 @@ async def test_its_step_is_audited_as_interrupted(store):
         await asyncio.sleep(99)
 
     address, setup, drain = address_of(store), Setup(chain(hang=hang)), Drain()
-    row = await submit(address, "queue", "go", None, None, None, "one", None)
+    row = await submit(address, "queue", "go", run_id="one")
     work = asyncio.create_task(take_over(setup.graph, address, row.ticket, drain, **setup.options))
     await soon(began.is_set)
     await drain.come_to_rest(work, 0.1)
@@ -48,7 +48,7 @@ async def test_the_next_worker_knows_of_a_spared_step_and_of_a_tools_calls(store
     team = {"dig": Specialist(agent, budget=ExecutionBudget(max_tool_calls=1)), "hang": hang_once, "rest": agent}
     steps = plan(step("a", "dig", optional=True), step("b", "hang", "a"), step("c", "rest", "b"))
     address, setup, drain = address_of(store), Setup(AgentGraph(team, steps)), Drain()
-    row = await submit(address, "queue", "go", None, None, None, "one", None)
+    row = await submit(address, "queue", "go", run_id="one")
     work = asyncio.create_task(take_over(setup.graph, address, row.ticket, drain, **setup.options))
     await soon(began.is_set)
     await drain.come_to_rest(work, 0.1)
@@ -73,7 +73,7 @@ async def test_the_next_worker_has_the_finished_items_and_the_retries_that_are_l
 
     graph = mapped(Specialist(work, retries=1), ["a", "bad", "slow", "z"], optional=True, max_concurrency=1)
     address, setup = address_of(store), Setup(graph)
-    row = await submit(address, "queue", "go", None, None, None, "one", None)
+    row = await submit(address, "queue", "go", run_id="one")
     for stop_at in ("bad", "slow"):
         worker = asyncio.create_task(take_over(setup.graph, address, row.ticket, drain := Drain(), **setup.options))
         await soon(lambda: stop_at in seen)  # noqa: B023

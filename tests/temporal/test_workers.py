@@ -11,6 +11,7 @@ import time
 import uuid
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 
@@ -48,6 +49,7 @@ from tests.helpers import (
     command,
     dimension,
     done,
+    events_in,
     output,
     pending,
     plan,
@@ -539,7 +541,7 @@ class TestAHandover:
         assert output(await fleet.result(resumed_id)) == "done"
 
 
-def shop():
+def shop_setup():
     """What the worker processes run: a write, an agent whose tool writes, and another write."""
     site, diary = os.environ["SITE"], Path(os.environ["DIARY"])
 
@@ -553,12 +555,12 @@ def shop():
 
     model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=os.environ["PROVIDER"], api_key="none"))
     agent = Agent(model, tools=[mail], model_settings={"max_tokens": 1_000})
-    return Setup(chain(first=post, agent=agent, last=post), gateway=Gateway(write=[site]))
+    return Setup(replace(chain(first=post, agent=agent, last=post), name="shop"), gateway=Gateway(write=[site]))
 
 
 def work(variables, words):
     os.environ.update(variables)
-    sys.modules[__name__].SHOP = shop()
+    sys.modules[__name__].SHOP = shop_setup()
     app(["worker", f"{__name__}:SHOP", *words])
 
 
@@ -568,9 +570,9 @@ class Shop:
     def __init__(self, fleet, start, provide, serve, folder, number):
         self.fleet, self.diary, self.site, self.provider = fleet, folder / "diary", serve(), provide(self._reply)
         self._number, self.victim = number, None
-        variables = {"SITE": self.site.url, "DIARY": str(self.diary), "PROVIDER": f"{self.provider.url}/v1"}
+        self.variables = {"SITE": self.site.url, "DIARY": str(self.diary), "PROVIDER": f"{self.provider.url}/v1"}
         self.processes = {
-            it.pid: it for it in (start(work, variables, [*fleet.flags, "--queue", fleet.queue]) for _ in range(2))
+            it.pid: it for it in (start(work, self.variables, [*fleet.flags, "--queue", fleet.queue]) for _ in range(2))
         }
 
     def _reply(self, seen):
@@ -620,6 +622,32 @@ class TestWorkerProcesses:
         assert before_the_kill["channel"] == "model"
         assert log[taken]["reason"] == "its worker was lost"
         assert log[taken]["elapsed_ms"] - before_the_kill["elapsed_ms"] < 15_000
+
+    async def test_a_caller_that_lost_its_connection_and_its_worker_rejoins(self, shop, host, monkeypatch):
+        fleet = (shop := shop(signal.SIGKILL)).fleet
+        for name, value in shop.variables.items():
+            monkeypatch.setenv(name, value)
+        await set_quota("acme", max_cost_usd=1, per="total", store=fleet.store)
+        options = {"store": fleet.store, "temporal": fleet.address, "queue": fleet.queue, "tenants": {"acme": "a" * 16}}
+        one, other = [await host(shop_setup(), **options) for _ in range(2)]
+        for client in (one, other):
+            client.headers["authorization"], client.timeout = f"Bearer {'a' * 16}", 40
+        body = {"prompt": "go", "background": True, "conversation_id": "c1", "budget": {"max_cost_usd": 0.06}}
+        id = (await one.post("/invocations", json=body)).json()["run_id"]
+        async with one.stream("GET", f"/runs/{id}/events") as answer:
+            first = await anext(it async for it in answer.aiter_lines() if it.startswith("id: "))
+        assert (await one.get("/ping")).json()["status"] == "HealthyBusy"
+        rest = (await other.get(f"/runs/{id}/events", headers={"last-event-id": first.removeprefix("id: ")})).text
+        told = events_in(rest)
+        assert re.findall(r"^id: (\d+)", rest, re.MULTILINE) == [str(it) for it in range(2, len(told) + 2)]
+        assert told[-1]["result"]["results"]["output"] == "ok", told[-1]["result"]["error"]
+        assert shop.victim.exitcode == -signal.SIGKILL
+        kinds = Counter(it["type"] for it in told)
+        assert kinds["taken_over"] == 1
+        assert kinds["step_started"] == kinds["step_finished"] + kinds["step_failed"]
+        assert kinds["held"] == kinds["spent"]
+        assert [it["output"] for it in (await other.get("/conversations/c1")).json()["turns"]] == ["ok"]
+        await shop.check(await load_run(id, store=fleet.store))
 
     async def test_one_that_was_paused_past_its_lease_spends_nothing_when_it_wakes(self, shop):
         result = await (shop := shop(signal.SIGSTOP)).run()
