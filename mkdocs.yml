@@ -8,8 +8,9 @@ nav:
   - tutorial.md
   - limits.md
   - Define and run: [graphs.md, fan-out.md, graph-files.md, commands.md, results.md, streaming.md, testing.md]
+  - Talk with people: [chat.md, approvals.md, background.md, front-ends.md, support-chat.md]
   - Bound: [budgets.md, any-code.md, guards.md, caching.md, wrap-up.md, quotas.md]
-  - Reach outside: [gateway.md, writes.md, polling.md, approvals.md, ssh.md]
+  - Reach outside: [gateway.md, writes.md, polling.md, ssh.md]
   - Keep and inspect: [resuming.md, store.md, reports.md, tracing.md, audit.md]
   - Serve: [service.md, deployment.md, workers.md, operating.md]
   - Move over: [from-usage-limits.md, from-langgraph.md]
