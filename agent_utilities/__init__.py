@@ -8,7 +8,7 @@ _HOMES = {
     "audit.log": ["Audit"],
     "background.ending": ["cancel_run"],
     "background.following": ["follow_run"],
-    "background.starting": ["start_graph", "start_resume"],
+    "background.starting": ["finish_background_runs", "start_graph", "start_resume"],
     "context": ["detached"],
     "gateway.credentials": ["Credential"],
     "gateway.definition": ["Gateway"],
@@ -66,7 +66,11 @@ if TYPE_CHECKING:
     from agent_utilities.audit.log import Audit as Audit
     from agent_utilities.background.ending import cancel_run as cancel_run
     from agent_utilities.background.following import follow_run as follow_run
-    from agent_utilities.background.starting import start_graph as start_graph, start_resume as start_resume
+    from agent_utilities.background.starting import (
+        finish_background_runs as finish_background_runs,
+        start_graph as start_graph,
+        start_resume as start_resume,
+    )
     from agent_utilities.context import detached as detached
     from agent_utilities.gateway.credentials import Credential as Credential
     from agent_utilities.gateway.definition import Gateway as Gateway

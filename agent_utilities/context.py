@@ -86,8 +86,8 @@ class Run:
     """For each part of a prompt that steps share, the key of all that went before it in the first step to send it."""
     sent_ahead: dict[int, Future[None]] = field(default_factory=dict)
     """For each prefix that steps share, a future that is done once it can be read from the provider's cache."""
-    chat: Mapping[datetime, int]
-    """The number of each turn of the run's history, from 1, by the time of its query."""
+    turn_numbers: Mapping[datetime, int]
+    """The turn of the run's history that each prompt is in, from 1, by the prompt's time."""
     has_stale_thinking: bool
     """Whether that history may have thinking that was bound to other turns than are now before it."""
 

@@ -6,13 +6,15 @@ It needs the server extra. Its customers, tokens and orders are stand-ins for yo
 """
 
 import argparse
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import uvicorn
 from fastapi import Body, Depends, FastAPI, Header, HTTPException, Request, Response
-from pydantic import PositiveInt
+from pydantic import PositiveInt, StringConstraints
 from pydantic_ai import Agent, ModelRetry, RunContext
 from pydantic_ai.models import Model
 
@@ -23,6 +25,7 @@ from agent_utilities import (
     Setup,
     Turn,
     current_run,
+    finish_background_runs,
     list_runs,
     load_conversation,
     load_run,
@@ -81,10 +84,17 @@ def signed_in(people: dict[str, str]) -> Any:
 
 
 Customer, Reviewer = Annotated[str, signed_in(CUSTOMERS)], Annotated[str, signed_in(STAFF)]
+ChatId = Annotated[str, StringConstraints(pattern=r"^[!-~]{1,200}$")]
+
+
+@asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    yield
+    await finish_background_runs()
 
 
 def build_app(model: Model | str, store: Path, orders: dict[str, Orders]) -> FastAPI:
-    app, agent = FastAPI(), build_agent(model)
+    app, agent = FastAPI(lifespan=lifespan), build_agent(model)
     setup = Setup(agent, budget=EACH_TURN)
 
     @app.post("/chat")
@@ -99,7 +109,7 @@ def build_app(model: Model | str, store: Path, orders: dict[str, Orders]) -> Fas
         return await rejoin_chat(chat_id, setup, store=store, user=customer)
 
     @app.get("/chat/{chat_id}")
-    async def history(chat_id: str, customer: Customer) -> list[Turn]:
+    async def history(chat_id: ChatId, customer: Customer) -> list[Turn]:
         return await load_conversation(agent, f"{customer}:{chat_id}", store=store)
 
     @app.get("/inbox")

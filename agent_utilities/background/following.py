@@ -23,7 +23,7 @@ from agent_utilities.store.sql.opening import in_transaction
 from agent_utilities.store.sql.published import Cursor
 from agent_utilities.streaming.api import last_event_of
 
-_POLL_SECONDS, _OUTAGE_SECONDS = 0.05, 60
+_POLL_SECONDS, _OUTAGE_SECONDS, _SECONDS_TO_COME_BACK = 0.05, 60, 3
 _EVENTS_AT_ONCE, _RUNS_AT_ONCE, _HIGHEST_ID = 500, 400, 2**62
 
 
@@ -40,13 +40,27 @@ async def follow_run(
         raise ConfigurationError(f"after must be the id of an event, or 0 for all, not {after!r:.200}.")
     run_id = (await call(load_row, address, checked_run_id(run_id), tenant)).id
     while True:
-        news = await _Poller.of(address).wait_for(Cursor(run_id, after))
-        for after, event in news.events:
-            yield after, _events().validate_json(event)
+        news = await _news_after(address, Cursor(run_id, after))
+        for id, event in news.events:
+            yield id, _events().validate_json(event)
+        after = news.events[-1][0] if news.events else after
         if news.final_id:
             if news.final_id > after:
                 yield news.final_id, last_event_of(await load_run(run_id, store=address))
             return
+
+
+async def wait_until_over(address: Address, run_id: str) -> None:
+    """Wait until a stored run is neither alive nor waiting for a worker."""
+    await _news_after(address, Cursor(run_id, _HIGHEST_ID))
+
+
+async def _news_after(address: Address, cursor: Cursor) -> "_News":
+    news = await _Poller.of(address).wait_for(cursor)
+    if news.may_come_back:
+        await asyncio.sleep(_SECONDS_TO_COME_BACK)
+        news = await _Poller.of(address).wait_for(cursor)
+    return news
 
 
 def has_nothing_after(address: Address, run_id: str, after: int) -> bool:
@@ -60,6 +74,8 @@ class _News:
     events: list[tuple[int, str]]
     final_id: int | None
     """The id for the event with the result, if the run is over and these are the last before that."""
+    may_come_back: bool = False
+    """Whether it is over only by a lease that lapsed lately, as a live run's does while its store restarts."""
 
 
 class _Poller:
@@ -127,7 +143,9 @@ def _news_of(database: Database, cursors: list[Cursor]) -> dict[Cursor, _News | 
         if (row := rows.get(cursor.run_id)) is None:
             found[cursor] = UnknownRun(f"Run {cursor.run_id!r} has been deleted.")
         elif row.is_over and len(events[cursor]) < _EVENTS_AT_ONCE:
-            found[cursor] = _News(events[cursor], published.last_id(database, row.id) + 1)
+            has_lapsed = row.holder is not None and row.outcome is None
+            may_come_back = has_lapsed and row.read_at - row.lease_until < _OUTAGE_SECONDS
+            found[cursor] = _News(events[cursor], published.last_id(database, row.id) + 1, may_come_back)
         elif events[cursor]:
             found[cursor] = _News(events[cursor], None)
     return found

@@ -22,6 +22,7 @@ logger = logging.getLogger("agent_utilities")
 
 # The event loop keeps only weak references to tasks.
 _running: set[asyncio.Task[Any]] = set()
+_runs: set[asyncio.Task[Any]] = set()
 
 
 async def start_with(run: Callable[[RunOptions], Coroutine[Any, Any, object]], options: RunOptions) -> str | None:
@@ -43,7 +44,19 @@ async def start_with(run: Callable[[RunOptions], Coroutine[Any, Any, object]], o
         task.result()
         return None
     leave_running(task)
+    _runs.add(task)
+    task.add_done_callback(_runs.discard)
     return publisher.run_id.result()
+
+
+async def finish_background_runs(grace_seconds: float = 5) -> None:
+    """Give this event loop's background runs `grace_seconds` to end, and then cancel and store the rest.
+
+    Await it when your app shuts down. A server that ends by a signal leaves them no time otherwise.
+    """
+    loop = asyncio.get_running_loop()
+    if tasks := [it for it in list(_runs) if it.get_loop() is loop]:
+        await cancel_and_wait((await asyncio.wait(tasks, timeout=grace_seconds))[1])
 
 
 def leave_running(task: asyncio.Task[Any]) -> None:

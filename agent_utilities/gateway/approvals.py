@@ -103,6 +103,12 @@ class _Asking:
         asked = [caller.step_id, summary, target, cost, details, caller.operation]
         event.question = digest([*asked, event.json_schema] if event.kind == "question" else asked)
 
+    @property
+    def _key(self) -> str:
+        """The question, with the calls that ask it. Two with other arguments can use the same words."""
+        calls = [it.asked.labels()[0] for it in self._caller.tries if it.kind == "tool" and it.asked]
+        return digest([self.event.question, calls])
+
     async def begin(self, *, only_unused: bool = False) -> EarlierApproval | None:
         """Raise if the work may not go on. Return the same approval of an earlier run, and take on its decision."""
         caller, event, memory = self._caller, self.event, self._caller.run.session.memory
@@ -115,7 +121,7 @@ class _Asking:
             was = earlier.event
             self.event = replace(event, id=was.id, status=was.status, given=was.given, problem=was.problem)
         else:
-            event.id = memory.undecided.pop(event.question, "") or f"{event.kind}-{next(memory.approval_numbers)}"
+            event.id = memory.undecided.pop(self._key, "") or f"{event.kind}-{next(memory.approval_numbers)}"
         return earlier
 
     async def conclude(self, validate: Validate | None = None) -> Any:
@@ -158,7 +164,7 @@ class _Asking:
                 logger.error("The approver's decision on %s will not do, so that stays pending: %s", asked.id, error)
                 raise self._left_pending() from None
         except BaseException:
-            caller.run.session.memory.undecided[asked.question] = asked.id
+            caller.run.session.memory.undecided[self._key] = asked.id
             raise
 
     def _consulting(self) -> Callable[[], Awaitable[Any]] | None:

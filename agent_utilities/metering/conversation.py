@@ -1,6 +1,7 @@
 """What metering remembers between the requests of one agent run, and the limits and price of each model it uses."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pydantic_ai.embeddings import EmbeddingModel, TestEmbeddingModel
@@ -113,6 +114,8 @@ class Conversation:
     has_edits: bool = False
     """Whether we have changed something that the model was sent before, to make room."""
     has_just_made_room: bool = False
+    shorten: Callable[[int, TokenEstimator], bool] | None = None
+    """Has old turns give way for a request that proved to have this many tokens, and returns whether they did."""
     text: LiveText | None = field(init=False)
     """Where replies' text is passed on to the run's reader. None if it is not to be shown."""
     _limits: dict[tuple[str, str | None], ModelLimits] = field(default_factory=dict)

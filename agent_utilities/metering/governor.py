@@ -29,7 +29,7 @@ from agent_utilities.metering.deferred import DeferredCalls
 from agent_utilities.metering.effects import refuse_sampling
 from agent_utilities.metering.estimate import texts_of
 from agent_utilities.metering.model import meter
-from agent_utilities.metering.old_turns import OldTurns
+from agent_utilities.metering.old_turns import OldTurns, TurnsGaveWay
 from agent_utilities.metering.paging import Paging, PagingOffer, with_current_prompt
 from agent_utilities.metering.surrogates import ValidMessages, valid_parameters
 from agent_utilities.metering.tool_attempts import ToolAttempts
@@ -58,9 +58,11 @@ class Governor(AbstractCapability[Any]):
             None if conversation.returns_deferred_calls else DeferredCalls(self._runner, self._attempts, journal)
         )
         self._payloads, self._offer = payloads, PagingOffer(payloads)
-        chat = caller.run.chat
-        old_turns = OldTurns(chat, lambda count: caller.emit(TurnsDropped(caller.step_id, count))) if chat else None
+        old_turns = None
+        if numbers := caller.run.turn_numbers:
+            old_turns = OldTurns(numbers, lambda count: caller.emit(TurnsDropped(caller.step_id, count)))
         self._truncator = Truncator(payloads, caller.run.guards.per_request_input_tokens_limit, old_turns)
+        conversation.shorten = self._truncator.shorten
         self._valid = ValidMessages()
         self._call_ids: CallIds | None = None
         self._repeats = caller.run.guards.repeat_detector()
@@ -112,6 +114,11 @@ class Governor(AbstractCapability[Any]):
             response = self._call_ids.made_distinct(response)
         self._attempts.expect(response, request_context.model_request_parameters)
         return response
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        raise RetryModelRequest if isinstance(error, TurnsGaveWay) else error
 
     async def wrap_tool_execute(
         self,

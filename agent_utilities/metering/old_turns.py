@@ -1,6 +1,5 @@
 """Has the oldest turns of a run's chat give way, when a request would not fit the input limit with them."""
 
-import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,54 +8,54 @@ from typing import cast
 
 from pydantic_ai.messages import ModelMessage, ModelRequest, SystemPromptPart
 
-from agent_utilities.models.turns import turn_begun_by
+from agent_utilities.models.turns import prompt_times
 
-# What stays of the chat if dropping all of it might not be enough, as a share of a batch.
-_KEPT_ON_THE_OFF_CHANCE = 0.1
+
+class TurnsGaveWay(Exception):
+    """Raised for a request that was counted over the input limit, and is to be made again with a shorter chat."""
 
 
 class OldTurns:
     """Leaves the oldest turns out of what one agent's model is shown. What was left out once stays out."""
 
-    def __init__(self, chat: Mapping[datetime, int], on_drop: Callable[[int], None]) -> None:
-        """`chat` numbers the turns of the run's history from 1. `on_drop` is given the last number that was dropped."""
-        self._chat, self._on_drop = chat, on_drop
+    def __init__(self, numbers: Mapping[datetime, int], on_drop: Callable[[int], None]) -> None:
+        """`numbers` are the `turn_numbers` of the run's history. `on_drop` is given the last that was dropped."""
+        self._numbers, self._on_drop = numbers, on_drop
         self._dropped = 0
 
     def kept(self, messages: list[ModelMessage]) -> list[ModelMessage]:
         """Return `messages` without the turns that have given way, and with any system prompt that those had."""
-        if not self._dropped:
+        turns = self.turns_in(messages) if self._dropped else {}
+        if not (first := sum(len(turn) for number, turn in turns.items() if number <= self._dropped)):
             return messages
-        first = next((end for _, end, number in reversed(self._turns(messages)) if number <= self._dropped), 0)
         prompts = [part for it in messages[:first] for part in it.parts if isinstance(part, SystemPromptPart)]
         request = cast(ModelRequest, messages[first])
-        return [replace(request, parts=[*prompts, *request.parts]), *messages[first + 1 :]]
+        # It can begin with the result of the last turn's output tool.
+        own = [it for it in request.parts if not hasattr(it, "tool_call_id")]
+        return [replace(request, parts=[*prompts, *own]), *messages[first + 1 :]]
 
-    def drop(
-        self, messages: list[ModelMessage], size_of: Callable[[list[ModelMessage]], int], excess: float, batch: float
-    ) -> bool:
-        """Drop turns that come to at least `excess` tokens, and return whether any was dropped.
+    def turns_in(self, messages: list[ModelMessage]) -> dict[int, list[ModelMessage]]:
+        """Return the messages of each of the chat's turns that come before the run's own query, by its number."""
+        turns: dict[int, list[ModelMessage]] = {}
+        number = 0
+        for message in messages:
+            if times := prompt_times(message):
+                if times[-1] not in self._numbers:
+                    return turns
+                number = max(number, self._numbers[times[-1]])
+            turns.setdefault(number, []).append(message)
+        return {}
+
+    def drop(self, sizes: Mapping[int, int], excess: float, batch: float) -> bool:
+        """Drop turns of these sizes until they come to `excess` tokens, and return whether any was dropped.
 
         They go in whole batches where the chat has that many, so that its next turns begin at the same place.
         """
-        sizes = [(number, size_of(messages[start:end])) for start, end, number in self._turns(messages)]
-        total, before = sum(size for _, size in sizes), self._dropped
-        wanted: float = math.ceil(excess / batch) * batch
-        if wanted >= total:
-            wanted = excess if excess <= total else total - batch * _KEPT_ON_THE_OFF_CHANCE
-        for number, size in sizes:
+        in_batches, before = math.ceil(excess / batch) * batch, self._dropped
+        wanted = in_batches if in_batches < sum(sizes.values()) else excess
+        for number, size in sizes.items():
             if wanted > 0:
-                wanted, self._dropped = wanted - size, number
+                wanted, self._dropped = wanted - size, max(number, before)
         if self._dropped > before:
             self._on_drop(self._dropped)
         return self._dropped > before
-
-    def _turns(self, messages: list[ModelMessage]) -> list[tuple[int, int, int]]:
-        """List where each of the chat's earlier turns starts and ends in `messages`, with its number."""
-        starts = [(at, time) for at, message in enumerate(messages) if (time := turn_begun_by(message))]
-        turns = []
-        for (start, time), (end, _) in itertools.pairwise(starts):
-            if time not in self._chat:
-                break
-            turns.append((start, end, self._chat[time]))
-        return turns

@@ -18,6 +18,7 @@ from agent_utilities.metering.attempts import Attempt
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.estimate import Contents
 from agent_utilities.metering.fallbacks import PassedOver
+from agent_utilities.metering.old_turns import TurnsGaveWay
 from agent_utilities.metering.providers.openai import rejects_the_field
 from agent_utilities.metering.quote import Quote
 from agent_utilities.metering.retries import Retries
@@ -112,7 +113,8 @@ class MeteredRequest:
         if limit is not None and quote.input.estimate > limit:
             await quote.count_locally(is_blocking=is_blocking)
             if quote.input.estimate > limit:
-                raise self._too_large(quote.input.estimate, limit)
+                tokens = quote.input.estimate
+                raise TurnsGaveWay if self._shortens(tokens) else self._too_large(tokens, limit)
 
     async def _reserve(self, owners: Owners, is_blocking: bool, *, is_tentative: bool) -> Hold | None:
         """Hold the claim as it is now. With `is_tentative`, return None if there is no room."""
@@ -147,8 +149,9 @@ class MeteredRequest:
             self._conversation.text.end(hold, reply, stands=not is_cut)
 
         limit = self.input_limit
-        if limit is not None and bill and bill.input_tokens > limit and not quote.read_more_than_once(reply):
-            self._too_large(bill.input_tokens, limit)  # The reply is paid for: keep it.
+        tokens = bill.input_tokens if bill else 0
+        if limit is not None and tokens > limit and not (quote.read_more_than_once(reply) or self._shortens(tokens)):
+            self._too_large(tokens, limit)  # The reply is paid for: keep it.
         if not is_cut:
             return True
 
@@ -239,6 +242,11 @@ class MeteredRequest:
             text = "\n\n".join(as_text(it) for it in [text, *(call.args for call in reply.tool_calls)] if it)
         if text:
             self._caller.emit(TextWritten(self._caller.step_id, text, complete))
+
+    def _shortens(self, tokens: int) -> bool:
+        """Have the chat's old turns give way, if that mends a request of this size. Return whether they did."""
+        shorten = self._conversation.shorten
+        return shorten is not None and shorten(tokens, self.quote.limits.estimator)
 
     def _too_large(self, tokens: int, limit: int) -> BudgetExceeded:
         """Stop the guarded run for a request over the input limit, and return the error to raise."""

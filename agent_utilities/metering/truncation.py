@@ -20,6 +20,7 @@ from agent_utilities.models.text import as_sent, byte_length, likely_tokens
 # Shares of the input limit. Making room changes the prefix and so misses the provider's cache, so it is made in large
 # batches. They are whole ones, so that a chat's next turn makes the same room.
 _FULL, _BATCH = 0.95, 0.45
+_KEPT_OF_A_BATCH = 0.1
 _FOR_NEW_RESULTS, _KEPT_FOR_NEW_RESULTS = 0.85, 0.25
 _NOTHING_BUT_MESSAGES = ModelRequestParameters(instruction_parts=[])
 
@@ -41,6 +42,7 @@ class Truncator:
         self._replies: dict[_Key, ModelResponse] = {}
         self._notes: dict[_Key, UserPromptPart] = {}
         self._has_seen_history = False
+        self._last_view: list[ModelMessage] = []
 
     def add_note(self, messages: list[ModelMessage], text: str) -> None:
         """Show the model `text` after the results that `messages` end with, from now on."""
@@ -52,14 +54,13 @@ class Truncator:
     ) -> list[ModelMessage]:
         """Return `messages` as the model is to see them."""
         self.has_just_made_room = False
-        if self._payloads.max_bytes is None:
-            return self._view(messages)
         messages = self._old_turns.kept(messages) if self._old_turns else messages
-        new_bytes = 0
+        most_bytes, new_bytes = self._payloads.max_bytes, 0
         for part in _results(messages[-1:] if self._has_seen_history else messages):
             text = split_result(part.content)[0]
             new_bytes += (size := byte_length(text))
-            if size > self._payloads.max_bytes and part.tool_name != PAGING_TOOL and _key(part) not in self._results:
+            is_large = most_bytes is not None and size > most_bytes
+            if is_large and part.tool_name != PAGING_TOOL and _key(part) not in self._results:
                 self._show(part, self._payloads.cut(text))
         self._has_seen_history = True
 
@@ -72,27 +73,52 @@ class Truncator:
             if self._old_turns and self._drop_turns(self._old_turns, view, likely + unseen_files, estimator):
                 view = self._view(messages := self._old_turns.kept(messages))
                 likely = estimator.likely(contents_of(view, parameters, estimator.replies))
-            if likely > self._limit * _FULL:
+            if likely > self._limit * _FULL and most_bytes is not None:
                 self._make_room(messages, likely, self._limit, estimator)
                 view = self._view(messages)
+        self._last_view = view
         return view
+
+    def shorten(self, tokens: int, estimator: TokenEstimator) -> bool:
+        """Have old turns give way if the last request, which proved to have `tokens`, would fit without them."""
+        if self._old_turns is None or self._limit is None:
+            return False
+        sizes = self._sizes_of_turns(self._old_turns, self._last_view, estimator)
+        is_enough = sum(sizes.values()) >= tokens - self._limit
+        return is_enough and self._old_turns.drop(sizes, tokens - self._limit * _FULL, max(self._limit * _BATCH, 1))
 
     def _drop_turns(self, turns: OldTurns, view: list[ModelMessage], tokens: int, estimator: TokenEstimator) -> bool:
         """Have old turns give way if markers could not make the room. Unlike what those stand for, they are gone."""
         limit = self._limit or 0
         if tokens <= limit * _FULL:
             return False
-
-        def size_of(messages: list[ModelMessage]) -> int:
-            contents = contents_of(messages, _NOTHING_BUT_MESSAGES)
-            whole = sum(map(estimator.likely_of, contents.texts)) + _LIKELY_FILE_TOKENS * len(contents.files)
-            return whole - _replaceable_tokens(messages, estimator)
-
-        for_the_newest = min(_replaceable_tokens(view[-1:], estimator), limit * _KEPT_FOR_NEW_RESULTS)
-        excess = tokens - _replaceable_tokens(view, estimator) + for_the_newest - limit * _FULL
-        has_dropped = excess > 0 and turns.drop(view, size_of, excess, max(limit * _BATCH, 1))
+        for_the_newest = min(self._replaceable_tokens(view[-1:], estimator), limit * _KEPT_FOR_NEW_RESULTS)
+        excess = tokens - self._replaceable_tokens(view, estimator) + for_the_newest - limit * _FULL
+        sizes, batch = self._sizes_of_turns(turns, view, estimator), max(limit * _BATCH, 1)
+        if excess > (total := sum(sizes.values())):  # It can only fit if the guess is high, so the latest may stay.
+            excess, batch = total - batch * _KEPT_OF_A_BATCH, 1
+        has_dropped = excess > 0 and turns.drop(sizes, excess, batch)
         self.has_just_made_room |= has_dropped
         return has_dropped
+
+    def _sizes_of_turns(self, turns: OldTurns, view: list[ModelMessage], estimator: TokenEstimator) -> dict[int, int]:
+        """Return about how many tokens each old turn has, besides what markers would free."""
+        sizes = {}
+        for number, messages in turns.turns_in(view).items():
+            contents = contents_of(messages, _NOTHING_BUT_MESSAGES)
+            whole = sum(map(estimator.likely_of, contents.texts)) + _LIKELY_FILE_TOKENS * len(contents.files)
+            sizes[number] = whole - self._replaceable_tokens(messages, estimator)
+        return sizes
+
+    def _replaceable_tokens(self, messages: Sequence[ModelMessage], estimator: TokenEstimator) -> int:
+        """Return about how many tokens markers would free, in place of the results and the arguments in `messages`."""
+        if self._payloads.max_bytes is None:
+            return 0
+        results = [split_result(part.content) for part in _results(messages)]
+        arguments = (as_sent(call.args) for it in messages if isinstance(it, ModelResponse) for call in it.tool_calls)
+        texts = [*(text for text, _ in results), *arguments]
+        files = sum(len(files) for _, files in results)
+        return sum(max(estimator.likely_of(it) - MARKER_BYTES, 0) for it in texts) + _LIKELY_FILE_TOKENS * files
 
     def _make_room(self, messages: list[ModelMessage], tokens: int, limit: int, estimator: TokenEstimator) -> None:
         """Replace the oldest results and arguments with markers. If that is not enough, cut the newest too."""
@@ -166,15 +192,6 @@ class Truncator:
 def _results(messages: Sequence[ModelMessage]) -> list[ToolReturnPart]:
     # Subclasses carry data that pydantic-ai reads back.
     return [part for message in messages for part in message.parts if type(part) is ToolReturnPart]
-
-
-def _replaceable_tokens(messages: Sequence[ModelMessage], estimator: TokenEstimator) -> int:
-    """Return about how many tokens markers would free, in place of the results and the arguments in `messages`."""
-    results = [split_result(part.content) for part in _results(messages)]
-    arguments = (as_sent(call.args) for it in messages if isinstance(it, ModelResponse) for call in it.tool_calls)
-    texts = [*(text for text, _ in results), *arguments]
-    files = sum(len(files) for _, files in results)
-    return sum(max(estimator.likely_of(it) - MARKER_BYTES, 0) for it in texts) + _LIKELY_FILE_TOKENS * files
 
 
 def _key(part: ToolReturnPart) -> _Key:

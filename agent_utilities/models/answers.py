@@ -18,6 +18,7 @@ from pydantic_core import to_jsonable_python
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from agent_utilities.models.masking import MASK, Masker
 from agent_utilities.models.settings import MOST_PROBLEMS
 
 MOST_ANSWER_BYTES = 100_000
@@ -36,8 +37,16 @@ def checked_answer(given: Any, schema: dict[str, Any]) -> Any:
 
 def checked_edit(given: Any, arguments: Any, schema: dict[str, Any]) -> dict[str, Any]:
     """Return a tool call's `arguments` with those of an edit in their place, or raise `ValueError`."""
-    edit = checked_answer(given, {"type": "object"})
-    return dict(_fitted({**arguments, **edit}, schema))
+    edit = _as_data(given)
+    if not isinstance(edit := _read(edit) if isinstance(edit, str) else edit, dict):
+        raise ValueError('an edit must be a JSON object of arguments, as in {"usd": 40}')
+    shown = Masker().data(arguments)
+    # A form sends back all that it was shown, in which secrets are masked.
+    changed = {name: value for name, value in edit.items() if name not in shown or value != shown[name]}
+    for name, value in changed.items():
+        if MASK in json.dumps(value) and MASK not in json.dumps(arguments.get(name)):
+            raise ValueError(f"{name}: it has {MASK}, which stands for a secret. Give its whole value, or leave it out")
+    return dict(_fitted({**arguments, **changed}, schema))
 
 
 def _as_data(given: Any) -> Any:

@@ -28,6 +28,10 @@ class StoreUnreachable(ConfigurationError):
     """The store's database cannot be connected to."""
 
 
+class TemporalUnreachable(ConfigurationError):
+    """Temporal cannot be connected to, or did not take a run."""
+
+
 class UnknownRun(ConfigurationError):
     """The store has no run of that id."""
 

@@ -107,6 +107,6 @@ def checked_tenant(tenant: object, *, may_be_any: bool = False) -> str:
     # What OpenID Connect allows for a subject. With nothing but ASCII, two names that look the same are the same.
     if not (isinstance(tenant, str) and re.fullmatch(r"[!-~]{1,255}", tenant)):
         raise ConfigurationError(
-            f"{tenant!r:.200} cannot name a tenant. Use up to 255 ASCII letters, digits and punctuation marks."
+            f"{tenant!r:.200} cannot name a tenant. Use up to 255 ASCII letters, digits and marks, with no spaces."
         )
     return tenant

@@ -1,16 +1,18 @@
 """The turns of a chat."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from pydantic import ConfigDict
-from pydantic_ai.messages import ModelMessage, ModelRequest, ToolReturnPart, UserPromptPart
+from pydantic_ai.messages import ModelMessage, ToolReturnPart, UserPromptPart
 
 from agent_utilities.models.documented import Documented
+from agent_utilities.models.handoff import Pending
 from agent_utilities.models.result import Outcome, Value
 
 
 class Turn(Documented):
-    """One turn of a stored conversation, as its user saw it."""
+    """One turn of a stored conversation, as its user is to see it."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -20,13 +22,33 @@ class Turn(Documented):
     query: str
     output: Value
     """The answer as JSON data, or None if it has none yet."""
+    pending: list[Pending]
+    """What it waits for. Only questions and tool calls are described: the rest is for an operator."""
 
 
-def turn_begun_by(message: ModelMessage) -> datetime | None:
-    """Return the time of the query with which `message` begins a turn, or None if it begins none.
+def for_the_user(pending: Pending) -> Pending:
+    """Return a pending item without what only an operator is to see, such as the URL and the body of a write."""
+    if pending.json_schema is None:  # It is neither a question nor a tool call that a model wrote.
+        return Pending(kind=pending.kind, id=pending.id, step_id=pending.step_id, summary="")
+    if pending.kind == "question" and pending.details:  # A deferred call's metadata is its tool's own.
+        return pending.model_copy(update={"details": {name: pending.details.get(name) for name in ("tool", "args")}})
+    return pending
 
-    The time identifies the turn in any copy of the history.
+
+def turn_numbers(history: Sequence[ModelMessage]) -> dict[datetime, int]:
+    """Number the turns of a history from 1, and return the number of each of its prompts, by the prompt's time.
+
+    The time identifies a prompt in any copy of the history, however its requests are merged.
     """
-    if not isinstance(message, ModelRequest) or any(isinstance(it, ToolReturnPart) for it in message.parts):
-        return None
-    return next((it.timestamp for it in message.parts if isinstance(it, UserPromptPart)), None)
+    numbers, number = dict[datetime, int](), 0
+    for at, message in enumerate(history):
+        if times := prompt_times(message):
+            # A tool's result can bring a prompt of its own, and a query can follow an output tool's.
+            has_results = any(isinstance(it, ToolReturnPart) for it in message.parts)
+            number += not (has_results and at and history[at - 1].run_id == message.run_id)
+            numbers |= dict.fromkeys(times, number)
+    return numbers
+
+
+def prompt_times(message: ModelMessage) -> list[datetime]:
+    return [it.timestamp for it in message.parts if isinstance(it, UserPromptPart)]

@@ -1,7 +1,8 @@
-"""Keeps a chat in the store: gives a run the turns so far, and makes its own turn from its result."""
+"""Keeps a chat in the store: gives a run the turns so far, and adds its own."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,20 +15,23 @@ from agent_utilities.models.labels import checked_conversation_id
 from agent_utilities.models.result import GraphResult, exchange_of
 from agent_utilities.models.settings import checked_tenant
 from agent_utilities.models.text import as_json, as_text, digest
-from agent_utilities.models.turns import Turn, turn_begun_by
+from agent_utilities.models.turns import Turn, for_the_user, turn_numbers
 from agent_utilities.orchestration.listing import checked_limit
-from agent_utilities.orchestration.request import Chat, RunRequest, as_graph, context_of
+from agent_utilities.orchestration.loading import ending_of
+from agent_utilities.orchestration.request import ChatWindow, RunRequest, as_graph, context_of
 from agent_utilities.store.codec.classes import classes_of_prompts
 from agent_utilities.store.codec.messages import dump_messages, load_messages
-from agent_utilities.store.sql import turns
+from agent_utilities.store.sql import runs, turns
 from agent_utilities.store.sql.address import Address, Location, address_of
-from agent_utilities.store.sql.database import DatabaseError
+from agent_utilities.store.sql.database import Database, DatabaseError
 from agent_utilities.store.sql.opening import in_transaction
-from agent_utilities.store.sql.turns import NewTurn
+from agent_utilities.store.sql.runs import RunRow
+from agent_utilities.store.sql.turns import Answer, NewTurn, TurnRow
 from agent_utilities.store.writer import wait_for_endings
 
-# So that a turn which was stopped for its size cannot stop the next.
-_UNANSWERED_CHARACTERS = 2_000
+# So that a turn which was stopped for its size cannot crowd the others out.
+_CHARACTERS_OF_A_STOPPED_TURN = 2_000
+_ANSWERED = ("ok", "unverified")
 
 
 async def load_conversation(
@@ -41,49 +45,29 @@ async def load_conversation(
 
 
 async def with_conversation(request: RunRequest) -> RunRequest:
-    """Return a request with its conversation so far as its history. A run that goes on has that already."""
-    has_begun = any(run.opening.workers for run in request.chain)  # A submitted run may never have had a worker.
-    if request.conversation_id is None or has_begun:
+    """Return a request with its turn, and with its conversation so far as its history, if it has none yet."""
+    if request.conversation_id is None:
         return request
-    history, chat = await call(_read_history, request.store, _key_for(request))
-    return replace(
-        request, context=context_of(request.prompt, request.context.deps, history), chat=chat, has_new_history=True
-    )
+    key = _key_of(request.graph, request.tenant, request.conversation_id)
+    request = replace(request, turn=NewTurn(key, request.root_id, json.dumps(as_text(request.context.query))))
+    if any(run.opening.workers for run in request.chain):  # A submitted run may never have had a worker.
+        return request
+    history, window = await call(_read_history, request.store, key)
+    context = context_of(request.prompt, request.context.deps, history)
+    return replace(request, context=context, window=window, has_new_history=True)
 
 
-def turn_of(request: RunRequest, result: GraphResult[Any]) -> NewTurn | None:
-    """Return the turn that a run adds to its conversation, if any.
-
-    A turn with no answer is kept only if the next has to know of it, and never in place of an answer.
-    """
-    if request.conversation_id is None or (not (exchange := exchange_of(result)) and request.was_answered_before):
+def answer_of(request: RunRequest, result: GraphResult[Any]) -> Answer | None:
+    """Return the answer that a run gives to its turn, if it has both."""
+    if request.conversation_id is None or not (exchange := exchange_of(result)):
         return None
-    query, first_shown = as_text(request.context.query), None
-    if not exchange:
-        if not (facts := " ".join(_loose_ends(result))):
-            return None
-        note = f"(This turn has no answer: it ended {result.metadata.outcome}. {facts[:_UNANSWERED_CHARACTERS]})"
-        asked = ModelRequest([UserPromptPart(query[:_UNANSWERED_CHARACTERS] or "(a file)")])
-        exchange = [asked, ModelResponse([TextPart(note)])]
-    elif (dropped := result.results.dropped_turns - request.chat.dropped_turns) and (numbers := request.chat.numbers):
+    window, first_shown = request.window, None
+    if result.metadata.budget_dimension == "request_input_tokens":  # The answer is a wrap-up.
+        exchange = [_start_of(request.context.query), exchange[-1]]
+    elif (dropped := result.results.dropped_turns - window.dropped_turns) and (numbers := window.numbers):
         first_shown = numbers[dropped] if dropped < len(numbers) else numbers[-1] + 1
-    metadata = result.metadata
-    turn = Turn(run_id=metadata.run_id, outcome=metadata.outcome, query=query, output=as_json(result.results.output))
-    messages = json.dumps(dump_messages(list(map(_without_system_prompt, exchange))))
-    return NewTurn(_key_for(request), request.root_id, json.dumps(turn.model_dump()), messages, first_shown)
-
-
-def _loose_ends(result: GraphResult[Any]) -> Iterator[str]:
-    """Say what an unanswered turn has done or is waiting for, so that a model does not begin it again unawares."""
-    assert result.handoff is not None
-    if result.metadata.outcome == "cancelled":
-        yield "It was stopped."
-    for it in result.handoff.pending:
-        details = as_text(it.details) if it.kind == "approval" and it.details is not None else ""
-        yield f"Pending {it.kind.replace('_', ' ')}: {it.summary} {details}".rstrip()
-    yield from (f"Done: {it.summary}." for it in result.handoff.completed if it.kind != "step")
-    calls = [call for work in result.results.unfinished.values() for call in work.tool_results]
-    yield from (f"Called {it.tool_name} with {as_text(it.args)}." for it in calls)
+    messages = dump_messages(list(map(_without_system_prompt, exchange)))
+    return Answer(request.root_id, json.dumps(as_json(result.results.output)), json.dumps(messages), first_shown)
 
 
 def _without_system_prompt(message: ModelMessage) -> ModelMessage:
@@ -93,8 +77,8 @@ def _without_system_prompt(message: ModelMessage) -> ModelMessage:
     return replace(message, parts=[it for it in message.parts if not isinstance(it, SystemPromptPart)])
 
 
-def _key_for(request: RunRequest) -> str:
-    return _key_of(request.graph, request.tenant, request.conversation_id)
+def _start_of(query: str) -> ModelRequest:
+    return ModelRequest([UserPromptPart(query[:_CHARACTERS_OF_A_STOPPED_TURN] or "(a file)")])
 
 
 def _key_of(graph: AgentGraph[Any, Any], tenant: str | None, id: str | None) -> str:
@@ -104,29 +88,66 @@ def _key_of(graph: AgentGraph[Any, Any], tenant: str | None, id: str | None) -> 
     return digest([tenant, sorted(graph.team) if graph.name == AgentGraph.name else graph.name, id])
 
 
-def _read_history(address: Address, key: str) -> tuple[list[ModelMessage], Chat]:
+def _read_history(address: Address, key: str) -> tuple[list[ModelMessage], ChatWindow]:
     wait_for_endings(address)
     history, numbers = list[ModelMessage](), list[int]()
-    try:
-        with in_transaction(address, "read") as database:
-            if "turns" not in database.tables():
-                return [], Chat()
-            for number, stored in turns.shown(database, key):
-                try:
-                    history += (messages := load_messages(json.loads(stored), classes_of_prompts()))
-                except (ValueError, TypeError, LookupError) as error:
-                    raise DatabaseError(f"turn {number} of the conversation is damaged") from error
-                numbers += [number for it in messages if turn_begun_by(it)]
-            return history, Chat(turns.count_dropped(database, key), numbers)
-    except NoStore:
-        return [], Chat()
+    with suppress(NoStore), in_transaction(address, "read") as database:
+        if "turns" in database.tables():
+            for row, chain in _with_chains(database, turns.shown(database, key)):
+                history += (messages := _messages_of(database, row, chain))
+                numbers += [row.number] * max(turn_numbers(messages).values(), default=0)
+            return history, ChatWindow(turns.count_dropped(database, key), numbers)
+    return [], ChatWindow()
 
 
 def _read_turns(address: Address, key: str, limit: int) -> list[Turn]:
     wait_for_endings(address)
+    with suppress(NoStore), in_transaction(address, "read") as database:
+        if "turns" in database.tables():
+            found = _with_chains(database, turns.latest(database, key, limit))
+            return [_turn(database, row, chain[-1]) for row, chain in found]
+    return []
+
+
+def _with_chains(database: Database, rows: list[TurnRow]) -> Iterator[tuple[TurnRow, list[RunRow]]]:
+    chains = runs.chains(database, [it.root_id for it in rows])
+    return ((it, chains[it.root_id]) for it in rows)
+
+
+def _turn(database: Database, row: TurnRow, run: RunRow) -> Turn:
+    result = ending_of(database, run) if run.is_over and run.outcome not in _ANSWERED else None
+    return Turn(
+        run_id=run.id,
+        outcome=result.metadata.outcome if result else run.outcome or "running",  # type: ignore[arg-type]
+        query=json.loads(row.query),
+        output=json.loads(row.output or "null"),
+        pending=list(map(for_the_user, result.handoff.pending)) if result and result.handoff else [],
+    )
+
+
+def _messages_of(database: Database, row: TurnRow, chain: list[RunRow]) -> list[ModelMessage]:
+    """Return what later turns are shown of one. If it is unfinished, that has a note of what it has done, if any."""
     try:
-        with in_transaction(address, "read") as database:
-            found = turns.summaries(database, key, limit) if "turns" in database.tables() else []
-    except NoStore:
-        return []
-    return [Turn(**json.loads(it)) for it in found]
+        messages = load_messages(json.loads(row.messages or "[]"), classes_of_prompts())
+    except (ValueError, TypeError, LookupError) as error:
+        raise DatabaseError(f"the turn of run {row.root_id!r} is damaged") from error
+    results = [] if chain[-1].outcome in _ANSWERED else [ending_of(database, it) for it in chain if it.is_over]
+    if not (results and (facts := " ".join(_loose_ends(results)))):
+        return messages
+    state = f"it ended {results[-1].metadata.outcome}" if chain[-1].is_over else "it is being resumed"
+    note = f"(This turn is unfinished: {state}. {facts[:_CHARACTERS_OF_A_STOPPED_TURN]})"
+    return [*(messages or [_start_of(json.loads(row.query))]), ModelResponse([TextPart(note)])]
+
+
+def _loose_ends(results: Sequence[GraphResult[Any]]) -> Iterator[str]:
+    """Say what a turn's runs have done or are waiting for, so that a model does not begin it again unawares."""
+    handoff = results[-1].handoff
+    assert handoff is not None
+    if results[-1].metadata.outcome == "cancelled":
+        yield "It was stopped."
+    for it in handoff.pending:
+        details = as_text(it.details) if it.kind == "approval" and it.json_schema is not None else ""
+        yield f"Pending {it.kind.replace('_', ' ')}: {it.summary} {details}".rstrip()
+    yield from (f"Done: {it.summary}." for it in handoff.completed if it.kind != "step")
+    calls = (it for result in results for it in result.tool_calls if it.status not in ("denied", "replayed"))
+    yield from dict.fromkeys(f"Called {it.tool_name} with {as_text(it.args)}: {it.status}." for it in calls)

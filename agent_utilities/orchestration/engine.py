@@ -26,7 +26,7 @@ from agent_utilities.models.events import RunFinished, RunStarted
 from agent_utilities.models.plan import DepsT, StepContext
 from agent_utilities.models.result import GraphResult, OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
-from agent_utilities.orchestration.conversations import turn_of, with_conversation
+from agent_utilities.orchestration.conversations import answer_of, with_conversation
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.nesting import note_changed_values
 from agent_utilities.orchestration.outcome import outcome_of, result_of, setback_of
@@ -203,8 +203,8 @@ async def _conclude(execution: Execution, *, was_cancelled: bool) -> GraphResult
         return result_now()
     for entry in pending.entries() if was_cancelled else ():  # The caller gets no handoff to say so.
         logger.warning("Run %s was cancelled, and leaves %s", run.id, entry)
-    turn = partial(turn_of, execution.request)
-    result = await record.close(result_now, execution.events.denials.left_out, turn) if record else result_now()
+    answer = partial(answer_of, execution.request)
+    result = await record.close(result_now, execution.events.denials.left_out, answer) if record else result_now()
     execution.telemetry.report(result)
     for keep in execution.options.on_result:
         keep(result)

@@ -16,9 +16,8 @@ from agent_utilities.models.handoff import Pending
 from agent_utilities.models.labels import checked_conversation_id, checked_labels
 from agent_utilities.models.result import Outcome
 from agent_utilities.models.settings import checked_tenant
-from agent_utilities.orchestration.loading import stored_result
+from agent_utilities.orchestration.loading import ending_of
 from agent_utilities.orchestration.request import checked_run_id, require
-from agent_utilities.resume.replay import ReplayState
 from agent_utilities.store import history
 from agent_utilities.store.record import listed_name
 from agent_utilities.store.sql import runs, search
@@ -151,10 +150,7 @@ def _matching(database: Database, rows: Iterator[RunRow], wanted: RunFilter) -> 
 def _add_from_the_journal(database: Database, row: RunRow, listed: ListedRun) -> None:
     if row.graph is None:
         listed.graph = listed_name(history.opening_of(database, row.id).name)
-    if row.outcome is None and row.is_over:
-        result = stored_result(ReplayState(history.history_of(database, row.id)))
+    if row.is_over and row.outcome != "ok" and not (row.outcome and row.resumed_as):
+        result = ending_of(database, row)
         listed.outcome = result.metadata.outcome
         listed.pending = result.handoff.pending if result.handoff and not row.resumed_as else []
-    elif row.outcome not in (None, "ok") and not row.resumed_as:
-        pending = history.closing_of(database, row.id).result["handoff"]["pending"]
-        listed.pending = list(map(Pending.model_validate, pending))

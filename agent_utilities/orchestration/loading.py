@@ -11,18 +11,31 @@ from agent_utilities.orchestration.recorder import Recorder
 from agent_utilities.orchestration.request import checked_run_id
 from agent_utilities.resume.progress import Progress
 from agent_utilities.resume.replay import ReplayState, load_replay
+from agent_utilities.store.history import closing_of, history_of, load_row, reading_journal_of
 from agent_utilities.store.sql.address import Location, address_of
+from agent_utilities.store.sql.database import Database
 from agent_utilities.store.sql.runs import RunRow
 
 
-async def load_run(run_id: str, *, store: Location) -> GraphResult[Any]:
+async def load_run(run_id: str, *, store: Location, tenant: str | None = None) -> GraphResult[Any]:
     """Return a stored run's result, or what its journal shows if it has not written one.
 
-    Its values are plain JSON data, since the graph that has their classes is not at hand.
+    Its values are plain JSON data, since the graph that has their classes is not at hand. With `tenant`, another
+    tenant's run is refused like one that is not there.
     """
     address, run_id = address_of(store), checked_run_id(run_id)
+    if tenant is not None:
+        await call(load_row, address, run_id, tenant)
     result: GraphResult[Any] = await call(lambda: stored_result(load_replay(address, run_id, "read")))
     return result
+
+
+def ending_of(database: Database, row: RunRow) -> GraphResult[Any]:
+    """Return the outcome, the calls and the handoff of a run that is over, reading as little as it can."""
+    with reading_journal_of(row.id):
+        if row.outcome is None:
+            return stored_result(ReplayState(history_of(database, row.id)))
+        return GraphResult.model_validate(closing_of(database, row.id).result)
 
 
 def stored_result(replay: ReplayState, ending: tuple[Outcome, str] | None = None) -> GraphResult[Any]:

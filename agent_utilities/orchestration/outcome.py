@@ -88,7 +88,7 @@ def result_of(execution: Execution, *, was_cancelled: bool) -> GraphResult:
             left_out=recorder.unreadable | {id: recorder.masker.text(why) for id, why in state.left_out.items()},
             cut_inputs=recorder.cut_inputs(),
             condensed_inputs=recorder.condensed_inputs,
-            dropped_turns=request.chat.dropped_turns + recorder.dropped_turns,
+            dropped_turns=request.window.dropped_turns + recorder.dropped_turns,
         ),
         plans=state.plans,
         tool_calls=list(recorder.tool_calls.values()),

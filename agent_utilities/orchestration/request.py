@@ -35,13 +35,14 @@ from agent_utilities.orchestration.recorder import Recorder
 from agent_utilities.resume.replay import ReplayState
 from agent_utilities.store.history import StoredRun
 from agent_utilities.store.sql.address import Address, Location, address_of
+from agent_utilities.store.sql.turns import NewTurn
 
 Query = str | Sequence[UserContent]
 
 
 @dataclass(frozen=True)
-class Chat:
-    """Where a run's history stands in its stored conversation."""
+class ChatWindow:
+    """The part of a stored conversation that a run has as its history."""
 
     dropped_turns: int = 0
     """How many older turns had given way already."""
@@ -70,7 +71,8 @@ class RunRequest:
     labels: Mapping[str, str]
     conversation_id: str | None
 
-    chat: Chat = field(default_factory=Chat)
+    turn: NewTurn | None = None
+    window: ChatWindow = field(default_factory=ChatWindow)
     replay: ReplayState | None = None
     """The replay state of the stored runs that this one goes on from."""
     is_a_takeover: bool = False

@@ -134,10 +134,16 @@ class Runner:
             context.item = await self._copied(context.item, caller.ledger)
         if (step := assignment.step) and (specialist := assignment.specialist):
             args = specialist.arguments.validated(step.args)
-            return await (
+            result = await (
                 function(context, **args) if specialist.is_async else call(partial(function, **args), context)
             )
-        result = await call(function, context)
+        else:
+            result = await call(function, context)
+        if isinstance(result, DeferredToolRequests):
+            raise UserError(
+                "It returned DeferredToolRequests, whose calls have no results yet. Take that out of its agent's "
+                "output types, and they are put to a person."
+            )
         if assignment.problem_in and (problem := assignment.problem_in(result)):
             raise ValueError(problem)
         return result

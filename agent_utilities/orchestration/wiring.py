@@ -4,7 +4,6 @@ import itertools
 import logging
 from collections import Counter
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
 
 from pydantic_ai.messages import ThinkingPart
@@ -19,7 +18,7 @@ from agent_utilities.graph.state import GraphState
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import PlanMade
 from agent_utilities.models.nodes import Node
-from agent_utilities.models.turns import turn_begun_by
+from agent_utilities.models.turns import turn_numbers
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration import nesting
 from agent_utilities.orchestration.events import EventStream, event_logger, log_event
@@ -96,6 +95,7 @@ class Execution:
             tenant=request.tenant,
             on_head=audit.on_head,
             mask=self.recorder.masker.text,
+            turn=request.turn,
         )
         if request.tenant is not None:
             from agent_utilities.quota.client import QuotaClient  # Few runs need it.
@@ -122,7 +122,7 @@ class Execution:
             is_a_block=request.is_a_block,
             labels=dict(request.labels),
             conversation_id=request.conversation_id,
-            dropped_turns=request.chat.dropped_turns,
+            dropped_turns=request.window.dropped_turns,
             keeps_events=bool(request.taken_over and request.taken_over.opening.keeps_events),
         )
 
@@ -175,7 +175,7 @@ class Execution:
             tracing=self.telemetry if self.telemetry.is_tracing else None,
             text=options.text,
             backpressure=[],
-            chat=self._chat(),
+            turn_numbers=turn_numbers(request.context.message_history),
             has_stale_thinking=self._has_stale_thinking(),
         )
 
@@ -197,7 +197,7 @@ class Execution:
             backpressure=list(above.backpressure),
             started_by=self.parent,
             has_finished=False,
-            chat=self._chat(),
+            turn_numbers=turn_numbers(request.context.message_history),
             has_stale_thinking=self._has_stale_thinking(),
         )
         if request.guards:
@@ -206,10 +206,6 @@ class Execution:
             run.record, run.replay = self.record, ReplayState()
             run.root_id, run.deps = request.root_id, request.context.deps
         return run
-
-    def _chat(self) -> dict[datetime, int]:
-        times = filter(None, map(turn_begun_by, self.request.context.message_history))
-        return {time: number for number, time in enumerate(times, 1)}
 
     def _has_stale_thinking(self) -> bool:
         """Whether a stored conversation has thinking. Its turns can give way, move, or be written side by side."""

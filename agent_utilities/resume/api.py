@@ -19,7 +19,14 @@ from agent_utilities.models.result import GraphResult, OutputT
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.orchestration.engine import Runnable, execute
 from agent_utilities.orchestration.loop_guards import LoopGuards
-from agent_utilities.orchestration.request import Chat, RunOptions, RunRequest, checked_prices, checked_run_id, require
+from agent_utilities.orchestration.request import (
+    ChatWindow,
+    RunOptions,
+    RunRequest,
+    checked_prices,
+    checked_run_id,
+    require,
+)
 from agent_utilities.resume.decisions import Decisions, decided
 from agent_utilities.resume.replay import ReplayState, load_replay
 from agent_utilities.store.codec.classes import classes_of_prompts
@@ -180,7 +187,7 @@ def request_after(
         replay=replay,
         has_new_history=message_history is not None,
         conversation_id=last.conversation_id,
-        chat=Chat(last.dropped_turns),
+        window=ChatWindow(last.dropped_turns),
     )
 
 

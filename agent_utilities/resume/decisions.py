@@ -53,7 +53,10 @@ def with_decision(asked: ApprovalChanged, decision: Any) -> ApprovalChanged:
                 raise ValueError("only a tool call that needs approval can be edited")
             given = answers.checked_edit(edit, asked.details, asked.json_schema)
         case "question", _:
-            raise ValueError(f"it must be ('answer', value), 'refuse' or ('refuse', reason), not {decision!r:.200}")
+            raise ValueError(
+                f"it must be ('answer', value), 'refuse' or ('refuse', reason), not {decision!r:.200}. "
+                "In a command, write answer:VALUE"
+            )
         case _:
             raise ValueError(
                 f"it must be 'approve' or 'refuse', ('approve', arguments) or ('refuse', reason), not {decision!r:.200}"
@@ -85,7 +88,7 @@ def _checked(replay: ReplayState, id: str, decision: Any, choices: Mapping[str, 
             f"{replay.history.last.row.id!r}. {known}"
         )
     word = word_of(decision)
-    if "refuse" in choices[id]:
+    if id in replay.approvals and replay.approvals[id].event.status == "asked":
         try:
             return Decided(id, word, value=with_decision(replay.approvals[id].event, decision).given)
         except ValueError as error:

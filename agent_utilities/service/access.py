@@ -82,7 +82,8 @@ def allow_only_answers(decisions: Mapping[str, object], unless: str) -> None:
     if any(word_of(it) not in ("answer", "refuse") for it in decisions.values()):
         raise HTTPException(
             403,
-            f"A caller can only refuse, or answer a question. Any other decision is the operator's, unless {unless}.",
+            'A caller can only "refuse", or give a question its ["answer", VALUE]. '
+            f"Any other decision is the operator's, unless {unless}.",
         )
 
 

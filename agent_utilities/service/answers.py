@@ -38,7 +38,7 @@ class RunPage(BaseModel):
     """What to pass as `before` for the next page, if there is one."""
 
 
-class Conversation(BaseModel):
+class TurnPage(BaseModel):
     """The latest turns of a conversation, oldest first."""
 
     turns: list[Turn]
@@ -65,24 +65,28 @@ def frame(event: Event[Any], id: int | None = None) -> str:
 
 
 def event_stream(
-    frames: AsyncIterator[str], closing: asyncio.Event | None, headers: Mapping[str, str] | None = None
+    frames: AsyncIterator[str],
+    closing: asyncio.Event | None,
+    headers: Mapping[str, str] | None = None,
+    if_cut_off: str = KEEP_ALIVE,
 ) -> Response:
-    """Return a response that sends frames as they come, until they end or the server is `closing`."""
-    return StreamingResponse(
-        _kept_alive(frames, closing or asyncio.Event()), headers=EVENT_HEADERS | dict(headers or {})
-    )
+    """Return a response that sends frames as they come. If the server is `closing` first, it ends with `if_cut_off`."""
+    content = _kept_alive(frames, closing or asyncio.Event(), if_cut_off)
+    return StreamingResponse(content, headers=EVENT_HEADERS | dict(headers or {}))
 
 
-async def _kept_alive(frames: AsyncIterator[str], closing: asyncio.Event) -> AsyncGenerator[str]:
+async def _kept_alive(frames: AsyncIterator[str], closing: asyncio.Event, if_cut_off: str) -> AsyncGenerator[str]:
     queue: asyncio.Queue[str | None] = asyncio.Queue(1)
 
-    async def read() -> None:
+    async def read() -> bool:
         async for frame in frames:
             await queue.put(frame)
+        return True
 
     async def read_until_closing() -> None:
         try:
-            await unless(read(), a_moment_after(closing))
+            if not await unless(read(), a_moment_after(closing)):
+                await queue.put(if_cut_off)
         except Exception as error:  # The status has been sent. A client that connects again is told.
             logger.warning("A run could not be followed to its end: %s", error)
         await queue.put(None)

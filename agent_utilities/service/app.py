@@ -2,17 +2,22 @@
 
 import os
 import time
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
 from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 
+from agent_utilities.background.starting import finish_background_runs
 from agent_utilities.models.result import GraphResult
+from agent_utilities.models.settings import MOST_PROBLEMS
 from agent_utilities.orchestration.engine import Runnable
 from agent_utilities.service.access import Access, Tenants
-from agent_utilities.service.answers import Conversation, RunPage, Started, as_response
+from agent_utilities.service.answers import RunPage, Started, TurnPage, as_response
 from agent_utilities.service.bodies import Body, Invocation, Listing, PageSize, Resumption
 from agent_utilities.service.capacity import Capacity
 from agent_utilities.service.exchange import Exchange
@@ -68,6 +73,8 @@ def app_of(service: Service) -> FastAPI:
         version=version("agent-utilities"),
         docs_url=None,  # These pages load their scripts from elsewhere.
         redoc_url=None,
+        lifespan=_lifespan,
+        exception_handlers={RequestValidationError: _refuse},
         telemetry={"operation_spans": False, "exclude": lambda scope: scope["path"].endswith("/ping")},
     )
     guarded, settings = APIRouter(dependencies=[Depends(service.access.check)]), service.settings
@@ -114,7 +121,7 @@ def app_of(service: Service) -> FastAPI:
         """Go on with a stored run, as a new run."""
         return Exchange(request, settings, Resumption, partial(service.resumption, request.state.tenant, run_id))
 
-    @guarded.get("/conversations/{conversation_id:path}", response_model=Conversation)
+    @guarded.get("/conversations/{conversation_id:path}", response_model=TurnPage)
     async def conversation(
         conversation_id: str, request: Request, limit: Annotated[PageSize, Query()] = 100
     ) -> Response:
@@ -133,6 +140,18 @@ def app_of(service: Service) -> FastAPI:
 
     app.include_router(guarded)
     return app
+
+
+@asynccontextmanager
+async def _lifespan(_: FastAPI) -> AsyncIterator[None]:
+    yield
+    await finish_background_runs()
+
+
+async def _refuse(_: Request, error: RequestValidationError) -> Response:
+    """Refuse a wrong query string or header with a sentence, as a wrong body is."""
+    problems = (f"{it['loc'][-1]!s:.200}: {it['msg']}." for it in error.errors()[:MOST_PROBLEMS])
+    return JSONResponse({"detail": " ".join(problems)}, 422)
 
 
 def _takes(model: type[Body]) -> dict[str, Any]:

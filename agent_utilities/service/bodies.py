@@ -8,7 +8,6 @@ from fastapi import HTTPException, Request
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
-from agent_utilities.models.external import Decision, DecisionWithValue
 from agent_utilities.models.labels import checked_conversation_id, checked_labels
 from agent_utilities.models.result import Outcome
 from agent_utilities.models.usage import ExecutionBudget
@@ -26,7 +25,8 @@ def _not_blank(text: str) -> str:
     return text
 
 
-Decisions = dict[str, Decision | DecisionWithValue]
+Decisions = dict[str, str | tuple[str, Any]]
+"""What each word may be depends on what is pending, so the resume checks that."""
 
 
 class Body(BaseModel):

@@ -82,7 +82,8 @@ class Chats:
         """Return the run for a request: a new turn, or the resume of one of that chat's own."""
         owner, conversation_id = self.owner, self._conversation_id(asked.chat_id)
         setup = owner.target.setup
-        launch = Launch(setup, owner.store, setup.budget or ExecutionBudget(), {"labels": self.labels})
+        budget = setup.budget or ExecutionBudget()
+        launch = Launch(setup, owner.store, budget, {"labels": self.labels}, is_for_a_browser=True)
         if asked.resume is None:
             arguments = launch.arguments | {"tenant": owner.tenant, "conversation_id": conversation_id}
             return replace(launch, query=asked.query, arguments=arguments)
@@ -97,7 +98,7 @@ class Chats:
     def response(self, front_end: FrontEnd, run_id: str, closing: asyncio.Event | None) -> Response:
         """Return the response that tells a front end of a run, from its start."""
         events = (event async for _, event in follow_run(run_id, store=self.owner.store))
-        return event_stream(front_end.frames(run_id, events), closing, front_end.headers)
+        return event_stream(front_end.frames(run_id, events), closing, front_end.headers, front_end.cut_off(run_id))
 
     async def rejoin(self, chat_id: str, closing: asyncio.Event | None) -> Response:
         """Return the response for the latest turn of a chat that is running, or a 204."""

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Container, Iterator, 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from ag_ui.core import CustomEvent as AgUiCustomEvent
+from ag_ui.core import CustomEvent as AgUiCustomEvent, RunErrorEvent
 from fastapi import HTTPException, Request
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 from pydantic_ai import CustomEvent
@@ -27,13 +27,13 @@ from pydantic_ai.messages import (
 from pydantic_ai.ui import NativeEvent, UIEventStream
 from pydantic_ai.ui.ag_ui import AGUIAdapter, AGUIEventStream
 from pydantic_ai.ui.vercel_ai import VercelAIAdapter, VercelAIEventStream
-from pydantic_ai.ui.vercel_ai.response_types import DataChunk
+from pydantic_ai.ui.vercel_ai.response_types import DataChunk, ErrorChunk
 
 from agent_utilities import events
-from agent_utilities.models.errors import ConfigurationError
-from agent_utilities.models.handoff import Pending
+from agent_utilities.models.errors import AwaitsApproval, ConfigurationError
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_json
+from agent_utilities.models.turns import for_the_user
 from agent_utilities.models.usage import Usage
 from agent_utilities.orchestration.request import Query
 from agent_utilities.service import bodies
@@ -42,6 +42,9 @@ from agent_utilities.streaming.answer import AnswerText
 logger = logging.getLogger("agent_utilities")
 
 Protocol = Literal["vercel", "ag-ui"]
+
+_LOST = "The connection to the run was lost."
+_OF_A_PENDING = {"id", "kind", "step_id", "summary", "details", "json_schema", "problem"}
 
 
 def checked_chat_id(id: str) -> str:
@@ -109,7 +112,8 @@ def _query_in(front_end: "FrontEnd", messages: list[Any]) -> Query:
     try:
         parts = [part for message in front_end.load(as_json(last)) for part in message.parts]
     except (ValueError, AssertionError) as error:
-        problem = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        first = error.errors()[0] if isinstance(error, ValidationError) else None
+        problem = f"{first['loc'][-1]}: {first['msg']}" if first and first["loc"] else error
         raise HTTPException(422, f"messages: the last cannot be read: {problem!s:.200}.") from None
     contents = (part.content for part in parts if isinstance(part, UserPromptPart))
     items: list[UserContent] = [item for it in contents for item in ([it] if isinstance(it, str) else it)]
@@ -151,6 +155,13 @@ class FrontEnd(ABC):
     def _payload(self, name: str, id: str, value: Any) -> object:
         """Return the protocol's event for some data. Where it can, later data with the same `id` takes its place."""
 
+    @abstractmethod
+    def _error(self, message: str) -> object: ...
+
+    def cut_off(self, run_id: str) -> str:
+        """Return the frame that ends a stream before its run has ended, so that it does not pass for whole."""
+        return self._adapter(run_id).encode_event(self._error(_LOST))
+
     def frames(self, run_id: str, run: AsyncIterator[events.Event[Any]]) -> AsyncIterator[str]:
         """Translate a run's events into the protocol's frames."""
         adapter = self._adapter(run_id)
@@ -166,10 +177,12 @@ class FrontEnd(ABC):
                 if (piece := answer.read(event)) and piece.part == open_part:
                     yield PartDeltaEvent(index=piece.part, delta=TextPartDelta(piece.text))
                 elif piece:
+                    for part in answer.take_discarded():  # Only now, or a turn that is stopped would lose its text.
+                        yield _Data(payload=self._payload("discarded", f"discarded:{part}", {"part": part}))
                     yield PartStartEvent(index=(open_part := piece.part), part=TextPart(piece.text))
                 if isinstance(event, events.RunFinished) and open_part is not None:
                     yield PartEndEvent(index=open_part, part=TextPart(""))
-                for name, id, value in _data_in(event, answer, items):
+                for name, id, value in _data_in(event, items):
                     yield _Data(payload=self._payload(name, id or name, as_json(value)))
                 if isinstance(event, events.RunFinished):
                     _raise_if_failed(event.result)
@@ -177,7 +190,7 @@ class FrontEnd(ABC):
             raise
         except Exception as error:  # The adapter would send its message to the browser.
             logger.warning("Run %s could not be followed to its end: %s", run_id, error)
-            raise _NoAnswer("The connection to the run was lost.") from None
+            raise _NoAnswer(_LOST) from None
 
 
 class Vercel(FrontEnd):
@@ -195,6 +208,9 @@ class Vercel(FrontEnd):
 
     def _payload(self, name: str, id: str, value: Any) -> object:
         return DataChunk(type=f"data-{name}", id=id, data=value)
+
+    def _error(self, message: str) -> object:
+        return ErrorChunk(error_text=message)
 
 
 @dataclass
@@ -214,37 +230,32 @@ class AgUi(FrontEnd):
     def _payload(self, name: str, id: str, value: Any) -> object:
         return AgUiCustomEvent(name=name, value=value)
 
+    def _error(self, message: str) -> object:
+        return RunErrorEvent(message=message)
 
-def _data_in(
-    event: events.Event[Any], answer: AnswerText, items: Container[str]
-) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
+
+def _data_in(event: events.Event[Any], items: Container[str]) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
     """Yield the name, any id and the value of the data for an event. Nothing that a step or a tool gave is in it."""
     match event:
         case events.StepStarted(step_id=id) | events.StepFinished(step_id=id) | events.StepFailed(step_id=id):
             if id not in items:  # A mapped step can have thousands of items.
-                yield "step", f"step:{id}", {"step_id": id, "status": event.type.removeprefix("step_")}
+                is_waiting = isinstance(event, events.StepFailed) and event.cause == AwaitsApproval.__name__
+                status = "waiting" if is_waiting else event.type.removeprefix("step_")
+                yield "step", f"step:{id}", {"step_id": id, "status": status}
         case events.Spent():
             yield "spend", None, _spend(event.usage)
-        case events.TextDiscarded() if (part := answer.parts.get(event.reply)) is not None:
-            yield "discarded", f"discarded:{part}", {"part": part}
         case events.RunFinished(result=result):
             metadata = result.metadata
             yield "spend", None, _spend(metadata.usage)
             for it in result.handoff.pending if result.handoff else ():
-                yield "pending", it.id, {"run_id": metadata.run_id, **_for_a_browser(it)}
+                shown = for_the_user(it).model_dump(include=_OF_A_PENDING)
+                yield "pending", it.id, {"run_id": metadata.run_id, **shown}
             ending = metadata.model_dump(include={"run_id", "outcome", "budget_dimension"})
             yield "result", None, ending | {"dropped_turns": result.results.dropped_turns}
 
 
 def _spend(usage: Usage) -> dict[str, Any]:
     return usage.model_dump(mode="json", include={"cost_usd", "total_tokens"})
-
-
-def _for_a_browser(pending: Pending) -> dict[str, Any]:
-    """Return a pending item without what only an operator is to see, such as the URL and the body of a write."""
-    is_for_the_user = pending.json_schema is not None  # It is a question, or a tool call that a model wrote.
-    more = {"summary", "details", "json_schema", "problem"} if is_for_the_user else set()
-    return pending.model_dump(mode="json", include={"id", "kind", "step_id", *more})
 
 
 def _raise_if_failed(result: GraphResult[Any]) -> None:

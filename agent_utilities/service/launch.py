@@ -9,9 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from fastapi import HTTPException
 
+from agent_utilities.background.following import wait_until_over
 from agent_utilities.background.starting import leave_running, start_with
 from agent_utilities.budget.deadline import unless
-from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable, UnknownRun
+from agent_utilities.models.errors import (
+    ConfigurationError,
+    RunConflict,
+    StoreUnreachable,
+    TemporalUnreachable,
+    UnknownRun,
+)
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.engine import run_with
@@ -40,6 +47,7 @@ class Launch:
     """The arguments that `run_graph` and `Client.submit` share, or else those of the two ways to resume."""
     query: Query = ""
     resumes: str | None = None
+    is_for_a_browser: bool = False
 
     async def run(self, options: RunOptions) -> GraphResult[Any]:
         """Do the run in this process."""
@@ -68,9 +76,14 @@ class Launch:
                 yield
         except RunConflict as error:
             raise HTTPException(409, str(error)) from None
+        except TemporalUnreachable as error:
+            raise _out_of_reach("workers", error) from None
         except ConfigurationError as error:
             logger.warning("A run could not start: %s", error)
-            raise HTTPException(500 if self.resumes is None else 422, str(error)) from None
+            if self.resumes is not None:
+                raise HTTPException(422, str(error)) from None
+            detail = "The run could not start. The server's log says why." if self.is_for_a_browser else str(error)
+            raise HTTPException(500, detail) from None
 
 
 @contextmanager
@@ -79,12 +92,14 @@ def store_errors() -> Iterator[None]:
     try:
         yield
     except StoreUnreachable as error:
-        logger.warning("%s", error)
-        raise HTTPException(
-            503, "The server cannot reach its store. Try again shortly.", {"Retry-After": "5"}
-        ) from None
+        raise _out_of_reach("store", error) from None
     except UnknownRun:
         raise HTTPException(404, "There is no such run.") from None
+
+
+def _out_of_reach(what: str, error: Exception) -> HTTPException:
+    logger.warning("%s", error)
+    return HTTPException(503, f"The server cannot reach its {what}. Try again shortly.", {"Retry-After": "5"})
 
 
 class Workers:
@@ -148,19 +163,13 @@ async def start_in_background(
 async def _hand_over(
     launch: Launch, store: Address, options: RunOptions, capacity: Capacity, place: ExitStack, workers: Workers
 ) -> str:
-    try:
-        client = await workers.client(store, options.origin)
-    except ConfigurationError as error:
-        logger.warning("%s", error)
-        raise HTTPException(
-            503, "The server cannot reach its workers. Try again shortly.", {"Retry-After": "5"}
-        ) from None
     with launch.refusals():
+        client = await workers.client(store, options.origin)
         run_id = await launch.submit(client, workers.queue)
 
     async def see_it_out(place: ExitStack) -> None:
         with place:  # Waiting also ends a run that no worker has taken by its deadline.
-            await unless(client.result(run_id), capacity.draining.wait())
+            await unless(client.result(run_id), wait_until_over(store, run_id), capacity.draining.wait())
 
     leave_running(asyncio.create_task(see_it_out(place.pop_all())))
     return run_id

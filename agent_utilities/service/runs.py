@@ -19,7 +19,7 @@ from agent_utilities.orchestration.conversations import load_conversation
 from agent_utilities.orchestration.listing import checked_filter
 from agent_utilities.orchestration.loading import load_run
 from agent_utilities.service.access import Access
-from agent_utilities.service.answers import Conversation, RunPage, event_stream, frame
+from agent_utilities.service.answers import RunPage, TurnPage, event_stream, frame
 from agent_utilities.service.bodies import Invocation, Listing, Resumption
 from agent_utilities.service.capacity import Capacity
 from agent_utilities.service.chat import Chats
@@ -105,12 +105,12 @@ class Service:
         found = await owner.list_runs(wanted, limit + 1, before)
         return RunPage(runs=found[:limit], next=found[limit - 1].run_id if len(found) > limit else None)
 
-    async def conversation(self, tenant: str | None, id: str, limit: int) -> Conversation:
+    async def conversation(self, tenant: str | None, id: str, limit: int) -> TurnPage:
         with _as_bad_requests():
             checked_conversation_id(id)
         graph, store = self._target.setup.graph, self._owner(tenant).store
         with store_errors():
-            return Conversation(turns=await load_conversation(graph, id, store=store, tenant=tenant, limit=limit))
+            return TurnPage(turns=await load_conversation(graph, id, store=store, tenant=tenant, limit=limit))
 
     async def chat(self, request: Request, protocol: Protocol) -> Response:
         settings, arrived_at = self.settings, asyncio.get_running_loop().time()

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,7 @@ from agent_utilities.store.history import StoredRun
 from agent_utilities.store.journal import Closing, Item, Opening, entry_of
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.runs import Ending, NewRun, RunRow, Takeover
-from agent_utilities.store.sql.turns import NewTurn
+from agent_utilities.store.sql.turns import Answer, NewTurn
 from agent_utilities.store.writer import Outbox, open_outbox
 
 _LISTED_CHARACTERS = 200
@@ -53,6 +54,7 @@ class RunRecord:
         tenant: str | None,
         on_head: HeadHook | None,
         mask: Callable[[str], str],
+        turn: NewTurn | None = None,
     ) -> None:
         """Set up the record.
 
@@ -74,9 +76,10 @@ class RunRecord:
                 holder,
                 None if takes_over.last_record else entry_of(opening, 0),
                 listed_name(opening.name),
+                turn,
             )
         else:
-            start = new_run(run_id, holder, opening, resumes.row if resumes else None, tenant, mask)
+            start = replace(new_run(run_id, holder, opening, resumes.row if resumes else None, tenant, mask), turn=turn)
         self.outbox = Outbox(address, run_id, holder, start, ledger.fail, self._heads.move)
 
     async def open(self, decisions: Iterable[events.Event] = ()) -> None:
@@ -140,9 +143,9 @@ class RunRecord:
         self,
         result_now: Callable[[], GraphResult[Any]],
         denials_left_out: int = 0,
-        turn_of: Callable[[GraphResult[Any]], NewTurn | None] = lambda _: None,
+        answer_of: Callable[[GraphResult[Any]], Answer | None] = lambda _: None,
     ) -> GraphResult[Any]:
-        """Store the run's result, with its turn of a conversation, and return it.
+        """Store the run's result, with its answer in any conversation, and return it.
 
         `result_now` is called again if the store fails only now.
         """
@@ -153,7 +156,7 @@ class RunRecord:
         self._put(None, [end], is_last=True)
         result.metadata.audit_head = self._log.head
         self._put(Closing.of(result), [])
-        closed = self.outbox.close(Ending(outcome, usd(result.metadata.usage.cost_usd), turn_of(result)))
+        closed = self.outbox.close(Ending(outcome, usd(result.metadata.usage.cost_usd), answer_of(result)))
         is_troubled = had_fault or outcome == "cancelled"
         with anyio.CancelScope(shield=True):
             await _is_done_within(closed, self._patience(_WAIT_AFTER_TROUBLE_SECONDS if is_troubled else None))

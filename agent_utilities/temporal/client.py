@@ -15,7 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from agent_utilities.background.ending import end
 from agent_utilities.budget.threads import call
-from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable
+from agent_utilities.models.errors import ConfigurationError, RunConflict, StoreUnreachable, TemporalUnreachable
 from agent_utilities.models.result import GraphResult, Outcome
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.loading import load_run
@@ -173,7 +173,7 @@ class Client:
             await self._start(run)
         except RPCError as error:
             if await submitting.withdraw(self._address, run):  # Otherwise only the answer was lost: a worker has it.
-                raise ConfigurationError(f"Temporal did not take the run: {gist_of(error)}") from error
+                raise TemporalUnreachable(f"Temporal did not take the run: {gist_of(error)}") from error
         except BaseException:
             await submitting.withdraw(self._address, run)
             raise

@@ -5,7 +5,7 @@ import re
 import temporalio.client
 from temporalio.envconfig import ClientConfig
 
-from agent_utilities.models.errors import ConfigurationError
+from agent_utilities.models.errors import ConfigurationError, TemporalUnreachable
 
 Temporal = str | temporalio.client.Client
 
@@ -24,7 +24,7 @@ async def connected(temporal: Temporal, *, lazily: bool = False) -> temporalio.c
         options["target_host"] = temporal.strip()
         return await temporalio.client.Client.connect(**options, lazy=lazily)
     except (RuntimeError, ValueError, OSError) as error:
-        raise ConfigurationError(f"Temporal cannot be reached at {temporal!r}: {gist_of(error)}") from error
+        raise TemporalUnreachable(f"Temporal cannot be reached at {temporal!r}: {gist_of(error)}") from error
 
 
 def gist_of(error: BaseException) -> str:

@@ -1,6 +1,9 @@
 """Runs that outlive whoever started them: starting, following and cancelling."""
 
 import asyncio
+import os
+import signal
+import time
 
 import pytest
 from pydantic_ai import Agent
@@ -13,15 +16,17 @@ from agent_utilities import (
     cancel_run_sync,
     current_run,
     events,
+    finish_background_runs,
     follow_run,
     list_runs,
+    load_run,
     run_graph,
     set_quota,
     start_graph,
     start_resume,
     stream_graph,
 )
-from tests.databases import in_sqlite, sql
+from tests.databases import in_postgres, in_sqlite, sql
 from tests.helpers import Gate, chain, command, done, mapped, output, pending, soon
 from tests.provider import Say
 
@@ -139,8 +144,39 @@ async def test_a_follower_is_told_when_the_runs_process_has_died(store, start):
     async for _, event in follow_run("one", store=store):
         if isinstance(event, events.StepStarted) and event.step_id == "wait":
             process.kill()
+            await asyncio.to_thread(process.join)
+            sql(store, "UPDATE runs SET lease_until = 0")
     assert event.result.metadata.outcome == "error"
     assert event.result.results.partial_results == {"first": "done"}
+
+
+@in_postgres
+async def test_a_follower_waits_for_a_run_whose_lease_has_lapsed_for_a_moment(store, start):
+    process = start(wait_in_the_background, store)
+    await soon(lambda: list_runs(store=store))
+    os.kill(process.pid, signal.SIGSTOP)
+    sql(store, f"UPDATE runs SET lease_until = {time.time() - 1}")
+    following = asyncio.create_task(result_of("one", store))
+    await asyncio.sleep(0.3)
+    os.kill(process.pid, signal.SIGCONT)
+    await soon(lambda: list_runs(store=store, outcome="running"))
+    await cancel_run("one", store=store)
+    assert (await following).metadata.outcome == "cancelled"
+
+
+async def test_an_id_of_any_size_leaves_other_followers_alone(store):
+    id = await start_graph((gate := Gate()).step, "go", store=store)
+    followers = asyncio.gather(*(followed(id, store, after=after) for after in (0, 2**31 - 1)))
+    await asyncio.sleep(0.1)
+    gate.open.set()
+    assert [len(it) for it in await followers] == [5, 0]
+
+
+@in_sqlite
+async def test_a_shutdown_lets_runs_finish_for_a_while_and_stores_the_rest(store):
+    quick, slow = [await start_graph(it, "go", store=store) for it in (lambda ctx: time.sleep(0.1), Gate().step)]
+    await finish_background_runs(grace_seconds=1)
+    assert [(await load_run(it, store=store)).metadata.outcome for it in (quick, slow)] == ["ok", "cancelled"]
 
 
 @in_sqlite
@@ -153,9 +189,9 @@ async def test_another_tenants_run_is_like_one_that_is_not_there(store):
     await set_quota("*", max_cost_usd=1, per="day", store=store)
     id = await start_graph((gate := Gate()).step, "go", store=store, tenant="acme")
     for run_id in (id, "nothing"):
-        for call in (followed(run_id, store, tenant="globex"), cancel_run(run_id, store=store, tenant="globex")):
+        for call in (followed, cancel_run, load_run):
             with pytest.raises(UnknownRun, match=f"no run '{run_id}'"):
-                await call
+                await call(run_id, store=store, tenant="globex")
     assert not gate.cancelled.is_set()
     assert (await cancel_run(id, store=store, tenant="acme")).metadata.outcome == "cancelled"
 

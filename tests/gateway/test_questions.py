@@ -1,5 +1,6 @@
 """Questions to a person, edited tool calls, and reasons for a refusal."""
 
+import asyncio
 import datetime
 from typing import Annotated, Literal
 
@@ -153,6 +154,18 @@ class TestAQuestion:
         assert len(model.requests) == 2
         assert "Order 17" in model.shown()
 
+    @in_sqlite
+    async def test_in_two_calls_with_the_same_words_is_two_questions(self, store):
+        async def confirm(order: int) -> str:
+            await asyncio.sleep(0.02 / order)
+            return f"{order}: {await current_run().ask('Sure?')}"
+
+        model = turns([("confirm", {"order": 1}), ("confirm", {"order": 2})])
+        runs = Chain(Agent(model.model, tools=[confirm]), store)
+        assert pending(await runs.run()) == ["question"] * 2
+        output(await runs.resume({"question-1": ("answer", "asked first"), "question-2": ("answer", "asked last")}))
+        assert model.shown().endswith("1: asked last\n2: asked first")
+
     async def test_has_who_answered_it_in_the_audit_log(self, store):
         first = await run_graph(graph := asking(), "go", store=store)
         given = {"budget": ExecutionBudget(), "decisions": {"question-1": ("answer", "now")}, "decided_by": "desk-4"}
@@ -191,6 +204,14 @@ class TestADeferredCall:
     async def test_comes_back_to_a_function_that_runs_the_agent_and_declares_it(self):
         assert output(await run_graph(self.go_on_by_hand, "go")) == "answer"
         assert "shipped" in self.model.shown()
+
+    async def test_is_no_result_of_a_function_either(self):
+        async def pass_it_on(ctx):
+            return (await self.agent(output_type=[str, DeferredToolRequests]).run("go")).output
+
+        result = await run_graph(pass_it_on, "go")
+        assert result.metadata.outcome == "error"
+        assert "whose calls have no results yet" in result.error
 
     async def test_comes_back_in_a_block(self):
         async with budgeted(ExecutionBudget(max_cost_usd=None)):
@@ -268,6 +289,19 @@ class TestACallThatNeedsApproval:
         result = await run_graph(self.agent(), "go", gateway=Gateway(approver=lambda request: decision))
         assert result.metadata.outcome == outcome
         assert self.refunds == refunds
+
+    @in_sqlite
+    async def test_keeps_a_secret_that_an_edit_gives_back_masked(self, store):
+        def pay(usd: int, password: str, login: dict[str, str]) -> None:
+            paid.append((usd, password, login))
+
+        args, paid = {"usd": 5, "password": "open sesame", "login": {"user": "u1", "token": "abcdefgh"}}, []
+        runs = Chain(Agent(turns(("pay", args)).model, tools=[Tool(pay, requires_approval=True)]), store)
+        shown = (await runs.run()).handoff.pending[0].details
+        with pytest.raises(ConfigurationError, match=r"login: it has \*\*\*"):
+            await runs.resume(("approve", {"login": shown["login"] | {"user": "u2"}}))
+        output(await runs.resume(("approve", shown | {"usd": 1})))
+        assert paid == [(1, "open sesame", args["login"])]
 
     @in_sqlite
     async def test_is_the_only_approval_that_can_be_edited(self, store):

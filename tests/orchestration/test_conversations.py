@@ -1,12 +1,16 @@
 """Chats that the store keeps, and chats that outgrow the input limit."""
 
 import asyncio
+import os
 import re
+from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 from pydantic_ai import Agent, BinaryContent, ModelRequest, Tool
 
 from agent_utilities import (
+    ApprovalRefused,
     ConfigurationError,
     ExecutionBudget,
     LoopGuards,
@@ -17,9 +21,10 @@ from agent_utilities import (
     run_graph,
     run_graph_sync,
     set_quota,
+    stream_graph,
 )
-from tests.databases import in_sqlite
-from tests.helpers import Scripted, command, done, output, pending
+from tests.databases import in_sqlite, sql
+from tests.helpers import Gate, Scripted, chain, command, done, output, pending, searcher, turns
 from tests.provider import Say
 
 pytestmark = pytest.mark.anyio
@@ -152,6 +157,111 @@ async def test_the_oldest_turns_of_a_long_chat_give_way_in_batches(provide, stor
     assert 2 < len(set(dropped)) < 15  # So most turns begin as the last did, and hit the provider's cache.
     assert max(it.input for it in provider.bills) <= 4_000
     assert provider.requests[-1].body["messages"][0]["content"] == "Be brief."
+
+
+@in_sqlite
+@pytest.mark.parametrize("wire", ["chat", "anthropic"])
+@pytest.mark.parametrize("is_streamed", [False, True])
+async def test_old_turns_give_way_to_the_providers_own_count_too(provide, store, wire, is_streamed):
+    provider = provide(lambda seen: Say("word " * 100), bytes_per_token=3)
+    agent, options = Agent(provider.model(wire)), {"guards": SMALL, "store": store, "conversation_id": "c1"}
+    for _ in range(25):
+        if is_streamed:
+            result = [it async for it in stream_graph(agent, "word " * 100, **options)][-1].result
+        else:
+            result = await run_graph(agent, "word " * 100, **options)
+        assert output(result)
+    assert 0 < result.results.dropped_turns < 22
+    assert sum(it.input > 4_000 for it in provider.bills) <= (0 if wire == "anthropic" else 3)  # That has a counter.
+
+
+@in_sqlite
+@pytest.mark.parametrize("kept", ["conversation_id", "new_messages", "all_messages"])
+async def test_a_typed_agents_turns_give_way_one_by_one(provide, store, kept):
+    provider = provide(lambda seen: Say(calls=[("final_result", {"response": ["noted"]})]))
+    agent, history = Agent(provider.model(), output_type=list[str]), []
+    for number in range(30):
+        query = f"q{number} " + "word " * 150
+        chat = {"store": store, "conversation_id": "c1"} if kept == "conversation_id" else {"message_history": history}
+        result = await run_graph(agent, query, guards=SMALL, **chat)
+        shown = provider.requests[-1].body["messages"]
+        numbers = [int(it["content"].split()[0][1:]) for it in shown if it["role"] == "user"]
+        assert numbers == list(range(result.results.dropped_turns, number + 1))
+        assert len(numbers) > min(number, 5)
+        assert shown[0]["role"] == "user"
+        if kept == "all_messages":
+            history = (await agent.run(query, message_history=history)).all_messages()
+        else:
+            history += result.new_messages()
+    assert result.results.dropped_turns
+
+
+@in_sqlite
+async def test_a_paste_that_is_wrapped_up_does_not_crowd_out_the_chat(provide, store):
+    model = (provider := provide(echo)).model()
+    chat = Chat(replace(chain(first=done, agent=Agent(model)), wrap_up=model), store, guards=SMALL)
+    await chat.say("I am customer 7")
+    assert (await chat.say("paste " * 20_000)).results.output
+    assert (await chat.say("Who am I?")).results.dropped_turns == 0
+    assert "I am customer 7" in provider.requests[-1].text
+
+
+def refund_and_die(store):
+    def refund(usd: int) -> str:
+        return "refunded"
+
+    model = Scripted(lambda turn: os._exit(1) if turn else [("refund", {"usd": 50})])
+    tool = Tool(refund, metadata={"effect": "write"})
+    run_graph_sync(Agent(model.model, name="help", tools=[tool]), "Refund it", store=store, conversation_id="c1")
+
+
+async def test_a_turn_whose_process_died_is_kept_with_what_it_did(store, start):
+    await asyncio.to_thread(start(refund_and_die, store).join)
+    sql(store, "UPDATE runs SET lease_until = 0")
+    chat = Chat(Agent((model := turns()).model, name="help"), store)
+    await chat.say("Refund it, I said")
+    assert re.search("Refund it\n.*ended error.*Called refund.*50", model.shown())
+    assert await chat.turns() == [("Refund it", None), ("Refund it, I said", "answer")]
+
+
+@in_sqlite
+async def test_a_failed_turn_is_told_with_the_calls_of_its_finished_steps(store):
+    def then_fail(ctx):
+        return [part.content for it in ctx.message_history for part in it.parts] or 1 / 0
+
+    chat = Chat(chain(agent=searcher(turns(("search", {"page": 1})).model), last=then_fail), store)
+    await chat.say("one")
+    assert "Called search" in output(await chat.say("two"))[1]
+
+
+@in_sqlite
+async def test_a_turn_stands_as_its_latest_run_does(store):
+    gate = Gate()
+
+    async def mail(ctx):
+        if ctx.query == "Any news?":
+            return await repeat_history(ctx)
+        with suppress(ApprovalRefused):
+            await current_run().approve("Mail it", details="private")
+        await gate.step(ctx)
+        raise RuntimeError
+
+    async def standing():
+        turn = (await load_conversation(mail, "c1", store=store))[0]
+        return turn.run_id, turn.outcome, [(it.id, it.summary, it.details) for it in turn.pending]
+
+    first = await (chat := Chat(mail, store)).say("Mail it", run_id="one")
+    assert await standing() == ("one", "needs_review", [("approval-1", "", None)])
+    resuming = asyncio.create_task(chat.resume(first, {"approval-1": "refuse"}))
+    await gate.entered.acquire()
+    assert (await standing())[1:] == ("running", [])
+    told = output(await chat.say("Any news?"))
+    assert "it is being resumed" in told
+    assert "private" not in told
+    gate.open.set()
+    second = await resuming
+    assert await standing() == (second.metadata.run_id, "error", [])
+    assert "Mail it" not in output(await chat.say("Any news?")).split("|")[0]
 
 
 @in_sqlite

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from fastapi import FastAPI, Request
-from pydantic_ai import Agent, Tool
+from pydantic_ai import Agent, CallDeferred, Tool
 
 from agent_utilities import AgentGraph, ExecutionBudget, Setup, current_run, list_runs, set_quota
 from agent_utilities.service import chat_response, rejoin_chat
@@ -129,6 +129,31 @@ async def test_what_is_for_an_operator_stays_on_the_server(browse):
     assert failed.errors == ["There is no answer: the run ended error."]
     assert [it["kind"] for it in waiting.data("pending")] == ["approval"]
     assert "private" not in failed.raw + waiting.raw
+
+
+async def test_a_deferred_calls_metadata_stays_there_too(browse):
+    def check(order: int) -> str:
+        raise CallDeferred({"callback": "private"})
+
+    reply = await (browser := await browse(Agent(turns(("check", {"order": 7})).model, tools=[check]))).say("go")
+    [turn] = (await browser.client.get("/conversations/chat-1")).json()["turns"]
+    assert reply.data("pending")[0]["details"] == {"tool": "check", "args": {"order": 7}}
+    assert turn["pending"][0]["details"] == reply.data("pending")[0]["details"]
+    assert reply.data("step")[-1]["status"] == "waiting"
+
+
+async def test_a_fault_of_the_servers_own_is_not_described(browse, provide, caplog):
+    browser = await browse(Agent(provide(in_turn(Say())).model(name="private-model")))
+    answer = await browser.post(browser.message("hi"))
+    assert (answer.status_code, "private" in answer.text) == (500, False)
+    assert "'private-model' has no known price" in caplog.text
+
+
+async def test_text_that_broke_off_is_discarded_when_it_is_written_again(browse, provide):
+    provider = provide(in_turn(Say("It has been", ends="broken"), Say("It has been shipped.")))
+    reply = await (await browse(Agent(provider.model()))).say("go")
+    assert reply.data("discarded") == [{"part": 0}]
+    assert reply.text.endswith("It has been shipped.")
 
 
 async def test_a_stop_names_its_cap(browse):

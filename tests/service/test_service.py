@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import httpx2
@@ -13,7 +14,17 @@ import pytest
 from fastapi import FastAPI
 from pydantic_ai import Agent
 
-from agent_utilities import ConfigurationError, ExecutionBudget, Setup, current_run, load_quota, load_run, set_quota
+from agent_utilities import (
+    ConfigurationError,
+    ExecutionBudget,
+    Setup,
+    cancel_run,
+    current_run,
+    load_quota,
+    load_run,
+    set_quota,
+    start_graph,
+)
 from agent_utilities.service import create_app
 from tests.databases import in_sqlite
 from tests.helpers import PRICES, Gate, Scripted, chain, command, done, events_in, searcher, soon, turns
@@ -371,6 +382,36 @@ async def test_the_command_serves_its_own_targets_runs_and_stores_them_when_it_i
         finally:
             server.kill()
     assert (await load_run("r", store=store)).metadata.outcome == "cancelled"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no SIGTERM to catch.")
+async def test_a_stopped_server_stores_its_background_runs_and_tells_a_chat_that_it_left(write, tmp_path):
+    write(
+        "jobs.py",
+        """
+        import asyncio
+        from agent_utilities import AgentGraph, Plan, Step
+        nap = AgentGraph({"a": lambda ctx: asyncio.sleep(60)}, Plan(steps=[Step(id="a", specialist="a")]), name="nap")
+        """,
+    )
+    store, elsewhere = tmp_path / "runs.db", replace(chain(nap=Gate().step), name="nap")
+    others = await start_graph(elsewhere, "go", store=store, conversation_id="c1")
+    words = [sys.executable, "-m", "agent_utilities", "serve", "jobs:nap", "--port", "0", "--store", store]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+", await asyncio.to_thread(server.stderr.readline)).group()
+            async with httpx2.AsyncClient(base_url=url, timeout=30, trust_env=False) as client:
+                await client.post("/invocations", json=GO | {"background": True, "run_id": "own"})
+                async with client.stream("GET", "/chat/vercel/c1/stream") as chat:
+                    server.send_signal(signal.SIGTERM)
+                    server.send_signal(signal.SIGINT)
+                    await chat.aread()
+            assert await asyncio.to_thread(server.wait, 30) == 0
+        finally:
+            server.kill()
+    assert json.loads(chat.text.split("data: ")[-1])["type"] == "error"
+    assert [(await load_run(id, store=store)).metadata.outcome for id in ("own", others)] == ["cancelled", "running"]
+    await cancel_run(others, store=store)
 
 
 ACME, GLOBEX = ({"Authorization": f"Bearer {name}-0123456789abcdef"} for name in ("acme", "globex"))

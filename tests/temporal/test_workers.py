@@ -667,6 +667,28 @@ class TestWorkerProcesses:
         assert result.metadata.usage.estimated_cost_usd == 0
 
 
+class TestTheService:
+    @pytest.fixture
+    async def client(self, fleet, host):
+        graph = replace(chain(a=done), name=fleet.queue)
+        return await host(graph, store=fleet.store, temporal=fleet.address, max_runs=1, max_queued=0)
+
+    async def test_has_room_again_once_a_queued_run_is_cancelled(self, client):
+        async def start():
+            return (await client.post("/invocations", json={"prompt": "go", "background": True})).json().get("run_id")
+
+        id = await start()
+        assert await start() is None
+        assert (await client.post(f"/runs/{id}/cancel")).json()["metadata"]["outcome"] == "cancelled"
+        async with asyncio.timeout(4):  # Less than a client waits between looks.
+            id = await soon(start)
+        await client.post(f"/runs/{id}/cancel")
+
+    async def test_answers_503_while_temporal_is_down(self, host, store):
+        client = await host(replace(chain(a=done), name="shop"), store=store, temporal=f"127.0.0.1:{free_port()}")
+        assert (await client.post("/invocations", json={"prompt": "go", "background": True})).status_code == 503
+
+
 class TestCommands:
     async def command(self, fleet, *words):
         return await asyncio.to_thread(command, *words, *fleet.flags)

@@ -18,7 +18,7 @@ def following(database: Database, cursors: Sequence[Cursor], most: int) -> dict[
     """Return up to `most` events after each cursor, each with its id. A store of an older format has none."""
     found: dict[Cursor, list[tuple[int, str]]] = defaultdict(list)
     sql = f"""
-        WITH cursors (run_id, after) AS (VALUES {", ".join(["(?, ?)"] * len(cursors))})
+        WITH cursors (run_id, after) AS (VALUES {", ".join(["(?, CAST(? AS BIGINT))"] * len(cursors))})
         SELECT cursors.run_id, after, seq, data FROM cursors
         JOIN events ON events.run_id = cursors.run_id AND seq > after AND seq <= after + ?
     """

@@ -12,6 +12,7 @@ LEASE_SECONDS = 6
 RENEWAL_SECONDS = 1
 
 _ENTRIES = "SELECT kind, data FROM journal WHERE run_id = ? ORDER BY seq"
+_IDS_AT_ONCE = 500
 _ROWS = "SELECT next.id, run.* FROM runs run LEFT JOIN runs next ON next.resumed_from = run.id"
 
 
@@ -90,6 +91,7 @@ class NewRun:
     conversation_id: str | None
     labels: Mapping[str, str]
     queue: str | None = None
+    turn: turns.NewTurn | None = None
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ class Takeover:
     opening: Entry | None
     """The entry to replace the journal's first. It comes from the run's first worker, which knows the graph."""
     graph: str
+    turn: turns.NewTurn | None
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ class Ending:
 
     outcome: str
     cost_usd: str
-    turn: turns.NewTurn | None
+    answer: turns.Answer | None
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,8 @@ def begin(database: Database, run: NewRun) -> None:
     )
     if is_new:
         database.insert("labels", [(run.id, *label, now) for label in run.labels.items()])
+        if run.turn:
+            turns.begin(database, run.turn)
     elif not _is_held(database, run.id, run.holder):
         raise RunConflict(f"The store already has a run {run.id!r}. Give this one another id, or resume that one.")
 
@@ -158,6 +163,8 @@ def take_over(database: Database, run: Takeover) -> None:
     if run.opening:
         database.change("UPDATE journal SET data = ? WHERE run_id = ? AND seq = 1", run.opening.data, id)
         database.queue_change("UPDATE runs SET graph = ? WHERE id = ?", run.graph, id)
+    if run.turn:
+        turns.begin(database, run.turn)
 
 
 def cancel(database: Database, run_id: str) -> None:
@@ -201,8 +208,8 @@ def append(database: Database, batches: Sequence[Batch], *, may_repeat: bool = F
         if ending := batch.ending:
             sql = "UPDATE runs SET outcome = ?, cost_usd = ? WHERE id = ?"
             database.queue_change(sql, ending.outcome, ending.cost_usd, batch.run_id)
-            if ending.turn:
-                turns.put(database, ending.turn)
+            if ending.answer:
+                turns.answer(database, ending.answer)
         elif batch.is_last:
             database.queue_change("UPDATE runs SET lease_until = ? WHERE id = ?", database.now() - 1, batch.run_id)
     return holders
@@ -297,7 +304,7 @@ def require_not_resumed(run: RunRow) -> None:
 
 def still_running(run_id: str) -> ConfigurationError:
     """Return the error for a run that a process still holds."""
-    return RunConflict(f"Run {run_id!r} is still running. Wait for it to end, or stop its process.")
+    return RunConflict(f"Run {run_id!r} is still running. Wait for it to end, or cancel it.")
 
 
 def _change_holder(database: Database, run: RunRow, holder: str | None) -> bool:
@@ -314,12 +321,21 @@ def _is_held(database: Database, run_id: str, holder: str | None) -> bool:
     return bool(database.rows("SELECT 1 FROM runs WHERE id = ? AND holder = ?", run_id, holder))
 
 
+def chains(database: Database, root_ids: Sequence[str]) -> dict[str, list[RunRow]]:
+    """Return the rows of the chain that begins with each of these runs, oldest first."""
+    by_id: dict[str, RunRow] = {}
+    for at in range(0, len(root_ids), _IDS_AT_ONCE):
+        ids = root_ids[at : at + _IDS_AT_ONCE]
+        by_id |= {it.id: it for it in rows(database, f"WHERE run.root_id IN {marks(ids)}", *ids)}
+    found = {id: [by_id[id]] for id in root_ids}
+    for chain in found.values():
+        while (next_id := chain[-1].resumed_as) is not None:
+            chain.append(by_id[next_id])
+    return found
+
+
 def _chain(database: Database, root_id: str) -> list[RunRow]:
-    by_id = {it.id: it for it in rows(database, "WHERE run.root_id = ?", root_id)}
-    chain = [by_id[root_id]]
-    while (next_id := chain[-1].resumed_as) is not None:
-        chain.append(by_id[next_id])
-    return chain
+    return chains(database, [root_id])[root_id]
 
 
 def rows(database: Database, clause: str, *values: object) -> list[RunRow]:

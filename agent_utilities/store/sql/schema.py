@@ -77,8 +77,9 @@ MIGRATIONS: Sequence[Migration] = [
             conversation TEXT NOT NULL,
             number BIGINT NOT NULL,
             is_shown INTEGER NOT NULL,
-            summary TEXT NOT NULL,
-            messages TEXT NOT NULL
+            query TEXT NOT NULL,
+            output TEXT,
+            messages TEXT
         )""",
         "CREATE INDEX turns_by_conversation ON turns (conversation, number, is_shown)",
         """CREATE TABLE events (

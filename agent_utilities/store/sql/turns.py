@@ -1,40 +1,74 @@
-"""The SQL of conversations. A turn is one row, so two that end at once cannot interleave."""
+"""The SQL of conversations. A turn is one row, so two that end at once cannot interleave.
+
+The row has the query and any answer. How the turn stands is for its chain of runs to say, whatever became of them.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from agent_utilities.store.sql.database import Database
+
+_NEXT_NUMBER = "(SELECT COALESCE(MAX(other.number), 0) + 1 FROM turns other WHERE other.conversation = {})"
 
 
 @dataclass(frozen=True)
 class NewTurn:
-    """A turn to put at the end of its conversation."""
+    """A turn that begins."""
 
     conversation: str
     root_id: str
-    """The id of the first run in its chain. A resume's turn takes the place of the earlier one."""
-    summary: str
+    """The id of the first run in its chain."""
+    query: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A turn's answer, which takes the place of any earlier one."""
+
+    root_id: str
+    output: str
     messages: str
     first_shown: int | None
     """The number of the oldest turn to show to models from now on, if some have just given way."""
 
 
-def put(database: Database, turn: NewTurn) -> None:
-    """Add a turn, inside a transaction."""
-    conversation = turn.conversation
-    database.queue_change("DELETE FROM turns WHERE root_id = ?", turn.root_id)
-    if turn.first_shown is not None:
-        sql = "UPDATE turns SET is_shown = 0 WHERE conversation = ? AND is_shown = 1 AND number < ?"
-        database.queue_change(sql, conversation, turn.first_shown)
+class TurnRow(NamedTuple):
+    """A stored turn. Its query, output and messages are JSON, and the last two are None until it has an answer."""
+
+    root_id: str
+    number: int
+    query: str
+    output: str | None
+    messages: str | None
+
+
+def begin(database: Database, turn: NewTurn) -> None:
+    """Add a turn to the end of its conversation, unless it has begun before. Call it inside a transaction."""
     database.queue_change(
-        "INSERT INTO turns SELECT ?, ?, COALESCE(MAX(number), 0) + 1, 1, ?, ? FROM turns WHERE conversation = ?",
-        *(turn.root_id, conversation, turn.summary, turn.messages, conversation),
+        f"INSERT INTO turns VALUES (?, ?, {_NEXT_NUMBER.format('?')}, 1, ?, NULL, NULL) ON CONFLICT DO NOTHING",
+        *(turn.root_id, turn.conversation, turn.conversation, turn.query),
     )
 
 
-def shown(database: Database, conversation: str) -> list[tuple[int, str]]:
-    """Return the number and the messages of each turn that has not given way, oldest first."""
-    sql = "SELECT number, messages FROM turns WHERE conversation = ? AND is_shown = 1 ORDER BY number, root_id"
-    return database.rows(sql, conversation)
+def answer(database: Database, answer: Answer) -> None:
+    """Give a turn its answer, and move it to the end of its conversation. Call it inside a transaction."""
+    if answer.first_shown is not None:
+        database.queue_change(
+            "UPDATE turns SET is_shown = 0 WHERE is_shown = 1 AND number < ? "
+            "AND conversation = (SELECT conversation FROM turns WHERE root_id = ?)",
+            *(answer.first_shown, answer.root_id),
+        )
+    database.queue_change(
+        f"UPDATE turns SET output = ?, messages = ?, is_shown = 1, number = {_NEXT_NUMBER.format('turns.conversation')}"
+        " WHERE root_id = ?",
+        *(answer.output, answer.messages, answer.root_id),
+    )
+
+
+def shown(database: Database, conversation: str) -> list[TurnRow]:
+    """Return the turns that have not given way, oldest first."""
+    sql = "SELECT root_id, number, query, output, messages FROM turns WHERE conversation = ? AND is_shown = 1"
+    return [TurnRow(*it) for it in database.rows(f"{sql} ORDER BY number, root_id", conversation)]
 
 
 def count_dropped(database: Database, conversation: str) -> int:
@@ -43,7 +77,8 @@ def count_dropped(database: Database, conversation: str) -> int:
     return int(count)
 
 
-def summaries(database: Database, conversation: str, limit: int) -> list[str]:
-    """Return the summaries of the latest turns, oldest first."""
-    sql = "SELECT summary FROM turns WHERE conversation = ? ORDER BY number DESC, root_id DESC LIMIT ?"
-    return [it for (it,) in reversed(database.rows(sql, conversation, limit))]
+def latest(database: Database, conversation: str, limit: int) -> list[TurnRow]:
+    """Return the latest turns, oldest first, and without their messages."""
+    sql = "SELECT root_id, number, query, output, NULL FROM turns WHERE conversation = ?"
+    found = database.rows(f"{sql} ORDER BY number DESC, root_id DESC LIMIT ?", conversation, limit)
+    return [TurnRow(*it) for it in reversed(found)]
