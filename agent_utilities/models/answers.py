@@ -40,10 +40,13 @@ def checked_edit(given: Any, arguments: Any, schema: dict[str, Any]) -> dict[str
     edit = _as_data(given)
     if not isinstance(edit := _read(edit) if isinstance(edit, str) else edit, dict):
         raise ValueError('an edit must be a JSON object of arguments, as in {"usd": 40}')
-    shown = Masker().data(arguments)
     # A form sends back all that it was shown, in which secrets are masked.
-    changed = {name: value for name, value in edit.items() if name not in shown or value != shown[name]}
+    masked = {name: shown for name, shown in Masker().data(arguments).items() if shown != arguments.get(name)}
+    changed = {name: value for name, value in edit.items() if name not in masked or value != masked[name]}
     for name, value in changed.items():
+        # Whatever the schema allows: a tool that ignores a misspelt name would run with the model's value.
+        if name not in arguments and name not in schema.get("properties", {}):
+            raise ValueError(f"{name:.200}: the tool has no such argument")
         if MASK in json.dumps(value) and MASK not in json.dumps(arguments.get(name)):
             raise ValueError(f"{name}: it has {MASK}, which stands for a secret. Give its whole value, or leave it out")
     return dict(_fitted({**arguments, **changed}, schema))

@@ -253,6 +253,25 @@ class TestACallThatNeedsApproval:
         assert self.refunds == [(17, 500)]
 
     @in_sqlite
+    @pytest.mark.parametrize(("edit", "field"), [({"dollars": 5}, "dollars"), ({"order": True}, "order")])
+    async def test_has_no_edit_passed_over_by_a_tool_that_ignores_unknown_arguments(self, store, edit, field):
+        class Refund(BaseModel):
+            order: int
+            usd: int
+            note: str = ""
+
+        def refund(it: Refund) -> str:
+            refunds.append((it.usd, it.note))
+            return "refunded"
+
+        refunds, model = [], turns(("refund", {"order": 1, "usd": 500}))
+        await (runs := Chain(Agent(model.model, tools=[Tool(refund, requires_approval=True)]), store)).run()
+        with pytest.raises(ConfigurationError, match=field):
+            await runs.resume(("approve", edit))
+        output(await runs.resume(("approve", {"usd": 5, "note": "late"})))
+        assert refunds == [(5, "late")]
+
+    @in_sqlite
     async def test_has_its_edit_checked_by_the_tools_own_validator(self, store):
         def within_the_price(ctx, order, usd):
             if usd > 500:
