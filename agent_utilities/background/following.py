@@ -137,7 +137,7 @@ def _read(address: Address, cursors: Collection[Cursor]) -> dict[Cursor, _News |
 def _news_of(database: Database, cursors: list[Cursor]) -> dict[Cursor, _News | Exception]:
     ids = [it.run_id for it in cursors]
     rows = {row.id: row for row in runs.rows(database, f"WHERE run.id IN {marks(ids)}", *ids)}
-    events = published.following(database, cursors, _EVENTS_AT_ONCE)
+    events = published.events_after(database, cursors, _EVENTS_AT_ONCE)
     found: dict[Cursor, _News | Exception] = {}
     for cursor in cursors:
         if (row := rows.get(cursor.run_id)) is None:

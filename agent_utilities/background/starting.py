@@ -21,7 +21,8 @@ P = ParamSpec("P")
 logger = logging.getLogger("agent_utilities")
 
 # The event loop keeps only weak references to tasks.
-_running: set[asyncio.Task[Any]] = set()
+_unawaited: set[asyncio.Task[Any]] = set()
+# Those of them that are runs, which a shutdown waits for.
 _runs: set[asyncio.Task[Any]] = set()
 
 
@@ -61,12 +62,12 @@ async def finish_background_runs(grace_seconds: float = 5) -> None:
 
 def leave_running(task: asyncio.Task[Any]) -> None:
     """Keep a task that nobody awaits alive until it ends, and log it if it fails."""
-    _running.add(task)
+    _unawaited.add(task)
     task.add_done_callback(_forget)
 
 
 def _forget(task: asyncio.Task[Any]) -> None:
-    _running.discard(task)
+    _unawaited.discard(task)
     if not task.cancelled() and (error := task.exception()):
         logger.error("A run in the background failed", exc_info=error)
 

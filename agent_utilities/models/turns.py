@@ -51,4 +51,5 @@ def turn_numbers(history: Sequence[ModelMessage]) -> dict[datetime, int]:
 
 
 def prompt_times(message: ModelMessage) -> list[datetime]:
+    """Return the time of each of the user's prompts in a message."""
     return [it.timestamp for it in message.parts if isinstance(it, UserPromptPart)]

@@ -17,12 +17,12 @@ from agent_utilities.models.result import GraphResult
 from agent_utilities.models.settings import MOST_PROBLEMS
 from agent_utilities.orchestration.engine import Runnable
 from agent_utilities.service.access import Access, Tenants
-from agent_utilities.service.answers import RunPage, Started, TurnPage, as_response
 from agent_utilities.service.bodies import Body, Invocation, Listing, PageSize, Resumption
 from agent_utilities.service.capacity import Capacity
 from agent_utilities.service.exchange import Exchange
 from agent_utilities.service.front_ends import Protocol
 from agent_utilities.service.launch import workers_for
+from agent_utilities.service.responses import RunPage, Started, TurnPage, as_response
 from agent_utilities.service.runs import Service
 from agent_utilities.store.sql.address import Location, address_of
 from agent_utilities.targets.loading import as_target

@@ -15,10 +15,10 @@ from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.engine import Runnable
 from agent_utilities.orchestration.request import RunOptions
 from agent_utilities.service.access import allow_only_answers
-from agent_utilities.service.answers import event_stream
 from agent_utilities.service.front_ends import ChatRequest, FrontEnd, Protocol, Vercel, checked_chat_id, read_chat
 from agent_utilities.service.launch import Launch
 from agent_utilities.service.ownership import Owner, no_such_run
+from agent_utilities.service.responses import event_stream
 from agent_utilities.store.sql.address import Location, address_of
 from agent_utilities.store.sql.search import RunFilter
 from agent_utilities.targets.loading import as_target

@@ -17,7 +17,10 @@ from agent_utilities.models.text import as_json
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.request import RunOptions
 from agent_utilities.service import bodies
-from agent_utilities.service.answers import (
+from agent_utilities.service.bodies import BodyT
+from agent_utilities.service.capacity import Capacity, going_down
+from agent_utilities.service.launch import Launch, Workers, start_in_background
+from agent_utilities.service.responses import (
     EVENT_HEADERS,
     KEEP_ALIVE,
     KEEP_ALIVE_SECONDS,
@@ -27,9 +30,6 @@ from agent_utilities.service.answers import (
     frame,
     json_of,
 )
-from agent_utilities.service.bodies import BodyT
-from agent_utilities.service.capacity import Capacity, going_down
-from agent_utilities.service.launch import Launch, Workers, start_in_background
 from agent_utilities.streaming.api import RunStream, last_event_of
 
 _SECONDS_FOR_A_STALLED_READER = 30

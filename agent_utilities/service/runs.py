@@ -19,7 +19,6 @@ from agent_utilities.orchestration.conversations import load_conversation
 from agent_utilities.orchestration.listing import checked_filter
 from agent_utilities.orchestration.loading import load_run
 from agent_utilities.service.access import Access
-from agent_utilities.service.answers import RunPage, TurnPage, event_stream, frame
 from agent_utilities.service.bodies import Invocation, Listing, Resumption
 from agent_utilities.service.capacity import Capacity
 from agent_utilities.service.chat import Chats
@@ -27,6 +26,7 @@ from agent_utilities.service.exchange import ServerSettings
 from agent_utilities.service.front_ends import Protocol, read_chat
 from agent_utilities.service.launch import Launch, Workers, start_in_background, store_errors
 from agent_utilities.service.ownership import Owner, own_id
+from agent_utilities.service.responses import RunPage, TurnPage, event_stream, frame
 from agent_utilities.store.sql.address import Address
 from agent_utilities.targets.loading import Origin, Target
 

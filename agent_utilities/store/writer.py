@@ -114,8 +114,8 @@ class Outbox:
     def close(self, ending: Ending | None) -> Future[None]:
         """Ask for the run's last commit, and return a future that is done once the writer has let the run go.
 
-        With no `ending`, a submitted run is left to another worker, and any other never
-        started and leaves nothing. After a fault, this tries once more.
+        With no `ending`, a submitted run is left to another worker, and any other never started and leaves nothing.
+        After a fault, this tries once more.
         """
         with lock:
             self.is_closing, self.ending = True, ending

@@ -14,7 +14,7 @@ class Cursor(NamedTuple):
     after: int
 
 
-def following(database: Database, cursors: Sequence[Cursor], most: int) -> dict[Cursor, list[tuple[int, str]]]:
+def events_after(database: Database, cursors: Sequence[Cursor], most: int) -> dict[Cursor, list[tuple[int, str]]]:
     """Return up to `most` events after each cursor, each with its id. A store of an older format has none."""
     found: dict[Cursor, list[tuple[int, str]]] = defaultdict(list)
     sql = f"""
