@@ -7,13 +7,13 @@ nav:
   - index.md
   - tutorial.md
   - limits.md
-  - Define and run: [graphs.md, fan-out.md, graph-files.md, commands.md, results.md, streaming.md, testing.md]
-  - Talk with people: [chat.md, approvals.md, background.md, front-ends.md, support-chat.md]
-  - Bound: [budgets.md, any-code.md, guards.md, caching.md, wrap-up.md, quotas.md]
-  - Reach outside: [gateway.md, writes.md, polling.md, ssh.md]
-  - Keep and inspect: [resuming.md, store.md, reports.md, tracing.md, audit.md]
-  - Serve: [service.md, deployment.md, workers.md, operating.md]
-  - Move over: [from-usage-limits.md, from-langgraph.md]
+  - Guides: [chat.md, fan-out.md, tool-loop.md, migrating.md]
+  - Define and run: [graphs.md, graph-files.md, commands.md, results.md, streaming.md, testing.md]
+  - Limit spending: [budgets.md, guards.md, any-code.md, caching.md, quotas.md]
+  - Talk with people: [approvals.md, background.md, front-ends.md]
+  - Reach outside: [gateway.md, writes.md, polling.md]
+  - Keep and inspect: [resuming.md, store.md, observing.md, audit.md]
+  - Serve: [service.md, workers.md]
   - Reference: [api.md, spending.md, internals.md]
 plugins:
   - search
