@@ -23,6 +23,7 @@ from agent_utilities.quota import sql as quotas
 from agent_utilities.service.access import Access, is_loopback
 from agent_utilities.service.app import app_of
 from agent_utilities.service.capacity import Capacity
+from agent_utilities.service.connections import Connection
 from agent_utilities.service.launch import workers_for
 from agent_utilities.service.runs import Service
 from agent_utilities.store.sql.address import Address
@@ -56,6 +57,7 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     config = uvicorn.Config(
         app,
+        http=Connection,
         log_config=None,
         access_log=False,
         proxy_headers=False,

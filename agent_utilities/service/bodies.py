@@ -14,7 +14,8 @@ from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.listing import MOST_LISTED
 from agent_utilities.targets.problems import problems_in
 
-_SECONDS_TO_SEND = 30
+SECONDS_FOR_A_CALLER = 30
+"""How long a caller can take to send its headers or its body, or go without reading its answer."""
 
 _RunId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$")]
 
@@ -88,9 +89,14 @@ ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 def check_headers(request: Request, most_bytes: int) -> None:
-    """Raise a 415 unless the body is declared as JSON, or a 413 if its declared length is too large."""
-    # A web page can send the other types with no preflight.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    """Raise a 415 for a body that is declared as other than JSON, or a 413 if its declared length is too large.
+
+    Some clients, such as AWS's, declare no type or only bytes. A browser must declare JSON, since any web page can
+    send a body with no type, and no preflight asks first.
+    """
+    declared = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    is_from_a_browser = "origin" in request.headers or "sec-fetch-site" in request.headers
+    if declared != "application/json" and (is_from_a_browser or declared not in ("", "application/octet-stream")):
         raise HTTPException(415, "Send the body as JSON, with Content-Type: application/json.")
     length = request.headers.get("content-length", "")
     if length.isdecimal() and (len(length) > 20 or int(length) > most_bytes):
@@ -101,13 +107,14 @@ async def read(request: Request, model: type[ModelT], most_bytes: int) -> ModelT
     """Read a request's body as `model`, within limits of size and time, or raise an `HTTPException`."""
     content = bytearray()
     try:
-        async with asyncio.timeout(_SECONDS_TO_SEND):
+        async with asyncio.timeout(SECONDS_FOR_A_CALLER):
             async for chunk in request.stream():
                 content += chunk
                 if len(content) > most_bytes:
                     raise _too_large(most_bytes)
     except (TimeoutError, ClientDisconnect):
-        raise HTTPException(408, f"The body did not arrive within {_SECONDS_TO_SEND} s.") from None
+        late = f"The body did not arrive within {SECONDS_FOR_A_CALLER} s."
+        raise HTTPException(408, late, {"Connection": "close"}) from None
     try:
         data = json.loads(content, object_pairs_hook=_without_twins)
     except (ValueError, RecursionError) as error:

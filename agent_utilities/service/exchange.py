@@ -32,7 +32,6 @@ from agent_utilities.service.responses import (
 )
 from agent_utilities.streaming.api import RunStream, last_event_of
 
-_SECONDS_FOR_A_STALLED_READER = 30
 _PIECE_BYTES = 65_536
 _JSON_HEADERS = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
 _EVENT_HEADERS = [(name.encode(), value.encode()) for name, value in EVENT_HEADERS.items()]
@@ -141,7 +140,7 @@ class Exchange(Response, Generic[BodyT]):
             while self._unsent and not self._has_stalled:
                 piece = bytes(self._unsent[:_PIECE_BYTES])
                 has_more = not is_last or len(piece) < len(self._unsent)
-                async with asyncio.timeout(_SECONDS_FOR_A_STALLED_READER):
+                async with asyncio.timeout(bodies.SECONDS_FOR_A_CALLER):
                     await send({"type": "http.response.body", "body": piece, "more_body": has_more})
                 del self._unsent[: len(piece)]
         except (TimeoutError, OSError):

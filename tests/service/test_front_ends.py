@@ -202,6 +202,8 @@ async def test_a_route_of_your_own_keeps_its_users_apart(host, store, protocol):
     assert Reply(await first.decide(question, ["answer", 1])).text == "1 it is"
     assert len(await list_runs(store=store, labels={"user": "u2"})) == 1
     assert (await client.get("/stream")).status_code == 204
+    from_a_page = {"user": "u1", "origin": "https://page.example"}
+    assert (await client.post(f"/chat/{protocol}", content="{}", headers=from_a_page)).status_code == 415
 
 
 async def test_a_file_is_taken_as_data_and_never_fetched(host, store, serve):

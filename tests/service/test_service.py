@@ -181,6 +181,20 @@ async def test_a_web_page_cannot_start_a_run(host, headers, status):
     assert "access-control-allow-origin" not in answer.headers
 
 
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"content-type": "application/octet-stream"}, 200),
+        ({"origin": "https://ours.example"}, 415),
+        ({"sec-fetch-site": "cross-site"}, 415),
+    ],
+)
+async def test_only_a_browser_has_to_say_that_its_body_is_json(host, headers, status):
+    client = await host(done, allowed_origins=["https://ours.example"])
+    assert (await client.post("/invocations", content=json.dumps(GO), headers=headers)).status_code == status
+
+
 async def test_a_token_guards_all_but_the_health_check(host, store):
     client = await host(done, token="s3cret", store=store)
     for given in (
