@@ -6,3 +6,4 @@ import os
 os.environ.update(
     LANGSMITH_TRACING="false", LANGSMITH_TRACING_V2="false", PYDANTIC_AI_NO_BANNER="1", PYDANTIC_AI_NO_VERSION_CHECK="1"
 )
+os.environ["no_proxy"] = "*"  # Their servers are on loopback.

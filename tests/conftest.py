@@ -22,6 +22,9 @@ from tests.servers import NotInstalled, Postgres, Temporal
 from tests.site import Site
 
 os.environ.update(PYDANTIC_AI_NO_BANNER="1", PYDANTIC_AI_NO_VERSION_CHECK="1")
+# Here and not in a fixture, since the servers and the process that tests fork from start before any.
+for variable in [it for it in os.environ if it.lower().endswith("_proxy")]:
+    del os.environ[variable]
 
 
 @pytest.hookimpl(optionalhook=True)

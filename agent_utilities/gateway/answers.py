@@ -8,6 +8,7 @@ import httpx2
 
 from agent_utilities.gateway import bodies
 from agent_utilities.gateway.calls import Attempts
+from agent_utilities.gateway.credentials import Scrubber
 from agent_utilities.models.text import as_json
 from agent_utilities.store.codec.classes import restored
 
@@ -58,13 +59,19 @@ class Answer:
 
 
 async def read_answer(
-    attempts: Attempts[Any], method: str, response: httpx2.Response, limit: int | None, *, is_streamed: bool
+    attempts: Attempts[Any],
+    method: str,
+    response: httpx2.Response,
+    limit: int | None,
+    scrubber: Scrubber,
+    *,
+    is_streamed: bool,
 ) -> Answer:
     """Read a response into an `Answer`: decompressed, scrubbed of secrets, and no longer than `limit`.
 
     With `is_streamed`, the body of a successful response is left to be read later.
     """
-    status, headers, scrubber = response.status_code, response.headers.raw, attempts.caller.run.session.gateway.scrubber
+    status, headers = response.status_code, response.headers.raw
     body, named = bodies.Bounded(limit, bodies.answer_too_large), {it[0].lower(): it[1] for it in headers}
     has_body = method != "HEAD" and status not in (204, 304)
     encodings = [

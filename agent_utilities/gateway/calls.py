@@ -13,6 +13,7 @@ import httpx2
 
 from agent_utilities.context import Caller
 from agent_utilities.gateway import approvals
+from agent_utilities.gateway.credentials import Scrubber
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.models.errors import BudgetExceeded, GatewayError, StoreFailed, cause_of, causes, describe
 from agent_utilities.models.events import DownloadFailed, ExternalCallEnded, ExternalCallStarted
@@ -68,6 +69,8 @@ class Call(ABC, Generic[T]):
     """The summary and the target to ask a person about. None if the call needs no approval."""
     details: Any = None
     """The body or the command, for a person to see."""
+    scrubber: Scrubber | None = None
+    """The scrubber for its errors, if they could have more secrets than the gateway's."""
 
     @abstractmethod
     def check_scope(self, gateway: Gateway) -> None:
@@ -245,7 +248,8 @@ class Attempts(Generic[T]):
         if not isinstance(error, Exception):
             self._end("timeout" if ledger.seconds_left == 0 else "interrupted")
             return error
-        if scrubber := self.caller.run.session.gateway.scrubber:  # An error can quote what the server sent.
+        # An error can quote what the server sent.
+        if scrubber := self._call.scrubber or self.caller.run.session.gateway.scrubber:
             for cause in causes(error, implicit=True):
                 cause.args = tuple(scrubber.text(it) if isinstance(it, str) else it for it in cause.args)
         if has_expired:

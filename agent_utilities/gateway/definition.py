@@ -6,7 +6,7 @@ from http import HTTPMethod
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import httpx2
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, InstanceOf, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, InstanceOf, SecretStr, model_validator
 
 from agent_utilities.gateway.credentials import Credential, Scrubber
 from agent_utilities.gateway.retries import IDEMPOTENT_RETRY, READ_RETRY, WRITE_RETRY, Retry
@@ -94,7 +94,10 @@ class Gateway(Settings):
     """How other writes are retried. One that may have taken effect is never sent again."""
 
     transport: InstanceOf[httpx2.AsyncBaseTransport] | None = Field(default=None, repr=False)
-    """The transport that sends admitted requests: for a proxy, a private CA or a test. It is never closed."""
+    """The transport that sends admitted requests, such as one with a client certificate. It is never closed.
+
+    With one, the proxy variables are not read.
+    """
     resolver: Resolver = Field(default=system_resolver, repr=False)
     """The function that finds the addresses of open-web hosts."""
 
@@ -149,8 +152,12 @@ class Gateway(Settings):
         """The credentials with the narrowest last, so that its headers win."""
         return sorted(self.credentials.values(), key=lambda it: it.prefix.precision)
 
+    @property
+    def secrets(self) -> list[SecretStr]:
+        """The secrets of the credentials, and the SSH passwords."""
+        secrets = [value for it in self.credentials.values() for value in it.secrets]
+        return [*secrets, *(scope.password for scope in self.ssh if scope.password)]
+
     @cached_property
     def scrubber(self) -> Scrubber:
-        """The scrubber for the secrets of the credentials, and for SSH passwords."""
-        secrets = [value for it in self.credentials.values() for value in it.secrets]
-        return Scrubber([*secrets, *(scope.password for scope in self.ssh if scope.password)])
+        return Scrubber(self.secrets)

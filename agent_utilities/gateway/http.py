@@ -114,6 +114,8 @@ class HttpCall(Call[Answer]):
 
     async def prepare(self, attempts: Attempts[Answer]) -> None:
         place = self._place
+        self._route = self._run.session.route_to(place, is_open_web=self._is_open_web)
+        self.scrubber = self._route.scrubber
         if self._is_open_web:
             attempts.caller.raise_if_over()
             try:
@@ -135,7 +137,7 @@ class HttpCall(Call[Answer]):
         try:
             # The meter is below, and has to find the caller, though the client may be in use outside its step.
             with nullcontext() if current_caller() is attempts.caller else replace(attempts.caller):
-                response = await self._run.session.transport.handle_async_request(request)
+                response = await self._route.transport.handle_async_request(request)
         except (BudgetExceeded, ConfigurationError) as denial:
             # The meter denies a request before it leaves, unless the deadline broke it off.
             attempts.may_have_arrived = attempts.may_have_arrived and denial.__cause__ is not None
@@ -147,8 +149,12 @@ class HttpCall(Call[Answer]):
                 error.args = (f"{error}: {root}",)
             raise
         attempts.may_have_arrived, status = True, response.status_code
+        # Through a tunnel the site answers, and any likeness to the proxy's password in that is its own data.
+        scrubber = self._run.session.gateway.scrubber if self._place.scheme == "https" else self._route.scrubber
         try:
-            answer = await read_answer(attempts, self.method, response, self._limit, is_streamed=self._is_streamed)
+            answer = await read_answer(
+                attempts, self.method, response, self._limit, scrubber, is_streamed=self._is_streamed
+            )
         except BaseException:
             await response.aclose()
             raise
@@ -195,10 +201,12 @@ def _first_set(own: int | None, default: int | None) -> int | None:
     return default if own is None else own
 
 
-async def _follow(attempts: Attempts[Answer], event: str, info: object) -> None:
-    """Track whether a write has left. One that is cut off while it connects has not."""
-    if event.endswith(("connect_tcp.started", "send_request_headers.started")):
-        attempts.may_have_arrived = not event.startswith("connection.")
+async def _follow(attempts: Attempts[Answer], event: str, info: dict[str, Any]) -> None:
+    """Track whether a write has left. One that is cut off while it connects, or asks a proxy for a tunnel, has not."""
+    if event.endswith("connect_tcp.started"):
+        attempts.may_have_arrived = False
+    elif event.endswith("send_request_headers.started"):
+        attempts.may_have_arrived = info["request"].method != b"CONNECT"
 
 
 @dataclass(slots=True)

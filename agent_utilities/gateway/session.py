@@ -13,7 +13,10 @@ from typing import Literal, Protocol
 import anyio
 import httpx2
 
+from agent_utilities.gateway.credentials import Scrubber
 from agent_utilities.gateway.definition import Approver, Gateway
+from agent_utilities.gateway.proxies import Proxies, secrets_of
+from agent_utilities.gateway.urls import NormalUrl
 from agent_utilities.models.external import ApprovalRequest, Question
 
 # Idle connections are dropped before the five seconds usual with servers: a write that crosses a close is ambiguous.
@@ -44,6 +47,15 @@ class Person(Protocol):
         """Return the answer, or None for later."""
 
 
+@dataclass(frozen=True)
+class Route:
+    """A way for requests to leave: directly, or through one proxy."""
+
+    transport: httpx2.AsyncBaseTransport
+    scrubber: Scrubber
+    """The scrubber for the gateway's secrets and the proxy's password."""
+
+
 class Session:
     """A gateway, with one run's connections, cookies and approver."""
 
@@ -51,27 +63,37 @@ class Session:
         """Start a session. `person` gets all questions, and approvals if the gateway has no approver."""
         self.gateway, self.person, self.memory = gateway, person, memory
         self.approver: Approver | None = person.decide if person and gateway.approver is None else gateway.approver
-        self._pool: httpx2.AsyncHTTPTransport | None = None
+        self._routes: dict[httpx2.Proxy | None, Route] = {}
 
     @cached_property
     def cookies(self) -> CookieJar:
         return CookieJar()
 
-    @property
-    def transport(self) -> httpx2.AsyncBaseTransport:
-        """The gateway's own transport if it has one, or else the run's connection pool, made on first use."""
-        if self.gateway.transport is not None:
-            return self.gateway.transport
-        if self._pool is None:
+    @cached_property
+    def _proxies(self) -> Proxies:
+        return Proxies()
+
+    def route_to(self, place: NormalUrl, *, is_open_web: bool) -> Route:
+        """Return the route to a URL: the gateway's own transport if it has one, or else a pool of the run's.
+
+        The open web is never reached through a proxy, which would resolve the name itself, perhaps to a private host.
+        """
+        gateway = self.gateway
+        if gateway.transport is not None:
+            return Route(gateway.transport, gateway.scrubber)
+        proxy = None if is_open_web else self._proxies.proxy_for(place)
+        if proxy not in self._routes:
             trusted = _ssl_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-            self._pool = httpx2.AsyncHTTPTransport(verify=trusted, limits=_LIMITS)
-        return self._pool
+            pool = httpx2.AsyncHTTPTransport(verify=trusted, limits=_LIMITS, proxy=proxy)
+            scrubber = Scrubber([*gateway.secrets, *secrets_of(proxy)]) if proxy else gateway.scrubber
+            self._routes[proxy] = Route(pool, scrubber)
+        return self._routes[proxy]
 
     async def close(self) -> None:
         """Close the run's connections."""
-        if self._pool:
+        for route in list(self._routes.values()):
             with anyio.CancelScope(shield=True):
-                await self._pool.aclose()
+                await route.transport.aclose()
 
 
 @lru_cache(maxsize=4)
