@@ -26,7 +26,7 @@ def follow(page, write, *languages):
         if file:
             write(file, text)
         elif language == "python":
-            exec(compile(text, str(page), "exec"), {"__name__": "example"})
+            exec(compile(text, str(page), "exec"), {"__name__": "__main__"})
         elif language == "console":
             for typed, shown in re.findall(r"^\$ agent-utilities (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
                 ended = command(*shlex.split(typed.replace("RUN_ID", run_id)))
@@ -38,8 +38,17 @@ def follow(page, write, *languages):
 @pytest.mark.parametrize(
     "page", [it for it in sorted(ROOT.glob("docs/*.md")) if blocks(it, "python", "console")], ids=lambda it: it.name
 )
-def test_a_pages_examples_do_what_it_says(page, write):
+def test_a_pages_examples_do_what_it_says(page, write, monkeypatch):
+    monkeypatch.delenv("MODEL", raising=False)
     follow(page, write, "python", "yaml", "console")
+
+
+def test_the_readmes_two_commands_are_the_example_and_what_ci_runs(write):
+    shutil.copytree(ROOT / "examples", "examples")
+    [(_, _, example), (_, _, tests)] = blocks(ROOT / "README.md", "sh")
+    ended = command(*shlex.split(example.split("/agent-utilities ")[1]))
+    assert ended.exit_code == 0, ended.output
+    assert tests.strip() in (ROOT / ".ci/run").read_text()
 
 
 def test_the_readme_leads_from_a_graph_file_to_a_stop_a_report_and_a_resume(write):
@@ -77,9 +86,17 @@ def test_every_public_name_is_taught_outside_the_reference():
 def test_the_readmes_example_prints_an_answer(provide_as_openai, capsys):
     lookup = Say(calls=[("monthly_price", {"plan": "team"})])
     provide_as_openai(in_turn(say_json(plan(step("a", "pricing"))), lookup, Say("Team.")))
-    [(_, _, example)] = blocks(ROOT / "README.md", "python")
+    [(_, _, example), _] = blocks(ROOT / "README.md", "python")
     exec(example, {"__name__": "example"})
     assert capsys.readouterr().out == "Team.\n"
+
+
+def test_the_readmes_block_stops_at_five_cents(provide_as_openai):
+    provider = provide_as_openai(lambda seen: Say("word" * 500))
+    [_, (_, _, example)] = blocks(ROOT / "README.md", "python")
+    with pytest.raises(agent_utilities.BudgetExceeded):
+        exec(example, {"__name__": "example"})
+    assert 0.03 < provider.usd(1.75, 14) <= 0.05
 
 
 def test_the_example_of_a_block_stops_an_sdk_at_its_cap(provide_as_openai, capsys):
