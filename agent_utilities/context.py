@@ -8,7 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -118,7 +118,9 @@ class Run:
     async def wait_for_commit(self) -> None:
         """Wait until all so far is in the store, if there is one. It is for finished work, and never raises."""
         if self.record:
-            await self.record.wait_for_commit()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.ledger.seconds_to_wait):
+                    await self.record.wait_for_commit()
 
     async def wait_for_readers(self, action: Action, caller: "Caller | None") -> None:
         """Wait out any backpressure. It comes before admission, so it holds nothing and leaves no write in doubt."""
@@ -304,9 +306,13 @@ class Caller:
         self.enclosing.raise_if_cut_off()
 
     async def before_acting(self) -> None:
-        """Wait until all so far is in the store, if there is one. Raise if it cannot be written."""
+        """Wait until all so far is in the store, if there is one. Raise if it cannot be written in time."""
         if self.run.record:
-            await self.run.record.before_acting(self.ledger)
+            try:
+                async with asyncio.timeout(self.ledger.seconds_to_wait):
+                    await self.run.record.before_acting(self.ledger)
+            except TimeoutError:
+                raise self.ledger.deny_wait(0) from None
 
     async def confirm_approvals(self) -> None:
         """Ask again where an earlier run's yes was for another write than the new one that now follows it."""

@@ -6,7 +6,9 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -80,6 +82,58 @@ class Postgres:
     def _run(self, program, *words):
         command = [self._bin / program, "-D", "data", *words]
         subprocess.run(command, cwd=self.folder, user=self._user, check=True, stdout=subprocess.DEVNULL)
+
+
+class Wire:
+    """A proxy in front of PostgreSQL. `on_send(data)` can say to "drop" the link after `data`, or "freeze" it."""
+
+    def __init__(self, postgres):
+        self.on_send, self.thaw = lambda data: None, threading.Event()
+        self._listener, self._port, self._sockets = socket.create_server(("127.0.0.1", 0)), postgres.port, []
+        self.url = postgres.url.replace(str(postgres.port), str(self._listener.getsockname()[1]))
+        self.is_down = False
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    @property
+    def connections(self):
+        return len(self._sockets) // 2
+
+    def go_down(self):
+        """Drop every connection, and each new one while it `is_down`."""
+        self.is_down = True
+        for it in self._sockets:
+            self._cut(it)
+
+    def close(self):
+        self.thaw.set()
+        for it in (self._listener, *self._sockets):
+            self._cut(it)
+            it.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, server = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))
+                self._sockets += client, server
+                if self.is_down:
+                    self._cut(client)
+                for ends in ((client, server, True), (server, client, False)):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    def _pass_on(self, source, sink, is_sending):
+        with suppress(OSError):
+            while data := source.recv(1 << 20):
+                move = is_sending and self.on_send(data)
+                if move == "freeze":
+                    self.thaw.wait()
+                elif move == "drop":
+                    self._cut(source)
+                sink.sendall(data)
+        self._cut(sink, socket.SHUT_WR)
+
+    def _cut(self, end, how=socket.SHUT_RDWR):
+        with suppress(OSError):
+            end.shutdown(how)
 
 
 class Temporal:

@@ -1,6 +1,5 @@
 """Takes each hold that a run has admitted on to its tenant's quota, by way of the thread that writes the store."""
 
-import asyncio
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -47,7 +46,7 @@ class QuotaClient:
                     self._asks[id] = reservation
                 self._outbox.wake_writer(is_urgent=True)
         try:
-            await asyncio.wrap_future(reservation.alarm)
+            await Ledger(admission, hold.request.chain).wait_for(reservation.alarm)
         except BaseException:
             reservation.abandon()
             raise

@@ -12,6 +12,7 @@ from agent_utilities.models.caps import HELD_CAPS, Cap, HeldCap, show
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.stop import QuotaWindow, Stop
 from agent_utilities.quota.terms import Adjustment, Correction, Per, Quota, QuotaTerms, window_at
+from agent_utilities.store.sql.outages import SECONDS_TO_COME_BACK
 
 Amounts = Mapping[HeldCap, int]
 
@@ -130,10 +131,6 @@ class TenantTotals:
         )
 
 
-# After an outage every lease has lapsed, and whoever is back first must not take the others for dead.
-_SECONDS_TO_COME_BACK = 3
-
-
 @dataclass(frozen=True)
 class AsksAndBills:
     """The reservations that one run wants of its tenant's quota, and those that it is done with."""
@@ -218,7 +215,7 @@ class Holds:
                 if row.missed_at is None or row.missed_at < lease:
                     self.rows[id] = replace(row, missed_at=self._now)
                     continue
-                if self._now < row.missed_at + _SECONDS_TO_COME_BACK:
+                if self._now < row.missed_at + SECONDS_TO_COME_BACK:
                     continue
             if row.is_open:
                 self.totals.hold(row.amounts, -1)

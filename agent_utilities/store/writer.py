@@ -2,25 +2,31 @@
 
 A process has one for each store that it has live runs in. It commits what all those runs have queued in one
 transaction, and renews their leases even while their event loops are blocked.
+
+An outage, in which the store is out of reach, locked or read-only, fails no run. What is queued stays queued, however
+long that takes and even if its run has ended, and is then committed unless the run has been taken over.
 """
 
 import atexit
+import logging
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
-from contextlib import suppress
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.store.journal import Entry
-from agent_utilities.store.sql import runs
+from agent_utilities.store.sql import outages, runs
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.database import Busy, Database, Missing, Unreachable
 from agent_utilities.store.sql.opening import as_callers_mistake, open_store
 from agent_utilities.store.sql.runs import LEASE_SECONDS, RENEWAL_SECONDS, Batch, Ending, NewRun, Takeover
+
+logger = logging.getLogger("agent_utilities")
 
 Waiter = Callable[[], object]
 
@@ -59,6 +65,7 @@ class Outbox:
     participant: Participant | None = None
     opened: Future[None] = field(default_factory=new_alarm)
     closed: Future[None] = field(default_factory=new_alarm)
+    """A future that is done once the run's caller need wait no longer for its last commit."""
     cancelled: Future[None] = field(default_factory=new_alarm)
     """A future that is done once a commit has found that the run is asked to stop."""
     fault: str | None = None
@@ -78,9 +85,10 @@ class Outbox:
         return time.time() - self.renewed_at < LEASE_SECONDS / 2
 
     @property
-    def is_abandoned(self) -> bool:
-        """Whether a new run was closed with no ending, and so is to be erased."""
-        return self.is_closing and self.ending is None and isinstance(self.start, NewRun)
+    def displaces_a_holder(self) -> bool:
+        """Whether it resumes or takes over a run whose process has not ended it, and may be alive."""
+        row = self.start.row if isinstance(self.start, Takeover) else self.start.resumes
+        return row is not None and row.holder is not None and row.outcome is None
 
     def put(self, journal: list[tuple[int, Entry]], audit: list[tuple[int, str]]) -> None:
         """Queue numbered journal entries and audit lines, without waiting for their commit."""
@@ -103,7 +111,10 @@ class Outbox:
                 self.writer.wake(self, is_urgent=is_urgent)
 
     def commit(self, waiter: Waiter) -> None:
-        """Call `waiter` once all that was put is committed, or there is a `fault`."""
+        """Call `waiter` once all that was put is committed, or there is a `fault`.
+
+        It is called in a long outage too, when `holds_lease` is False: finished work can go on, but no call can leave.
+        """
         with lock:
             if self.writer and not self.fault:
                 self.waiters.append(waiter)
@@ -112,7 +123,7 @@ class Outbox:
         waiter()
 
     def close(self, ending: Ending | None) -> Future[None]:
-        """Ask for the run's last commit, and return a future that is done once the writer has let the run go.
+        """Ask for the run's last commit, and return a future that is done once it is made, or an outage drags on.
 
         With no `ending`, a submitted run is left to another worker, and any other never started and leaves nothing.
         After a fault, this tries once more.
@@ -135,10 +146,18 @@ T = TypeVar("T")
 # After a commit, how long what nobody waits for can wait for something that somebody does.
 _LINGER_SECONDS = 0.002
 _WAIT_AT_EXIT_SECONDS = 5
-_OUTAGE_SECONDS, _RECONNECT_SECONDS = 30, 0.2
+# How much of an outage is waited out by a run that has yet to begin, and by work that is finished.
+_PATIENCE_SECONDS = 30
+_RECONNECT_SECONDS = 0.2
 _ASK_AGAIN_SECONDS = 0.03
 
 _writers: dict[tuple[int, Address], "_Writer"] = {}
+_progress = threading.Condition(lock)
+"""Notified when a writer lets a run go, or finds its store away."""
+
+
+class _TooSoon(Exception):
+    """Raised to put off a takeover, while the run's holder may be on its way back from an outage."""
 
 
 def open_outbox(outbox: Outbox) -> Future[None]:
@@ -156,16 +175,19 @@ class _Writer:
 
     def __init__(self, key: tuple[int, Address]) -> None:
         self.outboxes: set[Outbox] = set()
-        self._key = key
+        self.failed_at = -math.inf
+        """When the last try that met an outage began."""
+        self._key, self._address = key, key[1]
         self._due: dict[Outbox, None] = {}
         self._alarm = threading.Condition(lock)
         self._is_urgent = self._is_asleep = False
         self._renew_at = time.monotonic() + RENEWAL_SECONDS
         self._queued: set[Outbox] = set()
-        """The outboxes with a call that waits for its tenant's quota, and has to ask again."""
+        """The outboxes that have to ask again: for a tenant's quota, or for a run that they would take over."""
         self._ask_at = 0.0
         self._database: Database | None = None
         self._lost_at: float | None = None
+        """When the outage began, if there is one."""
         self._in_doubt: set[Outbox] = set()
         """The outboxes whose last commit may have been made, though it failed."""
         threading.Thread(target=self._work, name="agent-utilities-store", daemon=True).start()
@@ -180,12 +202,13 @@ class _Writer:
 
     def _work(self) -> None:
         while due := self._wait_for_work():
-            for outbox in due:
-                if not outbox.opened.done():
+            tried_at = time.monotonic()
+            try:
+                self._commit([it for it in due if it.opened.done()])
+                for outbox in (it for it in due if not it.opened.done()):
                     self._begin(outbox)
-                elif outbox.is_abandoned:
-                    self._abandon(outbox)
-            self._commit([it for it in due if it in self.outboxes and not it.is_abandoned])
+            except (Busy, Unreachable) as error:
+                self._wait_out(error, due, tried_at)
 
     def _wait_for_work(self) -> list[Outbox]:
         """Wait until some outboxes are due, and return them. The list is empty when the last run has left."""
@@ -217,30 +240,44 @@ class _Writer:
                 runs.take_over(database, start)
             else:
                 runs.begin(database, start)
+            if time.monotonic() - tried_at > RENEWAL_SECONDS:  # It waited for a lock, as the holder may be doing.
+                outages.note(self._address)
+            if outbox.displaces_a_holder and outbox not in self._in_doubt and outages.is_recent(self._address):
+                raise _TooSoon
             if outbox.participant:
                 outbox.participant.check(database)
             return runs.append(database, [batch], may_repeat=outbox in self._in_doubt).get(outbox.holder, False)
 
-        try:
-            with as_callers_mistake(outbox.address):
-                self._database = self._database or _opened_for(outbox)
-                is_cancelled, began_at = self._transact([outbox], begin)
-        except Exception as error:
-            self._release(outbox)
-            outbox.opened.set_exception(error)
+        if batch.is_last:
+            self._refuse(outbox, Unreachable("it did not answer in time"))
             return
-        if is_cancelled:
-            outbox.cancelled.set_result(None)
-        outbox.opened.set_result(None)
-        if outbox.is_abandoned:
-            self._abandon(outbox)
+        try:
+            self._database = self._database or _opened_for(outbox)
+            tried_at = time.monotonic()
+            is_cancelled, began_at = self._transact([outbox], begin)
+        except _TooSoon:
+            self._ask_again(outbox, 0)
+        except Exception as error:
+            if self._database and isinstance(error, Busy | Unreachable):
+                raise
+            self._refuse(outbox, error)
         else:
+            if is_cancelled:
+                outbox.cancelled.set_result(None)
             self._committed(outbox, batch, began_at, [])
+            outbox.opened.set_result(None)
 
-    def _abandon(self, outbox: Outbox) -> None:
-        with suppress(Exception):  # Its lease will lapse.
-            self._transact([outbox], lambda database: runs.erase(database, outbox.run_id))
-        self._release(outbox)
+    def _refuse(self, outbox: Outbox, error: Exception) -> None:
+        """Tell a run that it has not begun. If it may be in the store after all, its last commit will undo that."""
+        if outbox not in self._in_doubt:
+            self._release(outbox)
+        elif outbox.is_closing:
+            outbox.wake_writer(is_urgent=True)
+        try:
+            with as_callers_mistake(self._address):
+                raise error
+        except Exception as mistake:
+            outbox.opened.set_exception(mistake)
 
     def _commit(self, outboxes: list[Outbox]) -> None:
         if not outboxes:
@@ -253,6 +290,9 @@ class _Writer:
         def commit(database: Database) -> tuple[dict[str, bool], Any]:
             may_repeat = not self._in_doubt.isdisjoint(outboxes)
             holders = runs.append(database, batches, may_repeat=may_repeat)
+            for outbox, batch in zip(outboxes, batches, strict=True):
+                if batch.is_last and not batch.ending and isinstance(outbox.start, NewRun) and batch.holder in holders:
+                    runs.erase(database, batch.run_id)  # It never started.
             ours = [it for it in outstanding if it.holder in holders]
             if not (participant := ours[0].participant if ours else None):
                 return holders, None
@@ -260,8 +300,10 @@ class _Writer:
 
         try:
             (holders, answers), began_at = self._transact(outboxes, commit)
+        except (Busy, Unreachable):
+            raise
         except Exception as error:
-            if len(outboxes) > 1 and not isinstance(error, Busy | Unreachable):
+            if len(outboxes) > 1:
                 for outbox in outboxes:  # One run's entry must not stop the others.
                     self._commit([outbox])
                 return
@@ -283,26 +325,44 @@ class _Writer:
             self._committed(outbox, batch, began_at, waiting)
 
     def _transact(self, outboxes: list[Outbox], work: Callable[[Database], T]) -> tuple[T, float]:
-        """Do `work` in a transaction, and return its result and when the transaction began.
-
-        It rides out a restart of the database, while the runs wait.
-        """
+        """Do `work` in a transaction, and return its result and when the transaction began."""
         assert self._database is not None
-        while True:
-            began_at, tried_at = time.time(), time.monotonic()
-            try:
-                with self._database.transaction():
-                    result = work(self._database)
-            except Unreachable:
-                self._in_doubt.update(outboxes)
-                if self._lost_at and time.monotonic() - self._lost_at > _OUTAGE_SECONDS:
-                    raise
-                self._lost_at = self._lost_at or tried_at  # It gets a second try, however long this one took.
-                time.sleep(_RECONNECT_SECONDS)
+        began_at = time.time()
+        with self._database.transaction():
+            result = work(self._database)
+            self._in_doubt.update(outboxes)
+        self._in_doubt.difference_update(outboxes)
+        if self._lost_at is not None:
+            logger.info("The store %r is back after %.1f s", str(self._address), time.monotonic() - self._lost_at)
+            self._lost_at = None
+        return result, began_at
+
+    def _wait_out(self, error: Exception, due: list[Outbox], tried_at: float) -> None:
+        """Pause after a try that met an outage, and leave its outboxes due for the next."""
+        outages.note(self._address)
+        if self._lost_at is None:
+            self._lost_at = tried_at
+            logger.warning("The store %r is away, and its runs wait for it: %s", str(self._address), error)
+        seconds = time.monotonic() - self._lost_at
+        with lock:
+            self._due |= dict.fromkeys(it for it in due if it in self.outboxes)
+            self.failed_at, outboxes = tried_at, list(self.outboxes)
+            _progress.notify_all()
+        for outbox in outboxes if seconds > _PATIENCE_SECONDS else ():
+            if outbox.opened.done():
+                self._let_go_on(outbox)
             else:
-                self._lost_at = None
-                self._in_doubt.difference_update(outboxes)
-                return result, began_at
+                self._refuse(outbox, error)
+        time.sleep(min(max(_RECONNECT_SECONDS, seconds / 30), RENEWAL_SECONDS))
+
+    def _let_go_on(self, outbox: Outbox) -> None:
+        """Stop a run's finished work and its result from waiting for a commit. All that it has queued is kept."""
+        with lock:
+            waiters, outbox.waiters, outbox.renewed_at = outbox.waiters, [], 0
+        for waiter in waiters:
+            waiter()
+        if outbox.is_closing and not outbox.closed.done():
+            outbox.closed.set_result(None)
 
     def _ask_again(self, outbox: Outbox, seconds_taken: float) -> None:
         with lock:
@@ -323,6 +383,8 @@ class _Writer:
             self._release(outbox)
 
     def _failed(self, outbox: Outbox, batch: Batch, fault: str) -> None:
+        if batch.ending and not outbox.fault:  # Its caller may have had the result already.
+            logger.warning("The end of run %s was not stored. %s", outbox.run_id, fault)
         outbox.on_fault(fault)
         with lock:
             outbox.fault = outbox.fault or fault
@@ -334,17 +396,17 @@ class _Writer:
 
     def _release(self, outbox: Outbox) -> None:
         with lock:
-            self.outboxes.discard(outbox)
-            self._due.pop(outbox, None)
-            outbox.writer = None
-            waiters, is_last = outbox.waiters, not self.outboxes
-        self._in_doubt.discard(outbox)
+            is_last = self.outboxes == {outbox}
         if is_last and self._database:  # First, so that a caller who copies the file then gets it whole.
             self._database.close()
             self._database = None
-        for waiter in waiters:
-            waiter()
-        outbox.closed.set_result(None)
+        with lock:
+            self.outboxes.discard(outbox)
+            self._due.pop(outbox, None)
+            outbox.writer, outbox.is_closing = None, True
+            _progress.notify_all()
+        self._in_doubt.discard(outbox)
+        self._let_go_on(outbox)
 
 
 def _opened_for(outbox: Outbox) -> Database:
@@ -365,12 +427,27 @@ def renew_now(address: Address, run_id: str) -> None:
                 writer.wake(outbox, is_urgent=True)
 
 
-def wait_for_endings(address: Address | None = None, seconds: float | None = None) -> None:
-    """Wait for the last commits of this process's closing runs. One that met its deadline can return before that."""
+def wait_for_endings(address: Address | None = None) -> None:
+    """Wait for the last commits of this process's closing runs, unless one more try at them meets an outage.
+
+    A run can return before its last commit, at its deadline or in an outage.
+    """
+    asked_at = time.monotonic()
     with lock:
-        ours = [writer for (pid, of), writer in _writers.items() if pid == os.getpid() and address in (None, of)]
-        endings = [it.closed for writer in ours for it in writer.outboxes if it.is_closing]
-    wait(endings, seconds)
+        endings = _endings(address)
+        _progress.wait_for(lambda: all(not it.writer or it.writer.failed_at >= asked_at for it in endings))
 
 
-atexit.register(wait_for_endings, seconds=_WAIT_AT_EXIT_SECONDS)
+def _endings(address: Address | None = None) -> list[Outbox]:
+    """List this process's runs that have ended and have yet to be committed. Call it with `lock` held."""
+    ours = (writer for (pid, of), writer in _writers.items() if pid == os.getpid() and address in (None, of))
+    return [it for writer in ours for it in writer.outboxes if it.is_closing]
+
+
+@atexit.register
+def _commit_before_exit() -> None:
+    with lock:
+        _progress.wait_for(lambda: not _endings(), _WAIT_AT_EXIT_SECONDS)
+        lost = _endings()
+    for outbox in (it for it in lost if it.ending):
+        logger.warning("The end of run %s was never stored, so the store will take it to have died", outbox.run_id)

@@ -2,11 +2,9 @@
 
 import asyncio
 import re
-import socket
 import sys
 import threading
 import time
-from contextlib import suppress
 from decimal import Decimal
 
 import pytest
@@ -28,52 +26,9 @@ from tests.databases import in_postgres, sql
 from tests.helpers import PRICES, Scripted, chain, command, dimension, done, output, search_forever, searcher, soon
 from tests.kills import processes
 from tests.provider import Say
-from tests.servers import free_port
+from tests.servers import Wire, free_port
 
 pytestmark = [pytest.mark.anyio, in_postgres]
-
-
-class Wire:
-    """A proxy in front of the server. `on_send(data)` can say to "drop" the link after `data`, or "freeze" it."""
-
-    def __init__(self, postgres):
-        self.on_send, self.thaw = lambda data: None, threading.Event()
-        self._listener, self._port, self._sockets = socket.create_server(("127.0.0.1", 0)), postgres.port, []
-        self.url = postgres.url.replace(str(postgres.port), str(self._listener.getsockname()[1]))
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    @property
-    def connections(self):
-        return len(self._sockets) // 2
-
-    def close(self):
-        self.thaw.set()
-        for it in (self._listener, *self._sockets):
-            self._cut(it)
-            it.close()
-
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                client, server = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))
-                self._sockets += client, server
-                for ends in ((client, server, True), (server, client, False)):
-                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
-
-    def _pass_on(self, source, sink, is_sending):
-        with suppress(OSError):
-            while data := source.recv(1 << 20):
-                move = is_sending and self.on_send(data)
-                if move == "freeze":
-                    self.thaw.wait()
-                elif move == "drop":
-                    self._cut(source)
-                sink.sendall(data)
-        self._cut(sink, socket.SHUT_WR)
-
-    def _cut(self, end, how=socket.SHUT_RDWR):
-        with suppress(OSError):
-            end.shutdown(how)
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
+from agent_utilities.store.sql import outages
 from agent_utilities.store.sql.address import PostgresUrl, bad_url
 from agent_utilities.store.sql.database import BUSY_SECONDS, Busy, Database, DatabaseError, Unreachable, marks
 
@@ -25,6 +26,8 @@ SCHEMA = "agent_utilities"
 _MOST_CONNECTIONS = 4
 _IDLE_SECONDS, _SLOWEST_BYTES_A_SECOND = 2, 100_000
 _SECONDS_TO_WRITE, _SECONDS_TO_READ = BUSY_SECONDS + 5, 120
+# After a failover, the name that led to a read-only server may lead to the new primary.
+_SECONDS_TO_KEEP_READ_ONLY = 5
 _MIGRATION_LOCK = 0x6167656E7475
 # Without these, a host that has gone silent would be waited for as long as the kernel likes.
 _CONNECTION_DEFAULTS = {
@@ -42,6 +45,10 @@ _BEGIN_TO_WRITE = (
 _SETTINGS = (
     f"SET LOCAL search_path = {SCHEMA}; SET LOCAL lock_timeout = '{BUSY_SECONDS}s'; SET LOCAL extra_float_digits = 1"
 )
+_CLOCK_AND_READ_ONLY = (
+    "SELECT date_part('epoch', clock_timestamp()), "
+    "pg_is_in_recovery() OR current_setting('default_transaction_read_only')::boolean"
+)
 
 
 class _Connection(psycopg.Connection[Any]):
@@ -51,6 +58,13 @@ class _Connection(psycopg.Connection[Any]):
     """
 
     seconds_to_answer: float = _SECONDS_TO_WRITE
+    read_only_since: float | None = None
+
+    def is_fit(self, *, to_write: bool) -> bool:
+        """Whether it can be used again. A read-only one serves only to read, and not for long."""
+        if self.closed or self.read_only_since is None:
+            return not self.closed
+        return not to_write and time.monotonic() - self.read_only_since < _SECONDS_TO_KEEP_READ_ONLY
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         try:
@@ -81,7 +95,7 @@ class Postgres(Database):
     for_update = " FOR UPDATE"
 
     def __init__(self, url: PostgresUrl) -> None:
-        self.name = str(url)
+        self.name, self._url = str(url), url
         try:
             self._options: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(url.whole)
         except (psycopg.Error, UnicodeError):
@@ -108,7 +122,8 @@ class Postgres(Database):
         return {name for (name,) in self.rows("SELECT tablename FROM pg_tables WHERE schemaname = ?", SCHEMA)}
 
     def prepare_to_write(self) -> None:
-        pass
+        if not (self._connection and self._connection.is_fit(to_write=True)):
+            self._reconnect(to_write=True)
 
     def prepare_to_migrate(self) -> None:
         self.rows("SELECT pg_advisory_xact_lock(?)", _MIGRATION_LOCK)
@@ -126,7 +141,7 @@ class Postgres(Database):
     def transaction(self, *, writes: bool = True) -> Iterator[None]:
         try:
             self._seconds_to_answer = _SECONDS_TO_WRITE
-            self._begin(_BEGIN_TO_WRITE if writes else _BEGIN_TO_READ)
+            self._begin(to_write=writes)
             self._seconds_to_answer = _SECONDS_TO_WRITE if writes else _SECONDS_TO_READ
             yield
             self._execute("COMMIT")
@@ -159,25 +174,34 @@ class Postgres(Database):
             places = ", ".join([marks(rows[0])] * len(rows))
             self.queue_change(f"INSERT INTO {table} VALUES {places} {on_conflict}", *(it for row in rows for it in row))
 
-    def _begin(self, begin: str) -> None:
-        statements = f"{begin}; {_SETTINGS}; SELECT date_part('epoch', clock_timestamp())"
-        cursor = None
-        if self._connection and not self._connection.closed:
-            self._cursor = psycopg.ClientCursor(self._connection)
-            with suppress(Unreachable):  # The server has closed it since its last use.
-                cursor = self._execute(statements)
-        if cursor is None:
-            self._connection = self._connect()
-            self._cursor = psycopg.ClientCursor(self._connection)
-            cursor = self._execute(statements)
-        [(now,)] = cursor
-        self._clock_offset = now - time.monotonic()
+    def _begin(self, *, to_write: bool) -> None:
+        if self._connection and self._connection.is_fit(to_write=to_write):
+            with suppress(Unreachable):  # The server has closed it, or stopped taking writes, since its last use.
+                self._begin_on(self._connection, to_write=to_write)
+                return
+        self._begin_on(self._reconnect(to_write=to_write), to_write=to_write)
 
-    def _connect(self) -> _Connection:
+    def _begin_on(self, connection: _Connection, *, to_write: bool) -> None:
+        self._cursor = psycopg.ClientCursor(connection)
+        begin = _BEGIN_TO_WRITE if to_write else _BEGIN_TO_READ
+        [(now, is_read_only)] = self._execute(f"{begin}; {_SETTINGS}; {_CLOCK_AND_READ_ONLY}")
+        self._clock_offset = now - time.monotonic()
+        connection.read_only_since = (connection.read_only_since or time.monotonic()) if is_read_only else None
+        if is_read_only and to_write:
+            connection.close()
+            raise Unreachable("it takes no writes")
+
+    def _reconnect(self, *, to_write: bool) -> _Connection:
+        """Replace the connection. To write, libpq passes over any of the URL's hosts that is read-only."""
+        if self._connection:
+            self._connection.close()
+        options: dict[str, Any] = ({"target_session_attrs": "read-write"} if to_write else {}) | self._options
         try:
-            return _Connection.connect(autocommit=True, prepare_threshold=None, **self._options)
+            self._connection = _Connection.connect(autocommit=True, prepare_threshold=None, **options)
         except psycopg.Error as error:
+            outages.note(self._url)
             raise Unreachable(_gist(error)) from error
+        return self._connection
 
     def _execute(self, sql: str, values: Sequence[object] = ()) -> psycopg.ClientCursor[Any]:
         statements, self._unsent = [*self._unsent, (sql, values)], []
