@@ -2,17 +2,19 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 import typer
 from rich.console import Console
 
+from agent_utilities.cli.common import print_lines
 from agent_utilities.cli.summary import plain, print_result
 from agent_utilities.models.caps import field_of, show
 from agent_utilities.models.printing import one_line
 from agent_utilities.orchestration.listing import ListedRun
 from agent_utilities.orchestration.loading import stored_result
+from agent_utilities.orchestration.pruning import OldRuns
 from agent_utilities.quota.terms import Quota
 from agent_utilities.report.stats import Stats
 from agent_utilities.resume.replay import ReplayState
@@ -86,6 +88,24 @@ def print_stats(stats: Stats, *, as_json: bool) -> None:
         typer.echo(f"\n{stats.with_estimates:,} run(s) were charged the worst case of a call, which makes theirs high.")
     if len(stats.graphs) > 1:
         typer.echo(f"\nThese are runs of several graphs: {_tally(stats.graphs)}. Choose one with --graph.")
+
+
+def print_pruned(pruned: Iterable[OldRuns], *, is_dry_run: bool, as_json: bool) -> None:
+    """Print each old run as it is deleted or kept, and then how many were."""
+    deleted, kept = list[str](), dict[str, str]()
+    delete, keep = ("Would delete", "Would keep") if is_dry_run else ("Deleted", "Kept")
+    for old in pruned:
+        ids, reason = [it.id for it in old.rows], old.kept_because
+        if reason:
+            kept |= dict.fromkeys(ids, reason)
+        else:
+            deleted += ids
+        if not as_json:
+            print_lines(one_line(f"{keep} {id}: {reason}" if reason else f"{delete} {id}") for id in ids)
+    if as_json:
+        print(json.dumps({"dry_run": is_dry_run, "deleted": deleted, "kept": kept}))
+    else:
+        typer.echo(f"{delete} {len(deleted):,} run(s). {keep} {len(kept):,} that are as old.", err=True)
 
 
 def print_quotas(quotas: Sequence[Quota], *, as_json: bool) -> None:

@@ -1,14 +1,28 @@
 """The commands that list, show, measure and delete stored runs."""
 
+import re
 import shlex
 from typing import Annotated
 
 import typer
 
-from agent_utilities.cli.common import AsJson, Labels, RunId, Store, misuse, opened, replay_of, stored_runs
+from agent_utilities.cli.common import (
+    MISUSE,
+    AsJson,
+    Labels,
+    RunId,
+    Store,
+    fail,
+    misuse,
+    opened,
+    replay_of,
+    stored_runs,
+)
 from agent_utilities.models.printing import one_line, valid_unicode
 
 app = typer.Typer(no_args_is_help=True, help="List, show, measure and delete stored runs.")
+
+_SECONDS_IN = {"s": 1, "h": 3_600, "d": 86_400, "w": 604_800}  # No m, which could be minutes or months.
 
 
 @app.command("list")
@@ -75,3 +89,27 @@ def delete_run(
     with opened(store, "write") as database:
         for deleted in runs.delete(database, run_id, with_its_chain=chain):
             typer.echo(f"Deleted {one_line(deleted)}")
+
+
+@app.command()
+def prune(
+    older_than: Annotated[
+        str, typer.Option(metavar="AGE", help="The time since the last activity, such as 90s, 12h, 30d or 4w.")
+    ],
+    store: Store = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would go, and change nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete old runs' journals and audit logs for good.
+
+    A chain of resumes goes whole or not at all, and so does a conversation. One that is running, is queued or has
+    anything pending is kept.
+    """
+    if not (age := re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([shdw])", older_than)):
+        fail(f"--older-than takes a number and s, h, d or w, as in 30d, not {older_than!r:.200}.", MISUSE)
+    from agent_utilities.cli import listings
+    from agent_utilities.orchestration import pruning
+
+    with opened(store, "read" if dry_run else "write") as database:
+        pruned = pruning.prune(database, float(age[1]) * _SECONDS_IN[age[2]], is_dry_run=dry_run)
+        listings.print_pruned(pruned, is_dry_run=dry_run, as_json=as_json)

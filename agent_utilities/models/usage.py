@@ -118,5 +118,10 @@ def limit_of(budget: ExecutionBudget, cap: Cap) -> Amount | None:
 
 def use_of(usage: Usage, cap: Cap) -> Amount:
     """Return how much of `cap` has been used."""
-    use: Amount = getattr(usage, field_of(cap).removeprefix("max_"))
+    use: Amount = getattr(usage, usage_field_of(cap))
     return use
+
+
+def usage_field_of(cap: Cap) -> str:
+    """Return a cap's field in `Usage`."""
+    return field_of(cap).removeprefix("max_")

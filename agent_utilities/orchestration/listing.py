@@ -19,12 +19,11 @@ from agent_utilities.models.settings import checked_tenant
 from agent_utilities.orchestration.loading import ending_of
 from agent_utilities.orchestration.request import checked_run_id, require
 from agent_utilities.store import history
-from agent_utilities.store.record import listed_name
 from agent_utilities.store.sql import runs, search
 from agent_utilities.store.sql.address import Address, Location, address_of
 from agent_utilities.store.sql.database import Database, DatabaseError
 from agent_utilities.store.sql.opening import in_transaction
-from agent_utilities.store.sql.runs import RunRow
+from agent_utilities.store.sql.runs import RunRow, listed_name
 from agent_utilities.store.sql.search import RunFilter
 from agent_utilities.store.writer import wait_for_endings
 

@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from operator import attrgetter
 
 from agent_utilities.models.caps import CAPS, Amount, Cap
-from agent_utilities.models.usage import Usage, use_of
-from agent_utilities.store.history import summary_of
-from agent_utilities.store.sql import runs
+from agent_utilities.models.usage import Usage, usage_field_of
+from agent_utilities.store.sql import summaries
 from agent_utilities.store.sql.database import Database
+from agent_utilities.store.sql.runs import listed_name
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,17 @@ class Stats:
 
 def stats_of(database: Database, graph: str | None, limit: int) -> Stats:
     """Return the statistics of the newest `limit` runs that ended by themselves, of one graph or of all."""
-    graphs, outcomes, stops, usages = Counter[str](), Counter[str](), Counter[str](), list[Usage]()
-    for run_id in runs.ended(database):
-        run = summary_of(database, run_id)
-        if graph in (None, run.graph):
-            graphs[run.graph] += 1
-            outcomes[run.outcome] += 1
-            stops.update(filter(None, [run.budget_dimension]))
-            usages.append(run.usage)
-            if len(usages) == limit:
-                break
-    use = {cap: _spread(sorted(use_of(it, cap) for it in usages)) for cap in CAPS if usages}
-    return Stats(graphs, outcomes, stops, sum(it.estimated_cost_usd > 0 for it in usages), use)
+    runs = summaries.newest(database, graph and listed_name(graph), limit)
+    amounts_in = attrgetter("estimated_cost_usd", *map(usage_field_of, CAPS))
+    rows = [amounts_in(Usage.model_validate_json(it.usage)) for it in runs]
+    estimates, *uses = zip(*rows, strict=True) if rows else [()]
+    return Stats(
+        graphs=Counter(it.graph for it in runs),
+        outcomes=Counter(it.outcome for it in runs),
+        stops=Counter(it.budget_dimension for it in runs if it.budget_dimension),
+        with_estimates=sum(it > 0 for it in estimates),
+        use={cap: _spread(sorted(amounts)) for cap, amounts in zip(CAPS, uses, strict=False)},
+    )
 
 
 def _spread(amounts: list[Amount]) -> Spread:

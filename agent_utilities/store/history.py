@@ -18,7 +18,7 @@ from agent_utilities.models.usage import Usage
 from agent_utilities.store.journal import Closing, Entry, Opening, item_of
 from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address
-from agent_utilities.store.sql.database import Database, DatabaseError, OpenMode
+from agent_utilities.store.sql.database import Database, OpenMode
 from agent_utilities.store.sql.opening import as_callers_mistake, in_transaction, open_store
 from agent_utilities.store.writer import wait_for_endings
 
@@ -127,16 +127,6 @@ class StoredRun:
         return {id: it + Usage(duration_seconds=seconds[id]) for id, it in self.usage_by_step.items()}
 
 
-@dataclass(frozen=True)
-class Summary:
-    """What statistics need of a run that has ended."""
-
-    graph: str
-    outcome: str
-    budget_dimension: str | None
-    usage: Usage
-
-
 @dataclass
 class History:
     """A run and all that it goes on from."""
@@ -203,14 +193,6 @@ def load_opening(address: Address, run_id: str) -> tuple[runs.RunRow, Opening]:
         return runs.row(database, run_id), opening_of(database, run_id)
 
 
-def summary_of(database: Database, run_id: str) -> Summary:
-    """Summarize a run that has ended. It reads only the two ends of the journal."""
-    with reading_journal_of(run_id):
-        opening, metadata = opening_of(database, run_id), closing_of(database, run_id).result["metadata"]
-        usage = Usage.model_validate(metadata["usage"])
-        return Summary(opening.name, metadata["outcome"], metadata["budget_dimension"], usage)
-
-
 @contextmanager
 def reading_journal_of(run_id: str) -> Iterator[None]:
     """Turn an error in decoding a run's journal into a `DatabaseError` that says it is damaged."""
@@ -219,7 +201,7 @@ def reading_journal_of(run_id: str) -> Iterator[None]:
     except (ValueError, TypeError, LookupError, AssertionError, AttributeError) as error:
         if isinstance(error, ConfigurationError):
             raise
-        raise DatabaseError(f"the journal of run {run_id!r} is damaged") from error
+        raise runs.damaged_journal(run_id) from error
 
 
 def _item_in(entry: Entry, kind: type[T]) -> T:

@@ -27,11 +27,9 @@ from agent_utilities.models.text import as_text, digest
 from agent_utilities.store.history import StoredRun
 from agent_utilities.store.journal import Closing, Item, Opening, entry_of
 from agent_utilities.store.sql.address import Address
-from agent_utilities.store.sql.runs import Ending, NewRun, RunRow, Takeover
+from agent_utilities.store.sql.runs import LISTED_CHARACTERS, Ending, NewRun, RunRow, Takeover, listed_name
 from agent_utilities.store.sql.turns import Answer, NewTurn
 from agent_utilities.store.writer import Outbox, open_outbox
-
-_LISTED_CHARACTERS = 200
 
 _LEAST_WAIT_TO_OPEN_SECONDS = 2
 _WAIT_PAST_DEADLINE_SECONDS = 0.035
@@ -156,7 +154,9 @@ class RunRecord:
         self._put(None, [end], is_last=True)
         result.metadata.audit_head = self._log.head
         self._put(Closing.of(result), [])
-        closed = self.outbox.close(Ending(outcome, usd(result.metadata.usage.cost_usd), answer_of(result)))
+        usage, dimension = result.metadata.usage, result.metadata.budget_dimension
+        ending = Ending(outcome, usd(usage.cost_usd), dimension, usage.model_dump_json(), answer_of(result))
+        closed = self.outbox.close(ending)
         is_troubled = had_fault or outcome == "cancelled"
         with anyio.CancelScope(shield=True):
             await _is_done_within(closed, self._patience(_WAIT_AFTER_TROUBLE_SECONDS if is_troubled else None))
@@ -213,14 +213,9 @@ def new_run(
     mask: Callable[[str], str],
 ) -> NewRun:
     """Return what listings are to have of a run, with the start of its query as one masked line."""
-    objective = one_line(mask(as_text(opening.query[: 2 * _LISTED_CHARACTERS])))[:_LISTED_CHARACTERS]
+    objective = one_line(mask(as_text(opening.query[: 2 * LISTED_CHARACTERS])))[:LISTED_CHARACTERS]
     name = listed_name(opening.name)
     return NewRun(id, holder, objective, resumes, tenant, name, opening.conversation_id, opening.labels)
-
-
-def listed_name(graph: str) -> str:
-    """Return a graph's name as listings have it."""
-    return one_line(graph[:_LISTED_CHARACTERS])
 
 
 def _wake(waiting: asyncio.Future[None]) -> None:

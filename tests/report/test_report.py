@@ -14,7 +14,7 @@ import pytest
 from pydantic_ai import Agent
 
 from agent_utilities import AgentGraph, ExecutionBudget, current_run, run_graph, run_graph_sync
-from tests.databases import in_sqlite
+from tests.databases import in_sqlite, sql
 from tests.helpers import PRICES, Chain, Scripted, chain, command, done, plan, searcher, step, turns
 from tests.stored_chain import STORES
 
@@ -153,6 +153,7 @@ async def test_statistics_are_by_nearest_rank_and_by_graph(store):
     for usd in range(1, 21):
         await run_graph(buy, str(usd), store=store, budget=ExecutionBudget(max_cost_usd=18))
     await run_graph(done, "go", store=store)
+    sql(store, "DELETE FROM journal")  # Reading those would take too long in a large store.
 
     measured = stats("--store", store, "--graph", "buy")
     assert measured["use"]["cost_usd"] == {"p50": "8", "p95": "17", "max": "18"}

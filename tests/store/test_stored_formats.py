@@ -89,6 +89,37 @@ async def test_its_runs_are_listed_before_and_after_it_is_migrated(folder, store
         await run_graph(done, "go", store=stored)
 
 
+async def test_its_statistics_are_the_same_once_it_is_migrated_and_then_need_no_journal(stored):
+    def statistics():
+        flags = [], ["--graph", "graph"], ["--limit", 2]
+        return [json.loads(command("runs", "stats", "--json", "--store", stored, *it).stdout) for it in flags]
+
+    ended = sql(stored, "SELECT id FROM runs WHERE outcome <> 'cancelled'")
+    costs = [(await load_run(id, store=stored)).metadata.usage.cost_usd for (id,) in ended]
+    before = statistics()
+    assert before[0]["runs"] == len(ended)
+    assert Decimal(before[0]["use"]["cost_usd"]["max"]) == max(costs)
+
+    open_store(address_of(stored), "write").close()
+    sql(stored, "UPDATE runs SET graph = NULL WHERE outcome = 'ok'")  # As if the migration had been cut short.
+    sql(stored, "DELETE FROM journal WHERE run_id IN (SELECT id FROM runs WHERE outcome <> 'ok')")
+    assert statistics() == before
+
+
+async def test_it_is_pruned_of_all_but_what_is_pending(stored):
+    def prune(*flags):
+        return json.loads(command("runs", "prune", "--older-than=0s", "--json", "--store", stored, *flags).stdout)
+
+    sql(stored, "UPDATE runs SET started_at = started_at - 1e9, lease_until = lease_until - 1e9")
+    version = sql(stored, "SELECT version FROM agent_utilities_format")
+    foreseen = prune("--dry-run")
+    assert sql(stored, "SELECT version FROM agent_utilities_format") == version
+    assert prune() == foreseen | {"dry_run": False}
+    assert foreseen["deleted"]
+    assert "killed" in foreseen["kept"]
+    assert {it.run_id for it in await list_runs(store=stored)} == foreseen["kept"].keys()
+
+
 async def test_a_killed_run_goes_on(stored):
     shop, given = Shop(), {"budget": ExecutionBudget(), "decisions": {"write-2": "happened"}}
     result = await resume_graph(shop.graph, "killed", store=stored, **given, **shop.options)

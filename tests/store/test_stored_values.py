@@ -261,6 +261,7 @@ async def test_a_class_of_ours_is_restored_although_it_has_moved(store):
 async def test_every_reader_names_a_damaged_journal(store, damage):
     await run_graph(lambda ctx: 1, "go", store=store, run_id="one")
     sql(store, damage)
+    sql(store, "UPDATE runs SET graph = NULL")  # As in an older format, whose statistics are in the journal.
     for words in (["show", "one"], ["stats"]):
         ended = command("runs", *words, "--store", store)
         assert ended.exit_code == 2

@@ -1,15 +1,17 @@
 """The SQL of runs: beginning, appending under a lease, reading and deleting."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from agent_utilities.models.errors import AlreadyResumed, ConfigurationError, RunConflict, UnknownRun
+from agent_utilities.models.printing import one_line
 from agent_utilities.store.journal import Entry
 from agent_utilities.store.sql import turns
-from agent_utilities.store.sql.database import Database, marks
+from agent_utilities.store.sql.database import Database, DatabaseError, marks
 
 LEASE_SECONDS = 6
 RENEWAL_SECONDS = 1
+LISTED_CHARACTERS = 200
 
 _ENTRIES = "SELECT kind, data FROM journal WHERE run_id = ? ORDER BY seq"
 _IDS_AT_ONCE = 500
@@ -28,7 +30,7 @@ class Ticket:
 class RunRow:
     """A run's row of the `runs` table, with when it was read and which run resumed it."""
 
-    read_at: float
+    read_at: float = field(compare=False)
     resumed_as: str | None
 
     # The table's columns, in order. An older store lacks those with defaults.
@@ -49,6 +51,9 @@ class RunRow:
     conversation_id: str | None = None
     cancelled_at: float | None = None
     """When it was asked to stop. Its holder finds that out at its next commit."""
+    budget_dimension: str | None = None
+    usage: str | None = None
+    """What it used, as JSON, once it has ended."""
 
     @property
     def is_alive(self) -> bool:
@@ -64,6 +69,11 @@ class RunRow:
     def is_over(self) -> bool:
         """Whether the run is neither alive nor waiting for a worker."""
         return not (self.is_alive or self.is_queued)
+
+    @property
+    def active_at(self) -> float:
+        """When it was last written to. Each commit renews its lease, the last one too."""
+        return max(self.started_at, self.lease_until - LEASE_SECONDS, self.cancelled_at or 0)
 
     @property
     def ticket(self) -> Ticket:
@@ -112,6 +122,8 @@ class Ending:
 
     outcome: str
     cost_usd: str
+    budget_dimension: str | None
+    usage: str
     answer: turns.Answer | None
 
 
@@ -206,8 +218,10 @@ def append(database: Database, batches: Sequence[Batch], *, may_repeat: bool = F
     database.insert("events", [(it.run_id, *event) for it in batches for event in it.events])
     for batch in batches:
         if ending := batch.ending:
-            sql = "UPDATE runs SET outcome = ?, cost_usd = ? WHERE id = ?"
-            database.queue_change(sql, ending.outcome, ending.cost_usd, batch.run_id)
+            database.queue_change(
+                "UPDATE runs SET outcome = ?, cost_usd = ?, budget_dimension = ?, usage = ? WHERE id = ?",
+                *(ending.outcome, ending.cost_usd, ending.budget_dimension, ending.usage, batch.run_id),
+            )
             if ending.answer:
                 turns.answer(database, ending.answer)
         elif batch.is_last:
@@ -215,12 +229,25 @@ def append(database: Database, batches: Sequence[Batch], *, may_repeat: bool = F
     return holders
 
 
-def erase(database: Database, run_id: str) -> None:
-    """Delete all that the store has of a run, with no checks. Call it inside a transaction."""
-    for table in ("journal", "audit", "events", "labels"):
-        database.queue_change(f"DELETE FROM {table} WHERE run_id = ?", run_id)
-    database.queue_change("DELETE FROM turns WHERE root_id = ?", run_id)
-    database.change("DELETE FROM runs WHERE id = ?", run_id)
+def try_to_lock(database: Database, run_ids: Sequence[str]) -> bool:
+    """Lock runs' rows until the transaction is over, and return whether all were there and free.
+
+    It never waits, and so cannot deadlock with a commit of live runs.
+    """
+    lock = database.for_update and f"{database.for_update} SKIP LOCKED"
+    return all(
+        len(database.rows(f"SELECT id FROM runs WHERE id IN {marks(ids)}{lock}", *ids)) == len(ids)
+        for ids in _in_batches(run_ids)
+    )
+
+
+def erase(database: Database, *run_ids: str) -> None:
+    """Delete all that the store has of these runs, with no checks. Call it inside a transaction."""
+    for ids in _in_batches(run_ids):
+        for table in ("journal", "audit", "events", "labels"):
+            database.queue_change(f"DELETE FROM {table} WHERE run_id IN {marks(ids)}", *ids)
+        database.queue_change(f"DELETE FROM turns WHERE root_id IN {marks(ids)}", *ids)
+        database.change(f"DELETE FROM runs WHERE id IN {marks(ids)}", *ids)
 
 
 def erase_if_untouched(database: Database, run: RunRow) -> bool:
@@ -252,8 +279,7 @@ def delete(database: Database, run_id: str, *, with_its_chain: bool) -> list[str
             raise still_running(chain[-1].id)
         if chain[-1].is_queued:
             raise RunConflict(f"Run {chain[-1].id!r} is waiting for a worker. Cancel it first.")
-        for id in ids:
-            erase(database, id)
+        erase(database, *ids)
     database.leave_no_trace()
     return ids
 
@@ -264,12 +290,6 @@ def row(database: Database, run_id: str, tenant: str | None = None) -> RunRow:
     if not found or tenant not in (None, found[0].tenant):
         raise UnknownRun(f"The store {database.name!r} has no run {run_id!r}.")
     return found[0]
-
-
-def ended(database: Database) -> list[str]:
-    """Return the ids of the runs that have ended and were not cancelled, the newest first."""
-    sql = "SELECT id FROM runs WHERE outcome <> 'cancelled' ORDER BY started_at DESC, id"
-    return [it for (it,) in database.rows(sql)]
 
 
 def leading_to(database: Database, run_id: str) -> list[RunRow]:
@@ -307,6 +327,16 @@ def still_running(run_id: str) -> ConfigurationError:
     return RunConflict(f"Run {run_id!r} is still running. Wait for it to end, or cancel it.")
 
 
+def damaged_journal(run_id: str) -> DatabaseError:
+    """Return the error for a run whose journal cannot be decoded."""
+    return DatabaseError(f"the journal of run {run_id!r} is damaged")
+
+
+def listed_name(graph: str) -> str:
+    """Return a graph's name as listings have it."""
+    return one_line(graph[:LISTED_CHARACTERS])
+
+
 def _change_holder(database: Database, run: RunRow, holder: str | None) -> bool:
     """Set a run's holder, and return whether that was done.
 
@@ -324,14 +354,17 @@ def _is_held(database: Database, run_id: str, holder: str | None) -> bool:
 def chains(database: Database, root_ids: Sequence[str]) -> dict[str, list[RunRow]]:
     """Return the rows of the chain that begins with each of these runs, oldest first."""
     by_id: dict[str, RunRow] = {}
-    for at in range(0, len(root_ids), _IDS_AT_ONCE):
-        ids = root_ids[at : at + _IDS_AT_ONCE]
+    for ids in _in_batches(root_ids):
         by_id |= {it.id: it for it in rows(database, f"WHERE run.root_id IN {marks(ids)}", *ids)}
     found = {id: [by_id[id]] for id in root_ids}
     for chain in found.values():
         while (next_id := chain[-1].resumed_as) is not None:
             chain.append(by_id[next_id])
     return found
+
+
+def _in_batches(ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (ids[at : at + _IDS_AT_ONCE] for at in range(0, len(ids), _IDS_AT_ONCE))
 
 
 def _chain(database: Database, root_id: str) -> list[RunRow]:

@@ -1,10 +1,14 @@
 """The store's tables, and the steps that bring an older store up to them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from agent_utilities.store.sql import summaries
 from agent_utilities.store.sql.database import Database, DatabaseError
 
 Migration = Sequence[str]
+
+_FIRST_FORMAT_WITH_SUMMARIES = 4
 
 # A store's format is the number of these that it has had. A released one is never changed: add another.
 # Reading migrates nothing, since a store may be read-only. So a migration only adds, and readers do without.
@@ -60,6 +64,8 @@ MIGRATIONS: Sequence[Migration] = [
         "ALTER TABLE runs ADD COLUMN graph TEXT",
         "ALTER TABLE runs ADD COLUMN conversation_id TEXT",
         "ALTER TABLE runs ADD COLUMN cancelled_at DOUBLE PRECISION",
+        "ALTER TABLE runs ADD COLUMN budget_dimension TEXT",
+        "ALTER TABLE runs ADD COLUMN usage TEXT",
         "CREATE INDEX runs_by_graph ON runs (graph, started_at)",
         "CREATE INDEX runs_by_outcome ON runs (outcome, started_at)",
         "CREATE INDEX runs_by_tenant ON runs (tenant, started_at) WHERE tenant IS NOT NULL",
@@ -112,7 +118,11 @@ def migrate(database: Database, migrations: Sequence[Migration]) -> None:
     """Apply the migrations that a store has not had yet."""
     with database.transaction():  # All or nothing. Another process may have got there first.
         database.prepare_to_migrate()
-        for migration in migrations[format_of(database, len(migrations)) :]:
+        version = format_of(database, len(migrations))
+        for migration in migrations[version:]:
             for statement in migration:
                 database.change(statement)
         database.change("UPDATE agent_utilities_format SET version = ?", len(migrations))
+    if 0 < version < _FIRST_FORMAT_WITH_SUMMARIES:
+        with suppress(DatabaseError):  # Readers can do without.
+            summaries.fill_in(database)

@@ -1,6 +1,7 @@
-"""The SQL that finds runs by their conversation, labels, outcome, tenant and graph."""
+"""The SQL that finds runs by their conversation, labels, outcome, tenant, graph and age."""
 
 import heapq
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -59,6 +60,12 @@ def candidates(database: Database, wanted: RunFilter, before: RunRow | None) -> 
     known = _pages(database, [(f"run.{name} = ?", value), *tests], before)
     unknown = _pages(database, [(f"run.{name} IS NULL",), *tests], before) if name in _MAY_BE_UNKNOWN else ()
     return heapq.merge(known, unknown, key=lambda row: (row.started_at, row.id), reverse=True)
+
+
+def chains_begun_before(database: Database, time: float, last: RunRow | None) -> list[RunRow]:
+    """Return the first runs of a page of chains that began before `time`, the newest first, going on from `last`."""
+    test = ("run.started_at < ? AND run.id = run.root_id", time)
+    return list(itertools.islice(_pages(database, [test], last), _PAGE))
 
 
 def labels_of(database: Database, run_ids: Sequence[str]) -> dict[str, dict[str, str]]:

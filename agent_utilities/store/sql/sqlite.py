@@ -69,7 +69,9 @@ class Sqlite(Database):
         pass  # Any transaction that writes has the whole file to itself.
 
     def leave_no_trace(self) -> None:
+        self.rows("PRAGMA busy_timeout = 250")  # Live runs cannot commit while this waits for a reader.
         self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.rows(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1_000}")
 
     def now(self) -> float:
         return time.time()
