@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from agent_utilities.budget.account import Account
 from agent_utilities.budget.claim import Bill, to_usd
+from agent_utilities.budget.intents import Intents
 from agent_utilities.budget.queue import Chain, Demand, HoldQueue, Room
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.models.caps import HELD_CAPS, Cap, HeldCap, show
@@ -56,6 +57,8 @@ class Hold:
     id: int
     is_pending: bool = False
     """Whether a quota has yet to grant the hold, so that its call has not been sent."""
+    is_announced: bool = False
+    """Whether the hold is on record. Its call is not sent before that."""
     on_settle: Callable[[Bill], None] | None = None
     on_cut: Callable[[], Stop] | None = None
     """Stops the run for a reply that needs more output. It is set if a quota lowered the output cap."""
@@ -74,6 +77,7 @@ class Admission(HoldQueue[HoldRequest]):
         self.clock, self.lock = clock, threading.RLock()
         self.holds: set[Hold] = set()
         self.hold_ids = itertools.count(1)
+        self.intents = Intents()
         self.alarms: dict[Future[None], Callable[[], object]] = {}
         """Futures to wake, each with its condition. Each is set as soon as its condition holds."""
         self._owners: Counter[Hashable] = Counter()

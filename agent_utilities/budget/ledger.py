@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from agent_utilities.budget.account import Account
 from agent_utilities.budget.admission import Admission, Hold, HoldRequest, Owners
 from agent_utilities.budget.claim import Bill, Claim, from_units
+from agent_utilities.budget.intents import Intent, Undo
 from agent_utilities.budget.queue import Chain, Demand
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.models.caps import CAPS, Amount, Cap, CountedCap, HeldCap, field_of
@@ -73,16 +74,17 @@ class Ledger:
             self.admission.serve()
 
     def close(self) -> None:
-        """End, admit nothing more, and charge every call still in flight its whole hold."""
+        """End, admit nothing more, release what has not begun, and charge every call in flight its whole hold."""
         with self._lock:
             self.end()
-            self.account.is_closed = True
+            self.shut()
+        self.admission.intents.withdraw_all(self.account, asyncio.CancelledError())
+        with self._lock:
             for hold in self.admission.holds_on([self.account]):
-                if hold.is_pending:
-                    self.admission.withdraw(hold.request)
-                else:
+                if hold.is_announced:
                     self.admission.settle(hold, hold.whole_bill())
-            self.admission.serve()
+                else:
+                    self.admission.withdraw(hold.request)
 
     # Spending
 
@@ -118,6 +120,16 @@ class Ledger:
                 return request.answer
             self.admission.withdraw(request)
         return None
+
+    def intend(self, record: Callable[[], object], undo: Undo) -> Intent:
+        """Put an action on record by calling `record`. Should this ledger close before it begins, `undo` is called."""
+        intent = Intent(self.admission.intents, self.chain, undo, self._raise_if_closed)
+        intent.declare(record)
+        return intent
+
+    def _raise_if_closed(self) -> None:
+        if self.is_closed:
+            self.require()
 
     def settle(self, hold: Hold, bill: Bill) -> bool:
         """Book a call's bill. Return False if `close` has settled it already, since it outlived its run."""

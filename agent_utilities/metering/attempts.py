@@ -73,7 +73,7 @@ class Attempt(OpenRequest):
         """Hold a claim and put that on record, or raise its denial."""
         with caller.reporting_denial("model", model_name):
             hold = await holds.reserve(caller, claim, (task_or_thread(),), waiters=waiters, is_blocking=is_blocking)
-        await holds.announce(caller, hold, model_name, is_blocking=is_blocking)
+        (await holds.announce(caller, hold, model_name, is_blocking=is_blocking)).begin()
         return cls(caller, hold, model_name)
 
     @classmethod
@@ -94,7 +94,7 @@ class Attempt(OpenRequest):
                 caller.ledger, reserve, patience=patience, insists=insists, is_blocking=is_blocking
             )
         try:
-            await holds.announce(caller, hold, model_name, is_blocking=is_blocking)
+            (await holds.announce(caller, hold, model_name, is_blocking=is_blocking)).begin()
         except BaseException as error:
             turn.end(error)
             raise

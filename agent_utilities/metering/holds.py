@@ -9,6 +9,7 @@ from typing import Any
 
 from agent_utilities.budget.admission import Hold, Owners
 from agent_utilities.budget.claim import Bill, Claim, to_usd
+from agent_utilities.budget.intents import Intent
 from agent_utilities.budget.threads import run_on_a_spare_loop, running_loop
 from agent_utilities.context import Caller, Enclosing, current_caller
 from agent_utilities.models.errors import cause_of
@@ -69,23 +70,30 @@ async def _reserve_from_a_thread(
     return await waiting
 
 
-async def announce(caller: Caller, hold: Hold, on: str, block: str | None = None, *, is_blocking: bool = False) -> None:
-    """Put a hold on record before its call leaves. If that fails, the hold is released."""
+async def announce(
+    caller: Caller, hold: Hold, on: str, block: str | None = None, *, is_blocking: bool = False
+) -> Intent:
+    """Put a hold on record, and return the intent that its call must `begin`. Until then, any stop releases it."""
     worst = hold.whole_bill()
     channel: Metered = "spend" if hold.request.claim.is_spend_block else "model"
-    if channel == "model":
-        caller.note_in_flight(hold)
-    caller.emit(
-        Held(caller.step_id, hold.id, channel, on, worst.input_tokens, worst.output_tokens, to_usd(worst.cost), block)
-    )
-    try:
-        if is_blocking and caller.run.record:
-            run_on_a_spare_loop(caller.before_acting())
-        else:
-            await caller.before_acting()
-    except BaseException as error:
+    amounts = worst.input_tokens, worst.output_tokens, to_usd(worst.cost)
+
+    def record() -> None:
+        if channel == "model":
+            caller.note_in_flight(hold)
+        caller.emit(Held(caller.step_id, hold.id, channel, on, *amounts, block))
+        hold.is_announced = True
+
+    def undo(error: BaseException) -> None:
         if caller.ledger.release(hold):
             _report(caller, hold, Bill(), on, error)
+
+    intending = caller.intend(record, undo)
+    try:
+        return run_on_a_spare_loop(intending) if is_blocking and caller.run.record else await intending
+    except BaseException:
+        if not hold.is_announced:
+            caller.ledger.release(hold)
         raise
 
 

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from agent_utilities.budget.admission import Hold
 from agent_utilities.budget.claim import Bill, Claim, to_picos, to_usd
+from agent_utilities.budget.intents import Intent
 from agent_utilities.budget.threads import run_on_a_spare_loop, running_loop
 from agent_utilities.context import Caller, Enclosing, SpendBlock, current_caller
 from agent_utilities.gateway import approvals
@@ -19,6 +20,8 @@ from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.usage import Usd
 
 _USD = TypeAdapter[Decimal](Usd)
+
+_Reservation = tuple[Hold, Intent]
 
 
 class Spend(SpendBlock):
@@ -45,8 +48,7 @@ class Spend(SpendBlock):
         return self._caller.run.portal.awaitable_or_result(self._enlarge(to_usd(_picos("max_usd", max_usd))))
 
     async def __aenter__(self) -> Self:
-        await self._open()
-        return self._enter()
+        return self._enter(await self._open())
 
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
@@ -57,10 +59,9 @@ class Spend(SpendBlock):
         if running_loop():
             raise RuntimeError("In async code use `async with run.spend(...)`: waiting here would block the run.")
         if self.max_usd is None:  # Its approver belongs on the run's loop.
-            self._caller.run.portal.run_from_thread(self._open())
-        else:  # Not on the run's loop, which may be waiting for this thread.
-            run_on_a_spare_loop(self._open())
-        return self._enter()
+            return self._enter(self._caller.run.portal.run_from_thread(self._open()))
+        # Not on the run's loop, which may be waiting for this thread.
+        return self._enter(run_on_a_spare_loop(self._open()))
 
     def __exit__(self, *_: object) -> None:
         self._inside.close()
@@ -68,26 +69,27 @@ class Spend(SpendBlock):
             held = self._not_yet_charged(self._held())
             self._book(Bill(cost=held, estimated_cost=held, is_reported=False))
 
-    async def _open(self) -> None:
-        await (self._hold_all_that_is_left() if self.max_usd is None else self._hold(to_picos(self.max_usd)))
+    async def _open(self) -> list[_Reservation]:
+        if self.max_usd is None:
+            return await self._reserve_all_that_is_left()
+        return [await self._reserve(self._caller, _claim(to_picos(self.max_usd)))]
 
-    def _enter(self) -> Self:
-        here = current_caller() or self._caller
-        self._inside.enter_context(here.within(Enclosing(blocks=(self,))))
+    def _enter(self, reservations: list[_Reservation]) -> Self:
+        for hold, intent in reservations:
+            intent.begin()
+            self._holds.append(hold)
+        self._inside.enter_context(self._within(current_caller() or self._caller))
         return self
 
-    async def _hold(self, picos: int, *, is_unbounded: bool = False) -> None:
-        was_open = bool(self._holds)
-        caller = self._caller.within(Enclosing(blocks=(self,))) if was_open else self._caller
-        with caller.reporting_denial("spend", self.name):
-            hold = await holds.reserve(caller, _claim(picos, is_unbounded), owners=(self,))
-        await holds.announce(caller, hold, self.name, self.id)
-        if was_open and not self._holds:  # The block was settled while this waited.
-            holds.settle(self._caller, hold, Bill(), self.name)
-            self._require_open()
-        self._holds.append(hold)
+    def _within(self, caller: Caller) -> Caller:
+        return caller.within(Enclosing(blocks=(self,)))
 
-    async def _hold_all_that_is_left(self) -> None:
+    async def _reserve(self, caller: Caller, claim: Claim) -> _Reservation:
+        with caller.reporting_denial("spend", self.name):
+            hold = await holds.reserve(caller, claim, owners=(self,))
+        return hold, await holds.announce(caller, hold, self.name, self.id)
+
+    async def _reserve_all_that_is_left(self) -> list[_Reservation]:
         least = int(self._ledger.has_cost_cap)
         if least and self._ledger.left("cost_usd") is None:
             raise ConfigurationError(
@@ -95,11 +97,12 @@ class Spend(SpendBlock):
                 "max_usd, or give the run a max_cost_usd."
             )
         await self._ask(f"Spend on {self.name!r}, whose cost has no bound", None, least)
-        await self._hold(least)  # This waits, should other calls hold everything.
+        hold, intent = await self._reserve(self._caller, _claim(least))  # This waits, should others hold everything.
         try:
-            await self._hold(self._ledger.left("cost_usd") or 0, is_unbounded=True)
-        except BaseException:
-            self._book(Bill())
+            rest = _claim(self._ledger.left("cost_usd") or 0, is_unbounded=True)
+            return [(hold, intent), await self._reserve(self._within(self._caller), rest)]
+        except BaseException as error:
+            intent.withdraw(error)
             raise
 
     async def _enlarge(self, usd: Decimal) -> None:
@@ -109,7 +112,14 @@ class Spend(SpendBlock):
             amounts = (show("cost_usd", it) for it in (to_usd(self._held()), usd))
             await self._ask(f"Enlarge the hold on {self.name!r} from {' to '.join(amounts)}", usd, to_picos(usd))
             self._require_open()
-            await self._hold(more)
+            hold, intent = await self._reserve(self._within(self._caller), _claim(more))
+            try:
+                self._require_open()  # The block may have been settled while this waited.
+            except RuntimeError as error:
+                intent.withdraw(error)
+                raise
+            intent.begin()
+            self._holds.append(hold)
             self.max_usd = usd
 
     async def _ask(self, summary: str, cost: Decimal | None, picos: int) -> None:

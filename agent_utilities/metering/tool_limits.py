@@ -56,7 +56,7 @@ class LimitedCall:
             claim = Claim(fixed_cost=to_picos(price), is_spend_block=True)
             with caller.reporting_denial("spend", self._name):
                 hold = await holds.reserve(caller, claim, owners=(self._block,))
-            await holds.announce(caller, hold, self._name, self._block.id)
+            (await holds.announce(caller, hold, self._name, self._block.id)).begin()
             self._hold = hold
 
     def __enter__(self) -> Self:

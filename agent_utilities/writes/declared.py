@@ -37,16 +37,21 @@ async def make(
 ) -> T:
     """Run `code` as one write, unless the log has its answer. If `before_sending` raises, nothing was begun."""
 
+    def admit() -> None:
+        writes.admit(caller, outgoing)
+        work.write_id, work.has_prepaid_effect = outgoing.id, True
+
     async def send() -> T:
         if before_sending:
             await before_sending()
+        handled_outside = sys.exception()
         try:
-            writes.admit(caller, outgoing)
+            intent = await caller.intend(admit, lambda _: writes.conclude(caller, outgoing))
         except Exception as error:
-            caller.report_denial(error, "write", outgoing.name or "")
+            if not outgoing.id:
+                caller.report_denial(error, "write", outgoing.name or "")
             raise
-        work.write_id, work.has_prepaid_effect, handled_outside = outgoing.id, True, sys.exception()
-        await caller.before_acting()
+        intent.begin()
         try:
             answer = await code()
         except BaseException as error:

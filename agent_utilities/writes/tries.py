@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from agent_utilities.budget.intents import Intent, Undo
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.models import events
 from agent_utilities.models.errors import causes
@@ -173,7 +174,7 @@ class WriteSite(Protocol):
     def report_denial(self, error: BaseException, channel: events.Metered | None = None, on: str = "") -> None: ...
     def note_charged(self, blocks: list[list[str]]) -> None: ...
     async def confirm_approvals(self) -> None: ...
-    async def before_acting(self) -> None: ...
+    async def intend(self, record: Callable[[], object], undo: Undo) -> Intent: ...
 
 
 @dataclass(eq=False, slots=True)

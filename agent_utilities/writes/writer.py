@@ -191,6 +191,11 @@ class Writes:
         """Raise unless the budget has room for one more side effect, and for one more of each of `caps`."""
         caller.ledger.require(*caps, *(() if _payer_in(caller) else ("side_effects",)))
 
+    def conclude(self, caller: WriteSite, outgoing: Outgoing, answer: Any = None) -> None:
+        """Record a write's outcome so far, unless it was not admitted or has one on record."""
+        if outgoing.id and self.log.writes[outgoing.id].state == "started":
+            self.report(caller, outgoing, answer)
+
     def report(self, caller: WriteSite, outgoing: Outgoing, answer: Any = None) -> None:
         """Record the outcome of a write that was admitted."""
         if isinstance(doubt := outgoing.outcome, Doubt):
@@ -304,8 +309,7 @@ class Writes:
         try:
             answer = await send()
         finally:
-            if outgoing.id and self.log.writes[outgoing.id].state == "started":
-                self.report(caller, outgoing, answer)
+            self.conclude(caller, outgoing, answer)
         return answer
 
     def _note_denial(self, caller: WriteSite, outgoing: Outgoing, error: BaseException) -> None:
