@@ -15,7 +15,6 @@ from agent_utilities.models.errors import ConfigurationError, UnknownPrice, Unkn
 from agent_utilities.models.printing import one_line, valid_unicode
 from agent_utilities.store.sql.address import Address, address_of
 from agent_utilities.store.sql.database import Database, OpenMode
-from agent_utilities.store.sql.opening import as_callers_mistake, open_store
 
 if TYPE_CHECKING:
     from agent_utilities.resume.replay import ReplayState
@@ -106,6 +105,8 @@ def stored_runs(store: str | None) -> Address:
 @contextmanager
 def opened(store: str | None, mode: OpenMode = "read") -> Iterator[Database]:
     """Open the store of a command, and report its errors as misuse."""
+    from agent_utilities.store.sql.opening import as_callers_mistake, open_store
+
     with misuse(), as_callers_mistake(path := stored_runs(store)), open_store(path, mode) as database:
         yield database
 

@@ -47,7 +47,7 @@ def _old_runs(database: Database, seconds: float) -> Iterator[list[OldRuns]]:
             firsts, page = search.chains_begun_before(database, cutoff, last), []
             holding = _with_open_holds(database)
             for first in (it for it in firsts if it.id not in seen):
-                rows = _together_with(database, first)
+                rows = _together_with(database, first) if first.resumed_as or first.conversation_id else [first]
                 seen.update(it.root_id for it in rows)
                 if all(it.active_at < cutoff for it in rows):
                     reasons = (_reason_to_keep(database, it, holding) for it in rows)
