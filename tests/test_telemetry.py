@@ -48,6 +48,20 @@ def named(spans, name):
     return [span for span in spans if span.name == name]
 
 
+@pytest.mark.parametrize("captures_content", ["false", "true"])
+async def test_a_webhooks_secret_stays_out_of_spans(spans, serve, monkeypatch, captures_content):
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", captures_content)
+    url = f"{serve(Page(404)).url}/hooks/FAKE0123456789secret"
+
+    async def notify():
+        (await current_run().http.post(url)).raise_for_status()
+
+    await run_graph(Agent(turns(("notify", {})).model, tools=[notify]), "go", gateway=Gateway(write=[url]))
+    leaking = [span.name for span in spans() if "FAKE" in span.to_json()]
+    assert named(spans(), "POST")
+    assert "POST" not in leaking if captures_content == "true" else not leaking  # Captured content is left as it is.
+
+
 async def test_a_run_is_one_tree(spans, provide, serve):
     site = serve(Page(503), Page(200))
 

@@ -153,7 +153,7 @@ def _listed(row: runs.RunRow, run: ListedRun) -> dict[str, object]:
 
 def _cells(row: runs.RunRow, run: ListedRun) -> list[str]:
     cost = "-" if run.cost_usd is None else show("cost_usd", run.cost_usd)
-    started, objective = f"{run.started_at:%Y-%m-%d %H:%M:%S}", row.objective[:_OBJECTIVE_CHARACTERS]
+    started, objective = f"{run.started_at:%Y-%m-%d %H:%M:%S}", run.objective[:_OBJECTIVE_CHARACTERS]
     ids = [it.id for it in run.pending]
     pending = ",".join(ids[:_PENDING_LISTED]) + (f",+{more}" if (more := len(ids[_PENDING_LISTED:])) else "")
     return [one_line(it) for it in (row.id, started, row.state, cost, row.resumed_as or "-", pending or "-", objective)]

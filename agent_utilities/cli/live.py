@@ -239,4 +239,4 @@ def _in_words(cause: str) -> str:
 def _gist(value: Any) -> str:
     if isinstance(value, Plan):
         return f"planned {len(value.steps)} step(s)"
-    return " ".join(as_text(value)[:_TAIL_CHARACTERS].split())
+    return " ".join(Masker().text(as_text(value)[:_TAIL_CHARACTERS]).split())

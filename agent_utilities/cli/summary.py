@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from agent_utilities.models.caps import CAPS, INPUT_LIMIT, field_of, flag_of, show, show_cache_use
+from agent_utilities.models.masking import Masker
 from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.text import as_text
@@ -67,7 +68,7 @@ def _section(console: Console, title: str, body: Text | Table) -> None:
 
 
 def _gist(value: Any) -> str:
-    return textwrap.shorten(as_text(value)[:500], 50, placeholder=" ...")
+    return textwrap.shorten(Masker().text(as_text(value)[:500]), 50, placeholder=" ...")
 
 
 _CHOICES = {

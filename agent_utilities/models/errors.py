@@ -4,12 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from agent_utilities.models.caps import is_dimension
+from agent_utilities.models.masking import with_webhooks_masked
 from agent_utilities.models.stop import Stop
 
 HOW_TO_DETACH = "Start work that is to outlive its run, or to serve many runs, inside `with detached():`."
 
 
-class ConfigurationError(ValueError):
+class _MayNameAUrl(Exception):
+    """An error whose message leaves out a webhook's secret, since callers log it and models are shown it."""
+
+    def __str__(self) -> str:
+        return with_webhooks_masked(super().__str__())
+
+
+class ConfigurationError(_MayNameAUrl, ValueError):
     """Raised for a mistake in the caller's arguments or settings. The message names the fix."""
 
     validation: tuple[type[Any], list[Any]] | None = None
@@ -71,7 +79,7 @@ class ReplyCut(Exception):
     """A reply was cut short, by the model's own output limit or in a stream that cannot be asked for again."""
 
 
-class GatewayError(Exception):
+class GatewayError(_MayNameAUrl):
     """The gateway refused a call or gave it up. Raised in a tool, it goes back to the model as a failed call."""
 
 
@@ -96,7 +104,7 @@ class AmbiguousWrite(GatewayError):
         """The id of the write's entry in `handoff.pending`."""
 
 
-class LeftPending(Exception):
+class LeftPending(_MayNameAUrl):
     """A step cannot go on until a person decides, or a remote job calls back."""
 
 

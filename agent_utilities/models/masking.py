@@ -2,7 +2,10 @@
 
 import logging
 import re
+from collections.abc import Callable
 from typing import Any
+
+from agent_utilities.models.webhooks import with_secrets_replaced
 
 MASK = "***"
 _SHORTEST_SECRET = 6  # Shorter values are masked where they are named, but not hunted elsewhere.
@@ -47,6 +50,7 @@ class Masker:
 
     def text(self, text: str) -> str:
         """Return `text` with its secrets masked, and remember those that it finds."""
+        text = with_secrets_replaced(text, self._hide)
         if any(map(text.lower().__contains__, _HINTS)):
             for pattern in _SECRETS_IN_TEXT:
                 text = pattern.sub(self._hide_group, text)
@@ -76,17 +80,33 @@ class Masker:
         return MASK
 
 
-def _mask(record: logging.LogRecord) -> bool:
-    masker, message = Masker(), record.getMessage()
-    if (masked := masker.text(message)) != message:
-        record.msg, record.args = masked, ()
+def with_webhooks_masked(text: str) -> str:
+    """Return `text` with only the secrets in URLs' paths masked. Unlike `Masker`, it takes no prose for a secret."""
+    return with_secrets_replaced(text, lambda _: MASK)
+
+
+def rewrite_record(record: logging.LogRecord, rewrite: Callable[[str], str]) -> None:
+    """Rewrite a log record's message and traceback, for every handler."""
+    try:
+        message = record.getMessage()
+    except Exception:  # Its arguments do not fit it, which is not to fail the code that logs.
+        message = record.msg = f"{record.msg!r} % {record.args!r}"
+        record.args = ()
+    if (rewritten := rewrite(message)) != message:
+        record.msg, record.args = rewritten, ()
     if record.exc_info and record.exc_info[1]:
         traceback = logging.Formatter().formatException(record.exc_info)
-        record.exc_text = masker.text(traceback)
+        record.exc_text = rewrite(traceback)
         if record.exc_text != traceback:  # A handler could print the exception itself.
             record.exc_info = None
+
+
+def _mask(record: logging.LogRecord) -> bool:
+    rewrite_record(record, Masker().text)
     return True
 
 
-logger = logging.getLogger("agent_utilities")
-logger.addFilter(_mask)  # For every module's records, since the engine imports this before any run.
+# The engine imports this before any run. A logger's filter does not apply to its children, and httpx2 logs the URL
+# of each request through the gateway.
+for _name in ("agent_utilities", "agent_utilities.events", "httpx2"):
+    logging.getLogger(_name).addFilter(_mask)

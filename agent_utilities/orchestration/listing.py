@@ -14,6 +14,7 @@ from agent_utilities.models.documented import Documented
 from agent_utilities.models.errors import ConfigurationError, NoStore
 from agent_utilities.models.handoff import Pending
 from agent_utilities.models.labels import checked_conversation_id, checked_labels
+from agent_utilities.models.masking import with_webhooks_masked
 from agent_utilities.models.result import Outcome
 from agent_utilities.models.settings import checked_tenant
 from agent_utilities.orchestration.loading import ending_of
@@ -131,7 +132,7 @@ def _matching(database: Database, rows: Iterator[RunRow], wanted: RunFilter) -> 
             started_at=datetime.fromtimestamp(row.started_at, UTC),
             outcome=row.outcome or ("error" if row.is_over else "running"),  # type: ignore[arg-type]
             pending=[],
-            objective=row.objective,
+            objective=with_webhooks_masked(row.objective),  # An older format has them.
             graph=row.graph or "",
             tenant=row.tenant,
             conversation_id=row.conversation_id,

@@ -1,9 +1,11 @@
 """`load_run`: a stored run's result, or what its journal shows if it never wrote one."""
 
+import json
 from typing import Any
 
 from agent_utilities.budget.threads import call
 from agent_utilities.models.events import StepFinished
+from agent_utilities.models.masking import with_webhooks_masked
 from agent_utilities.models.result import GraphResult, Metadata, Outcome, Results
 from agent_utilities.models.usage import ExecutionBudget, Usage
 from agent_utilities.orchestration.outcome import handoff_of
@@ -12,6 +14,7 @@ from agent_utilities.orchestration.request import checked_run_id
 from agent_utilities.resume.progress import Progress
 from agent_utilities.resume.replay import ReplayState, load_replay
 from agent_utilities.store.history import closing_of, history_of, load_row, reading_journal_of
+from agent_utilities.store.journal import Closing
 from agent_utilities.store.sql.address import Location, address_of
 from agent_utilities.store.sql.database import Database
 from agent_utilities.store.sql.runs import RunRow
@@ -35,7 +38,13 @@ def ending_of(database: Database, row: RunRow) -> GraphResult[Any]:
     with reading_journal_of(row.id):
         if row.outcome is None:
             return stored_result(ReplayState(history_of(database, row.id)))
-        return GraphResult.model_validate(closing_of(database, row.id).result)
+        return _result_in(closing_of(database, row.id))
+
+
+def _result_in(closing: Closing) -> GraphResult[Any]:
+    """Return the result that a run stored. Formats 1 to 3 have webhooks' secrets in the parts that are masked."""
+    masked = {name: closing.result[name] for name in ("error", "handoff", "tool_calls", "external_calls")}
+    return GraphResult.model_validate(closing.result | json.loads(with_webhooks_masked(json.dumps(masked))))
 
 
 def stored_result(replay: ReplayState, ending: tuple[Outcome, str] | None = None) -> GraphResult[Any]:
@@ -52,7 +61,7 @@ def stored_result(replay: ReplayState, ending: tuple[Outcome, str] | None = None
     if run.closing is None:
         return _from_the_journal(replay, recorder, *(ending or _how_it_stands(run.row)))
     results = {it.step_id: it.result for it in history.events if isinstance(it, StepFinished)}
-    result: GraphResult[Any] = GraphResult.model_validate(run.closing.result)
+    result = _result_in(run.closing)
     result.plans = replay.graphs.get("", Progress()).plans
     result.results.partial_results = {id: results[id].plain() for id in run.closing.finished}
     result.results.unfinished = recorder.unfinished(result.results.partial_results)

@@ -6,7 +6,7 @@ from typing import Any
 
 from agent_utilities.models import events
 from agent_utilities.models.calls import MOST_DENIALS
-from agent_utilities.models.external import EarlierWrite, ExternalCall
+from agent_utilities.models.external import EarlierWrite, ExternalCall, Repeat
 from agent_utilities.models.handoff import Completed, Pending
 from agent_utilities.models.masking import Masker
 from agent_utilities.models.result import CutInput, ToolCall, ToolResult, Unfinished
@@ -94,7 +94,7 @@ class Recorder:
                 status=end.status,
                 code=end.code,
                 reason=self.masker.text(as_text(end.reason)),
-                repeats=end.start.repeats,
+                repeats=end.start.repeats and self._masked(end.start.repeats),
                 duration_seconds=end.at - end.start.at,
             )
             for end in map(self._external.__getitem__, sorted(self._external))
@@ -120,6 +120,9 @@ class Recorder:
             for step_id in self._work
             if step_id not in finished and (work := self._work_of(step_id))
         }
+
+    def _masked(self, repeats: Repeat) -> Repeat:
+        return repeats.model_copy(update={"cause": self.masker.text(as_text(repeats.cause))})
 
     def _record(self, event: events.Event) -> None:
         match event:
