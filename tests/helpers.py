@@ -3,7 +3,11 @@
 import asyncio
 import inspect
 import json
+import logging
 import re
+import sys
+import threading
+import warnings
 
 from pydantic_ai import Agent, ModelResponse, RequestUsage, TextPart, ToolCallPart
 from pydantic_ai.capabilities import ProcessEventStream
@@ -195,7 +199,15 @@ def events_in(text):
 
 
 def command(*words, **options):
-    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False, **options)
+    """Run a command in this process, and put back the hooks that it sets for the rest of its own."""
+    names = (sys, "excepthook"), (sys, "unraisablehook"), (threading, "excepthook"), (warnings, "formatwarning")
+    hooks, make_record = [(*it, getattr(*it)) for it in names], logging.getLogRecordFactory()
+    try:
+        return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False, **options)
+    finally:
+        logging.setLogRecordFactory(make_record)
+        for hook in hooks:
+            setattr(*hook)
 
 
 def audit_of(result, store):

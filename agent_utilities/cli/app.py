@@ -26,6 +26,7 @@ from agent_utilities.cli.common import (
     require_extra,
     stored_runs,
 )
+from agent_utilities.cli.logs import clean_logs_and_tracebacks
 
 if TYPE_CHECKING:
     from agent_utilities.cli.running import Submission
@@ -55,6 +56,7 @@ def main(
     # pydantic-ai's banner comes with a check for updates, over the network.
     os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")
     os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
+    clean_logs_and_tracebacks()
     if not verbose:
         logging.getLogger("agent_utilities").addHandler(logging.NullHandler())  # Failures are in the printed result.
     for name in ("stdout", "stderr"):

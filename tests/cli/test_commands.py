@@ -110,6 +110,40 @@ def test_control_characters_do_nothing_and_the_rest_of_an_answer_is_kept():
     assert "Traceback" not in failed.stderr
 
 
+NOISY = """
+    import atexit, logging, threading, warnings
+
+    logging.basicConfig(level=logging.INFO)
+
+    def fail(text):
+        raise RuntimeError(text)
+
+    class Dropped(str):
+        def __del__(self):
+            fail(self)
+
+    def job(ctx):
+        logging.getLogger("own").info("log %s", ctx.query)
+        warnings.warn(f"warning {ctx.query}")
+        thread = threading.Thread(target=fail, args=[f"thread {ctx.query}"])
+        thread.start()
+        thread.join()
+        Dropped(f"destructor {ctx.query}")
+        atexit.register(logging.error, "exit %s", ctx.query)
+        fail(f"step {ctx.query}")
+"""
+
+
+def test_logs_warnings_and_tracebacks_have_no_control_codes_and_no_secrets(write):
+    query = "\x1b]0;title\x07\x9b2J\r https://hooks.chat.test/in/FAKE0123456789secret"
+    words = [sys.executable, "-m", "agent_utilities", "--verbose", "run", write("noisy.py", NOISY) + ":job", query]
+    printed = subprocess.run(words, capture_output=True, timeout=60).stderr.decode()
+    assert printed.replace("\n", "").isprintable()
+    assert "FAKE" not in printed
+    for source in ("log", "warning", "thread", "destructor", "exit", "step"):
+        assert f"{source} ]0;title2J https://hooks.chat.test/in/***\n" in printed
+
+
 @pytest.mark.parametrize("flags", [[], ["--store", "my runs.db"]])
 def test_a_stop_prints_the_command_that_resumes_it_from_any_folder(flags, tmp_path, monkeypatch):
     stopped = command("run", "jobs.py:capped", "go", *flags)

@@ -19,7 +19,7 @@ from agent_utilities import (
     run_graph_sync,
     set_quota,
 )
-from agent_utilities.cli.app import app
+from agent_utilities.cli.runs import app
 from agent_utilities.store.writer import wait_for_endings
 from tests.databases import connect, in_postgres, in_sqlite, sql
 from tests.helpers import broken, command, done, output
@@ -157,7 +157,7 @@ async def test_what_is_used_between_being_found_and_deleted_is_kept(store, conve
     age(store, 31)
     sql(store, "UPDATE journal SET data = '{' WHERE run_id = 'damaged'")
     monkeypatch.setattr(sys, "stdout", lines := Output())
-    await asyncio.to_thread(app, ["runs", "prune", "--older-than=30d", f"--store={store}"], standalone_mode=False)
+    await asyncio.to_thread(app, ["prune", "--older-than=30d", f"--store={store}"], standalone_mode=False)
 
     assert lines[-1] == "Kept old: it has just been used\n"
     assert left(store) == {"old", "new", "damaged"}
