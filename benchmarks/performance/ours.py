@@ -82,15 +82,16 @@ def lanes() -> Work:
     return run
 
 
+async def search(page: int) -> str:
+    return f"Page {page}: " + "nothing of note here. " * 10
+
+
 def searcher(turns: int) -> Agent[None, str]:
     async def reply(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
         turn = len(messages) // 2
         part = ToolCallPart("search", {"page": turn}) if turn < turns else TextPart("found")
         # With usage given, FunctionModel skips its own slow estimate, which would pad both sides of the ratio.
         return ModelResponse([part], usage=RequestUsage(input_tokens=100 + 80 * turn, output_tokens=20))
-
-    async def search(page: int) -> str:
-        return f"Page {page}: " + "nothing of note here. " * 10
 
     return Agent(FunctionModel(reply, model_name="scripted"), name="searcher", tools=[search])
 
