@@ -77,7 +77,7 @@ async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]], grace_seconds: f
     for task in tasks:
         abandon(task)
     if tasks:
-        with anyio.CancelScope(shield=True):  # anyio, which pydantic-graph runs on, would cancel this wait too.
+        with anyio.CancelScope(shield=True):  # A caller's anyio scope would cancel this wait too.
             await asyncio.wait(tasks, timeout=grace_seconds)
 
 

@@ -12,7 +12,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Literal
 
-from genai_prices import Usage, calc_price
+from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
 from pydantic_ai.usage import RequestUsage
 
@@ -253,14 +253,14 @@ class ListedTariff(Tariff):
 
 def _look_up(name: str, provider: str, url: str | None) -> ModelInfo | None:
     """Find a model in the price list. The URL is tried first: many providers are reached through OpenAI's client."""
-    for place in ({"provider_api_url": url or ""}, {"provider_id": provider}):
+    for provider_id, provider_url in ((None, url or ""), (provider, None)):
         try:
-            found = calc_price(Usage(), name, **place)  # type: ignore[call-overload]
+            _, model = get_snapshot().find_provider_model(name, None, provider_id, provider_url)
         except LookupError:
             continue
         # A listing without a token price is billed some other way, or not known.
-        has_price = found.model_price.input_mtok or found.model_price.output_mtok or name.endswith(":free")
-        return found.model if has_price else None
+        price = model.get_prices(datetime.now(UTC))
+        return model if price.input_mtok or price.output_mtok or name.endswith(":free") else None
     return None
 
 

@@ -1,10 +1,8 @@
-"""The loop, as a pydantic-graph graph. Each turn returns a setback or None, and all the routing is here."""
+"""The loop, as pydantic-graph nodes. Each turn returns a setback or None, and all the routing is here."""
 
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
-from pydantic_graph import BaseNode, End, GraphBuilder
+from pydantic_graph import BaseNode, End
 
 from agent_utilities.graph._router_impl import dispatcher_step
 from agent_utilities.graph.definition import VERIFIER
@@ -70,12 +68,7 @@ def _answered(state: GraphState) -> End[None]:
 
 async def run_loop(state: GraphState, workers: StepRunner) -> None:
     """Run the loop from the planner's turn to its end. What came of it is left in `state`."""
-    await _loop().run(state=state, deps=workers, inputs=Planner())
-
-
-@cache
-def _loop() -> Any:
-    builder: Any = GraphBuilder(name="agent_utilities", input_type=Planner, auto_instrument=False)
-    builder.add(builder.edge_from(builder.start_node).to(Planner))
-    builder.add_reachable(Planner)
-    return builder.build()
+    ctx = LoopContext(state=state, deps=workers)
+    turn: BaseNode[GraphState, StepRunner, None] | End[None] = Planner()
+    while not isinstance(turn, End):  # The turns never fork, so they can do without `Graph.run` and its tasks.
+        turn = await turn.run(ctx)

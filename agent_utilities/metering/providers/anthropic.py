@@ -24,7 +24,7 @@ def describe(model: Model, quirks: Quirks) -> None:
         quirks.output_limit = limit
     if "claude" in model.model_name.lower():
         quirks.image_tokens, quirks.tools_overhead = 5_000, 800
-        quirks.least_thinking = partial(_least_thinking, model)
+        quirks.least_thinking = partial(_least_thinking, model.profile)
     if model.system.startswith("anthropic"):
         quirks.streams_usage = quirks.gives_finish_reason = True
         quirks.surcharges["inference_geo", "us"] = Fraction(11, 10)
@@ -35,7 +35,7 @@ def describe(model: Model, quirks: Quirks) -> None:
         quirks.caches_unasked = False
     if is_a(model, "AnthropicModel"):
         quirks.caching_only_messages = {"anthropic_cache": True}
-        quirks.streams_uncapped = partial(_streams_uncapped, model)
+        quirks.streams_uncapped = partial(_streams_uncapped, getattr(model, "client", None), model.profile)
         if model.profile.get("anthropic_binds_thinking_blocks"):
             quirks.allowing_edits = _dropping_stale_thinking
 
@@ -46,22 +46,22 @@ def _is_first_party(model: Model) -> bool:
     return model.model_name.startswith("claude") and client in ("AsyncAnthropic", "NoneType")
 
 
-def _least_thinking(model: Model, level: Any) -> int:
+def _least_thinking(profile: Settings, level: Any) -> int:
     """Return the smallest thinking budget that is sent for `level`. Only on Anthropic's own API does it shrink."""
     from pydantic_ai.profiles.anthropic import ANTHROPIC_THINKING_BUDGET_MAP
 
     flexible = ("fits_thinking_budget_to_max_tokens", "supports_adaptive_thinking")
-    if any(value for name, value in model.profile.items() if name.endswith(flexible)):
+    if any(value for name, value in profile.items() if name.endswith(flexible)):
         return _LEAST_THINKING
     return ANTHROPIC_THINKING_BUDGET_MAP.get(level, _LEAST_THINKING)
 
 
-def _streams_uncapped(model: Any, settings: Settings) -> bool:
+def _streams_uncapped(client: object, profile: Settings, settings: Settings) -> bool:
     """Whether a request is streamed so that its timeout is one between chunks, and not one for the whole reply."""
     usual = sys.modules["anthropic"].DEFAULT_TIMEOUT
-    has_timeout = "timeout" in settings or getattr(model.client, "timeout", usual) != usual
-    is_long = (model.profile.get("anthropic_max_output_tokens") or 0) > _MOST_OUTPUT_UNSTREAMED
-    return has_timeout and is_long and hasattr(type(model.client), "with_options")
+    has_timeout = "timeout" in settings or getattr(client, "timeout", usual) != usual
+    is_long = (profile.get("anthropic_max_output_tokens") or 0) > _MOST_OUTPUT_UNSTREAMED
+    return has_timeout and is_long and hasattr(type(client), "with_options")
 
 
 def _dropping_stale_thinking(settings: Settings) -> Settings:

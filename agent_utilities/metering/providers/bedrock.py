@@ -20,4 +20,5 @@ def describe(model: Model, quirks: Quirks) -> None:
         quirks.caching_only_messages = {"bedrock_cache_messages": True}
         quirks.body_settings.append("bedrock_additional_model_requests_fields")
         quirks.fee_settings.append("bedrock_guardrail_config")
-        quirks.streams_uncapped = lambda _: bool(model.profile.get("anthropic_max_output_tokens"))
+        is_claude = bool(model.profile.get("anthropic_max_output_tokens"))
+        quirks.streams_uncapped = lambda _: is_claude
