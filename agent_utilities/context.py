@@ -77,6 +77,8 @@ class Run:
     ledger: Ledger
     prices: Mapping[str, Price]
     tariffs: dict[tuple[str, str, str | None], Tariff] = field(default_factory=dict)
+    client_copies: dict[object, tuple[object, Any]] = field(default_factory=dict)
+    """What the last copy of each SDK client was made from, and that copy."""
     guards: LoopGuards
     guarded: Ledger
     """The ledger that a guard's denial stops: that of the run on which the guards were set."""

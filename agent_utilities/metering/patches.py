@@ -25,6 +25,7 @@ from pydantic_ai.models import Model, instrumented
 from agent_utilities.budget.threads import running_loop
 from agent_utilities.context import AgentRun, Caller, Enclosing, current_caller, detached
 from agent_utilities.graph.state import Payloads
+from agent_utilities.metering.client_copies import share_client_copies
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.deferred import is_declared_in
 from agent_utilities.metering.embeddings import MeteredEmbeddingModel
@@ -204,6 +205,7 @@ def _patch_the_rest() -> None:
         _meter_before(module, name, metered)
     _carry_the_caller_into_pools()
     _carry_the_caller_into_threads()
+    share_client_copies()
 
 
 def _meter_before(module: object, name: str, metered: Callable[[Any, Caller], Any]) -> None:

@@ -1,7 +1,10 @@
 """What is particular to each provider, through its real SDK on loopback."""
 
+import asyncio
+import gc
 import json
 import struct
+import weakref
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -702,3 +705,32 @@ async def test_a_reported_fee_on_a_tiny_request_is_not_taken_for_the_price_of_it
         await agent.run("word " * 1_000)
 
     assert block.usage.cost_usd == Decimal("0.1")
+
+
+async def test_a_key_that_is_changed_during_a_run_is_used_from_the_next_request(provide):
+    provider, keys = provide(in_turn(Say(calls=[("rotate", {})]), Say("done"))), []
+
+    async def note_key(request):
+        keys.append(request.headers["authorization"])
+
+    http = httpx2.AsyncClient(event_hooks={"request": [note_key]})
+    client = openai.AsyncOpenAI(base_url=f"{provider.url}/v1", api_key="old", http_client=http)
+
+    def rotate():
+        client.api_key = "new"
+
+    await run_graph(
+        Agent(OpenAIChatModel("gpt-4o", provider=OpenAIProvider(openai_client=client)), tools=[rotate]), "go"
+    )
+    assert keys == ["Bearer old", "Bearer new"]
+    assert client.max_retries == 2
+
+
+@pytest.mark.parametrize("wire", ["chat", "anthropic"])
+async def test_a_model_that_was_made_for_one_run_is_not_kept(provide, wire):
+    model = provide(in_turn(Say("done"))).model(wire)
+    assert (await run_graph(Agent(model), "go")).results.output == "done"
+    kept, model = weakref.ref(model), None
+    await asyncio.sleep(0)
+    gc.collect()
+    assert kept() is None
