@@ -83,7 +83,8 @@ class Runner:
         work = self._try_at(assignment, start.node)
         caller = Caller(run, assignment.id, start.ledger, start.node, self._enclosing.with_try(work))
         with caller, run.in_step(assignment.id):
-            await caller.before_acting()
+            if work.kind != "agent":  # An agent waits for the commit before each of its calls.
+                await caller.before_acting()
             run.writes.begin(caller)
             code = self._run_agent if work.kind == "agent" else self._call_function
             if work.effect == "write":

@@ -143,8 +143,8 @@ class Outbox:
 
 T = TypeVar("T")
 
-# After a commit, how long what nobody waits for can wait for something that somebody does.
-_LINGER_SECONDS = 0.002
+# How long what nobody waits for can wait to share the commit of something that somebody does.
+_LINGER_SECONDS = 0.01
 _WAIT_AT_EXIT_SECONDS = 5
 # How much of an outage is waited out by a run that has yet to begin, and by work that is finished.
 _PATIENCE_SECONDS = 30
@@ -180,11 +180,11 @@ class _Writer:
         self._key, self._address = key, key[1]
         self._due: dict[Outbox, None] = {}
         self._alarm = threading.Condition(lock)
-        self._is_urgent = self._is_asleep = False
+        self._commit_at = self._wakes_at = math.inf
         self._renew_at = time.monotonic() + RENEWAL_SECONDS
         self._queued: set[Outbox] = set()
         """The outboxes that have to ask again: for a tenant's quota, or for a run that they would take over."""
-        self._ask_at = 0.0
+        self._ask_at = math.inf
         self._database: Database | None = None
         self._lost_at: float | None = None
         """When the outage began, if there is one."""
@@ -196,8 +196,8 @@ class _Writer:
         """Mark an outbox as due for a commit. Call it with `lock` held."""
         if outbox in self.outboxes:
             self._due[outbox] = None
-            self._is_urgent |= is_urgent
-            if is_urgent or self._is_asleep:
+            self._commit_at = min(self._commit_at, time.monotonic() + (0 if is_urgent else _LINGER_SECONDS))
+            if self._commit_at < self._wakes_at:
                 self._alarm.notify()
 
     def _work(self) -> None:
@@ -213,24 +213,25 @@ class _Writer:
     def _wait_for_work(self) -> list[Outbox]:
         """Wait until some outboxes are due, and return them. The list is empty when the last run has left."""
         with lock:
-            if not self.outboxes:
-                del _writers[self._key]
-            elif not self._is_urgent:
-                self._alarm.wait(_LINGER_SECONDS)
             while self.outboxes:
                 now = time.monotonic()
                 if now >= self._renew_at:
                     self._due |= dict.fromkeys(it for it in self.outboxes if not it.fault)
-                    self._renew_at = now + RENEWAL_SECONDS
-                if self._queued and now >= self._ask_at:
+                    self._commit_at, self._renew_at = now, now + RENEWAL_SECONDS
+                if now >= self._ask_at:
                     self._due |= dict.fromkeys(self._queued & self.outboxes)
+                    self._commit_at, self._ask_at = now, math.inf
                     self._queued.clear()
-                if self._due:
-                    break
-                self._is_asleep = True
-                self._alarm.wait((min(self._renew_at, self._ask_at) if self._queued else self._renew_at) - now)
-            due, self._due, self._is_urgent, self._is_asleep = list(self._due), {}, False, False
-        return due
+                if now >= self._commit_at:
+                    due, self._due, self._commit_at = list(self._due), {}, math.inf
+                    if due:
+                        self._wakes_at = now + _LINGER_SECONDS  # More is likely soon, and then need not wake it.
+                        return due
+                unwoken = self._wakes_at if self._wakes_at > now else math.inf
+                self._wakes_at = min(unwoken, self._commit_at, self._renew_at, self._ask_at)
+                self._alarm.wait(self._wakes_at - now)
+            del _writers[self._key]
+        return []
 
     def _begin(self, outbox: Outbox) -> None:
         start, batch = outbox.start, outbox.batch()
@@ -346,7 +347,7 @@ class _Writer:
         seconds = time.monotonic() - self._lost_at
         with lock:
             self._due |= dict.fromkeys(it for it in due if it in self.outboxes)
-            self.failed_at, outboxes = tried_at, list(self.outboxes)
+            self._commit_at, self.failed_at, outboxes = tried_at, tried_at, list(self.outboxes)
             _progress.notify_all()
         for outbox in outboxes if seconds > _PATIENCE_SECONDS else ():
             if outbox.opened.done():
