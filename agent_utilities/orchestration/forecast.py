@@ -82,12 +82,14 @@ class Forecast:
 
     def _of_one_start(self, specialist: str, steps: Sequence[Step]) -> Needs:
         """Return the mean of a specialist's finished steps and items, with a margin, or else a guess."""
+        transitions: float = 1 + self._state.graph.team[specialist].retries  # Each try takes one.
         if done := [it for step in steps if (it := self._of_one_finished(step))]:
             means = {cap: _MARGIN * statistics.fmean(it[cap] for it in done) for cap in CAPS}
-            takes_more_transitions = any(it["node_transitions"] > 1 for it in done)
-            return means if takes_more_transitions else means | {"node_transitions": 1}
+            if any(it["node_transitions"] > 1 for it in done):
+                transitions = max(transitions, means["node_transitions"])
+            return means | {"node_transitions": transitions}
         self._guessed.add(specialist)
-        return _most(self._guesses(specialist, steps)) | {"node_transitions": 1}
+        return _most(self._guesses(specialist, steps)) | {"node_transitions": transitions}
 
     def _of_one_finished(self, step: Step) -> Needs | None:
         """Return what a step used if it finished, or for a mapped step what each of its finished items did."""

@@ -145,6 +145,7 @@ T = TypeVar("T")
 
 # How long what nobody waits for can wait to share the commit of something that somebody does.
 _LINGER_SECONDS = 0.01
+_AT_ONCE = -math.inf
 _WAIT_AT_EXIT_SECONDS = 5
 # How much of an outage is waited out by a run that has yet to begin, and by work that is finished.
 _PATIENCE_SECONDS = 30
@@ -196,7 +197,7 @@ class _Writer:
         """Mark an outbox as due for a commit. Call it with `lock` held."""
         if outbox in self.outboxes:
             self._due[outbox] = None
-            self._commit_at = min(self._commit_at, time.monotonic() + (0 if is_urgent else _LINGER_SECONDS))
+            self._commit_at = _AT_ONCE if is_urgent else min(self._commit_at, time.monotonic() + _LINGER_SECONDS)
             if self._commit_at < self._wakes_at:
                 self._alarm.notify()
 
@@ -347,7 +348,7 @@ class _Writer:
         seconds = time.monotonic() - self._lost_at
         with lock:
             self._due |= dict.fromkeys(it for it in due if it in self.outboxes)
-            self._commit_at, self.failed_at, outboxes = tried_at, tried_at, list(self.outboxes)
+            self._commit_at, self.failed_at, outboxes = _AT_ONCE, tried_at, list(self.outboxes)
             _progress.notify_all()
         for outbox in outboxes if seconds > _PATIENCE_SECONDS else ():
             if outbox.opened.done():

@@ -144,3 +144,15 @@ async def test_a_resume_after_a_retry_repeats_no_write(tmp_path):
     assert dimension(await runs.run(max_side_effects=1)) == "side_effects"
     assert output(await runs.resume()) is None
     assert [it.body for it in remote.hits] == [b"", b'"second"']
+
+
+@virtual_clock
+async def test_the_suggested_budget_has_room_for_the_retries_that_are_to_come(tmp_path):
+    async def work(ctx):
+        if ctx.item >= 20 and not ctx.feedback:
+            raise RuntimeError("Not now.")
+        return ctx.item
+
+    runs = Chain(mapped(Specialist(work, retries=1), range(30)), tmp_path / "runs.db")
+    handoff = (await runs.run(max_node_transitions=5)).handoff
+    assert output(await runs.resume(**dict(handoff.suggested_budget))) == list(range(30))
