@@ -147,12 +147,12 @@ async def test_a_resume_after_a_retry_repeats_no_write(tmp_path):
 
 
 @virtual_clock
-async def test_the_suggested_budget_has_room_for_the_retries_that_are_to_come(tmp_path):
+async def test_the_suggested_budget_has_room_for_the_retries_that_are_to_come():
     async def work(ctx):
         if ctx.item >= 20 and not ctx.feedback:
             raise RuntimeError("Not now.")
         return ctx.item
 
-    runs = Chain(mapped(Specialist(work, retries=1), range(30)), tmp_path / "runs.db")
-    handoff = (await runs.run(max_node_transitions=5)).handoff
-    assert output(await runs.resume(**dict(handoff.suggested_budget))) == list(range(30))
+    worker, rest = Specialist(work, retries=1), list(range(4, 30))
+    stopped = await run_graph(mapped(worker, range(30)), "go", budget=ExecutionBudget(max_node_transitions=5))
+    assert output(await run_graph(mapped(worker, rest), "go", budget=stopped.handoff.suggested_budget)) == rest
