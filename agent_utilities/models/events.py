@@ -251,11 +251,13 @@ class Replied:
     turn: int
     agent_run_id: str
     kept: int
-    """How many of the last turn's messages are still in the history, ahead of `messages`."""
+    """How many of the last turn's messages are still there, ahead of `messages`."""
     messages: Any = field(repr=False)
     reply: Any = field(repr=False)
     measure: Measure | None = field(default=None, repr=False)
     """The request's size, from which a resumed run restores its token estimator."""
+    follows_history: bool = False
+    """Whether the messages follow the history that the agent was started with, which a resumed one is given again."""
 
 
 @dataclass(slots=True)

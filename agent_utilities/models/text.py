@@ -17,6 +17,7 @@ from agent_utilities.models.printing import valid_unicode
 
 FILES = (BinaryContent, ImageUrl, AudioUrl, DocumentUrl, VideoUrl, UploadedFile)
 
+_SCALARS, _SEQUENCES = (str, int, float), (list, tuple)
 _SALVAGED_DEPTH = 8
 _SHOWN_BYTES = 100_000
 
@@ -115,11 +116,11 @@ def _dump_sparing_iterators(value: Any) -> bytes:
 
 def holds_iterator(value: Any) -> bool:
     """Whether `value` is or contains an iterator, which serialising would use up."""
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, _SCALARS):
         return False
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return any(map(holds_iterator, value))
-    if (members := members_of(value)) is not None:
+    if (members := value if type(value) is dict else members_of(value)) is not None:
         return any(map(holds_iterator, members.values()))
     return isinstance(value, Iterator)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, SystemPromptPart, TextPart, UserPromptPart
@@ -14,13 +15,16 @@ from agent_utilities.models.errors import ConfigurationError, NoStore
 from agent_utilities.models.labels import checked_conversation_id
 from agent_utilities.models.result import GraphResult, exchange_of
 from agent_utilities.models.settings import checked_tenant
-from agent_utilities.models.text import as_json, as_text, digest
+from agent_utilities.models.text import as_text, digest
 from agent_utilities.models.turns import Turn, for_the_user, turn_numbers
 from agent_utilities.orchestration.listing import checked_limit
 from agent_utilities.orchestration.loading import ending_of
 from agent_utilities.orchestration.request import ChatWindow, RunRequest, as_graph, context_of
 from agent_utilities.store.codec.classes import classes_of_prompts
+from agent_utilities.store.codec.large import LargeValues, loads
 from agent_utilities.store.codec.messages import dump_messages, load_messages
+from agent_utilities.store.codec.values import dumps
+from agent_utilities.store.history import large_value
 from agent_utilities.store.sql import runs, turns
 from agent_utilities.store.sql.address import Address, Location, address_of
 from agent_utilities.store.sql.database import Database, DatabaseError
@@ -50,15 +54,18 @@ async def with_conversation(request: RunRequest) -> RunRequest:
         return request
     key = _key_of(request.graph, request.tenant, request.conversation_id)
     request = replace(request, turn=NewTurn(key, request.root_id, json.dumps(as_text(request.context.query))))
-    if any(run.opening.workers for run in request.chain):  # A submitted run may never have had a worker.
+    if not any(run.opening.workers for run in request.chain):  # A submitted run may never have had a worker.
+        history, window = await call(_read_history, request.store, key)
+        request = replace(request, window=window, has_new_history=True)
+    elif shown := request.window.shown:
+        history = await call(_read_history_again, request.store, request.root_id, shown)
+    else:
         return request
-    history, window = await call(_read_history, request.store, key)
-    context = context_of(request.prompt, request.context.deps, history)
-    return replace(request, context=context, window=window, has_new_history=True)
+    return replace(request, context=context_of(request.prompt, request.context.deps, history))
 
 
-def answer_of(request: RunRequest, result: GraphResult[Any]) -> Answer | None:
-    """Return the answer that a run gives to its turn, if it has both."""
+def answer_of(request: RunRequest, result: GraphResult[Any], values: LargeValues) -> Answer | None:
+    """Return the answer that a run gives to its turn, if it has both. Its large values go to the run's journal."""
     if request.conversation_id is None or not (exchange := exchange_of(result)):
         return None
     window, first_shown = request.window, None
@@ -66,8 +73,8 @@ def answer_of(request: RunRequest, result: GraphResult[Any]) -> Answer | None:
         exchange = [_start_of(request.context.query), exchange[-1]]
     elif (dropped := result.results.dropped_turns - window.dropped_turns) and (numbers := window.numbers):
         first_shown = numbers[dropped] if dropped < len(numbers) else numbers[-1] + 1
-    messages = dump_messages(list(map(_without_system_prompt, exchange)))
-    return Answer(request.root_id, json.dumps(as_json(result.results.output)), json.dumps(messages), first_shown)
+    messages = dump_messages(list(map(_without_system_prompt, exchange)), values)
+    return Answer(request.root_id, dumps(values.shown(result.results.output)), dumps(messages), first_shown)
 
 
 def _without_system_prompt(message: ModelMessage) -> ModelMessage:
@@ -93,25 +100,28 @@ def _read_history(address: Address, key: str) -> tuple[list[ModelMessage], ChatW
     history, numbers = list[ModelMessage](), list[int]()
     with suppress(NoStore), in_transaction(address, "read") as database:
         if "turns" in database.tables():
-            for row, chain in _with_chains(database, turns.shown(database, key)):
-                history += (messages := _messages_of(database, row, chain))
+            for row in (rows := turns.shown(database, key)):
+                history += (messages := _messages_of(database, row))
                 numbers += [row.number] * max(turn_numbers(messages).values(), default=0)
-            return history, ChatWindow(turns.count_dropped(database, key), numbers)
+            shown = [rows[0].number, rows[-1].number] if rows else None
+            return history, ChatWindow(turns.count_dropped(database, key), numbers, shown)
     return [], ChatWindow()
+
+
+def _read_history_again(address: Address, root_id: str, shown: list[int]) -> list[ModelMessage]:
+    """Return the turns that an earlier run of a turn was shown, less any that have been deleted or have moved on."""
+    with in_transaction(address, "read") as database:
+        return [it for row in turns.seen_by(database, root_id, *shown) for it in _messages_of(database, row)]
 
 
 def _read_turns(address: Address, key: str, limit: int) -> list[Turn]:
     wait_for_endings(address)
     with suppress(NoStore), in_transaction(address, "read") as database:
         if "turns" in database.tables():
-            found = _with_chains(database, turns.latest(database, key, limit))
-            return [_turn(database, row, chain[-1]) for row, chain in found]
+            rows = turns.latest(database, key, limit)
+            chains = runs.chains(database, [it.root_id for it in rows])
+            return [_turn(database, it, chains[it.root_id][-1]) for it in rows]
     return []
-
-
-def _with_chains(database: Database, rows: list[TurnRow]) -> Iterator[tuple[TurnRow, list[RunRow]]]:
-    chains = runs.chains(database, [it.root_id for it in rows])
-    return ((it, chains[it.root_id]) for it in rows)
 
 
 def _turn(database: Database, row: TurnRow, run: RunRow) -> Turn:
@@ -120,17 +130,21 @@ def _turn(database: Database, row: TurnRow, run: RunRow) -> Turn:
         run_id=run.id,
         outcome=result.metadata.outcome if result else run.outcome or "running",  # type: ignore[arg-type]
         query=json.loads(row.query),
-        output=json.loads(row.output or "null"),
+        output=loads(row.output or "null", partial(large_value, database, row.root_id)),
         pending=list(map(for_the_user, result.handoff.pending)) if result and result.handoff else [],
     )
 
 
-def _messages_of(database: Database, row: TurnRow, chain: list[RunRow]) -> list[ModelMessage]:
+def _messages_of(database: Database, row: TurnRow) -> list[ModelMessage]:
     """Return what later turns are shown of one. If it is unfinished, that has a note of what it has done, if any."""
     try:
-        messages = load_messages(json.loads(row.messages or "[]"), classes_of_prompts())
+        stored = loads(row.messages or "[]", partial(large_value, database, row.root_id))
+        messages = load_messages(stored, classes_of_prompts())
     except (ValueError, TypeError, LookupError) as error:
         raise DatabaseError(f"the turn of run {row.root_id!r} is damaged") from error
+    if row.only_outcome in _ANSWERED:
+        return messages
+    chain = runs.chains(database, [row.root_id])[row.root_id]
     results = [] if chain[-1].outcome in _ANSWERED else [ending_of(database, it) for it in chain if it.is_over]
     if not (results and (facts := " ".join(_loose_ends(results)))):
         return messages

@@ -4,7 +4,9 @@ import json
 from typing import Any
 
 from agent_utilities.budget.threads import call
-from agent_utilities.models.events import StepFinished
+from agent_utilities.graph.items import item_id
+from agent_utilities.models.events import StepFinished, StepStarted
+from agent_utilities.models.handoff import Handoff
 from agent_utilities.models.masking import with_webhooks_masked
 from agent_utilities.models.result import GraphResult, Metadata, Outcome, Results
 from agent_utilities.models.usage import ExecutionBudget, Usage
@@ -13,6 +15,7 @@ from agent_utilities.orchestration.recorder import Recorder
 from agent_utilities.orchestration.request import checked_run_id
 from agent_utilities.resume.progress import Progress
 from agent_utilities.resume.replay import ReplayState, load_replay
+from agent_utilities.store.codec.values import Stored
 from agent_utilities.store.history import closing_of, history_of, load_row, reading_journal_of
 from agent_utilities.store.journal import Closing
 from agent_utilities.store.sql.address import Location, address_of
@@ -63,9 +66,30 @@ def stored_result(replay: ReplayState, ending: tuple[Outcome, str] | None = None
     results = {it.step_id: it.result for it in history.events if isinstance(it, StepFinished)}
     result = _result_in(run.closing)
     result.plans = replay.graphs.get("", Progress()).plans
-    result.results.partial_results = {id: results[id].plain() for id in run.closing.finished}
+    result.results.partial_results = {id: _shown(id, results[id], replay) for id in run.closing.finished}
     result.results.unfinished = recorder.unfinished(result.results.partial_results)
+    if run.closing.lacks_output:
+        _take_back_output(result, replay, recorder)
     return result
+
+
+def _shown(step_id: str, result: Stored, replay: ReplayState) -> Any:
+    """Return a step's result as JSON data. A mapped step's list that was too large is put together from its items."""
+    items = replay.graphs[""].items.get(step_id, {}).values() if result.is_refused else ()
+    if not (items and all(it.is_in_place for it in items)):
+        return result.plain()
+    by_id = {it.id: it.result.plain() for it in items if it.result}
+    starts = [it for it in replay.history.events if isinstance(it, StepStarted) and it.step_id == step_id]
+    return [by_id.get(item_id(step_id, index)) for index in range(starts[-1].items or 0)]
+
+
+def _take_back_output(result: GraphResult[Any], replay: ReplayState, recorder: Recorder) -> None:
+    """Have a loaded result say that its output was too large to store, since a description must not pass for it."""
+    result.error = "\n".join(filter(None, [result.error, f"Its output is missing. {result.results.output}"]))
+    result.results.output = None
+    if result.metadata.outcome == "ok":
+        result.metadata.outcome = "error"
+        result.handoff = _handoff_of(result, replay, recorder)
 
 
 def _how_it_stands(row: RunRow) -> tuple[Outcome, str]:
@@ -79,7 +103,6 @@ def _how_it_stands(row: RunRow) -> tuple[Outcome, str]:
 def _from_the_journal(replay: ReplayState, recorder: Recorder, outcome: Outcome, ending: str) -> GraphResult[Any]:
     history = replay.history
     run, progress = history.last, replay.graphs.get("", Progress())
-    finished = {id: progress.started[id] for id in progress.results}
     if outcome == "error" and recorder.pending.needs_review():
         outcome = "needs_review"
     result: GraphResult[Any] = GraphResult(
@@ -99,10 +122,10 @@ def _from_the_journal(replay: ReplayState, recorder: Recorder, outcome: Outcome,
             labels=run.opening.labels,
         ),
         results=Results(
-            partial_results={id: stored.plain() for id, stored in progress.results.items()},
+            partial_results={id: _shown(id, stored, replay) for id, stored in progress.results.items()},
             unfinished=recorder.unfinished(progress.results),
             left_out=recorder.unreadable
-            | {it: recorder.masker.text(why) for id in finished for it, why in progress.left_out[id].items()},
+            | {it: recorder.masker.text(why) for id in progress.results for it, why in progress.left_out[id].items()},
             cut_inputs=recorder.cut_inputs(),
             condensed_inputs=recorder.condensed_inputs,
             dropped_turns=run.opening.dropped_turns + recorder.dropped_turns,
@@ -113,13 +136,16 @@ def _from_the_journal(replay: ReplayState, recorder: Recorder, outcome: Outcome,
         error=ending,
     )
     if outcome != "running":
-        budget = run.opening.budget
-        remaining = _less(budget, run.usage)
-        query, is_a_block = run.opening.query, run.opening.is_a_block
-        result.handoff = handoff_of(
-            result, recorder, query, finished, remaining, budget, is_stored=True, is_a_block=is_a_block
-        )
+        result.handoff = _handoff_of(result, replay, recorder)
     return result
+
+
+def _handoff_of(result: GraphResult[Any], replay: ReplayState, recorder: Recorder) -> Handoff:
+    run, progress = replay.history.last, replay.graphs.get("", Progress())
+    finished = {id: progress.started[id] for id in progress.results}
+    query, budget, is_a_block = run.opening.query, run.opening.budget, run.opening.is_a_block
+    remaining = _less(budget, run.usage)
+    return handoff_of(result, recorder, query, finished, remaining, budget, is_stored=True, is_a_block=is_a_block)
 
 
 def _less(budget: ExecutionBudget, usage: Usage) -> ExecutionBudget:

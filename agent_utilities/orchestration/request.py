@@ -48,6 +48,8 @@ class ChatWindow:
     """How many older turns had given way already."""
     numbers: Sequence[int] = ()
     """The store's number for each turn of the history. Only the run that read it has these."""
+    shown: list[int] | None = None
+    """The store's numbers for the first and the last of its turns, if the history is the conversation's."""
 
 
 @dataclass(frozen=True)

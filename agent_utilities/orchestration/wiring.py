@@ -29,6 +29,7 @@ from agent_utilities.orchestration.runner import Runner
 from agent_utilities.resume.budgets import Tallies
 from agent_utilities.resume.replay import ReplayState
 from agent_utilities.resume.restoring import restore, workers_of
+from agent_utilities.store.codec.large import LargeValues
 from agent_utilities.store.codec.messages import dump_messages
 from agent_utilities.store.journal import Opening
 from agent_utilities.store.record import RunRecord
@@ -84,18 +85,19 @@ class Execution:
             return None
         if above:
             raise ConfigurationError("A run inside a stored run is kept as part of that one. Drop its store argument.")
-        audit = request.audit or Audit()
+        audit, values = request.audit or Audit(), LargeValues()
         record = RunRecord(
             request.store,
             request.run_id,
             self.ledger,
-            self._opening(audit),
+            self._opening(audit, values),
             resumes=request.runs_before[-1] if request.runs_before else None,
             takes_over=request.taken_over,
             tenant=request.tenant,
             on_head=audit.on_head,
             mask=self.recorder.masker.text,
             turn=request.turn,
+            values=values,
         )
         if request.tenant is not None:
             from agent_utilities.quota.client import QuotaClient  # Few runs need it.
@@ -103,12 +105,13 @@ class Execution:
             self.ledger.quota = record.outbox.participant = QuotaClient(request.tenant, self.ledger, record.outbox)
         return record
 
-    def _opening(self, audit: Audit) -> Opening:
+    def _opening(self, audit: Audit, values: LargeValues) -> Opening:
         request, context, is_first = self.request, self.request.context, not self.request.runs_before
+        history = () if request.window.shown else context.message_history  # The store has those turns already.
         return Opening(
             query=context.query,
             prompt=request.prompt if is_first else None,
-            history=dump_messages(context.message_history) if is_first or request.has_new_history else None,
+            history=dump_messages(history, values) if is_first or request.has_new_history else None,
             workers=workers_of(request.graph),
             budget=self.budget,
             guards=request.guards.model_dump(exclude_unset=True) if request.guards else {},
@@ -123,6 +126,7 @@ class Execution:
             labels=dict(request.labels),
             conversation_id=request.conversation_id,
             dropped_turns=request.window.dropped_turns,
+            turns=request.window.shown,
             keeps_events=bool(request.taken_over and request.taken_over.opening.keeps_events),
         )
 

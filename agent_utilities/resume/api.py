@@ -166,14 +166,16 @@ def request_after(
         raise ConfigurationError(f"Run {row.id!r} is a turn of a conversation with no tenant, and cannot be given one.")
     if last.audit_key and not (audit and audit.public_key):  # A sealed log must not go on in the clear.
         audit = Audit(public_key=last.audit_key, on_head=audit.on_head if audit else None)
-    chat = [run.opening.history for run in history.chain if run.opening.history is not None][-1]
+    chat = [run.opening for run in history.chain if run.opening.history is not None][-1]
     request = RunRequest.checked(
         graph,
         first.prompt.restored(classes_of_prompts()),
         budget=budget,
         guards=LoopGuards(**last.guards) if guards is None else guards,
         deps=deps,
-        message_history=load_messages(chat, classes_of_prompts()) if message_history is None else message_history,
+        message_history=load_messages(chat.history, classes_of_prompts())
+        if message_history is None
+        else message_history,
         prices={**last.prices, **checked_prices(prices)},
         gateway=gateway,
         store=address,
@@ -187,7 +189,7 @@ def request_after(
         replay=replay,
         has_new_history=message_history is not None,
         conversation_id=last.conversation_id,
-        window=ChatWindow(last.dropped_turns),
+        window=ChatWindow(last.dropped_turns, shown=chat.turns if message_history is None else None),
     )
 
 

@@ -91,8 +91,11 @@ class _Results:
         self.unstored = described | {
             id for id, items in unfinished if not all(it.result.is_whole for it in items.values() if it.result)
         }
+        # A model would have been shown the data of a value that was too large, and a role is shown every result.
+        of_items = ((id, it.result) for id, items in progress.items.items() for it in items.values())
+        refused = {id for id, it in (*progress.results.items(), *of_items) if it and it.is_refused and graph.roles}
         while True:
-            self._still_read = self._read_later(described)
+            self._still_read = self._read_later(described) | refused
             # A description must not pass for the thing itself, and items must stay in step with their list.
             more = described & self._still_read
             more |= {id for id in progress.results if progress.started[id].over in self.to_make_again}

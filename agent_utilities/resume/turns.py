@@ -22,6 +22,8 @@ class Turns:
 
     def __init__(self, caller: Caller, *, is_the_steps_own: bool = False) -> None:
         assert caller.node is not None
+        assert caller.run.record is not None
+        self.values = caller.run.record.values
         self.measure: Measure | None = None
         """The measure of the request whose reply was replayed."""
         self.classes = Classes([])
@@ -32,6 +34,8 @@ class Turns:
         self._turn: Node | None = None
         self._count = 0
         self._journalled: list[ModelMessage] = []
+        self._given: dict[int, object] = {}
+        """The parts of the history that the agent was started with, by their identity."""
 
     @property
     def has_begun(self) -> bool:
@@ -49,7 +53,8 @@ class Turns:
         else:  # Its reply may be reused only if it is asked the very same thing.
             deps = traits_of(ctx.deps, self._caller.run.deps) if ctx else ""
             self._agent = self._outer.next_child("agent", model, asked(), deps)
-        replay = self._caller.run.replay
+        replay, given = self._caller.run.replay, ctx.messages[:-1] if ctx else []
+        self._given = {id(part): part for message in given for part in message.parts}
         if not (turns := replay.turns.get(self._agent.id)):
             return None
         stored: list[Any] = []
@@ -63,25 +68,32 @@ class Turns:
         ]
         self._count, self._turn, self.measure = len(turns), Node(turns[-1].path), turns[-1].measure
         self._caller.run.writes.resume_inside(self._caller, self._agent.id)
-        return list(self._journalled)
+        return [*(given if turns[-1].follows_history else ()), *self._journalled]
 
     async def keep(
         self, history: list[ModelMessage], reply: ModelResponse, agent_run_id: str = "", measure: Measure | None = None
     ) -> None:
         """Journal a turn, and wait for its commit.
 
-        Only what is new goes in, so that the journal grows with the conversation and not with its square.
+        Only what is new goes in, so that the journal grows with the conversation and not with its square. Nor does
+        the history that the agent was started with, as far as it is still there.
         """
         assert self._agent is not None
+        given = next((at for at, it in enumerate(history) if not self._is_given(it, agent_run_id)), len(history))
+        history = history[given:]
         pairs = enumerate(zip(history, self._journalled, strict=False))
         common = min(len(history), len(self._journalled))
         kept = next((index for index, (now, then) in pairs if now is not then and not _is_same(now, then)), common)
         self._turn, self._journalled = self._agent.child(), [*history, reply]
-        *messages, dumped = dump_messages([*history[kept:], reply])
+        *messages, dumped = dump_messages([*history[kept:], reply], self.values)
         path, step_id = self._turn.path, self._caller.step_id
-        self._caller.emit(Replied(step_id, path, self._count, agent_run_id, kept, messages, dumped, measure))
+        self._caller.emit(Replied(step_id, path, self._count, agent_run_id, kept, messages, dumped, measure, given > 0))
         self._count += 1
         await self._caller.run.wait_for_commit()
+
+    def _is_given(self, message: ModelMessage, agent_run_id: str) -> bool:
+        """Whether a message is of the agent's first history. It can have gained a system prompt since."""
+        return message.run_id != agent_run_id and not self._given.keys().isdisjoint(map(id, message.parts))
 
     def reject(self) -> None:
         """Journal that the last reply was rejected."""
@@ -144,7 +156,7 @@ class ToolJournal:
 
     def returned(self, call: ToolCallPart, result: Any) -> None:
         """Journal the call's result."""
-        self._report(call, "returned", dump_result(result))
+        self._report(call, "returned", dump_result(result, self._turns.values))
 
     def failed(self, call: ToolCallPart, text: str, bars: list[str]) -> None:
         """Journal the call's failure, with the keys of any calls that it bars."""

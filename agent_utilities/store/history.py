@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from agent_utilities.audit.chain import hash_in
@@ -15,7 +15,7 @@ from agent_utilities.models.calls import OpenCalls
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import Event, Held, TakenOver
 from agent_utilities.models.usage import Usage
-from agent_utilities.store.journal import Closing, Entry, Opening, item_of
+from agent_utilities.store.journal import LARGE, Closing, Entry, Opening, item_of
 from agent_utilities.store.sql import runs
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.database import Database, OpenMode
@@ -170,13 +170,13 @@ def history_of(database: Database, run_id: str) -> History:
 
 def opening_of(database: Database, run_id: str) -> Opening:
     with reading_journal_of(run_id):
-        return _item_in(runs.first_entry(database, run_id), Opening)
+        return _item_in(runs.first_entry(database, run_id), Opening, database, run_id)
 
 
 def closing_of(database: Database, run_id: str) -> Closing:
     """Read the last entry of a run that has an outcome."""
     with reading_journal_of(run_id):
-        return _item_in(runs.last_entry(database, run_id), Closing)
+        return _item_in(runs.last_entry(database, run_id), Closing, database, run_id)
 
 
 def load_row(address: Address, run_id: str, tenant: str | None = None) -> runs.RunRow:
@@ -204,21 +204,29 @@ def reading_journal_of(run_id: str) -> Iterator[None]:
         raise runs.damaged_journal(run_id) from error
 
 
-def _item_in(entry: Entry, kind: type[T]) -> T:
-    item, _ = item_of(entry)
+def large_value(database: Database, run_id: str, id: str) -> str | None:
+    """Return the JSON of a large value of a run, or of the chain that begins with it."""
+    sql = "SELECT data FROM journal WHERE kind = ? AND run_id IN (SELECT id FROM runs WHERE id = ? OR root_id = ?)"
+    return next((data for (data,) in database.rows(sql, LARGE + id, run_id, run_id)), None)
+
+
+def _item_in(entry: Entry, kind: type[T], database: Database, run_id: str) -> T:
+    item, _ = item_of(entry, partial(large_value, database, run_id))
     if not isinstance(item, kind):
         raise ValueError(f"It has no {kind.__name__}.")
     return item
 
 
 def _load(database: Database, row: runs.RunRow) -> StoredRun:
-    timed: list[tuple[Any, float | None]] = [item_of(entry) for entry in runs.journal(database, row.id)]
-    entries, (opening, _) = len(timed), timed.pop(0)
+    entries = runs.journal(database, row.id)
+    large = {it.kind.removeprefix(LARGE): it.data for it in entries if it.kind.startswith(LARGE)}
+    timed: list[tuple[Any, float | None]] = [item_of(it, large.get) for it in entries if not it.kind.startswith(LARGE)]
+    opening, _ = timed.pop(0)
     if not isinstance(opening, Opening):
         raise ValueError("It has no opening.")
     closing = timed.pop()[0] if timed and isinstance(timed[-1][0], Closing) else None
     last = runs.audit(database, row.id, only_last=True)
-    run = StoredRun(row, opening, closing, last[0] if last else None, entries)
+    run = StoredRun(row, opening, closing, last[0] if last else None, len(entries))
     run.read(timed)
     return run
 

@@ -1,8 +1,9 @@
 """A run's journal: what it was asked, then its events, each as one entry of JSON."""
 
 import dataclasses
-import json
+import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple, cast
 
 from agent_utilities.models import events
@@ -14,7 +15,22 @@ from agent_utilities.models.stop import QuotaWindow, Stop
 from agent_utilities.models.text import as_json, for_a_person
 from agent_utilities.models.usage import ExecutionBudget, Price
 from agent_utilities.store import old_formats
-from agent_utilities.store.codec.values import Classes, Stored, decode, encode
+from agent_utilities.store.codec.large import (
+    MOST_BYTES,
+    MOST_INLINE_BYTES,
+    Find,
+    LargeValues,
+    encoded,
+    loads,
+    require_storable,
+    too_large,
+)
+from agent_utilities.store.codec.messages import encode_prompt
+from agent_utilities.store.codec.snapshots import Snapshot
+from agent_utilities.store.codec.values import Classes, Stored, decode, dumps, encode, is_same
+
+LARGE = "value:"
+"""The start of the kind of a large value's entry. The rest is its id."""
 
 _PREVIEW_CHARACTERS = 400
 
@@ -55,6 +71,8 @@ class Opening:
     conversation_id: str | None = None
     dropped_turns: int = 0
     """How many turns of the conversation had given way already, and are not in the history."""
+    turns: list[int] | None = None
+    """The numbers of the first and the last turn of its conversation that it was shown, in place of `history`."""
     keeps_events: bool = False
     """Whether a submitted run's workers are to store its public events, for those who follow it."""
 
@@ -75,11 +93,17 @@ class Closing:
     """
     finished: list[str]
     """The ids of the steps that finished."""
+    lacks_output: bool = False
+    """Whether the run's output was too large to store."""
 
     @classmethod
-    def of(cls, result: GraphResult[Any]) -> "Closing":
-        dumped = result.model_dump(mode="json", exclude={"plans": True, "results": {"partial_results", "unfinished"}})
-        return cls(dumped, list(result.results.partial_results))
+    def of(cls, result: GraphResult[Any], values: LargeValues) -> "Closing":
+        apart = {"output", "draft", "partial_results", "unfinished"}
+        dumped = result.model_dump(mode="json", exclude={"plans": True, "results": apart})
+        output, large = result.results.output, values.keep(result.results.output)
+        dumped["results"]["output"] = large.shown if large else as_json(output)
+        dumped["results"]["draft"] = values.shown(result.results.draft)
+        return cls(dumped, list(result.results.partial_results), bool(large and large.is_refused))
 
 
 Item = Opening | events.Event | Closing
@@ -153,80 +177,123 @@ _FIELDS = {stored: name for name, stored in _STORED_FIELDS.items()}
 _RETRYABLE = "gave_way"
 
 
-def _as_it_is(data: Any) -> Any:
+_Encoder = Callable[[LargeValues, Any], Any]
+
+
+def _as_it_is(_: LargeValues, data: Any) -> Any:
     return data
 
 
-def _for_a_person(details: Any) -> Any:
-    return as_json(for_a_person(details))
+def _ours(values: LargeValues, value: Any) -> Any:
+    """Encode a field of our own. Only its text can be large."""
+    return values.whole(value) if type(value) is str and len(value) > MOST_INLINE_BYTES else encode(value)
+
+
+def _for_a_person(values: LargeValues, details: Any) -> Any:
+    return values.shown(for_a_person(details))
 
 
 # What is only ever shown, and what is JSON data already.
-_PLAIN: dict[tuple[type, str], Callable[[Any], Any]] = {
+_PLAIN: dict[tuple[type, str], _Encoder] = {
     (Opening, "history"): _as_it_is,
     (Opening, "origin"): _as_it_is,
-    (events.PlanMade, "plan"): Plan.model_dump,
+    (events.PlanMade, "plan"): lambda values, plan: values.whole(plan.model_dump()),
     (events.Replied, "messages"): _as_it_is,
     (events.Replied, "reply"): _as_it_is,
     (events.ToolChanged, "answer"): _as_it_is,
-    (events.ToolCallStarted, "args"): as_json,
-    (events.ToolCallEdited, "args"): as_json,
-    (events.ToolCallEnded, "result"): as_json,
-    (events.ToolCallEnded, "text"): lambda text: text[:_PREVIEW_CHARACTERS],
+    (events.ToolCallStarted, "args"): LargeValues.shown,
+    (events.ToolCallEdited, "args"): LargeValues.shown,
+    (events.ToolCallEnded, "result"): LargeValues.shown,
+    (events.ToolCallEnded, "text"): lambda _, text: text[:_PREVIEW_CHARACTERS],
     (events.WriteChanged, "details"): _for_a_person,
     (events.ApprovalChanged, "details"): _for_a_person,
     (events.ApprovalChanged, "json_schema"): _as_it_is,
-    (events.ApprovalChanged, "given"): _as_it_is,
-    (events.Decided, "value"): _as_it_is,
-    (events.JobChanged, "last_state"): as_json,
+    (events.ApprovalChanged, "given"): LargeValues.whole,
+    (events.Decided, "value"): LargeValues.whole,
+    (events.JobChanged, "last_state"): LargeValues.shown,
     (Closing, "result"): _as_it_is,
 }
-_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# `_fields_of` sees to these, which depend on other fields or have others depend on them.
+_LEFT_FOR_LATER = {
+    (Opening, "prompt"),
+    (events.StepFinished, "result"),
+    (events.ToolCallEnded, "result"),
+    (events.Nested, "event"),
+}
 
 
-def entry_of(item: Item, seconds: float) -> Entry | None:
-    """Encode an item as an entry, or return None for an event that neither a resumed run nor a report needs."""
-    kind = _KINDS.get(type(item))
-    return Entry(kind, _dumps({"us": int(seconds * 1e6), **_fields_of(item)})) if kind else None
+def entry_of(item: Item, seconds: float, values: LargeValues | None = None) -> Entry | None:
+    """Encode an item as an entry, or return None for an event that neither a resumed run nor a report needs.
+
+    Its large values go to `values`, or else stay in it. An opening that is too large raises `ConfigurationError`.
+    """
+    if not (kind := _KINDS.get(type(item))):
+        return None
+    fields = _fields_of(item, values or LargeValues(math.inf))
+    if isinstance(item, events.ValueKept) and Stored(fields["value"]).is_refused:
+        return None  # `once` raises for it, so nothing rests on it.
+    entry = Entry(kind, dumps({"us": int(seconds * 1e6), **fields}))
+    if isinstance(item, Opening) and item.history and len(entry.data) > MOST_BYTES:
+        raise too_large("message_history")
+    return entry
 
 
-def item_of(entry: Entry) -> tuple[Item, float | None]:
+def entry_of_large(id: str, snapshot: Snapshot) -> Entry:
+    """Encode a large value as an entry of its own. It takes long, so call it in a thread."""
+    return Entry(LARGE + id, encoded(snapshot))
+
+
+def item_of(entry: Entry, find: Find) -> tuple[Item, float | None]:
     """Decode an entry. Return its item, and the seconds since its run began, which format 1 did not keep."""
-    fields = json.loads(entry.data)
+    fields = loads(entry.data, find)
     microseconds = fields.pop("us", None)
     return cast(Item, _item(entry.kind, fields)), None if microseconds is None else microseconds / 1e6
 
 
-def _fields_of(item: Item) -> dict[str, Any]:
-    if isinstance(item, events.Nested):
-        inner = [_KINDS[type(item.event)], _fields_of(item.event)]
-        return {"step_id": item.step_id, "graph": item.graph, "depth": item.depth, "event": inner}
-    of = type(item)
-    names = (it.name for it in dataclasses.fields(item) if it.init)
-    fields = {name: _PLAIN.get((of, name), encode)(getattr(item, name)) for name in names}
-    if isinstance(item, events.StepFinished) and not _is_same(fields["result"], item.result):
-        fields["shown"] = as_json(item.result)  # Only its class knows how it dumps to JSON.
-    if isinstance(item, events.ToolChanged) and item.status == "retryable":
-        fields["status"] = _RETRYABLE
-    return _renamed(fields, _STORED_FIELDS)
+@cache
+def _layout_of(of: type) -> list[tuple[str, str, _Encoder]]:
+    """Return for each stored field of a class its name, its name in the store, and its encoder."""
+    others: dict[tuple[type, str], _Encoder] = dict.fromkeys(_TYPED, LargeValues.data)
+    encoders = others | _PLAIN | dict.fromkeys(_LEFT_FOR_LATER, _as_it_is)
+    names = (it.name for it in dataclasses.fields(of) if it.init)
+    return [(name, _STORED_FIELDS.get(name, name), encoders.get((of, name), _ours)) for name in names]
+
+
+def _fields_of(item: Item, values: LargeValues) -> dict[str, Any]:
+    of: Any = type(item)
+    fields = {stored: encoder(values, getattr(item, name)) for name, stored, encoder in _layout_of(of)}
+    match item:
+        case events.ToolCallEnded():
+            large = values.note_result(item.result, item.text)
+            fields["result"] = large.shown if large else as_json(item.result)
+        case events.ToolChanged(status="retryable"):
+            fields["status"] = _RETRYABLE
+        case events.StepFinished() if large := values.keep(item.result):
+            fields["result"], fields["shown"] = large.data, large.shown
+        case events.StepFinished():
+            fields["result"] = encode(item.result)
+            if not is_same(fields["result"], item.result):
+                fields["shown"] = as_json(item.result)  # Only its class knows how it dumps to JSON.
+        case events.Nested():
+            fields["event"] = [_KINDS[type(item.event)], _fields_of(item.event, values)]
+        case Opening():
+            require_storable(item.prompt, "The query")
+            fields["prompt"] = encode_prompt(item.prompt, values)
+    return _with_intent_renamed(fields, _STORED_FIELDS)
+
+
+def _with_intent_renamed(fields: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    if intent := fields.get("intent"):
+        return fields | {"intent": intent | {"v": _renamed(intent["v"], names)}}
+    return fields
 
 
 def _renamed(fields: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
-    """Rename an event's fields, and those of its intent."""
-    if intent := fields.get("intent"):
-        fields = fields | {"intent": intent | {"v": _renamed(intent["v"], names)}}
     return {names.get(name, name): data for name, data in fields.items()}
 
 
-def _is_same(data: Any, value: Any) -> bool:
-    try:
-        return bool(data == value)
-    except Exception:  # An array compares item by item.
-        return False
-
-
 def _item(kind: str, stored: dict[str, Any]) -> Any:
-    fields = _renamed(stored, _FIELDS)
+    fields = _with_intent_renamed(_renamed(stored, _FIELDS), _FIELDS)
     if fields.get("status") == _RETRYABLE:
         fields["status"] = "retryable"
     if kind in old_formats.KINDS:

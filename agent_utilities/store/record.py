@@ -24,12 +24,13 @@ from agent_utilities.models.printing import one_line
 from agent_utilities.models.result import GraphResult
 from agent_utilities.models.stop import Stop
 from agent_utilities.models.text import as_text, digest
+from agent_utilities.store.backlog import OrderedOutbox
+from agent_utilities.store.codec.large import LargeValues
 from agent_utilities.store.history import StoredRun
 from agent_utilities.store.journal import Closing, Item, Opening, entry_of
 from agent_utilities.store.sql.address import Address
 from agent_utilities.store.sql.runs import LISTED_CHARACTERS, Ending, NewRun, RunRow, Takeover, listed_name
 from agent_utilities.store.sql.turns import Answer, NewTurn
-from agent_utilities.store.writer import Outbox, open_outbox
 
 _LEAST_WAIT_TO_OPEN_SECONDS = 2
 _WAIT_PAST_DEADLINE_SECONDS = 0.035
@@ -53,12 +54,14 @@ class RunRecord:
         on_head: HeadHook | None,
         mask: Callable[[str], str],
         turn: NewTurn | None = None,
+        values: LargeValues | None = None,
     ) -> None:
         """Set up the record.
 
-        `resumes` is the run before this one, and `takes_over` is this very run, if it was submitted.
+        `resumes` is the run before this one, and `takes_over` is this very run, if it was submitted. `values` has
+        any large values of the opening's history.
         """
-        self.tenant = tenant
+        self.tenant, self.values = tenant, values or LargeValues()
         self._ledger, self._opening, self._mask = ledger, opening, mask
         self._resumed, self._stored = resumes, takes_over
         self._lock = threading.RLock()
@@ -72,18 +75,19 @@ class RunRecord:
             start = Takeover(
                 takes_over.row,
                 holder,
-                None if takes_over.last_record else entry_of(opening, 0),
+                None if takes_over.last_record else entry_of(opening, 0, self.values),
                 listed_name(opening.name),
                 turn,
             )
         else:
             start = replace(new_run(run_id, holder, opening, resumes.row if resumes else None, tenant, mask), turn=turn)
-        self.outbox = Outbox(address, run_id, holder, start, ledger.fail, self._heads.move)
+        self.outbox = OrderedOutbox(address, run_id, holder, start, ledger.fail, self._heads.move)
 
     async def open(self, decisions: Iterable[events.Event] = ()) -> None:
         """Begin the run in the store, or take it over. If this raises, nothing of it has started."""
         if self._stored is None:
             self._put(self._opening, self._starting_records())
+            self._put_large_values()
             for decision in decisions:
                 self.read(decision)
         elif self._stored.last_record is None:
@@ -93,7 +97,7 @@ class RunRecord:
             self._note_takeover(self._stored)
         left = self._ledger.seconds_left
         try:
-            opened = open_outbox(self.outbox)
+            opened = self.outbox.open()
             if not await _is_done_within(opened, None if left is None else max(left, _LEAST_WAIT_TO_OPEN_SECONDS)):
                 store = str(self.outbox.address)
                 raise StoreUnreachable(f"The store {store!r} was still locked at the deadline, or out of reach.")
@@ -141,7 +145,7 @@ class RunRecord:
         self,
         result_now: Callable[[], GraphResult[Any]],
         denials_left_out: int = 0,
-        answer_of: Callable[[GraphResult[Any]], Answer | None] = lambda _: None,
+        answer_of: Callable[[GraphResult[Any], LargeValues], Answer | None] = lambda *_: None,
     ) -> GraphResult[Any]:
         """Store the run's result, with its answer in any conversation, and return it.
 
@@ -153,10 +157,10 @@ class RunRecord:
         end = of_run("outcome", outcome, cause or "", denials_left_out=denials_left_out)
         self._put(None, [end], is_last=True)
         result.metadata.audit_head = self._log.head
-        self._put(Closing.of(result), [])
+        answer = answer_of(result, self.values)  # First, so that its large values come ahead of the last entry.
+        self._put(Closing.of(result, self.values), [])
         usage, dimension = result.metadata.usage, result.metadata.budget_dimension
-        ending = Ending(outcome, usd(usage.cost_usd), dimension, usage.model_dump_json(), answer_of(result))
-        closed = self.outbox.close(ending)
+        closed = self.outbox.close(Ending(outcome, usd(usage.cost_usd), dimension, usage.model_dump_json(), answer))
         is_troubled = had_fault or outcome == "cancelled"
         with anyio.CancelScope(shield=True):
             await _is_done_within(closed, self._patience(_WAIT_AFTER_TROUBLE_SECONDS if is_troubled else None))
@@ -197,11 +201,18 @@ class RunRecord:
         self._put(events.TakenOver(run.has_died), [*self._auditor.left_open(), start])
 
     def _put(self, item: Item | None, records: list[AuditRecord], *, is_last: bool = False) -> None:
-        entry = entry_of(item, self._ledger.seconds_open) if item else None
-        if entry or records:
-            with self._lock:
-                lines = [self._log.add(record, is_last=is_last) for record in records]
-                self.outbox.put([(next(self._entry_numbers), entry)] if entry else [], lines)
+        entry = entry_of(item, self._ledger.seconds_open, self.values) if item else None
+        if not (entry or records):
+            return
+        with self._lock:
+            lines = [self._log.add(record, is_last=is_last) for record in records]
+            if not isinstance(item, Opening):  # That is always the first entry, and is committed with its values.
+                self._put_large_values()
+            self.outbox.put([(next(self._entry_numbers), entry)] if entry else [], lines)
+
+    def _put_large_values(self) -> None:
+        for id, snapshot in self.values.take_new():
+            self.outbox.put_large(next(self._entry_numbers), id, snapshot)
 
 
 def new_run(

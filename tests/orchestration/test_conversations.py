@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 from pydantic_ai import Agent, BinaryContent, ModelRequest, Tool
+from pydantic_ai.capabilities import ProcessHistory
 
 from agent_utilities import (
     ApprovalRefused,
@@ -17,6 +18,7 @@ from agent_utilities import (
     current_run,
     load_conversation,
     load_conversation_sync,
+    load_run,
     resume_graph,
     run_graph,
     run_graph_sync,
@@ -24,7 +26,7 @@ from agent_utilities import (
     stream_graph,
 )
 from tests.databases import in_sqlite, sql
-from tests.helpers import Gate, Scripted, chain, command, done, output, pending, searcher, turns
+from tests.helpers import Chain, Gate, Scripted, chain, command, done, output, pending, searcher, turns
 from tests.provider import Say
 
 pytestmark = pytest.mark.anyio
@@ -269,6 +271,57 @@ async def test_a_deleted_runs_turn_is_gone(store):
     first = await (chat := Chat(repeat_history, store)).say("one")
     assert command("runs", "delete", first.metadata.run_id, "--store", store).exit_code == 0
     assert output(await chat.say("two")) == "two"
+
+
+def times_stored(text, store):
+    rows = sql(store, "SELECT data FROM journal UNION ALL SELECT COALESCE(messages, '') FROM turns")
+    return sum(data.count(text) for (data,) in rows)
+
+
+def searching_on_three():
+    """A model that searches when it is told "three", and its agent."""
+    model = Scripted(lambda _: [("search", {"page": 1})] if model.shown().endswith("three") else "answer")
+    return model, searcher(model.model, system_prompt="Be brief.")
+
+
+@in_sqlite
+async def test_later_turns_store_no_copy_of_an_earlier_one(store):
+    await (chat := Chat(searching_on_three()[1], store)).say("first words")
+    copies = times_stored("first words", store)
+    await chat.say("two")
+    await chat.say("three")
+    assert times_stored("first words", store) == copies
+
+
+@in_sqlite
+@pytest.mark.parametrize("is_trimmed", [False, True])
+async def test_a_given_history_is_stored_once_and_a_resume_has_it(store, is_trimmed):
+    model, agent = searching_on_three()
+    history = (await agent.run("one")).all_messages()
+    history = (await agent.run("second words", message_history=history)).all_messages()
+    if is_trimmed:
+        trim = ProcessHistory(lambda messages: messages[2:] if "one" in texts(messages) else messages)
+        agent = searcher(model.model, capabilities=[trim])
+    runs = Chain(agent, store, message_history=history)
+    await runs.run("three", max_model_requests=1)
+    runs.options = {}
+    output(await runs.resume())
+    assert times_stored("second words", store) == 1
+    assert texts(model.requests[-1][0]) == ["one", "answer", "second words", "answer", "three"][2 * is_trimmed :]
+
+
+async def test_a_turn_resumes_with_the_turns_that_it_saw_less_any_deleted_since(store):
+    model, agent = searching_on_three()
+    first = await (chat := Chat(agent, store)).say("first words")
+    await chat.say("two")
+    stopped = await chat.say("three", budget=ExecutionBudget(max_model_requests=1))
+    await chat.say("later")
+    assert command("runs", "delete", first.metadata.run_id, "--store", store).exit_code == 0
+    assert times_stored("first words", store) == 0
+
+    assert (await load_run(stopped.metadata.run_id, store=store)).metadata.outcome == "budget_exceeded"
+    output(await chat.resume(stopped))
+    assert model.shown().split("\n") == ["", "Be brief.", "two", "answer", "three", "", "1 a page"]
 
 
 @in_sqlite

@@ -1,6 +1,7 @@
 """Digests users' objects by value, to know them again in another process. What has no value is never known again."""
 
 import inspect
+import json
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -36,7 +37,7 @@ def content_of(item: Any, shared: Any) -> str | None:
         return digest(_Describer(shared, _MOST_VALUES, sees_twins=False).describe(item))
     except Exception:
         stored = Stored(encode(item))  # It may only be large.
-        return digest(stored.data) if stored.is_whole else None
+        return digest(json.dumps(stored.data, sort_keys=True)) if stored.is_whole else None
 
 
 def snapshot_of(value: Any) -> str | list[Any] | None:

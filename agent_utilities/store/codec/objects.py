@@ -27,7 +27,7 @@ class SchemaMismatch(ValueError):
 
 def is_restorable(kind: type) -> bool:
     """Whether a class is a pydantic model, an enum, a dataclass or a named tuple."""
-    return issubclass(kind, BaseModel | Enum) or dataclasses.is_dataclass(kind) or _is_a_named_tuple(kind)
+    return issubclass(kind, (BaseModel, Enum)) or dataclasses.is_dataclass(kind) or _is_a_named_tuple(kind)
 
 
 def members_of(value: Any) -> Members:
@@ -39,8 +39,8 @@ def members_of(value: Any) -> Members:
     if isinstance(value, BaseModel):
         fields |= value.model_extra or {}
         more = {
-            "unset": sorted(kind.model_fields.keys() - value.model_fields_set),
-            "hidden": [name for name, field in kind.model_fields.items() if field.exclude],
+            "unset": sorted(annotations_of(kind).keys() - value.model_fields_set),
+            "hidden": _hidden_fields_of(kind),
             "private": value.__pydantic_private__,
         }
     else:
@@ -130,6 +130,11 @@ def _shape_of(kind: Any) -> int:
     Annotations can be wrong all along, so values are held to them only once they have changed.
     """
     return zlib.crc32(repr(annotations_of(kind)).replace(kind.__module__, "").encode())
+
+
+@lru_cache(maxsize=1_024)
+def _hidden_fields_of(kind: Any) -> list[str]:
+    return [name for name, field in kind.model_fields.items() if field.exclude]
 
 
 def _fitted(kind: Any, fields: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ The tags are part of the store's format.
 import base64
 import dataclasses
 import ipaddress
+import json
 import sqlite3
 import sys
 import uuid
@@ -26,6 +27,7 @@ from zoneinfo import ZoneInfo
 
 import httpx2
 import pydantic
+from pydantic_core import PydanticSerializationError, to_json
 
 from agent_utilities.models.errors import describe
 from agent_utilities.models.text import as_json, as_text
@@ -189,6 +191,11 @@ class Stored:
         """Whether all of the value was stored as data, and no part only as a description."""
         return _is_whole(self.data)
 
+    @property
+    def is_refused(self) -> bool:
+        """Whether the value was too large to store."""
+        return isinstance(self.data, dict) and "$" in self.data and "is_refused" in self.data
+
     def plain(self) -> Any:
         """Return the value as JSON data, for a reader who has no classes."""
         return as_json(decode(self.data, None)) if self.shown is None else self.shown
@@ -200,6 +207,29 @@ def encode(value: Any) -> Any:
         return _encode(value)
     except Exception:
         return _not_kept(value)
+
+
+def refused(value: Any, description: str) -> Stored:
+    """Return what is stored of a value that is too large."""
+    return Stored(
+        {"$": "not kept", "class": type(value).__qualname__, "v": description, "is_refused": True}, description
+    )
+
+
+def is_same(data: Any, value: Any) -> bool:
+    """Whether a value equals its encoding, as plain JSON data does."""
+    try:
+        return bool(data == value)
+    except Exception:  # An array compares item by item.
+        return False
+
+
+def dumps(data: Any) -> str:
+    """Write JSON data as the store has it."""
+    try:
+        return to_json(data, ensure_ascii=True, inf_nan_mode="constants").decode()
+    except PydanticSerializationError:  # It has a lone surrogate, or is nested very deep.
+        return json.dumps(data, separators=(",", ":"))
 
 
 def decode(data: Any, classes: Classes | None) -> Any:
@@ -214,6 +244,8 @@ def decode(data: Any, classes: Classes | None) -> Any:
     if tag == "not kept":
         if classes is None:
             return data["v"]
+        if "is_refused" in data:
+            raise NotKept("it was too large to store")
         raise NotKept(f"it holds a value of class {data['class']}, which cannot be stored")
     if tag == "object":
         parts = {key: decode(item, classes) for key, item in data.items()}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from agent_utilities.store.sql.database import Database
 
 _NEXT_NUMBER = "(SELECT COALESCE(MAX(other.number), 0) + 1 FROM turns other WHERE other.conversation = {})"
+_ONLY_OUTCOME = "(SELECT MAX(outcome) FROM runs WHERE runs.root_id = turns.root_id HAVING COUNT(*) = 1)"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class TurnRow(NamedTuple):
     query: str
     output: str | None
     messages: str | None
+    only_outcome: str | None
+    """The outcome of its first run, unless that was resumed. Most turns need no more said of their runs."""
 
 
 def begin(database: Database, turn: NewTurn) -> None:
@@ -67,8 +70,18 @@ def answer(database: Database, answer: Answer) -> None:
 
 def shown(database: Database, conversation: str) -> list[TurnRow]:
     """Return the turns that have not given way, oldest first."""
-    sql = "SELECT root_id, number, query, output, messages FROM turns WHERE conversation = ? AND is_shown = 1"
-    return [TurnRow(*it) for it in database.rows(f"{sql} ORDER BY number, root_id", conversation)]
+    return _in_order(database, "conversation = ? AND is_shown = 1", conversation)
+
+
+def seen_by(database: Database, root_id: str, first: int, last: int) -> list[TurnRow]:
+    """Return the other turns of a turn's conversation that have these numbers or one between, oldest first."""
+    of_its_conversation = "conversation = (SELECT conversation FROM turns WHERE root_id = ?) AND root_id <> ?"
+    return _in_order(database, f"{of_its_conversation} AND number BETWEEN ? AND ?", root_id, root_id, first, last)
+
+
+def _in_order(database: Database, condition: str, *values: object) -> list[TurnRow]:
+    sql = f"SELECT root_id, number, query, NULL, messages, {_ONLY_OUTCOME} FROM turns WHERE {condition}"
+    return [TurnRow(*it) for it in database.rows(f"{sql} ORDER BY number, root_id", *values)]
 
 
 def count_dropped(database: Database, conversation: str) -> int:
@@ -79,6 +92,6 @@ def count_dropped(database: Database, conversation: str) -> int:
 
 def latest(database: Database, conversation: str, limit: int) -> list[TurnRow]:
     """Return the latest turns, oldest first, and without their messages."""
-    sql = "SELECT root_id, number, query, output, NULL FROM turns WHERE conversation = ?"
+    sql = "SELECT root_id, number, query, output, NULL, NULL FROM turns WHERE conversation = ?"
     found = database.rows(f"{sql} ORDER BY number DESC, root_id DESC LIMIT ?", conversation, limit)
     return [TurnRow(*it) for it in reversed(found)]
