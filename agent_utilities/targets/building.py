@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 from pydantic_ai import Agent, AgentSpec, Tool
+from pydantic_ai.agent.spec import ModelSpec
 from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
@@ -24,16 +25,16 @@ from agent_utilities.targets.problems import KeyPath, problems_in
 from agent_utilities.targets.setup import Setup
 
 
-def setup_of(document: Document, path: Path, *, needs_models: bool) -> Setup[Any, Any]:
-    """Build the `Setup` of a graph file. Without `needs_models`, no provider is set up, so no API key is needed."""
-    return _Builder(document, path.absolute(), needs_models).setup()
+def setup_of(document: Document, path: Path) -> Setup[Any, Any]:
+    """Build the `Setup` of a graph file. Unless the document `needs_models`, no provider is set up."""
+    return _Builder(document, path.absolute()).setup()
 
 
 class _Builder:
     """Builds the parts of one graph file, and reports each mistake at its place in the file."""
 
-    def __init__(self, document: Document, path: Path, needs_models: bool) -> None:
-        self._document, self._path, self._folder, self._needs_models = document, path, path.parent, needs_models
+    def __init__(self, document: Document, path: Path) -> None:
+        self._document, self._path, self._folder = document, path, path.parent
 
     def setup(self) -> Setup[Any, Any]:
         file = self._validated()
@@ -112,6 +113,8 @@ class _Builder:
         if spec.model is None and not spec.capabilities:
             raise self._document.error((place, "it needs a model, such as openai:gpt-5.2, or a function."))
         model = self._model(spec.model, *place, "model") if isinstance(spec.model, str) else None
+        if isinstance(spec.model, ModelSpec) and not self._document.needs_models:
+            model = spec.model.name  # Only a name can be left unresolved.
         found = [self._tool(tool, (*place, "tools", index)) for index, tool in enumerate(spec.tools)]
         tools = [it for it in found if isinstance(it, Tool)]
         toolsets = [it for it in found if isinstance(it, AbstractToolset)]
@@ -126,7 +129,7 @@ class _Builder:
                 name=spec.name or place[-1],
                 tools=tools,
                 toolsets=toolsets,
-                defer_model_check=not self._needs_models,
+                defer_model_check=not self._document.needs_models,
             )
 
     def _tool(self, spec: specs.ToolSpec, place: KeyPath) -> Tool[Any] | AbstractToolset[Any]:

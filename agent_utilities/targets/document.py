@@ -4,7 +4,9 @@ import os
 import re
 import unicodedata
 import warnings
+from collections.abc import Callable
 from datetime import date
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,10 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import decoded
+from agent_utilities.targets.expansion import MOST_CHARACTERS, MOST_LEVELS, TooLarge, expanded_size
 from agent_utilities.targets.problems import KeyPath
 
 _MOST_BYTES = 1_000_000
-_MOST_VALUES = 100_000  # Aliases of aliases can make a small file endless.
 _SHORTEST_SECRET = 6
 _VARIABLE = re.compile(r"\$(?P<escape>\$)?\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\}")
 _EDITORS_VARIABLE = re.compile(
@@ -40,10 +42,13 @@ _TEXT_TAG = "tag:yaml.org,2002:str"
 
 
 class Document:
-    """A parsed YAML file, whose `data` has the environment's variables put in."""
+    """A parsed YAML file, whose `data` has the environment's variables put in.
 
-    def __init__(self, path: Path, shown_as: str) -> None:
-        self._name, self._secrets, self._count = shown_as, set[str](), 0
+    Without `needs_models`, the variables of a model's provider, such as its key, need not be set.
+    """
+
+    def __init__(self, path: Path, shown_as: str, *, needs_models: bool) -> None:
+        self._name, self._secrets, self.needs_models = shown_as, set[str](), needs_models
         self.overridden: set[str] = set()
         """The variables that are set, and have a default in the file."""
         self._folder = path.absolute().parent
@@ -52,16 +57,19 @@ class Document:
             with warnings.catch_warnings(action="ignore"):  # Of an anchor that is used again, which YAML allows.
                 yaml = YAML(typ="safe", pure=True)
                 self._root: Node | None = yaml.compose(text)
+                self._characters = expanded_size(self._root).characters if self._root else 0
                 self._check_keys(self._root, (), set())
                 self.data = self._root and self._filled(yaml.constructor.construct_document(self._root), ())
         except MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             hint = " The file has a no-break space, which YAML does not take for a space." if "\xa0" in text else ""
             raise ConfigurationError(f"{shown_as}{line}: {_plainly(error)}{hint}") from None
+        except TooLarge as error:
+            raise ConfigurationError(f"{shown_as}, line {error.line}: {error}") from None
         except ConfigurationError:
             raise
         except RecursionError:
-            raise ConfigurationError(f"{shown_as} is nested too deeply, or an alias is inside itself.") from None
+            raise ConfigurationError(f"{shown_as} is nested more than {MOST_LEVELS} levels deep.") from None
         except (YAMLError, ValueError, TypeError) as error:
             raise ConfigurationError(f"{shown_as} is not YAML: {str(error).splitlines()[0]}.") from None
 
@@ -104,9 +112,6 @@ class Document:
         return text
 
     def _filled(self, value: Any, place: KeyPath) -> Any:
-        self._count += 1
-        if self._count > _MOST_VALUES:
-            raise self.error(((), f"its aliases come to more than {_MOST_VALUES:,} values."))
         if isinstance(value, dict):
             if value.get("disabled") is True and _within_a_server(place) == ():
                 return {"disabled": True}  # Its secrets need not be set, nor its keys be ones that we can honour.
@@ -116,10 +121,25 @@ class Document:
         if isinstance(value, str) and (keys := _within_a_server(place)):
             if keys[0] in ("env", "headers") and _BARE_VARIABLE.search(value):
                 raise self.error((place, "editors differ on whether $NAME is a variable. Write it as ${NAME}."))
-            return _EDITORS_VARIABLE.sub(lambda match: self._editors_variable(match, place), value)
+            return self._substituted(value, place, _EDITORS_VARIABLE, self._editors_variable)
         if isinstance(value, str):
-            return _VARIABLE.sub(lambda match: self._variable(match, place), value)
+            return self._substituted(value, place, _VARIABLE, self._variable)
         return str(value) if isinstance(value, date) else value
+
+    def _substituted(
+        self, text: str, place: KeyPath, variable: re.Pattern[str], value_of: Callable[[re.Match[str], KeyPath], str]
+    ) -> str:
+        """Return `text` with its variables put in. Their values count towards the limit on the file's size."""
+
+        def counted(match: re.Match[str]) -> str:
+            value = value_of(match, place)
+            self._characters += len(value) - len(match[0])
+            if self._characters > MOST_CHARACTERS:
+                raise self.error((place, f"its variables take the file past {MOST_CHARACTERS:,} characters."))
+            return value
+
+        end = text.rfind("}") + 1  # After that, each `${` would be searched to the end in vain.
+        return variable.sub(counted, text[:end]) + text[end:]
 
     def _check_keys(self, node: Node | None, place: KeyPath, seen: set[int]) -> None:
         """Refuse keys that are repeated, blank or not text, and drop those that may be blank.
@@ -171,9 +191,11 @@ class Document:
         if is_escaped:
             return match[0][1:]
         if not (value := os.environ.get(name)):
-            if default is None:
-                raise self.error((place, f"the environment variable {name} is not set."))
-            return default
+            if default is not None:
+                return default
+            if not self.needs_models and ("model", "provider") in pairwise(place):
+                return match[0]
+            raise self.error((place, f"the environment variable {name} is not set."))
         if default is not None:
             self.overridden.add(name)
         if len(value) >= _SHORTEST_SECRET and not (place and place[-1] == "model"):

@@ -79,8 +79,8 @@ def load_target(target: str, *, needs_models: bool = True) -> Target:
         from agent_utilities.targets.building import setup_of  # Slow to import.
         from agent_utilities.targets.document import Document
 
-        document = Document(path := Path(target).expanduser(), target)
-        setup = setup_of(document, path, needs_models=needs_models)
+        document = Document(path := Path(target).expanduser(), target, needs_models=needs_models)
+        setup = setup_of(document, path)
         return Target(setup, bool(document.data.get("name") and _own_name(setup)), target, document.overridden)
     if ":" not in target:
         raise ConfigurationError(

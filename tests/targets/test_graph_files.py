@@ -275,6 +275,14 @@ MISTAKES = [
         "a0: &a0 [0]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
         "aliases come to more than",
     ),
+    ("planner: &a {<<: *a}", "line 1: an alias is inside itself"),
+    (
+        "a0: &a0 {k: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(18)),
+        "line 16: this and its aliases come to more than 100,000 values",
+    ),
+    (f"a: &a {'x' * 5_000}\nb: &b [{'*a,' * 50}]\nc: [{'*b,' * 50}]", "line 3: this and its aliases come to more than"),
+    ("a0: &a0 [0]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(110)), "line 101: this is nested more"),
+    ("- " * 2_000, "nested more than 100 levels"),
     ("#" * 1_000_001, "over the limit of 1,000,000 bytes"),
     (b"\x89PNG\r\n\x1a\n\0\0\x81\x8d\xff", "g.yaml is not"),
 ]
@@ -340,3 +348,27 @@ def test_a_graph_is_drawn_with_no_key_and_its_names_stay_text(write):
             answer([answer])
             verifier --> answer
     """)
+
+
+def test_variables_count_towards_the_size_of_a_file(write, monkeypatch):
+    monkeypatch.setenv("WIDE", "x" * 100_000)
+    file = write("g.yaml", SMALL + f'deps: [&a "${{WIDE}}", &b [{"*a," * 11}], [{"*b," * 11}]]')
+    with pytest.raises(ConfigurationError, match="its variables take the file past 10,000,000 characters"):
+        load_setup(file)
+
+
+def test_many_parts_can_share_an_anchor(write):
+    shared = f"deps:\n  base: &base {{prompt: {'x' * 20_000}, size: 0}}\n"
+    deps = load_setup(
+        write("g.yaml", SMALL + shared + "".join(f"  n{n}: {{<<: *base, size: {n}}}\n" for n in range(200)))
+    ).deps
+    assert deps["n199"] == {"prompt": "x" * 20_000, "size": 199}
+
+
+@pytest.mark.parametrize(
+    "provider", ["openai", "{openai: {api_key: {env: NO_KEY}}}", '{openai: {api_key: "${NO_KEY}"}}']
+)
+def test_drawing_a_graph_needs_no_key_for_a_model_that_is_a_mapping(write, provider):
+    file = write("g.yaml", with_agent(f"model: {{name: 'openai:gpt-4o', provider: {provider}}}"))
+    assert command("graph", file).stdout.startswith("flowchart")
+    assert "_KEY" in command("run", file, "go").stderr
