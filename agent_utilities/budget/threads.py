@@ -1,13 +1,16 @@
-"""Threads that cannot delay a deadline or the process's exit."""
+"""Threads and event loops that cannot delay a deadline or the process's exit."""
 
 import asyncio
 import contextvars
 import functools
 import inspect
 import os
+import selectors
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar, cast
 
 P = ParamSpec("P")
@@ -48,6 +51,29 @@ async def call(function: Callable[..., Any], *args: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
+if sys.platform == "win32":
+    _PlatformLoop = asyncio.ProactorEventLoop
+else:
+
+    class _PlatformLoop(asyncio.SelectorEventLoop):
+        def __init__(self) -> None:
+            # A forked child would share an epoll set with its parent, and empty it by closing its own copies.
+            super().__init__(selectors.PollSelector())
+
+
+class LastingLoop(_PlatformLoop):
+    """An event loop that outlasts the call that made it, and that any thread can wake."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_default_executor(DaemonThreads())
+
+    def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        """Schedule a callback from any thread, as when a run on another loop frees an agent's `max_concurrency`."""
+        schedule = super().call_soon if running_loop() is self else self.call_soon_threadsafe
+        return schedule(callback, *args, context=context)
+
+
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on a new event loop, like `asyncio.run`, but without waiting for what outlived a deadline."""
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
@@ -55,10 +81,20 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     try:
         return runner.run(work)
     finally:
-        if asyncio.all_tasks(runner.get_loop()):
-            threading.Thread(target=runner.close, daemon=True).start()
-        else:
-            runner.close()
+        close_without_waiting(runner)
+
+
+def close_without_waiting(runner: asyncio.Runner) -> None:
+    """Cancel what is left on a runner's loop and close it, in another thread if that could take time."""
+    if asyncio.all_tasks(runner.get_loop()):
+        in_a_free_thread(runner.close)
+    else:
+        runner.close()
+
+
+def in_a_free_thread(function: Callable[[], None]) -> Future[None]:
+    """Call `function` in a daemon thread that belongs to no run."""
+    return contextvars.Context().run(THREADS.submit, function)
 
 
 def run_on_a_spare_loop(work: Coroutine[Any, Any, T]) -> T:
@@ -66,14 +102,35 @@ def run_on_a_spare_loop(work: Coroutine[Any, Any, T]) -> T:
 
     The work must never block that loop. One loop serves all, since each takes three file descriptors.
     """
-    return asyncio.run_coroutine_threadsafe(work, _spare_loop(os.getpid())).result()
+    return asyncio.run_coroutine_threadsafe(work, background_loop("spare")).result()
+
+
+def background_loop(name: str) -> asyncio.AbstractEventLoop:
+    """Return this process's event loop of that name, which a daemon thread runs from now on."""
+    return _background_loop(name, os.getpid())
 
 
 @functools.cache
-def _spare_loop(process: int) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="agent-utilities-spare-loop", daemon=True).start()
+def _background_loop(name: str, process: int) -> asyncio.AbstractEventLoop:
+    loop, is_running = LastingLoop(), threading.Event()
+    loop.call_soon(is_running.set)
+    thread = threading.Thread(target=loop.run_forever, name=f"agent-utilities-{name}-loop", daemon=True)
+    contextvars.Context().run(thread.start)
+    is_running.wait()
     return loop
+
+
+def cancel_tasks(loop: asyncio.AbstractEventLoop, seconds: float) -> None:
+    """Cancel the tasks of a loop that another thread runs, and wait up to `seconds` for them to end."""
+
+    async def cancel() -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    with suppress(TimeoutError):
+        asyncio.run_coroutine_threadsafe(cancel(), loop).result(seconds)
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

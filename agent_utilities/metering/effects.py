@@ -60,14 +60,12 @@ def timed_out(error: BaseException) -> bool:
     """Whether a tool timed out: by its own `timeout=`, which pydantic-ai reports as a retry, or an MCP client's."""
     if isinstance(error, ModelRetry) and isinstance(error.__context__, TimeoutError):
         return True
-    return _is_mcp_error(error, "RequestTimeoutError")
+    return is_mcp_error(error, "RequestTimeoutError")
 
 
 def was_cut_off(error: BaseException) -> bool:
     """Whether a tool was cancelled, timed out or lost its MCP connection, so that what it did is unknown."""
-    return (
-        isinstance(error, asyncio.CancelledError) or timed_out(error) or _is_mcp_error(error, "ConnectionClosedError")
-    )
+    return isinstance(error, asyncio.CancelledError) or timed_out(error) or is_mcp_error(error, "ConnectionClosedError")
 
 
 def _is_from_mcp(tool: ToolDefinition | Tool[Any]) -> bool:
@@ -75,7 +73,8 @@ def _is_from_mcp(tool: ToolDefinition | Tool[Any]) -> bool:
     return bool(tool.metadata and "annotations" in tool.metadata)
 
 
-def _is_mcp_error(error: BaseException, name: str) -> bool:
+def is_mcp_error(error: BaseException, name: str) -> bool:
+    """Whether the MCP SDK's exception of that name is behind `error`."""
     # mcp is slow to import, and has raised nothing if nobody has imported it.
     kind = getattr(sys.modules.get("mcp.shared.exceptions"), name, ())
     return any(isinstance(it, kind) for it in causes(error))

@@ -21,10 +21,12 @@ from pydantic_ai import Agent, UserError, embeddings
 from pydantic_ai.capabilities import AbstractCapability, ModelFallback
 from pydantic_ai.embeddings import EmbeddingModel, WrapperEmbeddingModel
 from pydantic_ai.models import Model, instrumented
+from wrapt import register_post_import_hook
 
 from agent_utilities.budget.threads import running_loop
 from agent_utilities.context import AgentRun, Caller, Enclosing, current_caller, detached
 from agent_utilities.graph.state import Payloads
+from agent_utilities.metering import mcp_sessions
 from agent_utilities.metering.client_copies import share_client_copies
 from agent_utilities.metering.conversation import Conversation
 from agent_utilities.metering.deferred import is_declared_in
@@ -206,6 +208,7 @@ def _patch_the_rest() -> None:
     _carry_the_caller_into_pools()
     _carry_the_caller_into_threads()
     share_client_copies()
+    register_post_import_hook(mcp_sessions.patch, "pydantic_ai.mcp")  # It is slow to import.
 
 
 def _meter_before(module: object, name: str, metered: Callable[[Any, Caller], Any]) -> None:

@@ -11,7 +11,8 @@ import anyio
 from pydantic_ai import Agent
 
 from agent_utilities.audit.log import Audit
-from agent_utilities.budget.threads import THREADS, new_alarm, run_blocking
+from agent_utilities.budget.loop_pool import LoopPool
+from agent_utilities.budget.threads import THREADS, new_alarm
 from agent_utilities.context import Caller, current_caller, require_caller
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.graph.definition import AgentGraph
@@ -24,6 +25,8 @@ from agent_utilities.orchestration.engine import execute
 from agent_utilities.orchestration.loop_guards import LoopGuards
 from agent_utilities.orchestration.request import RunOptions, RunRequest, require
 from agent_utilities.store.sql.address import Location
+
+_LOOPS = LoopPool()  # Not that of `run_graph_sync`, which then has the same loop inside a block as outside.
 
 
 def budgeted(
@@ -103,7 +106,7 @@ class Block:
             self._task = asyncio.create_task(execute(request, RunOptions(), parent))
             return await self._task
 
-        self._ended = THREADS.submit(run_blocking, run())
+        self._ended = THREADS.submit(_LOOPS.run, run())
         entered_or_ended: list[Future[Any]] = [self._entered, self._ended]
         try:
             wait(entered_or_ended, return_when=FIRST_COMPLETED)

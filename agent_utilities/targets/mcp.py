@@ -35,6 +35,7 @@ _REFUSED = {
 }
 # Some editors count a timeout in seconds, up to an hour, and others in milliseconds.
 _LEAST_MILLISECONDS, _MOST_SECONDS = 1_000, 3_600
+_MOST_SECONDS_TO_START = 60  # The default of 5 is too little for npx or uvx to fetch a server.
 _TRANSPORTS = {"stdio": "stdio", "local": "stdio", "sse": "sse"}
 """By the editors' words for them. Every other word is one for streamable HTTP."""
 
@@ -137,7 +138,7 @@ class McpServerSpec(BaseModel):
         from fastmcp.client.transports import SSETransport, StdioTransport, StreamableHttpTransport
         from pydantic_ai.mcp import MCPToolset  # Slow to import.
 
-        options: dict[str, Any] = {"id": name}
+        options: dict[str, Any] = {"id": name, "init_timeout": _MOST_SECONDS_TO_START}
         if self.timeout:
             options["read_timeout"] = self.timeout / 1_000 if self.timeout > _MOST_SECONDS else self.timeout
         if self.command:

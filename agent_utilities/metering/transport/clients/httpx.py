@@ -7,9 +7,11 @@ from typing import Any
 
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import run_without_a_loop
+from agent_utilities.context import current_caller
 from agent_utilities.metering.transport.bodies import AsyncBody, Body
 from agent_utilities.metering.transport.exchange import exchange, paid_call, posting_caller
 from agent_utilities.metering.transport.http import Changes, HttpRequest, in_time
+from agent_utilities.metering.transport.pools import keep_loops_apart
 from agent_utilities.metering.transport.replies import Tap
 
 _PHASES = ("connect", "read", "write", "pool")
@@ -30,6 +32,8 @@ def handle_async_request(httpx: Any, original: Callable[..., Any]) -> Callable[.
     """Return the patch for `AsyncHTTPTransport.handle_async_request`."""
 
     async def patch(transport: Any, request: Any) -> Any:
+        if current_caller():
+            keep_loops_apart(transport)
         if (caller := posting_caller(request.method)) and (call := paid_call(caller, request.url.path)):
             return await exchange(call, _Request(httpx, original, transport, request, is_blocking=False))
         return await original(transport, request)
