@@ -18,7 +18,7 @@ _WELL_KNOWN_PATHS = (
 )
 _AFTER_A_KNOWN_PATH = re.compile(rf"(?:{'|'.join(_WELL_KNOWN_PATHS)})([\w-]+(?:,[\w-]+)*)".replace("/", _SLASH))
 
-_URL = re.compile(rf"""https?:{_SLASH}{_SLASH}(?:[^\s?#"'<>\\]|\\/)+""")
+_URL = re.compile(rf"""(?i)https?:{_SLASH}{_SLASH}(?:[^\s?#"'<>\\]|\\/)+""")
 _HOOK = re.compile(r"(?i)hook(?:s|b2)?(?:\.[\w.:-]{1,255})?\\?(?=/)")
 """The end of a label of the host or a segment of the path, as in hooks.example.com or /incoming-webhook/."""
 _LONG_SEGMENT = re.compile(r"(?<=/)[\w@%:=~+.-]{15,}[\w=-]")
