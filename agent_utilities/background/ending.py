@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from agent_utilities.audit.log import Audit
+from agent_utilities.background.following import wait_until_over
+from agent_utilities.budget.deadline import unless
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.threads import call
 from agent_utilities.models.errors import RunConflict
@@ -26,7 +28,7 @@ from agent_utilities.store.sql.opening import in_transaction
 from agent_utilities.store.sql.runs import RunRow, Ticket
 from agent_utilities.store.writer import renew_now
 
-_WATCH_SECONDS, _LOOK_SECONDS = 0.25, 0.03
+_WATCH_SECONDS = 0.25
 SECONDS_TO_EVICT = 30
 
 
@@ -44,7 +46,7 @@ async def cancel_run(run_id: str, *, store: Location, tenant: str | None = None)
         if row.is_queued:
             with suppress(RunConflict):  # A worker has just taken it, and stops it.
                 await end(address, row.ticket, "cancelled")
-        await asyncio.sleep(_LOOK_SECONDS)
+        await unless(wait_until_over(address, row.id), asyncio.sleep(_WATCH_SECONDS))
         row = await call(load_row, address, row.id)
     return await load_run(row.id, store=address)
 

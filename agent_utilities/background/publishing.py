@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 
 from agent_utilities import events as public
+from agent_utilities.background.polling import wake_followers
 from agent_utilities.context import Run
 from agent_utilities.graph.state import GraphState
 from agent_utilities.models import events
@@ -33,7 +34,8 @@ class EventPublisher:
 
     def watch(self, run: Run, budget: ExecutionBudget, state: GraphState, recorder: Recorder) -> events.Emit:
         assert run.record is not None
-        self._outbox = run.record.outbox
+        outbox = self._outbox = run.record.outbox
+        outbox.closed.add_done_callback(lambda _: wake_followers(outbox.address, outbox.run_id))
         translator = EventTranslator(run, budget, state, recorder, self._put)
 
         def read(event: events.Event) -> None:

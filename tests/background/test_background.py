@@ -57,6 +57,29 @@ async def test_a_follower_is_told_what_a_stream_would_tell_from_any_point(provid
         assert await followed(id, store, after=after) == live[after:]
 
 
+class StoppedClock(asyncio.SelectorEventLoop):
+    """No timer fires for the first 20 s."""
+
+    def __init__(self):
+        self._starts_at = time.monotonic() + 20
+        super().__init__()
+
+    def time(self):
+        return max(time.monotonic() - self._starts_at, 0)
+
+
+@pytest.mark.parametrize("anyio_backend", [("asyncio", {"loop_factory": StoppedClock})], ids=["stopped"])
+async def test_no_poll_is_waited_for_to_catch_up_or_to_learn_that_a_run_of_this_process_has_ended(store):
+    wide = await start_graph(
+        mapped(done, [0] * 300), "go", store=store, budget=ExecutionBudget(max_node_transitions=None)
+    )
+    assert output(await result_of(wide, store)) == ["done"] * 300
+    assert len(await followed(wide, store)) > 600
+    stuck = await start_graph(Gate().step, "go", store=store)
+    assert (await cancel_run(stuck, store=store)).metadata.outcome == "cancelled"
+    assert asyncio.get_running_loop().time() == 0
+
+
 async def test_events_come_while_it_runs_and_leaving_does_not_stop_it(store):
     id = await start_graph(chain(first=done, wait=(gate := Gate()).step), "go", store=store)
     async for last, event in follow_run(id, store=store):  # noqa: B007
