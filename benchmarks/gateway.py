@@ -21,14 +21,14 @@ BODY = json.dumps([{"id": n, "state": "running"} for n in range(32)]).encode()
 SSL = httpx2.create_ssl_context()  # The gateway makes its own only once too.
 
 
-def serve(listener: socket.socket) -> None:
+def serve(listener: socket.socket, body: bytes = BODY) -> None:
     """As little work as will do, so that the server pads neither side."""
     while True:
         with listener.accept()[0] as connection, connection.makefile("rb") as reader:
             while head := b"".join(iter(lambda: reader.readline().strip(), b"")):
                 if length := re.search(rb"(?i)content-length: (\d+)", head):
                     reader.read(int(length[1]))
-                connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(BODY), BODY))
+                connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
 
 
 def pair(url: str, method: str, *, is_sync: bool = False) -> tuple[Work, Work]:
