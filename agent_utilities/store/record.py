@@ -34,8 +34,9 @@ from agent_utilities.store.sql.turns import Answer, NewTurn
 
 _LEAST_WAIT_TO_OPEN_SECONDS = 2
 _WAIT_PAST_DEADLINE_SECONDS = 0.035
+_LATEST_SECONDS = 0.09  # A run is to return within 100 ms of its deadline.
 _WAIT_AFTER_TROUBLE_SECONDS = 1
-_WAIT_FOR_HOOK_SECONDS = 5
+_LEAST_WAIT_FOR_HOOK_SECONDS, _WAIT_FOR_HOOK_SECONDS = 0.005, 5
 
 
 class RunRecord:
@@ -164,7 +165,8 @@ class RunRecord:
         is_troubled = had_fault or outcome == "cancelled"
         with anyio.CancelScope(shield=True):
             await _is_done_within(closed, self._patience(_WAIT_AFTER_TROUBLE_SECONDS if is_troubled else None))
-            await self._heads.finish(self._patience(_WAIT_FOR_HOOK_SECONDS, least=0.005) or 0)
+            for_the_hook = self._patience(_WAIT_FOR_HOOK_SECONDS, least=0) or 0
+            await self._heads.finish(max(for_the_hook, _LEAST_WAIT_FOR_HOOK_SECONDS))
         if self.outbox.fault:
             result = result if had_fault else result_now()
             result.metadata.audit_head = self._heads.committed
@@ -178,8 +180,12 @@ class RunRecord:
             await self._heads.finish(_WAIT_AFTER_TROUBLE_SECONDS)
 
     def _patience(self, most: float | None, least: float = _WAIT_PAST_DEADLINE_SECONDS) -> float | None:
-        limits = [it for it in (self._ledger.seconds_left, most) if it is not None]
-        return max(min(limits), least) if limits else None
+        """Return how long to wait: until the deadline, or else for `least`, unless the run is late enough already."""
+        if (deadline := self._ledger.deadline) is None:
+            return most
+        left = deadline - self._ledger.clock()
+        seconds = max(left, min(least, left + _LATEST_SECONDS), 0)
+        return seconds if most is None else min(seconds, most)
 
     def _starting_records(self) -> list[AuditRecord]:
         opening, last = self._opening, self._resumed

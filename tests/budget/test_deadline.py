@@ -230,3 +230,18 @@ async def test_a_tool_that_is_cut_off_shows_none_of_our_files():
     agent = Agent(turns(("hang", {})).model, tools=[hang])
     result = await run_graph(agent, "go", budget=ExecutionBudget(max_duration_seconds=0.3))
     assert [call.result_preview for call in result.tool_calls] == ["CancelledError"]
+
+
+@virtual_clock
+async def test_threads_take_short_turns_only_near_a_deadline():
+    usual, seen = sys.getswitchinterval(), []
+
+    async def look(ctx):
+        for wait in (500, 99):
+            await asyncio.sleep(wait)
+            seen.append(sys.getswitchinterval())
+
+    await asyncio.gather(run_graph(look, "go", budget=seconds(600)), run_graph(done, "go", budget=seconds(1)))
+    assert seen[0] == usual
+    assert seen[1] < usual / 10
+    assert sys.getswitchinterval() == usual
