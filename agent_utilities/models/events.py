@@ -1,9 +1,9 @@
 """The typed events of a run. Whatever reports on a run reads these, in order, and nothing else."""
 
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast, dataclass_transform
 
 from agent_utilities.models.caps import CountedCap
 from agent_utilities.models.external import Channel, Decision, EarlierWrite, Effect, ExternalStatus, Reach, Repeat
@@ -33,7 +33,28 @@ Measure = tuple[int, str, int]
 """A request's size: the number of its texts, their digest, and its tokens."""
 
 
-@dataclass(slots=True)
+T = TypeVar("T")
+
+
+@dataclass_transform(field_specifiers=(field,))
+def _event(of: type[T]) -> type[T]:
+    """Make a dataclass. All share one `repr` and one `==`, since compiling those for each class slows the import."""
+    made: Any = dataclass(slots=True, repr=False, eq=False)(of)
+    made.__repr__, made.__eq__, made.__hash__ = _shown, _is_equal, None
+    return cast(type[T], made)
+
+
+def _shown(event: Any) -> str:
+    shown = (f"{it.name}={getattr(event, it.name)!r}" for it in fields(event) if it.repr)
+    return f"{type(event).__qualname__}({', '.join(shown)})"
+
+
+def _is_equal(event: Any, other: Any) -> bool:
+    names = (it.name for it in fields(event) if it.compare)
+    return type(other) is type(event) and all(getattr(event, it) == getattr(other, it) for it in names)
+
+
+@_event
 class EndEvent:
     """The end of a step or of a call. The run's stream has one for every start."""
 
@@ -43,19 +64,19 @@ class EndEvent:
     """The event that began it. The stream sets it, and it is not stored."""
 
 
-@dataclass(slots=True)
+@_event
 class RunStarted:
     """The run began."""
 
 
-@dataclass(slots=True)
+@_event
 class PlanMade:
     """The run has a new plan."""
 
     plan: Plan = field(repr=False)
 
 
-@dataclass(slots=True)
+@_event
 class Replanning:
     """The planner is to be asked again."""
 
@@ -67,7 +88,7 @@ class Replanning:
     """How many replans have been used, including this one."""
 
 
-@dataclass(slots=True)
+@_event
 class Objected:
     """The verifier rejected the draft answer."""
 
@@ -75,7 +96,7 @@ class Objected:
     draft: Any = field(repr=False)
 
 
-@dataclass(slots=True)
+@_event
 class StepStarted:
     """A step began, or the planner, synthesizer or verifier did."""
 
@@ -95,7 +116,7 @@ class StepStarted:
     """What that item is known by in any run. Only with a store."""
 
 
-@dataclass(slots=True)
+@_event
 class StepFinished(EndEvent):
     """A step or an item returned its result."""
 
@@ -105,7 +126,7 @@ class StepFinished(EndEvent):
     """For a mapped step, why each item that it went on without has no result."""
 
 
-@dataclass(slots=True)
+@_event
 class RoleFinished(EndEvent):
     """The planner, the synthesizer, the verifier or the wrap-up returned its output."""
 
@@ -113,7 +134,7 @@ class RoleFinished(EndEvent):
     output: Any = field(repr=False)
 
 
-@dataclass(slots=True)
+@_event
 class StepFailed(EndEvent):
     """A step or a role ended with no result."""
 
@@ -125,7 +146,7 @@ class StepFailed(EndEvent):
     will_retry: bool = False
 
 
-@dataclass(slots=True)
+@_event
 class InputCut:
     """An agent has ended that was shown only the start of a long text."""
 
@@ -135,7 +156,7 @@ class InputCut:
     unread_bytes: int
 
 
-@dataclass(slots=True)
+@_event
 class InputUnreadable:
     """An agent's input holds objects of which a model can be shown only the name of their type."""
 
@@ -144,7 +165,7 @@ class InputUnreadable:
     kinds: str
 
 
-@dataclass(slots=True)
+@_event
 class InputsCondensed:
     """An agent is shown notes in place of these inputs, which did not fit one request."""
 
@@ -152,7 +173,7 @@ class InputsCondensed:
     inputs: list[str] = field(repr=False)
 
 
-@dataclass(slots=True)
+@_event
 class TurnsDropped:
     """An agent is not shown the first `count` turns of the run's history."""
 
@@ -160,7 +181,7 @@ class TurnsDropped:
     count: int
 
 
-@dataclass(slots=True)
+@_event
 class Nested:
     """An event of a nested run, which the step `step_id` started."""
 
@@ -172,7 +193,7 @@ class Nested:
     event: "GraphEvent"
 
 
-@dataclass(slots=True)
+@_event
 class Held:
     """A model request or a `spend` block was admitted."""
 
@@ -192,7 +213,7 @@ class Held:
         return self.input_tokens + self.output_tokens
 
 
-@dataclass(slots=True)
+@_event
 class Spent(EndEvent):
     """A hold was settled."""
 
@@ -216,7 +237,7 @@ class Spent(EndEvent):
         return self.input_tokens + self.output_tokens
 
 
-@dataclass(slots=True)
+@_event
 class Denied:
     """A step, a request, a `spend` block, a write or an approval was not admitted.
 
@@ -229,7 +250,7 @@ class Denied:
     cause: str
 
 
-@dataclass(slots=True)
+@_event
 class Blocked:
     """A stop or a write in doubt reached this node, so it has not finished even if it returns. Only with a store."""
 
@@ -241,7 +262,7 @@ class Blocked:
     """The step whose own budget stopped; None for the stored run's."""
 
 
-@dataclass(slots=True)
+@_event
 class Replied:
     """A model answered an agent, or a direct request. Only with a store."""
 
@@ -260,7 +281,7 @@ class Replied:
     """Whether the messages follow the history that the agent was started with, which a resumed one is given again."""
 
 
-@dataclass(slots=True)
+@_event
 class ReplyRejected:
     """A turn's reply was of no use and ended the agent's run, so going on means asking again. Only with a store."""
 
@@ -268,7 +289,7 @@ class ReplyRejected:
     path: NodePath
 
 
-@dataclass(slots=True)
+@_event
 class ToolChanged:
     """A tool call began or ended. Only with a store."""
 
@@ -283,7 +304,7 @@ class ToolChanged:
     """The keys of calls that must not be made now."""
 
 
-@dataclass(slots=True)
+@_event
 class TextWritten:
     """A model wrote some text, which is kept in case its step does not finish."""
 
@@ -293,7 +314,7 @@ class TextWritten:
     """Whether the reply is whole, rather than cut short."""
 
 
-@dataclass(slots=True)
+@_event
 class TextStreamed:
     """More of the reply to a request has arrived. Only when a reader wants the text."""
 
@@ -303,7 +324,7 @@ class TextStreamed:
     is_answer: bool
 
 
-@dataclass(slots=True)
+@_event
 class TextWithdrawn:
     """A reply that was streamed will not be used. Only when a reader wants the text."""
 
@@ -311,7 +332,7 @@ class TextWithdrawn:
     hold_id: int
 
 
-@dataclass(slots=True)
+@_event
 class ToolCallStarted:
     """A model called a tool. A call that is denied has this event too."""
 
@@ -325,7 +346,7 @@ class ToolCallStarted:
     """When the call began, on the event loop's clock."""
 
 
-@dataclass(slots=True)
+@_event
 class ToolCallEdited:
     """A person approved a tool call with these arguments in place of the model's."""
 
@@ -334,7 +355,7 @@ class ToolCallEdited:
     args: Any = field(repr=False)
 
 
-@dataclass(slots=True)
+@_event
 class ToolCallEnded(EndEvent):
     """A tool call returned, failed or was denied."""
 
@@ -352,7 +373,7 @@ class ToolCallEnded(EndEvent):
     """How far the call came in pydantic-ai's handling of it."""
 
 
-@dataclass(slots=True)
+@_event
 class ExternalCallStarted:
     """An attempt through the gateway is about to be sent. One that is denied or replayed starts and ends at once."""
 
@@ -369,7 +390,7 @@ class ExternalCallStarted:
     at: float
 
 
-@dataclass(slots=True)
+@_event
 class ExternalCallEnded(EndEvent):
     """An attempt through the gateway was answered, failed or was denied."""
 
@@ -383,7 +404,7 @@ class ExternalCallEnded(EndEvent):
     """The gist of `reason`, with no text that a model or a server wrote."""
 
 
-@dataclass(slots=True)
+@_event
 class DownloadFailed:
     """An attempt was answered, and then its streamed body broke off."""
 
@@ -394,7 +415,7 @@ class DownloadFailed:
     at: float
 
 
-@dataclass(slots=True)
+@_event
 class CapCounted:
     """One more of a counted cap was used, which no other event shows. Only with a store."""
 
@@ -402,7 +423,7 @@ class CapCounted:
     cap: CountedCap = "side_effects"
 
 
-@dataclass(slots=True)
+@_event
 class WorkBegan:
     """A piece of work goes on record, ahead of its first write or its first `once`."""
 
@@ -422,7 +443,7 @@ class WorkBegan:
     """The id of the work whose place it is sure to take, and whose writes and values it now has."""
 
 
-@dataclass(slots=True)
+@_event
 class WorkReturned:
     """A tool call that is on record returned its result."""
 
@@ -431,7 +452,7 @@ class WorkReturned:
     result: Any = field(repr=False)
 
 
-@dataclass(slots=True)
+@_event
 class WorkGivenUp:
     """A piece of work failed or was rejected, and other work may take its place."""
 
@@ -439,7 +460,7 @@ class WorkGivenUp:
     id: str
 
 
-@dataclass(slots=True)
+@_event
 class ValueKept:
     """`once` computed a value."""
 
@@ -455,7 +476,7 @@ class ValueKept:
     """Whether the value was handed on to reworded work."""
 
 
-@dataclass(slots=True)
+@_event
 class NameDisputed:
     """A write's name was used for another write, which was refused."""
 
@@ -463,7 +484,7 @@ class NameDisputed:
     name: str = field(repr=False)
 
 
-@dataclass(slots=True)
+@_event
 class Intent:
     """What a write is, and where it is made."""
 
@@ -488,7 +509,7 @@ class Intent:
     """
 
 
-@dataclass(slots=True)
+@_event
 class WriteChanged:
     """A write started, or its status changed."""
 
@@ -521,7 +542,7 @@ class WriteChanged:
         return f"{self.summary} may or may not have taken effect. {self.note}".rstrip()
 
 
-@dataclass(slots=True)
+@_event
 class WriteReplayed:
     """A repeat of the write `id` was given that write's stored answer. `intent` is the repeat's."""
 
@@ -530,7 +551,7 @@ class WriteReplayed:
     intent: Intent | None = field(default=None, repr=False)
 
 
-@dataclass(slots=True)
+@_event
 class ApprovalChanged:
     """A person was asked for an approval or an answer, or has decided."""
 
@@ -554,7 +575,7 @@ class ApprovalChanged:
     """Why it is asked again: what was given fitted the schema, and a validator turned it down."""
 
 
-@dataclass(slots=True)
+@_event
 class JobChanged:
     """The status or the state of a polled remote job changed. It is still running if nobody has seen it end."""
 
@@ -578,7 +599,7 @@ class JobChanged:
                     del jobs[key]
 
 
-@dataclass(slots=True)
+@_event
 class Decided:
     """A resumed run was given a decision on what an earlier one left pending."""
 
@@ -591,7 +612,7 @@ class Decided:
     by: str | None = field(default=None, repr=False)
 
 
-@dataclass(slots=True)
+@_event
 class Reopened:
     """A resumed run starts finished work again, to check on a job that it had stopped polling."""
 
@@ -599,7 +620,7 @@ class Reopened:
     part_of: list[str]
 
 
-@dataclass(slots=True)
+@_event
 class Bound:
     """Records digests of the values that a nested run's functions are bound to. Only with a store."""
 
@@ -618,7 +639,7 @@ class Bound:
         )
 
 
-@dataclass(slots=True)
+@_event
 class Tallied:
     """Records where a budget stands, should another worker have to go on with it. Only in a submitted run."""
 
@@ -632,19 +653,19 @@ class Tallied:
     stop: Stop | None
 
 
-@dataclass(slots=True)
+@_event
 class Drained:
     """The worker was drained, and left the run to another."""
 
 
-@dataclass(slots=True)
+@_event
 class TakenOver:
     """A worker took the run over. All that was going on before this was cut off."""
 
     after_a_death: bool
 
 
-@dataclass(slots=True)
+@_event
 class RunFinished:
     """The run ended. This is its last event."""
 

@@ -2,19 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic_ai import RunContext, ToolFailed
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 
 from agent_utilities.context import Caller
 from agent_utilities.models.events import ApprovalChanged, Measure, Replied, ReplyRejected, ToolChanged
-from agent_utilities.models.nodes import Node
+from agent_utilities.models.nodes import Node, NodePath
 from agent_utilities.store.codec.classes import classes_named_by
 from agent_utilities.store.codec.identity import traits_of
 from agent_utilities.store.codec.messages import dump_messages, dump_result, load_messages, load_result
 from agent_utilities.store.codec.values import Classes
 from agent_utilities.writes.identity import tool_key
+
+
+class _Call(NamedTuple):
+    """A tool call, with its node's path and the digest of its tool and arguments."""
+
+    part: ToolCallPart
+    path: NodePath
+    digest: str
 
 
 class Turns:
@@ -32,6 +40,8 @@ class Turns:
         self._is_the_steps_own = is_the_steps_own
         self._agent: Node | None = None
         self._turn: Node | None = None
+        self._calls: dict[int, _Call] = {}
+        """The calls of the latest turn, by their identity."""
         self._count = 0
         self._journalled: list[ModelMessage] = []
         self._given: dict[int, object] = {}
@@ -67,6 +77,7 @@ class Turns:
             replace(it, run_id=now) if it.run_id in ours else it for it in load_messages(stored, self.classes)
         ]
         self._count, self._turn, self.measure = len(turns), Node(turns[-1].path), turns[-1].measure
+        self._calls = {}
         self._caller.run.writes.resume_inside(self._caller, self._agent.id)
         return [*(given if turns[-1].follows_history else ()), *self._journalled]
 
@@ -84,7 +95,7 @@ class Turns:
         pairs = enumerate(zip(history, self._journalled, strict=False))
         common = min(len(history), len(self._journalled))
         kept = next((index for index, (now, then) in pairs if now is not then and not _is_same(now, then)), common)
-        self._turn, self._journalled = self._agent.child(), [*history, reply]
+        self._turn, self._calls, self._journalled = self._agent.child(), {}, [*history, reply]
         *messages, dumped = dump_messages([*history[kept:], reply], self.values)
         path, step_id = self._turn.path, self._caller.step_id
         self._caller.emit(Replied(step_id, path, self._count, agent_run_id, kept, messages, dumped, measure, given > 0))
@@ -105,7 +116,14 @@ class Turns:
 
         A call that no reply of this run made, as from a history, belongs to what is around the agent.
         """
-        return (self._turn or self._outer).child_named("tool", call.tool_call_id, call.tool_name, call.args)
+        return Node(self.identify(call).path)
+
+    def identify(self, call: ToolCallPart) -> _Call:
+        """Return what the journal knows a call of this turn by. It is worked out once, since that takes digests."""
+        if id(call) not in self._calls:
+            node = (self._turn or self._outer).child_named("tool", call.tool_call_id, call.tool_name, call.args)
+            self._calls[id(call)] = _Call(call, node.path, tool_key(call.tool_name, call.args_as_dict()))
+        return self._calls[id(call)]
 
 
 def _is_same(now: ModelMessage, then: ModelMessage) -> bool:
@@ -139,7 +157,7 @@ class ToolJournal:
 
     def twin_of(self, call: ToolCallPart, node: Node) -> list[Any]:
         """Return a list with the result of an equal call in a turn that was taken back, or an empty one."""
-        twin = self.replay.take_twin(_digest(call), node.path)
+        twin = self.replay.take_twin(self._turns.identify(call).digest, node.path)
         return [load_result(twin.answer, self._turns.classes)] if twin else []
 
     def node_of(self, call: ToolCallPart) -> Node:
@@ -177,9 +195,5 @@ class ToolJournal:
         answer: Any = None,
         bars: list[str] | None = None,
     ) -> None:
-        path = self._turns.node_of(call).path
-        self._caller.emit(ToolChanged(self._caller.step_id, path, status, _digest(call), answer, bars or []))
-
-
-def _digest(call: ToolCallPart) -> str:
-    return tool_key(call.tool_name, call.args_as_dict())
+        _, path, digest = self._turns.identify(call)
+        self._caller.emit(ToolChanged(self._caller.step_id, path, status, digest, answer, bars or []))

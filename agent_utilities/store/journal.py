@@ -186,7 +186,9 @@ def _as_it_is(_: LargeValues, data: Any) -> Any:
 
 def _ours(values: LargeValues, value: Any) -> Any:
     """Encode a field of our own. Only its text can be large."""
-    return values.whole(value) if type(value) is str and len(value) > MOST_INLINE_BYTES else encode(value)
+    if type(value) is str:
+        return value if len(value) <= MOST_INLINE_BYTES else values.whole(value)
+    return encode(value)
 
 
 def _for_a_person(values: LargeValues, details: Any) -> Any:
