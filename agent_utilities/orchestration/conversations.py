@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, SystemPromptPart, TextPart, UserPromptPart
@@ -100,8 +101,8 @@ def _read_history(address: Address, key: str) -> tuple[list[ModelMessage], ChatW
     history, numbers = list[ModelMessage](), list[int]()
     with suppress(NoStore), in_transaction(address, "read") as database:
         if "turns" in database.tables():
-            for row in (rows := turns.shown(database, key)):
-                history += (messages := _messages_of(database, row))
+            for row, messages in _with_messages(database, rows := turns.shown(database, key)):
+                history += messages
                 numbers += [row.number] * max(turn_numbers(messages).values(), default=0)
             shown = [rows[0].number, rows[-1].number] if rows else None
             return history, ChatWindow(turns.count_dropped(database, key), numbers, shown)
@@ -111,7 +112,8 @@ def _read_history(address: Address, key: str) -> tuple[list[ModelMessage], ChatW
 def _read_history_again(address: Address, root_id: str, shown: list[int]) -> list[ModelMessage]:
     """Return the turns that an earlier run of a turn was shown, less any that have been deleted or have moved on."""
     with in_transaction(address, "read") as database:
-        return [it for row in turns.seen_by(database, root_id, *shown) for it in _messages_of(database, row)]
+        found = _with_messages(database, turns.seen_by(database, root_id, *shown))
+        return [it for _, messages in found for it in messages]
 
 
 def _read_turns(address: Address, key: str, limit: int) -> list[Turn]:
@@ -135,15 +137,26 @@ def _turn(database: Database, row: TurnRow, run: RunRow) -> Turn:
     )
 
 
-def _messages_of(database: Database, row: TurnRow) -> list[ModelMessage]:
-    """Return what later turns are shown of one. If it is unfinished, that has a note of what it has done, if any."""
+def _with_messages(database: Database, rows: list[TurnRow]) -> Iterator[tuple[TurnRow, list[ModelMessage]]]:
+    """Yield each turn with what later turns are shown of it."""
+    for row, messages in zip(rows, _stored_messages(database, rows), strict=True):
+        yield row, messages if row.only_outcome in _ANSWERED else _with_any_note(database, row, messages)
+
+
+def _stored_messages(database: Database, rows: list[TurnRow]) -> list[list[ModelMessage]]:
+    """Return each turn's messages. They are decoded together, which is the quicker."""
     try:
-        stored = loads(row.messages or "[]", partial(large_value, database, row.root_id))
-        messages = load_messages(stored, classes_of_prompts())
+        stored = [loads(it.messages or "[]", partial(large_value, database, it.root_id)) for it in rows]
+        messages = iter(load_messages([it for turn in stored for it in turn], classes_of_prompts()))
     except (ValueError, TypeError, LookupError) as error:
-        raise DatabaseError(f"the turn of run {row.root_id!r} is damaged") from error
-    if row.only_outcome in _ANSWERED:
-        return messages
+        if len(rows) == 1:
+            raise DatabaseError(f"the turn of run {rows[0].root_id!r} is damaged") from error
+        return [_stored_messages(database, [it])[0] for it in rows]  # To name the one.
+    return [list(islice(messages, len(turn))) for turn in stored]
+
+
+def _with_any_note(database: Database, row: TurnRow, messages: list[ModelMessage]) -> list[ModelMessage]:
+    """Return a turn's messages, with a note of what it has done, if it is unfinished and has done anything."""
     chain = runs.chains(database, [row.root_id])[row.root_id]
     results = [] if chain[-1].outcome in _ANSWERED else [ending_of(database, it) for it in chain if it.is_over]
     if not (results and (facts := " ".join(_loose_ends(results)))):

@@ -242,3 +242,19 @@ async def test_what_a_run_is_asked_is_refused_past_the_limit(store, what):
     with pytest.raises(ConfigurationError, match=f"{what} is over the store's limit of 32 MB"):
         await run_graph(done, query, message_history=history, store=store)
     assert not store.exists()
+
+
+@in_sqlite
+@pytest.mark.parametrize("value", [{"rows": [LARGE]}, {"$large": "0" * 32, "as": "data"}, {"$": "plain", "v": LARGE}])
+async def test_plain_data_comes_back_whatever_it_looks_like(store, value):
+    left = [value]
+    assert await after_a_resume(lambda ctx: left.pop(), store) == value
+
+
+@in_sqlite
+@pytest.mark.parametrize("text", ["small", LARGE[:5_000]], ids=["small", "large"])
+async def test_a_value_that_contains_itself_is_described(store, text):
+    rows = [text]
+    rows.append(rows)
+    result = await run_graph(giving(rows), "go", store=store)
+    assert (await load_run(result.metadata.run_id, store=store)).results.output[0] == text

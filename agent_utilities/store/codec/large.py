@@ -54,7 +54,7 @@ class LargeValues:
         except TooLarge:
             what = f"A value of type {type(value).__name__}"
             logger.warning("%s is %s. The run goes on, and a resume will not have it.", what, _OVER_THE_LIMIT)
-            return refused(value, f"[{what} was not kept, since it is {_OVER_THE_LIMIT}.]")
+            return refused(f"[{what} was not kept, since it is {_OVER_THE_LIMIT}.]")
         if snapshot is None or snapshot.size <= self._most_inline_bytes:
             return None
         key = snapshot.key()
@@ -100,7 +100,7 @@ class LargeValues:
         large = self.keep(result)
         if not (large and large.is_refused):
             return large
-        return refused(result, f"{large.shown} It began:\n{as_text(text()[:_KEPT_CHARACTERS_OF_A_RESULT])}")
+        return refused(f"{large.shown} It began:\n{as_text(text()[:_KEPT_CHARACTERS_OF_A_RESULT])}")
 
 
 def require_storable(value: Any, what: str) -> None:
@@ -130,17 +130,21 @@ def _snapshot_of(value: Any, most_bytes: float) -> Snapshot | None:
 
 
 def encoded(snapshot: Snapshot) -> str:
-    """Return the JSON that a large value is stored as. It takes long, so call it in a thread."""
+    """Return the JSON that a large value is stored as. It never fails, and it takes long, so call it in a thread."""
     try:
-        value = snapshot.value()
-    except Exception as error:  # A class can run code of its own, as in hashing a member of a set.
-        return dumps({"data": encode(error)})
+        return dumps(_data_and_shown(snapshot.value()))
+    except Exception as error:  # Memory ran out, or a class ran code of its own, as in hashing a member of a set.
+        lost = refused(f"[A large value was not kept, since encoding it raised {type(error).__name__}.]")
+        return dumps({"data": lost.data, "shown": lost.shown})
+
+
+def _data_and_shown(value: Any) -> dict[str, Any]:
     data = encode(value)
     if is_same(data, value):
-        return dumps({"data": data})
+        return {"plain": data}
     if isinstance(value, (bytes, *FILES)):  # What it shows can be told from the data, and would be as large again.
-        return dumps({"data": data, "shown": None})
-    return dumps({"data": data, "shown": value.plain() if isinstance(value, Stored) else as_json(value)})
+        return {"data": data, "shown": None}
+    return {"data": data, "shown": value.plain() if isinstance(value, Stored) else as_json(value)}
 
 
 def loads(text: str, find: Find) -> Any:
@@ -155,8 +159,8 @@ def loads(text: str, find: Find) -> Any:
     def resolved(data: dict[str, Any]) -> Any:
         if not (isinstance(id := data.get(_REFERENCE), str) and id.isalnum() and (stored := stored_as(id))):
             return data
-        if data["as"] == "data" or "shown" not in stored:
-            return stored["data"]
-        return Stored(stored["data"], stored["shown"]).plain()
+        if "plain" in stored:  # It is marked, so that a resumed run's loop need not go through it.
+            return {"$": "plain", "v": stored["plain"]} if data["as"] == "data" else stored["plain"]
+        return stored["data"] if data["as"] == "data" else Stored(stored["data"], stored["shown"]).plain()
 
     return json.loads(text, object_hook=resolved)

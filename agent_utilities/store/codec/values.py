@@ -132,6 +132,7 @@ FORMS_BY_TAG = {form.tag: form for form in FORMS.values()}
 
 
 _LARGEST_PLAIN_INT = 2**63
+_DESCRIBED = ("not kept", "refused")
 
 
 class NotKept(ValueError):
@@ -194,7 +195,7 @@ class Stored:
     @property
     def is_refused(self) -> bool:
         """Whether the value was too large to store."""
-        return isinstance(self.data, dict) and "$" in self.data and "is_refused" in self.data
+        return isinstance(self.data, dict) and self.data.get("$") == "refused"
 
     def plain(self) -> Any:
         """Return the value as JSON data, for a reader who has no classes."""
@@ -209,11 +210,9 @@ def encode(value: Any) -> Any:
         return _not_kept(value)
 
 
-def refused(value: Any, description: str) -> Stored:
-    """Return what is stored of a value that is too large."""
-    return Stored(
-        {"$": "not kept", "class": type(value).__qualname__, "v": description, "is_refused": True}, description
-    )
+def refused(description: str) -> Stored:
+    """Return what is stored in the place of a value that is too large."""
+    return Stored({"$": "refused", "v": description}, description)
 
 
 def is_same(data: Any, value: Any) -> bool:
@@ -241,11 +240,11 @@ def decode(data: Any, classes: Classes | None) -> Any:
     if "$" not in data:
         return {key: decode(item, classes) for key, item in data.items()}
     tag = data["$"]
+    if tag == "plain" or (tag in _DESCRIBED and classes is None):
+        return data["v"]
+    if tag == "refused":
+        raise NotKept("it was too large to store")
     if tag == "not kept":
-        if classes is None:
-            return data["v"]
-        if "is_refused" in data:
-            raise NotKept("it was too large to store")
         raise NotKept(f"it holds a value of class {data['class']}, which cannot be stored")
     if tag == "object":
         parts = {key: decode(item, classes) for key, item in data.items()}
@@ -256,7 +255,8 @@ def decode(data: Any, classes: Classes | None) -> Any:
 
 def _is_whole(data: Any) -> bool:
     if isinstance(data, dict):
-        return data.get("$") != "not kept" and all(map(_is_whole, data.values()))
+        tag = data.get("$")
+        return tag == "plain" or (tag not in _DESCRIBED and all(map(_is_whole, data.values())))
     return not isinstance(data, list) or all(map(_is_whole, data))
 
 
