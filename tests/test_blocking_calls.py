@@ -60,6 +60,7 @@ def test_a_client_serves_blocking_calls_and_the_callers_own_loops_by_turns(provi
         assert output(asyncio.run(run_graph(agent, "go", budget=BUDGET))) == "hi"
         assert asyncio.run(agent.run("go")).output == "hi"
     assert len(provider.requests) == 7
+    asyncio.run(agent.model.client.close())
 
 
 def test_any_async_client_serves_calls_in_turn_from_any_thread():

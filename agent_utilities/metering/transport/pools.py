@@ -6,6 +6,7 @@ library has a public way to reach a transport's pool, or to make an empty pool w
 
 import asyncio
 import copy
+from contextlib import suppress
 from typing import Any
 
 from agent_utilities.budget.threads import running_loop
@@ -40,7 +41,8 @@ class _PoolPerLoop:
         copies, self._copies = self._copies, {}
         if pool := copies.get(running_loop()):
             await pool.aclose()
-        await self._original.aclose()
+        with suppress(RuntimeError):  # What it opened before any run may be on a loop that has closed.
+            await self._original.aclose()
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
