@@ -1,9 +1,11 @@
-"""Plays 20,000 seeds of the simulation, and then breaks the engine on purpose. Prints reports/simulation.md."""
+"""Plays seeds of the simulation, and then breaks the engine on purpose. Prints reports/simulation.md."""
 
+import argparse
 import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 from benchmarks.measuring import machine
 from tests.simulation.breaks import BREAKS
@@ -12,8 +14,8 @@ from tests.simulation.world import CHECKS
 from tests.simulation.writing.person import HELD_BACK, LOST, NEEDLESS
 from tests.simulation.writing.script import CARELESS, NAMING, REPEATING
 
-SEEDS = 20_000
-AT_A_TIME, SEEDS_FOR_A_BREAK, REPLAY_EVERY = 25, 80, 500
+AT_A_TIME, SEEDS_FOR_A_BREAK, REPLAY_EVERY = 25, 100, 500
+IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None  # No process is killed, so no commit needs the disk.
 
 WORK = {
     "node_transitions": "Starts of steps and roles",
@@ -33,18 +35,49 @@ WORK = {
     "twice the time": "Runs given twice their time and counts",
     "twice the both": "Runs given twice all of those",
 }
+FEATURES = {
+    "items": "Starts of items of a step over a list",
+    "resumes with finished items": "... resumes of such a step, with items finished",
+    "starts with arguments": "Starts with typed arguments",
+    "retries": "Retries of a step or an item",
+    "requests for notes": "Requests for notes on an input that does not fit",
+    "requests with notes": "... and requests that worked from those notes",
+    "questions answered": "Questions answered",
+    "questions refused": "... or refused",
+    "answers received": "... times that `ask` gave its code one of those",
+    "deferred calls answered": "Deferred tool calls answered",
+    "calls decided approve": "Tool calls approved as they were",
+    "calls decided refuse": "... refused",
+    "calls decided edit": "... edited",
+    "edited calls made": "... that ran with an edit",
+    "searches": "Calls of a tool with `max_calls` and `cost_usd`",
+    "searches refused": "... and calls of it that were refused, since it was used up",
+    "blocks": "`budgeted` blocks inside a run",
+    "blocks that ran out": "... that raised `BudgetExceeded`",
+    "blocks alone": "`budgeted` blocks that were the whole run",
+    "raw requests": "Model requests by a plain HTTP client",
+    "requests to a fallback": "Requests that went on to a fallback model",
+    "turns": "Turns of chats",
+    "turns resumed": "... resumes of those",
+    "turns at once": "... runs that were started within a second of another turn's",
+    "requests with a history": "... requests that had earlier turns",
+    "unfinished turns shown": "... unfinished turns in those requests",
+    "runs without their oldest turns": "... runs whose oldest turns gave way",
+    "items that write": "In the programs that write: starts of items",
+    "retries that write": "... and retries",
+}
 OUTCOMES = ("ok", "budget_exceeded", "needs_review", "error", "unverified", "cancelled")
 
 
-def play_batch(first: int) -> tuple[Counter[str], list[tuple[str, int]]]:
+def play_batch(seeds: range) -> tuple[Counter[str], list[tuple[str, int]]]:
     """What happened, and each check that a seed failed."""
     seen, failed = Counter[str](), []
-    with tempfile.TemporaryDirectory() as folder:
-        for seed in range(first, first + AT_A_TIME):
+    with tempfile.TemporaryDirectory(dir=IN_MEMORY) as folder:
+        for seed in seeds:
             world = play(seed, f"{folder}/runs.db")
             seen += world.seen
             failed += [(check, seed) for check in dict(world.violations)]
-            if world.violations:  # The whole report takes an hour.
+            if world.violations:  # The whole report takes long.
                 print(seed, *world.violations[0], file=sys.stderr)
             if seed % REPLAY_EVERY < 4:  # One of each kind.
                 seen.update(replays=1, differed=play(seed, f"{folder}/runs.db").diary != world.diary)
@@ -52,8 +85,12 @@ def play_batch(first: int) -> tuple[Counter[str], list[tuple[str, int]]]:
 
 
 def times_noticed(title: str) -> int:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=IN_MEMORY) as folder:
         return sum(BREAKS[title].is_noticed(seed, f"{folder}/runs.db") for seed in range(SEEDS_FOR_A_BREAK))
+
+
+def rows_of(titles: dict[str, str], seen: Counter) -> str:
+    return "\n".join(f"| {title} | {seen[name]:,} |" for name, title in titles.items())
 
 
 def reviews_of(style: str, seen: Counter) -> str:
@@ -63,8 +100,11 @@ def reviews_of(style: str, seen: Counter) -> str:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20_000)
+    total = parser.parse_args().seeds
     with ProcessPoolExecutor() as pool:
-        batches = list(pool.map(play_batch, range(0, SEEDS, AT_A_TIME)))
+        batches = list(pool.map(play_batch, (range(total)[it : it + AT_A_TIME] for it in range(0, total, AT_A_TIME))))
         noticed = dict(zip(BREAKS, pool.map(times_noticed, BREAKS), strict=True))
     seen = sum((it for it, _ in batches), Counter[str]())
     failed = {check: [seed for _, each in batches for name, seed in each if name == check] for check in CHECKS}
@@ -73,7 +113,6 @@ def main() -> None:
         f"| {CHECKS[check]} | **{len(seeds)}** {' '.join(map(str, seeds[:10]))}|" for check, seeds in failed.items()
     )
     breaks = "\n".join(f"| {title} | {CHECKS[BREAKS[title].check]} | {times} |" for title, times in noticed.items())
-    work = "\n".join(f"| {title} | {seen[name]:,} |" for name, title in WORK.items())
     reviews = "\n".join(reviews_of(style, seen) for style in (REPEATING, NAMING, CARELESS))
     outcomes = ", ".join(f"{seen[it]:,} `{it}`" for it in OUTCOMES)
     stops = ", ".join(
@@ -82,11 +121,11 @@ def main() -> None:
     print(f"""\
 # Simulation
 
-| Check | Seeds that failed it, of {SEEDS:,} |
+| Check | Seeds that failed it, of {total:,} |
 |---|---|
 {checks}
 
-Every seed plays a graph that spends, and a program that writes.
+Every seed plays a graph that spends and a program that writes, and one in five also plays a chat.
 
 Twice what a run needs can still stop it in two ways, both of which follow from [the rules of spending](../docs/spending.md):
 
@@ -106,7 +145,6 @@ A review is needless if the write was new and only had to be sent. In the first 
 as needless. The programs that did not end `ok` had no store, or ran out of resumes.
 
 A program that repeats itself can still get one: if a read fails in the branch that would repeat an old write, rule 4 holds back a new write in the branch beside it.
-Seeds 25851 and 29091 show this.
 
 [The one limit](../docs/writes.md#what-cannot-be-seen) cost a write in {seen[CARELESS, "the limit"]} programs that ended `ok`: an unnamed queue of equal rows failed after exactly one row, and the next
 row got that one's answer. That row is excused, and nothing else is.
@@ -117,41 +155,52 @@ row got that one's answer. That row is excused, and nothing else is.
 |---|---|---|
 {breaks}
 
-## What the graphs that spend did
+## What the graphs that spend and the chats did
 
 | | Count |
 |---|---|
-{work}
+{rows_of(WORK, seen)}
 
 The runs ended: {outcomes}. The stops were: {stops}.
+
+## How often each feature was played
+
+| | Count |
+|---|---|
+{rows_of(FEATURES, seen)}
 
 ## Method
 
 ```sh
-python -m benchmarks.simulation > reports/simulation.md
+python -m benchmarks.simulation --seeds {total} > reports/simulation.md
 python -m tests.simulation 43  # Replays one seed, call by call.
 ```
 
 ### The graph that spends
 
-It has up to 5 steps, with a fixed plan or a planner that replans. Steps are agents and functions, which make
-model requests, HTTP reads and writes and `spend` blocks, side by side and inside one another. They run delegates and nested
-graphs, fail, send a write again after an error, and swallow denials. The provider answers 400, 429, 500 and 504, refuses, times out and
+It has a few steps, with a fixed plan or a planner that replans. Steps are agents and functions, which make
+model requests, HTTP reads and writes and `spend` blocks, side by side and inside one another. They run delegates, nested
+graphs and `budgeted` blocks, fail, send a write again after an error, and swallow denials. The provider answers 400, 429, 500 and 504, refuses, times out and
 leaves out its usage. The site answers 429, 500, 503 and 504, refuses, hangs, and drops the connection before or after it acts.
 
-Only the provider, the site and the clock are simulated. They keep their own books, and a cap counts as passed as soon as the
+Some steps have retries or a date as an argument, go over a list of up to 4 items or over another such step, or read an input that does not fit their
+model's window. Some requests have a fallback model, or are sent by a plain HTTP client. One tool has a limit and a price. In half of the seeds,
+steps and tools ask questions and make calls that need approval, which a scripted person approves, edits or refuses, during the run or in a resume.
+One seed in sixteen is a `budgeted` block alone.
+
+Only the provider, the site, the person and the clock are simulated. They keep their own books, and a cap counts as passed as soon as the
 bills so far and the most that the calls in flight could come to are above it. The store is a real SQLite file.
 
 Three seeds in four put random caps on the run, its specialists and its nested runs, and try to cancel one run in five at a random
 turn of the event loop. Three in five have a store, and resume up to three times, deciding each ambiguous write by what was really made.
 
 The fourth seed runs with no caps, and then again with twice what that was charged, plus room for its largest request and the `spend`
-blocks around it, or a second for time. Some of its specialists get twice their own charge in the same way. It must end as it did before.
+blocks around it and for one write that needs approval, or a second for time. Some of its specialists get twice their own charge in the same way. It must end as it did before.
 A `spend` block costs at least half of what it holds.
 
 ### The program that writes
 
-It has up to 3 steps, with agents, delegates, nested runs and branches side by side. It makes POSTs with fresh values in their bodies,
+It has up to 3 steps, with agents, delegates, nested runs, lists, retries and branches side by side. It makes POSTs with fresh values in their bodies,
 headers and paths; drains queues that keep their own place; reserves, pays and rolls back in an `if`, an `except` or a `finally`; and writes
 by a client of its own that raises its own exceptions. Models and planners reword what they try again. The server refuses, answers 200
 with a no, hangs, and drops the connection or answers 500, 504 or 520 before or after it commits. A failed write always fails the code
@@ -161,10 +210,19 @@ The program runs once undisturbed. It then runs with those faults, failures of i
 has a store and up to nine resumes. Decisions are scripted, and follow from the server's records. After each run the server must have no write
 more often than the undisturbed one has, and after an `ok` it must have exactly the same writes, reservations and payments.
 
+### The chat
+
+It has 3 to 5 turns, each a bare agent or a small graph like those that spend, and is judged by their checks too. Turns are stopped, cancelled, left
+waiting for a person, resumed after later turns, and run two at a time. In two chats of five, the queries are so long that old turns have to give way.
+
+Each request of a step's agent must have the turns that had an answer when its own turn began: once each, with their answers, and in the order that those came.
+It must also have each unfinished turn that had made a write. Only the oldest may be missing, and no more than `dropped_turns` says.
+At the end, `load_conversation` must have every turn once, and the answers in order.
+
 ### Limits
 
-Not simulated: `def` tools, streams, bills above their holds, token counters, fallback models, planners that are models, SSH, polls,
-approvals, quotas and killed processes. The tests and [store.md](store.md) cover those.
+Not simulated: `def` tools, streams, bills above their holds, token counters, prompt caching, planners that are models, SSH, polls, questions and approvals
+in nested graphs, quotas, background runs and killed processes. The tests and [store.md](store.md) cover those.
 
 Measured on {machine("pydantic-ai-slim")}.""")
     sys.exit(any(failed.values()) or bool(seen["differed"]) or not all(noticed.values()))

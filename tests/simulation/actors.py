@@ -1,257 +1,168 @@
 """Turns a script into a graph, by the public API alone."""
 
-import asyncio
+import re
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from decimal import Decimal
+from datetime import date
 
-import httpx2
-from pydantic_ai import Agent, FunctionToolset, ModelRequest, RunContext, Tool, ToolFailed
+from pydantic import BaseModel
+from pydantic_ai import Agent
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.direct import model_request
-from pydantic_ai.exceptions import ModelAPIError
 
-from agent_utilities import (
-    AgentGraph,
-    BudgetExceeded,
-    ExecutionBudget,
-    GatewayError,
-    Plan,
-    Specialist,
-    Step,
-    Verdict,
-    current_run,
-    run_graph,
-)
+from agent_utilities import AgentGraph, BudgetExceeded, Plan, Specialist, Step, Verdict, current_run
+from agent_utilities.models.errors import LeftPending
 from tests.simulation import script
-from tests.simulation.outside import CUT, SITE, Provider, Site
+from tests.simulation.outside import Provider, next_turn_of, text_of
+from tests.simulation.work import NAME, Work, budget_of
 
-
-def budget_of(caps):
-    limits = {f"max_{name}": caps.get(name) for name in script.CAPS}
-    return ExecutionBudget(**limits | ({"max_cost_usd": usd(caps["cost_usd"])} if "cost_usd" in caps else {}))
-
-
-def usd(millionths):
-    return Decimal(millionths).scaleb(-6)
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where work is done: under which budgets, outermost first, in which of the run's steps and inside what holds."""
-
-    books: tuple
-    step: str | None = None
-    held: int = 0
-
-    def needs_room(self, world, amounts):
-        world.bills.largest_hold |= Counter(amounts) + Counter(cost_usd=self.held)
+_READERS_WINDOW = 4_000
 
 
 class Cast:
     def __init__(self, world):
-        self.world, self.site = world, Site(world)
-        self._uses, self._bought = {}, set()
+        self.world, self.work = world, Work(world, self.graph)
 
     def graph(self, of, place):
-        steps = [
-            Step(id=it.id, specialist=it.id, task=it.id, needs=it.needs, optional=it.is_optional) for it in of.steps
-        ]
-        ids = [it.id for it in steps]
+        """`place()` says where it runs, which is under a new budget in each resume."""
+        actors = {it.id: _Actor(self.work, it, place) for it in of.steps}
+        if of.form != "graph":
+            return actors["main"].worker()
+        steps = list(map(_step, of.steps))
 
         async def planner(ctx):
             self._start_role(of, "planner", place())
+            for actor in actors.values():
+                actor.begin_anew()
             is_first_part = of.planner == "in two parts" and not (ctx.inputs or ctx.feedback)
             return Plan(steps=steps[:1], final=False) if is_first_part else Plan(steps=steps)
 
         async def synthesizer(ctx):
             self._start_role(of, "synthesizer", place())
-            if place().step is None:
+            if place().task is None:
                 held = current_run().usage.reserved_cost_usd
                 self.world.require("hold", not held, f"${held} is held, and no call is in flight")
-            return " ".join(sorted(ctx.inputs.keys() & ids))
+            return " ".join([of.id, *sorted(ctx.inputs.keys() & actors)])
 
         async def verifier(ctx):
             self._start_role(of, "verifier", place())
-            return Verdict(ok=not self._is_first_time(of), feedback="Try again.")
+            return Verdict(ok=not self.world.is_first_time(of), feedback="Try again.")
 
-        summary = [(script.Ask(f"wrap-up of {of.id}", 50, 0.1, []), [])]
+        summary = script.Ask(f"wrap-up of {of.id}", 50, 0.1, [])
         return AgentGraph(
-            {it.id: self._specialist(it, place) for it in of.steps},
+            {id: it.specialist() for id, it in actors.items()},
             Plan(steps=steps) if of.planner == "fixed" else planner,
             synthesizer=synthesizer,
             verifier=verifier if of.objects_once else None,
             max_concurrency=of.concurrency,
-            wrap_up=of.wraps_up and Provider(self.world, summary, place, is_a_wrap_up=True),
+            wrap_up=of.wraps_up and Provider(self.world, lambda messages: (summary, [], place()), is_a_wrap_up=True),
+            name=NAME,
         )
 
     def _start_role(self, graph, role, place):
         self.world.start(f"{role} of {graph.id}", place.books, node_transitions=1)
 
-    def _specialist(self, step, outer):
-        world, here = self.world, []
 
-        @contextmanager
-        def running():
-            place = outer()
-            own = () if step.caps is None else (world.open(step.id, step.caps),)
-            here[:] = [replace(place, books=(*place.books, *own), step=place.step or step.id)]
-            world.start(step.id, here[0].books, node_transitions=1)
-            is_done = step.id in world.finished and step.id not in world.held_up
-            world.require("result", not is_done, f"{step.id} had finished, and is run again")
-            if place.step is None:
-                world.tool_results[step.id] = []
-            with self._watching(here[0]):
-                yield
-            if place.step is None:
-                world.finished[step.id] = step.work.turns[-1][0].id if is_an_agent else step.id, world.now
-            world.note(f"{step.id} finished")
+def _step(it):
+    args = {"day": it.day.isoformat()} if it.day else {}
+    return Step(
+        id=it.id, specialist=it.id, task=it.id, needs=it.needs, optional=it.is_optional, args=args, over=it.over
+    )
 
-        async def function(ctx):
-            with running():
-                await self._do(step.work, here[0])
-            return step.id
 
-        is_an_agent = isinstance(step.work, script.AgentScript)
-        worker = self._agent(step.work, lambda: here[0], _Around(running)) if is_an_agent else function
-        return Specialist(worker, budget=None if step.caps is None else budget_of(step.caps))
+class _Day(BaseModel):
+    day: date
 
-    def _agent(self, of, place, *capabilities):
-        self._uses |= {use.id: (use, place) for _, uses in of.turns for use in uses}
-        model = Provider(self.world, of.turns, place)
-        return Agent(model, name=of.id, toolsets=[_TOOLS], capabilities=capabilities, metadata={"cast": self})
 
-    async def use_tool(self, id):
-        self.world.require("cut", id != CUT, "a tool was called from a reply that was cut")
-        use, place = self._uses[id][0], self._uses[id][1]()
-        writes = use.own_write_seconds is not None
-        self.world.start(id, place.books, tool_calls=1, side_effects=int(writes))
-        if writes:
-            self.world.apply(id)
-            await asyncio.sleep(use.own_write_seconds)
-        try:
-            await self._do(use.work, place)
-        except Failed as failure:
-            raise ToolFailed(str(failure)) from failure
-        self.world.tool_results[place.step].append((result := id.ljust(use.result_bytes), self.world.now))
-        return result
+class _Actor:
+    """The specialist of one step."""
 
-    async def _do(self, work, place):
-        for action in work:
-            with self._watching(place):
-                await self._act(action, place)
+    def __init__(self, work, step, outer):
+        self._work, self._world, self._step, self._outer = work, work.world, step, outer
+        self._is_a_function = all(isinstance(it.work, list) for it in step.tasks)
+        self.begin_anew()
+
+    def begin_anew(self):
+        """Under a new plan, each task has its own budget and its retries again. So it has in a new run."""
+        self._places, self._tries = {}, Counter()
+
+    def specialist(self):
+        step = self._step
+        budget, args = None if step.caps is None else budget_of(step.caps), step.day and not self._is_a_function
+        return Specialist(self.worker(), budget=budget, retries=step.retries, args=_Day if args else None)
+
+    def worker(self):
+        async def function(ctx, day: date | None = None):
+            task = self._task_in(ctx.item if self._step.over else "")
+            with self._running(task, day) as place:
+                await self._work.do(task.work, place)
+            return task.answer
+
+        if self._is_a_function:
+            return function
+        if isinstance(self._step.tasks[0].work, script.Reading):
+            return Agent(Provider(self._world, self._next_reading, window=_READERS_WINDOW))
+        return self._work.agent(self._next_turn, _Around(self._running_an_agent))
+
+    def _task_in(self, text):
+        """Return the step's one task, or else that of the last item in the text."""
+        tasks = {it.item: it for it in self._step.tasks}
+        return tasks.get(None) or [tasks[word] for word in re.findall(r"\w+", text) if word in tasks][-1]
+
+    def _place_of(self, task):
+        outer, caps = self._outer(), self._step.caps
+        if (outer, task.id) not in self._places:
+            place = outer if caps is None else outer.under(self._world.open(task.id, caps))
+            self._places[outer, task.id] = replace(place, task=outer.task or task.id)
+        return self._places[outer, task.id]
 
     @contextmanager
-    def _watching(self, place):
-        """Whichever budget made a denial, it is final for the innermost."""
+    def _running(self, task, day):
+        world, step, place = self._world, self._step, self._place_of(task)
+        world.start(task.id, place.books, node_transitions=1)
+        self._tries[place, task.id] += 1
+        tries = self._tries[place, task.id]
+        world.seen.update({"items": bool(step.over), "retries": tries > 1, "starts with arguments": bool(step.day)})
+        world.require("retry", tries <= 1 + step.retries, f"{task.id} is tried {tries} times")
+        world.require("argument", day == step.day, f"{task.id} got {day!r}, not {step.day!r}")
+        is_done = task.id in world.finished and task.id not in world.held_up
+        world.require("item" if step.over else "result", not is_done, f"{task.id} had finished, and is run again")
+        if place.task == task.id:
+            world.tool_results[task.id] = []
         try:
-            yield
-        except BudgetExceeded:
-            self.world.stop(place.books[-1], self.world.now)
-            self.world.held_up.add(place.step)
-            raise
-        except asyncio.CancelledError:  # A reply that came in this very instant may not have been heard of.
-            self.world.bills.has_unknowns = True
-            raise
+            with self._work.watching(place):
+                yield place
         except Exception as error:
-            is_cut_off = type(error) is RuntimeError and "belongs to" in str(error)
-            self.world.require("crash", is_cut_off or isinstance(error, _SCRIPTED), repr(error))
+            if not isinstance(error, BudgetExceeded | LeftPending):
+                self._work.person.forget_answers_to(task.id)
             raise
+        if place.task == task.id:
+            world.finished[task.id] = task.answer, world.now
+        world.note(f"{task.id} finished")
 
-    async def _act(self, action, place):
-        match action:
-            case script.Direct(ask, prompt_bytes, is_journalled):
-                model = Provider(self.world, [(ask, [])], lambda: place)
-                model = current_run().model(model) if is_journalled else model
-                reply = await _or_failed(
-                    model_request(model, [ModelRequest.user_text_prompt(ask.id.ljust(prompt_bytes))])
-                )
-                self.world.require("cut", reply.text != CUT, f"{ask.id} was cut, and was returned")
-            case script.Request(insists=True):
-                try:
-                    await self._send(action, place)
-                except (httpx2.HTTPError, GatewayError):
-                    await _or_failed(self._send(action, place))
-            case script.Request():
-                await _or_failed(self._send(action, place))
-            case script.Spend():
-                await self._spend(action, place)
-            case script.Pause(seconds):
-                await asyncio.sleep(seconds)
-            case script.FailOnce() if self._is_first_time(action):
-                raise Failed(action.id)
-            case script.Together(branches):
-                ends = await asyncio.gather(*(self._do(it, place) for it in branches), return_exceptions=True)
-                for error in filter(None, ends):
-                    raise error
-            case script.Swallow(inside):
-                try:
-                    await self._do(inside, place)
-                except Exception as error:
-                    self.world.note(f"swallowed {type(error).__name__}")
-                    await asyncio.sleep(0.5)
-            case script.AgentScript():
-                self.world.seen["delegates"] += 1
-                await _or_failed(self._agent(action, lambda: place).run(action.id))
-            case script.GraphScript():
-                await self._nest(action, place)
+    def _running_an_agent(self, prompt):
+        task, day = self._task_in(prompt), re.search(r"Your arguments:\W+day\W+([\d-]+)", prompt)
+        self._work.expect_uses(task.work, self._place_of(task))
+        return self._running(task, day and date.fromisoformat(day[1]))
 
-    async def _send(self, request, place):
-        self.site.expected[request.id] = request, place
-        headers = {"Idempotency-Key": request.id} if request.kind == "keyed write" else {}
-        method, body = ("GET", None) if request.kind == "read" else ("POST", request.id)
-        (
-            await current_run().http.request(method, f"{SITE}/{request.id}", json=body, headers=headers)
-        ).raise_for_status()
+    def _next_turn(self, messages):
+        task = self._task_in(text_of(messages))
+        if (place := self._place_of(task)).task == task.id:
+            self._world.shown.append(messages)
+        return *next_turn_of(task.work, messages), place
 
-    async def _spend(self, block, place):
-        world, inside = self.world, replace(place, held=place.held + block.most)
-        inside.needs_room(world, {})
-        async with current_run().spend(block.id, max_usd=usd(block.most)) as hold:
-            cost = 0 if block.id in self._bought else block.cost  # Done over, it buys nothing new.
-            self._bought.add(block.id)
-            with world.risking(place.books, cost_usd=block.most - cost):
-                world.start(block.id, place.books, cost_usd=cost, spend_blocks=1)
-                try:
-                    await self._do(block.inside, inside)
-                except BaseException:
-                    world.bills.has_unknowns = True
-                    raise
-            hold.settle(usd(cost))
-            world.bills.reported += cost
-
-    async def _nest(self, graph, place):
-        self.world.seen["nested runs"] += 1
-        own = () if graph.caps is None else (self.world.open(graph.id, graph.caps),)
-        inner, budget = (
-            replace(place, books=(*place.books, *own)),
-            None if graph.caps is None else budget_of(graph.caps),
-        )
-        outcome = (await run_graph(self.graph(graph, lambda: inner), graph.id, budget=budget)).metadata.outcome
-        self.world.note(f"{graph.id} ended {outcome}")
-        if outcome in ("budget_exceeded", "needs_review"):
-            self.world.held_up.add(place.step)
-        if outcome == "error":
-            raise Failed(graph.id)
-
-    def _is_first_time(self, action):
-        self.world.attempts[action.id] += 1
-        return self.world.attempts[action.id] == 1
-
-
-class Failed(Exception):
-    """An ordinary failure. A tool reports it to its model, so that the calls beside it are not cancelled."""
-
-
-_SCRIPTED = (Failed, GatewayError, ModelAPIError)
-
-
-async def _or_failed(work):
-    try:
-        return await work
-    except (ModelAPIError, httpx2.HTTPError) as error:
-        raise Failed(type(error).__name__) from error
+    def _next_reading(self, messages):
+        """Its notes name the facts that it was shown. Only a request for notes has instructions."""
+        world, [task], facts = self._world, self._step.tasks, re.findall(r"fact\d+", text_of(messages))
+        if messages[-1].instructions:
+            ask = replace(task.work.notes, id=" ".join([f"notes of {task.id} on", *facts]))
+            world.seen["requests for notes"] += 1
+            world.require("notes", ask.id not in world.replies, f"it asks again for the {ask.id}")
+        else:
+            ask = task.work.answer
+            world.seen["requests with notes"] += "notes of" in text_of(messages)
+            world.require("input", facts == task.work.facts, f"{task.id} was shown only {facts}")
+        return ask, [], self._place_of(task)
 
 
 @dataclass
@@ -259,12 +170,5 @@ class _Around(AbstractCapability):
     block: object
 
     async def wrap_run(self, ctx, *, handler):
-        with self.block():
+        with self.block(f"{text_of(ctx.messages)} {ctx.prompt}"):
             return await handler()
-
-
-async def _use_tool(ctx: RunContext, id: str) -> str:
-    return await ctx.metadata["cast"].use_tool(id)
-
-
-_TOOLS = FunctionToolset([Tool(_use_tool, name="look"), Tool(_use_tool, name="change", metadata={"effect": "write"})])

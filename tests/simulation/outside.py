@@ -9,37 +9,41 @@ from pydantic_ai.exceptions import ModelConnectionError, ModelHTTPError
 from pydantic_ai.models import Model
 
 from agent_utilities import Gateway, Price
+from tests.simulation.person import ASKED_USD
 
 CUT = "cut short"
 SITE = "https://site.example.test"
-INPUT_PRICE, OUTPUT_PRICE = 1, 4  # In millionths of a dollar a token.
-PRICES = {"simulated": Price(input_mtok=INPUT_PRICE, output_mtok=OUTPUT_PRICE)}
+# For input and for output, in millionths of a dollar a token.
+_RATES = {"simulated": (1, 4), "cheap": (1, 1)}
+PRICES = {name: Price(input_mtok=read, output_mtok=written) for name, (read, written) in _RATES.items()}
 
-# What the docs say that a request can need besides its text: framing, the tools' schemas, the least output.
-_FRAMING_TOKENS, _LEAST_OUTPUT = 1_500, 256
+# What the docs say that a request can need besides its text and its tools' schemas: framing, and the least output.
+_FRAMING_TOKENS, _LEAST_OUTPUT = 900, 256
 
 
 class Provider(Model):
-    """Bills a request as it arrives. `place()` says whose budgets it draws on."""
+    """Bills a request as it arrives. `next_turn(messages)` gives its `Ask`, its tool uses and the place that pays."""
 
     model_name = system = "simulated"
 
-    def __init__(self, world, turns, place, *, is_a_wrap_up=False):
-        super().__init__()
-        self._world, self._turns, self._place, self._is_a_wrap_up = world, turns, place, is_a_wrap_up
+    def __init__(self, world, next_turn, *, is_a_wrap_up=False, window=None):
+        super().__init__(profile=window and {"context_window": window})
+        self._world, self._next_turn, self._is_a_wrap_up = world, next_turn, is_a_wrap_up
 
     async def request(self, messages, model_settings, model_request_parameters):
-        world, place, cap = self._world, self._place(), model_settings["max_tokens"]
-        ask, uses = self._turns[min(sum(it.kind == "response" for it in messages), len(self._turns) - 1)]
-        size = sum(len(str(getattr(part, "content", ""))) for message in messages for part in message.parts)
+        world, (ask, uses, place), cap = self._world, self._next_turn(messages), model_settings["max_tokens"]
+        size = len(text_of(messages))
         read, written = math.ceil(size / world.bytes_per_token), min(ask.output_tokens, cap)
         fault = world.next_fault(ask)
         what = f"{ask.id} with a cap of {cap}: {fault or written}"
-        place.needs_room(world, _amounts(size + _FRAMING_TOKENS, _LEAST_OUTPUT))
+        schemas = str(
+            [(it.name, it.description, it.parameters_json_schema) for it in model_request_parameters.function_tools]
+        )
+        place.needs_room(world, self._amounts(size + len(schemas) + _FRAMING_TOKENS, _LEAST_OUTPUT))
 
         is_billed = fault in (None, 504, "timeout", "no usage")
-        bill = _amounts(read, written) if is_billed else _amounts(0, 0)
-        with world.risking(place.books, **{name: most - bill[name] for name, most in _amounts(read, cap).items()}):
+        bill = self._amounts(read, written) if is_billed else self._amounts(0, 0)
+        with world.risking(place.books, **{name: most - bill[name] for name, most in self._amounts(read, cap).items()}):
             world.start(what, place.books, may_follow_a_stop=self._is_a_wrap_up, model_requests=1, **bill)
             try:
                 await asyncio.sleep(20 if fault == "timeout" else ask.seconds)
@@ -54,27 +58,47 @@ class Provider(Model):
 
         world.bills.reported += 0 if fault else bill["cost_usd"]
         world.seen["cut replies"] += (is_cut := written < ask.output_tokens)
-        calls = [
-            ToolCallPart("change" if it.is_a_write else "look", {"id": CUT if is_cut else it.id}, it.id) for it in uses
-        ]
+        if not is_cut:
+            world.replies[ask.id] = world.now
+        calls = [ToolCallPart(it.tool, {"id": CUT if is_cut else it.id, "usd": ASKED_USD}, it.id) for it in uses]
         usage = RequestUsage() if fault else RequestUsage(input_tokens=read, output_tokens=written)
         return ModelResponse(
             calls or [TextPart(CUT if is_cut else ask.id)], usage=usage, finish_reason="length" if is_cut else "stop"
         )
 
+    def _amounts(self, read, written):
+        input_rate, output_rate = _RATES[self.model_name]
+        return {"total_tokens": read + written, "cost_usd": read * input_rate + written * output_rate}
 
-def _amounts(read, written):
-    return {"total_tokens": read + written, "cost_usd": read * INPUT_PRICE + written * OUTPUT_PRICE}
+
+class CheapProvider(Provider):
+    model_name = "cheap"
+
+    async def request(self, *args):
+        self._world.seen["requests to a fallback"] += 1
+        return await super().request(*args)
+
+
+def text_of(messages):
+    return " ".join(str(getattr(part, "content", "")) for message in messages for part in message.parts)
+
+
+def next_turn_of(agent, messages):
+    """Return the first turn of an agent's script whose calls are not among the messages."""
+    called = {part.args["id"] for message in messages for part in message.parts if part.part_kind == "tool-call"}
+    return next((ask, uses) for ask, uses in agent.turns if not uses or uses[0].id not in called)
 
 
 class Site:
     """It makes a write with a key once, as a server that honours keys does. Any other, it makes each time."""
 
-    def __init__(self, world):
+    def __init__(self, world, approver):
         self.expected = {}
         """By id, each request and the place that last made it."""
         self._world = world
-        self.gateway = Gateway(read=[SITE], write=[SITE], transport=httpx2.MockTransport(self._answer))
+        self.gateway = Gateway(
+            read=[SITE], write=[SITE], approver=approver, transport=httpx2.MockTransport(self._answer)
+        )
 
     async def _answer(self, sent):
         world, (request, place) = self._world, self.expected[sent.url.path[1:]]

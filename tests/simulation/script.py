@@ -2,10 +2,13 @@
 
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date
 
-COUNTED = ("node_transitions", "tool_calls", "model_requests", "external_attempts", "side_effects")
-AMOUNTS = (*COUNTED, "total_tokens", "cost_usd")
+AMOUNTS = (
+    *("node_transitions", "tool_calls", "model_requests", "external_attempts", "side_effects"),
+    *("total_tokens", "cost_usd"),
+)
 """Money is in millionths of a dollar."""
 CAPS = (*AMOUNTS, "duration_seconds")
 
@@ -27,7 +30,7 @@ class Ask:
 class Direct:
     ask: Ask
     prompt_bytes: int
-    is_journalled: bool
+    way: str  # "direct", "journalled", "with a fallback" or "by HTTP"
 
 
 @dataclass
@@ -71,13 +74,37 @@ class FailOnce:
 
 
 @dataclass
+class Block:
+    """A `budgeted` block. The code around it goes on if that runs out."""
+
+    id: str
+    caps: dict
+    inside: list
+
+
+@dataclass
+class Question:
+    id: str
+    answer: date | None
+    """None if the person refuses."""
+
+
+@dataclass
+class Approval:
+    decision: str  # "approve", "edit" or "refuse"
+    after_seconds: float | None
+    """How long the approver takes. None if it leaves the call to a resume."""
+
+
+@dataclass
 class ToolUse:
     id: str
-    is_a_write: bool
+    tool: str  # One of those in work.py.
     result_bytes: int
     work: list
     own_write_seconds: float | None = None
     """It makes a write by a client of its own, which the gateway cannot see, and waits this long for the answer."""
+    approval: Approval | None = None
 
 
 @dataclass
@@ -87,47 +114,80 @@ class AgentScript:
 
 
 @dataclass
+class Reading:
+    """An agent whose input does not fit its window. Each of its requests for notes is like `notes`."""
+
+    notes: Ask
+    answer: Ask
+    facts: list
+
+
+@dataclass
+class Task:
+    """What a step does, or one item of a step that goes over a list."""
+
+    id: str
+    work: list | AgentScript | Reading
+    answer: object
+    item: str | None = None
+
+
+@dataclass
 class StepScript:
     id: str
+    tasks: list
     needs: list
-    is_optional: bool
-    caps: dict | None
-    work: list | AgentScript
+    is_optional: bool = False
+    caps: dict | None = None
+    retries: int = 0
+    day: date | None = None
+    """Its typed argument."""
+    over: str | None = None
 
 
 @dataclass
 class GraphScript:
     id: str
     steps: list
-    caps: dict | None
-    concurrency: int
-    planner: str  # "fixed", "replans" or "in two parts"
-    objects_once: bool
-    wraps_up: bool
+    caps: dict | None = None
+    concurrency: int = 1
+    planner: str = "fixed"  # Or "replans", or "in two parts".
+    objects_once: bool = False
+    wraps_up: bool = False
+    form: str = "graph"  # Its one step can also be run as a bare "agent", or as a `budgeted` "block".
 
 
 class Writer:
     def __init__(self, seed, *, has_inner_caps):
         self.random, self._numbers, self._has_inner_caps = random.Random(seed), itertools.count(1), has_inner_caps
         self._fault_rate = self.random.choice([0, 0.1, 0.35])
+        self._has_a_person = self._chance(0.5)
 
-    def graph(self, depth=0):
+    def graph(self, depth=0, most_steps=4):
         steps, pick = [], self.random
-        if not depth and pick.random() < 0.05:  # A plain fan-out.
-            steps = [StepScript(self._id("step"), [], False, None, [Direct(self._ask(), 20, False)]) for _ in range(7)]
-        for _ in range(pick.randint(1, 2 if depth or steps else 5)):
-            needs = [it.id for it in steps if pick.random() < 0.3]
-            work = self._agent(depth) if pick.random() < 0.2 else self._work(depth, most=4)
-            steps.append(StepScript(self._id("step"), needs, pick.random() < 0.2, self._inner_caps(0.15), work))
+        if not depth and self._chance(0.05):  # A plain fan-out.
+            ids = [self._id("step") for _ in range(7)]
+            steps = [StepScript(id, [Task(id, [Direct(self._ask(), 20, "direct")], id)], []) for id in ids]
+        for _ in range(pick.randint(1, 2 if steps else most_steps)):
+            needs = [it.id for it in steps if self._chance(0.3)]
+            kinds = {self._one_step: 1, self._steps_over_a_list: 0.15, self._steps_that_read: 0 if depth else 0.06}
+            steps += self._one_of(kinds)(depth, needs)
         return GraphScript(
             self._id("graph"),
             steps,
             caps=self._inner_caps(0.5) if depth else None,
             concurrency=pick.choice([1, 2, 8, 8]),
             planner=pick.choice(["fixed", "replans", "replans", "in two parts"]),
-            objects_once=pick.random() < 0.15,
-            wraps_up=self._has_inner_caps and pick.random() < 0.1,
+            objects_once=self._chance(0.15),
+            wraps_up=self._has_inner_caps and self._chance(0.1),
         )
+
+    def bare_agent(self):
+        return GraphScript(self._id("graph"), [StepScript("main", [self._agents_task("main", 1)], [])], form="agent")
+
+    def block_alone(self):
+        step = StepScript("main", [Task("main", self._work(0, most=4), None)], [])
+        return GraphScript(self._id("graph"), [step], form="block")
 
     def caps(self):
         """From none to a few, each between nothing and about what a run uses."""
@@ -136,20 +196,59 @@ class Writer:
         return {name: self.random.randint(0, most.get(name, 8)) for name in names}
 
     def _inner_caps(self, chance):
-        return self.caps() if self._has_inner_caps and self.random.random() < chance else None
+        return self.caps() if self._has_inner_caps and self._chance(chance) else None
+
+    def _one_step(self, depth, needs):
+        id = self._id("step")
+        task = self._agents_task(id, depth) if self._chance(0.25) else Task(id, self._work(depth, most=4), id)
+        return [self._step(id, [task], needs)]
+
+    def _steps_over_a_list(self, depth, needs):
+        """A step that gives a list, one that goes over it, and at times one that goes over that one's results."""
+        items, id = [self._id("row") for _ in range(self.random.choice([0, 2, 3, 3, 4]))], self._id("step")
+        steps = [self._step(id, [Task(id, [], items)], needs)]
+        for _ in range(self.random.choice([1, 1, 1, 2])):
+            id, is_an_agent, tasks = self._id("step"), self._chance(0.3), []
+            for index, item in enumerate(items):
+                name, answer = f"{id}[{index}]", self._id("answer")
+                task = self._agents_task(name, depth + 1) if is_an_agent else Task(name, self._work(depth + 1), answer)
+                tasks.append(replace(task, item=item))
+            steps.append(self._step(id, tasks, [], over=steps[-1].id))
+            items = [it.answer for it in tasks]
+        return steps
+
+    def _steps_that_read(self, depth, needs):
+        """A step that gives a long list, and an agent that reads it. That often fails once it has its notes."""
+        source, id, notes, answer = self._id("step"), self._id("step"), self._ask(), self._ask()
+        notes.output_tokens, answer.output_tokens = 20, 300
+        answer.faults += [400] * self._chance(0.5)
+        facts = [f"fact{it}" for it in range(self.random.randint(12, 24))]
+        rows = [f"{fact} {'and so on ' * 100}" for fact in facts]
+        reading = Task(id, Reading(notes, answer, facts), answer.id)
+        return [StepScript(source, [Task(source, [], rows)], needs), self._step(id, [reading], [source])]
+
+    def _step(self, id, tasks, needs, over=None):
+        retries, day = self.random.choice([0, 0, 0, 1, 2]), self._day() if self._chance(0.3) else None
+        return StepScript(id, tasks, needs, self._chance(0.2), self._inner_caps(0.15), retries, day, over)
+
+    def _agents_task(self, id, depth):
+        agent = self._agent(depth)
+        return Task(id, agent, agent.turns[-1][0].id)
 
     def _work(self, depth, most=2):
         return [self._action(depth) for _ in range(self.random.randint(1, most))]
 
     def _action(self, depth):
         pick, inner = self.random, depth + 1
+        ways = {"direct": 2, "journalled": 3, "with a fallback": 1, "by HTTP": 1}
         simple = {
-            lambda: Direct(self._ask(), pick.choice([20, 400, 4_000]), pick.random() < 0.5): 6,
+            lambda: Direct(self._ask(), pick.choice([20, 400, 4_000]), self._one_of(ways)): 6,
             lambda: self._request("read"): 2,
             lambda: self._request("write"): 3,
             lambda: self._request("keyed write"): 1,
             lambda: Pause(self._seconds()): 1,
-            lambda: FailOnce(self._id("failure")): 0.7,
+            lambda: FailOnce(self._id("failure")): 1,
+            lambda: Question(self._id("question"), self._day() if self._chance(0.8) else None): self._has_a_person,
         }
         compound = {
             lambda: self._spend(inner): 3,
@@ -157,33 +256,50 @@ class Writer:
             lambda: Swallow(self._work(inner)): 2,
             lambda: Together([[self._spend(inner + 1, around_a_request=True)] for _ in range(3)]): 0.7,
             lambda: self._agent(inner): 0.7,
-            lambda: self.graph(inner): 0.7,
+            lambda: self._nested_graph(inner): 0.7,
+            lambda: self._block(inner): 1,
         }
-        kinds = simple | compound if depth < 2 else simple
-        return pick.choices(list(kinds), list(kinds.values()))[0]()
+        return self._one_of(simple | compound if depth < 2 else simple)()
+
+    def _block(self, depth):
+        work = self._work(depth, most=3)
+        return Block(self._id("block"), self._inner_caps(0.8) or {}, [Swallow(work)] if self._chance(0.4) else work)
+
+    def _nested_graph(self, depth):
+        """Nobody is asked in it. Its steps close over the world, so a resume takes it for another run."""
+        has_a_person, self._has_a_person = self._has_a_person, False
+        graph = self.graph(depth, most_steps=2)
+        self._has_a_person = has_a_person
+        return graph
 
     def _request(self, kind):
-        return Request(
-            self._id(kind.split()[-1]), kind, self._seconds(), self._faults(SITE_FAULTS), self.random.random() < 0.4
-        )
+        return Request(self._id(kind.split()[-1]), kind, self._seconds(), self._faults(SITE_FAULTS), self._chance(0.4))
 
     def _spend(self, depth, *, around_a_request=False):
         most = self.random.choice([1_000, 10_000, 40_000, 40_000])
         if around_a_request:
-            inside = [Direct(self._ask(), 20, True)]
+            inside = [Direct(self._ask(), 20, "journalled")]
         else:
-            inside = self._work(depth) if self.random.random() < 0.7 else []
+            inside = self._work(depth) if self._chance(0.7) else []
         return Spend(self._id("spend"), most, self.random.randint(most // 2, most), inside)
 
     def _agent(self, depth):
-        def use():
-            if self.random.random() < 0.25:
-                return ToolUse(self._id("tool"), True, 10, [], own_write_seconds=self._seconds())
-            work = self._work(depth + 1) if self.random.random() < 0.7 else []
-            return ToolUse(self._id("tool"), self.random.random() < 0.25, self.random.choice([10, 2_000]), work)
-
-        turns = [[use() for _ in range(self.random.randint(1, 2))] for _ in range(self.random.choice([0, 1, 1, 2]))]
+        counts = [self.random.randint(1, 2) for _ in range(self.random.choice([0, 1, 1, 2]))]
+        turns = [[self._tool_use(depth + 1) for _ in range(count)] for count in counts]
         return AgentScript(self._id("agent"), [(self._ask(), uses) for uses in [*turns, []]])
+
+    def _tool_use(self, depth):
+        id, pick, has_a_person = self._id("tool"), self.random, self._has_a_person
+        tool = self._one_of({"look": 3, "change": 3, "search": 4, "pay": 5 * has_a_person, "wait": has_a_person})
+        if tool == "pay":
+            approval = Approval(
+                pick.choice(["approve", "edit", "edit", "refuse"]), pick.choice([None, self._seconds()])
+            )
+            return ToolUse(id, tool, 10, [], self._seconds(), approval)
+        if tool == "change" and self._chance(0.6):
+            return ToolUse(id, tool, 10, [], self._seconds())
+        work = self._work(depth) if tool != "wait" and self._chance(0.6) else []
+        return ToolUse(id, tool, pick.choice([10, 2_000]), work)
 
     def _ask(self):
         tokens = self.random.choice([20, 20, 300, 300, 2_000, 6_000])
@@ -191,12 +307,21 @@ class Writer:
 
     def _faults(self, kinds):
         faults = []
-        while self.random.random() < self._fault_rate:
+        while self._chance(self._fault_rate):
             faults.append(self.random.choice(kinds))
         return faults
 
     def _seconds(self):
         return self.random.choice([0, 0.25, 1, 1, self.random.uniform(0, 3)])  # Round ones make things coincide.
+
+    def _day(self):
+        return date(2030, 1, self.random.randint(1, 31))
+
+    def _one_of(self, weights):
+        return self.random.choices(list(weights), list(weights.values()))[0]
+
+    def _chance(self, share):
+        return self.random.random() < share
 
     def _id(self, kind):
         return f"{kind}{next(self._numbers)}"

@@ -7,21 +7,30 @@ from contextlib import contextmanager, suppress
 
 from agent_utilities import LoopGuards
 from tests.simulation.chain import Chain
+from tests.simulation.chat import Chat
 from tests.simulation.loop import SimulatedLoop, Stuck
-from tests.simulation.script import COUNTED, Writer
+from tests.simulation.raw_client import no_sockets
+from tests.simulation.script import AMOUNTS, Writer
 from tests.simulation.world import World
 from tests.simulation.writing.trial import play_program
 
+CHAT_EVERY = 5
 _MOST_RUNS = 4
 
 
 def play(seed, store):
-    """Play both of a seed's programs, and give one world with what happened in the two."""
-    world, second = play_spending(seed, store), play_writing(seed, store)
-    world.diary += second.diary
-    world.violations += second.violations
-    world.seen += second.seen
+    """Play each of a seed's programs, and give one world with what happened in them all."""
+    world = play_spending(seed, store)
+    world.absorb(play_writing(seed, store))
+    if seed % CHAT_EVERY == 0:
+        world.absorb(play_chat(seed, store))
     return world
+
+
+def play_chat(seed, store):
+    """Play the seed's chat. Gives the world as that left it."""
+    world = World(4)
+    return _played(Chat(seed, world, store).play(), seed, world)
 
 
 def play_writing(seed, store):
@@ -32,19 +41,17 @@ def play_writing(seed, store):
 
 def play_spending(seed, store):
     """Play the seed's graph that spends. One seed in four has room to spare, and the others have not."""
-    has_room = seed % 4 == 0
+    has_room, is_a_block = seed % 4 == 0, seed % 16 == 15
     writer = Writer(seed, has_inner_caps=not has_room)
-    script, world = writer.graph(), World(writer.random.choice([1, 4]))
-    trial, store = (
-        _with_twice_the_charge if has_room else _under_pressure,
-        store if writer.random.random() < 0.6 else None,
-    )
+    script, world = writer.block_alone() if is_a_block else writer.graph(), World(writer.random.choice([1, 4]))
+    trial = _with_twice_the_charge if has_room else _under_pressure
+    store = store if is_a_block or writer.random.random() < 0.6 else None
     return _played(trial(script, world, writer, store), seed, world)
 
 
 def _played(trial, seed, world):
     loop = SimulatedLoop()
-    with _seeded_jitter(seed), _no_logs():
+    with _seeded_jitter(seed), _no_logs(), no_sockets():
         try:
             loop.run_until_complete(trial)
         except Stuck as stuck:
@@ -59,7 +66,7 @@ def _played(trial, seed, world):
 async def _under_pressure(script, world, writer, store):
     chain, pick = Chain(script, world, store), writer.random
     guards = LoopGuards(tool_timeout_seconds=pick.choice([None, None, 1.5]))
-    for number in range(_MOST_RUNS if store else 1):
+    for number in range(_MOST_RUNS if store and script.form != "block" else 1):
         cancellation = (pick.randint(1, 15), pick.randint(0, 6)) if pick.random() < 0.2 else None
         result = await chain.run(writer.caps() if number < 2 else {}, guards, cancellation)
         if result is None or result.metadata.outcome in ("ok", "unverified"):
@@ -74,11 +81,8 @@ async def _with_twice_the_charge(script, world, writer, store):
     world.diary += uncapped.diary
 
     def twice(used):
-        room = uncapped.bills.largest_hold
-        return {name: 2 * getattr(used, name) for name in COUNTED} | {
-            "total_tokens": 2 * used.total_tokens + room["total_tokens"],
-            "cost_usd": 2 * int(used.cost_usd.scaleb(6)) + room["cost_usd"],
-        }
+        amounts = {name: getattr(used, name) for name in AMOUNTS} | {"cost_usd": int(used.cost_usd.scaleb(6))}
+        return {name: 2 * amount + uncapped.bills.largest_hold[name] for name, amount in amounts.items()}
 
     caps, limited = twice(first.metadata.usage), pick.choice(["money", "money", "money", "time", "both"])
     if limited == "time":

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 CHECKS = {
     "cap": "No cap is passed",
@@ -16,6 +16,16 @@ CHECKS = {
     "deadlock": "Nothing deadlocks",
     "needless": "Twice what a run was charged, in money or in time, does not stop it",
     "cut": "No reply that our cap cut is used",
+    "item": "No finished item of a list is lost or run again",
+    "argument": "A step gets its own arguments, with their types",
+    "retry": "A step is tried no more often than its `retries` allow",
+    "input": "An agent is shown all of a large input, or notes on all of it",
+    "notes": "No notes are paid for twice",
+    "question": "An answer reaches the code that asked, and the question is not asked again",
+    "approval": "A call that needs approval runs only as a person approved or edited it",
+    "tool": "A tool's own `max_calls` holds",
+    "block": "A `budgeted` block that ran out raises",
+    "turn": "No turn of a chat is lost, doubled or out of order",
     "crash": "Nothing fails but by a fault that was put in",
 }
 
@@ -31,6 +41,21 @@ class Book:
     at_risk: Counter = field(default_factory=Counter)
     """How much more the calls in flight could have been billed."""
     stopped_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where work is done: under which budgets, outermost first, in which of the run's tasks and inside what holds."""
+
+    books: tuple
+    task: str | None = None
+    held: int = 0
+
+    def under(self, book):
+        return replace(self, books=(*self.books, book))
+
+    def needs_room(self, world, amounts):
+        world.bills.largest_hold |= Counter(amounts) + Counter(cost_usd=self.held)
 
 
 @dataclass
@@ -51,9 +76,13 @@ class World:
         """For the report: how often each kind of thing happened."""
         self.attempts, self.applied = Counter(), Counter()
         self.finished, self.tool_results = {}, {}
-        """By step of the run: its answer, and what its tools have returned in its latest start, each with its time."""
+        """By step or item: its answer, and what its tools have returned in its latest start, each with its time."""
+        self.replies = {}
+        """When each ask last got a whole reply."""
+        self.shown = []
+        """The messages of each request that a step's agent made."""
         self.held_up = set()
-        """Steps that went on past a stop or an ambiguous write. A resume may take those back."""
+        """Steps and items that went on past a stop or something pending. A resume may take those back."""
         self.bills, self.on_note = Bills(), None
 
     @property
@@ -70,6 +99,12 @@ class World:
             self.violations.append((check, problem))
             self.diary.append(f"VIOLATION  {CHECKS[check]}: {problem}")
 
+    def absorb(self, other):
+        """Take in what happened in another world."""
+        self.diary += other.diary
+        self.violations += other.violations
+        self.seen += other.seen
+
     def open(self, name, caps):
         return Book(name, caps, self.now)
 
@@ -78,6 +113,10 @@ class World:
         fault = call.faults[self.attempts[call.id] - 1] if self.attempts[call.id] <= len(call.faults) else None
         self.seen[f"{type(call).__name__} faults"] += fault is not None
         return fault
+
+    def is_first_time(self, action):
+        self.attempts[action.id] += 1
+        return self.attempts[action.id] == 1
 
     def start(self, what, books, *, may_follow_a_stop=False, **amounts):
         """A call has arrived, or a step or a tool has begun."""

@@ -36,19 +36,18 @@ class Cast:
         self.sent = Counter()
         """By queue, the rows that it has removed."""
         self.lost_within_the_limit = Counter()
-        self.tries = Counter()
+        self.tries, self.seen = Counter(), Counter()
         self._fresh, self._answers_seen, self._rows_in_last_try = itertools.count(1), set(), {}
 
     def graph(self, of):
         self.scripts |= {of.id: of, **{it.id: it for it in of.steps}}
-        team = {
-            it.id: self._agent(it.work)
-            if isinstance(it.work, script.Calls)
-            else Specialist(_step, effect="write" if it.is_declared else None)
-            for it in of.steps
-        }
+        team = {it.id: self._specialist(it) for it in of.steps} | {"list": _list}
         planner = _planner(of.id) if of.replans else Plan(steps=_steps(of, {}, "", ""))
         return AgentGraph(team, planner, _verifier(of.id) if of.objects_once else None, _synthesizer)
+
+    def _specialist(self, step):
+        worker = self._agent(step.work) if isinstance(step.work, script.Calls) else _step
+        return Specialist(worker, effect="write" if step.is_declared else None, retries=step.retries)
 
     def is_first_time(self, id, times=1):
         self.tries[id] += 1
@@ -196,12 +195,14 @@ class Cast:
 
 def _steps(graph, finished, suffix, wording):
     done = {id.partition("/")[0]: id for id in finished}
-    ids = {it.id: done.get(it.id, it.id + suffix) for it in graph.steps}
-    return [
-        Step(id=ids[it.id], specialist=it.id, task=it.id + wording, needs=[ids[need] for need in it.needs])
-        for it in graph.steps
-        if it.id not in done
-    ]
+    steps = []
+    for it in (it for it in graph.steps if it.id not in done):
+        needs, over = [done.get(need, need + suffix) for need in it.needs], None
+        if it.items:
+            over = done.get(lister := f"rows_of_{it.id}", lister + suffix)
+            steps += [] if lister in done else [Step(id=over, specialist="list", args={"count": len(it.items)})]
+        steps.append(Step(id=it.id + suffix, specialist=it.id, task=it.id + wording, needs=needs, over=over))
+    return steps
 
 
 def _planner(id):
@@ -229,9 +230,16 @@ async def _synthesizer(ctx):
     return "done"
 
 
+async def _list(ctx, count: int):
+    return list(range(count))
+
+
 async def _step(ctx):
     step = ctx.deps.scripts[ctx.task.partition(" ")[0]]
-    await (ctx.deps.own_write(step.work[0].id) if step.is_declared else ctx.deps.do(step.work))
+    ctx.deps.seen["items that write"] += bool(step.items)
+    ctx.deps.seen["retries that write"] += "another try" in (ctx.feedback or "")
+    work = step.items[ctx.item] if step.items else step.work
+    await (ctx.deps.own_write(work[0].id) if step.is_declared else ctx.deps.do(work))
 
 
 async def _act(ctx: RunContext, id: str, wording: int) -> str:

@@ -92,6 +92,9 @@ class StepScript:
     needs: list
     work: list | Calls
     is_declared: bool = False
+    retries: int = 0
+    items: list | None = None
+    """The work of each item, if it goes over a list. A step of its own gives that."""
 
 
 @dataclass
@@ -126,11 +129,14 @@ class Author:
         steps, pick = [], self.random
         for _ in range(pick.randint(1, 2 if depth else 3)):
             needs = [it.id for it in steps if self._chance(0.5)]
+            step = StepScript(self._id("step"), needs, [], retries=pick.choice([0, 0, 1, 2]))
             if self._declares and self._chance(0.1):
-                steps.append(StepScript(self._id("step"), needs, [self._own_write()], is_declared=True))
+                step.work, step.is_declared = [self._own_write()], True
+            elif self._chance(0.15):
+                step.items = [self._work(depth + 1, 2) for _ in range(pick.randint(2, 3))]
             else:
-                work = self._calls(depth) if self._chance(0.3) else self._work(depth, 4)
-                steps.append(StepScript(self._id("step"), needs, work))
+                step.work = self._calls(depth) if self._chance(0.3) else self._work(depth, 4)
+            steps.append(step)
         replans = pick.choice([None, "same", "new ids", "reworded" if self._rewords else "new ids"])
         return GraphScript(self._id("graph"), steps, replans, bool(replans) and self._chance(0.15), self._is_fresh())
 

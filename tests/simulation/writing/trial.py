@@ -56,6 +56,7 @@ async def play_program(seed, world, store):
                 is_avoidable = program.style != CARELESS and about != LOST
                 world.seen[program.style, NEEDLESS if is_avoidable else about] += 1
                 world.require("review", not is_avoidable, str(pending))
+    world.seen += cast.seen
     world.seen.update({(program.style, "programs"): 1, (program.style, "runs"): number + 1})
 
 
