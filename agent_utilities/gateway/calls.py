@@ -7,6 +7,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 import httpx2
@@ -200,19 +201,16 @@ class Attempts(Generic[T]):
     async def _attempt(self, repeats: Repeat | None) -> Reply[T] | Exception:
         caller, write = self.caller, self._write
         self.number += 1
-        self._set_deadline()
+        began_at = self._now()
+        self._set_deadline(began_at)
         await self._call.prepare(self)
         caller.raise_if_over()
-        if write:
-            caller.run.writes.admit(caller, write, "external_attempts")
-        else:
-            caller.ledger.count("external_attempts")
-        self._start(repeats, is_admitted=True)
-        self.may_have_arrived = False
+        self.may_have_arrived, seconds_used = False, self._now() - began_at
+        (await caller.intend(partial(self._admit, repeats), self._withdraw)).begin()
+        self._set_deadline(self._now() - seconds_used)  # A wait for the store is none of the attempt's own time.
         timer = asyncio.timeout_at(self.deadline)
         try:
             async with timer:
-                await caller.before_acting()
                 reply = await self._call.send(self)
         except BaseException as raised:
             error = self._failed(raised, has_expired=timer.expired())
@@ -225,6 +223,19 @@ class Attempts(Generic[T]):
         if write:
             write.outcome = outcomes.after(write.outcome, reply.outcome)
         return reply
+
+    def _admit(self, repeats: Repeat | None) -> None:
+        if self._write:
+            self.caller.run.writes.admit(self.caller, self._write, "external_attempts")
+        else:
+            self.caller.ledger.count("external_attempts")
+        self._start(repeats, is_admitted=True)
+
+    def _withdraw(self, error: BaseException) -> None:
+        """Record that an admitted attempt never left."""
+        self._failed(error, has_expired=False)
+        if self._write:
+            self.caller.run.writes.conclude(self.caller, self._write)
 
     def _delay_after(self, outcome: Reply[T] | Exception) -> float | None:
         """Return how long to wait before the next attempt, or None if there is to be none."""
@@ -276,8 +287,8 @@ class Attempts(Generic[T]):
         else:
             self.caller.ledger.require("external_attempts")
 
-    def _set_deadline(self) -> None:
-        own = None if self._call.timeout is None else self._now() + self._call.timeout
+    def _set_deadline(self, began_at: float) -> None:
+        own = None if self._call.timeout is None else began_at + self._call.timeout
         runs = self.caller.ledger.deadline
         self._is_out_of_time = runs is not None and (own is None or runs <= own)
         self.deadline = runs if self._is_out_of_time else own

@@ -86,7 +86,7 @@ async def announce(
 
     def undo(error: BaseException) -> None:
         if caller.ledger.release(hold):
-            _report(caller, hold, Bill(), on, error)
+            _report(caller, hold, Bill(), on, error, is_unsent=channel == "model")
 
     intending = caller.intend(record, undo)
     try:
@@ -103,9 +103,12 @@ def settle(caller: Caller, hold: Hold, bill: Bill, on: str, failure: BaseExcepti
         _report(caller, hold, bill, on, failure)
 
 
-def _report(caller: Caller, hold: Hold, bill: Bill, on: str, failure: BaseException | None) -> None:
+def _report(
+    caller: Caller, hold: Hold, bill: Bill, on: str, failure: BaseException | None, *, is_unsent: bool = False
+) -> None:
     cost, estimated, overage = (to_usd(it) for it in (bill.cost, bill.estimated_cost, bill.overage))
     tokens, cause = (bill.input_tokens, bill.output_tokens), cause_of(failure) if failure else ""
     caller.note_in_flight(hold, has_ended=True)
     cached = bill.cache_read_tokens, bill.cache_write_tokens
-    caller.emit(Spent(caller.step_id, hold.id, on, *tokens, cost, estimated, overage, bill.is_reported, cause, *cached))
+    amounts = *tokens, cost, estimated, overage
+    caller.emit(Spent(caller.step_id, hold.id, on, *amounts, bill.is_reported, cause, *cached, is_unsent))

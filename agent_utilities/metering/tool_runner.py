@@ -163,6 +163,7 @@ class ToolRunner:
     async def _execute(self, caller: Caller, attempt: ToolAttempt, timer: asyncio.Timeout | None, tool: _Tool) -> Any:
         if self._journal:
             await self._journal.begin(attempt.call)
+        caller.tries[-1].begin()
         attempt.started_at = caller.ledger.clock()
         with caller:
             if timer is None:

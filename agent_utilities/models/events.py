@@ -231,6 +231,8 @@ class Spent(EndEvent):
     """The class of the error that ended the call."""
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    is_unsent: bool = False
+    """Whether it ends a model request that was not sent after all, and so does not count as one."""
 
     @property
     def tokens(self) -> int:

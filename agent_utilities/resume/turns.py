@@ -165,12 +165,7 @@ class ToolJournal:
 
     async def begin(self, call: ToolCallPart) -> None:
         """Journal that the call begins, and wait until that is in the store."""
-        self._report(call, "began")
-        try:
-            await self._caller.before_acting()
-        except BaseException:
-            self.retryable(call)
-            raise
+        (await self._caller.intend(lambda: self._report(call, "began"), lambda _: self.retryable(call))).begin()
 
     def returned(self, call: ToolCallPart, result: Any) -> None:
         """Journal the call's result."""

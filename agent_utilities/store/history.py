@@ -240,6 +240,8 @@ def use_in(event: events.Event) -> dict[str, int]:
             return {"node_transitions": 1}
         case events.Held(channel="model"):
             return {"model_requests": 1}
+        case events.Spent(is_unsent=True):
+            return {"model_requests": -1}
         case events.Spent():
             money = ("cost_usd", "estimated_cost_usd", "overage_cost_usd")
             tokens = {

@@ -51,10 +51,15 @@ async def make(
             if not outgoing.id:
                 caller.report_denial(error, "write", outgoing.name or "")
             raise
-        intent.begin()
+        work.intents.append(intent)
+        if work.kind != "tool":  # A tool call has yet to be journalled, and begins after that.
+            work.begin()
         try:
             answer = await code()
         except BaseException as error:
+            if intent in work.intents:
+                intent.withdraw(error)
+                raise
             is_refusal = says_not_written(error, handled_outside)
             outgoing.outcome = _outcome_of_raising(writes, caller, work, error, is_refusal=is_refusal)
             raise

@@ -115,6 +115,8 @@ class Try:
     replayed: tuple[str, ...] = ()
     """The summaries of the writes and calls for which it got the answers of other work."""
 
+    intents: list[Intent] = field(default_factory=list)
+    """The intents that begin when its code does: of its price, and of the write that it is."""
     write_id: str | None = None
     """The id of the write that it is, while it runs as a declared or a named one."""
     last_write_was_refused: bool = False
@@ -125,6 +127,12 @@ class Try:
     approvals_awaited: int = 0
     approvals_granted: int = 0
     cancelled_wait: BaseException | None = None
+
+    def begin(self) -> None:
+        """Take it that its code begins now, or raise if its ledger has closed."""
+        for intent in self.intents:
+            intent.begin()
+        self.intents = []
 
     def was_only_waiting(self, error: BaseException) -> bool:
         """Whether it was waiting for a person when `error` cut it off."""
