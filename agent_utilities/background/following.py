@@ -17,10 +17,10 @@ from agent_utilities.store.history import load_row
 from agent_utilities.store.sql import published, runs
 from agent_utilities.store.sql.address import Address, Location, address_of
 from agent_utilities.store.sql.opening import in_transaction
+from agent_utilities.store.sql.outages import SECONDS_TO_COME_BACK
 from agent_utilities.store.sql.published import Cursor
 from agent_utilities.streaming.api import last_event_of
 
-_SECONDS_TO_COME_BACK = 3
 _HIGHEST_ID = 2**62
 
 
@@ -56,7 +56,7 @@ async def wait_until_over(address: Address, run_id: str) -> None:
 async def _news_after(address: Address, cursor: Cursor, *, at_once: bool) -> News:
     news = await next_news(address, cursor, at_once=at_once)
     if news.may_come_back:
-        await asyncio.sleep(_SECONDS_TO_COME_BACK)
+        await asyncio.sleep(SECONDS_TO_COME_BACK)
         news = await next_news(address, cursor, at_once=True)
     return news
 

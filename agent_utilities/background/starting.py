@@ -1,7 +1,6 @@
 """`start_graph` and `start_resume`, which begin a stored run and leave it going."""
 
 import asyncio
-import inspect
 import logging
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
@@ -12,6 +11,7 @@ from agent_utilities.budget.deadline import cancel_and_wait
 from agent_utilities.context import current_caller
 from agent_utilities.models.errors import HOW_TO_DETACH, ConfigurationError
 from agent_utilities.models.result import GraphResult
+from agent_utilities.models.signatures import named
 from agent_utilities.orchestration.engine import run_graph, run_with
 from agent_utilities.orchestration.request import RunOptions
 from agent_utilities.resume.api import resume_graph, resume_with
@@ -80,10 +80,8 @@ def _in_the_background(
             raise ConfigurationError(f"{name} needs store=, which is where its events and its result are read.")
         return cast(str, await start_with(lambda it: run_with_options(it, *args, **kwargs), RunOptions()))
 
-    start.__name__ = start.__qualname__ = name
-    start.__doc__ = f"Begin what `{run.__name__}` does, and return the run's id. It goes on in this event loop."
-    vars(start)["__signature__"] = inspect.signature(run).replace(return_annotation=str)
-    return start
+    doc = f"Begin what `{run.__name__}` does, and return the run's id. It goes on in this event loop."
+    return named(start, name, doc, like=run, returns=str)
 
 
 start_graph = _in_the_background(run_graph, run_with, "start_graph")

@@ -1,7 +1,6 @@
 """`stream_graph` and `stream_resume`, which run a graph and yield its events."""
 
 import asyncio
-import inspect
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from contextlib import suppress
@@ -13,6 +12,7 @@ import anyio
 from agent_utilities.budget.deadline import abandon
 from agent_utilities.events import Event, RunFinished
 from agent_utilities.models.result import GraphResult, OutputT
+from agent_utilities.models.signatures import named
 from agent_utilities.models.usage import Usage
 from agent_utilities.orchestration.engine import run_graph, run_with
 from agent_utilities.orchestration.request import RunOptions
@@ -137,10 +137,8 @@ def _streaming(
     def stream(*args: P.args, **kwargs: P.kwargs) -> RunStream[OutputT]:
         return RunStream(lambda options: start(options, *args, **kwargs), RunOptions(text="live"))
 
-    stream.__name__ = stream.__qualname__ = name
-    stream.__doc__ = f"Do as `{run.__name__}` does, and return a `RunStream` of its events."
-    vars(stream)["__signature__"] = inspect.signature(run).replace(return_annotation=RunStream)
-    return stream
+    doc = f"Do as `{run.__name__}` does, and return a `RunStream` of its events."
+    return named(stream, name, doc, like=run, returns=RunStream)
 
 
 stream_graph = _streaming(run_graph, run_with, "stream_graph")

@@ -11,7 +11,6 @@ import pytest
 import trustme
 
 from agent_utilities import Gateway, ScopeDenied
-from agent_utilities.gateway import scopes
 from tests.helpers import attempts, in_a_step, output, pending
 from tests.site import DROP, Page
 
@@ -137,9 +136,11 @@ async def test_the_open_web_keeps_its_guard_and_has_no_proxy(serve, proxy, monke
     monkeypatch.setenv("ALL_PROXY", proxy.url)
     gateway = Gateway(read=[f"http://*:{site.port}"])
     assert isinstance((await in_a_step(lambda run: run.http.get(site.url), gateway)).exception, ScopeDenied)
-    monkeypatch.setattr(scopes, "_is_public", lambda address: True)  # No public host can be had on loopback.
-    assert output(await in_a_step(lambda run: run.http.get(site.url), gateway)).text == "ok"
     assert proxy.seen == []
+    # No public host can be had on loopback. But a request that looks for its proxy fails on this, before its guard.
+    monkeypatch.setenv("ALL_PROXY", "http://")
+    assert isinstance((await in_a_step(lambda run: run.http.get(site.url), gateway)).exception, ScopeDenied)
+    assert "ALL_PROXY" in (await in_a_step(lambda run: run.http.get(site.url), site.gateway())).error
 
 
 @pytest.mark.parametrize(
