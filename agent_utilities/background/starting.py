@@ -22,8 +22,8 @@ logger = logging.getLogger("agent_utilities")
 
 # The event loop keeps only weak references to tasks.
 _unawaited: set[asyncio.Task[Any]] = set()
-# Those of them that are runs, which a shutdown waits for.
-_runs: set[asyncio.Task[Any]] = set()
+# Those of them that are runs, which a shutdown waits for, with their ids.
+_runs: dict[asyncio.Task[Any], str] = {}
 
 
 async def start_with(run: Callable[[RunOptions], Coroutine[Any, Any, object]], options: RunOptions) -> str | None:
@@ -45,9 +45,16 @@ async def start_with(run: Callable[[RunOptions], Coroutine[Any, Any, object]], o
         task.result()
         return None
     leave_running(task)
-    _runs.add(task)
-    task.add_done_callback(_runs.discard)
-    return publisher.run_id.result()
+    _runs[task] = publisher.run_id.result()
+    task.add_done_callback(_runs.pop)
+    return _runs[task]
+
+
+async def wait_for_run(run_id: str) -> None:
+    """Wait until a run has ended, if it is in the background of this event loop. To give up does not cancel it."""
+    loop = asyncio.get_running_loop()
+    if tasks := [task for task, id in _runs.copy().items() if id == run_id and task.get_loop() is loop]:
+        await asyncio.wait(tasks)
 
 
 async def finish_background_runs(grace_seconds: float = 5) -> None:

@@ -143,7 +143,8 @@ def app_of(service: Service) -> FastAPI:
 
 
 @asynccontextmanager
-async def _lifespan(_: FastAPI) -> AsyncIterator[None]:
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    app.state.finishes_background_runs = True  # A mounted app never gets here.
     yield
     await finish_background_runs()
 

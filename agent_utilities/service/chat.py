@@ -98,7 +98,8 @@ class Chats:
     def response(self, front_end: FrontEnd, run_id: str, closing: asyncio.Event | None) -> Response:
         """Return the response that tells a front end of a run, from its start."""
         events = (event async for _, event in follow_run(run_id, store=self.owner.store))
-        return event_stream(front_end.frames(run_id, events), closing, front_end.headers, front_end.cut_off(run_id))
+        frames = front_end.frames(run_id, events)
+        return event_stream(frames, closing, front_end.headers, front_end.cut_off(run_id), run_id)
 
     async def rejoin(self, chat_id: str, closing: asyncio.Event | None) -> Response:
         """Return the response for the latest turn of a chat that is running, or a 204."""

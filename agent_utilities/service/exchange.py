@@ -29,6 +29,7 @@ from agent_utilities.service.responses import (
     as_response,
     frame,
     json_of,
+    keep_server_up,
 )
 from agent_utilities.streaming.api import RunStream, last_event_of
 
@@ -87,6 +88,7 @@ class Exchange(Response, Generic[BodyT]):
             if body.background:
                 run_id = await start_in_background(launch, options, capacity, place, settings.workers)
                 await as_response(Started(run_id=run_id), 202)(scope, receive, send)
+                await keep_server_up(scope, run_id)
             else:
                 await unless(self._run(body, launch, options, send), capacity.closing.wait(), _until_hung_up(receive))
                 await self._send_result(send)

@@ -4,12 +4,16 @@ import asyncio
 import json
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
+from agent_utilities.background.starting import wait_for_run
 from agent_utilities.budget.deadline import abandon, unless
 from agent_utilities.events import Event, RunFinished
 from agent_utilities.models.masking import Masker
@@ -69,10 +73,35 @@ def event_stream(
     closing: asyncio.Event | None,
     headers: Mapping[str, str] | None = None,
     if_cut_off: str = KEEP_ALIVE,
+    run_id: str | None = None,
 ) -> Response:
-    """Return a response that sends frames as they come. If the server is `closing` first, it ends with `if_cut_off`."""
+    """Return a response that sends frames as they come. If the server is `closing` first, it ends with `if_cut_off`.
+
+    With `run_id`, it keeps the server up for that run, even if its caller goes.
+    """
     content = _kept_alive(frames, closing or asyncio.Event(), if_cut_off)
-    return StreamingResponse(content, headers=EVENT_HEADERS | dict(headers or {}))
+    response = _EventStream(content, headers=EVENT_HEADERS | dict(headers or {}))
+    response.run_id = run_id
+    return response
+
+
+async def keep_server_up(scope: Scope, run_id: str) -> None:
+    """Keep an answered request going until its run has ended, since a server that shuts down waits only for requests.
+
+    Under the service's own lifespan there is no need: that ends the runs itself.
+    """
+    if not getattr(getattr(scope.get("app"), "state", None), "finishes_background_runs", False):
+        await wait_for_run(run_id)
+
+
+class _EventStream(StreamingResponse):
+    run_id: str | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            await super().__call__(scope, receive, send)
+        if self.run_id:  # Not as `background`, which would displace the route's own tasks.
+            await keep_server_up(scope, self.run_id)
 
 
 async def _kept_alive(frames: AsyncIterator[str], closing: asyncio.Event, if_cut_off: str) -> AsyncGenerator[str]:

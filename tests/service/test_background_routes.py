@@ -3,6 +3,7 @@
 import asyncio
 import re
 
+import httpx2
 import pytest
 
 from agent_utilities import ConfigurationError, current_run, load_quota, load_run, run_graph, set_quota
@@ -186,3 +187,13 @@ async def test_a_server_with_no_store_says_what_needs_one(host, body):
 def test_workers_are_only_for_a_graph_with_a_name(store):
     with pytest.raises(ConfigurationError, match="none of its own"):
         create_app(done, store=store, temporal="127.0.0.1:1", queue="support")
+
+
+@in_sqlite
+async def test_under_its_own_lifespan_the_service_holds_no_request_open_for_a_run(store):
+    app = create_app((gate := Gate()).step, store=store)
+    client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://localhost")
+    async with asyncio.timeout(20), app.router.lifespan_context(app), client:
+        id = await started(client)
+        gate.open.set()
+    assert (await load_run(id, store=store)).metadata.outcome == "ok"

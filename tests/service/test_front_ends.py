@@ -1,14 +1,18 @@
 """Chats in the protocols of the Vercel AI SDK and of AG-UI."""
 
+import asyncio
 import json
 import re
+import socket
 
+import httpx2
 import pytest
-from fastapi import FastAPI, Request
+import uvicorn
+from fastapi import BackgroundTasks, FastAPI, Request
 from pydantic_ai import Agent, CallDeferred, Tool
 
 from agent_utilities import AgentGraph, ExecutionBudget, Setup, current_run, list_runs, set_quota
-from agent_utilities.service import chat_response, rejoin_chat
+from agent_utilities.service import chat_response, create_app, rejoin_chat
 from tests.databases import in_sqlite
 from tests.helpers import Gate, chain, done, in_turn, plan, say_json, searcher, step, turns
 from tests.provider import Say
@@ -226,3 +230,29 @@ async def test_a_bad_request_is_refused_before_a_run_begins(browse, store):
     browser.id = "u2:chat-1"
     assert (await browser.post(browser.message("hi"))).status_code == 422
     assert await list_runs(store=store) == []
+
+
+@pytest.mark.parametrize("path", ["/own", "/mounted/chat/vercel", "/mounted/invocations"])
+async def test_a_server_that_shuts_down_waits_for_a_run_whose_caller_has_gone(store, path):
+    app, gate, after = FastAPI(), Gate(), []
+    app.mount("/mounted", create_app(gate.step, store=store))
+    app.middleware("http")(lambda request, call_next: call_next(request))
+
+    @app.post("/own")
+    async def chat(request: Request, tasks: BackgroundTasks):
+        tasks.add_task(after.append, "the route's own task")
+        return await chat_response(request, gate.step, store=store, protocol="vercel", user=None)
+
+    server, browser = uvicorn.Server(uvicorn.Config(app, log_config=None)), Browser(None, "vercel")
+    body = {"prompt": "go", "background": True} if "invocations" in path else browser.body(browser.message("go"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving, url = asyncio.create_task(server.serve([listener])), f"http://127.0.0.1:{listener.getsockname()[1]}"
+        async with httpx2.AsyncClient(timeout=20, verify=False) as client, client.stream("POST", url + path, json=body):
+            await gate.entered.acquire()
+        server.should_exit = True
+        has_stopped, _ = await asyncio.wait([serving], timeout=0.5)
+        gate.open.set()
+        await serving
+    assert not has_stopped
+    assert [it.outcome for it in await list_runs(store=store)] == ["ok"]
+    assert len(after) == (path == "/own")
