@@ -1,7 +1,8 @@
 """Chats with a browser: each turn is a background run, and the store has the history."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from agent_utilities.background.following import follow_run
 from agent_utilities.background.starting import start_with
 from agent_utilities.models.labels import checked_conversation_id
 from agent_utilities.models.settings import checked_line, checked_tenant
+from agent_utilities.models.text import digest
 from agent_utilities.models.usage import ExecutionBudget
 from agent_utilities.orchestration.engine import Runnable
 from agent_utilities.orchestration.request import RunOptions
@@ -48,13 +50,16 @@ async def chat_response(
     """
     chats = replace(_chats_of(target, store, tenant, user), labels=labels, user_decides=user_decides)
     asked = await read_chat(request, protocol, max_body_bytes)
-    launch = await chats.launch_of(asked)
-    if deps is not None:
-        launch = replace(launch, setup=replace(launch.setup, deps=deps))
-    with launch.refusals():
-        run_id = await start_with(launch.run, RunOptions())
-    assert run_id is not None
-    return chats.response(asked.front_end, run_id, None)
+
+    async def start(launch: Launch) -> str:
+        if deps is not None:
+            launch = replace(launch, setup=replace(launch.setup, deps=deps))
+        with launch.refusals():
+            run_id = await start_with(launch.run, RunOptions())
+        assert run_id is not None
+        return run_id
+
+    return chats.response(asked.front_end, await chats.run_for(asked, start), None)
 
 
 async def rejoin_chat(
@@ -78,14 +83,33 @@ class Chats:
     labels: Mapping[str, str] | None = None
     user_decides: bool = False
 
-    async def launch_of(self, asked: ChatRequest) -> Launch:
-        """Return the run for a request: a new turn, or the resume of one of that chat's own."""
+    async def run_for(self, asked: ChatRequest, start: Callable[[Launch], Awaitable[str]]) -> str:
+        """Start a request's run and return its id, or return that of the run which the same request started before.
+
+        The id is made from the request, so the store refuses a second run, whichever process is asked for it.
+        """
         owner, conversation_id = self.owner, self._conversation_id(asked.chat_id)
-        setup = owner.target.setup
+        run_id = asked.key and digest([owner.tenant, owner.target.name, conversation_id, asked.key])[:32]
+        try:
+            return await start(await self._launch_of(asked, conversation_id, run_id))
+        except HTTPException as refusal:
+            if run_id and refusal.status_code == 409:
+                with suppress(HTTPException):
+                    if (first := await owner.find(run_id)).conversation_id == conversation_id:
+                        return first.id
+            raise
+
+    async def _launch_of(self, asked: ChatRequest, conversation_id: str | None, run_id: str | None) -> Launch:
+        """Return the run for a request: a new turn, or the resume of one of that chat's own."""
+        owner, setup = self.owner, self.owner.target.setup
         budget = setup.budget or ExecutionBudget()
         launch = Launch(setup, owner.store, budget, {"labels": self.labels}, is_for_a_browser=True)
         if asked.resume is None:
-            arguments = launch.arguments | {"tenant": owner.tenant, "conversation_id": conversation_id}
+            arguments = launch.arguments | {
+                "tenant": owner.tenant,
+                "conversation_id": conversation_id,
+                "run_id": run_id,
+            }
             return replace(launch, query=asked.query, arguments=arguments)
         run = await owner.find(asked.resume.run_id)
         if run.conversation_id != conversation_id:
@@ -93,7 +117,7 @@ class Chats:
         if not self.user_decides:
             allow_only_answers(asked.resume.decisions, "the server lets its callers decide")
         arguments = launch.arguments | {"decisions": asked.resume.decisions, "decided_by": owner.signed(self.user)}
-        return replace(launch, resumes=run.id, arguments=arguments)
+        return replace(launch, resumes=run.id, arguments=arguments | {"new_run_id": run_id})
 
     def response(self, front_end: FrontEnd, run_id: str, closing: asyncio.Event | None) -> Response:
         """Return the response that tells a front end of a run, from its start."""

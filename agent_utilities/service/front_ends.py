@@ -32,7 +32,7 @@ from pydantic_ai.ui.vercel_ai.response_types import DataChunk, ErrorChunk
 from agent_utilities import events
 from agent_utilities.models.errors import AwaitsApproval, ConfigurationError
 from agent_utilities.models.result import GraphResult
-from agent_utilities.models.text import as_json
+from agent_utilities.models.text import as_json, digest
 from agent_utilities.models.turns import for_the_user
 from agent_utilities.models.usage import Usage
 from agent_utilities.orchestration.request import Query
@@ -71,6 +71,15 @@ class _VercelBody(BaseModel):
     id: Annotated[str, AfterValidator(checked_chat_id)]
     messages: list[Any]
     resume: Resume | None = None
+    trigger: Any = None
+    message_id: Any = Field(None, alias="messageId")
+
+    @property
+    def request_id(self) -> object:
+        """The id of a message that is new. To regenerate or edit one reuses its id, and a request says if it does."""
+        is_new = self.trigger == "submit-message" and self.message_id is None
+        last = self.messages[-1] if self.messages else None
+        return last.get("id") if is_new and isinstance(last, dict) else None
 
 
 class _AgUiBody(BaseModel):
@@ -88,6 +97,8 @@ class ChatRequest:
     chat_id: str
     query: Query
     resume: Resume | None
+    key: str | None
+    """What it shares only with its own repeats. None if its protocol does not tell those from a new request."""
 
 
 async def read_chat(request: Request, protocol: Protocol, most_bytes: int) -> ChatRequest:
@@ -99,11 +110,15 @@ async def read_chat(request: Request, protocol: Protocol, most_bytes: int) -> Ch
     if protocol == "vercel":
         vercel = await bodies.read(request, _VercelBody, most_bytes)
         front_end, chat_id, messages, resume = Vercel(), vercel.id, vercel.messages, vercel.resume
+        request_id = vercel.request_id
     else:
         ag_ui = await bodies.read(request, _AgUiBody, most_bytes)
         front_end, chat_id, messages = AgUi(ag_ui.thread_id, as_json(ag_ui.run_id)), ag_ui.thread_id, ag_ui.messages
-        resume = ag_ui.forwarded.resume if ag_ui.forwarded else None
-    return ChatRequest(front_end, chat_id, "" if resume else _query_in(front_end, messages), resume)
+        resume, request_id = ag_ui.forwarded.resume if ag_ui.forwarded else None, ag_ui.run_id
+    query = "" if resume else _query_in(front_end, messages)
+    # With what it asks, so that a client which reuses an id never gets the answer to something else.
+    key = digest([request_id, resume or messages[-1]]) if request_id else None
+    return ChatRequest(front_end, chat_id, query, resume, key)
 
 
 def _query_in(front_end: "FrontEnd", messages: list[Any]) -> Query:

@@ -115,12 +115,15 @@ class Service:
     async def chat(self, request: Request, protocol: Protocol) -> Response:
         settings, arrived_at = self.settings, asyncio.get_running_loop().time()
         chats = self.chats(request.state.tenant)
+
+        async def start(launch: Launch) -> str:
+            options = settings.options_for(launch, arrived_at)
+            return await start_in_background(launch, options, settings.capacity, place, settings.workers)
+
         with ExitStack() as place:
             place.enter_context(settings.capacity.place())
             asked = await read_chat(request, protocol, settings.max_body_bytes)
-            launch = await chats.launch_of(asked)
-            options = settings.options_for(launch, arrived_at)
-            run_id = await start_in_background(launch, options, settings.capacity, place, settings.workers)
+            run_id = await chats.run_for(asked, start)
         return chats.response(asked.front_end, run_id, settings.capacity.closing)
 
     def chats(self, tenant: str | None) -> Chats:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import socket
+import uuid
 
 import httpx2
 import pytest
@@ -43,15 +44,19 @@ class Browser:
 
     def message(self, text, role="user"):
         content = {"parts": [{"type": "text", "text": text}]} if self.protocol == "vercel" else {"content": text}
-        return {"id": "m", "role": role} | content
+        return {"id": uuid.uuid4().hex, "role": role} | content
 
     def body(self, *messages, **more):
         if self.protocol == "vercel":
             return {"id": self.id, "trigger": "submit-message", "messages": messages} | more
-        return {"threadId": self.id, "runId": "r", "messages": messages, "tools": [], "forwardedProps": more}
+        ids = {"threadId": self.id, "runId": uuid.uuid4().hex}
+        return ids | {"messages": messages, "tools": [], "forwardedProps": more}
+
+    def send(self, body):
+        return self.client.post(f"/chat/{self.protocol}", json=body, headers=self.headers)
 
     def post(self, *messages, **more):
-        return self.client.post(f"/chat/{self.protocol}", json=self.body(*messages, **more), headers=self.headers)
+        return self.send(self.body(*messages, **more))
 
     async def say(self, text):
         return Reply(await self.post(self.message(text)))
@@ -256,3 +261,44 @@ async def test_a_server_that_shuts_down_waits_for_a_run_whose_caller_has_gone(st
     assert not has_stopped
     assert [it.outcome for it in await list_runs(store=store)] == ["ok"]
     assert len(after) == (path == "/own")
+
+
+@pytest.mark.parametrize("is_own_route", [False, True])
+async def test_a_request_that_is_sent_again_follows_its_first_run(host, store, protocol, is_own_route):
+    app, gate = FastAPI(), Gate()
+
+    @app.post(f"/chat/{protocol}")
+    async def chat(request: Request):
+        return await chat_response(request, gate.step, store=store, protocol=protocol, user=request.headers["user"])
+
+    client = await host(app if is_own_route else gate.step, store=store)
+    body = (browser := Browser(client, protocol, user="u1")).body(browser.message("go"))
+    at_once = asyncio.gather(*(browser.send(body) for _ in range(3)))
+    await gate.entered.acquire()
+    gate.open.set()
+    replies = [Reply(it) for it in (*await at_once, await browser.send(body))]
+    assert [it.text for it in replies] == ["through"] * 4
+    assert gate.count == 1
+    other = Browser(client, protocol, "chat-1" if is_own_route else "chat-2", user="u2")
+    assert Reply(await other.send(body | {"id": other.id, "threadId": other.id})).data("run") != replies[0].data("run")
+
+
+async def test_an_answer_that_is_sent_again_follows_its_first_resume(browse):
+    [question] = (await (browser := await browse(ask)).say("Order")).data("pending")
+    resume = {"run_id": question["run_id"], "decisions": {question["id"]: ["answer", 3]}}
+    body = browser.body(browser.message("3"), resume=resume)
+    assert [Reply(await browser.send(body)).text for _ in range(2)] == ["3 it is"] * 2
+
+
+async def test_only_what_the_protocol_shows_to_be_a_repeat_is_taken_for_one(browse, store, protocol):
+    message = (browser := await browse(done)).message("go")
+    body, reworded = browser.body(message), browser.message("stop") | {"id": message["id"]}
+    changes = [{}, {"messages": [browser.message("go")]}, {"messages": [reworded]}]
+    if protocol == "vercel":
+        changes += 2 * [{"trigger": "regenerate-message"}, {"messageId": message["id"]}, {"trigger": None}]
+        changes += 2 * [{"messages": [message | {"id": ""}]}]
+    else:
+        changes += [{"runId": "regenerated"}, {"runId": ""}, {"runId": ""}]
+    for change in changes:
+        Reply(await browser.send(body | change))
+    assert len(await list_runs(store=store)) == len(changes)
