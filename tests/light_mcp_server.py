@@ -31,6 +31,10 @@ def answer(method, params):
             file.write("charged\n")
     if params["arguments"].get("crash"):
         os._exit(1)
+    if params["arguments"].get("sample"):
+        asked = {"method": "sampling/createMessage", "params": {"messages": [], "maxTokens": 1}}
+        print(json.dumps({"jsonrpc": "2.0", "id": "sample", **asked}), flush=True)
+        return {"content": [json.loads(next(sys.stdin))["result"]["content"]]}
     return {"content": [{"type": "text", "text": str(os.getpid())}]}
 
 

@@ -65,7 +65,7 @@ class LastingLoop(_PlatformLoop):
     """An event loop that outlasts the call that made it, and that any thread can wake."""
 
     def __init__(self) -> None:
-        super().__init__()
+        contextvars.Context().run(super().__init__)  # Or it would keep its maker's context alive, and so a run.
         self.set_default_executor(DaemonThreads())
 
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
@@ -113,7 +113,7 @@ def background_loop(name: str) -> asyncio.AbstractEventLoop:
 @functools.cache
 def _background_loop(name: str, process: int) -> asyncio.AbstractEventLoop:
     loop, is_running = LastingLoop(), threading.Event()
-    loop.call_soon(is_running.set)
+    loop.call_soon(is_running.set, context=contextvars.Context())
     thread = threading.Thread(target=loop.run_forever, name=f"agent-utilities-{name}-loop", daemon=True)
     contextvars.Context().run(thread.start)
     is_running.wait()

@@ -12,7 +12,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary
 import anyio
 
 from agent_utilities.budget.threads import LastingLoop, background_loop, cancel_tasks, running_loop
-from agent_utilities.context import current_caller
+from agent_utilities.context import current_caller, detached
 from agent_utilities.metering.effects import is_mcp_error
 from agent_utilities.models.errors import NotWritten, describe
 
@@ -147,11 +147,13 @@ class _Session:
                     # Beneath the toolset, which would close its session only when every run had left it.
                     with suppress(Exception):  # It raises whatever ended the session.
                         await toolset.client.close()
-                    await toolset.client.__aenter__()
+                    with _outside_the_run_if_kept(toolset):
+                        await toolset.client.__aenter__()
                     self._was_restarted = True
                 self._is_forgotten = False
                 if enter:
-                    await enter()
+                    with _outside_the_run_if_kept(toolset):
+                        await enter()
             except Exception as error:
                 message = f"The MCP server {_name_of(toolset)} could not be started or reached: {describe(error)}."
                 raise ServerUnavailable(message) from error
@@ -170,6 +172,16 @@ class _Session:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise RuntimeError(f"The event loop that had the MCP server {_name_of(toolset)} open has ended.") from None
+
+
+def _outside_the_run_if_kept(toolset: Any) -> AbstractContextManager[None]:
+    """Leave the run while starting a server that stays up between sessions.
+
+    Such a server stops when its toolset is collected, which it never would be if the server's task referred to the run.
+    One that can call the user's handlers stays in the run all the same, so that what they spend is not let through.
+    """
+    is_kept = getattr(toolset.client.transport, "keep_alive", False)
+    return detached() if is_kept and not _has_handlers(toolset.client) else nullcontext()
 
 
 def _session_of(toolset: Any) -> _Session:
@@ -224,7 +236,7 @@ def _name_of(toolset: Any) -> str:
     return repr(toolset.id or type(transport).__name__)
 
 
-# FastMCP and the SDK have no public way to ask these two things. tests/metering/test_mcp_sessions.py rests on both.
+# FastMCP and the SDK have no public way to ask these things. tests/metering/test_mcp_sessions.py rests on each.
 
 
 def _connected_on(client: Any) -> asyncio.AbstractEventLoop | None:
@@ -232,6 +244,12 @@ def _connected_on(client: Any) -> asyncio.AbstractEventLoop | None:
     task = getattr(getattr(client, "_session_state", None), "session_task", None)
     task = task or getattr(client.transport, "_connect_task", None)
     return task.get_loop() if task else None
+
+
+def _has_handlers(client: Any) -> bool:
+    """Whether a client's server can ask it for sampling or elicitation."""
+    options = getattr(client, "_session_kwargs", {})
+    return bool(options.get("sampling_callback") or options.get("elicitation_callback"))
 
 
 def _has_closed(client: Any) -> bool:

@@ -1,12 +1,14 @@
 """An MCP server that runs on many event loops share, that dies, or that cannot start."""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from fastmcp.client.transports import StdioTransport
 from pydantic_ai import Agent
 from pydantic_ai.mcp import MCPToolset
 
-from agent_utilities import ExecutionBudget, run_graph, run_graph_sync
+from agent_utilities import ExecutionBudget, current_run, run_graph, run_graph_sync
 from tests.helpers import Scripted, output, pending, statuses, turns
 from tests.provider import Say
 
@@ -26,8 +28,9 @@ BUDGET = ExecutionBudget(max_duration_seconds=30)
 PID, CHARGE = ("pid", {}), ("charge", {})
 
 
-def toolset_in(folder):
-    return MCPToolset(StdioTransport(sys.executable, ["-S", str(SERVER), str(folder)], log_file=folder / "log"))
+def toolset_in(folder, **options):
+    transport = StdioTransport(sys.executable, ["-S", str(SERVER), str(folder)], log_file=folder / "log")
+    return MCPToolset(transport, **options)
 
 
 @pytest.fixture
@@ -65,6 +68,24 @@ def test_blocking_calls_share_one_server_from_any_threads(server):
         results = list(pool.map(lambda _: run_graph_sync(agent, "go", budget=BUDGET), range(6)))
     assert len({pid_in(it) for it in results}) == 1
     assert not server.is_running
+
+
+def test_a_server_stops_once_its_toolset_is_dropped(tmp_path):
+    pid = pid_in(run_graph_sync(caller(toolset_in(tmp_path), PID), "go", budget=BUDGET))
+    with pytest.raises(ProcessLookupError):
+        for _ in range(50):
+            gc.collect()
+            time.sleep(0.1)
+            os.kill(pid, 0)
+
+
+def test_a_servers_sampling_handler_is_inside_the_run(tmp_path):
+    def sample(*_):
+        return current_run().run_id
+
+    server = toolset_in(tmp_path, sampling_handler=sample)
+    result = run_graph_sync(caller(server, ("pid", {"sample": True})), "go", budget=BUDGET, run_id="one")
+    assert result.tool_calls[-1].result_preview == "one"
 
 
 async def test_a_thread_uses_the_session_that_the_app_opened(server):
