@@ -1,13 +1,14 @@
 """The inputs of a prompt, as text: whole, or in pieces that are never parted inside an item."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
+from agent_utilities.budget.threads import call
 from agent_utilities.graph.items import is_a_list, item_id
 from agent_utilities.graph.readable import Readable
 from agent_utilities.graph.state import GraphState, Payloads
@@ -39,6 +40,11 @@ def is_large(values: Iterable[Any]) -> bool:
             left -= _BYTES_PER_MEMBER * len(members)
             waiting += members if left >= 0 else ()
     return left < 0
+
+
+async def in_a_thread_if_large(function: Callable[[Any], Any], value: Any) -> Any:
+    """Return `function(value)`, and keep the event loop free meanwhile if the value is large."""
+    return await call(function, value) if is_large([value]) else function(value)
 
 
 class Piece(NamedTuple):

@@ -25,7 +25,6 @@ from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.external import SshResult
 from agent_utilities.models.text import as_text
 from agent_utilities.models.usage import ExecutionBudget, Usage
-from agent_utilities.store.codec.large import require_storable
 from agent_utilities.writes.api import once, write
 
 T = TypeVar("T")
@@ -140,7 +139,7 @@ class CurrentRun:
         Use it for what goes into a write and would otherwise change: an id, a time, a list to go through.
         """
         _require_callable(compute=compute)
-        return self._portal.awaitable_or_result(_storable_once(self._caller.nearest(), as_text(str(name)), compute))
+        return self._portal.awaitable_or_result(once(self._caller.nearest(), as_text(str(name)), compute))
 
     def ssh(self, destination: str, command: Sequence[str], *, timeout: float | None = None) -> Awaitable[SshResult]:
         """Run one command over SSH, through the gateway. Each of its words reaches the program as it is."""
@@ -178,14 +177,6 @@ class CurrentRun:
     def _make(self, call: Call[T]) -> Awaitable[T]:
         caller = self._caller.nearest()
         return self._portal.awaitable_or_result(caller.run.portal.run(Attempts(caller, call).check_and_make()))
-
-
-async def _storable_once(caller: Caller, name: str, compute: Callable[[], Any]) -> Any:
-    """Do as `once` does, but let no write rest on a value that is too large for a resume to have."""
-    value = await once(caller, name, compute)
-    if caller.run.record:
-        require_storable(value, f"The value of once({name!r})")
-    return value
 
 
 def _require_callable(**arguments: object) -> None:

@@ -232,8 +232,6 @@ def entry_of(item: Item, seconds: float, values: LargeValues | None = None) -> E
     if not (kind := _KINDS.get(type(item))):
         return None
     fields = _fields_of(item, values or LargeValues(math.inf))
-    if isinstance(item, events.ValueKept) and Stored(fields["value"]).is_refused:
-        return None  # `once` raises for it, so nothing rests on it.
     entry = Entry(kind, dumps({"us": int(seconds * 1e6), **fields}))
     if isinstance(item, Opening) and item.history and len(entry.data) > MOST_BYTES:
         raise too_large("message_history")

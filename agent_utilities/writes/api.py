@@ -8,11 +8,13 @@ from typing import Any
 
 from agent_utilities.budget.threads import call
 from agent_utilities.context import Caller
+from agent_utilities.graph.inputs import in_a_thread_if_large
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import ValueKept
 from agent_utilities.models.text import digest
 from agent_utilities.store.codec.classes import restored
 from agent_utilities.store.codec.identity import are_other_data, bound_to, bound_traits, snapshot_of
+from agent_utilities.store.codec.large import require_storable
 from agent_utilities.store.codec.values import Stored, encode
 from agent_utilities.writes import declared
 from agent_utilities.writes.identity import code_of, name_key
@@ -54,7 +56,13 @@ async def once(caller: Caller, name: str, compute: Callable[[], Any]) -> Any:
             value = await call(compute)
         finally:
             _computing.reset(token)
+        kept = await in_a_thread_if_large(checked_copy, value)
         caller.enclosing.raise_if_cut_off()
+        return kept
+
+    def checked_copy(value: Any) -> Any:
+        if caller.run.record:  # No write may rest on a value that a resume would not have.
+            require_storable(value, f"The value of once({name!r})")
         if not Stored(encode(value)).is_whole:
             raise ConfigurationError(
                 f"The value of once({name!r}) cannot be stored: this {type(value).__name__} is not all plain data. "
@@ -78,5 +86,6 @@ async def once(caller: Caller, name: str, compute: Callable[[], Any]) -> Any:
     if name in _computing.get():
         raise ConfigurationError(f"once({name!r}) is called inside its own compute. Give the two values two names.")
     kept = await writes.once(caller, name, computed, inputs, fits)
+    value = await in_a_thread_if_large(own_copy, kept)
     await caller.before_acting()  # The caller's own client may be the next to use it.
-    return own_copy(kept)
+    return value
