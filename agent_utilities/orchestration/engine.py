@@ -20,6 +20,7 @@ from agent_utilities.context import Caller, current_caller
 from agent_utilities.gateway.definition import Gateway
 from agent_utilities.graph.definition import AgentGraph
 from agent_utilities.graph.endings import Failure
+from agent_utilities.graph.inputs import in_a_thread_if_large
 from agent_utilities.graph.loop import run_loop
 from agent_utilities.metering import patches, preflight
 from agent_utilities.models.errors import BudgetExceeded
@@ -33,6 +34,7 @@ from agent_utilities.orchestration.nesting import note_changed_values
 from agent_utilities.orchestration.outcome import outcome_of, result_of, setback_of
 from agent_utilities.orchestration.request import Query, RunOptions, RunRequest
 from agent_utilities.orchestration.wiring import DEFAULT_BUDGET, Execution
+from agent_utilities.store.codec.large import require_storable
 from agent_utilities.store.sql.address import Location
 from agent_utilities.wrap_up import WrapUp
 
@@ -180,9 +182,17 @@ async def _run_loop(execution: Execution) -> None:
             await execution.options.wait_for_turn()
         with Agent.using_thread_executor(THREADS):
             await run_loop(execution.state, execution.runner)
+        await _require_a_storable_output(execution)
     except Exception as error:  # Such as a validator of `output_type` that raises. The finished work still counts.
         logger.exception("Run %s failed", execution.run.id)
         execution.state.ended_by = Failure(None, error)
+
+
+async def _require_a_storable_output(execution: Execution) -> None:
+    """Raise if a stored run would end `ok` with an output that those who read the store could not be given."""
+    state = execution.state
+    if execution.record and state.draft and setback_of(state) is None:
+        await in_a_thread_if_large(partial(require_storable, what="The output"), state.draft.value)
 
 
 async def _conclude(execution: Execution, *, was_cancelled: bool) -> GraphResult[Any]:

@@ -68,8 +68,9 @@ def stored_result(replay: ReplayState, ending: tuple[Outcome, str] | None = None
     result.plans = replay.graphs.get("", Progress()).plans
     result.results.partial_results = {id: _shown(id, results[id], replay) for id in run.closing.finished}
     result.results.unfinished = recorder.unfinished(result.results.partial_results)
-    if run.closing.lacks_output:
-        _take_back_output(result, replay, recorder)
+    if run.closing.lacks_output:  # It is not `ok`. A description must not pass for the output.
+        result.error = "\n".join(filter(None, [result.error, f"Its output is missing. {result.results.output}"]))
+        result.results.output = None
     return result
 
 
@@ -81,15 +82,6 @@ def _shown(step_id: str, result: Stored, replay: ReplayState) -> Any:
     by_id = {it.id: it.result.plain() for it in items if it.result}
     starts = [it for it in replay.history.events if isinstance(it, StepStarted) and it.step_id == step_id]
     return [by_id.get(item_id(step_id, index)) for index in range(starts[-1].items or 0)]
-
-
-def _take_back_output(result: GraphResult[Any], replay: ReplayState, recorder: Recorder) -> None:
-    """Have a loaded result say that its output was too large to store, since a description must not pass for it."""
-    result.error = "\n".join(filter(None, [result.error, f"Its output is missing. {result.results.output}"]))
-    result.results.output = None
-    if result.metadata.outcome == "ok":
-        result.metadata.outcome = "error"
-        result.handoff = _handoff_of(result, replay, recorder)
 
 
 def _how_it_stands(row: RunRow) -> tuple[Outcome, str]:

@@ -11,7 +11,9 @@ from pydantic_ai import Agent, BinaryContent, ModelRequest, Tool, ToolReturn, Us
 from agent_utilities import (
     AgentGraph,
     ConfigurationError,
+    Verdict,
     current_run,
+    list_runs,
     load_conversation,
     load_run,
     run_graph,
@@ -226,12 +228,41 @@ async def test_items_are_kept_although_their_list_is_past_the_limit(store):
 
 
 @in_sqlite
-async def test_an_output_past_the_limit_is_returned_and_does_not_load_as_ok(store):
+async def test_an_output_past_the_limit_is_an_error_to_every_reader_and_the_caller_gets_it_as_a_draft(store):
     result = await run_graph(giving(TOO_LARGE), "go", store=store)
-    assert output(result) == TOO_LARGE
+    assert result.results.draft == TOO_LARGE
+    assert "The output is over the store's limit of 32 MB" in result.error
+    loaded, [listed] = await load_run(result.metadata.run_id, store=store), await list_runs(store=store)
+    assert result.metadata.outcome == loaded.metadata.outcome == listed.outcome == "error"
+    assert (loaded.error, loaded.results.output) == (result.error, None)
+
+
+@in_sqlite
+async def test_an_unverified_output_past_the_limit_does_not_load_as_its_description(store):
+    team, objection = {"worker": giving(TOO_LARGE)}, giving(Verdict(ok=False, feedback="No."))
+    result = await run_graph(AgentGraph(team, plan(step("a")), verifier=objection, max_replans=0), "go", store=store)
     loaded = await load_run(result.metadata.run_id, store=store)
-    assert (loaded.metadata.outcome, loaded.results.output) == ("error", None)
+    assert (loaded.metadata.outcome, loaded.results.output) == ("unverified", None)
     assert "Its output is missing" in loaded.error
+
+
+@in_sqlite
+async def test_once_copies_a_large_value_off_the_event_loop(store):
+    threads = set()
+
+    class Noted(BaseModel):
+        text: str
+
+        def __deepcopy__(self, memo=None):
+            threads.add(threading.current_thread())
+            return super().__deepcopy__(memo)
+
+    async def work(ctx):
+        return len((await current_run().once("rows", lambda: Noted(text=LARGE * 10))).text)
+
+    assert output(await run_graph(work, "go", store=store)) == len(LARGE) * 10
+    assert threads
+    assert threading.current_thread() not in threads
 
 
 @in_sqlite
