@@ -6,12 +6,15 @@ import textwrap
 import threading
 import uuid
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import httpx2
 import pytest
 import uvicorn
 from fastapi import FastAPI
+from pydantic_ai import Agent
 
+from agent_utilities import AgentGraph, Setup
 from agent_utilities.service import create_app
 from agent_utilities.store.writer import wait_for_endings
 from tests.caching_provider import CachingProvider
@@ -96,13 +99,24 @@ def serve():
     yield from _servers(Site)
 
 
+def _named(target):
+    """Give a graph or an agent the name that a server with a store asks for, unless it has one."""
+    if isinstance(target, Setup):
+        return replace(target, graph=_named(target.graph))
+    if isinstance(target, AgentGraph) and target.name == AgentGraph.name:
+        return replace(target, name="served")
+    if isinstance(target, Agent):
+        target.name = target.name or "served"
+    return target
+
+
 @pytest.fixture
 async def host():
     """Serves an app or a target on loopback, and returns a client of it."""
 
     async def start(app, **options):
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        app = app if isinstance(app, FastAPI) else create_app(app, **options)
+        app = app if isinstance(app, FastAPI) else create_app(_named(app) if "store" in options else app, **options)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", proxy_headers=False))
         server.config.load()
         server.lifespan = server.config.lifespan_class(server.config)

@@ -19,7 +19,7 @@ from agent_utilities.orchestration.request import RunOptions
 from agent_utilities.service.access import allow_only_answers
 from agent_utilities.service.front_ends import ChatRequest, FrontEnd, Protocol, Vercel, checked_chat_id, read_chat
 from agent_utilities.service.launch import Launch
-from agent_utilities.service.ownership import Owner, no_such_run
+from agent_utilities.service.ownership import Owner, no_such_run, require_identity
 from agent_utilities.service.responses import event_stream
 from agent_utilities.store.sql.address import Location, address_of
 from agent_utilities.store.sql.search import RunFilter
@@ -105,6 +105,7 @@ class Chats:
         budget = setup.budget or ExecutionBudget()
         launch = Launch(setup, owner.store, budget, {"labels": self.labels}, is_for_a_browser=True)
         if asked.resume is None:
+            await owner.check_conversation(conversation_id)
             arguments = launch.arguments | {
                 "tenant": owner.tenant,
                 "conversation_id": conversation_id,
@@ -140,4 +141,5 @@ class Chats:
 
 def _chats_of(target: Any, store: Location, tenant: str | None, user: str | None) -> Chats:
     owner = Owner(address_of(store), None if tenant is None else checked_tenant(tenant), as_target(target), None)
+    require_identity(owner.target)
     return Chats(owner, None if user is None else checked_line("user", user, _MOST_USER_BYTES))

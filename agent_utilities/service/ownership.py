@@ -9,8 +9,9 @@ from typing import cast
 from fastapi import HTTPException
 
 from agent_utilities.budget.threads import call
-from agent_utilities.models.errors import NoStore, UnknownRun
+from agent_utilities.models.errors import ConfigurationError, NoStore, UnknownRun
 from agent_utilities.models.text import as_text, digest
+from agent_utilities.orchestration.conversations import load_conversation
 from agent_utilities.orchestration.listing import ListedRun, find_runs
 from agent_utilities.orchestration.request import as_graph
 from agent_utilities.service.launch import store_errors
@@ -47,6 +48,17 @@ class Owner:
             return [run for _, run in await call(find_runs, self.store, wanted, limit, before, self._owns)]
         return []
 
+    async def check_conversation(self, id: str | None) -> None:
+        """Raise a 409 for another graph's conversation. The store keys it by a name, which files can have in common."""
+        if id is None or self.target.has_own_name or self.origin is None:
+            return
+        with store_errors():
+            for turn in await load_conversation(
+                self.target.setup.graph, id, store=self.store, tenant=self.tenant, limit=1
+            ):
+                if not await call(self._find, turn.run_id):
+                    raise HTTPException(409, "Another graph of the same default name has a conversation of that id.")
+
     def signed(self, name: str | None) -> str | None:
         """Return who the audit log is to say made a decision. No caller can leave its tenant out of that."""
         return " ".join(filter(None, [self.tenant and f"tenant:{self.tenant}", name])) or None
@@ -70,6 +82,16 @@ class Owner:
         return any(_is_of(opening_of(database, id), self.target, self.origin) for id in ids)
 
 
+def require_identity(target: Target) -> None:
+    """Raise `ConfigurationError` for a graph that has neither a name nor a path by which to know its stored runs."""
+    if target.reference is None and target.name in NO_NAMES:
+        raise ConfigurationError(
+            "A server knows its stored runs and chats by the graph's name. This one has none, so its callers could "
+            "reach those of any other such graph. Give it one: name= on the Agent or the AgentGraph, or a def in "
+            "place of a lambda."
+        )
+
+
 def no_such_run(run_id: str) -> HTTPException:
     return HTTPException(404, f"There is no run {run_id!r:.200}.")
 
@@ -86,9 +108,11 @@ def own_id(tenant: str | None, run_id: str | None) -> str | None:
 
 def _is_of(run: Opening, target: Target, origin: Origin | None) -> bool:
     is_same_path = _path_of(run.origin) == _path_of(origin) if run.origin and origin else None
-    if run.name != target.name:
-        if not (run.name in NO_NAMES and is_same_path):  # Its file may have been given a name since.
+    if run.name in NO_NAMES:  # Only its path says whose it is. Its file may have been given a name since.
+        if not is_same_path:
             return False
+    elif run.name != target.name:
+        return False
     elif target.has_own_name:  # From any folder, so that replicas and later releases serve the same runs.
         return True
     return is_same_path is not False and run.workers.keys() <= as_graph(target.setup.graph, "").team.keys()

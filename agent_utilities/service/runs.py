@@ -25,7 +25,7 @@ from agent_utilities.service.chat import Chats
 from agent_utilities.service.exchange import ServerSettings
 from agent_utilities.service.front_ends import Protocol, read_chat
 from agent_utilities.service.launch import Launch, Workers, start_in_background, store_errors
-from agent_utilities.service.ownership import Owner, own_id
+from agent_utilities.service.ownership import Owner, own_id, require_identity
 from agent_utilities.service.responses import RunPage, TurnPage, event_stream, frame
 from agent_utilities.store.sql.address import Address
 from agent_utilities.targets.loading import Origin, Target
@@ -52,6 +52,8 @@ class Service:
             ):
                 if given is not None:
                     raise ConfigurationError(f"{kept} kept in the store, so {name}= needs store= too.")
+        else:
+            require_identity(target)
         self.access = access
         self.settings = ServerSettings(
             target.setup.budget or ExecutionBudget(), capacity, max_body_bytes, origin, workers
@@ -59,8 +61,10 @@ class Service:
         self._target, self._store = target, store
 
     async def new_run(self, tenant: str | None, body: Invocation, budget: ExecutionBudget) -> Launch:
-        if body.conversation_id is not None and self._store is None:
-            raise HTTPException(422, "This server has no store, which a conversation needs.")
+        if body.conversation_id is not None:
+            if self._store is None:
+                raise HTTPException(422, "This server has no store, which a conversation needs.")
+            await self._owner(tenant).check_conversation(body.conversation_id)
         arguments = {"run_id": own_id(tenant, body.run_id), "tenant": tenant, "labels": body.labels}
         arguments["conversation_id"] = body.conversation_id
         return Launch(self._target.setup, self._store, budget, arguments, query=as_text(body.prompt))
@@ -108,9 +112,10 @@ class Service:
     async def conversation(self, tenant: str | None, id: str, limit: int) -> TurnPage:
         with _as_bad_requests():
             checked_conversation_id(id)
-        graph, store = self._target.setup.graph, self._owner(tenant).store
+        graph, owner = self._target.setup.graph, self._owner(tenant)
+        await owner.check_conversation(id)
         with store_errors():
-            return TurnPage(turns=await load_conversation(graph, id, store=store, tenant=tenant, limit=limit))
+            return TurnPage(turns=await load_conversation(graph, id, store=owner.store, tenant=tenant, limit=limit))
 
     async def chat(self, request: Request, protocol: Protocol) -> Response:
         settings, arrived_at = self.settings, asyncio.get_running_loop().time()

@@ -216,8 +216,10 @@ async def test_a_route_of_your_own_keeps_its_users_apart(host, store, protocol):
 
 
 async def test_a_file_is_taken_as_data_and_never_fetched(host, store, serve):
-    site = serve()
-    browser = Browser(await host(lambda ctx: ctx.attachments[0].data.decode(), store=store), "vercel")
+    def read(ctx):
+        return ctx.attachments[0].data.decode()
+
+    site, browser = serve(), Browser(await host(read, store=store), "vercel")
 
     def send(url):
         return browser.post({"role": "user", "parts": [{"type": "file", "mediaType": "image/png", "url": url}]})

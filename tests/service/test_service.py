@@ -22,6 +22,7 @@ from agent_utilities import (
     current_run,
     load_quota,
     load_run,
+    run_graph,
     set_quota,
     start_graph,
 )
@@ -318,7 +319,7 @@ async def test_a_server_has_only_its_own_graphs_runs_of_a_shared_store(host, sto
         [
             ("billing/agent.yaml", "./billing/agent.yaml", "support/agent.yaml"),
             ("billing/named.yaml", "support/named.yaml", "billing/agent.yaml"),
-            (chain(a=done), chain(a=done, added=done), chain(b=done)),
+            tuple(Agent("test", name=name) for name in ("billing", "billing", "support")),
             (done, done, buy),
         ]
     ):
@@ -328,6 +329,26 @@ async def test_a_server_has_only_its_own_graphs_runs_of_a_shared_store(host, sto
         assert (await same.get(f"/runs/{id}")).status_code == 200
         assert (await other.get(f"/runs/{id}")).status_code == 404
         assert (await other.post(f"/runs/{id}/resume", json={"budget": {}})).status_code == 404
+
+
+@pytest.mark.parametrize("graph", [Agent("test"), chain(a=done), lambda ctx: "done"], ids=["agent", "graph", "lambda"])
+def test_an_object_with_no_name_is_served_only_without_a_store(graph):
+    create_app(graph)
+    with pytest.raises(ConfigurationError, match="name= on the Agent"):
+        create_app(graph, store="runs.db")
+
+
+async def test_unnamed_files_share_neither_runs_nor_chats(host, write):
+    text = "specialists: {a: {function: 'tests.helpers:done'}}\nplanner: {steps: [{id: a, specialist: a, task: go}]}\n"
+    own, other = [await host(write(f"{it}/graph.yaml", text), store="runs.db") for it in ("billing", "support")]
+    await run_graph(chain(a=done), "go", store="runs.db")
+    turn = GO | {"conversation_id": "c"}
+    chat = {"threadId": "c", "runId": "r", "messages": [{"role": "user", "content": "go"}]}
+    for client, status in ((own, 200), (other, 409)):
+        assert (await client.post("/invocations", json=turn)).status_code == status
+        assert (await client.post("/chat/ag-ui", json=chat)).status_code == status
+        assert (await client.get("/conversations/c")).status_code == status
+    assert [len((await it.get("/runs")).json()["runs"]) for it in (own, other)] == [2, 0]
 
 
 async def test_a_graph_file_that_gains_a_name_keeps_its_runs(host, write):
