@@ -189,7 +189,9 @@ class RunRecord:
 
     def _starting_records(self) -> list[AuditRecord]:
         opening, last = self._opening, self._resumed
-        start = of_run("decision", "allowed", self._mask(as_text(opening.reason or "")), digest=digest(opening.query))
+        start = of_run("decision", "allowed", "")
+        if opening.workers or opening.audit_key:  # Until a worker has had it, nobody knows if it is to be sealed.
+            start |= {"reason": self._mask(as_text(opening.reason or "")), "digest": digest(opening.query)}
         if last is None:
             return [start]
         # A run that died could not say what became of its holds, and its log stays as it was.

@@ -195,6 +195,7 @@ class TestARun:
         waiting = asyncio.create_task(fleet.result(id := await fleet.submit()))
         assert (await fleet.client.cancel(id)).metadata.outcome == "cancelled"
         assert (await waiting).metadata.outcome == "cancelled"
+        assert ["digest" in it for it in fleet.log_of(await waiting)] == [False] * 2  # Its worker might have sealed it.
 
         fleet.add_worker(chain(first=done, second=forever))
         id = await fleet.submit()
@@ -203,6 +204,7 @@ class TestARun:
         assert result.metadata.outcome == "cancelled"
         assert result.results.partial_results == {"first": "done"}
         assert result.metadata.takeovers == 0
+        assert "digest" in fleet.log_of(result)[0]
         assert await fleet.client.cancel(id) == result
 
     async def test_is_cancelled_from_temporals_side_too(self, fleet, tmp_path):
