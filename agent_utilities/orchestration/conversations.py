@@ -110,7 +110,7 @@ def _read_history(address: Address, key: str) -> tuple[list[ModelMessage], ChatW
 
 
 def _read_history_again(address: Address, root_id: str, shown: list[int]) -> list[ModelMessage]:
-    """Return the turns that an earlier run of a turn was shown, less any that have been deleted or have moved on."""
+    """Return the turns that an earlier run of a turn was shown, as they now stand, less any that were deleted."""
     with in_transaction(address, "read") as database:
         found = _with_messages(database, turns.seen_by(database, root_id, *shown))
         return [it for _, messages in found for it in messages]

@@ -324,6 +324,16 @@ async def test_a_turn_resumes_with_the_turns_that_it_saw_less_any_deleted_since(
     assert model.shown().split("\n") == ["", "Be brief.", "two", "answer", "three", "", "1 a page"]
 
 
+async def test_a_turn_resumes_with_an_earlier_turn_that_was_answered_since(store):
+    model, agent = searching_on_three()
+    chat, one_request = Chat(agent, store), ExecutionBudget(max_model_requests=1)
+    first, second = [await chat.say("three", budget=one_request) for _ in range(2)]
+    output(await chat.resume(first))
+
+    output(await chat.resume(second))
+    assert texts(model.requests[-1][0]) == ["three", "answer", "three"]
+
+
 @in_sqlite
 def test_blocking_calls_keep_and_read_a_chat(store):
     assert load_conversation_sync(done, "c1", store=store) == []

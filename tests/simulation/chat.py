@@ -23,7 +23,8 @@ class Answer(NamedTuple):
 
 class Turn:
     def __init__(self, id, chat):
-        self.id, self.world, self.results, self.began_at = id, World(4), [], None
+        self.id, self.world, self.results = id, World(4), []
+        self.began_at = self.last_began_at = None
         self.wrote_at = None
         """When the first of its runs that made a write ended."""
         writer = chat.writer
@@ -67,6 +68,7 @@ class Chat:
         await asyncio.sleep(after_seconds)
         world.note(f"{turn.id} is resumed" if turn.results else f"{turn.id} begins")
         world.seen["turns resumed" if turn.results else "turns"] += 1
+        turn.last_began_at = world.now
         if not turn.results:
             turn.began_at = world.now
             self._turns.append(turn)
@@ -78,14 +80,17 @@ class Chat:
         turn.results.append(result)
         if result.results.output is not None:
             self._answers.append(Answer(turn.chain.ended_at, turn.id, result.results.output))
-        before = self._answered(before=turn.began_at)
+        earlier = {it.id for it in self._turns if it.began_at < turn.began_at}
+        latest = {id: text for id, text in self._answered(before=turn.last_began_at).items() if id in earlier}
         wrote = [it.id for it in self._turns if it.wrote_at is not None and it.wrote_at < turn.began_at]
         dropped = max(it.results.dropped_turns for it in turn.results)
         world.seen["runs without their oldest turns"] += bool(result.results.dropped_turns)
         for messages in turn.world.shown:
             *shown, (own, _) = _turns_in(messages)
-            ids, answered = [id for id, _ in shown], [(id, text) for id, text in shown if id in before]
-            missing = len({*before, *wrote} - {*ids})
+            ids, owed = [id for id, _ in shown], {*self._answered(before=turn.began_at), *wrote}
+            # A resume may also see a turn that was still running when its own began.
+            before = {id: text for id, text in latest.items() if id in owed or id in ids}
+            answered, missing = [(id, text) for id, text in shown if id in before], len(owed - {*ids})
             is_right = answered == list(before.items())[len(before) - len(answered) :] and missing <= dropped
             is_each_once = own == turn.id and len({*ids, own}) == len(ids) + 1
             world.require("turn", is_right and is_each_once, f"{turn.id} was shown {shown}, after {before} and {wrote}")

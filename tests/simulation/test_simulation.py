@@ -9,7 +9,6 @@ from tests.simulation.breaks import BREAKS
 from tests.simulation.trial import CHAT_EVERY, play, play_chat, play_spending, play_writing
 
 SEEDS, AT_A_TIME = 100, 20
-LOSES_A_TURN = pytest.mark.xfail(strict=True, reason="A resumed turn is not shown one that has been answered since.")
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, AT_A_TIME))
@@ -19,7 +18,7 @@ def test_no_check_fails(program, first, tmp_path):
     assert {seed: it for seed, it in found.items() if it} == {}, "Replay one with python -m tests.simulation SEED."
 
 
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=LOSES_A_TURN), *range(CHAT_EVERY, SEEDS, CHAT_EVERY)])
+@pytest.mark.parametrize("seed", range(0, SEEDS, CHAT_EVERY))
 def test_no_check_fails_in_a_chat(seed, tmp_path):
     assert play_chat(seed, tmp_path / "runs.db").violations == []
 

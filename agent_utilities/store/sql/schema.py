@@ -81,6 +81,7 @@ MIGRATIONS: Sequence[Migration] = [
         """CREATE TABLE turns (
             root_id TEXT PRIMARY KEY,
             conversation TEXT NOT NULL,
+            first_number BIGINT NOT NULL,
             number BIGINT NOT NULL,
             is_shown INTEGER NOT NULL,
             query TEXT NOT NULL,

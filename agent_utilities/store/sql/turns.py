@@ -47,9 +47,10 @@ class TurnRow(NamedTuple):
 
 def begin(database: Database, turn: NewTurn) -> None:
     """Add a turn to the end of its conversation, unless it has begun before. Call it inside a transaction."""
+    next_number = f"(SELECT {_NEXT_NUMBER.format('?')} AS number) next WHERE true"  # SQLite's parser needs a WHERE.
     database.queue_change(
-        f"INSERT INTO turns VALUES (?, ?, {_NEXT_NUMBER.format('?')}, 1, ?, NULL, NULL) ON CONFLICT DO NOTHING",
-        *(turn.root_id, turn.conversation, turn.conversation, turn.query),
+        f"INSERT INTO turns SELECT ?, ?, number, number, 1, ?, NULL, NULL FROM {next_number} ON CONFLICT DO NOTHING",
+        *(turn.root_id, turn.conversation, turn.query, turn.conversation),
     )
 
 
@@ -74,9 +75,10 @@ def shown(database: Database, conversation: str) -> list[TurnRow]:
 
 
 def seen_by(database: Database, root_id: str, first: int, last: int) -> list[TurnRow]:
-    """Return the other turns of a turn's conversation that have these numbers or one between, oldest first."""
+    """Return the turns that had these numbers or one between when a turn began, as they now stand, oldest first."""
     of_its_conversation = "conversation = (SELECT conversation FROM turns WHERE root_id = ?) AND root_id <> ?"
-    return _in_order(database, f"{of_its_conversation} AND number BETWEEN ? AND ?", root_id, root_id, first, last)
+    in_its_window = "number >= ? AND first_number <= ?"  # A turn's number rises whenever it is answered.
+    return _in_order(database, f"{of_its_conversation} AND {in_its_window}", root_id, root_id, first, last)
 
 
 def _in_order(database: Database, condition: str, *values: object) -> list[TurnRow]:
