@@ -30,8 +30,9 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import ModelRequestParameters
 
 from agent_utilities.metering.providers.quirks import Quirks
+from agent_utilities.metering.request_digests import RequestDigests
 from agent_utilities.models.events import Measure
-from agent_utilities.models.text import BYTES_PER_TOKEN, FILES, as_sent, as_text, byte_length, digest, likely_tokens
+from agent_utilities.models.text import BYTES_PER_TOKEN, FILES, as_sent, as_text, byte_length, likely_tokens
 
 # Stands for the JSON that a provider puts around each tool's name and schema.
 TOOL_FRAME = " " * 100
@@ -213,7 +214,7 @@ class TokenEstimator:
     """Sizes the requests of one conversation with one model, learning from the usage that the provider reports."""
 
     def __init__(self, model_name: str, context_window: int, quirks: Quirks) -> None:
-        self._model_name, self._quirks = model_name, quirks
+        self._digests, self._quirks = RequestDigests(model_name), quirks
         self._context_window = context_window
         self.replies: Replies = {}
         self.longest_reply: int | None = None
@@ -241,12 +242,12 @@ class TokenEstimator:
     def measure(self) -> Measure | None:
         """Return the last request's size, in a form that a resumed run's estimator can check against its own."""
         texts = self._sent.texts
-        return (len(texts), digest([self._model_name, texts]), self._sent_tokens) if self._sent_tokens else None
+        return (len(texts), self._digests.of(texts), self._sent_tokens) if self._sent_tokens else None
 
     def restore(self, measure: Measure, contents: Contents) -> None:
         """Learn what an earlier run was told, if `contents` begins with the very same request."""
         count, known, tokens = measure
-        if digest([self._model_name, contents.texts[:count]]) == known:
+        if self._digests.of(contents.texts[:count]) == known:
             self._sent = Contents(contents.texts[:count], overhead=contents.overhead, has_tools=contents.has_tools)
             self._sent_tokens = tokens
 

@@ -15,9 +15,9 @@ from agent_utilities.models.stop import Stop
 from agent_utilities.quota import sql
 from agent_utilities.quota.rules import Ask, AsksAndBills, Grant, QuotaAnswer
 from agent_utilities.quota.terms import Quota
+from agent_utilities.store.outbox import Outbox
 from agent_utilities.store.sql.database import Database
 from agent_utilities.store.sql.opening import in_transaction
-from agent_utilities.store.writer import Outbox
 
 
 class QuotaClient:

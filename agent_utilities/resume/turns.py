@@ -84,7 +84,7 @@ class Turns:
     async def keep(
         self, history: list[ModelMessage], reply: ModelResponse, agent_run_id: str = "", measure: Measure | None = None
     ) -> None:
-        """Journal a turn, and wait for its commit.
+        """Journal a turn. If the reply goes to the user's code, which may act on it unseen, wait for its commit.
 
         Only what is new goes in, so that the journal grows with the conversation and not with its square. Nor does
         the history that the agent was started with, as far as it is still there.
@@ -100,7 +100,8 @@ class Turns:
         path, step_id = self._turn.path, self._caller.step_id
         self._caller.emit(Replied(step_id, path, self._count, agent_run_id, kept, messages, dumped, measure, given > 0))
         self._count += 1
-        await self._caller.run.wait_for_commit()
+        if not self._is_the_steps_own:  # A step's own agent can only call a tool or end, and both of those commit.
+            await self._caller.run.wait_for_commit()
 
     def _is_given(self, message: ModelMessage, agent_run_id: str) -> bool:
         """Whether a message is of the agent's first history. It can have gained a system prompt since."""

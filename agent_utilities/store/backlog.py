@@ -11,8 +11,9 @@ from functools import partial
 
 from agent_utilities.store.codec.snapshots import Snapshot
 from agent_utilities.store.journal import Entry, entry_of_large
+from agent_utilities.store.outbox import Outbox, Waiter
 from agent_utilities.store.sql.runs import Batch, Ending
-from agent_utilities.store.writer import Outbox, Waiter, open_outbox
+from agent_utilities.store.writer import open_outbox
 
 
 class Backlog:
