@@ -12,7 +12,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 from benchmarks.measuring import Comparison, Work, compare, summary
-from benchmarks.performance import ours, theirs
+from benchmarks.performance import ours, sdk, theirs
 
 STEPS, MOST_ITEMS, TURNS = 200, 20_000, 30
 ROUNDS, SLOW_ROUNDS, SLOWEST_ROUNDS = 101, 21, 5
@@ -68,6 +68,9 @@ async def rows(folder: Path) -> AsyncIterator[Row]:
     hooked = await _cpu(*ours.tool_loops_with_empty_hooks(TURNS))
     yield Row("The same with no engine, but its three hooks left empty", "bare pydantic-ai", hooked, TURNS, None)
 
+    async for row in sdk_rows(folder):
+        yield row
+
     for name, shape in (("a chain of 2,000", ours.chain), ("2,000 side by side", ours.side_by_side)):
         scaled = await _cpu(shape(10 * STEPS), shape(STEPS, times=10))
         yield Row(f"CPU per step, {name}", f"our own at {STEPS}", scaled, 10 * STEPS, 1.20)
@@ -75,6 +78,14 @@ async def rows(folder: Path) -> AsyncIterator[Row]:
     yield Row("Time to import", "`pydantic_ai` alone", _in_new_processes(_OUR_IMPORT, _THEIR_IMPORT), 1, 1.25)
     first_runs = f"{_OUR_IMPORT}; run_graph_sync(Agent('test'), 'go')", f"{_THEIR_IMPORT}; Agent('test').run_sync('go')"
     yield Row("Time to import and finish a first run", "bare pydantic-ai", _in_new_processes(*first_runs), 1, None)
+
+
+async def sdk_rows(folder: Path) -> AsyncIterator[Row]:
+    with sdk.provider() as url:
+        for calls, stored, target in ((1, False, 1.25), (1, True, 1.50), (TURNS, False, 1.12), (TURNS, True, 1.25)):
+            loops = sdk.tool_loops(url, calls, store=folder / "sdk.db" if stored else None)
+            work = f"{'one tool call' if calls == 1 else f'{calls} tool calls'}{', with a store' * stored}"
+            yield Row(f"CPU per run through the OpenAI SDK, {work}", "bare pydantic-ai", await _cpu(*loops), 1, target)
 
 
 async def _mapped_rows() -> AsyncIterator[Row]:
