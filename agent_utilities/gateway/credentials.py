@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Self
@@ -17,8 +17,11 @@ from agent_utilities.gateway.urls import Prefix
 from agent_utilities.models.settings import Settings
 
 _SHORTEST_SECRET = 6  # A shorter one would be found in ordinary text.
-# Headers and parameters that travel with a key but are no secret: their values are in ordinary answers.
-_NO_SECRET = re.compile(r"(?i)(version|beta|accept|content-type|user-agent|organization|project|tenant|region)$")
+# Names that travel with a key, and that HTTP or their API defines as no secret. Their values are in ordinary answers.
+_PUBLIC = (
+    *("accept", "content-type", "user-agent", "api-version", "anthropic-version", "anthropic-beta", "openai-beta"),
+    *("openai-organization", "openai-project", "x-github-api-version", "notion-version", "stripe-version"),
+)
 
 
 def _trimmed(secret: SecretStr) -> SecretStr:
@@ -38,13 +41,20 @@ class Credential(Settings):
     """The headers to add, by name. Each replaces a request's own header of that name."""
     params: Mapping[str, Annotated[SecretStr, AfterValidator(_trimmed)]] = {}
     """The query parameters to add, by name. Each replaces a request's own parameter of that name."""
+    public: Annotated[Sequence[str], AfterValidator(tuple)] = ()
+    """The names of those headers and parameters that are no secret, and so are not overwritten in responses."""
 
     secret_fields = ("headers", "params")
 
     if TYPE_CHECKING:
 
         def __init__(
-            self, *, url: str, headers: Mapping[str, str | SecretStr] = ..., params: Mapping[str, str | SecretStr] = ...
+            self,
+            *,
+            url: str,
+            headers: Mapping[str, str | SecretStr] = ...,
+            params: Mapping[str, str | SecretStr] = ...,
+            public: Sequence[str] = ...,
         ) -> None: ...
 
     @model_validator(mode="after")
@@ -55,6 +65,8 @@ class Credential(Settings):
             raise ValueError("headers or params is required")
         if not all(map(TOKEN.fullmatch, self.headers)):
             raise ValueError("headers has a key that is no header's name")
+        if not {it.lower() for it in self.public} <= {it.lower() for it in (*self.headers, *self.params)}:
+            raise ValueError("public has a name that is in neither headers nor params")
         return self
 
     @cached_property
@@ -63,8 +75,9 @@ class Credential(Settings):
 
     @property
     def secrets(self) -> list[SecretStr]:
-        """The values to scrub from answers: all but those that are no secret by their name, such as an API version."""
-        return [value for name, value in (*self.headers.items(), *self.params.items()) if not _NO_SECRET.search(name)]
+        """The values to scrub from answers: all but those that are known to be no secret, such as an API version."""
+        public = {*_PUBLIC, *map(str.lower, self.public)}
+        return [value for name, value in (*self.headers.items(), *self.params.items()) if name.lower() not in public]
 
     def added_to(self, url: httpx2.URL) -> httpx2.URL:
         """Return `url` with `params` added. The rest of the query stays byte for byte, since it may be signed."""

@@ -23,6 +23,7 @@ from pydantic_ai import Agent
 
 from agent_utilities import (
     AgentGraph,
+    ConfigurationError,
     Credential,
     ExecutionBudget,
     Gateway,
@@ -405,6 +406,16 @@ async def test_a_credential_leaves_the_query_and_ordinary_data_as_they_are(serve
     assert site.seen == ["GET /?q=caf%E9&flag&x=a%20b&key=hunter22"]
     assert response.text == "2023-06-01"
     assert response.headers["content-encoding"] == "aws-chunked"
+
+
+@pytest.mark.parametrize(("public", "text"), [([], "********* *******"), (["x-tenant"], "acme-corp *******")])
+async def test_a_credentials_value_is_a_secret_unless_it_is_known_not_to_be(serve, public, text):
+    site = serve(Page(body=b"acme-corp hunter2"))
+    values = {"headers": {"X-Tenant": "acme-corp"}, "params": {"key_for_project": "hunter2"}}
+    gateway = site.gateway(credentials={"api": Credential(url=site.url, public=public, **values)})
+    assert output(await in_a_step(lambda run: run.http.get(site.url), gateway)).text == text
+    with pytest.raises(ConfigurationError, match="public"):
+        Credential(url=site.url, public=["X-Tennant"], **values)
 
 
 async def test_cookies_last_for_the_run_and_no_longer(serve):
