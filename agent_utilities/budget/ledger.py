@@ -180,6 +180,11 @@ class Ledger:
         """Whether its work is over, or is being cancelled."""
         return any(account.is_closed for account in self.chain)
 
+    @property
+    def is_being_cancelled(self) -> bool:
+        """Whether work that it is part of was shut with no stop, and has yet to end."""
+        return any(it.is_closed and it.stop is None and it.ended_at is None for it in self.chain)
+
     def check(self, needed: Mapping[Cap, int]) -> Exception | None:
         """Return the denial unless the work may go on, with `needed` more of each cap. It uses nothing."""
         with self._lock:

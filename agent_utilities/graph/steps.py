@@ -271,6 +271,8 @@ async def _attempt(ctx: LoopContext, assignment: Assignment, started: Start) -> 
     except BaseException as error:  # `sys.exit()` or a stray cancellation fails the step, not the process.
         if isinstance(error, asyncio.CancelledError) and started.ledger.is_closed:
             raise
+        if started.ledger.is_being_cancelled:  # Its calls are refused a moment before the cancellation gets to it.
+            raise asyncio.CancelledError from error
         return Failure(assignment.id, error)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import time
+import uuid
 
 import pytest
 from pydantic_ai import Agent
@@ -200,6 +201,19 @@ async def test_a_shutdown_lets_runs_finish_for_a_while_and_stores_the_rest(store
     quick, slow = [await start_graph(it, "go", store=store) for it in (lambda ctx: time.sleep(0.1), Gate().step)]
     await finish_background_runs(grace_seconds=1)
     assert [(await load_run(it, store=store)).metadata.outcome for it in (quick, slow)] == ["ok", "cancelled"]
+
+
+@in_sqlite
+async def test_a_step_that_a_cancellation_catches_between_calls_has_not_failed(store, caplog):
+    async def busy(ctx):
+        while True:
+            await current_run().write(uuid.uuid4().hex, lambda: asyncio.sleep(0))
+
+    for _ in range(6):  # About every other one is refused a call before the cancellation reaches it.
+        id = await start_graph(busy, "go", store=store)
+        assert (await cancel_run(id, store=store)).metadata.outcome == "cancelled"
+        assert {it.cause for _, it in await followed(id, store) if isinstance(it, events.StepFailed)} <= {"cancelled"}
+    assert caplog.text == ""
 
 
 @in_sqlite
