@@ -210,7 +210,7 @@ async def test_a_step_that_a_cancellation_catches_between_calls_has_not_failed(s
             await current_run().write(uuid.uuid4().hex, lambda: asyncio.sleep(0))
 
     for _ in range(6):  # About every other one is refused a call before the cancellation reaches it.
-        id = await start_graph(busy, "go", store=store)
+        id = await start_graph(busy, "go", store=store, budget=ExecutionBudget(max_side_effects=None))
         assert (await cancel_run(id, store=store)).metadata.outcome == "cancelled"
         assert {it.cause for _, it in await followed(id, store) if isinstance(it, events.StepFailed)} <= {"cancelled"}
     assert caplog.text == ""
