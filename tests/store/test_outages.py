@@ -25,7 +25,7 @@ from agent_utilities.store.sql import outages, sqlite
 from agent_utilities.store.sql.address import address_of
 from tests.databases import connect, in_postgres, is_postgres, lock, sql
 from tests.helpers import chain, dimension, done, output, soon
-from tests.servers import Wire
+from tests.servers import Postgres, Wire
 
 pytestmark = pytest.mark.anyio
 
@@ -129,6 +129,14 @@ async def test_a_read_only_server_refuses_new_runs_at_once_and_only_while_it_is_
     finally:
         make_writable(store)
     assert output(await run_graph(done, "go", store=store)) == "done"
+
+
+@in_postgres
+async def test_of_several_hosts_the_one_that_takes_writes_is_read(store):
+    await run_graph(done, "go", store=store, run_id="one")
+    with closing(Postgres()) as behind:
+        make_read_only(behind.url)
+        assert output(await load_run("one", store=store.replace("@", f"@127.0.0.1:{behind.port},"))) == "done"
 
 
 async def test_one_that_finishes_meanwhile_returns_and_is_stored_later(outage, hours):

@@ -192,10 +192,16 @@ class Postgres(Database):
             raise Unreachable("it takes no writes")
 
     def _reconnect(self, *, to_write: bool) -> _Connection:
-        """Replace the connection. To write, libpq passes over any of the URL's hosts that is read-only."""
+        """Replace the connection with one to the host that takes writes. To read, any other will do in its absence."""
         if self._connection:
             self._connection.close()
-        options: dict[str, Any] = ({"target_session_attrs": "read-write"} if to_write else {}) | self._options
+        if not to_write and "," in self._options.get("host", ""):
+            with suppress(Unreachable):  # A standby can be behind, and lack a chat's last turn.
+                return self._connect(needs_writes=True)
+        return self._connect(needs_writes=to_write)
+
+    def _connect(self, *, needs_writes: bool) -> _Connection:
+        options: dict[str, Any] = ({"target_session_attrs": "read-write"} if needs_writes else {}) | self._options
         try:
             self._connection = _Connection.connect(autocommit=True, prepare_threshold=None, **options)
         except psycopg.Error as error:
