@@ -34,8 +34,9 @@ def _sharing(original: Callable[..., Any]) -> Callable[..., Any]:
         if caller is None or caller.enclosing.request is None:
             return original(client, **options)
         copies, source = caller.run.client_copies, (options, dict(vars(client)))  # Its key can change mid-run.
-        if client not in copies or copies[client][0] != source:
-            copies[client] = source, original(client, **options)
-        return copies[client][1]
+        last = copies.get(client)  # Read once, since another thread can ask for other options.
+        if last is None or last[0] != source:
+            last = copies[client] = source, original(client, **options)
+        return last[1]
 
     return with_options
