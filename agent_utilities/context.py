@@ -19,7 +19,7 @@ import httpx2
 from pydantic_ai.capabilities import AbstractCapability
 
 from agent_utilities.budget.admission import Owners
-from agent_utilities.budget.intents import Intent, Undo
+from agent_utilities.budget.intended import IntendedAction, Undo
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.budget.portal import Portal
 from agent_utilities.budget.prices import Tariff
@@ -317,16 +317,16 @@ class Caller:
             except TimeoutError:
                 raise self.ledger.deny_wait(0) from None
 
-    async def intend(self, record: Callable[[], object], undo: Undo) -> Intent:
+    async def intend(self, record: Callable[[], object], undo: Undo) -> IntendedAction:
         """Put an action on record by calling `record`, and wait until it may `begin`. If it may not, call `undo`."""
-        intent = self.ledger.intend(record, undo)
+        action = self.ledger.intend(record, undo)
         try:
             await self.before_acting()
             (current_caller() or self).enclosing.raise_if_cut_off()
         except BaseException as error:
-            intent.withdraw(error)
+            action.withdraw(error)
             raise
-        return intent
+        return action
 
     async def confirm_approvals(self) -> None:
         """Ask again where an earlier run's yes was for another write than the new one that now follows it."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from agent_utilities.budget.account import Account
 from agent_utilities.budget.claim import Bill, to_usd
-from agent_utilities.budget.intents import Intents
+from agent_utilities.budget.intended import IntendedActions
 from agent_utilities.budget.queue import Chain, Demand, HoldQueue, Room
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.models.caps import HELD_CAPS, Cap, HeldCap, show
@@ -77,7 +77,7 @@ class Admission(HoldQueue[HoldRequest]):
         self.clock, self.lock = clock, threading.RLock()
         self.holds: set[Hold] = set()
         self.hold_ids = itertools.count(1)
-        self.intents = Intents()
+        self.intended = IntendedActions()
         self.alarms: dict[Future[None], Callable[[], object]] = {}
         """Futures to wake, each with its condition. Each is set as soon as its condition holds."""
         self._owners: Counter[Hashable] = Counter()

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from agent_utilities.budget.account import Account
 from agent_utilities.budget.admission import Admission, Hold, HoldRequest, Owners
 from agent_utilities.budget.claim import Bill, Claim, from_units
-from agent_utilities.budget.intents import Intent, Undo
+from agent_utilities.budget.intended import IntendedAction, Undo
 from agent_utilities.budget.queue import Chain, Demand
 from agent_utilities.budget.threads import new_alarm
 from agent_utilities.models.caps import CAPS, Amount, Cap, CountedCap, HeldCap, field_of
@@ -78,7 +78,7 @@ class Ledger:
         with self._lock:
             self.end()
             self.shut()
-        self.admission.intents.withdraw_all(self.account, asyncio.CancelledError())
+        self.admission.intended.withdraw_all(self.account, asyncio.CancelledError())
         with self._lock:
             for hold in self.admission.holds_on([self.account]):
                 if hold.is_announced:
@@ -121,11 +121,11 @@ class Ledger:
             self.admission.withdraw(request)
         return None
 
-    def intend(self, record: Callable[[], object], undo: Undo) -> Intent:
+    def intend(self, record: Callable[[], object], undo: Undo) -> IntendedAction:
         """Put an action on record by calling `record`. Should this ledger close before it begins, `undo` is called."""
-        intent = Intent(self.admission.intents, self.chain, undo, self._raise_if_closed)
-        intent.declare(record)
-        return intent
+        action = IntendedAction(self.admission.intended, self.chain, undo, self._raise_if_closed)
+        action.declare(record)
+        return action
 
     def _raise_if_closed(self) -> None:
         if self.is_closed:

@@ -42,8 +42,8 @@ _SHORT_INTERVAL = _ShortInterval()
 
 
 @contextmanager
-def prompt_at_deadline(seconds_left: float | None) -> Iterator[None]:
-    """Have threads take shorter turns, from just before a deadline until the block ends."""
+def short_switch_interval(seconds_left: float | None) -> Iterator[None]:
+    """Shorten the switch interval, from just before a deadline until the block ends."""
     with ExitStack() as stack:
         if seconds_left is not None:
             loop = asyncio.get_running_loop()

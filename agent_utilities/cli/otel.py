@@ -96,14 +96,14 @@ def _resource() -> Any:
 def _log_briefly() -> None:
     """Log OpenTelemetry's errors as one line each. A collector that is down is worth a line, not a traceback."""
 
-    class Brief(logging.Formatter):
+    class OneLine(logging.Formatter):
         """Formats a record as its message alone, with no traceback."""
 
         def format(self, record: logging.LogRecord) -> str:
             return f"OpenTelemetry: {record.getMessage()}"
 
     handler = logging.StreamHandler()
-    handler.setFormatter(Brief())
+    handler.setFormatter(OneLine())
     handler.setLevel(logging.ERROR)
     logger = logging.getLogger("opentelemetry")
     logger.addHandler(handler)

@@ -15,7 +15,7 @@ from agent_utilities.budget.threads import task_or_thread
 from agent_utilities.context import Caller, Enclosing, OpenRequest, current_caller
 from agent_utilities.metering import holds
 from agent_utilities.metering.sending_ahead import SendingAhead
-from agent_utilities.metering.throttle import Throttle, Turn
+from agent_utilities.metering.throttle import Slot, Throttle
 
 
 @dataclass(slots=True)
@@ -55,7 +55,7 @@ class Attempt(OpenRequest):
     """Why a retry was not admitted. The SDK may have turned that into another error."""
     is_settled: bool = False
     was_charged: bool = False
-    turn: Turn | None = None
+    slot: Slot | None = None
     ahead: SendingAhead | None = None
     stream_opened_at: float | None = None
     """When it was sent, if it asks for a stream."""
@@ -77,7 +77,7 @@ class Attempt(OpenRequest):
         return cls(caller, hold, model_name)
 
     @classmethod
-    async def in_turn(
+    async def in_a_slot(
         cls,
         caller: Caller,
         model_name: str,
@@ -88,17 +88,17 @@ class Attempt(OpenRequest):
         insists: bool,
         is_blocking: bool,
     ) -> "Attempt":
-        """Get a turn from the model's throttle and a hold from `reserve`, and put that on record."""
+        """Get a slot from the model's throttle and a hold from `reserve`, and put that on record."""
         with caller.reporting_denial("model", model_name):
-            turn, hold = await throttle.admit(
+            slot, hold = await throttle.admit(
                 caller.ledger, reserve, patience=patience, insists=insists, is_blocking=is_blocking
             )
         try:
             (await holds.announce(caller, hold, model_name, is_blocking=is_blocking)).begin()
         except BaseException as error:
-            turn.end(error)
+            slot.end(error)
             raise
-        return cls(caller, hold, model_name, turn=turn)
+        return cls(caller, hold, model_name, slot=slot)
 
     @property
     def receipt(self) -> Receipt | None:
@@ -150,8 +150,8 @@ class Attempt(OpenRequest):
     def settle(self, bill: Bill, failure: BaseException | None = None) -> None:
         """Book its bill."""
         self.is_settled, self.was_charged = True, bill.tokens > 0
-        if self.turn:
-            self.turn.end(failure and self.explain(failure))
+        if self.slot:
+            self.slot.end(failure and self.explain(failure))
         if self.ahead:
             self.ahead.end(has_written=failure is None)
         holds.settle(self.caller, self.hold, bill, self.model_name, failure)

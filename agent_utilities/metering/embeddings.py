@@ -45,7 +45,7 @@ class EmbeddingRequest:
     async def reserve(self, *, is_blocking: bool = False) -> Attempt:
         """Wait for the next attempt's turn, hold its worst case, and put that on record."""
         hold = partial(self._hold, is_blocking)
-        attempt = await Attempt.in_turn(
+        attempt = await Attempt.in_a_slot(
             self._caller, self._model_name, self.throttle, hold, insists=True, is_blocking=is_blocking
         )
         attempt.is_one_request = False

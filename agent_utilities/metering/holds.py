@@ -9,7 +9,7 @@ from typing import Any
 
 from agent_utilities.budget.admission import Hold, Owners
 from agent_utilities.budget.claim import Bill, Claim, to_usd
-from agent_utilities.budget.intents import Intent
+from agent_utilities.budget.intended import IntendedAction
 from agent_utilities.budget.threads import run_on_a_spare_loop, running_loop
 from agent_utilities.context import Caller, Enclosing, current_caller
 from agent_utilities.models.errors import cause_of
@@ -72,8 +72,8 @@ async def _reserve_from_a_thread(
 
 async def announce(
     caller: Caller, hold: Hold, on: str, block: str | None = None, *, is_blocking: bool = False
-) -> Intent:
-    """Put a hold on record, and return the intent that its call must `begin`. Until then, any stop releases it."""
+) -> IntendedAction:
+    """Put a hold on record, and return the action that its call must `begin`. Until then, any stop releases it."""
     worst = hold.whole_bill()
     channel: Metered = "spend" if hold.request.claim.is_spend_block else "model"
     amounts = worst.input_tokens, worst.output_tokens, to_usd(worst.cost)

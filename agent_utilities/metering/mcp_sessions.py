@@ -196,7 +196,7 @@ def _session_of(toolset: Any) -> _Session:
         session = loop = None
     if not (loop and loop.is_running()):
         loop = asyncio.get_running_loop()
-        loop = _background_loop(os.getpid()) if isinstance(loop, LastingLoop) else loop
+        loop = _sessions_loop(os.getpid()) if isinstance(loop, LastingLoop) else loop
     if session is None or session.loop is not loop:
         session = _sessions[toolset.client] = _Session(loop)
     return session
@@ -212,7 +212,7 @@ def _abandon_connection(toolset: Any) -> None:
 
 
 @functools.cache
-def _background_loop(process: int) -> asyncio.AbstractEventLoop:
+def _sessions_loop(process: int) -> asyncio.AbstractEventLoop:
     """Return the loop of blocking calls' sessions. Their servers are stopped when the process exits."""
     loop = background_loop("mcp")
 

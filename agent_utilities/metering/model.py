@@ -284,8 +284,8 @@ class MeteredModel(WrapperModel):
                         raise
             attempt.note_stream_began()
             was_closed = streams.watch_for_closing(stream)
-            if attempt.turn:  # Its reader may ask the same model.
-                attempt.turn.end()
+            if attempt.slot:  # Its reader may ask the same model.
+                attempt.slot.end()
             try:
                 yield stream
             except BaseException as error:  # Not sent again: its reader has had part of it.

@@ -49,7 +49,7 @@ class MeteredRequest:
         """Whether it is sent during a pause that it cannot wait out, so that the provider itself answers it."""
 
     async def reserve(self, owners: Owners = (), *, is_blocking: bool = False, is_a_stream: bool = False) -> Attempt:
-        """Wait for the next attempt's turn, hold its worst case, and put that on record.
+        """Wait for the next attempt's slot, hold its worst case, and put that on record.
 
         By default the hold is this task's.
         """
@@ -58,7 +58,7 @@ class MeteredRequest:
         try:
             if cache and ahead and not await ahead.wait() and not cache.is_read_by_itself:
                 self.quote.drop_cache_writes()
-            attempt = await self._in_turn(owners or (task_or_thread(),), is_blocking)
+            attempt = await self._in_a_slot(owners or (task_or_thread(),), is_blocking)
         except BaseException:
             if ahead:
                 ahead.end(has_written=False)
@@ -66,9 +66,9 @@ class MeteredRequest:
         attempt.ahead, attempt.stream_opened_at = ahead, self._ledger.clock() if is_a_stream else None
         return attempt
 
-    async def _in_turn(self, owners: Owners, is_blocking: bool) -> Attempt:
+    async def _in_a_slot(self, owners: Owners, is_blocking: bool) -> Attempt:
         try:
-            return await Attempt.in_turn(
+            return await Attempt.in_a_slot(
                 self._caller,
                 self._model_name,
                 self.quote.limits.throttle,

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from agent_utilities.budget.admission import Hold
 from agent_utilities.budget.claim import Bill, Claim, to_picos, to_usd
-from agent_utilities.budget.intents import Intent
+from agent_utilities.budget.intended import IntendedAction
 from agent_utilities.budget.threads import run_on_a_spare_loop, running_loop
 from agent_utilities.context import Caller, Enclosing, SpendBlock, current_caller
 from agent_utilities.gateway import approvals
@@ -21,7 +21,7 @@ from agent_utilities.models.usage import Usd
 
 _USD = TypeAdapter[Decimal](Usd)
 
-_Reservation = tuple[Hold, Intent]
+_Reservation = tuple[Hold, IntendedAction]
 
 
 class Spend(SpendBlock):
@@ -75,8 +75,8 @@ class Spend(SpendBlock):
         return [await self._reserve(self._caller, _claim(to_picos(self.max_usd)))]
 
     def _enter(self, reservations: list[_Reservation]) -> Self:
-        for hold, intent in reservations:
-            intent.begin()
+        for hold, action in reservations:
+            action.begin()
             self._holds.append(hold)
         self._inside.enter_context(self._within(current_caller() or self._caller))
         return self
@@ -97,12 +97,12 @@ class Spend(SpendBlock):
                 "max_usd, or give the run a max_cost_usd."
             )
         await self._ask(f"Spend on {self.name!r}, whose cost has no bound", None, least)
-        hold, intent = await self._reserve(self._caller, _claim(least))  # This waits, should others hold everything.
+        hold, action = await self._reserve(self._caller, _claim(least))  # This waits, should others hold everything.
         try:
             rest = _claim(self._ledger.left("cost_usd") or 0, is_unbounded=True)
-            return [(hold, intent), await self._reserve(self._within(self._caller), rest)]
+            return [(hold, action), await self._reserve(self._within(self._caller), rest)]
         except BaseException as error:
-            intent.withdraw(error)
+            action.withdraw(error)
             raise
 
     async def _enlarge(self, usd: Decimal) -> None:
@@ -112,13 +112,13 @@ class Spend(SpendBlock):
             amounts = (show("cost_usd", it) for it in (to_usd(self._held()), usd))
             await self._ask(f"Enlarge the hold on {self.name!r} from {' to '.join(amounts)}", usd, to_picos(usd))
             self._require_open()
-            hold, intent = await self._reserve(self._within(self._caller), _claim(more))
+            hold, action = await self._reserve(self._within(self._caller), _claim(more))
             try:
                 self._require_open()  # The block may have been settled while this waited.
             except RuntimeError as error:
-                intent.withdraw(error)
+                action.withdraw(error)
                 raise
-            intent.begin()
+            action.begin()
             self._holds.append(hold)
             self.max_usd = usd
 

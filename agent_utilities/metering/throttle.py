@@ -37,7 +37,7 @@ class Throttled(ModelHTTPError):
     """A request was not sent, since its model's pause is longer than it can wait."""
 
 
-class Turn:
+class Slot:
     """One request's place among those that are in flight to a model."""
 
     def __init__(self, throttle: "Throttle", ledger: Ledger) -> None:
@@ -58,7 +58,7 @@ class Throttle:
     def __init__(self, model_name: str = "a model") -> None:
         self.slowdowns = 0
         self._model_name, self._lock = model_name, threading.Lock()
-        self._turns: WeakSet[Turn] = WeakSet()
+        self._slots: WeakSet[Slot] = WeakSet()
         self._waiting: list[_Waiter] = []
         self._limit: int | None = None
         self._spacing = self._paused_until = self._next_start = 0.0
@@ -76,39 +76,39 @@ class Throttle:
         patience: float = math.inf,
         insists: bool = False,
         is_blocking: bool = False,
-    ) -> tuple[Turn, Hold]:
-        """Get a request its turn, and then its hold from `reserve`. Nothing is held while it waits for its turn.
+    ) -> tuple[Slot, Hold]:
+        """Get a request its slot, and then its hold from `reserve`. Nothing is held while it waits for its slot.
 
-        If the wait would outlast `patience` or the deadline, raise `Throttled`, or with `insists` go out of turn.
+        If the wait would outlast `patience` or the deadline, raise `Throttled`, or with `insists` jump the queue.
         """
         while True:
-            turn = self._turn_now(ledger) if self._limit is None else await self._turn(ledger, patience, is_blocking)
-            if (is_out_of_turn := turn is None) and not insists:
+            slot = self._slot_now(ledger) if self._limit is None else await self._slot(ledger, patience, is_blocking)
+            if (jumps_the_queue := slot is None) and not insists:
                 reason = f"Not sent: the model is rate limited or overloaded for {self.pause_left(ledger):.0f} s more."
                 raise Throttled(429, self._model_name, reason)
-            turn = turn or self._turn_now(ledger)
+            slot = slot or self._slot_now(ledger)
             try:
                 hold = await reserve()
             except BaseException as error:
-                turn.end(error)
+                slot.end(error)
                 raise
-            if self._starts(turn, ledger.clock(), anyway=is_out_of_turn or (is_blocking and bool(running_loop()))):
-                return turn, hold
+            if self._starts(slot, ledger.clock(), anyway=jumps_the_queue or (is_blocking and bool(running_loop()))):
+                return slot, hold
             ledger.release(hold)
 
-    def end(self, turn: Turn, error: BaseException | None, now: float) -> None:
+    def end(self, slot: Slot, error: BaseException | None, now: float) -> None:
         """Take a request out of flight, and slow down or speed up by how it ended."""
         with self._lock:
             self._lift_if_quiet(now)
-            is_news = turn.slowdowns == self.slowdowns
-            if error and turn.lapses_at is None and failures.is_rate_limit(error):
+            is_news = slot.slowdowns == self.slowdowns
+            if error and slot.lapses_at is None and failures.is_rate_limit(error):
                 if is_news:
                     self._slow_down(now)
                 pause = min(failures.back_off(error, self._refusals_in_a_row - 1), _LONGEST_PAUSE_SECONDS)
                 self._paused_until = max(self._paused_until, now + pause)
-            elif self._limit is not None and error is None and is_news and turn in self._turns:
+            elif self._limit is not None and error is None and is_news and slot in self._slots:
                 self._speed_up(self._limit)
-            self._turns.discard(turn)
+            self._slots.discard(slot)
             self._wake_the_first()
 
     def _slow_down(self, now: float) -> None:
@@ -130,8 +130,8 @@ class Throttle:
         if now >= self._paused_until + _QUIET_SECONDS:
             self._limit = None
 
-    async def _turn(self, ledger: Ledger, patience: float, is_blocking: bool) -> Turn | None:
-        """Wait for a turn, or return None as soon as it is clear that none will come in time."""
+    async def _slot(self, ledger: Ledger, patience: float, is_blocking: bool) -> Slot | None:
+        """Wait for a slot, or return None as soon as it is clear that none will come in time."""
         until = min(ledger.clock() + patience, ledger.deadline or math.inf)
         if not is_blocking:
             return await self._in_order(ledger, until)
@@ -140,9 +140,9 @@ class Throttle:
         # It skips the queue, since those ahead of it may need the event loop that it blocks.
         if self._paused_until < until:
             time.sleep(self.pause_left(ledger))  # noqa: ASYNC251
-        return self._turn_now(ledger)
+        return self._slot_now(ledger)
 
-    async def _in_order(self, ledger: Ledger, until: float) -> Turn | None:
+    async def _in_order(self, ledger: Ledger, until: float) -> Slot | None:
         waiter = _Waiter()
         with self._lock:
             self._waiting.append(waiter)
@@ -151,8 +151,8 @@ class Throttle:
                 with self._lock:
                     if (seconds := self._wait_of(waiter, now := ledger.clock())) <= 0:
                         self._next_start = now + self._spacing
-                        self._turns.add(turn := Turn(self, ledger))
-                        return turn
+                        self._slots.add(slot := Slot(self, ledger))
+                        return slot
                     if max(self._paused_until, now) >= until:
                         return None
                     waiter.alarm = new_alarm()
@@ -174,26 +174,26 @@ class Throttle:
             return _SECONDS_TO_GET_A_HOLD
         return max(self._paused_until, self._next_start) - now
 
-    def _turn_now(self, ledger: Ledger) -> Turn:
+    def _slot_now(self, ledger: Ledger) -> Slot:
         with self._lock:
-            self._turns.add(turn := Turn(self, ledger))
-        return turn
+            self._slots.add(slot := Slot(self, ledger))
+        return slot
 
-    def _starts(self, turn: Turn, now: float, *, anyway: bool) -> bool:
+    def _starts(self, slot: Slot, now: float, *, anyway: bool) -> bool:
         """Put a request in flight, unless the model has slowed down or filled up while it waited for its hold."""
         with self._lock:
-            self._turns.discard(turn)
+            self._slots.discard(slot)
             limit = None if anyway else self._limit
-            # Having its hold, it goes before any turn that still waits for one.
-            if limit and (now < self._paused_until or sum(it.lapses_at is None for it in self._turns) >= limit):
+            # Having its hold, it goes before any slot that still waits for one.
+            if limit and (now < self._paused_until or sum(it.lapses_at is None for it in self._slots) >= limit):
                 self._wake_the_first()
                 return False
-            turn.lapses_at, turn.slowdowns = None, self.slowdowns
-            self._turns.add(turn)
+            slot.lapses_at, slot.slowdowns = None, self.slowdowns
+            self._slots.add(slot)
             return True
 
     def _in_flight(self, now: float) -> int:
-        return sum(it.lapses_at is None or now < it.lapses_at for it in self._turns)
+        return sum(it.lapses_at is None or now < it.lapses_at for it in self._slots)
 
     def _wake_the_first(self) -> None:
         if self._waiting and not (alarm := self._waiting[0].alarm).done():
@@ -201,7 +201,7 @@ class Throttle:
 
 
 class _Waiter:
-    """A request that waits for its turn."""
+    """A request that waits for its slot."""
 
     def __init__(self) -> None:
         self.alarm: Future[None] = new_alarm()

@@ -56,7 +56,7 @@ class LimitedCall:
             claim = Claim(fixed_cost=to_picos(price), is_spend_block=True)
             with caller.reporting_denial("spend", self._name):
                 hold = await holds.reserve(caller, claim, owners=(self._block,))
-            caller.tries[-1].intents.append(await holds.announce(caller, hold, self._name, self._block.id))
+            caller.tries[-1].intended.append(await holds.announce(caller, hold, self._name, self._block.id))
             self._hold = hold
 
     def __enter__(self) -> Self:
@@ -69,8 +69,8 @@ class LimitedCall:
             with _lock:
                 self.caller.run.tool_uses[self._name] -= 1
         if error:
-            for intent in self.caller.tries[-1].intents:
-                intent.withdraw(error)
+            for action in self.caller.tries[-1].intended:
+                action.withdraw(error)
         if hold := self._hold:
             has_failed = error and not isinstance(error, CallDeferred)
             charge = hold.whole_bill() if has_failed else Bill(cost=hold.amounts["cost_usd"])

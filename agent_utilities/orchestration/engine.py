@@ -14,7 +14,7 @@ from pydantic_ai.messages import ModelMessage
 from agent_utilities.audit.log import Audit
 from agent_utilities.budget.deadline import run_to_deadline, to_its_end
 from agent_utilities.budget.ledger import Ledger
-from agent_utilities.budget.switching import prompt_at_deadline
+from agent_utilities.budget.switching import short_switch_interval
 from agent_utilities.budget.threads import THREADS
 from agent_utilities.context import Caller, current_caller
 from agent_utilities.gateway.definition import Gateway
@@ -102,7 +102,7 @@ async def run_with(options: RunOptions, /, graph: Any, query: Query, **arguments
 async def execute(request: RunRequest, options: RunOptions, parent: Caller | None = None) -> GraphResult[Any]:
     """Prepare a run, work until it is done or stopped, and conclude it, even if the caller cancels."""
     execution = await prepare(request, options, parent)
-    with execution.telemetry.span_of_run(execution.ledger), prompt_at_deadline(execution.ledger.seconds_left):
+    with execution.telemetry.span_of_run(execution.ledger), short_switch_interval(execution.ledger.seconds_left):
         try:
             was_cancelled = await _unless_cancelled(_work(execution), execution)
         except BaseException:

@@ -16,7 +16,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.printing import decoded
-from agent_utilities.targets.expansion import MOST_CHARACTERS, MOST_LEVELS, TooLarge, expanded_size
+from agent_utilities.targets.expansion import MOST_CHARACTERS, MOST_LEVELS, ExpandsTooFar, expanded_size
 from agent_utilities.targets.problems import KeyPath
 
 _MOST_BYTES = 1_000_000
@@ -64,7 +64,7 @@ class Document:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             hint = " The file has a no-break space, which YAML does not take for a space." if "\xa0" in text else ""
             raise ConfigurationError(f"{shown_as}{line}: {_plainly(error)}{hint}") from None
-        except TooLarge as error:
+        except ExpandsTooFar as error:
             raise ConfigurationError(f"{shown_as}, line {error.line}: {error}") from None
         except ConfigurationError:
             raise

@@ -9,7 +9,7 @@ MOST_LEVELS = 100
 _MOST_VALUES = 100_000
 
 
-class TooLarge(Exception):
+class ExpandsTooFar(Exception):
     """Raised for the first part of a file that expands past a limit."""
 
     def __init__(self, node: Node, problem: str) -> None:
@@ -26,7 +26,7 @@ class Size(NamedTuple):
 
 
 def expanded_size(root: Node) -> Size:
-    """Return the size that a parsed file expands to, or raise `TooLarge`. It expands nothing, so it is quick."""
+    """Return the size that a parsed file expands to, or raise `ExpandsTooFar`. It expands nothing, so it is quick."""
     sizes: dict[int, Size | None] = {}
 
     def size_of(node: Node) -> Size:
@@ -36,7 +36,7 @@ def expanded_size(root: Node) -> Size:
             sizes[id(node)] = None
             sizes[id(node)] = _checked(node, measure(node))
         if (size := sizes[id(node)]) is None:
-            raise TooLarge(node, "an alias is inside itself.")
+            raise ExpandsTooFar(node, "an alias is inside itself.")
         return size
 
     def measure(node: Node) -> Size:
@@ -50,9 +50,9 @@ def expanded_size(root: Node) -> Size:
 
 def _checked(node: Node, size: Size) -> Size:
     if size.levels > MOST_LEVELS:
-        raise TooLarge(node, f"this is nested more than {MOST_LEVELS} levels deep.")
+        raise ExpandsTooFar(node, f"this is nested more than {MOST_LEVELS} levels deep.")
     if size.values > _MOST_VALUES:
-        raise TooLarge(node, f"this and its aliases come to more than {_MOST_VALUES:,} values.")
+        raise ExpandsTooFar(node, f"this and its aliases come to more than {_MOST_VALUES:,} values.")
     if size.characters > MOST_CHARACTERS:
-        raise TooLarge(node, f"this and its aliases come to more than {MOST_CHARACTERS:,} characters.")
+        raise ExpandsTooFar(node, f"this and its aliases come to more than {MOST_CHARACTERS:,} characters.")
     return size

@@ -13,7 +13,7 @@ from agent_utilities.models.errors import ConfigurationError
 from agent_utilities.models.events import ValueKept
 from agent_utilities.models.text import digest
 from agent_utilities.store.codec.classes import restored
-from agent_utilities.store.codec.identity import are_other_data, bound_to, bound_traits, snapshot_of
+from agent_utilities.store.codec.identity import are_other_data, bound_to, bound_traits, fingerprint_of
 from agent_utilities.store.codec.large import require_storable
 from agent_utilities.store.codec.values import Stored, encode
 from agent_utilities.writes import declared
@@ -39,7 +39,7 @@ async def write(caller: Caller, name: str, send: Callable[[], Any], lookup: Call
             return await call(send)
 
     await asyncio.sleep(0)  # A loop that swallows denials must not keep the deadline from firing.
-    with writes.names.using(name, Use(caller.tries, code_of(send), bound_to(send)), are_other_data, snapshot_of):
+    with writes.names.using(name, Use(caller.tries, code_of(send), bound_to(send)), are_other_data, fingerprint_of):
         if lookup:
             writes.doubts.lookups[name] = lookup
         answer = await declared.make_named(writes, caller, outgoing, work, in_its_work)

@@ -46,19 +46,19 @@ async def make(
             await before_sending()
         handled_outside = sys.exception()
         try:
-            intent = await caller.intend(admit, lambda _: writes.conclude(caller, outgoing))
+            action = await caller.intend(admit, lambda _: writes.conclude(caller, outgoing))
         except Exception as error:
             if not outgoing.id:
                 caller.report_denial(error, "write", outgoing.name or "")
             raise
-        work.intents.append(intent)
+        work.intended.append(action)
         if work.kind != "tool":  # A tool call has yet to be journalled, and begins after that.
             work.begin()
         try:
             answer = await code()
         except BaseException as error:
-            if intent in work.intents:
-                intent.withdraw(error)
+            if action in work.intended:
+                action.withdraw(error)
                 raise
             is_refusal = says_not_written(error, handled_outside)
             outgoing.outcome = _outcome_of_raising(writes, caller, work, error, is_refusal=is_refusal)

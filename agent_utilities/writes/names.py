@@ -15,7 +15,7 @@ from agent_utilities.writes.log import WriteLog
 from agent_utilities.writes.tries import Try
 
 Differ = Callable[[Any, Any], bool]
-Snapshot = Callable[[Any], Any]
+Fingerprint = Callable[[Any], Any]
 
 
 @dataclass(slots=True)
@@ -27,8 +27,8 @@ class Use:
     code: object
     bound: dict[str, Any]
     """What its sender closes over, by variable."""
-    snapshots: dict[str, Any] = field(default_factory=dict)
-    """A snapshot of what each bound value held, since it can be changed in place."""
+    fingerprints: dict[str, Any] = field(default_factory=dict)
+    """A fingerprint of what each bound value held, since it can be changed in place."""
 
 
 class Names:
@@ -39,12 +39,12 @@ class Names:
         self._uses: dict[str, Use] = {}
 
     @contextmanager
-    def using(self, name: str, use: Use, differ: Differ, snapshot: Snapshot) -> Iterator[None]:
+    def using(self, name: str, use: Use, differ: Differ, fingerprint: Fingerprint) -> Iterator[None]:
         """Take a name for a write, or raise `ConfigurationError` if another write has it."""
         if self._is_disputed(name, use):
             raise _refusal(name, "it was found to be so in an earlier try")
         first = self._uses.setdefault(name, use)
-        if difference := self._difference(first, use, differ, snapshot):
+        if difference := self._difference(first, use, differ, fingerprint):
             work = use.tries[-1]
             self._log.record(NameDisputed(work.step_id, name), work.emit)
             raise _refusal(name, difference)
@@ -53,7 +53,7 @@ class Names:
             yield
         finally:
             # Taken afterwards, so that what the sender itself changes makes no difference.
-            use.snapshots = {variable: snapshot(it) for variable, it in use.bound.items()}
+            use.fingerprints = {variable: fingerprint(it) for variable, it in use.bound.items()}
             if first is use and not any(it.may_be_done for it in self._log.having(name_key(name))):
                 self._uses.pop(name, None)  # It can be corrected and sent again.
 
@@ -71,7 +71,7 @@ class Names:
             done = (it for it in self._log.having(name_key(name)) if it.may_be_done)
             return any(all(it not in work.ever_had for work in works) for it in done)
 
-    def _difference(self, first: Use, second: Use, differ: Differ, snapshot: Snapshot) -> str | None:
+    def _difference(self, first: Use, second: Use, differ: Differ, fingerprint: Fingerprint) -> str | None:
         """Return how two uses of a name differ, in words, or None if they can be the same write."""
         if first.code != second.code:
             return "its sender has other code"
@@ -80,8 +80,8 @@ class Names:
             return None  # Work that is done over may well have other data, such as a new id.
         for variable, now in second.bound.items():
             before = first.bound.get(variable, now)
-            if before is now and first.snapshots.get(variable):
-                before, now = first.snapshots[variable], snapshot(now)
+            if before is now and first.fingerprints.get(variable):
+                before, now = first.fingerprints[variable], fingerprint(now)
             if differ(before, now):
                 return f"its sender has other data in {variable!r}"
         return None

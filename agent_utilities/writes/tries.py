@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from agent_utilities.budget.intents import Intent, Undo
+from agent_utilities.budget.intended import IntendedAction, Undo
 from agent_utilities.budget.ledger import Ledger
 from agent_utilities.models import events
 from agent_utilities.models.errors import causes
@@ -115,8 +115,8 @@ class Try:
     replayed: tuple[str, ...] = ()
     """The summaries of the writes and calls for which it got the answers of other work."""
 
-    intents: list[Intent] = field(default_factory=list)
-    """The intents that begin when its code does: of its price, and of the write that it is."""
+    intended: list[IntendedAction] = field(default_factory=list)
+    """The actions that begin when its code does: the hold on its price, and the write that it is."""
     write_id: str | None = None
     """The id of the write that it is, while it runs as a declared or a named one."""
     last_write_was_refused: bool = False
@@ -129,10 +129,10 @@ class Try:
     cancelled_wait: BaseException | None = None
 
     def begin(self) -> None:
-        """Take it that its code begins now, or raise if its ledger has closed."""
-        for intent in self.intents:
-            intent.begin()
-        self.intents = []
+        """Mark its intended actions as begun, or raise if its ledger has closed."""
+        for action in self.intended:
+            action.begin()
+        self.intended = []
 
     def was_only_waiting(self, error: BaseException) -> bool:
         """Whether it was waiting for a person when `error` cut it off."""
@@ -182,7 +182,7 @@ class WriteSite(Protocol):
     def report_denial(self, error: BaseException, channel: events.Metered | None = None, on: str = "") -> None: ...
     def note_charged(self, blocks: list[list[str]]) -> None: ...
     async def confirm_approvals(self) -> None: ...
-    async def intend(self, record: Callable[[], object], undo: Undo) -> Intent: ...
+    async def intend(self, record: Callable[[], object], undo: Undo) -> IntendedAction: ...
 
 
 @dataclass(eq=False, slots=True)

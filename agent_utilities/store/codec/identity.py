@@ -16,7 +16,7 @@ from agent_utilities.models.text import as_text, digest
 from agent_utilities.store.codec.values import FORMS, Stored, encode
 
 _MOST_VALUES = 50_000
-_SNAPSHOT_ITEMS, _SNAPSHOT_VALUES = 100, 1_000
+_FINGERPRINT_ITEMS, _FINGERPRINT_VALUES = 100, 1_000
 _PICKLE_PROTOCOL = 4
 
 
@@ -40,12 +40,12 @@ def content_of(item: Any, shared: Any) -> str | None:
         return digest(json.dumps(stored.data, sort_keys=True)) if stored.is_whole else None
 
 
-def snapshot_of(value: Any) -> str | list[Any] | None:
+def fingerprint_of(value: Any) -> str | list[Any] | None:
     """Capture what a value holds now, cheaply: a small one's digest, or a large collection's length and first items."""
-    if traits := traits_of(value, None, _SNAPSHOT_VALUES):
+    if traits := traits_of(value, None, _FINGERPRINT_VALUES):
         return traits
     if isinstance(value, dict | list | set | deque):
-        return [len(value), *islice(value.items() if isinstance(value, dict) else value, _SNAPSHOT_ITEMS)]
+        return [len(value), *islice(value.items() if isinstance(value, dict) else value, _FINGERPRINT_ITEMS)]
     return None
 
 

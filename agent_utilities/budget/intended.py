@@ -15,50 +15,50 @@ Undo = Callable[[BaseException], None]
 """A function that releases what an action reserved, and records that it never began. It is given the reason."""
 
 
-class Intents:
-    """The open intents of a tree of ledgers."""
+class IntendedActions:
+    """The actions in a tree of ledgers that have yet to begin."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        """It is held while an intent is recorded or undone, so take it before any other of the run's locks."""
-        self.open: dict[Intent, None] = {}
+        """It is held while an action is recorded or undone, so take it before any other of the run's locks."""
+        self.open: dict[IntendedAction, None] = {}
 
     def withdraw_all(self, account: Account, reason: BaseException) -> None:
-        """Withdraw the intents that draw on an account."""
+        """Withdraw the actions that draw on an account."""
         with self.lock:
-            for intent in [it for it in self.open if account in it.chain]:
-                intent.withdraw(reason)
+            for action in [it for it in self.open if account in it.chain]:
+                action.withdraw(reason)
 
 
 @dataclass(eq=False, slots=True)
-class Intent:
+class IntendedAction:
     """One action from its record to its start. It either begins or is undone, and only once."""
 
-    intents: Intents
+    intended: IntendedActions
     chain: Chain
     undo: Undo
     raise_if_closed: Callable[[], None]
 
     def declare(self, record: Callable[[], object]) -> None:
         """Put it on record by calling `record`, or raise if its ledger is closed."""
-        with self.intents.lock:
+        with self.intended.lock:
             self.raise_if_closed()
             record()
-            self.intents.open[self] = None
+            self.intended.open[self] = None
 
     def begin(self) -> None:
-        """Take it that the action begins now, or withdraw it and raise if its ledger is closed."""
-        with self.intents.lock:
+        """Mark the action as begun, or withdraw it and raise if its ledger is closed."""
+        with self.intended.lock:
             try:
                 self.raise_if_closed()
             except Exception as denial:
                 self.withdraw(denial)
                 raise
-            self.intents.open.pop(self, None)
+            self.intended.open.pop(self, None)
 
     def withdraw(self, reason: BaseException) -> None:
         """Undo it, unless it has begun or been undone."""
-        with self.intents.lock:
-            if self in self.intents.open:
-                del self.intents.open[self]
+        with self.intended.lock:
+            if self in self.intended.open:
+                del self.intended.open[self]
                 self.undo(reason)
