@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
 
 import anyio
+from wrapt import register_post_import_hook
 
 from agent_utilities.budget.threads import LastingLoop, background_loop, cancel_tasks, running_loop
 from agent_utilities.context import current_caller, detached
@@ -57,6 +58,22 @@ def patch(mcp: ModuleType) -> None:
     for name, method in methods.items():
         if original := getattr(mcp.MCPToolset, name, None):
             setattr(mcp.MCPToolset, name, _through_the_session(original, method))
+    register_post_import_hook(_stop_servers_on_their_loop, "fastmcp.client.transports")
+
+
+def _stop_servers_on_their_loop(transports: ModuleType) -> None:
+    """Patch `StdioTransport.__del__`, which is not thread-safe, to run on the background loop that has its server."""
+    if not (original := getattr(transports.StdioTransport, "__del__", None)):
+        return
+
+    def stop_server(transport: Any) -> None:
+        task = getattr(transport, "_connect_task", None)
+        if task and isinstance(loop := task.get_loop(), LastingLoop) and loop.is_running():
+            loop.call_soon_threadsafe(original, transport)
+        else:
+            original(transport)
+
+    transports.StdioTransport.__del__ = stop_server
 
 
 def _through_the_session(original: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
