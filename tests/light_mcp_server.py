@@ -1,6 +1,6 @@
 """An MCP server on stdio that starts at once, since it imports no SDK. Its argument is a folder.
 
-It refuses to start while that has a file `broken`, and notes each charge in `charges`.
+It refuses to start while that has a file `broken`, where it notes each try. It notes each charge in `charges`.
 """
 
 import json
@@ -10,6 +10,8 @@ from pathlib import Path
 
 folder = Path(sys.argv[1])
 if (folder / "broken").exists():
+    with open(folder / "broken", "a") as file:
+        file.write("tried\n")
     sys.exit(1)
 
 TOOLS = [

@@ -102,6 +102,8 @@ class _Session:
         self.users = 0
         """How many calls of the toolset's methods are under way."""
         self._changing = asyncio.Lock()
+        self._failures, self._why = 0, ""
+        """How often the server has failed to start, and why it did last."""
         self._is_forgotten = False
         """Whether the server has said that it no longer knows the session."""
         self._was_restarted = False
@@ -158,7 +160,10 @@ class _Session:
 
     async def _open(self, toolset: Any, enter: Callable[[], Coroutine[Any, Any, Any]] | None = None) -> None:
         """Start the server again if it has died, and then enter the toolset if asked to."""
+        failures = self._failures
         async with self._changing:
+            if self._failures > failures:  # Those who waited for a try share its failure, rather than each try in turn.
+                raise ServerUnavailable(self._why)
             try:
                 if self._is_dead(toolset):
                     # Beneath the toolset, which would close its session only when every run had left it.
@@ -173,6 +178,7 @@ class _Session:
                         await enter()
             except Exception as error:
                 message = f"The MCP server {_name_of(toolset)} could not be started or reached: {describe(error)}."
+                self._failures, self._why = self._failures + 1, message
                 raise ServerUnavailable(message) from error
 
     def _is_dead(self, toolset: Any) -> bool:

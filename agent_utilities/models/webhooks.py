@@ -10,6 +10,7 @@ _SLASH = r"\\?/"  # Some servers escape it in JSON.
 # These say that a secret comes next even with no host, which is how some libraries print a URL.
 _WELL_KNOWN_PATHS = (
     r"/services/T[A-Z0-9]+/B[A-Z0-9]+/",  # Slack
+    r"/(?:triggers|workflows)/[TE][A-Z0-9]{6,}/(?:A[A-Z0-9]+/)?\d+/",  # Slack's workflows
     r"/webhooks/\d{17,}/",  # Discord
     r"/IncomingWebhook/",  # Teams
     r"/bot\d+(?::|%3[Aa])",  # Telegram
@@ -24,7 +25,7 @@ _HOOK = re.compile(r"(?i)hook(?:s|b2)?(?:\.[\w.:-]{1,255})?\\?(?=/)")
 _LONG_SEGMENT = re.compile(r"(?<=/)[\w@%:=~+.-]{15,}[\w=-]")
 _READABLE = re.compile(r"(?:(?:[a-z]{1,15}|\d+)(?:[-_.]|$))+|[A-Za-z]+\.[a-z]+")
 """Plain words and numbers, or a file's name."""
-_HINTS = ("hook", "/services", "/bot", "/key")
+_HINTS = ("hook", "/services", "/triggers", "/workflows", "/bot", "/key")
 
 
 def with_secrets_replaced(text: str, replace: Callable[[str], str]) -> str:

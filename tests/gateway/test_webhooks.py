@@ -49,6 +49,8 @@ async def as_recorded(text):
         ("https://hooks.slack.com/services/T0AAAAAAA/B0BBBBBBB/{}", SECRET),
         ("https://hooks.slack.com/triggers/T0AAAAAAA/1234567890123/{}", "fa4e" * 8),
         ("Max retries exceeded with url: /services/T0AAAAAAA/B0BBBBBBB/{} (refused)", SECRET),
+        ("Max retries exceeded with url: /triggers/T0AAAAAAA/1234567890123/{} (refused)", "fa4e" * 8),
+        ("Max retries exceeded with url: /workflows/T0AAAAAAA/A0BBBBBBB/1234567890123/{}", SECRET),
         (r'"https:\/\/hooks.slack.com\/workflows\/T0AAAAAAA\/{}"', SECRET),
         ("https://discord.com/api/webhooks/123456789012345678/{}/messages/987654321098765432", f"{SECRET}-x_y"),
         ("https://acme.webhook.office.com/webhookb2/{0}/IncomingWebhook/{0}/{0}", UUID),

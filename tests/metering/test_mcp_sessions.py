@@ -144,6 +144,16 @@ async def test_a_write_is_not_in_doubt_if_it_cannot_start_again(server, tmp_path
     assert f"{SERVER.name}' could not be started" in result.tool_calls[0].result_preview
 
 
+async def test_runs_that_waited_for_a_start_that_failed_do_not_each_try_again(server, tmp_path):
+    (tmp_path / "broken").touch()
+    await run_graph(caller(server, PID), "go")
+    one_runs_tries = (tmp_path / "broken").read_text()
+
+    results = await asyncio.gather(*(run_graph(caller(server, PID), "go") for _ in range(4)))
+    assert all("could not be started" in it.error for it in results)
+    assert (tmp_path / "broken").read_text() == one_runs_tries * 2
+
+
 async def test_one_that_cannot_be_reached_is_named_without_its_secrets(tmp_path):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
