@@ -99,7 +99,7 @@ async def leave_to_workers(store):
     """One run that no worker has had, and one that was handed over after two requests."""
     budget, (model, setup), drain = ExecutionBudget(max_duration_seconds=None), searching(), Drain()
     for id in ("queued", "handed-over"):
-        row = await submit(store.resolve(), "stored", "Search.", budget, None, None, id, "acme")
+        row = await submit(store.resolve(), "stored", "Search.", budget=budget, run_id=id, tenant="acme")
     work = asyncio.create_task(take_over(setup.graph, store.resolve(), row.ticket, drain, **setup.options))
     await soon(lambda: len(model.requests) == 2)
     await drain.come_to_rest(work, 5)

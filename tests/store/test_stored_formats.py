@@ -25,17 +25,18 @@ from tests.databases import is_postgres, sql
 from tests.fleet import Fleet
 from tests.helpers import Chain, command, dimension, done, output
 from tests.stored_chain import STORES, Quote, Shop, searching
+from tests.stored_features import LARGE, PRICES, Library
 from tests.stored_writes import Programs
 
 pytestmark = pytest.mark.anyio
 
-RELEASED = 1, 2, 3
+RELEASED = 1, 2, 3, 4
 ORDERED = Quote(usd="4.50", until=date(2027, 1, 31)), "answer", (3, b"\xff"), b"\x89PNG"
 
 
 @pytest.fixture(params=RELEASED)
 def folder(request, tmp_path):
-    return shutil.copytree(STORES / f"format-{request.param}", tmp_path / "copy")
+    return shutil.copytree(STORES / f"format-{request.param}", tmp_path / str(request.param))
 
 
 @pytest.fixture
@@ -43,12 +44,18 @@ def stored(folder, store):
     return opened(folder / "runs.db", store)
 
 
+def format_of(folder):
+    return int(folder.name)
+
+
 def opened(file, store):
     """The release's own file, or its rows in the tables that it would have made in PostgreSQL."""
     if not is_postgres(store):
         return file
-    [(version,)] = sql(file, "SELECT version FROM agent_utilities_format")
-    with open_store(address_of(store), "create", MIGRATIONS[:version]) as database, database.transaction():
+    with (
+        open_store(address_of(store), "create", MIGRATIONS[: format_of(file.parent)]) as database,
+        database.transaction(),
+    ):
         for table in database.tables() - {"agent_utilities_format"}:
             database.insert(table, sql(file, f"SELECT * FROM {table}"))
     return store
@@ -120,11 +127,12 @@ async def test_it_is_pruned_of_all_but_what_is_pending(stored):
     assert {it.run_id for it in await list_runs(store=stored)} == foreseen["kept"].keys()
 
 
-async def test_a_killed_run_goes_on(stored):
+async def test_a_killed_run_goes_on(folder, stored):
     shop, given = Shop(), {"budget": ExecutionBudget(), "decisions": {"write-2": "happened"}}
     result = await resume_graph(shop.graph, "killed", store=stored, **given, **shop.options)
     assert output(result) == ORDERED
-    assert shop.ran == []
+    # From format 4 a nested run is matched by its closure too, and this one's has a client.
+    assert shop.ran == ["count"] * (format_of(folder) >= 4)
     assert shop.model.requests == []
     assert shop.remote.seen == ["GET /orders/1"]
     assert result.metadata.total_usage.cost_usd == Decimal("5.06")
@@ -170,7 +178,8 @@ async def test_its_writes_are_not_sent_again_and_those_that_it_says_too_little_o
         await runs.resume(decision, max_cost_usd=None)
     assert output(runs.last) == answer
     assert programs.sent == sent
-    assert programs.ran == []
+    # From format 4 a decision takes a step back to the write that it went on without.
+    assert programs.ran == ["swallowing"] * (run_id == "decided" and format_of(folder) >= 4)
 
 
 @pytest.mark.parametrize("folder", RELEASED[2:], indirect=True)
@@ -189,3 +198,28 @@ async def test_its_quota_stands_and_its_queued_runs_go_on_in_a_temporal_that_nev
     quota = await load_quota("acme", store=stored)
     assert quota.max_cost_usd == 20
     assert quota.cost_usd + quota.reserved_cost_usd == Decimal("5.2")
+
+
+@pytest.mark.parametrize("folder", RELEASED[3:], indirect=True)
+async def test_its_chat_and_its_default_quota_go_on(folder, store):
+    library, stored = Library(), opened(folder / "features.db", store)
+    chat = await load_conversation(library.agent, "c1", store=stored, tenant="acme")
+    assert [(it.query, it.output) for it in chat] == [("Is it in?", "answer"), (LARGE, "answer")]
+    quota = await load_quota("acme", store=stored)
+    assert (quota.max_cost_usd, [it.reason for it in quota.adjustments]) == (20, ["A late fee"])
+
+    output(await run_graph(library.agent, "Thanks.", conversation_id="c1", tenant="acme", store=stored, prices=PRICES))
+    assert f"Is it in?\nanswer\n{LARGE}\nanswer\nThanks." in library.model.shown()
+
+
+@pytest.mark.parametrize("folder", RELEASED[3:], indirect=True)
+async def test_its_background_run_is_found_followed_and_answered(folder, store):
+    library, stored = Library(), opened(folder / "features.db", store)
+    [listed] = await list_runs(store=stored, labels={"user": "u1"})
+    followed = [event async for _, event in follow_run(listed.run_id, store=stored)]
+    assert "lend" in [getattr(it, "step_id", None) for it in followed]
+    assert followed[-1].result.metadata.outcome == "needs_review"
+
+    given = {"budget": ExecutionBudget(), "decisions": {listed.pending[0].id: ("answer", 14)}}
+    assert output(await resume_graph(library.graph, "asking", store=stored, **given)) == (7, 14, ["short", LARGE])
+    assert library.ran == []
