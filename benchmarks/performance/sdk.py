@@ -13,7 +13,6 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from agent_utilities import run_graph
 from benchmarks.measuring import Work
 from benchmarks.performance.ours import search
-from tests.provider import Provider, Say, Seen
 
 
 @contextmanager
@@ -31,6 +30,8 @@ def provider() -> Iterator[str]:
 
 
 def _serve(parent: Connection) -> None:
+    from tests.provider import Provider, Say, Seen  # With other SDKs, which the measured process should not hold.
+
     def script(seen: Seen) -> Say:
         server.requests.clear()  # It would take so many for a runaway.
         prompt, *turns = seen.body["messages"]
