@@ -63,9 +63,9 @@ def anyio_backend():
 
 @pytest.fixture(autouse=True)
 def nothing_of_the_users(monkeypatch, tmp_path_factory):
-    """No real provider, collector or store."""
+    """No real provider, collector, store or proxy setting. Importing the benchmarks makes one."""
     for name in list(os.environ):
-        if name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN")) or name.startswith(
+        if name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN", "_proxy")) or name.startswith(
             ("OTEL_", "AGENT_UTILITIES_", "TEMPORAL_", "PG")
         ):
             monkeypatch.delenv(name)
