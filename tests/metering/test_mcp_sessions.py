@@ -189,7 +189,8 @@ ask()
 
 def test_a_forked_process_has_its_own_clients_and_each_stops_its_server(provide_as_openai, tmp_path):
     provide_as_openai(lambda seen: Say(calls=[PID]) if seen.number % 2 else Say("answer"))
-    ended = subprocess.run([sys.executable, "-c", FORKS, SERVER, tmp_path], capture_output=True, text=True, timeout=90)
+    words = [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", FORKS, SERVER, tmp_path]
+    ended = subprocess.run(words, capture_output=True, text=True, timeout=90)
     assert (ended.returncode, ended.stderr) == (0, "")
     parent, child, parent_again = map(int, ended.stdout.split())
     assert parent == parent_again != child

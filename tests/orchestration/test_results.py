@@ -217,7 +217,7 @@ async def test_a_large_input_is_copied_whole():
 
 async def test_a_part_that_is_too_deep_to_copy_is_shared_with_a_warning_and_the_rest_is_copied(caplog):
     async def load(ctx):
-        return {"rows": [1], "deep": functools.reduce(lambda inner, _: [inner], range(20_000), [])}
+        return {"rows": [1], "deep": functools.reduce(lambda inner, _: [inner], range(200_000), [])}
 
     async def take(ctx):
         return ctx.inputs["load"]["rows"].pop()

@@ -2,7 +2,7 @@
 
 A file has one function, `describe`, which corrects the `Quirks` of any model. It may go by the API that serves the
 model, by the model's name, or by nothing at all, as for the names of its own settings. The quirks are kept for as long
-as their model lives, so they must not refer to it.
+as their model lives, so they must not hold it, or its client, whose connections can.
 """
 
 from pydantic_ai.models import Model

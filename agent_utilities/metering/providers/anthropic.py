@@ -1,6 +1,7 @@
 """The quirks of Anthropic's API, and of Claude wherever it is served."""
 
 import sys
+import weakref
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -35,7 +36,7 @@ def describe(model: Model, quirks: Quirks) -> None:
         quirks.caches_unasked = False
     if is_a(model, "AnthropicModel"):
         quirks.caching_only_messages = {"anthropic_cache": True}
-        quirks.streams_uncapped = partial(_streams_uncapped, getattr(model, "client", None), model.profile)
+        quirks.streams_uncapped = partial(_streams_uncapped, weakref.proxy(model))
         if model.profile.get("anthropic_binds_thinking_blocks"):
             quirks.allowing_edits = _dropping_stale_thinking
 
@@ -56,11 +57,12 @@ def _least_thinking(profile: Settings, level: Any) -> int:
     return ANTHROPIC_THINKING_BUDGET_MAP.get(level, _LEAST_THINKING)
 
 
-def _streams_uncapped(client: object, profile: Settings, settings: Settings) -> bool:
+def _streams_uncapped(model: Model, settings: Settings) -> bool:
     """Whether a request is streamed so that its timeout is one between chunks, and not one for the whole reply."""
-    usual = sys.modules["anthropic"].DEFAULT_TIMEOUT
+    client, usual = getattr(model, "client", None), sys.modules["anthropic"].DEFAULT_TIMEOUT
     has_timeout = "timeout" in settings or getattr(client, "timeout", usual) != usual
-    is_long = (profile.get("anthropic_max_output_tokens") or 0) > _MOST_OUTPUT_UNSTREAMED
+    limit = model.profile.get("anthropic_max_output_tokens")
+    is_long = isinstance(limit, int) and limit > _MOST_OUTPUT_UNSTREAMED
     return has_timeout and is_long and hasattr(type(client), "with_options")
 
 
