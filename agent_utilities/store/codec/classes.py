@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import typing
 from collections.abc import Hashable, Iterator
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, cast
 
 from pydantic import BaseModel, RootModel
@@ -25,10 +25,14 @@ _ALWAYS = (*FILES, TextContent, CachePoint, ToolReturn, Plan, Verdict, SshResult
 
 
 def classes_named_by(*sources: object) -> Classes:
-    """Collect the restorable classes that `sources` name, which are types, agents and functions.
+    """Return the restorable classes that `sources` name, which are types, agents and functions.
 
     A class brings those of its fields, and its subclasses.
     """
+    return _OnDemand(sources)
+
+
+def _collect(*sources: object) -> Classes:
     seen: dict[int, object] = {}
     queue: list[object] = [*_ALWAYS, *sources]
     while queue:
@@ -41,7 +45,7 @@ def classes_named_by(*sources: object) -> Classes:
 
 def restored(kept: Any, *sources: object) -> Any:
     """Restore a value from the journal with the classes that `sources` name. Return one of this run as it is."""
-    return kept.restored(_OnDemand(sources)) if isinstance(kept, Stored) else kept
+    return kept.restored(classes_named_by(*sources)) if isinstance(kept, Stored) else kept
 
 
 class _OnDemand(Classes):
@@ -53,18 +57,17 @@ class _OnDemand(Classes):
     @cached_property
     def _found(self) -> Classes:
         are_fixed = all(isinstance(it, type) for it in self._sources)
-        return (_classes_named_by_classes if are_fixed else classes_named_by)(*self._sources)
+        return (_collect_once if are_fixed else _collect)(*self._sources)
 
     def find(self, name: str, module: str) -> type:
         return self._found.find(name, module)
 
 
-_classes_named_by_classes = lru_cache(maxsize=64)(classes_named_by)
+_collect_once = lru_cache(maxsize=64)(_collect)
 
 
-@cache
 def classes_of_prompts() -> Classes:
-    """Return the classes that any prompt may hold. Cached, since finding them is most of the time to start a run."""
+    """Return the classes that any prompt may hold."""
     return classes_named_by()
 
 
