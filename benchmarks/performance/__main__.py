@@ -62,8 +62,8 @@ Each figure is CPU time on top of bare pydantic-ai's, as a share of that, in the
 
 A run commits before each request and each tool call, so that a crash can neither hide a charge nor repeat a call. It also
 opens the SQLite file and closes it again, unless another run has it open, so that the file is whole when the call returns.
-The last column is that much alone: a thread, a file, and durable commits one straight after another. No store that keeps
-those promises can take less, and it comes on top of governing.
+The last column is that much alone: a thread, a file, and durable commits one straight after another. It has no lease,
+journal or audit log, and would come on top of governing.
 
 ## {load.CONCURRENT:,} concurrent runs at their deadlines
 
