@@ -1,10 +1,11 @@
 """The turns of a chat."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 
 from pydantic import ConfigDict
-from pydantic_ai.messages import ModelMessage, ToolReturnPart, UserPromptPart
+from pydantic_ai.messages import ModelMessage, ModelRequest, SystemPromptPart, ToolReturnPart, UserPromptPart
 
 from agent_utilities.models.documented import Documented
 from agent_utilities.models.handoff import Pending
@@ -53,3 +54,10 @@ def turn_numbers(history: Sequence[ModelMessage]) -> dict[datetime, int]:
 def prompt_times(message: ModelMessage) -> list[datetime]:
     """Return the time of each of the user's prompts in a message."""
     return [it.timestamp for it in message.parts if isinstance(it, UserPromptPart)]
+
+
+def without_system_prompt(message: ModelMessage) -> ModelMessage:
+    """Leave the system prompt out of a turn's message, so that a chat has only the agent's current one."""
+    if not isinstance(message, ModelRequest):
+        return message
+    return replace(message, parts=[it for it in message.parts if not isinstance(it, SystemPromptPart)])

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, SystemPromptPart, TextPart, UserPromptPart
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, TextPart, UserPromptPart
 
 from agent_utilities.budget.threads import call
 from agent_utilities.graph.definition import AgentGraph
@@ -17,7 +17,7 @@ from agent_utilities.models.labels import checked_conversation_id
 from agent_utilities.models.result import GraphResult, exchange_of
 from agent_utilities.models.settings import checked_tenant
 from agent_utilities.models.text import as_text, digest
-from agent_utilities.models.turns import Turn, for_the_user, turn_numbers
+from agent_utilities.models.turns import Turn, for_the_user, turn_numbers, without_system_prompt
 from agent_utilities.orchestration.listing import checked_limit
 from agent_utilities.orchestration.loading import ending_of
 from agent_utilities.orchestration.request import ChatWindow, RunRequest, as_graph, context_of
@@ -74,15 +74,8 @@ def answer_of(request: RunRequest, result: GraphResult[Any], values: LargeValues
         exchange = [_start_of(request.context.query), exchange[-1]]
     elif (dropped := result.results.dropped_turns - window.dropped_turns) and (numbers := window.numbers):
         first_shown = numbers[dropped] if dropped < len(numbers) else numbers[-1] + 1
-    messages = dump_messages(list(map(_without_system_prompt, exchange)), values)
+    messages = dump_messages(list(map(without_system_prompt, exchange)), values)
     return Answer(request.root_id, dumps(values.shown(result.results.output)), dumps(messages), first_shown)
-
-
-def _without_system_prompt(message: ModelMessage) -> ModelMessage:
-    """Leave the system prompt out, so that each turn has the agent's current one."""
-    if not isinstance(message, ModelRequest):
-        return message
-    return replace(message, parts=[it for it in message.parts if not isinstance(it, SystemPromptPart)])
 
 
 def _start_of(query: str) -> ModelRequest:

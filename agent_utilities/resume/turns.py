@@ -10,6 +10,7 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from agent_utilities.context import Caller
 from agent_utilities.models.events import ApprovalChanged, Measure, Replied, ReplyRejected, ToolChanged
 from agent_utilities.models.nodes import Node, NodePath
+from agent_utilities.models.turns import without_system_prompt
 from agent_utilities.store.codec.classes import classes_named_by
 from agent_utilities.store.codec.identity import traits_of
 from agent_utilities.store.codec.messages import dump_messages, dump_result, load_messages, load_result
@@ -79,7 +80,10 @@ class Turns:
         self._count, self._turn, self.measure = len(turns), Node(turns[-1].path), turns[-1].measure
         self._calls = {}
         self._caller.run.writes.resume_inside(self._caller, self._agent.id)
-        return [*(given if turns[-1].follows_history else ()), *self._journalled]
+        if not (given and turns[-1].follows_history):
+            return list(self._journalled)
+        first, *rest = self._journalled  # It has a system prompt if there was no history then.
+        return [*given, without_system_prompt(first), *rest]
 
     async def keep(
         self, history: list[ModelMessage], reply: ModelResponse, agent_run_id: str = "", measure: Measure | None = None
@@ -96,9 +100,12 @@ class Turns:
         common = min(len(history), len(self._journalled))
         kept = next((index for index, (now, then) in pairs if now is not then and not _is_same(now, then)), common)
         self._turn, self._calls, self._journalled = self._agent.child(), {}, [*history, reply]
-        *messages, dumped = dump_messages([*history[kept:], reply], self.values)
+        # pydantic-ai has yet to stamp the reply. Without that, what follows it would pass for a new turn of the chat.
+        stamped = replace(reply, run_id=reply.run_id or agent_run_id or None)
+        *messages, dumped = dump_messages([*history[kept:], stamped], self.values)
         path, step_id = self._turn.path, self._caller.step_id
-        self._caller.emit(Replied(step_id, path, self._count, agent_run_id, kept, messages, dumped, measure, given > 0))
+        follows = given > 0 or not self._given  # If it had no history, a resume can have one.
+        self._caller.emit(Replied(step_id, path, self._count, agent_run_id, kept, messages, dumped, measure, follows))
         self._count += 1
         if not self._is_the_steps_own:  # A step's own agent can only call a tool or end, and both of those commit.
             await self._caller.run.wait_for_commit()

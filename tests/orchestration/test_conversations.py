@@ -335,6 +335,25 @@ async def test_a_turn_resumes_with_an_earlier_turn_that_was_answered_since(store
 
 
 @in_sqlite
+async def test_a_turn_that_gains_a_history_on_its_resume_keeps_all_its_own_messages(store):
+    model, agent = searching_on_three()
+    runs = Chain(agent, store)
+    await runs.run("three", max_model_requests=1)
+    runs.options = {"message_history": (await agent.run("one")).all_messages()}
+    assert texts((await runs.resume()).new_messages()) == ["three", "answer"]
+    assert texts(model.requests[-1][0]) == ["one", "answer", "three"]
+
+
+@in_sqlite
+async def test_the_messages_of_a_turn_that_was_resumed_twice_are_all_of_one_agent_run(store):
+    runs = Chain(searcher(turns(("search", {"page": 1}), ("search", {"page": 2})).model), store)
+    await runs.run(max_model_requests=1)
+    await runs.resume(max_model_requests=1)
+    messages = (await runs.resume()).new_messages()
+    assert [it.run_id for it in messages] == [messages[-1].run_id] * 6
+
+
+@in_sqlite
 def test_blocking_calls_keep_and_read_a_chat(store):
     assert load_conversation_sync(done, "c1", store=store) == []
     result = run_graph_sync(done, "one", store=store, conversation_id="c1")

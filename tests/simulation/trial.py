@@ -90,7 +90,8 @@ async def _with_twice_the_charge(script, world, writer, store):
     else:
         for step in script.steps:
             if step.id in first.metadata.usage_by_step and pick.random() < 0.3:
-                step.caps = twice(first.metadata.usage_by_step[step.id])
+                used = first.metadata.usage_by_step[step.id]
+                step.caps = twice(used) if used.total_tokens or not used.model_requests else step.caps  # All failed.
     if limited != "money":
         caps["duration_seconds"] = 2 * first.metadata.usage.duration_seconds + 1
 
