@@ -155,7 +155,9 @@ class _Actor:
         """Its notes name the facts that it was shown. Only a request for notes has instructions."""
         world, [task], facts = self._world, self._step.tasks, re.findall(r"fact\d+", text_of(messages))
         if messages[-1].instructions:
-            ask = replace(task.work.notes, id=" ".join([f"notes of {task.id} on", *facts]))
+            # Notes that are taken with the verifier's objection in view are other notes than those from before it.
+            purpose = " for the objection" * ("The verifier rejected the answer" in text_of(messages))
+            ask = replace(task.work.notes, id=" ".join([f"notes of {task.id}{purpose} on", *facts]))
             world.seen["requests for notes"] += 1
             world.require("notes", ask.id not in world.replies, f"it asks again for the {ask.id}")
         else:
