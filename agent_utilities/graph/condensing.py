@@ -18,7 +18,7 @@ from agent_utilities.models.text import as_text, byte_length
 # Shares of the room in a request for notes. The rest is for text that is denser than it looks.
 _FOR_A_GROUP, _FOR_SMALL_INPUTS, _FOR_ITS_OWN = 0.5, 0.12, 0.12
 _SECTION_TOKENS = 10
-_LEAST_ROOM_TOKENS = 500
+LEAST_ROOM_TOKENS = 500
 _TOKENS_PER_WORD, _LEAST_WORDS = 2, 150
 _MOST_LEFT_BY_A_ROUND = 0.8
 _MOST_MARKERS = 20
@@ -71,7 +71,7 @@ async def fit(inputs: list[Input], room: Room, reader: Reader) -> Fitted:
     """Settle what is shown of each input."""
     if whole := await reader.compute(partial(_whole, inputs, room)):
         return whole
-    can_condense = reader.takes_notes and min(room.tokens, room.group) >= _LEAST_ROOM_TOKENS
+    can_condense = reader.takes_notes and min(room.tokens, room.group) >= LEAST_ROOM_TOKENS
     fitting = await reader.compute(partial(_Fitting, inputs, room, can_condense=can_condense))
     notes = await fitting.take_notes(reader) if fitting.condensed else None
     return await reader.compute(partial(fitting.with_notes, notes))

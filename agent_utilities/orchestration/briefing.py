@@ -15,7 +15,7 @@ from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameter
 from agent_utilities.budget.threads import call
 from agent_utilities.context import Caller
 from agent_utilities.graph import prompts
-from agent_utilities.graph.condensing import Room, fit
+from agent_utilities.graph.condensing import LEAST_ROOM_TOKENS, Room, fit
 from agent_utilities.graph.definition import PLANNER
 from agent_utilities.graph.inputs import FILE_TOKENS, Piece, inputs_of, is_large
 from agent_utilities.graph.sharing import Brief, Layout
@@ -121,8 +121,11 @@ class _Reader:
         free = self.limit - self._reserved - FILE_TOKENS * len(context.attachments)
         said = [context.query, *prompts.task_of(assignment).values(), *prompts.state_of(assignment).values()]
         chat = min(_least_tokens(self.history), self.limit // 2)  # The oldest turns of a longer one can give way.
+        left = free - _least_tokens([assignment.instructions or "", *said])
+        # More of them give way where the chat would leave too little room for notes, and so have the inputs cut.
+        least = min(int(left * _SHARE_FOR_INPUTS), LEAST_ROOM_TOKENS)
         return Room(
-            _rounded(int((free - chat - _least_tokens([assignment.instructions or "", *said])) * _SHARE_FOR_INPUTS)),
+            _rounded(max(int((left - chat) * _SHARE_FOR_INPUTS), least)),
             _rounded(
                 free - _least_tokens([prompts.TO_TAKE_NOTES, *prompts.purpose_of(assignment, self._chat).values()])
             ),

@@ -212,6 +212,21 @@ async def test_notes_that_do_not_fit_are_condensed_in_turn():
     assert any("Notes on a part" in model.shown(n) for n in range(len(model.requests)))
 
 
+async def test_a_long_chat_gives_way_to_notes(store):
+    model, query = repeater(), "and so on " * 600
+    graph = chain(a=giving(findings()), b=Agent(model.model))
+    for _ in range(3):
+        result = await run_graph(graph, query, guards=SMALL, store=store, conversation_id="long")
+        assert (output(result), result.results.cut_inputs) == (ALARMS, [])
+    assert result.results.dropped_turns
+
+
+async def test_inputs_are_cut_if_the_query_leaves_no_room_for_notes_and_the_result_says_so():
+    graph = chain(a=giving(findings()), b=Agent(repeater().model))
+    result = await run_graph(graph, "and so on " * 1_250, guards=SMALL)
+    assert [(it.input, it.unread_bytes > 40_000) for it in result.results.cut_inputs] == [("a", True)]
+
+
 async def test_notes_that_will_not_shrink_are_cut_and_the_result_says_so():
     model = repeater(lambda text: text if is_for_notes(text) else "Done.")
     result = await run_graph(chain(a=giving(findings()), b=Agent(model.model)), "go", guards=SMALL)
