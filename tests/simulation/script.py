@@ -169,7 +169,9 @@ class Writer:
             ids = [self._id("step") for _ in range(7)]
             steps = [StepScript(id, [Task(id, [Direct(self._ask(), 20, "direct")], id)], []) for id in ids]
         for _ in range(pick.randint(1, 2 if steps else most_steps)):
-            needs = [it.id for it in steps if self._chance(0.3)]
+            # Only a `Reading` agent can write notes, so no other step is given a long list.
+            long_lists = [it.needs[0] for it in steps if it.tasks and isinstance(it.tasks[0].work, Reading)]
+            needs = [it.id for it in steps if self._chance(0.3) and it.id not in long_lists]
             kinds = {self._one_step: 1, self._steps_over_a_list: 0.15, self._steps_that_read: 0 if depth else 0.06}
             steps += self._one_of(kinds)(depth, needs)
         return GraphScript(
