@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from agent_utilities.models import events
 from agent_utilities.models.nodes import NodePath
+from agent_utilities.writes.identity import tool_key
 from agent_utilities.writes.log import Write
 
 STATUS_AFTER: dict[str, events.ApprovalStatus] = {"approve": "approved", "answer": "answered", "refuse": "refused"}
@@ -86,9 +87,19 @@ class EarlierApprovals(dict[str, EarlierApproval]):
                 return approval
         return None
 
-    def of_call(self, path: NodePath) -> list[events.ApprovalChanged]:
-        """List what was asked about the tool call at `path` as a whole, and has not been reached in this run."""
-        return [it.event for it in self._at(path) if it.event.is_of_a_call and it.event.path == path]
+    def of_call(self, path: NodePath, key: str) -> list[events.ApprovalChanged]:
+        """List what was asked about the tool call at `path` as a whole, and has not been reached in this run.
+
+        A call with nothing of its own takes over the question of an equal one, by `key`, in a turn that was taken back.
+        """
+        about_calls = [it for it in self._at(path) if it.event.is_of_a_call]
+        if own := [it.event for it in about_calls if it.event.path == path]:
+            return own
+        for it in about_calls:
+            if it.event.kind == "question" and tool_key(it.event.details["tool"], it.event.details["args"]) == key:
+                it.event, it.agent = replace(it.event, path=path), None  # So no equal call beside it takes it too.
+                return [it.event]
+        return []
 
     def passed_over(self, summary: str, path: NodePath) -> str | None:
         """Return the id of an unused yes that was for a call like this one, and not for this, if there is one."""

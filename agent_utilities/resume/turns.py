@@ -161,7 +161,8 @@ class ToolJournal:
         """List what earlier runs asked a person about an unfinished call, and this run has yet to come to."""
         if not self.replay.approvals or self.is_finished(call):
             return []
-        return self.replay.approvals.of_call(self.node_of(call).path)
+        _, path, key = self._turns.identify(call)
+        return self.replay.approvals.of_call(path, key)
 
     def twin_of(self, call: ToolCallPart, node: Node) -> list[Any]:
         """Return a list with the result of an equal call in a turn that was taken back, or an empty one."""
