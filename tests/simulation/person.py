@@ -35,7 +35,9 @@ class Person:
             else:
                 self._world.seen["ambiguous writes decided"] += 1
                 write = it.details["id"] if isinstance(it.details, dict) else it.details
-                decisions[it.id] = "happened" if self._world.applied[write] else "resend"
+                # A tool that returned has done its work, even if it wrote only through the gateway.
+                has_returned = isinstance(it.details, dict) and "has a stored answer" in it.summary
+                decisions[it.id] = "happened" if has_returned or self._world.applied[write] else "resend"
         return decisions
 
     def hear(self, pending):
