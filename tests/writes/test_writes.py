@@ -646,7 +646,7 @@ class TestALargeBody:
                 tracemalloc.stop()
 
         gateway = Gateway(write=[API], transport=httpx2.MockTransport(lambda request: httpx2.Response(200)))
-        assert output(await in_a_step(upload, gateway)) < 3_000_000  # The last two can linger, but not all five.
+        assert output(await in_a_step(upload, gateway)) < 2_000_000
 
     async def test_is_still_shown_if_its_streamed_answer_breaks_off(self):
         async def broken():
